@@ -1,0 +1,1 @@
+"""Worker processes, and the collectives between them."""

@@ -1,0 +1,1 @@
+"""Local arithmetic, one operation per file. Nothing here communicates."""

@@ -1,0 +1,1 @@
+"""PyG models on a shard."""

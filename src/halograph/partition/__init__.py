@@ -1,0 +1,1 @@
+"""Who owns what, and who sends what. NumPy in, NumPy out."""

@@ -1,0 +1,1 @@
+"""Whole training jobs, from a store to a run folder."""
