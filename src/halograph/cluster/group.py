@@ -4,6 +4,7 @@ Outside `launch`, a process is the only worker and each collective does nothing.
 """
 
 import json
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ class Membership:
 
 
 _membership = Membership()
+_waited = 0.0
 
 
 @contextmanager
@@ -60,11 +62,25 @@ def seed() -> int:
     return _membership.seed
 
 
+def waited() -> float:
+    """The seconds that this process has spent waiting for other workers so far."""
+    return _waited
+
+
+@contextmanager
+def _waiting() -> Iterator[None]:
+    global _waited
+    start = time.perf_counter()
+    yield
+    _waited += time.perf_counter() - start
+
+
 def all_reduce(tensor: Tensor) -> Tensor:
     """Sum a contiguous tensor over the workers, in place."""
     if num_workers() > 1:
-        for piece in _pieces(tensor):
-            dist.all_reduce(piece)
+        with _waiting():
+            for piece in _pieces(tensor):
+                dist.all_reduce(piece)
     return tensor
 
 
@@ -117,8 +133,9 @@ class Transfer:
 
     def wait(self) -> Tensor:
         """The received rows."""
-        for work in self._pending:
-            work.wait()
+        with _waiting():
+            for work in self._pending:
+                work.wait()
         self._operations, self._pending = [], []
         return self._receive
 

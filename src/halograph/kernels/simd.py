@@ -1,0 +1,198 @@
+"""Explicit vectors for Numba: a run of a matrix row held as one LLVM value.
+
+Left to itself, LLVM stores and reloads an output row for every edge. A `Vector` stays in
+registers, and LLVM lowers it to whatever the host has: AVX2, AVX-512 or NEON.
+
+NumPy has no bfloat16 and Numba no float16, so matrices of those arrive viewed as uint16 and
+int16. They are widened to float32 on load and rounded on store.
+
+Numba's disk cache watches only a kernel's own file: after an edit here, delete the `*.nbi` files.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any
+
+import numpy as np
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, register_model
+
+BFLOAT16, FLOAT16 = types.uint16, types.int16
+_CACHE_LINE = 64
+_I32 = ir.IntType(32)
+
+
+class Vector(types.Type):
+    def __init__(self, dtype: Any, count: int) -> None:
+        self.dtype, self.count = dtype, count
+        super().__init__(f"Vector({dtype} x {count})")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        element = manager.lookup(vector.dtype).get_value_type()
+        super().__init__(manager, vector, ir.VectorType(element, vector.count))
+
+
+@cache
+def lanes(count: int) -> np.ndarray:
+    """A kernel argument whose type carries a vector length, so each length gets its own code."""
+    return np.empty(0, f"S{count}")
+
+
+@cache
+def register_bytes() -> int:
+    """The size of one of this CPU's vector registers."""
+    features = binding.get_host_cpu_features()
+    return 64 if features.get("avx512f") else 32 if features.get("avx") else 16
+
+
+def tiles(width: int, limit: int) -> Iterator[tuple[int, np.ndarray]]:
+    """Cover `width` columns with (first column, lanes) of at most `limit` columns each."""
+    for first in range(0, width, limit):
+        yield first, lanes(min(limit, width - first))
+
+
+def _vector_of(matrix: Any, lanes: Any) -> Vector:
+    dtype = types.float64 if matrix.dtype == types.float64 else types.float32
+    return Vector(dtype, lanes.dtype.count)
+
+
+def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    """The address of matrix[row, column], from the first three arguments."""
+    matrix = context.make_array(signature.args[0])(context, builder, args[0])
+    row, column = (context.cast(builder, args[i], signature.args[i], types.intp) for i in (1, 2))
+    width = builder.extract_value(matrix.shape, 1)
+    return builder.gep(matrix.data, [builder.add(builder.mul(row, width), column)])
+
+
+def _splat(builder: Any, scalar: Any, count: int) -> Any:
+    blank = ir.Constant(ir.VectorType(scalar.type, count), ir.Undefined)
+    first = builder.insert_element(blank, scalar, _I32(0))
+    return builder.shuffle_vector(first, blank, ir.Constant(ir.VectorType(_I32, count), None))
+
+
+def _as_vector(context: Any, builder: Any, value: Any, kind: Any, vector: Vector) -> Any:
+    if isinstance(kind, Vector):
+        return value
+    return _splat(builder, context.cast(builder, value, kind, vector.dtype), vector.count)
+
+
+@intrinsic
+def full(_: Any, matrix: Any, lanes: Any, value: Any) -> Any:
+    """A vector of `value`, of the type that `load` gives for this matrix."""
+    vector = _vector_of(matrix, lanes)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _as_vector(context, builder, args[2], value, vector)
+
+    return vector(matrix, lanes, value), generate
+
+
+@intrinsic
+def load(_: Any, matrix: Any, row: Any, column: Any, lanes: Any) -> Any:
+    """matrix[row, column : column + lanes] of a contiguous matrix, unchecked."""
+    vector = _vector_of(matrix, lanes)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        count, wide = vector.count, context.get_value_type(vector)
+        stored = ir.VectorType(context.get_data_type(matrix.dtype), count)
+        address = builder.bitcast(_address(context, builder, signature, args), stored.as_pointer())
+        value = builder.load(address, align=1)
+        if matrix.dtype == BFLOAT16:
+            bits = builder.zext(value, ir.VectorType(_I32, count))
+            return builder.bitcast(builder.shl(bits, _splat(builder, _I32(16), count)), wide)
+        if matrix.dtype == FLOAT16:
+            return builder.fpext(builder.bitcast(value, ir.VectorType(ir.HalfType(), count)), wide)
+        return value
+
+    return vector(matrix, row, column, lanes), generate
+
+
+@intrinsic
+def store(_: Any, matrix: Any, row: Any, column: Any, vector: Any) -> Any:
+    """matrix[row, column : column + lanes] = vector, unchecked."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        value, count = args[3], vector.count
+        if matrix.dtype == BFLOAT16:
+            value = _round_to_bfloat16(builder, value, count)
+        elif matrix.dtype == FLOAT16:
+            value = builder.fptrunc(value, ir.VectorType(ir.HalfType(), count))
+        address = _address(context, builder, signature, args)
+        builder.store(value, builder.bitcast(address, value.type.as_pointer()), align=1)
+
+    return types.void(matrix, row, column, vector), generate
+
+
+def _round_to_bfloat16(builder: Any, value: Any, count: int) -> Any:
+    """To nearest, ties to even, as torch does."""
+
+    def each(number: int) -> Any:
+        return _splat(builder, _I32(number), count)
+
+    bits = builder.bitcast(value, ir.VectorType(_I32, count))
+    odd = builder.and_(builder.lshr(bits, each(16)), each(1))
+    rounded = builder.lshr(builder.add(builder.add(bits, each(0x7FFF)), odd), each(16))
+    rounded = builder.select(builder.fcmp_unordered("uno", value, value), each(0x7FC0), rounded)
+    return builder.trunc(rounded, ir.VectorType(ir.IntType(16), count))
+
+
+@intrinsic
+def prefetch(_: Any, matrix: Any, row: Any, column: Any, lanes: Any) -> Any:
+    """Start fetching what `load` will read. Any address is safe."""
+    size = lanes.dtype.count * matrix.dtype.bitwidth // 8
+    offsets = list(range(0, size, _CACHE_LINE))
+    if size % _CACHE_LINE:  # Such a run starts anywhere in a line, so it may reach one more.
+        offsets.append(size - 1)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        start = builder.bitcast(_address(context, builder, signature, args), cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
+        fetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        for offset in offsets:
+            builder.call(fetch, [builder.gep(start, [_I32(offset)]), _I32(0), _I32(3), _I32(1)])
+
+    return types.void(matrix, row, column, lanes), generate
+
+
+def _lanewise(emit: Callable[[Any, Any, Any], Any]) -> Any:
+    """An operation on a vector and a second vector or a scalar."""
+
+    @intrinsic
+    def operation(_: Any, left: Any, right: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return emit(builder, args[0], _as_vector(context, builder, args[1], right, left))
+
+        return left(left, right), generate
+
+    return operation
+
+
+def _maximum(builder: Any, a: Any, b: Any) -> Any:
+    keep = builder.or_(builder.fcmp_ordered(">", a, b), builder.fcmp_unordered("uno", a, a))
+    return builder.select(keep, a, b)
+
+
+# "contract" lets LLVM fuse a product and the sum that follows it.
+add = _lanewise(lambda builder, a, b: builder.fadd(a, b, flags=["contract"]))
+multiply = _lanewise(lambda builder, a, b: builder.fmul(a, b, flags=["contract"]))
+maximum = _lanewise(_maximum)  # NaN wins, as in torch.
+equal = _lanewise(lambda builder, a, b: builder.uitofp(builder.fcmp_ordered("==", a, b), a.type))
+
+
+@intrinsic
+def total(_: Any, vector: Any) -> Any:
+    """The sum of a vector's lanes."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        element = args[0].type.element
+        name = f"llvm.vector.reduce.fadd.v{vector.count}f{vector.dtype.bitwidth}"
+        kind = ir.FunctionType(element, [element, args[0].type])
+        reduce = cgutils.get_or_insert_function(builder.module, kind, name)
+        return builder.call(reduce, [element(0), args[0]], fastmath=["reassoc"])
+
+    return vector.dtype(vector), generate
