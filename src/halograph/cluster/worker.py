@@ -1,0 +1,75 @@
+"""The program that each child of a local launch runs. `children` describes the protocol."""
+
+import os
+import pickle
+import shutil
+import signal
+import sys
+import threading
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import NoReturn
+
+from halograph.cluster import job
+from halograph.cluster.outcome import Raised, Returned
+from halograph.errors import HalographError
+
+# Closing a connection can discard its last bytes, so a worker that has returned waits this long
+# for the others. It then leaves, which fails a peer that would wait for it for ever.
+LINGER_SECONDS = 2.0
+
+
+def main(rank: int, workers: int, descriptor: int, folder: Path) -> None:
+    # Ctrl-C reaches every process of the terminal's job, and the parent acts on it for all.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.set_inheritable(descriptor, False)
+    # A worker may be killed at any time, and what it has printed should not die with it.
+    if sys.stdout is not None:
+        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    pipe = Connection(descriptor)
+    sys.argv = pickle.loads(_receive(pipe, folder))
+    pickled = _receive(pipe, folder)
+    released = threading.Thread(target=_receive, args=(pipe, folder), daemon=True)
+    released.start()
+
+    outcome: Returned | Raised
+    try:
+        with job.claimed():  # Unpickling imports the user's modules, and one may call launch.
+            task = pickle.loads(pickled)
+        del pickled
+        value = job.work(task, job.Place(rank, workers, rank, workers), str(folder / "rendezvous"))
+        outcome = Returned.of(value if rank == 0 else None)
+    except SystemExit as request:
+        error = HalographError(
+            f"Worker {rank} called sys.exit({request.code!r}), which ends all workers. "
+            "To finish early, return from the function on every worker."
+        )
+        outcome = Raised.of(error.with_traceback(request.__traceback__))
+    except BaseException as error:
+        outcome = Raised.of(error)
+    with suppress(OSError, ValueError, AttributeError):
+        sys.stdout.flush()
+    try:
+        pipe.send(outcome)
+    except OSError:
+        _abandon(folder)
+    released.join(LINGER_SECONDS if isinstance(outcome, Returned) else None)
+    job.disconnect()
+
+
+def _receive(pipe: Connection, folder: Path) -> bytes:
+    try:
+        return pipe.recv_bytes()
+    except (EOFError, OSError):
+        _abandon(folder)
+
+
+def _abandon(folder: Path) -> NoReturn:
+    """The parent is dead: clear up in its place, and exit whatever the main thread is doing."""
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), Path(sys.argv[4]))

@@ -1,0 +1,41 @@
+import os
+from pathlib import Path
+
+import pytest
+from pool import Pool
+
+import halograph as hg
+
+
+@pytest.fixture(scope="session")
+def run():
+    """`run(function, *args, workers=3)` is `hg.launch` on workers that are up already.
+
+    Each has one thread and seed 0. Assertions and warning filters work inside the function.
+    One worker is this process.
+    """
+    pools = {}
+
+    def run(function, *args, workers=3, seconds=120):
+        if workers == 1:
+            return hg.launch(function, *args, device="cpu", threads=1)
+        if workers not in pools:
+            pools[workers] = Pool(workers)
+        try:
+            return pools[workers].run(function, args, seconds)
+        finally:
+            if pools[workers].broken:
+                pools.pop(workers).close()
+
+    yield run
+    for pool in pools.values():
+        pool.close()
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    """The folder of real data sets that HALOGRAPH_TEST_DATA names."""
+    folder = os.environ.get("HALOGRAPH_TEST_DATA")
+    if not folder:
+        pytest.skip("HALOGRAPH_TEST_DATA is not set")
+    return Path(folder)
