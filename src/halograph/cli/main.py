@@ -1,0 +1,48 @@
+"""The `halograph` command. Commands import what they need when they run, so --help is quick."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from halograph import __version__
+from halograph.errors import HalographError
+
+app = typer.Typer(
+    help="Train graph neural networks on graphs that outgrow one device.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"halograph {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", help="Print the version.", callback=_print_version, is_eager=True
+        ),
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    """Run the command line. What the user can put right ends in a message, not a traceback."""
+    try:
+        app(prog_name="halograph")
+    except HalographError as error:
+        sys.exit(f"Error: {error}")
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        sys.exit(f"Error: {place}{error.strerror or error}")
+    except MemoryError as error:
+        sys.exit(f"Error: out of memory. {error}")

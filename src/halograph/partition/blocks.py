@@ -1,0 +1,111 @@
+"""Cutting a graph into blocks: clusters of nodes that become contiguous runs of rows.
+
+Both partitioners bisect recursively and number the halves in turn, so a run of consecutive
+blocks is itself a good part, and one cut serves any number of workers.
+"""
+
+import tempfile
+import threading
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import scipy.sparse as sp
+
+BLOCK_NODES = 2_000  # The rows of so many nodes stay in a core's cache.
+MIN_BLOCKS = 64  # Small graphs still need enough pieces to place on workers.
+MIN_BLOCK_NODES = 8
+_SEED = 1
+_PARHIP_UNWEIGHTED = 0b0011
+_PARHIP_32_BIT_NODES = 0b1000
+_kaminpar_seed_lock = threading.Lock()  # KaMinPar's generator is global.
+
+
+def cut_blocks(indptr: np.ndarray, sources: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Cluster the nodes of a graph into blocks. The same input gives the same blocks.
+
+    Args:
+        indptr: [N + 1], where each target's edges start in `sources`.
+        sources: [E]. Direction, duplicates and self-loops are ignored.
+
+    Returns:
+        order: int64 [N], the node at each new position.
+        block_ptr: int64 [B + 1], the position where each block starts. No block is empty.
+    """
+    num_nodes = len(indptr) - 1
+    num_blocks = _count_blocks(num_nodes)
+    graph = _clean_symmetric(indptr, sources)
+    if num_blocks == 1 or graph.nnz == 0:
+        block = np.arange(num_nodes) * num_blocks // max(num_nodes, 1)
+    elif find_spec("kaminpar"):
+        block = _kaminpar(graph, num_blocks)
+    else:
+        block = _metis(graph, num_blocks)
+
+    if block.shape != (num_nodes,) or ((block < 0) | (block >= num_blocks)).any():
+        raise RuntimeError(f"The partitioner did not put each node in one of {num_blocks} blocks.")
+    sizes = np.bincount(block)
+    block_ptr = np.concatenate([[0], np.cumsum(sizes[sizes > 0])])
+    return np.argsort(block, kind="stable").astype(np.int64), block_ptr.astype(np.int64)
+
+
+def _count_blocks(num_nodes: int) -> int:
+    """A power of two, so that every bisection is an even one."""
+    wanted = max(num_nodes / BLOCK_NODES, min(MIN_BLOCKS, num_nodes / MIN_BLOCK_NODES), 1)
+    return 2 ** round(float(np.log2(wanted)))
+
+
+def _clean_symmetric(indptr: np.ndarray, sources: np.ndarray) -> sp.csr_array:
+    """Each joined pair once in each direction, without loops: partitioners crash on all else."""
+    num_nodes = len(indptr) - 1
+    index = np.int32 if max(num_nodes, len(sources)) < 2**31 else np.int64
+    not_loop = np.repeat(np.arange(num_nodes, dtype=index), np.diff(indptr)) != sources
+    entries = (not_loop, sources.astype(index, copy=False), indptr.astype(index))
+    # Two transposes sort each row in linear time. The sum then drops the false entries.
+    reverse = sp.csr_array(entries, shape=(num_nodes, num_nodes)).T.tocsr()
+    reverse.sum_duplicates()
+    return reverse + reverse.T.tocsr()
+
+
+def _kaminpar(graph: sp.csr_array, num_blocks: int) -> np.ndarray:
+    import kaminpar
+
+    with tempfile.TemporaryDirectory(prefix="halograph-") as folder:
+        path = Path(folder) / "graph.parhip"  # The binding reads only files.
+        _write_parhip(graph, path)
+        loaded = kaminpar.load_graph(str(path), kaminpar.GraphFileFormat.PARHIP)
+    with _kaminpar_seed_lock:
+        kaminpar.reseed(_SEED)
+        # On several threads the result depends on their timing.
+        partitioner = kaminpar.KaMinPar(1, kaminpar.default_context())
+        return np.array(partitioner.compute_partition(loaded, num_blocks), np.int64)
+
+
+def _write_parhip(graph: sp.csr_array, path: Path) -> None:
+    """Three header words, the byte offset of each node's neighbours, then the neighbours."""
+    neighbours = graph.indices
+    version = _PARHIP_UNWEIGHTED | (_PARHIP_32_BIT_NODES if neighbours.itemsize == 4 else 0)
+    header = np.array([version, graph.shape[0], graph.nnz], np.int64)
+    start = 8 * (len(header) + len(graph.indptr))
+    offsets = start + neighbours.itemsize * graph.indptr.astype(np.int64)
+    try:
+        with path.open("wb") as file:
+            for array in (header, offsets, neighbours):
+                file.write(array.data)
+    except OSError as error:
+        raise OSError(
+            error.errno,
+            f"{error.strerror}: cutting the graph into blocks needs {offsets[-1]:,} bytes in "
+            f"{path.parent.parent}. Free some space, or set TMPDIR to another folder.",
+        ) from None
+
+
+def _metis(graph: sp.csr_array, num_blocks: int) -> np.ndarray:
+    import pymetis
+
+    index = pymetis.zero_copy_dtype()
+    adjacency = pymetis.CSRAdjacency(graph.indptr.astype(index), graph.indices.astype(index))
+    options = pymetis.Options(seed=_SEED)
+    # The direct k-way method is faster, but its block numbers say less about closeness.
+    _, block = pymetis.part_graph(num_blocks, adjacency, recursive=True, options=options)
+    return np.asarray(block, np.int64)

@@ -1,0 +1,79 @@
+"""Putting a store's folder in place whole, or not at all."""
+
+import errno
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from halograph.errors import HalographError
+from halograph.store.format import MANIFEST, is_store
+
+_STORE_FILE = re.compile(rf"{re.escape(MANIFEST)}|(nodes|edges)\.\d+\.\w+\.(npy|arrow)|\.DS_Store")
+
+
+def check_destination(path: str | os.PathLike[str], overwrite: bool) -> Path:
+    """Return `path` resolved, if a store can go there without destroying anything else."""
+    path = Path(path).expanduser().resolve()
+    if path == Path.cwd():
+        raise HalographError(f"{path} is the current folder. Give the store a folder of its own.")
+    if not path.exists() or (path.is_dir() and not any(path.iterdir())):
+        return path
+    if not is_store(path):
+        raise HalographError(
+            f"{path} exists and is not a store, so it is never replaced. Choose another path."
+        )
+    if not overwrite:
+        raise HalographError(
+            f"There is a store at {path} already. "
+            "Replace it with --overwrite (overwrite=True in Python), or choose another path."
+        )
+    for entry in path.iterdir():
+        if not _STORE_FILE.fullmatch(entry.name):
+            raise HalographError(
+                f"Replacing the store would delete {entry}, which is no part of it. "
+                "Move that away, or choose another path."
+            )
+    return path
+
+
+@contextmanager
+def staged_folder(path: Path, *, overwrite: bool, num_bytes: int) -> Iterator[Path]:
+    """Yield a hidden folder to fill with about `num_bytes`, which then becomes `path`."""
+    staging = path.with_name(f".{path.name}.partial-{secrets.token_hex(4)}")
+    try:
+        staging.mkdir(parents=True)
+        yield staging
+        for file in staging.iterdir():
+            _sync(file)
+        _swap(staging, check_destination(path, overwrite))
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            advice = f"It needs about {num_bytes:,} bytes. Free some space, or choose another disk."
+        else:
+            advice = "Choose another path."
+        reason = os.strerror(error.errno) if error.errno else error
+        raise HalographError(f"Cannot write the store {path}: {reason}. {advice}") from None
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _swap(staging: Path, path: Path) -> None:
+    old = staging.with_name(staging.name.replace(".partial-", ".replaced-"))
+    try:
+        if path.exists():
+            path.rename(old)
+        staging.rename(path)
+    finally:
+        if old.exists() and not path.exists():
+            old.rename(path)
+    shutil.rmtree(old, ignore_errors=True)
+
+
+def _sync(path: Path) -> None:
+    """Without this, a power cut could keep the rename and lose the bytes."""
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())

@@ -1,0 +1,194 @@
+"""The store's format on disk, and reading it. docs/data.md specifies it."""
+
+import hashlib
+import json
+import mmap
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+
+from halograph.errors import HalographError
+
+FORMAT = "halograph-store"
+VERSION = 1
+FEATURES: frozenset[str] = frozenset()  # What a manifest may list under "requires".
+MANIFEST = "manifest.json"
+SPLITS = ("train", "valid", "test")
+
+_NODE_ARRAYS = {"n_id", "position", "block_ptr"}
+_EDGE_ARRAYS = {"indptr", "source", "e_id"}
+_MAX_MANIFEST_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Labels:
+    """What `y` means. `width` counts the classes, the labels or the regression targets."""
+
+    kind: Literal["class", "multilabel", "regression"]
+    width: int
+
+
+class Store:
+    """A store's arrays, as read-only memory maps.
+
+    Every file is mapped on opening, so replacing the store leaves its readers undisturbed.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().resolve()
+        manifest = _read_manifest(self.path)
+        if manifest is None:
+            raise HalographError(_why_no_store(self.path))
+        self._maps: list[mmap.mmap] = []
+        self._checksums: dict[Path, str] = {}
+        try:
+            self._check_version(manifest)
+            self._load(manifest)
+        except HalographError:
+            raise
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise self._damaged(f"{MANIFEST} is malformed ({error!r})") from None
+
+    def nodes(self, name: str) -> np.ndarray | None:
+        """A node array in store order, or None if the store has none of that name."""
+        return self._nodes.get(name)
+
+    def edges(self, name: str) -> np.ndarray | None:
+        """An edge array, sorted by target and then source, or None."""
+        return self._edges.get(name)
+
+    def ids(self) -> pa.Array:
+        """[N] in the user's order; 0..N-1 if the user gave none."""
+        return self._values["ids"] if "ids" in self._values else pa.array(np.arange(self.num_nodes))
+
+    def label_values(self) -> pa.Array | None:
+        """Each class or label as the user wrote it; None where the index is the label."""
+        return self._values.get("label_values")
+
+    def drop_pages(self) -> None:
+        """Take the files out of this process's resident set. They load again when read."""
+        if hasattr(mmap, "MADV_DONTNEED"):
+            for mapping in self._maps:
+                mapping.madvise(mmap.MADV_DONTNEED)
+
+    def verify(self) -> None:
+        """Compare every byte with the manifest's checksums."""
+        for path, checksum in self._checksums.items():
+            if file_checksum(path) != checksum:
+                raise self._damaged(f"{path.name} has changed since it was written")
+
+    def _check_version(self, manifest: dict[str, Any]) -> None:
+        if manifest["version"] > VERSION:
+            needs = f"has format version {manifest['version']}"
+        elif unknown := sorted(set(manifest["requires"]) - FEATURES):
+            needs = f"requires {', '.join(unknown)}"
+        else:
+            return
+        raise HalographError(
+            f"The store {self.path} {needs}, which this release cannot read. "
+            "Upgrade with `pip install -U halograph`."
+        )
+
+    def _load(self, manifest: dict[str, Any]) -> None:
+        self.fingerprint: str = manifest["fingerprint"]
+        if self.fingerprint != fingerprint(manifest):
+            raise self._damaged(f"{MANIFEST} does not match its fingerprint")
+        (nodes,), (edges,) = manifest["node_sets"], manifest["edge_sets"]
+        self.origin: dict[str, Any] = manifest["origin"]
+        self.num_nodes: int = nodes["count"]
+        self.num_edges: int = edges["count"]
+        labels = nodes["labels"]
+        self.labels = Labels(labels["kind"], labels["width"]) if labels else None
+        self._nodes = {name: self._map_array(entry) for name, entry in nodes["arrays"].items()}
+        self._edges = {name: self._map_array(entry) for name, entry in edges["arrays"].items()}
+        self._values = {name: self._map_values(entry) for name, entry in nodes["values"].items()}
+        if missing := (_NODE_ARRAYS - set(self._nodes)) | (_EDGE_ARRAYS - set(self._edges)):
+            raise self._damaged(f"it lacks {', '.join(sorted(missing))}")
+
+    def _locate(self, entry: dict[str, Any]) -> Path:
+        path = self.path / entry["file"]
+        if path.parent != self.path or not path.is_file():
+            raise self._damaged(f"{entry['file']} is missing")
+        if (size := path.stat().st_size) != entry["bytes"]:
+            raise self._damaged(f"{path.name} has {size:,} bytes, not {entry['bytes']:,}")
+        self._checksums[path] = entry["sha256"]
+        return path
+
+    def _map_array(self, entry: dict[str, Any]) -> np.ndarray:
+        path = self._locate(entry)
+        try:
+            array = np.lib.format.open_memmap(path, mode="r")
+        except Exception as error:  # NumPy's header parser raises many kinds.
+            if isinstance(error, OSError):
+                raise
+            raise self._damaged(f"{path.name} is not a plain NumPy array") from None
+        found = (array.dtype.str, list(array.shape), array.flags.c_contiguous)
+        if found != (entry["dtype"], entry["shape"], True):
+            raise self._damaged(f"{path.name} is not the array that {MANIFEST} describes")
+        self._maps.append(array.base)
+        return np.asarray(array)
+
+    def _map_values(self, entry: dict[str, Any]) -> pa.Array:
+        path = self._locate(entry)
+        with path.open("rb") as file:
+            self._maps.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        try:
+            values = pa.ipc.open_file(pa.py_buffer(self._maps[-1])).get_batch(0).column(0)
+            values.validate(full=True)
+        except (pa.ArrowException, OSError):
+            raise self._damaged(f"{path.name} is not an Arrow file") from None
+        return values
+
+    def _damaged(self, reason: str) -> HalographError:
+        return HalographError(
+            f"The store {self.path} is damaged: {reason}. Copy or import it again."
+        )
+
+
+def is_store(path: str | os.PathLike[str]) -> bool:
+    """Whether `path` is a store, even a damaged one or one of a later version."""
+    path = Path(path).expanduser()
+    if _read_manifest(path) is not None:
+        return True
+    return (path / file_name("nodes", "n_id", "npy")).is_file()
+
+
+def file_name(kind: Literal["nodes", "edges"], name: str, suffix: str) -> str:
+    """The 0 is the number of the node set or edge set."""
+    return f"{kind}.0.{name}.{suffix}"
+
+
+def file_checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def fingerprint(manifest: dict[str, Any]) -> str:
+    """A hash of the content alone: the sets hold each file's checksum, and no path or date."""
+    sets = json.dumps([manifest["node_sets"], manifest["edge_sets"]], sort_keys=True)
+    return hashlib.sha256(sets.encode()).hexdigest()
+
+
+def _read_manifest(folder: Path) -> dict[str, Any] | None:
+    path = folder / MANIFEST
+    if not path.is_file() or path.stat().st_size > _MAX_MANIFEST_BYTES:
+        return None
+    try:
+        manifest = json.loads(path.read_bytes())
+    except (ValueError, RecursionError):
+        return None
+    return manifest if isinstance(manifest, dict) and manifest.get("format") == FORMAT else None
+
+
+def _why_no_store(path: Path) -> str:
+    if is_store(path):
+        return (
+            f"The store {path} is damaged: {MANIFEST} is missing or unreadable. "
+            "Copy or import it again."
+        )
+    problem = "is not a store" if path.exists() else "does not exist"
+    return f"{path} {problem}. Make a store with `halograph import` or `halograph.build`."
