@@ -1,0 +1,64 @@
+import pytest
+
+import halograph as hg
+from halograph.tasks import run_folder
+
+
+def write_run(path, text, *, fail=False, **options):
+    with run_folder.staged(path, **{"overwrite": True} | options) as folder:
+        (folder / "metrics.jsonl").write_text(text)
+        hg.build(folder / "store", [[0], [1]])
+        run_folder.write_summary(folder, {"store": "store"})
+        if fail:
+            raise KeyboardInterrupt
+
+
+def test_a_run_is_replaced_only_on_request_and_by_a_finished_one(tmp_path):
+    run = tmp_path / "run"
+    write_run(run, "old")
+    with pytest.raises(hg.HalographError, match="--overwrite"):
+        write_run(run, "new", overwrite=False)
+    with pytest.raises(KeyboardInterrupt):
+        write_run(run, "new", fail=True)
+    assert (run / "metrics.jsonl").read_text() == "old"
+    write_run(run, "new")
+    assert (run / "metrics.jsonl").read_text() == "new"
+    assert list(tmp_path.iterdir()) == [run]
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "store/notes.txt"])
+def test_the_users_files_in_a_run_are_never_deleted(tmp_path, name):
+    write_run(tmp_path / "run", "old")
+    (tmp_path / "run" / name).write_text("mine")
+    with pytest.raises(hg.HalographError, match=r"would delete .*notes\.txt"):
+        write_run(tmp_path / "run", "new")
+
+
+def test_an_input_is_never_deleted(tmp_path):
+    write_run(tmp_path / "run", "old")
+    (tmp_path / "link").symlink_to(tmp_path / "run/store")
+    with pytest.raises(hg.HalographError, match="holds the input"):
+        write_run(tmp_path / "run", "new", inputs=[tmp_path / "link"])
+
+
+def test_other_things_are_never_replaced(tmp_path, monkeypatch):
+    (tmp_path / "summary.json").write_text('{"test": 1}')
+    for path in (tmp_path, tmp_path / "summary.json"):
+        with pytest.raises(hg.HalographError, match="not a run folder"):
+            write_run(path, "new")
+    with pytest.raises(hg.HalographError, match="Cannot create"):
+        write_run(tmp_path / "summary.json" / "run", "new")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(hg.HalographError, match="current folder"):
+        write_run(tmp_path, "new")
+
+
+def test_a_finished_run_survives_losing_its_place(tmp_path):
+    def race():
+        with run_folder.staged(tmp_path / "run", overwrite=False) as folder:
+            (folder / "metrics.jsonl").write_text("slow")
+            write_run(tmp_path / "run", "quick")
+
+    with pytest.raises(hg.HalographError, match="The finished run is in"):
+        race()
+    assert sorted(p.read_text() for p in tmp_path.glob("*/metrics.jsonl")) == ["quick", "slow"]
