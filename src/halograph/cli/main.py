@@ -6,6 +6,9 @@ from typing import Annotated
 import typer
 
 from halograph import __version__
+from halograph.cli.import_ import import_
+from halograph.cli.info import info
+from halograph.cli.train import train
 from halograph.errors import HalographError
 
 app = typer.Typer(
@@ -15,6 +18,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command("import")(import_)
+app.command()(info)
+app.command()(train)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,6 +1,7 @@
-"""Giving a table's columns their meaning: ids, numbers and splits.
+"""Giving a table's columns their meaning: numbers, lists and splits.
 
-Text files are read as strings and typed here, so that `NA`, `007` and `7` stay three ids.
+Text files are read as strings and typed by each column's role, so that `007` can be an id in one
+column and a number in the next.
 """
 
 from collections.abc import Callable
@@ -14,6 +15,15 @@ from halograph.errors import HalographError
 Where = Callable[[int], str]  # Names the place of a row, for an error message.
 Column = pa.Array | pa.ChunkedArray
 
+INTEGER = r"[+-]?\d+"
+NUMBER = r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?"
+MISSING = r"(?i)|na|n/a|#n/a|nan|null|none"
+MASKS = ("train_mask", "val_mask", "test_mask")
+
+# Also 1,5 and $1 000 and (3%): a column of such values is refused, not taken for text.
+_NUMBER_LIKE = r"[(+\-\x{2212}\p{Sc} ]*[.,]?\d[\d.,' \x{a0}\x{202f}]*([eE][+-]?\d+)?[)%\p{Sc} -]*"
+_BOOLEAN = r"(?i)true|false"
+_LIST = r"(?s)\[.*\]"
 _SPLIT_NAMES = {
     **dict.fromkeys(["train", "training", "0"], 0),
     **dict.fromkeys(["valid", "val", "validation", "dev", "1"], 1),
@@ -22,16 +32,121 @@ _SPLIT_NAMES = {
 }
 
 
-def first_repeat(ids: pa.Array) -> tuple[int, int] | None:
-    """The rows of the first id that occurs twice."""
-    first = pc.index_in(ids, ids).to_numpy()
-    repeats = np.flatnonzero(first != np.arange(len(ids)))
-    return (int(first[repeats[0]]), int(repeats[0])) if len(repeats) else None
+def plain_type(column: Column) -> Column:
+    """Without dictionary encoding, and with one type for all strings."""
+    if pa.types.is_dictionary(column.type):
+        column = column.cast(column.type.value_type)
+    if column.type in (pa.string(), pa.string_view(), pa.null()):
+        column = column.cast(pa.large_string())
+    return column
+
+
+def is_text(column: Column) -> bool:
+    return pa.types.is_large_string(column.type)
+
+
+def is_list(column: Column) -> bool:
+    kinds = (pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list)
+    return any(kind(column.type) for kind in kinds)
+
+
+def matches(text: Column, pattern: str) -> np.ndarray:
+    """bool [n]: whether the whole of each value fits `pattern`. A null counts as empty."""
+    found = pc.match_substring_regex(text.fill_null(""), f"^(?:{pattern})$")
+    return found.to_numpy(zero_copy_only=False)
+
+
+def looks_numeric(column: Column) -> bool:
+    """Whether a column is meant to hold numbers or booleans, even if a few values do not."""
+    if is_text(column):
+        filled = np.count_nonzero(~matches(column, MISSING))
+        return 0 < filled <= 2 * np.count_nonzero(matches(column, f"{_NUMBER_LIKE}|{_BOOLEAN}"))
+    kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean)
+    return any(kind(column.type) for kind in kinds)
+
+
+def to_numbers(column: Column, where: Where, *, allow_missing: bool = False) -> np.ndarray:
+    """float32 [n], finite but for NaN where a value is missing."""
+    given = column
+    if is_text(column):
+        column = _parse_numbers(column, where)
+    elif not looks_numeric(column):
+        raise HalographError(f"{where(0)}: expected numbers, not {column.type}.")
+    numbers = column.cast(pa.float32(), safe=False).to_numpy(zero_copy_only=False)
+    bad = np.isinf(numbers) if allow_missing else ~np.isfinite(numbers)
+    if bad.any():
+        row = int(bad.argmax())
+        if np.isnan(numbers[row]):
+            raise HalographError(f"{where(row)}: the value is missing. Fill it in.")
+        raise HalographError(f"{where(row)}: {given[row].as_py()} is beyond float32. Rescale it.")
+    return numbers
+
+
+def _parse_numbers(text: Column, where: Where) -> Column:
+    try:
+        return text.cast(pa.float64())
+    except pa.ArrowInvalid:
+        pass
+    missing = matches(text, MISSING)
+    bad = ~(missing | matches(text, f"{NUMBER}|{_BOOLEAN}"))
+    if bad.any():
+        row = int(bad.argmax())
+        raise HalographError(
+            f"{where(row)}: {text[row].as_py()[:60]!r} is not a number. Write numbers as in "
+            "-1234.5, with a decimal point and no units or thousands separators."
+        )
+    text = pc.replace_substring(
+        pc.replace_substring(pc.utf8_lower(text), "true", "1"), "false", "0"
+    )
+    return pc.if_else(missing, None, text).cast(pa.float64())
+
+
+def parse_lists(column: Column, separators: str = r"[,\s]+", *, always: bool = False) -> Column:
+    """Text such as `[1, 2]` as lists of strings; any other column as it is, unless `always`."""
+    if not is_text(column):
+        return column
+    missing = matches(column, "")
+    if not always and (missing.all() or not (missing | matches(column, _LIST)).all()):
+        return column
+    inner = pc.utf8_trim(column, "[] \t\n")
+    lists = pc.split_pattern_regex(inner, separators)
+    lists = pc.if_else(pc.equal(inner, ""), pa.scalar([], lists.type), lists)
+    return pc.if_else(missing, None, lists)
+
+
+def flatten(lists: Column, where: Where) -> tuple[Column, np.ndarray, Where]:
+    """The items of a list column, each row's length [n] (-1 if null), and an item's place."""
+    lengths = pc.list_value_length(lists).fill_null(-1).to_numpy()
+    ends = np.cumsum(np.maximum(lengths, 0))
+    items = plain_type(pc.list_flatten(lists))
+    return items, lengths, lambda item: where(int(np.searchsorted(ends, item, side="right")))
+
+
+def to_matrix(lists: Column, where: Where, *, allow_missing: bool = False) -> np.ndarray:
+    """float32 [n, K] from lists of K numbers."""
+    items, lengths, item_where = flatten(lists, where)
+    present = lengths >= 0
+    if not (allow_missing or present.all()):
+        raise HalographError(f"{where(int(present.argmin()))}: the list is missing. Fill it in.")
+    width = max(0, lengths[present.argmax()])
+    if (uneven := present & (lengths != width)).any():
+        row = int(uneven.argmax())
+        raise HalographError(
+            f"{where(row)}: the list has {lengths[row]} items, but the first has {width}. "
+            "Give all the same length."
+        )
+    numbers = to_numbers(items, item_where, allow_missing=allow_missing)
+    numbers = numbers.reshape(np.count_nonzero(present), width)
+    if present.all():
+        return numbers
+    matrix = np.full((len(lists), width), np.nan, np.float32)
+    matrix[present] = numbers
+    return matrix
 
 
 def split_codes(column: Column, where: Where) -> np.ndarray:
     """int8 [n]: 0 train, 1 valid, 2 test, -1 none."""
-    if pa.types.is_nested(column.type):
+    if not (is_text(column) or looks_numeric(column)) or pa.types.is_boolean(column.type):
         raise HalographError(f"{where(0)}: a split is train, valid or test, not {column.type}.")
     text = column.cast(pa.large_string()).fill_null("")
     found = pc.index_in(pc.utf8_lower(pc.utf8_trim_whitespace(text)), pa.array(list(_SPLIT_NAMES)))
@@ -42,3 +157,16 @@ def split_codes(column: Column, where: Where) -> np.ndarray:
             "Write train, valid or test (or 0, 1, 2), or leave it empty."
         )
     return np.array(list(_SPLIT_NAMES.values()), np.int8)[found.to_numpy()]
+
+
+def split_from_masks(masks: dict[str, np.ndarray], where: Where) -> np.ndarray:
+    """int8 [n] from one or more of `MASKS`, each bool [n]."""
+    split = np.full(len(next(iter(masks.values()))), -1, np.int8)
+    for name, mask in masks.items():
+        if (both := mask & (split >= 0)).any():
+            row = int(both.argmax())
+            raise HalographError(
+                f"{where(row)} is in {MASKS[split[row]]} and in {name}. Make the masks disjoint."
+            )
+        split[mask] = MASKS.index(name)
+    return split

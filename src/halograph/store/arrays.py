@@ -9,7 +9,8 @@ import pyarrow.compute as pc
 import scipy.sparse as sp
 
 from halograph.errors import HalographError
-from halograph.readers.columns import first_repeat, split_codes
+from halograph.readers.columns import plain_type, split_codes
+from halograph.readers.ids import first_repeat
 from halograph.store.format import Labels
 
 MAX_CLASSES = 1 << 24
@@ -119,8 +120,6 @@ def check_ids(value: Any) -> pa.Array:
 def check_split(name: str, array: np.ndarray) -> np.ndarray:
     """int8 [n]: 0 train, 1 valid, 2 test, -1 none."""
     array = check_vector(name, array)
-    if array.dtype.kind == "b":
-        raise HalographError(f"{name} must say 'train', 'valid' or 'test' (or 0, 1, 2), not True.")
     return split_codes(_as_arrow(name, array), lambda row: f"{name}[{row}]")
 
 
@@ -170,10 +169,7 @@ def _as_arrow(name: str, value: Any) -> pa.Array:
         if isinstance(value, np.ndarray) and value.dtype.kind in "ST":
             value = value.astype(object)
         array = value if isinstance(value, pa.ChunkedArray) else pa.array(value, from_pandas=True)
-        if pa.types.is_dictionary(array.type):
-            array = array.cast(array.type.value_type)
-        if array.type in (pa.string(), pa.string_view(), pa.binary()):
-            array = array.cast(pa.large_string())
+        array = array.cast(pa.large_string()) if array.type == pa.binary() else plain_type(array)
     except (pa.ArrowException, OverflowError, TypeError) as error:
         raise HalographError(
             f"{name} must be a sequence of 64-bit integers or of strings: {error}"

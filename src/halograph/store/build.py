@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from halograph.errors import HalographError
+from halograph.readers.columns import MASKS, split_from_masks
 from halograph.store import arrays
 from halograph.store.folder import check_destination
 from halograph.store.graph import Graph
 from halograph.store.write import Contents, write_store
 
 _DATA_FIELDS = ("num_nodes", "x", "y", "edge_weight", "edge_attr", "edge_type")
-_MASKS = ("train_mask", "val_mask", "test_mask")
 _MAX_BARE_NODES = 1 << 24
 
 
@@ -146,23 +146,13 @@ def _unpack_data(data: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]
     if "edge_index" not in data:
         raise HalographError("The Data has no edge_index. Set it, to [2, 0] if there are no edges.")
     given = {name: data[name] for name in _DATA_FIELDS if name in data} | given
-    masks = {code: name for code, name in enumerate(_MASKS) if name in data}
+    masks = {name: arrays.as_array(name, data[name]) for name in MASKS if name in data}
     if masks and "split" not in given:
-        split = None
-        for code, name in masks.items():
-            mask = arrays.as_array(name, data[name], None if split is None else len(split))
-            if mask.dtype != bool or mask.ndim != 1:
+        for name, mask in masks.items():
+            if mask.dtype != bool or mask.shape != (len(next(iter(masks.values()))),):
                 raise HalographError(
                     f"{name} must be booleans [num_nodes], not {mask.dtype} {list(mask.shape)}. "
                     "Choose one split, or pass `split`."
                 )
-            split = np.full(len(mask), -1, np.int8) if split is None else split
-            if (both := mask & (split >= 0)).any():
-                node = both.argmax()
-                raise HalographError(
-                    f"Node {node} is in {_MASKS[split[node]]} and in {name}. "
-                    "Make the masks disjoint, or pass `split`."
-                )
-            split[mask] = code
-        given["split"] = split
+        given["split"] = split_from_masks(masks, lambda node: f"Node {node}")
     return data.edge_index, given

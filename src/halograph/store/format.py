@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from halograph.errors import HalographError
+from halograph.readers.options import LabelKind
 
 FORMAT = "halograph-store"
 VERSION = 1
@@ -28,7 +29,7 @@ _MAX_MANIFEST_BYTES = 64 << 20
 class Labels:
     """What `y` means. `width` counts the classes, the labels or the regression targets."""
 
-    kind: Literal["class", "multilabel", "regression"]
+    kind: LabelKind
     width: int
 
 
@@ -43,6 +44,7 @@ class Store:
         manifest = _read_manifest(self.path)
         if manifest is None:
             raise HalographError(_why_no_store(self.path))
+        self.num_bytes = 0
         self._maps: list[mmap.mmap] = []
         self._checksums: dict[Path, str] = {}
         try:
@@ -116,6 +118,7 @@ class Store:
         if (size := path.stat().st_size) != entry["bytes"]:
             raise self._damaged(f"{path.name} has {size:,} bytes, not {entry['bytes']:,}")
         self._checksums[path] = entry["sha256"]
+        self.num_bytes += size
         return path
 
     def _map_array(self, entry: dict[str, Any]) -> np.ndarray:

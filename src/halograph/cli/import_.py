@@ -1,0 +1,55 @@
+"""`halograph import`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from halograph.cli import import_options as reading
+from halograph.cli.info import describe
+
+
+def import_(
+    edges: Annotated[
+        Path,
+        typer.Argument(
+            help="An edge file, a folder of parts, or a folder of NumPy arrays.", metavar="EDGES"
+        ),
+    ],
+    out: Annotated[Path, typer.Option(help="The store's folder.", metavar="STORE")],
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace that store.")] = False,
+    nodes: reading.Nodes = None,
+    label: reading.Label = None,
+    label_kind: reading.LabelKind = None,
+    unlabelled: reading.Unlabelled = None,
+    features: reading.Features = None,
+    split: reading.Split = None,
+    id: reading.Id = None,
+    source: reading.Source = None,
+    target: reading.Target = None,
+    weight: reading.Weight = None,
+    undirected: reading.Undirected = False,
+    header: reading.Header = None,
+    unknown_nodes: reading.UnknownNodes = reading.UnknownNodesChoice.ERROR,
+) -> None:
+    """Turn a graph's files into a store, and say what was understood."""
+    from halograph.store.importing import ImportOptions, import_files
+    from halograph.store.summary import summarize
+
+    options = ImportOptions(
+        nodes=nodes,
+        label=label,
+        label_kind=label_kind,
+        unlabelled=unlabelled,
+        features=features,
+        split=split,
+        id=id,
+        source=source,
+        target=target,
+        weight=weight,
+        undirected=undirected,
+        header=header,
+        unknown_nodes=unknown_nodes,
+    )
+    graph = import_files(edges, out, options, overwrite=overwrite)
+    print(describe(summarize(graph._store)))

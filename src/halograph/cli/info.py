@@ -1,0 +1,61 @@
+"""`halograph info`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+_SHOWN = 8
+
+
+def info(
+    store: Annotated[Path, typer.Argument(help="A store's folder.", metavar="STORE")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Check every byte against its checksum first.")
+    ] = False,
+) -> None:
+    """Say what a store holds."""
+    from halograph.store.format import Store
+    from halograph.store.summary import summarize
+
+    opened = Store(store)
+    if verify:
+        opened.verify()
+    summary = summarize(opened)
+    print(json.dumps(summary, indent=2, default=str) if as_json else describe(summary))
+
+
+def describe(summary: dict[str, Any]) -> str:
+    """A store's summary, for people."""
+    origin, split = summary["origin"], summary["split"]
+    columns = origin.get("edge_columns", {}) | origin.get("node_columns", {})
+    edges = "{edges:,} ({self_loops:,} self-loops, {duplicate_edges:,} duplicates)"
+    features = origin.get("feature_columns")
+    rows = [
+        ("Store", "{path} ({bytes:,} bytes, {blocks:,} blocks)".format_map(summary)),
+        ("Nodes", "{nodes:,} ({isolated_nodes:,} isolated)".format_map(summary)),
+        ("Edges", edges.format_map(summary) + (", weighted" if summary["weighted"] else "")),
+        ("Features", f"{summary['features']:,}" + (f" from {_some(features)}" if features else "")),
+        ("Labels", _describe_labels(summary)),
+        ("Split", ", ".join(f"{n:,} {name}" for name, n in split.items()) if split else "none"),
+        ("Columns", ", ".join(f"{role} = {name!r}" for role, name in columns.items())),
+        *(("Note", note) for note in origin.get("notes", [])),
+    ]
+    return "\n".join(f"{name:<10}{text}" for name, text in rows if text)
+
+
+def _describe_labels(summary: dict[str, Any]) -> str:
+    if summary["label_kind"] is None:
+        return "none"
+    what = {"class": "classes", "multilabel": "labels (several a node)", "regression": "target(s)"}
+    text = f"{summary['classes']:,} {what[summary['label_kind']]} on {summary['labelled']:,} nodes"
+    if summary["label_kind"] == "regression":
+        return f"regression, {text}"
+    return f"{text}: {_some(summary['label_values'])}" if summary["label_values"] else text
+
+
+def _some(values: Any) -> str:
+    shown = ", ".join(repr(value) for value in list(values)[:_SHOWN])
+    return f"{shown}, ..." if len(values) > _SHOWN else shown

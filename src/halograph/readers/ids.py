@@ -1,0 +1,72 @@
+"""Ids, which come back exactly as they were written."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from halograph.errors import HalographError
+from halograph.readers.columns import Column, Where, is_text, matches
+
+_ID_TYPES = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
+
+
+def to_ids(column: Column, where: Where) -> Column:
+    """int64 where that loses nothing, or else strings."""
+    if is_text(column):
+        empty = pc.equal(column, "").fill_null(True)
+    else:
+        empty = column.is_null(nan_is_null=True)
+    if (row := pc.index(empty, True).as_py()) >= 0:
+        raise HalographError(f"{where(row)}: the id is empty. Fill it in, or remove the row.")
+    if is_text(column):
+        return column
+    if not any(kind(column.type) for kind in _ID_TYPES):
+        raise HalographError(f"{where(0)}: ids are integers or strings, not {column.type}.")
+    if pa.types.is_floating(column.type):
+        numbers = column.to_numpy()
+        exact = (numbers == np.trunc(numbers)) & (abs(numbers) < 2 ** np.finfo(numbers.dtype).nmant)
+        if not exact.all():
+            row = int(exact.argmin())
+            raise HalographError(
+                f"{where(row)}: the id {numbers[row]} is a float, and may have been rounded. "
+                "Save ids as integers or strings."
+            )
+    try:
+        return column.cast(pa.int64())
+    except pa.ArrowInvalid:
+        return column.cast(pa.large_string())
+
+
+def as_integers(text: Column) -> Column:
+    """`text` as int64 if each value would be printed the same again (so not 007), else as it is."""
+    if not is_text(text):
+        return text
+    try:
+        integers = text.cast(pa.int64())
+    except pa.ArrowInvalid:
+        return text
+    same = pc.all(pc.equal(integers.cast(text.type), text), min_count=0).as_py()
+    return integers if same else text
+
+
+def join_ids(columns: list[Column]) -> pa.ChunkedArray:
+    """One column from several: of strings, if any of them is."""
+    kind = pa.large_string() if any(len(c) and is_text(c) for c in columns) else pa.int64()
+    columns = [column.cast(kind) for column in columns if len(column)]
+    return pa.chunked_array([chunk for c in columns for chunk in getattr(c, "chunks", [c])], kind)
+
+
+def first_repeat(ids: pa.Array) -> tuple[int, int] | None:
+    """The rows of the first id that occurs twice."""
+    first = pc.index_in(ids, ids).to_numpy()
+    repeats = np.flatnonzero(first != np.arange(len(ids)))
+    return (int(first[repeats[0]]), int(repeats[0])) if len(repeats) else None
+
+
+def check_spelling(ids: Column, other: Column, where: Where) -> None:
+    """Refuse `7.0` throughout one end of the edges against `7` in the other: pandas writes that."""
+    if is_text(ids) and not is_text(other) and len(ids) and matches(ids, r"-?\d+\.0+").all():
+        raise HalographError(
+            f"{where(0)}: the ids here are written like {ids[0].as_py()}, and would never equal "
+            "the integers at the edges' other end. Write both as integers."
+        )

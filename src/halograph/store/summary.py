@@ -1,0 +1,62 @@
+"""What a store holds, in counts."""
+
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from halograph.store.format import SPLITS, Store
+
+_CHUNK_EDGES = 1 << 22
+
+
+def summarize(store: Store) -> dict[str, Any]:
+    """The values of `halograph info --json`."""
+    x, y, split = (store.nodes(name) for name in ("x", "y", "split"))
+    block_ptr, values = store.nodes("block_ptr"), store.label_values()
+    assert block_ptr is not None
+    labelled = 0
+    if y is not None:
+        known = ~np.isnan(y) if y.dtype.kind == "f" else y >= 0
+        labelled = int(known.reshape(len(y), -1).any(axis=1).sum())
+    return {
+        "path": str(store.path),
+        "nodes": store.num_nodes,
+        "edges": store.num_edges,
+        **_count_oddities(store),
+        "weighted": store.edges("edge_weight") is not None,
+        "features": 0 if x is None else x.shape[1],
+        "label_kind": store.labels.kind if store.labels else None,
+        "classes": store.labels.width if store.labels else 0,
+        "label_values": None if values is None else values.to_pylist(),
+        "labelled": labelled,
+        "split": None
+        if split is None
+        else {name: int((split == code).sum()) for code, name in enumerate(SPLITS)},
+        "blocks": len(block_ptr) - 1,
+        "bytes": store.num_bytes,
+        "fingerprint": store.fingerprint,
+        "origin": store.origin,
+    }
+
+
+def _count_oddities(store: Store) -> dict[str, int]:
+    indptr, sources = store.edges("indptr"), store.edges("source")
+    assert indptr is not None
+    assert sources is not None
+    degree = np.diff(indptr)
+    touched = degree > 0
+    loops = duplicates = 0
+    # Whole rows at a time, so that duplicates are neighbours within a chunk.
+    bounds = [*np.searchsorted(indptr, range(0, store.num_edges, _CHUNK_EDGES)), store.num_nodes]
+    for start, stop in pairwise(bounds):
+        source = sources[indptr[start] : indptr[stop]]
+        target = np.repeat(np.arange(start, stop), degree[start:stop])
+        touched[source] = True
+        loops += np.count_nonzero(source == target)
+        duplicates += np.count_nonzero((source[1:] == source[:-1]) & (target[1:] == target[:-1]))
+    return {
+        "self_loops": int(loops),
+        "duplicate_edges": int(duplicates),
+        "isolated_nodes": int(np.count_nonzero(~touched)),
+    }
