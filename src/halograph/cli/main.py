@@ -1,5 +1,6 @@
 """The `halograph` command. Commands import what they need when they run, so --help is quick."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -43,6 +44,8 @@ def _options(
 
 def main() -> None:
     """Run the command line. What the user can put right ends in a message, not a traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Labels may not fit the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="halograph")
     except HalographError as error:

@@ -15,6 +15,7 @@ import scipy.sparse as sp
 BLOCK_NODES = 2_000  # The rows of so many nodes stay in a core's cache.
 MIN_BLOCKS = 64  # Small graphs still need enough pieces to place on workers.
 MIN_BLOCK_NODES = 8
+_IMBALANCE = 0.03
 _SEED = 1
 _PARHIP_UNWEIGHTED = 0b0011
 _PARHIP_32_BIT_NODES = 0b1000
@@ -78,7 +79,7 @@ def _kaminpar(graph: sp.csr_array, num_blocks: int) -> np.ndarray:
         kaminpar.reseed(_SEED)
         # On several threads the result depends on their timing.
         partitioner = kaminpar.KaMinPar(1, kaminpar.default_context())
-        return np.array(partitioner.compute_partition(loaded, num_blocks), np.int64)
+        return np.array(partitioner.compute_partition(loaded, num_blocks, _IMBALANCE), np.int64)
 
 
 def _write_parhip(graph: sp.csr_array, path: Path) -> None:

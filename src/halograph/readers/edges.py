@@ -96,7 +96,7 @@ def _name_columns(
     if header is None:
         raise HalographError(
             f"{table.place(0)}: {list_names(row)} could be column names or an edge. "
-            "Say which with --header or --no-header."
+            "Say which with --header or --no-header, or if it is a title, start it with '# '."
         )
 
     if header:

@@ -32,7 +32,9 @@ def read_labels(
 ) -> NodeLabels:
     """`kind` overrides the guess. The strings of a typed file are never taken for numbers."""
     column = _blank_to_null(column, unlabelled, from_text)
-    separators = r"[,\s]+" if kind == "regression" else r"\s*[,;|]\s*|'\s+'"
+    # Blanks separate numbers, but may be part of a name.
+    words = columns.is_text(column) and not columns.matches(column, r"[\d\W eE]*").all()
+    separators = r"\s*[,;|]\s*|'\s+'" if words else r"[,;|\s]+"
     column = columns.parse_lists(column, separators, always=kind == "multilabel")
     if column.null_count == len(column):
         raise HalographError(f"{where(0)}: no node has a label. Choose another --label.")
@@ -43,9 +45,9 @@ def read_labels(
     if kind == "regression" or (kind is None and _holds_floats(column, from_text)):
         y = columns.to_numbers(column, where, allow_missing=True)
         known = y[~np.isnan(y)]
-        note = "The labels are floats, so this is regression. If not, add --label-kind class."
+        hint = "The labels are floats, so this is regression. If not, add --label-kind class."
         whole = kind is None and (known == np.round(known)).all()
-        return NodeLabels("regression", y, None, note if whole else None)
+        return NodeLabels("regression", y, None, hint if whole else None)
 
     classes, values = _encode(as_integers(column) if from_text else column, where)
     note = None

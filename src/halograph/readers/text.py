@@ -50,7 +50,10 @@ def read_text(path: Path, data: bytes) -> Table:
     columns = [pc.utf8_trim_whitespace(column) for column in columns]
 
     keep = reduce(np.logical_or, (pc.not_equal(column, "").to_numpy() for column in columns))
-    keep = keep & ~_commented(columns[0], keep, separator)
+    commented = _commented(columns[0], keep, separator)
+    keep = keep & ~commented
+    for row in np.flatnonzero(commented[: keep.argmax()]):
+        comments.append(separator.join(column[row].as_py() for column in columns))
     while len(columns) > 1 and not pc.any(pc.not_equal(columns[-1], "")).as_py():
         columns.pop()  # Every line ends in a separator.
     table = pa.table({str(index + 1): column for index, column in enumerate(columns)})
@@ -171,11 +174,11 @@ def _parse(
 def _commented(first: pa.ChunkedArray, filled: np.ndarray, separator: str) -> np.ndarray:
     """The comments that happen to have a field for each column. `#tag` may be an id."""
     marked = reduce(np.logical_or, (pc.starts_with(first, m).to_numpy() for m in _MARKERS))
-    marked[:1] = False  # A header may start with a marker.
+    marked[0] &= len(first[0].as_py()) > 1 or separator == " "  # A column may be named "#".
     if not marked.any():
         return marked
     others = filled & ~marked
-    others[:1] = False
+    others[others.argmax()] &= others.sum() == 1  # The first may be a header.
     if others.any() and matches(first, INTEGER)[others].all():
         return marked
     return marked & matches(first, r"[#%]+(\s.*)?") & (separator in " \t")

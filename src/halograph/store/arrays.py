@@ -27,6 +27,8 @@ def as_array(name: str, value: Any, rows: int | None = None, per: str = "node") 
         value = value.toarray()
     try:
         array = np.asarray(value)
+        if array.dtype.kind == "U":  # NumPy would turn a NaN among strings into "nan".
+            array = np.asarray(value, object)
     except (TypeError, ValueError) as error:
         raise HalographError(f"{name} is not a rectangular array: {error}") from None
     if array.ndim == 0:

@@ -73,7 +73,7 @@ def check_contents(edge_index: Any, given: dict[str, Any]) -> Contents:
     """Check `edge_index` and the keyword arguments of `build` that are in `given`."""
     edge_index = arrays.check_edge_index(edge_index)
     values = {"ids": arrays.check_ids(given["ids"])} if "ids" in given else {}
-    nodes = {k: arrays.as_array(k, given[k]) for k in ("x", "y", "split") if k in given}
+    nodes = {k: arrays.as_array(k, v) for k, v in sorted(given.items()) if k in ("x", "y", "split")}
     lengths = {name: len(array) for name, array in (values | nodes).items()}
     num_nodes = _count_nodes(edge_index, given.get("num_nodes"), lengths)
 

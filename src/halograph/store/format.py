@@ -6,7 +6,7 @@ import mmap
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 import pyarrow as pa
@@ -132,7 +132,7 @@ class Store:
         found = (array.dtype.str, list(array.shape), array.flags.c_contiguous)
         if found != (entry["dtype"], entry["shape"], True):
             raise self._damaged(f"{path.name} is not the array that {MANIFEST} describes")
-        self._maps.append(array.base)
+        self._maps.append(cast(mmap.mmap, array.base))
         return np.asarray(array)
 
     def _map_values(self, entry: dict[str, Any]) -> pa.Array:

@@ -53,10 +53,10 @@ def _count_oddities(store: Store) -> dict[str, int]:
         source = sources[indptr[start] : indptr[stop]]
         target = np.repeat(np.arange(start, stop), degree[start:stop])
         touched[source] = True
-        loops += np.count_nonzero(source == target)
-        duplicates += np.count_nonzero((source[1:] == source[:-1]) & (target[1:] == target[:-1]))
+        loops += int(np.sum(source == target))
+        duplicates += int(np.sum((source[1:] == source[:-1]) & (target[1:] == target[:-1])))
     return {
-        "self_loops": int(loops),
-        "duplicate_edges": int(duplicates),
+        "self_loops": loops,
+        "duplicate_edges": duplicates,
         "isolated_nodes": int(np.count_nonzero(~touched)),
     }

@@ -1,0 +1,30 @@
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from halograph.store.importing import ImportOptions, import_files
+
+
+@pytest.fixture
+def load(tmp_path):
+    """Import tables given as text, bytes, a dict of columns (Parquet) or a list of parts."""
+
+    def save(path, content):
+        if isinstance(content, list):
+            path.mkdir()
+            for index, part in enumerate(content):
+                save(path / f"part-{index}", part)
+        elif isinstance(content, dict):
+            pq.write_table(pa.table(content), path)
+        else:
+            path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    def load(edges, nodes=None, **options):
+        nodes = None if nodes is None else save(tmp_path / "nodes", nodes)
+        options = ImportOptions(nodes=nodes, **options)
+        return import_files(
+            save(tmp_path / "edges", edges), tmp_path / "store", options, overwrite=True
+        )
+
+    return load

@@ -1,0 +1,114 @@
+import numpy as np
+import pytest
+from store.contents import edges_by_id, node_values
+
+from halograph import HalographError
+
+EDGES = "source,target\n1,2\n"
+NAN = float("nan")
+
+
+def test_nodes_keep_the_tables_order_and_their_own_rows(load):
+    ids = np.random.default_rng(0).permutation(200).tolist()
+    edges = [(i, (i + 1) % 150) for i in range(150)]
+    nodes = {"v": [[i, -i] for i in ids], "id": ids, "odd": [i % 2 == 1 for i in ids]}
+    graph = load("".join(f"{a} {b}\n" for a, b in edges), nodes)
+    assert graph.ids.tolist() == ids
+    assert edges_by_id(graph) == edges
+    assert node_values(graph, "x") == [[i, -i, i % 2] for i in ids]
+
+
+def test_ids_labels_splits_and_text_stay_out_of_the_features(load):
+    nodes = (
+        ",id,user_id,name,born,age,vector,paid,label,topic,split,is_train\n"
+        '0,1,7,Ann,1990-01-02,31,"[1, 2.5]",True,0,1,Train,1\n'
+        '1,2,8,Bo,1991-03-04,45,"[3, 4e1]",false,1,0,val,0\n'
+    )
+    graph = load(EDGES, nodes, label="topic")
+    assert node_values(graph, "x") == [[31, 1, 2.5, 1], [45, 3, 40, 0]]
+    assert node_values(graph, "split") == [0, 1]
+    notes = " ".join(graph._store.origin["notes"])
+    assert all(repr(name) in notes for name in ["user_id", "name", "born", "label", "is_train"])
+    assert node_values(load(EDGES, nodes, features="user_id, age"), "x") == [[7, 31], [8, 45]]
+    assert load(EDGES, nodes, features="").num_features == 0
+    with pytest.raises(HalographError, match="out of --features"):
+        load(EDGES, nodes, label="topic", features="topic")
+
+
+def test_mask_columns_are_the_split(load):
+    graph = load(EDGES, "id,train_mask,test_mask\n1,False,True\n2,True,False\n3,False,False\n")
+    assert (node_values(graph, "split"), graph.num_features) == ([2, 0, -1], 0)
+
+
+def test_parts_are_joined_even_where_one_has_no_labels(load):
+    parts = [{"id": [2], "y": [None]}, {"y": [7], "id": [1]}]
+    graph = load(EDGES, parts, label="y")
+    assert (graph.ids.tolist(), node_values(graph, "y")) == ([2, 1], [-1, 0])
+
+
+def test_nodes_need_no_edges(load):
+    graph = load("", "id\na\nb\n", undirected=True)
+    assert (graph.ids.tolist(), graph.num_edges) == (["a", "b"], 0)
+
+
+@pytest.mark.parametrize(
+    ("written", "options", "kind", "y", "values"),
+    [
+        ("10|NA|2", {}, "class", [1, -1, 0], [2, 10]),
+        ("1|-1|1", {}, "class", [1, 0, 1], [-1, 1]),
+        ("1|-1|0", {"unlabelled": "-1"}, "class", [1, -1, 0], [0, 1]),
+        ("NA||EU", {}, "class", [1, -1, 0], ["EU", "NA"]),
+        ("007|7|007", {}, "class", [0, 1, 0], ["007", "7"]),
+        ("0.5||2", {}, "regression", [0.5, NAN, 2], None),
+        ("1||2", {"label_kind": "regression"}, "regression", [1, NAN, 2], None),
+        ("1.0||2.0", {"label_kind": "class"}, "class", [0, -1, 1], ["1.0", "2.0"]),
+        ("['b', 'a']||[]", {}, "multilabel", [[1, 1], [-1, -1], [0, 0]], ["a", "b"]),
+        (
+            "b; a|b|",
+            {"label_kind": "multilabel"},
+            "multilabel",
+            [[1, 1], [0, 1], [-1, -1]],
+            ["a", "b"],
+        ),
+        ("[0 1]|[1 1]|[0 0]", {}, "multilabel", [[0, 1], [1, 1], [0, 0]], None),
+        (["1.5", None, "2"], {}, "class", [0, -1, 1], ["1.5", "2"]),
+        ([True, None, False], {}, "class", [1, -1, 0], [False, True]),
+        ([2.0, NAN, 1.0], {"label_kind": "class"}, "class", [1, -1, 0], [1.0, 2.0]),
+        ([[9, 4], None, [9]], {}, "multilabel", [[1, 1], [-1, -1], [0, 1]], [4, 9]),
+        ([[1, 0], None, [0, 0]], {}, "multilabel", [[1, 0], [-1, -1], [0, 0]], None),
+        ([[0.5, 1], None, [2, 3]], {}, "regression", [[0.5, 1], [NAN, NAN], [2, 3]], None),
+    ],
+)
+def test_labels(load, written, options, kind, y, values):
+    nodes = {"id": [1, 2, 3], "y": written}
+    if isinstance(written, str):
+        nodes = "id\ty\n1\t{}\n2\t{}\n3\t{}\n".format(*written.split("|"))
+    graph = load(EDGES, nodes, label="y", **options)
+    assert graph._store.labels.kind == kind
+    np.testing.assert_array_equal(node_values(graph, "y"), y)
+    stored = graph._store.label_values()
+    assert (stored and stored.to_pylist()) == values
+
+
+@pytest.mark.parametrize(
+    ("nodes", "options", "message"),
+    [
+        ("id\n1\n2\n1\n", {}, "line 4, column 'id': the id 1 is also at .*line 2"),
+        ("id,a\n1,1\n2,\n", {}, "line 3, column 'a': the value is missing"),
+        ("id,a\n1,1\n2,?\n", {}, r"line 3, column 'a': '\?' is not a number"),
+        ("id;a\n1;1,5\n2;2,5\n", {}, "'1,5' is not a number"),
+        ("id;y\n1;1,5\n2;2,5\n", {"label": "y"}, "'1,5' is not a number"),
+        ({"id": [1, 2], "v": [[1, 2], [3]]}, {}, "row 2, column 'v': the list has 1"),
+        ({"id": [1, 2], "v": [[1, 2], [None, 3]]}, {}, "row 2, column 'v': the value is missing"),
+        ("id,split\n1,train\n2,holdout\n", {}, "line 3, column 'split': 'holdout'"),
+        ("id,a\n1,1\n2,2\n", {"label": "b"}, "no column 'b'.*'id', 'a'"),
+        ({"id": [1, 2], "y": [None, None]}, {"label": "y"}, "no node has a label"),
+        ("id,a,a\n1,1,1\n", {}, "two columns named 'a'"),
+        ("1,0.5\n2,0.5\n", {}, "starts with a header"),
+        ("id\n", {}, "no nodes"),
+        (None, {"label": "y"}, "--label needs a node table"),
+    ],
+)
+def test_a_faulty_node_table_is_refused_with_its_place(load, nodes, options, message):
+    with pytest.raises(HalographError, match=message):
+        load(EDGES, nodes, **options)
