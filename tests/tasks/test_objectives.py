@@ -32,28 +32,18 @@ def test_micro_f1(run):
     assert scores.loss == pytest.approx(metrics.log_loss(y.ravel(), 1 / (1 + np.exp(-OUT.ravel()))))
 
 
-def test_regression_with_a_large_offset_and_a_missing_target(run):
+def test_regression_with_a_large_offset(run):
     y = 1e9 + (OUT + 0.3 * np.cos(np.arange(21)).reshape(7, 3)) * [1, 10, 100]
-    y[2, 1] = np.nan
     scores = run(lambda: objectives.Regression(mine(y)).scores(mine(OUT), mine(y)))
-    predicted = OUT * np.nanstd(y, 0) + np.nanmean(y, 0)
-    known = ~np.isnan(y)
-    r2 = np.mean([metrics.r2_score(y[k, c], predicted[k, c]) for c, k in enumerate(known.T)])
-    assert 0 < scores.metric == pytest.approx(r2)
+    predicted = OUT * y.std(0) + y.mean(0)
+    assert 0 < scores.metric == pytest.approx(metrics.r2_score(y, predicted))
     assert scores.details == pytest.approx(
         {
-            "r2": r2,
-            "rmse": metrics.root_mean_squared_error(y[known], predicted[known]),
-            "mae": metrics.mean_absolute_error(y[known], predicted[known]),
+            "r2": scores.metric,
+            "rmse": metrics.mean_squared_error(y, predicted) ** 0.5,
+            "mae": metrics.mean_absolute_error(y, predicted),
         }
     )
-
-
-def test_a_missing_target_has_no_gradient():
-    y = torch.tensor([[1.0, torch.nan], [-1.0, 3.0], [1.0, 5.0], [-1.0, torch.nan]])
-    out = torch.zeros(4, 2, requires_grad=True)
-    objectives.Regression(y).losses(out, y).sum().backward()
-    assert out.grad.tolist() == [[-2, 0], [1, 1], [-1, -1], [2, 0]]
 
 
 @pytest.mark.parametrize(("y", "r2"), [([1.0, 2.0, 3.0], -4.0), ([0.1, 0.1, 0.1], 0.0)])

@@ -34,7 +34,7 @@ class Objective(ABC):
     def scores(self, out: Tensor, y: Tensor) -> Scores:
         """Collective. Some worker must have a row."""
         metric, details = self._measure(out, y)
-        return Scores(metric, _mean(self.losses(out, y)), details)
+        return Scores(metric, _mean(self.losses(out, y)).item(), details)
 
     def output_scale(self) -> tuple[Tensor, Tensor] | None:
         """The factor and offset [width] that bring `out` to the user's units, if it needs any."""
@@ -62,7 +62,7 @@ class Classes(Objective):
         }
 
     def _measure(self, out: Tensor, y: Tensor) -> tuple[float, dict[str, float]]:
-        return _mean(out.argmax(1) == y), {}
+        return _mean(out.argmax(1) == y).item(), {}
 
 
 class MultipleLabels(Objective):
@@ -93,7 +93,7 @@ class MultipleLabels(Objective):
 
 
 class Regression(Objective):
-    """Numbers: `y` is floats [n] or [n, width], with NaN where a target is unknown.
+    """Numbers: `y` is floats [n] or [n, width].
 
     The model learns standardised targets, so that one learning rate suits any unit.
     """
@@ -102,52 +102,47 @@ class Regression(Objective):
 
     def __init__(self, train_y: Tensor) -> None:
         """Collective."""
-        self._mean, variance, _ = _moments(_as_matrix(train_y))
+        self._offset, variance = _moments(_as_matrix(train_y))
         self._deviation = torch.where(variance > 0, variance.sqrt(), 1)
 
     def losses(self, out: Tensor, y: Tensor) -> Tensor:
-        target = ((_as_matrix(y) - self._mean) / self._deviation).to(out.dtype)
-        known = ~target.isnan()
-        return torch.where(known, out - target, 0).square().sum(1) / known.sum(1)
+        target = ((_as_matrix(y) - self._offset) / self._deviation).to(out.dtype)
+        return (out - target).square().mean(1)
 
     def columns(self, out: Tensor) -> dict[str, pa.Array]:
         values = self._in_user_units(out).numpy()
         return {"prediction": pa.array(values[:, 0]) if out.shape[1] == 1 else _lists(values)}
 
     def output_scale(self) -> tuple[Tensor, Tensor]:
-        return self._deviation, self._mean
+        return self._deviation, self._offset
 
     def _measure(self, out: Tensor, y: Tensor) -> tuple[float, dict[str, float]]:
         y = _as_matrix(y)
-        _, variance, counts = _moments(y)
+        _, variance = _moments(y)
         errors = self._in_user_units(out) - y
-        sums = torch.stack([errors.square().nansum(0), errors.abs().nansum(0)])
-        squared, absolute = group.all_reduce(sums)
+        squared, absolute = _mean(errors.square()), _mean(errors.abs())
         # As in scikit-learn: targets count alike, and a constant one scores 1 only if hit exactly.
-        each = torch.where(variance > 0, 1 - squared / (variance * counts), (squared == 0).double())
-        r2 = each[counts > 0].mean().item()
-        rmse = (squared.sum() / counts.sum()).sqrt().item()
-        mae = (absolute.sum() / counts.sum()).item()
+        each = torch.where(variance > 0, 1 - squared / variance, (squared == 0).double())
+        r2, rmse, mae = each.mean().item(), squared.mean().sqrt().item(), absolute.mean().item()
         return max(r2, 0.0), {"r2": r2, "rmse": rmse, "mae": mae}
 
     def _in_user_units(self, out: Tensor) -> Tensor:
-        return out.double() * self._deviation.to(out.device) + self._mean.to(out.device)
+        return out.double() * self._deviation.to(out.device) + self._offset.to(out.device)
 
 
-def _mean(values: Tensor) -> float:
-    """Over all workers' values [n]."""
-    total = values.sum(dtype=torch.float64)
-    total, count = group.all_reduce(torch.stack([total, total.new_tensor(len(values))]))
-    return (total / count).item()
+def _mean(rows: Tensor) -> Tensor:
+    """The float64 mean [...] of all workers' rows [n, ...]."""
+    total = rows.sum(0, dtype=torch.float64)
+    total, count = group.all_reduce(torch.stack([total, torch.full_like(total, len(rows))]))
+    return total / count
 
 
-def _moments(y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each column's mean, variance and count over all workers, leaving NaN out."""
-    total, counts = group.all_reduce(torch.stack([y.nansum(0), (~y.isnan()).sum(0).double()]))
-    mean = total / counts.clamp(min=1)
-    variance = group.all_reduce((y - mean).square().nansum(0)) / counts.clamp(min=1)
+def _moments(y: Tensor) -> tuple[Tensor, Tensor]:
+    """Each column's mean and variance over all workers."""
+    mean = _mean(y)
+    variance = _mean((y - mean).square())
     # Rounding in the mean leaves a constant column a trace of variance.
-    return mean, torch.where(variance.sqrt() > 1e-14 * mean.abs(), variance, 0), counts
+    return mean, torch.where(variance.sqrt() > 1e-14 * mean.abs(), variance, 0)
 
 
 def _as_matrix(y: Tensor) -> Tensor:

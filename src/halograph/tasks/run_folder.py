@@ -78,7 +78,8 @@ def _check_destination(path: Path, overwrite: bool, inputs: Sequence[Path]) -> N
         )
     if not overwrite:
         raise HalographError(
-            f"There is a run at {path} already. Replace it with --overwrite, or choose another --out."
+            f"There is a run at {path} already. "
+            "Replace it with --overwrite, or choose another --out."
         )
     for entry in path.iterdir():
         if entry.name == STORE == summary.get("store"):

@@ -1,0 +1,161 @@
+"""`halograph train`."""
+
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.console import Console
+
+from halograph.cli import import_options as reading
+from halograph.cli.info import describe
+from halograph.cluster.job import DEVICES
+from halograph.errors import HalographError
+from halograph.tasks.settings import MODELS, Settings
+
+if TYPE_CHECKING:
+    from halograph.store.importing import ImportOptions
+    from halograph.tasks.train import Source
+
+
+def _model(text: str, metavar: str | None = None) -> Any:
+    return typer.Option(help=text, metavar=metavar, rich_help_panel="Model")
+
+
+def _training(text: str) -> Any:
+    return typer.Option(help=text, rich_help_panel="Training")
+
+
+def _hardware(text: str, metavar: str | None = None) -> Any:
+    return typer.Option(help=text, metavar=metavar, rich_help_panel="Hardware")
+
+
+def train(
+    graph: Annotated[
+        Path | None,
+        typer.Argument(help="A store, or edges to import first.", metavar="[STORE|EDGES]"),
+    ] = None,
+    demo: Annotated[bool, typer.Option("--demo", help="Train on a synthetic graph.")] = False,
+    out: Annotated[
+        Path | None,
+        typer.Option(help="The run folder. By default a new one under ./runs.", metavar="RUN"),
+    ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace the run at --out, once this one is done.")
+    ] = False,
+    model: Annotated[str, _model("The kind of layer.", "|".join(MODELS))] = Settings.model,
+    layers: Annotated[int, _model("The number of layers.")] = Settings.layers,
+    hidden: Annotated[int, _model("The width between layers.")] = Settings.hidden,
+    dropout: Annotated[float, _model("Dropout between layers.")] = Settings.dropout,
+    input_dropout: Annotated[float, _model("Dropout on the features.")] = Settings.input_dropout,
+    lr: Annotated[float, _training("Adam's learning rate.")] = Settings.lr,
+    weight_decay: Annotated[float, _training("Adam's L2 penalty.")] = Settings.weight_decay,
+    epochs: Annotated[int, _training("The most epochs to run.")] = Settings.epochs,
+    eval_every: Annotated[int, _training("Epochs between validations.")] = Settings.eval_every,
+    patience: Annotated[
+        int, _training("Stop after this many epochs without a better validation. 0: never.")
+    ] = Settings.patience,
+    seed: Annotated[int, _training("For weights, dropout and a drawn split.")] = Settings.seed,
+    workers: Annotated[
+        int | None, _hardware("Processes on all machines. By default 1, or torchrun's.")
+    ] = None,
+    threads: Annotated[
+        int | None, _hardware("For each worker. By default its share of the cores.")
+    ] = None,
+    device: Annotated[str, _hardware("Where to compute.", "|".join(DEVICES))] = Settings.device,
+    nodes: reading.Nodes = None,
+    label: reading.Label = None,
+    label_kind: reading.LabelKind = None,
+    unlabelled: reading.Unlabelled = None,
+    features: reading.Features = None,
+    split: reading.Split = None,
+    id: reading.Id = None,
+    source: reading.Source = None,
+    target: reading.Target = None,
+    weight: reading.Weight = None,
+    undirected: reading.Undirected = False,
+    header: reading.Header = None,
+    unknown_nodes: reading.UnknownNodes = reading.UnknownNodesChoice.ERROR,
+) -> None:
+    """Train a model to predict the labels of nodes, and write predictions by their ids."""
+    given = locals().copy()
+    settings = Settings(**{field.name: given[field.name] for field in fields(Settings)})
+
+    from halograph.store.importing import ImportOptions
+    from halograph.tasks import run_folder
+    from halograph.tasks.train import leads, train
+
+    options = ImportOptions(**{field.name: given[field.name] for field in fields(ImportOptions)})
+    store = _choose_source(graph, demo, options)
+    if not leads():
+        train(store, settings, Path())
+        return
+    out = out or run_folder.fresh_path("demo" if demo else model)
+    inputs = [path for path in (graph, nodes) if path is not None]
+    with _tidy_exit():
+        summary = train(store, settings, out, overwrite=overwrite, inputs=inputs)
+    assert summary is not None
+    _print_result(summary, out)
+
+
+def _choose_source(graph: Path | None, demo: bool, options: "ImportOptions") -> "Source":
+    from halograph.store.importing import import_files, is_store
+    from halograph.store.summary import summarize
+    from halograph.tasks.demo import build_demo
+
+    def make_demo(path: Path) -> None:
+        print("Demo: this graph is synthetic, with planted communities.", flush=True)
+        build_demo(path)
+
+    def make_import(path: Path) -> None:
+        print(f"Importing {graph}", flush=True)
+        assert graph is not None
+        imported = import_files(graph, path, options, overwrite=False)
+        # The first line is the store's path, which changes when the run is done.
+        print(describe(summarize(imported._store)).partition("\n")[2], end="\n\n", flush=True)
+
+    if demo == (graph is not None):
+        raise HalographError("Give one graph to train on: a store, a file of edges, or --demo.")
+    if graph is not None and not is_store(graph):
+        return make_import
+    if flags := options.given(*(field.name for field in fields(options))):
+        reason = f"{graph} is a store already" if graph else "--demo reads none"
+        raise HalographError(
+            f"{flags[0]} says how to read files, but {reason}. "
+            "Leave it out, or give the file of edges."
+        )
+    return graph or make_demo
+
+
+@contextmanager
+def _tidy_exit() -> Iterator[None]:
+    """Let SIGTERM clear up as Ctrl-C does, and undo what a killed worker left on the terminal."""
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    except BaseException:
+        if sys.stdout.isatty():
+            Console().show_cursor()
+            print()
+        raise
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _print_result(summary: dict[str, Any], out: Path) -> None:
+    print(
+        f"Trained {summary['epochs']} epochs in {summary['seconds']:.1f} s, "
+        f"and kept the weights of epoch {summary['best_epoch']}."
+    )
+    for name, split in summary["splits"].items():
+        if summary[name] is None:
+            print(f"{name:<5}  no labelled nodes")
+            continue
+        figures = {summary["metric"]: summary[name]} | split
+        shown = (f"{k} {v:#.4g}" for k, v in figures.items() if k not in ("nodes", "loss"))
+        print(f"{name:<5}  {'  '.join(shown)}")
+    print(f"Run folder: {out}")

@@ -1,0 +1,174 @@
+"""Predicting the labels of nodes, on the whole graph at once."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from halograph.cluster import group
+from halograph.errors import HalographError
+from halograph.nn.parallelize import parallelize
+from halograph.sharded import reductions
+from halograph.sharded.shard import Shard
+from halograph.store.format import SPLITS, Store
+from halograph.store.graph import Graph
+from halograph.tasks import export, objectives, run_folder
+from halograph.tasks.loop import Fit, Scores, fit, require_finite
+from halograph.tasks.models import make_model
+from halograph.tasks.progress import Report, reporting
+from halograph.tasks.settings import MODELS, Settings
+
+
+def train_nodes(graph: Graph, settings: Settings, folder: Path | None) -> dict[str, Any]:
+    """Train as one of the workers, and return the summary. Only worker 0 is given a `folder`."""
+    store = graph._store
+    shard = Shard(graph)
+    # Half precision is for storage: Adam's updates would vanish in it.
+    shard.x = shard.x.to(torch.promote_types(shard.x.dtype, torch.float32))
+    sizes = _count_splits(shard)
+    objective = _choose_objective(store, shard)
+    arguments = {
+        "in_channels": graph.num_features,
+        "hidden_channels": settings.hidden,
+        "out_channels": graph.num_classes,
+        "num_layers": settings.layers,
+        "dropout": settings.dropout,
+    }
+    model = make_model(settings.model, **arguments, input_dropout=settings.input_dropout)
+    model = parallelize(model.to(shard.x.dtype))
+    weighted = store.edges("edge_weight") is not None
+    if folder is not None:
+        _announce(graph, settings, sizes, weighted)
+
+    with reporting(folder, settings.epochs, objective.metric) as report:
+        result = _fit(model, shard, objective, settings, report, validate=sizes["valid"] > 0)
+    with torch.no_grad():
+        out = model(shard)
+    require_finite(group.all_reduce(out.sum(dtype=torch.float64)).item(), "final output")
+    scores = {
+        name: objective.scores(out[mask], shard.y[mask])
+        for name, mask in _masks(shard).items()
+        if sizes[name]
+    }
+
+    out, split = shard.gather(out), shard.gather(shard.split)
+    if folder is not None:
+        path = folder / run_folder.PREDICTIONS
+        export.write_predictions(path, store.ids(), out, split, objective.columns)
+        weights = model.state_dict()
+        if scale := objective.output_scale():
+            weights = export.rescale_layer(weights, f"convs.{settings.layers - 1}", *scale)
+        export.write_weights(folder / run_folder.WEIGHTS, weights)
+    return {
+        "task": "node",
+        "metric": objective.metric,
+        **{name: scores[name].metric if name in scores else None for name in SPLITS},
+        "splits": {name: _describe_split(sizes[name], scores.get(name)) for name in SPLITS},
+        **asdict(result),
+        "settings": asdict(settings) | _resources(),
+        "model": {
+            "class": f"torch_geometric.nn.models.{MODELS[settings.model].pyg_class}",
+            "arguments": arguments,
+            "dtype": str(shard.x.dtype).removeprefix("torch."),
+            "edge_weight": weighted and MODELS[settings.model].takes_edge_weight,
+        },
+        **_describe_graph(store),
+    }
+
+
+def _fit(
+    model: nn.Module,
+    shard: Shard,
+    objective: objectives.Objective,
+    settings: Settings,
+    report: Report,
+    *,
+    validate: bool,
+) -> Fit:
+    optimizer = torch.optim.Adam(
+        model.parameters(), lr=settings.lr, weight_decay=settings.weight_decay, fused=True
+    )
+
+    # Both read the shard afresh at each call: its rows may move between epochs.
+    def train_epoch() -> float:
+        optimizer.zero_grad()
+        mask = shard.train_mask
+        loss = reductions.mean(objective.losses(model(shard, mask), shard.y[mask]))
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    def score() -> Scores:
+        return objective.scores(model(shard, shard.val_mask), shard.y[shard.val_mask])
+
+    return fit(model, train_epoch, score if validate else None, settings, report)
+
+
+def _masks(shard: Shard) -> dict[str, torch.Tensor]:
+    return dict(zip(SPLITS, (shard.train_mask, shard.val_mask, shard.test_mask), strict=True))
+
+
+def _count_splits(shard: Shard) -> dict[str, int]:
+    """The labelled nodes in each split, on all workers."""
+    counts = group.all_reduce(torch.stack([mask.sum() for mask in _masks(shard).values()]))
+    sizes = dict(zip(SPLITS, counts.tolist(), strict=True))
+    if not sizes["train"]:
+        raise HalographError(
+            "No labelled node is in the train split. Mark some as 'train' in the split column, "
+            "or leave that column out to have a split drawn."
+        )
+    return sizes
+
+
+def _choose_objective(store: Store, shard: Shard) -> objectives.Objective:
+    assert store.labels is not None
+    if store.labels.kind == "class":
+        return objectives.Classes(store.label_values())
+    if store.labels.kind == "multilabel":
+        return objectives.MultipleLabels(store.label_values())
+    return objectives.Regression(shard.y[shard.train_mask])
+
+
+def _announce(graph: Graph, settings: Settings, sizes: dict[str, int], weighted: bool) -> None:
+    assert graph._store.labels is not None
+    outputs = {"class": "classes", "multilabel": "labels", "regression": "regression targets"}
+    drawn = "" if graph._store.nodes("split") is not None else f", drawn from seed {settings.seed}"
+    lines = [
+        f"Graph: {graph.num_nodes:,} nodes, {graph.num_edges:,} edges, {graph.num_features:,} "
+        f"features, {graph.num_classes:,} {outputs[graph._store.labels.kind]}",
+        "Split: " + ", ".join(f"{size:,} {name}" for name, size in sizes.items()) + drawn,
+        f"Model: {settings.model}, layers {settings.layers}, hidden {settings.hidden}; "
+        + ", ".join(f"{name} {value}" for name, value in _resources().items()),
+    ]
+    if weighted and not MODELS[settings.model].takes_edge_weight:
+        lines.append(f"Note: {settings.model} ignores the graph's edge weights; gcn uses them.")
+    if not sizes["valid"]:
+        lines.append("Note: without validation nodes, all epochs run and the last weights stay.")
+    print("\n".join(lines), flush=True)
+
+
+def _resources() -> dict[str, Any]:
+    return {
+        "workers": group.num_workers(),
+        "threads": torch.get_num_threads(),
+        "device": group.device().type,
+    }
+
+
+def _describe_split(size: int, scores: Scores | None) -> dict[str, float]:
+    return {"nodes": size} | ({"loss": scores.loss, **scores.details} if scores else {})
+
+
+def _describe_graph(store: Store) -> dict[str, Any]:
+    assert store.labels is not None
+    values = store.label_values()
+    return {
+        "graph": {
+            "nodes": store.num_nodes,
+            "edges": store.num_edges,
+            "fingerprint": store.fingerprint,
+        },
+        "labels": asdict(store.labels) | {"values": None if values is None else values.to_pylist()},
+    }

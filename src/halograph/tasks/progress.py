@@ -1,0 +1,67 @@
+"""Telling the user how training goes: metrics.jsonl, and a bar or plain lines."""
+
+import json
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+from rich import progress
+from rich.console import Console
+
+from halograph.tasks.loop import Epoch
+from halograph.tasks.run_folder import METRICS
+
+LINES = 10
+QUIET_SECONDS = 30.0
+
+Report = Callable[[Epoch], None]
+
+
+@contextmanager
+def reporting(folder: Path | None, epochs: int, metric: str) -> Iterator[Report]:
+    """Yield the function to call after each epoch. Without a folder it does nothing."""
+    if folder is None:
+        yield lambda epoch: None
+        return
+    display = _bar if sys.stdout.isatty() and Console().is_interactive else _lines
+    with (folder / METRICS).open("w", buffering=1) as log, display(epochs) as show:
+        valid = ""
+
+        def report(epoch: Epoch) -> None:
+            nonlocal valid
+            log.write(json.dumps(asdict(epoch)) + "\n")
+            if epoch.valid is not None:
+                valid = f"  valid {metric} {epoch.valid:.4f}"
+            show(epoch.epoch, f"loss {epoch.loss:.4f}{valid}  {epoch.seconds:.3f} s")
+
+        yield report
+
+
+@contextmanager
+def _bar(epochs: int) -> Iterator[Callable[[int, str], None]]:
+    with progress.Progress(
+        progress.BarColumn(bar_width=None),
+        progress.MofNCompleteColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+        progress.TimeRemainingColumn(),
+        refresh_per_second=4,
+    ) as bar:
+        task = bar.add_task("", total=epochs)
+        yield lambda epoch, text: bar.update(task, completed=epoch, description=text)
+
+
+@contextmanager
+def _lines(epochs: int) -> Iterator[Callable[[int, str], None]]:
+    """About `LINES` lines for a quick run, and a sign of life now and then for a slow one."""
+    due = 0.0
+
+    def show(epoch: int, text: str) -> None:
+        nonlocal due
+        if epoch % max(1, epochs // LINES) == 0 or epoch == epochs or time.monotonic() >= due:
+            print(f"epoch {epoch:>{len(str(epochs))}}/{epochs}  {text}", flush=True)
+            due = time.monotonic() + QUIET_SECONDS
+
+    yield show

@@ -1,0 +1,94 @@
+"""A whole training run: find or make the store, launch the workers, and put the folder in place.
+
+This runs in the process that starts the workers, and so leaves torch to them.
+"""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from halograph.cluster.job import outside_place
+from halograph.cluster.launch import launch
+from halograph.errors import HalographError
+from halograph.store.graph import Graph
+from halograph.tasks import run_folder
+from halograph.tasks.settings import Settings
+
+# A store, or a function that writes one at the path that it is given.
+Source = Path | Callable[[Path], object]
+
+
+def leads() -> bool:
+    """Whether this process writes the run folder. Under torchrun only rank 0 does."""
+    place = outside_place()
+    return place is None or place.rank == 0
+
+
+def train(
+    source: Source,
+    settings: Settings,
+    out: Path,
+    *,
+    overwrite: bool = False,
+    inputs: Sequence[Path] = (),
+) -> dict[str, Any] | None:
+    """Train, write the run folder `out`, and return its summary; None unless this process leads.
+
+    `inputs` are the user's files, which replacing an earlier run must never delete.
+    """
+    if not leads():
+        return _launch(source if isinstance(source, Path) else None, settings, None)
+    with run_folder.staged(out, overwrite=overwrite, inputs=inputs) as folder:
+        if isinstance(source, Path):
+            graph = Graph(source)
+        else:
+            source(folder / run_folder.STORE)
+            graph = Graph(folder / run_folder.STORE)
+        _check_trainable(graph)
+        summary = _launch(graph.path, settings, folder)
+        summary["store"] = str(graph.path) if isinstance(source, Path) else run_folder.STORE
+        run_folder.write_summary(folder, summary)
+    return summary
+
+
+def _check_trainable(graph: Graph) -> None:
+    if not graph.num_classes:
+        raise HalographError(
+            "The graph has no labels to learn. Import it with --nodes FILE --label COLUMN "
+            "(y= in halograph.build)."
+        )
+    if not graph.num_features:
+        raise HalographError(
+            "The graph has no node features to learn from. Import it with a --nodes table that "
+            "has numeric columns (x= in halograph.build)."
+        )
+
+
+def _launch(store: Path | None, settings: Settings, folder: Path | None) -> Any:
+    try:
+        return launch(
+            _work,
+            store,
+            settings,
+            folder,
+            workers=settings.workers,
+            device=settings.device,
+            seed=settings.seed,
+            threads=settings.threads,
+        )
+    except RuntimeError as error:
+        if "can't allocate memory" not in str(error):  # torch has no exception type for this.
+            raise
+        raise HalographError(
+            "A worker ran out of memory. Lower --hidden or --layers, or use more machines."
+        ) from error
+
+
+def _work(store: Path | None, settings: Settings, folder: Path | None) -> dict[str, Any]:
+    from halograph.cluster import group
+    from halograph.tasks.node import train_nodes
+
+    # Under torchrun, only rank 0 knows where it has put a store that it made.
+    leaders_store = group.all_gather_json(str(store))[0]
+    graph = Graph(store or leaders_store)
+    return train_nodes(graph, settings, folder if group.rank() == 0 else None)

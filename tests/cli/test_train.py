@@ -1,0 +1,178 @@
+"""`halograph train`, from the command line to the run folder."""
+
+import json
+import os
+import pty
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import halograph as hg
+from halograph.cli.main import main
+
+COMMAND = [sys.executable, "-m", "halograph", "train"]
+RUN_FILES = ["metrics.jsonl", "model.safetensors", "predictions.parquet", "store", "summary.json"]
+FILES = ["edges.csv", "--nodes", "nodes.parquet", "--label", "kind"]
+IDS = [f"{7 * i % 30:03}" for i in range(30)]
+KINDS = ["[red]odd" if i % 2 else "even" for i in range(30)]
+TAGS = [["a", "b"] if i % 2 else ["c"] for i in range(30)]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    """The current folder, with two rings of nodes: the odd ones and the even ones."""
+    monkeypatch.chdir(tmp_path)
+    edges = "".join(f"{IDS[i]},{IDS[(i + 2) % 30]},{1 + i % 3}\n" for i in range(30))
+    (tmp_path / "edges.csv").write_text("source,target,strength\n" + edges)
+    sign = [1.0 if i % 2 else -1.0 for i in range(30)]
+    pq.write_table(
+        pa.table({"id": IDS, "sign": sign, "kind": KINDS, "tags": TAGS}), "nodes.parquet"
+    )
+    return tmp_path
+
+
+@pytest.fixture
+def train(monkeypatch, capsys):
+    """Run the command in this process. Returns its output, or the message that it exits with."""
+
+    def train(*arguments, fails=False):
+        monkeypatch.setattr(sys, "argv", ["halograph", "train", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        assert bool(ending.value.code) == fails, ending.value.code
+        return ending.value.code if fails else capsys.readouterr().out
+
+    return train
+
+
+def summary(run):
+    return json.loads((run / "summary.json").read_text())
+
+
+def predictions(run):
+    return pq.read_table(run / "predictions.parquet").to_pydict()
+
+
+def test_the_demo_on_two_workers_in_a_terminal(folder):
+    ours, theirs = pty.openpty()
+    environment = {**os.environ, "TERM": "xterm", "COLUMNS": "100"}
+    arguments = [*COMMAND, "--demo", "--workers", "2", "--epochs", "40"]
+    with subprocess.Popen(arguments, stdout=theirs, stderr=theirs, env=environment) as process:
+        os.close(theirs)
+        shown = b""
+        with suppress(OSError):  # How a terminal says that all its writers have gone.
+            while chunk := os.read(ours, 1 << 16):
+                shown += chunk
+        os.close(ours)
+    assert process.returncode == 0, shown
+    assert b"synthetic" in shown
+    assert b"40/40" in shown
+    assert b"epoch 40/40" not in shown
+    (run,) = (folder / "runs").iterdir()
+    assert sorted(path.name for path in run.iterdir()) == RUN_FILES
+    assert summary(run)["test"] > 0.9
+    assert summary(run)["settings"]["workers"] == 2
+
+
+def test_files_to_predictions_by_id(train, folder):
+    shown = train(*FILES, "--weight", "strength", "--model", "sage", "--epochs", 30, "--out", "[b]")
+    run = folder / "[b]"
+    assert (predictions(run)["id"], predictions(run)["prediction"]) == (IDS, KINDS)
+    facts = [summary(run)[key] for key in ("format", "version", "metric", "valid", "test")]
+    assert facts == ["halograph-run", 1, "accuracy", 1, 1]
+    assert summary(run)["graph"]["fingerprint"] == hg.open(run / "store")._store.fingerprint
+    for text in ("epoch 30/30", "sage ignores the graph's edge weights", "Run folder: [b]"):
+        assert text in shown
+
+
+def test_several_labels_come_back_by_name(train, folder):
+    train(*FILES[:-1], "tags", "--epochs", 40, "--out", "run")
+    assert predictions(folder / "run")["prediction"] == TAGS
+
+
+def test_overwrite_keeps_the_old_run_until_the_new_one_is_done(train, folder):
+    train(*FILES, "--epochs", 2, "--out", "run")
+    hg.build("huge", [[0], [1]], x=np.full((9, 50), 3e38, np.float32), y=[0, 1, 2] * 3)
+    assert "--overwrite" in train(*FILES, "--out", "run", fails=True)
+    assert "diverged" in train("huge", "--out", "run", "--overwrite", fails=True)
+    assert "holds the input" in train("run/store", "--out", "run", "--overwrite", fails=True)
+    assert summary(folder / "run")["epochs"] == 2
+    train(*FILES, "--epochs", 3, "--out", "run", "--overwrite")
+    assert summary(folder / "run")["epochs"] == 3
+    assert not list(folder.glob(".*"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "Give one graph"),
+        (["edges.csv", "--demo"], "Give one graph"),
+        (["missing.csv"], "missing.csv"),
+        (["edges.csv"], "no labels"),
+        (["bare"], "no node features"),
+        (["bare", "--undirected"], "--undirected says how to read files, but bare is a store"),
+        (["--demo", "--label", "kind"], "--label says how to read files"),
+        (["--demo", "--model", "[gat]"], "--model must be one of gcn, sage, not '[gat]'"),
+        (["--demo", "--dropout", "1"], "--dropout must be"),
+        (["--demo", "--lr", "nan"], "--lr must be"),
+        (["--demo", "--eval-every", "0"], "--eval-every must be"),
+        (["--demo", "--workers", "0"], "--workers must be"),
+        (["wide", "--hidden", 2**31 - 1], "ran out of memory"),
+    ],
+)
+def test_bad_input_ends_in_a_message_and_leaves_nothing(train, folder, arguments, message):
+    hg.build("bare", [[0], [1]], y=[0, 1])
+    hg.build("wide", [[0], [1]], x=np.ones((2, 10**5), np.float32), y=[0, 1], split=[0, 0])
+    before = set(folder.iterdir())
+    assert message in train(*arguments, "--out", "run", fails=True)
+    assert set(folder.iterdir()) == before
+
+
+def test_sigterm_leaves_no_worker_and_no_file(folder):
+    before = set(folder.iterdir())
+    endless = ["--epochs", "1000000", "--patience", "0", "--workers", "2", "--out", "run"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*COMMAND, *FILES, *endless], **pipes) as process:
+        try:
+            assert any(line.startswith("epoch") for line in process.stdout)
+            process.terminate()
+            _, errors = process.communicate(timeout=20)  # The workers hold the pipes too.
+        finally:
+            process.kill()
+    assert (process.returncode, errors) == (128 + signal.SIGTERM, "")
+    assert set(folder.iterdir()) == before
+
+
+def test_torchrun_gives_the_one_worker_result(train, folder):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    torchrun += ["--master-addr", "127.0.0.1", "--master-port", str(port)]
+    done = subprocess.run(
+        [*torchrun, *COMMAND[1:], *FILES, "--epochs", "5"],
+        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"},
+        capture_output=True,
+        text=True,
+        timeout=200,
+    )
+    assert done.returncode == 0, done.stderr
+    assert (done.stdout.count("Importing"), done.stdout.count("Run folder")) == (1, 1)
+    (run,) = (folder / "runs").iterdir()
+    assert summary(run)["settings"]["workers"] == 2
+    train(run / "store", "--epochs", 5, "--out", "alone")
+    together, alone = (predictions(path)["probabilities"] for path in (run, folder / "alone"))
+    np.testing.assert_allclose(together, alone, atol=1e-5)
+
+
+def test_cora(train, folder, test_data):
+    cora = test_data / "cora"
+    files = [cora / "edges.csv", "--nodes", cora / "nodes.parquet", "--label", "label"]
+    train(*files, "--hidden", 16, "--out", "run")
+    assert summary(folder / "run")["test"] > 0.79

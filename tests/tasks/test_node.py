@@ -1,0 +1,184 @@
+"""The node task against plain PyG and scikit-learn."""
+
+import json
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+from sklearn import metrics
+from torch_geometric.nn import models as pyg
+
+import halograph as hg
+from halograph.tasks import export, models, settings
+from halograph.tasks.node import train_nodes
+from halograph.tasks.settings import Settings
+
+N = 17
+RANDOM = np.random.default_rng(0)
+IDS = [f"n{7 * i % N}" for i in range(N)]  # Neither sorted nor its own inverse.
+EDGES = RANDOM.integers(N, size=(2, 40))
+WEIGHTS = RANDOM.uniform(0.5, 2, size=40)
+X = RANDOM.normal(size=(N, 4))
+SPLIT = np.array(["train"] * 6 + ["valid"] * 3 + ["test"] * 7 + [None])
+CLASSES = X[:, :3].argmax(1)
+
+
+@pytest.fixture
+def train(run, tmp_path):
+    """Build a graph and train on it: the summary, the predictions, the epochs and the weights."""
+
+    def train(y, *, workers=1, split=SPLIT, edge_weight=None, x=X, **options):
+        graph = hg.build(
+            tmp_path / "store",
+            EDGES,
+            ids=IDS,
+            x=x,
+            y=y,
+            split=split,
+            edge_weight=edge_weight,
+            overwrite=True,
+        )
+        chosen = Settings(**{"epochs": 12, "hidden": 8} | options)
+        summary = run(
+            lambda: train_nodes(graph, chosen, tmp_path if hg.rank() == 0 else None),
+            workers=workers,
+        )
+        table = pq.read_table(tmp_path / "predictions.parquet").to_pydict()
+        lines = (tmp_path / "metrics.jsonl").read_text().splitlines()
+        weights = load_file(tmp_path / "model.safetensors")
+        return summary, table, [json.loads(line) for line in lines], weights
+
+    return train
+
+
+def plain_model(summary):
+    recipe = summary["model"]
+    model = getattr(pyg, recipe["class"].rpartition(".")[2])(**recipe["arguments"])
+    return model.to(getattr(torch, recipe["dtype"]))
+
+
+def plain_output(summary, weights):
+    model = plain_model(summary).eval()
+    model.load_state_dict(weights)
+    edge_weight = torch.tensor(WEIGHTS) if summary["model"]["edge_weight"] else None
+    return model(torch.tensor(X), torch.tensor(EDGES), edge_weight).detach()
+
+
+def test_the_two_lists_of_models_agree():
+    assert list(settings.MODELS) == list(models.MODELS)
+
+
+@pytest.mark.parametrize("model", ["gcn", "sage"])
+@pytest.mark.parametrize("workers", [1, 3])
+def test_each_id_gets_its_own_prediction_and_the_metric_is_the_whole_graphs(train, model, workers):
+    names = np.array(["007", "NA", "[b]"])
+    summary, table, epochs, weights = train(
+        names[CLASSES], model=model, workers=workers, edge_weight=WEIGHTS
+    )
+    out = plain_output(summary, weights)
+    assert summary["model"]["edge_weight"] == (model == "gcn")
+    assert (table["id"], table["split"]) == (IDS, SPLIT.tolist())
+    assert table["prediction"] == names[out.argmax(1)].tolist()
+    np.testing.assert_allclose(table["probabilities"], out.softmax(1), atol=1e-9)
+    np.testing.assert_allclose(table["probability"], out.softmax(1).amax(1), atol=1e-9)
+    for name in ("train", "valid", "test"):
+        rows = np.equal(SPLIT, name)
+        assert summary["splits"][name]["nodes"] == rows.sum()
+        assert summary[name] == metrics.accuracy_score(CLASSES[rows], out.argmax(1)[rows])
+    best = epochs[summary["best_epoch"] - 1]
+    assert best["valid"] == summary["valid"] == max(epoch["valid"] for epoch in epochs)
+    assert best["valid_loss"] == pytest.approx(summary["splits"]["valid"]["loss"])
+    assert all(len(e["busy"]) == workers and 0 < max(e["busy"]) <= e["seconds"] for e in epochs)
+
+
+def test_workers_with_five_one_and_no_training_nodes_train_as_plain_pyg(run, train, tmp_path):
+    graph = hg.build(tmp_path / "probe", EDGES, num_nodes=N)
+
+    def owners():
+        shard = hg.Shard(graph)
+        return shard.gather(torch.full((shard.num_nodes,), hg.rank())).numpy()
+
+    owner = run(owners)
+    most, other, _ = np.argsort(-np.bincount(owner))
+    rows = [*np.flatnonzero(owner == most)[:5], np.flatnonzero(owner == other)[0]]
+    split = np.full(N, -1)
+    split[rows] = 0
+    summary, _, epochs, weights = train(CLASSES, workers=3, split=split, dropout=0)
+
+    torch.manual_seed(0)
+    start = models.make_model("gcn", **summary["model"]["arguments"], input_dropout=0)
+    model = plain_model(summary)
+    model.load_state_dict(start.state_dict())
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01, weight_decay=5e-4)
+    for epoch in epochs:
+        optimizer.zero_grad()
+        out = model(torch.tensor(X), torch.tensor(EDGES))
+        loss = F.cross_entropy(out[rows], torch.tensor(CLASSES[rows]))
+        loss.backward()
+        optimizer.step()
+        assert epoch["loss"] == pytest.approx(loss.item(), abs=1e-9)
+    torch.testing.assert_close(weights, model.state_dict(), atol=1e-9, rtol=0)
+    assert (summary["valid"], summary["test"], summary["best_epoch"]) == (None, None, 12)
+
+
+def test_dropout_and_a_drawn_split_do_not_depend_on_the_workers(train):
+    options = {"split": None, "input_dropout": 0.2, "patience": 3}
+    (_, one, alone, _), (_, three, together, _) = (
+        train(CLASSES, workers=workers, **options) for workers in (1, 3)
+    )
+    assert [e["loss"] for e in together] == pytest.approx([e["loss"] for e in alone], abs=1e-9)
+    assert (one["split"], one["prediction"]) == (three["split"], three["prediction"])
+
+
+def test_unlabelled_nodes_are_predicted_but_not_scored(train, monkeypatch):
+    monkeypatch.setattr(export, "BATCH_VALUES", 15)
+    y = np.where(np.arange(N) % 4 == 0, -1, CLASSES)
+    summary, table, _, weights = train(y)
+    predicted = plain_output(summary, weights).argmax(1)
+    assert (table["id"], table["prediction"]) == (IDS, predicted.tolist())
+    rows = np.equal(SPLIT, "test") & (y >= 0)
+    assert summary["test"] == metrics.accuracy_score(y[rows], predicted[rows])
+
+
+def test_several_labels(train):
+    y = (X[:, :3] > 0).astype(np.int8)
+    summary, table, _, weights = train(y, workers=3, model="sage")
+    out = plain_output(summary, weights)
+    assert table["prediction"] == (out > 0).int().tolist()
+    np.testing.assert_allclose(table["probabilities"], out.sigmoid(), atol=1e-9)
+    rows = np.equal(SPLIT, "test")
+    assert summary["metric"] == "micro_f1"
+    assert summary["test"] == pytest.approx(
+        metrics.f1_score(y[rows], out[rows] > 0, average="micro")
+    )
+
+
+@pytest.mark.parametrize(
+    ("model", "layers", "y"),
+    [("sage", 1, 5e4 + 900 * X[:, 0]), ("gcn", 3, X[:, :2] * [1e-3, 1e3] + [7, 0])],
+    ids=["one target", "two targets"],
+)
+def test_regression_weights_predict_in_the_users_units(train, model, layers, y):
+    summary, table, _, weights = train(y, workers=3, model=model, layers=layers, lr=0.1)
+    out = plain_output(summary, weights).numpy().reshape(y.shape)
+    np.testing.assert_allclose(table["prediction"], out, rtol=1e-9)
+    rows = np.equal(SPLIT, "test")
+    test = summary["splits"]["test"]
+    assert test["r2"] == pytest.approx(metrics.r2_score(y[rows], out[rows]))
+    assert test["mae"] == pytest.approx(metrics.mean_absolute_error(y[rows], out[rows]))
+    assert summary["test"] == max(0, test["r2"])
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_narrow_features_train_in_single_precision(train, dtype):
+    summary, _, epochs, _ = train(CLASSES, x=X.astype(dtype), dropout=0)
+    assert summary["model"]["dtype"] == "float32"
+    assert epochs[-1]["loss"] < epochs[0]["loss"]
+
+
+def test_no_training_node(train):
+    with pytest.raises(hg.HalographError, match="No labelled node is in the train split"):
+        train(np.where(np.equal(SPLIT, "train"), -1, CLASSES), workers=3)
