@@ -1,0 +1,1 @@
+"""Halograph raced against its peers. See README.md in this folder."""

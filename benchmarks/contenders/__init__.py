@@ -1,0 +1,1 @@
+"""What each contender prepares and times. A module is imported only in its own process."""

@@ -1,0 +1,44 @@
+"""The training step that all epochs share."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from benchmarks.contenders.job import Job, read
+
+LEARNING_RATE = 0.01
+
+
+class Epoch(Job):
+    """Forward, backward and a step of Adam, on the cross-entropy of the training nodes."""
+
+    model: nn.Module
+
+    def loss(self) -> Tensor:
+        raise NotImplementedError
+
+    def load(self) -> None:
+        self.optimizer = torch.optim.Adam(self.model.parameters(), lr=LEARNING_RATE)
+
+    def step(self) -> float:
+        self.optimizer.zero_grad()
+        loss = self.loss()
+        loss.backward()
+        self.optimizer.step()
+        return loss.item()
+
+
+def count_classes(inputs: dict) -> int:
+    return int(read(inputs["graph"], "y")[0].max()) + 1
+
+
+def layer_sizes(features: int, width: int, classes: int, layers: int) -> list[tuple[int, int]]:
+    return list(pairwise([features, *[width] * (layers - 1), classes]))
+
+
+def read_nodes(inputs: dict, device: str) -> tuple[Tensor, Tensor, Tensor]:
+    """The features, the training nodes and their labels."""
+    x, y, split = (array.to(device) for array in read(inputs["graph"], "x", "y", "split"))
+    train = (split == 0).nonzero().flatten()
+    return x, train, y[train]

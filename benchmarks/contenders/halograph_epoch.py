@@ -1,0 +1,61 @@
+"""Halograph, with a built-in model and with a user's."""
+
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import halograph as hg
+from benchmarks.contenders.epoch import LEARNING_RATE, Epoch, count_classes, layer_sizes
+from benchmarks.contenders.pyg_model import PygModel
+from halograph.tasks import node
+from halograph.tasks.models import make_model
+from halograph.tasks.objectives import Classes
+from halograph.tasks.settings import Settings
+
+
+class OnShard(Epoch):
+    @staticmethod
+    def barrier() -> None:
+        hg.sum(torch.zeros(1, device=hg.device()))
+
+
+class BuiltIn(OnShard):
+    def __init__(
+        self, inputs: dict, device: str, model: str, layers: int, width: int, dropout: float
+    ) -> None:
+        self.shard = hg.Shard(hg.open(inputs["store"]))
+        self.model = hg.parallelize(
+            make_model(
+                model,
+                in_channels=self.shard.x.shape[1],
+                hidden_channels=width,
+                out_channels=count_classes(inputs),
+                num_layers=layers,
+                dropout=dropout,
+                input_dropout=0.0,
+            )
+        )
+
+    def load(self) -> None:
+        settings = Settings(lr=LEARNING_RATE, weight_decay=0.0)
+        # Takes the step that `halograph train` hands to its loop, so that the very same is timed.
+        with mock.patch.object(node, "fit", lambda model, train_epoch, *rest: train_epoch):
+            self.step = node._fit(
+                self.model, self.shard, Classes(None), settings, None, validate=False
+            )
+
+
+class UserModel(OnShard):
+    def __init__(
+        self, inputs: dict, device: str, model: str, layers: int, width: int, dropout: float
+    ) -> None:
+        self.shard = hg.Shard(hg.open(inputs["store"]))
+        sizes = layer_sizes(self.shard.x.shape[1], width, count_classes(inputs), layers)
+        self.model = hg.parallelize(PygModel(model, sizes, dropout))
+
+    def loss(self) -> Tensor:
+        shard, mask = self.shard, self.shard.train_mask
+        out = self.model(shard.x, shard.edge_index)
+        return hg.mean(F.cross_entropy(out[mask], shard.y[mask], reduction="none"))

@@ -1,0 +1,30 @@
+"""What the harness asks of a contender."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Job:
+    """The constructor is the preparation. It takes `inputs`, `device` and the suite's options."""
+
+    @staticmethod
+    def barrier() -> None:
+        """Wait for the other workers, just before the clock starts."""
+
+    def load(self, **case) -> None:
+        """Get ready for a row, off the clock."""
+
+    def step(self) -> float | None:
+        """The work that is timed. Returns the loss, if there is one."""
+        raise NotImplementedError
+
+    def checksum(self) -> int | None:
+        """A number on which all contenders of a row must agree."""
+        return None
+
+
+def read(folder: str, *names: str) -> list[Tensor]:
+    return [torch.from_numpy(np.load(Path(folder, f"{name}.npy"))) for name in names]

@@ -1,0 +1,84 @@
+"""The files that contenders start from: a graph, and its converted forms beside it.
+
+Conversions happen once, in a process of their own, so they count towards nobody's peak memory.
+"""
+
+import json
+import multiprocessing
+import shutil
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import scipy.sparse
+
+from benchmarks.graphs import RECIPES, generate
+
+
+def ensure_graph(folder: Path) -> dict:
+    """Generate the graph if it is missing, and describe it."""
+    if not folder.exists():
+        _in_own_process(generate, RECIPES[folder.name], folder)
+    nodes, features = np.load(folder / "x.npy", mmap_mode="r").shape
+    return {
+        "nodes": nodes,
+        "edges": np.load(folder / "edge_index.npy", mmap_mode="r").shape[1],
+        "features": features,
+        "classes": int(np.load(folder / "y.npy").max()) + 1,
+    }
+
+
+def ensure_form(graph: Path, form: str) -> tuple[Path, float]:
+    """The folder that holds the graph in this form, and the seconds that converting it took."""
+    folder = graph.with_name(f"{graph.name}.{form}")
+    receipt = graph.with_name(f"{graph.name}.{form}.json")
+    changed = max(file.stat().st_mtime for file in graph.glob("*.npy"))
+    if not (folder.exists() and receipt.exists() and receipt.stat().st_mtime >= changed):
+        receipt.unlink(missing_ok=True)
+        shutil.rmtree(folder, ignore_errors=True)
+        seconds = _in_own_process(FORMS[form], graph, folder)
+        receipt.write_text(json.dumps({"seconds": seconds}))
+    return folder, json.loads(receipt.read_text())["seconds"]
+
+
+def _write_store(graph: Path, out: Path) -> None:
+    import halograph as hg
+
+    columns = {name: np.load(graph / f"{name}.npy") for name in ("x", "y", "split")}
+    hg.build(out, np.load(graph / "edge_index.npy"), **columns)
+
+
+def _write_csr(graph: Path, out: Path, *, loops: bool = False) -> None:
+    """Each node's sources, with the nodes in the user's order."""
+    source, target = np.load(graph / "edge_index.npy")
+    nodes = np.arange(len(np.load(graph / "y.npy")))
+    if loops:
+        missing = np.setdiff1d(nodes, source[source == target])
+        source, target = np.append(source, missing), np.append(target, missing)
+    counts = scipy.sparse.csr_array(
+        (np.ones(len(source), np.int32), (target, source)), shape=(len(nodes), len(nodes))
+    )
+    out.mkdir()
+    # scipy merges repeated edges, which the store keeps, so they are spelled out again.
+    np.save(out / "indptr.npy", np.append(0, counts.sum(axis=1).cumsum()).astype(np.int32))
+    np.save(out / "indices.npy", np.repeat(counts.indices, counts.data).astype(np.int32))
+
+
+def _write_looped_csr(graph: Path, out: Path) -> None:
+    _write_csr(graph, out, loops=True)
+
+
+FORMS = {"store": _write_store, "csr": _write_csr, "looped-csr": _write_looped_csr}
+
+
+def _in_own_process(function: Callable, *args: object) -> float:
+    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_seconds, function, *args).result()
+
+
+def _seconds(function: Callable, *args: object) -> float:
+    start = time.perf_counter()
+    function(*args)
+    return time.perf_counter() - start

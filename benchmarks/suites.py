@@ -1,0 +1,86 @@
+"""What is measured: each suite's rows, and who runs them."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    # Neighbouring rows with the same `setup` share their processes and their preparation.
+    setup: dict = field(default_factory=dict)  # For the job's constructor.
+    case: dict = field(default_factory=dict)  # For the job's `load`.
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    job: str  # "module.Class" under `contenders`.
+    forms: tuple[str, ...]  # Keys of `inputs.FORMS`.
+    options: dict = field(default_factory=dict)  # For the job's constructor.
+    launch: dict | None = None  # For `hg.launch`; None runs the job in a plain process.
+    baseline: bool = False  # The others' speed-ups are measured against each baseline.
+    peer: str | None = None  # A package with an interpreter of its own.
+    optional: bool = False  # Runs only when named in --only.
+
+
+@dataclass(frozen=True)
+class Suite:
+    rows: list[Row]
+    contenders: list[Contender]
+
+
+def _peer(name: str, job: str, forms: tuple[str, ...] = ("csr",), **rest) -> Contender:
+    return Contender(name, job, forms, baseline=True, **rest)
+
+
+ONE_WORKER = {"workers": 1}
+INT64 = {"index_dtype": "int64"}
+MODELS = [
+    Row(model, setup={"model": model, "layers": 3, "width": 128, "dropout": 0.5})
+    for model in ("gcn", "sage")
+]
+
+SUITES = {
+    "product": Suite(
+        [Row(str(width), case={"width": width}) for width in (16, 64, 128, 256)],
+        [
+            Contender("halograph", "halograph_product.Sharded", ("csr",), launch=ONE_WORKER),
+            _peer("embedding-bag", "torch_product.EmbeddingBag"),
+            _peer(
+                "embedding-bag-int64", "torch_product.EmbeddingBag", options=INT64, optional=True
+            ),
+            _peer("torch-csr", "torch_product.Csr"),
+            _peer("torch-csr-int64", "torch_product.Csr", options=INT64, optional=True),
+        ],
+    ),
+    "epoch": Suite(
+        MODELS,
+        [
+            Contender("built-in", "halograph_epoch.BuiltIn", ("store",), launch=ONE_WORKER),
+            Contender("user-model", "halograph_epoch.UserModel", ("store",), launch=ONE_WORKER),
+            _peer("dgl", "dgl_epoch.Dgl", ("csr", "looped-csr"), peer="dgl"),
+            _peer("pyg", "pyg_epoch.Pyg", optional=True),
+        ],
+    ),
+    "scaling": Suite(
+        MODELS,
+        [
+            Contender(
+                name,
+                "halograph_epoch.BuiltIn",
+                ("store",),
+                launch={"workers": workers, "threads": 1},
+                baseline=workers == 1,
+            )
+            for name, workers in (("two-workers", 2), ("one-worker", 1))
+        ],
+    ),
+}
+
+
+def narrow(suite: Suite, only: set[str]) -> Suite:
+    """The named rows and contenders. Where none of a kind is named, the usual ones of that kind."""
+    rows = [row for row in suite.rows if row.name in only]
+    contenders = [contender for contender in suite.contenders if contender.name in only]
+    usual = [contender for contender in suite.contenders if not contender.optional]
+    return Suite(rows or suite.rows, contenders or usual)
