@@ -7,12 +7,14 @@ from halograph.partition import blocks
 from halograph.partition.blocks import cut_blocks
 
 
-@pytest.fixture(params=["kaminpar", "metis"])
+@pytest.fixture(params=["kaminpar", "kaminpar for large graphs", "metis"])
 def partitioner(request, monkeypatch):
     if request.param == "metis":
         monkeypatch.setattr(blocks, "find_spec", lambda name: None)
     elif not find_spec("kaminpar"):
         pytest.skip("KaMinPar has no wheel for this platform")
+    elif "large" in request.param:
+        monkeypatch.setattr(blocks, "_FAST_FROM_EDGES", 0)
 
 
 def by_target(source, target, num_nodes):
@@ -62,14 +64,15 @@ def test_the_partitioner_gets_a_clean_symmetric_copy():
 
 @pytest.mark.usefixtures("partitioner")
 @pytest.mark.parametrize(("parts", "straight_cuts"), [(2, 1), (3, 2), (4, 2), (8, 4)])
-def test_runs_of_blocks_cut_a_grid_almost_as_well_as_straight_lines(parts, straight_cuts):
+def test_runs_of_blocks_are_good_parts_of_a_grid(parts, straight_cuts):
     side = 64
     source, target = shuffled_grid(side)
     order, block_ptr = cut_blocks(*by_target(source, target, side**2))
     assert len(block_ptr) == 65
     part = np.empty(side**2, int)
     part[order] = np.repeat(np.arange(64) * parts // 64, np.diff(block_ptr))
-    assert (part[source] != part[target]).sum() <= 2 * straight_cuts * side
+    # Random parts would cut 25 to 60 times as many edges as straight lines.
+    assert (part[source] != part[target]).sum() <= 2.5 * straight_cuts * side
 
 
 @pytest.mark.usefixtures("partitioner")

@@ -15,6 +15,8 @@ import scipy.sparse as sp
 BLOCK_NODES = 2_000  # The rows of so many nodes stay in a core's cache.
 MIN_BLOCKS = 64  # Small graphs still need enough pieces to place on workers.
 MIN_BLOCK_NODES = 8
+# The fast preset takes half the time. It cuts communities as well, but meshes less cleanly.
+_FAST_FROM_EDGES = 10_000_000
 _IMBALANCE = 0.03
 _SEED = 1
 _PARHIP_UNWEIGHTED = 0b0011
@@ -75,10 +77,11 @@ def _kaminpar(graph: sp.csr_array, num_blocks: int) -> np.ndarray:
         path = Path(folder) / "graph.parhip"  # The binding reads only files.
         _write_parhip(graph, path)
         loaded = kaminpar.load_graph(str(path), kaminpar.GraphFileFormat.PARHIP)
+    context = kaminpar.fast_context if graph.nnz >= _FAST_FROM_EDGES else kaminpar.default_context
     with _kaminpar_seed_lock:
         kaminpar.reseed(_SEED)
         # On several threads the result depends on their timing.
-        partitioner = kaminpar.KaMinPar(1, kaminpar.default_context())
+        partitioner = kaminpar.KaMinPar(1, context())
         return np.array(partitioner.compute_partition(loaded, num_blocks, _IMBALANCE), np.int64)
 
 

@@ -61,7 +61,7 @@ def looks_numeric(column: Column) -> bool:
     """Whether a column is meant to hold numbers or booleans, even if a few values do not."""
     if is_text(column):
         filled = np.count_nonzero(~matches(column, MISSING))
-        return 0 < filled <= 2 * np.count_nonzero(matches(column, f"{_NUMBER_LIKE}|{_BOOLEAN}"))
+        return bool(0 < filled <= 2 * matches(column, f"{_NUMBER_LIKE}|{_BOOLEAN}").sum())
     kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean)
     return any(kind(column.type) for kind in kinds)
 
