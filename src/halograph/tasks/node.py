@@ -29,7 +29,7 @@ def train_nodes(graph: Graph, settings: Settings, folder: Path | None) -> dict[s
     shard.x = shard.x.to(torch.promote_types(shard.x.dtype, torch.float32))
     sizes = _count_splits(shard)
     objective = _choose_objective(store, shard)
-    arguments = {
+    arguments: dict[str, Any] = {
         "in_channels": graph.num_features,
         "hidden_channels": settings.hidden,
         "out_channels": graph.num_classes,
