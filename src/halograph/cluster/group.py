@@ -84,6 +84,11 @@ def all_reduce(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def anywhere(condition: bool) -> bool:
+    """Whether `condition` holds on any worker."""
+    return bool(all_reduce(torch.tensor([int(condition)])))
+
+
 def broadcast(tensor: Tensor) -> Tensor:
     """Overwrite a contiguous tensor with worker 0's."""
     if num_workers() > 1:

@@ -9,7 +9,7 @@ int16. They are widened to float32 on load and rounded on store.
 Numba's disk cache watches only a kernel's own file: after an edit here, delete the `*.nbi` files.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import Any
 
@@ -21,13 +21,31 @@ from numba.extending import intrinsic, models, register_model
 
 BFLOAT16, FLOAT16 = types.uint16, types.int16
 _CACHE_LINE = 64
+_GROUP = 8
 _I32 = ir.IntType(32)
 
 
 class Vector(types.Type):
-    def __init__(self, dtype: Any, count: int) -> None:
-        self.dtype, self.count = dtype, count
-        super().__init__(f"Vector({dtype} x {count})")
+    """`width` columns in `count` lanes.
+
+    LLVM handles a ragged end one number at a time, so the lanes are whole groups of 8, and the
+    last group overlaps the one before. `columns` gives the column that each lane holds.
+    """
+
+    def __init__(self, dtype: Any, width: int) -> None:
+        self.dtype, self.width = dtype, width
+        self.columns = list(range(width))
+        if width > _GROUP and width % _GROUP:
+            self.columns[width - width % _GROUP :] = range(width - _GROUP, width)
+        self.count = len(self.columns)
+        super().__init__(f"Vector({dtype} x {width})")
+
+    def runs(self) -> list[tuple[int, int, int]]:
+        """(first lane, first column, length) of each stretch of adjacent columns."""
+        if self.count == self.width:
+            return [(0, 0, self.count)]
+        body = self.count - _GROUP
+        return [(0, 0, body), (body, self.width - _GROUP, _GROUP)]
 
 
 @register_model(Vector)
@@ -75,6 +93,12 @@ def _splat(builder: Any, scalar: Any, count: int) -> Any:
     return builder.shuffle_vector(first, blank, ir.Constant(ir.VectorType(_I32, count), None))
 
 
+def _pick(builder: Any, a: Any, b: Any, indices: Iterable[int]) -> Any:
+    """The given lanes of a and b laid end to end."""
+    mask = list(indices)
+    return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(_I32, len(mask)), mask))
+
+
 def _as_vector(context: Any, builder: Any, value: Any, kind: Any, vector: Vector) -> Any:
     if isinstance(kind, Vector):
         return value
@@ -99,9 +123,15 @@ def load(_: Any, matrix: Any, row: Any, column: Any, lanes: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         count, wide = vector.count, context.get_value_type(vector)
-        stored = ir.VectorType(context.get_data_type(matrix.dtype), count)
-        address = builder.bitcast(_address(context, builder, signature, args), stored.as_pointer())
-        value = builder.load(address, align=1)
+        start, runs = _address(context, builder, signature, args), []
+        for _, column, length in vector.runs():
+            stored = ir.VectorType(context.get_data_type(matrix.dtype), length)
+            address = builder.bitcast(builder.gep(start, [_I32(column)]), stored.as_pointer())
+            runs.append(builder.load(address, align=1))
+        value = runs[0]
+        if len(runs) > 1:
+            end = _pick(builder, runs[1], runs[1], (i % _GROUP for i in range(count - _GROUP)))
+            value = _pick(builder, value, end, range(count))
         if matrix.dtype == BFLOAT16:
             bits = builder.zext(value, ir.VectorType(_I32, count))
             return builder.bitcast(builder.shl(bits, _splat(builder, _I32(16), count)), wide)
@@ -122,8 +152,11 @@ def store(_: Any, matrix: Any, row: Any, column: Any, vector: Any) -> Any:
             value = _round_to_bfloat16(builder, value, count)
         elif matrix.dtype == FLOAT16:
             value = builder.fptrunc(value, ir.VectorType(ir.HalfType(), count))
-        address = _address(context, builder, signature, args)
-        builder.store(value, builder.bitcast(address, value.type.as_pointer()), align=1)
+        start = _address(context, builder, signature, args)
+        for lane, column, length in vector.runs():
+            run = _pick(builder, value, value, range(lane, lane + length))
+            address = builder.bitcast(builder.gep(start, [_I32(column)]), run.type.as_pointer())
+            builder.store(run, address, align=1)
 
     return types.void(matrix, row, column, vector), generate
 
@@ -186,13 +219,18 @@ equal = _lanewise(lambda builder, a, b: builder.uitofp(builder.fcmp_ordered("=="
 
 @intrinsic
 def total(_: Any, vector: Any) -> Any:
-    """The sum of a vector's lanes."""
+    """The sum of a vector's columns."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         element = args[0].type.element
         name = f"llvm.vector.reduce.fadd.v{vector.count}f{vector.dtype.bitwidth}"
         kind = ir.FunctionType(element, [element, args[0].type])
         reduce = cgutils.get_or_insert_function(builder.module, kind, name)
-        return builder.call(reduce, [element(0), args[0]], fastmath=["reassoc"])
+        once = [
+            lane if vector.columns.index(column) == lane else vector.count
+            for lane, column in enumerate(vector.columns)
+        ]
+        value = _pick(builder, args[0], ir.Constant(args[0].type, None), once)
+        return builder.call(reduce, [element(0), value], fastmath=["reassoc"])
 
     return vector.dtype(vector), generate

@@ -1,0 +1,144 @@
+"""The pattern of a local sparse matrix, and how its rows are shared out among threads."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import torch
+from torch import Tensor
+
+from halograph.kernels import simd, threads
+
+# A row with more entries than this is a hub, and is cut into segments of this length.
+HUB_ENTRIES = 4096
+_TILE_BYTES = 256  # Of the dense operand, read per entry: half of AVX2's registers.
+_ROW_COST = 4  # Starting and storing a row takes about as long as this many entries.
+
+
+class Spans:
+    """Runs of entries, each of which a kernel reduces to one row: `starts[i]` to `stops[i]`."""
+
+    def __init__(self, starts: np.ndarray, stops: np.ndarray, device: torch.device) -> None:
+        self.starts = torch.from_numpy(starts).to(device)
+        self.stops = torch.from_numpy(stops).to(device)
+        self._bounds: dict[int, list[int]] = {}
+        self._cost = int((stops - starts).sum()) + _ROW_COST * len(starts)
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def run(self, kernel: Callable[..., None], x: Tensor, *args: Any) -> None:
+        """Call `kernel(first, stop, starts, stops, column, lanes, *args)` on the CPU.
+
+        The calls cover every span, and every tile of the columns of `x`.
+        """
+        parts = threads.count_parts(self._cost * x.size(1))
+        if parts not in self._bounds:
+            cost = np.cumsum((self.stops - self.starts).numpy() + _ROW_COST)
+            cuts = np.searchsorted(cost, np.arange(1, parts) * self._cost // parts)
+            self._bounds[parts] = [0, *cuts.tolist(), len(self)]
+        bounds, starts, stops = self._bounds[parts], self.starts.numpy(), self.stops.numpy()
+        tiles = list(simd.tiles(x.size(1), _TILE_BYTES // max(4, x.element_size())))
+        arrays = [threads.as_array(arg) if isinstance(arg, Tensor) else arg for arg in args]
+
+        def run_part(part: int) -> None:
+            for column, lanes in tiles:
+                kernel(bounds[part], bounds[part + 1], starts, stops, column, lanes, *arrays)
+
+        threads.run_parts(parts, run_part)
+
+
+@dataclass(frozen=True)
+class Hubs:
+    """The longest rows, cut up so that no thread is left alone with one."""
+
+    rows: Tensor  # [hubs]
+    segments: Spans
+    segment_rows: Tensor  # [segments]
+    offsets: Tensor  # [hubs + 1], into the segments
+
+    def combine(self, partial: Tensor, reduce: str) -> Tensor:
+        """[segments, width] to [hubs, width], in a fixed order."""
+        return torch.segment_reduce(partial, reduce, offsets=self.offsets, unsafe=True)
+
+
+class Csr:
+    """Which entries a matrix has. Their values, if any, are passed to each operation.
+
+    A kernel runs over `rows`, in which hubs are empty, and then over the segments of `hubs`.
+    The cut depends on the matrix alone, so no result depends on the number of threads.
+    """
+
+    def __init__(
+        self, indptr: np.ndarray, columns: np.ndarray, num_columns: int, device: torch.device
+    ) -> None:
+        indptr = np.require(indptr, np.int64, "CW")
+        columns = np.require(columns, np.int32 if num_columns < 2**31 else np.int64, "CW")
+        self.shape = (len(indptr) - 1, num_columns)
+        self.device = device
+        self.indptr = torch.from_numpy(indptr).to(device)
+        self.columns = torch.from_numpy(columns).to(device)
+        self.hubs = _cut_hubs(indptr, HUB_ENTRIES, device)
+        stops = indptr[1:]
+        if self.hubs is not None:
+            stops = np.where(np.diff(indptr) > HUB_ENTRIES, indptr[:-1], stops)
+        self.rows = Spans(indptr[:-1], stops, device)
+
+    @property
+    def transposed(self) -> "Csr":
+        return self._transposed or self
+
+    @cached_property
+    def transposed_entries(self) -> Tensor:
+        """[entries]: where each entry of `transposed` stands in this matrix."""
+        count = len(self.columns)
+        entries = np.arange(count, dtype=np.int32 if count < 2**31 else np.int64)
+        return torch.from_numpy(self._to_scipy(entries).tocsc().data).to(self.device)
+
+    def entry_rows(self) -> Tensor:
+        """[entries]: the row of each entry."""
+        return torch.repeat_interleave(self.indptr.diff(), output_size=len(self.columns))
+
+    @cached_property
+    def _transposed(self) -> "Csr | None":
+        """None for a symmetric pattern, as an undirected graph has: one copy serves both."""
+        matrix = self._to_scipy(np.zeros(len(self.columns), np.int8))
+        flipped = matrix.tocsc()
+        if (
+            self.shape[0] == self.shape[1]
+            and np.array_equal(flipped.indptr, matrix.indptr)
+            and np.array_equal(flipped.indices, matrix.indices)
+        ):
+            return None
+        return Csr(flipped.indptr, flipped.indices, self.shape[0], self.device)
+
+    def _to_scipy(self, data: np.ndarray) -> scipy.sparse.csr_matrix:
+        # Unlike csr_array, csr_matrix narrows indptr rather than widen the columns.
+        arrays = (data, self.columns.cpu().numpy(), self.indptr.cpu().numpy())
+        return scipy.sparse.csr_matrix(arrays, shape=self.shape)
+
+
+def sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The type in which numbers of `dtype` are added up."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def _cut_hubs(indptr: np.ndarray, limit: int, device: torch.device) -> Hubs | None:
+    lengths = np.diff(indptr)
+    rows = np.flatnonzero(lengths > limit)
+    if len(rows) == 0:
+        return None
+    counts = -(-lengths[rows] // limit)
+    offsets = np.concatenate([[0], np.cumsum(counts)])
+    segment_rows = np.repeat(rows, counts)
+    nth = np.arange(offsets[-1]) - np.repeat(offsets[:-1], counts)
+    starts = indptr[segment_rows] + nth * limit
+    return Hubs(
+        rows=torch.from_numpy(rows).to(device),
+        segments=Spans(starts, np.minimum(starts + limit, indptr[segment_rows + 1]), device),
+        segment_rows=torch.from_numpy(segment_rows).to(device),
+        offsets=torch.from_numpy(offsets).to(device),
+    )

@@ -1,0 +1,91 @@
+"""Tall matrices times small weights, written into pooled buffers.
+
+`project_sum` and `project_each` are each other's backward pass. A layer with several weights
+uses one of them, so that neither pass holds a second tall matrix just to add it to the first.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from halograph.kernels import buffers
+
+
+def project_sum(xs: Sequence[Tensor], weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+    """The sum of x @ weight.T over the pairs, plus bias."""
+    return _ProjectSum.apply(*_autocast(bias, *xs, *weights))
+
+
+def project_each(x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """x @ weight.T for each weight."""
+    return _ProjectEach.apply(*_autocast(x, *weights))
+
+
+def compute_dtype(x: Tensor) -> torch.dtype:
+    """The type in which `torch.nn.Linear` would multiply x here."""
+    if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
+        return torch.get_autocast_dtype(x.device.type)
+    return x.dtype
+
+
+def _autocast(*tensors: Tensor | None) -> list[Tensor | None]:
+    return [None if tensor is None else tensor.to(compute_dtype(tensor)) for tensor in tensors]
+
+
+def _sum_of_products(xs: Sequence[Tensor], rights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+    out = buffers.empty((len(xs[0]), rights[0].size(1)), xs[0].dtype, xs[0].device)
+    if bias is None:
+        torch.mm(xs[0], rights[0], out=out)
+    else:
+        torch.addmm(bias, xs[0], rights[0], out=out)
+    for x, right in zip(xs[1:], rights[1:], strict=True):
+        out.addmm_(x, right)
+    return out
+
+
+def _weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
+    return grad.t() @ x
+
+
+class _ProjectSum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, bias: Tensor | None, *tensors: Tensor) -> Tensor:
+        ctx.save_for_backward(*tensors)
+        count = len(tensors) // 2
+        return _sum_of_products(tensors[:count], [w.t() for w in tensors[count:]], bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        tensors, (for_bias, *needed) = ctx.saved_tensors, ctx.needs_input_grad
+        count, grad = len(tensors) // 2, grad.contiguous()
+        grad_xs = [
+            _sum_of_products([grad], [weight], None) if need else None
+            for weight, need in zip(tensors[count:], needed[:count], strict=True)
+        ]
+        grad_weights = [
+            _weight_gradient(grad, x) if need else None
+            for x, need in zip(tensors[:count], needed[count:], strict=True)
+        ]
+        return grad.sum(0) if for_bias else None, *grad_xs, *grad_weights
+
+
+class _ProjectEach(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(x, *weights)
+        return tuple(_sum_of_products([x], [weight.t()], None) for weight in weights)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (x, *weights), (for_x, *needed) = ctx.saved_tensors, ctx.needs_input_grad
+        grads = tuple(grad.contiguous() for grad in grads)
+        grad_weights = [
+            _weight_gradient(grad, x) if need else None
+            for grad, need in zip(grads, needed, strict=True)
+        ]
+        return _sum_of_products(grads, weights, None) if for_x else None, *grad_weights

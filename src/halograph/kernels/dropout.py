@@ -1,0 +1,127 @@
+"""Keyed dropout: whether a number is kept is a hash of a key, its row's id and its column.
+
+So a mask depends on neither the worker that holds the row nor the device, and the backward pass
+computes it again instead of storing it.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numba import njit
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from halograph.kernels import buffers, threads
+from halograph.kernels.csr import sum_dtype
+from halograph.kernels.jit import kernel
+from halograph.kernels.relu import pass_where_positive
+
+# The constants of C. Wellons's lowbias32 mixer, and 2^32 over the golden ratio.
+MIX_1, MIX_2, STRIDE = 0x7FEB352D, 0x846CA68B, 0x9E3779B9
+_LOW = 0xFFFFFFFF
+
+
+def _mix(h: Any) -> Any:
+    """A bijection on 32 bits, for Python integers and int64 tensors."""
+    h = (h ^ h >> 16) * MIX_1 & _LOW
+    h = (h ^ h >> 15) * MIX_2 & _LOW
+    return h ^ h >> 16
+
+
+def threshold(p: float) -> int:
+    """A number is kept when the top 31 bits of its hash are at least this."""
+    return min(round(p * 2**31), 2**31 - 1)
+
+
+def keep_scale(p: float) -> float:
+    return 1 / (1 - p) if p < 1 else 0.0
+
+
+def reference(x: Tensor, ids: Tensor, key: int, p: float) -> Tensor:
+    start = _mix((ids & _LOW) ^ (key & _LOW))
+    twist = _mix((start + (ids >> 32) + (key >> 32)) & _LOW)
+    steps = torch.arange(x.size(1), device=x.device) * STRIDE
+    hashes = _mix((start[:, None] + steps) & _LOW ^ twist[:, None])
+    return torch.where(hashes >> 1 >= threshold(p), x * keep_scale(p), 0)
+
+
+def dropout(x: Tensor, ids: Tensor, key: int, p: float) -> Tensor:
+    """Drop numbers of x [rows, width], given int64 `ids` [rows] and a key below 2^63."""
+    return _Dropout.apply(x, ids, key, p)
+
+
+def relu_dropout_(x: Tensor, ids: Tensor, key: int, p: float) -> Tensor:
+    """`dropout(x.relu())` in one pass and in place, keeping only the result for backward."""
+    return _ReluDropout.apply(x.contiguous(), ids, key, p)
+
+
+class _Dropout(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, ids: Tensor, key: int, p: float) -> Tensor:
+        ctx.mask = (ids, key, p)
+        return _drop(x.contiguous(), buffers.empty_like(x), ids, key, p, relu=False)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return _Dropout.apply(grad, *ctx.mask), None, None, None
+
+
+class _ReluDropout(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, ids: Tensor, key: int, p: float) -> Tensor:
+        _drop(x, x, ids, key, p, relu=True)
+        ctx.mark_dirty(x)
+        ctx.save_for_backward(x)
+        ctx.scale = keep_scale(p)
+        return x
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return pass_where_positive(grad, ctx.saved_tensors[0], ctx.scale), None, None, None
+
+
+def _drop(x: Tensor, out: Tensor, ids: Tensor, key: int, p: float, *, relu: bool) -> Tensor:
+    assert ids.shape == x.shape[:1]
+    if x.dtype != sum_dtype(x.dtype):  # Numba's plain loops know no half types.
+        wide = buffers.empty(x.shape, torch.float32, x.device).copy_(x)
+        return out.copy_(_drop(wide, wide, ids, key, p, relu=relu))
+    source, target = threads.as_array(x), threads.as_array(out)
+    scale, floor = source.dtype.type(keep_scale(p)), source.dtype.type(0 if relu else -np.inf)
+    # LLVM vectorises a loop over two arrays only if they are apart, or known to be the same.
+    arrays = (None if x is out else source, target, ids.numpy())
+    threads.run_rows(_drop_on_cpu, len(x), x.numel(), *arrays, key, threshold(p), scale, floor)
+    return out
+
+
+@njit(inline="always")
+def _mix_on_cpu(h: Any) -> Any:
+    # Numba widens each step to 64 bits. Narrowing again keeps eight hashes to an AVX2 register.
+    h = np.uint32(h)
+    h = np.uint32(np.uint32(h ^ h >> np.uint32(16)) * np.uint32(MIX_1))
+    h = np.uint32(np.uint32(h ^ h >> np.uint32(15)) * np.uint32(MIX_2))
+    return np.uint32(h ^ h >> np.uint32(16))
+
+
+@kernel
+def _drop_on_cpu(
+    first: int,
+    stop: int,
+    x: np.ndarray | None,
+    out: np.ndarray,
+    ids: np.ndarray,
+    key: int,
+    least: int,
+    scale: float,
+    floor: float,
+) -> None:
+    for row in range(first, stop):
+        start = _mix_on_cpu(ids[row] ^ key)
+        twist = _mix_on_cpu(start + (ids[row] >> 32) + (key >> 32))
+        at = np.uint64(row)
+        for column in range(out.shape[1]):
+            hashed = _mix_on_cpu(np.uint32(start + column * STRIDE) ^ twist)
+            value = out[at, column] if x is None else x[at, column]
+            keep = (np.int32(hashed >> np.uint32(1)) >= np.int32(least)) & (not value < floor)
+            out[at, column] = value * scale if keep else np.float32(0)

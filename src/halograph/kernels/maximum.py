@@ -1,0 +1,146 @@
+"""The maximum over neighbours, and its gradients.
+
+As in PyG, a row without entries is zero, and tied entries share the gradient evenly. Nothing is
+kept per entry: the backward pass finds the winners again by comparing with the result.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from halograph.kernels import buffers
+from halograph.kernels.csr import Csr, Spans, sum_dtype
+from halograph.kernels.jit import kernel
+from halograph.kernels.product import AHEAD
+from halograph.kernels.simd import add, equal, full, load, multiply, prefetch, store, total
+from halograph.kernels.simd import maximum as larger
+
+# What one pass over the entries gives for each row. m is an entry's message.
+MAXIMUM = 0  # max of m
+TIES = 1  # how many m equal the row's result; also each entry's gradient, given `share`
+GRADIENT = 2  # over the transpose: the sum of `share` over the rows where this row's m won
+
+
+def reference(csr: Csr, x: Tensor, values: Tensor | None) -> Tensor:
+    messages = x[csr.columns] if values is None else values[:, None] * x[csr.columns]
+    index = csr.entry_rows()[:, None].expand_as(messages)
+    out = messages.new_zeros(csr.shape[0], x.size(1))
+    return out.scatter_reduce(0, index, messages, "amax", include_self=False).to(x.dtype)
+
+
+def maximum(csr: Csr, x: Tensor, values: Tensor | None = None) -> Tensor:
+    """[columns, width] to [rows, width]: the largest values[e] * x[j] of each row's entries."""
+    assert x.size(0) == csr.shape[1]
+    assert values is None or values.shape == csr.columns.shape
+    values = None if values is None else values.to(sum_dtype(x.dtype)).contiguous()
+    return _Maximum.apply(csr, x.contiguous(), values).to(x.dtype)
+
+
+class _Maximum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, csr: Csr, x: Tensor, values: Tensor | None) -> Tensor:
+        result = _scan(MAXIMUM, csr, x, values)
+        ctx.csr = csr
+        ctx.save_for_backward(x, values, result)
+        return result
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor | None, Tensor | None]:
+        csr, (x, values, result) = ctx.csr, ctx.saved_tensors
+        # torch's scatter counts the zero that it starts from as one more tie, and so does PyG.
+        ties = _scan(TIES, csr, x, values, result).add_(result == 0)
+        share = torch.div(grad, ties, out=ties)
+        grad_x = grad_values = None
+        if ctx.needs_input_grad[2]:
+            grad_values = torch.zeros_like(values)
+            _scan(TIES, csr, x, values, result, share, grad_values)
+        if ctx.needs_input_grad[1]:
+            flipped = None if values is None else values[csr.transposed_entries]
+            grad_x = _scan(GRADIENT, csr.transposed, x, flipped, result, share).to(x.dtype)
+        return None, grad_x, grad_values
+
+
+def _scan(
+    mode: int,
+    csr: Csr,
+    x: Tensor,
+    values: Tensor | None,
+    result: Tensor | None = None,
+    share: Tensor | None = None,
+    grad_values: Tensor | None = None,
+) -> Tensor:
+    """One pass over all entries, hubs included. Returns [rows, width]."""
+
+    def over(spans: Spans, rows: Tensor | None) -> Tensor:
+        out = buffers.empty((len(spans), x.size(1)), sum_dtype(x.dtype), x.device)
+        vector, matrix = out.new_empty(0), out.new_empty(0, 0)
+        spans.run(
+            _scan_on_cpu,
+            x,
+            mode,
+            csr.indptr[:0] if rows is None else rows,
+            csr.columns,
+            x,
+            vector if values is None else values,
+            matrix if result is None else result,
+            matrix if share is None else share,
+            vector if grad_values is None else grad_values,
+            out,
+        )
+        return out
+
+    out = over(csr.rows, None)
+    if (hubs := csr.hubs) is not None:
+        partial = over(hubs.segments, hubs.segment_rows)
+        out[hubs.rows] = hubs.combine(partial, "max" if mode == MAXIMUM else "sum")
+    return out
+
+
+@kernel
+def _scan_on_cpu(
+    first: int,
+    stop: int,
+    starts: np.ndarray,
+    stops: np.ndarray,
+    column: int,
+    lanes: Any,
+    mode: int,
+    rows: np.ndarray,
+    columns: np.ndarray,
+    x: np.ndarray,
+    values: np.ndarray,
+    result: np.ndarray,
+    share: np.ndarray,
+    grad_values: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    last = len(columns) - 1
+    for span in range(first, stop):
+        row = rows[span] if rows.size else span
+        running = full(x, lanes, -np.inf if mode == MAXIMUM and starts[span] < stops[span] else 0)
+        for entry in range(starts[span], stops[span]):
+            other, coming = columns[entry], columns[min(entry + AHEAD, last)]
+            weight = values[entry] if values.size else np.float32(1)
+            if mode == GRADIENT:
+                prefetch(result, coming, column, lanes)
+                prefetch(share, coming, column, lanes)
+                message = multiply(load(x, row, column, lanes), weight)
+                won = equal(message, load(result, other, column, lanes))
+                gradient = multiply(load(share, other, column, lanes), weight)
+                running = add(running, multiply(won, gradient))
+                continue
+            prefetch(x, coming, column, lanes)
+            source = load(x, other, column, lanes)
+            if mode == MAXIMUM:
+                running = larger(running, multiply(source, weight))
+                continue
+            won = equal(multiply(source, weight), load(result, row, column, lanes))
+            running = add(running, won)
+            if grad_values.size:
+                gradient = multiply(won, load(share, row, column, lanes))
+                grad_values[entry] += total(multiply(gradient, source))
+        store(out, span, column, running)

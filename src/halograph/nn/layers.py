@@ -1,0 +1,67 @@
+"""Which modules can run on a shard, and how."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch_geometric.nn as pyg
+from torch import nn
+
+from halograph.errors import HalographError
+from halograph.nn import linear, norms
+from halograph.nn.neighbours import EXTREMES, SUMS
+
+# Each sharded forward, and the aggregations that it serves.
+_CONVOLUTIONS: dict[type, tuple[Callable[..., Any], tuple[str, ...]]] = {
+    pyg.GCNConv: (linear.gcn, ("add", "sum")),
+    pyg.SAGEConv: (linear.sage, SUMS + EXTREMES),
+}
+
+# PyG's modules that treat each row by itself, or only call other modules.
+_ROW_WISE = (
+    pyg.Linear,
+    pyg.MLP,
+    pyg.JumpingKnowledge,
+    pyg.Sequential,
+    pyg.GCN,
+    pyg.GraphSAGE,
+    pyg.DeepGCNLayer,
+    pyg.MessageNorm,
+)
+
+
+def sharded_forward(name: str, module: nn.Module) -> Callable[..., Any] | None:
+    """What replaces this module's forward on a shard, or None if its own is right there."""
+    kind = type(module)
+    if kind in _CONVOLUTIONS:
+        forward, aggregations = _CONVOLUTIONS[kind]
+        for option, served in (
+            ("aggr", aggregations),
+            ("flow", ("source_to_target",)),
+            ("node_dim", (-2, 0)),
+        ):
+            if (value := getattr(module, option)) not in served:
+                raise _refusal(name, module, f"it has {option}={value!r}, not one of {served}")
+        return forward
+    if kind is pyg.BatchNorm:
+        return norms.pyg_batch_norm
+    if isinstance(module, pyg.MessagePassing):
+        supported = " and ".join(layer.__name__ for layer in _CONVOLUTIONS)
+        raise _refusal(name, module, f"the supported graph layers are {supported}")
+    if _mixes_rows(module):
+        raise _refusal(name, module, "it would see one worker's nodes, and not the whole graph")
+    return None
+
+
+def _mixes_rows(module: nn.Module) -> bool:
+    if isinstance(module, torch.nn.SyncBatchNorm):
+        return True
+    if isinstance(module, pyg.LayerNorm):
+        return module.mode != "node"
+    from_pyg = any(kind.__module__.startswith("torch_geometric.nn") for kind in type(module).mro())
+    return from_pyg and not isinstance(module, _ROW_WISE)
+
+
+def _refusal(name: str, module: nn.Module, reason: str) -> HalographError:
+    where = f"`{name}`" if name else "the model"
+    return HalographError(f"hg.parallelize cannot run {type(module).__name__} ({where}): {reason}.")

@@ -1,0 +1,61 @@
+"""Layers that apply a linear map to an aggregate of neighbours: GCNConv and SAGEConv."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from halograph.kernels.dense import project_sum
+from halograph.nn.neighbours import SUMS, extreme, gcn_sum, plain_sum
+from halograph.sharded.edge_index import ShardEdges
+
+
+def gcn(conv: Any, x: Tensor, edge_index: ShardEdges, edge_weight: Tensor | None = None) -> Tensor:
+    if conv.normalize:
+        neighbours = gcn_sum(
+            edge_index, x, edge_weight, improved=conv.improved, self_loops=conv.add_self_loops
+        )
+    else:
+        neighbours = plain_sum(edge_index, "sum", x, edge_weight)
+    return neighbours.project(x, weight_of(conv.lin, x), conv.bias)
+
+
+def sage(conv: Any, x: Tensor, edge_index: ShardEdges, size: Any = None) -> Tensor:
+    source, target = (x, x) if isinstance(x, Tensor) else x
+    if conv.project:
+        source = conv.lin(source).relu()
+    root = conv.lin_r if conv.root_weight and target is not None else None
+    out = aggregate_and_project(edge_index, conv.aggr, source, None, conv.lin_l, target, root)
+    return F.normalize(out, p=2.0, dim=-1) if conv.normalize else out
+
+
+def aggregate_and_project(
+    edges: ShardEdges,
+    aggr: str,
+    source: Tensor,
+    edge_weight: Tensor | None,
+    lin: Any,
+    target: Tensor,
+    root: Any,
+) -> Tensor:
+    """lin(aggregate of `source`) + root(target), where `root` may be None and has no bias."""
+    weight = weight_of(lin, source)
+    root_weight = None if root is None else weight_of(root, target)
+    if aggr not in SUMS:
+        aggregate = extreme(edges, aggr, source, edge_weight)
+    elif root is None or source is target:
+        neighbours = plain_sum(edges, aggr, source, edge_weight)
+        return neighbours.project(source, weight, lin.bias, root_weight)
+    else:
+        aggregate = plain_sum(edges, aggr, source, edge_weight)(source)
+    if root_weight is None:
+        return project_sum([aggregate], [weight], lin.bias)
+    return project_sum([aggregate, target], [weight, root_weight], lin.bias)
+
+
+def weight_of(lin: Any, x: Tensor) -> Tensor:
+    """The weight of a `Linear`, which may have been waiting to learn the width of x."""
+    if is_lazy(lin.weight):
+        lin(x[:0])
+    return lin.weight

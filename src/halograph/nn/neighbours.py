@@ -1,0 +1,123 @@
+"""Sums over neighbours, with what is constant kept from one pass to the next."""
+
+from collections.abc import Callable, Hashable
+
+import torch
+from torch import Tensor
+
+from halograph.kernels.csr import sum_dtype
+from halograph.kernels.dense import project_each, project_sum
+from halograph.kernels.maximum import maximum
+from halograph.kernels.product import Terms
+from halograph.sharded.adjacency import Adjacency
+from halograph.sharded.edge_index import ShardEdges
+from halograph.sharded.product import Product
+
+SUMS = ("add", "sum", "mean")
+EXTREMES = ("max", "min")
+
+
+class NeighbourSum:
+    """A linear map over a shard's edges. `key` and `edge_weight` identify its `terms`."""
+
+    def __init__(
+        self,
+        edges: ShardEdges,
+        key: Hashable,
+        edge_weight: Tensor | None,
+        terms: Callable[[], Terms],
+    ) -> None:
+        self._edges, self._key, self._edge_weight, self._terms = edges, key, edge_weight, terms
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """[nodes, width] to [nodes, width]. The result may be kept: do not change it in place."""
+        if not self._is_constant(x):
+            return self._product(self._edges.targets)(x)
+        return self._edges.adjacency.kept.get(
+            ("features", self._key), [self._edge_weight, x], lambda: self._product(None)(x)
+        )
+
+    def project(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, root_weight: Tensor | None = None
+    ) -> Tensor:
+        """self(x) @ weight.T + x @ root_weight.T + bias, summing at the narrower width."""
+        weights = [weight] if root_weight is None else [weight, root_weight]
+        if self._is_constant(x) or x.size(1) < weight.size(0):
+            return project_sum([self(x), x][: len(weights)], weights, bias)
+        projected, *root = project_each(x, weights)
+        product = self._product(self._edges.targets)
+        return product(projected, add_to=root[0] if root else None, bias=bias)
+
+    def _is_constant(self, x: Tensor) -> bool:
+        trainable = self._edge_weight is not None and self._edge_weight.requires_grad
+        return x is self._edges.adjacency.features and not x.requires_grad and not trainable
+
+    def _product(self, targets: Tensor | None) -> Product:
+        adjacency = self._edges.adjacency
+        return adjacency.kept.get(
+            self._key,
+            [self._edge_weight, targets],
+            lambda: adjacency.product(self._terms(), targets),
+        )
+
+
+def plain_sum(edges: ShardEdges, aggr: str, x: Tensor, edge_weight: Tensor | None) -> NeighbourSum:
+    """The sum or the mean of the weighted neighbours."""
+    dtype, is_mean = sum_dtype(x.dtype), aggr == "mean"
+
+    def terms() -> Terms:
+        degree = edges.adjacency.in_degree.clamp(min=1).to(dtype)
+        values = None if edge_weight is None else edge_weight.to(dtype)
+        return Terms(values, row_scale=degree.reciprocal() if is_mean else None)
+
+    return NeighbourSum(edges, ("plain", is_mean, dtype), edge_weight, terms)
+
+
+def gcn_sum(
+    edges: ShardEdges, x: Tensor, edge_weight: Tensor | None, *, improved: bool, self_loops: bool
+) -> NeighbourSum:
+    """The sum under PyG's `gcn_norm`, with the whole graph's degrees."""
+    dtype = sum_dtype(x.dtype)
+    # PyG gives an added loop its weight of two only when there are edge weights.
+    fill = (2.0 if improved and edge_weight is not None else 1.0) if self_loops else None
+    return NeighbourSum(
+        edges,
+        ("gcn", fill, dtype),
+        edge_weight,
+        lambda: _gcn_terms(edges.adjacency, edge_weight, fill, dtype),
+    )
+
+
+def extreme(edges: ShardEdges, aggr: str, x: Tensor, edge_weight: Tensor | None) -> Tensor:
+    """The maximum or the minimum of the weighted neighbours."""
+    if aggr == "min":
+        return -extreme(edges, "max", -x, edge_weight)
+    halo = edges.adjacency.halo
+    return maximum(halo.csr, halo.extend(x), edge_weight)
+
+
+def _gcn_terms(
+    adjacency: Adjacency, edge_weight: Tensor | None, fill: float | None, dtype: torch.dtype
+) -> Terms:
+    values = None if edge_weight is None else edge_weight.to(dtype)
+    degree, diagonal = adjacency.in_degree.to(dtype), None
+    if fill is not None:
+        # Each node ends with one loop: its last given one, or else a new one of weight `fill`.
+        nodes, loops = adjacency.loops
+        diagonal = torch.full_like(degree, fill)
+        if values is None:
+            diagonal = diagonal - torch.bincount(nodes, minlength=len(degree))
+        else:
+            is_last = nodes.diff(append=nodes.new_full((1,), -1)) != 0
+            given = values[loops]
+            diagonal = diagonal.index_put((nodes[is_last],), given.detach()[is_last])
+            # This adds zero. It gives the overwritten loops a gradient too, as PyG does.
+            diagonal = diagonal.index_add(0, nodes, given - given.detach())
+            values = values.index_fill(0, loops, 0)
+    if values is not None:
+        degree = torch.segment_reduce(values, "sum", lengths=adjacency.in_degree, unsafe=True)
+    if diagonal is not None:
+        degree = degree + diagonal
+    isolated = degree == 0
+    scale = degree.masked_fill(isolated, 1).rsqrt().masked_fill(isolated, 0)
+    return Terms(values, scale, scale, None if diagonal is None else diagonal * scale * scale)

@@ -1,0 +1,108 @@
+"""The edges into one worker's nodes, as layers use them."""
+
+from collections.abc import Callable
+from functools import cached_property, wraps
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from halograph.cluster import group
+from halograph.kernels.product import Terms
+from halograph.partition.plan import Pattern
+from halograph.partition.selection import Selection
+from halograph.sharded.halo import Halo
+from halograph.sharded.kept import Kept
+from halograph.sharded.product import Product
+from halograph.sharded.routes import Routes
+from halograph.sharded.rows import Rows
+from halograph.store.format import Store
+
+T = TypeVar("T")
+
+
+def _built_once(method: Callable[[Any], T]) -> "cached_property[T]":
+    """Derived from the store on first use, and fit for training even if that use is inference."""
+
+    @wraps(method)
+    def build(adjacency: "Adjacency") -> T:
+        with torch.inference_mode(False):
+            result = method(adjacency)
+        adjacency.store.drop_pages()
+        return result
+
+    return cached_property(build)
+
+
+class Adjacency:
+    """One placement's view of the graph. Most of it is built, collectively, on first use.
+
+    Edges are in store order: by target, then source.
+    """
+
+    def __init__(self, store: Store, owner: np.ndarray) -> None:
+        self.store, self.owner = store, owner
+        self.own = Selection(store.edges("indptr"), np.flatnonzero(owner == group.rank()))
+        self.nodes = Rows(store.nodes("n_id")[self.own.rows], store.num_nodes, "node")
+        self.num_edges = int(self.own.indptr[-1])
+        self.features: Tensor | None = None  # The shard's x, whose aggregates are worth keeping.
+        self.kept = Kept()
+
+    def edge_rows(self, name: str) -> Tensor | None:
+        """These edges' rows of one of the store's arrays."""
+        array = self.store.edges(name)
+        if array is None:
+            return None
+        return torch.from_numpy(self.own.entries(array)).to(group.device())
+
+    @_built_once
+    def edges(self) -> Rows:
+        return Rows(self.own.entries(self.store.edges("e_id")), self.store.num_edges, "edge")
+
+    @_built_once
+    def in_degree(self) -> Tensor:
+        """[nodes]"""
+        return torch.from_numpy(np.diff(self.own.indptr)).to(group.device())
+
+    @_built_once
+    def loops(self) -> tuple[Tensor, Tensor]:
+        """The node [loops] and the edge [loops] of each self-loop, in the user's order per node."""
+        indptr, sources = self._pattern(self.own)
+        edges = np.flatnonzero(
+            sources == np.repeat(self.own.rows.astype(sources.dtype), np.diff(indptr))
+        )
+        nodes = np.searchsorted(indptr, edges, side="right") - 1
+        return torch.from_numpy(nodes).to(group.device()), torch.from_numpy(edges).to(
+            group.device()
+        )
+
+    @_built_once
+    def routes(self) -> Routes:
+        """For sums and means."""
+        return Routes(self._pattern(self.own), self.owner, cover=True)
+
+    @_built_once
+    def halo(self) -> Halo:
+        """For everything that needs each neighbour's own row."""
+        return Halo(self._pattern(self.own), self.owner)
+
+    def product(self, terms: Terms, targets: Tensor | None = None) -> Product:
+        """The product with these edges. Given a mask of `targets`, only those rows are right."""
+        if targets is None:
+            return Product(self.routes, terms)
+        routes = self.kept.get("routes", [targets], lambda: self._routes_into(targets))
+        if terms.values is not None:
+            values = terms.values[targets.repeat_interleave(self.in_degree)]
+            terms = Terms(values, terms.row_scale, terms.column_scale, terms.diagonal)
+        return Product(routes, terms)
+
+    def _pattern(self, selection: Selection) -> Pattern:
+        return Pattern(selection.indptr, selection.entries(self.store.edges("source")))
+
+    def _routes_into(self, targets: Tensor) -> Routes:
+        mask = targets.cpu().numpy()
+        _, sources = self._pattern(Selection(self.store.edges("indptr"), self.own.rows[mask]))
+        self.store.drop_pages()
+        indptr = np.concatenate([[0], np.cumsum(np.diff(self.own.indptr) * mask)])
+        return Routes(Pattern(indptr, sources), self.owner, cover=True)

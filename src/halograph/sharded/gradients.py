@@ -1,0 +1,117 @@
+"""Making each worker's gradients those of the whole graph.
+
+Every worker calls `backward` on the same loss, and the backward pass of each collective adds up
+the workers' shares. What reaches a leaf is thus the gradient of (workers x loss). For a
+replicated leaf it lies spread over the copies, which are averaged when the pass ends. A sharded
+leaf has all of its own, and is divided by the number of workers.
+"""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from halograph.cluster import group
+from halograph.errors import HalographError
+
+# Workers number their replicated leaves alike. They may collect dead ones at different times, so
+# a number is never given out again.
+_replicated: list[weakref.ref[Tensor]] = []
+_known = WeakIdKeyDictionary()
+_touched: set[int] = set()
+_scheduled_pass = -1
+
+
+def replicate(leaves: Iterable[Tensor]) -> None:
+    """Average these leaves' gradients over the workers after each backward pass."""
+    for leaf in leaves:
+        if not _adopt(leaf):
+            continue
+        number = len(_replicated)
+        _replicated.append(weakref.ref(leaf))
+        frozen = not leaf.requires_grad  # It may thaw later, and hooks need a trainable leaf.
+        leaf.requires_grad_().register_post_accumulate_grad_hook(lambda _, n=number: _touch(n))
+        leaf.requires_grad_(not frozen)
+
+
+def mark_sharded(rows: Tensor | None) -> None:
+    """If this worker's `rows` are a trainable leaf, give them their true gradient."""
+    if rows is not None and rows.is_leaf and rows.requires_grad and _adopt(rows):
+        workers = group.num_workers()
+        rows.register_hook(lambda grad: grad / workers)
+
+
+def mark_settled(tensor: Tensor) -> None:
+    """Note that, if `tensor` is a leaf, all workers will compute the same gradient for it."""
+    if tensor.is_leaf and tensor.requires_grad:
+        _adopt(tensor)
+
+
+def average_after_backward() -> None:
+    """Called within a backward pass: join the averaging, even if no leaf here gets a gradient."""
+    global _scheduled_pass
+    current = torch._C._current_graph_task_id()
+    if group.num_workers() > 1 and current != _scheduled_pass:
+        _scheduled_pass = current
+        torch.autograd.Variable._execution_engine.queue_callback(_average)
+
+
+@cache
+def watch_optimizers() -> None:
+    """From now on, refuse a step that would let the workers' copies of a parameter part."""
+    register_optimizer_step_pre_hook(_check_step)
+
+
+def _adopt(leaf: Tensor) -> bool:
+    """Whether `leaf` is new here and needs care."""
+    trainable = leaf.is_floating_point() or leaf.is_complex()
+    if group.num_workers() == 1 or not trainable or leaf in _known:
+        return False
+    _known[leaf] = True
+    return True
+
+
+def _touch(number: int) -> None:
+    _touched.add(number)
+    average_after_backward()
+
+
+@torch.no_grad()
+def _average() -> None:
+    # A leaf that no worker used keeps its gradient of None, as it would in one process.
+    used = torch.zeros(len(_replicated), dtype=torch.int32)
+    used[list(_touched)] = 1
+    _touched.clear()
+    buckets: dict[tuple[torch.dtype, torch.device], list[Tensor]] = defaultdict(list)
+    for number in group.all_reduce(used).nonzero().flatten().tolist():
+        leaf = _replicated[number]()
+        assert leaf is not None
+        if leaf.grad is None:
+            leaf.grad = torch.zeros_like(leaf)
+        buckets[leaf.dtype, leaf.device].append(leaf.grad)
+    for grads in buckets.values():
+        flat = group.all_reduce(torch.cat([grad.flatten() for grad in grads]))
+        means = flat.div_(group.num_workers()).split([grad.numel() for grad in grads])
+        for grad, mean in zip(grads, means, strict=True):
+            grad.copy_(mean.view(grad.shape))
+
+
+def _check_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    if group.num_workers() == 1:
+        return
+    for parameters in optimizer.param_groups:
+        for parameter in parameters["params"]:
+            if parameter.grad is not None and parameter not in _known:
+                raise HalographError(
+                    f"{type(optimizer).__name__} is about to update a parameter of shape "
+                    f"{list(parameter.shape)} whose gradient covers only this worker's nodes, so "
+                    "the workers' copies would drift apart. Pass the module that holds it through "
+                    "hg.parallelize(). If it has a row per node, keep it in the shard instead: "
+                    'shard["name"] = parameter.'
+                )

@@ -1,0 +1,181 @@
+"""Any sparse matrix, times dense rows spread over the workers."""
+
+import copy
+import zlib
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import torch
+from torch import Tensor
+
+from halograph.cluster import group
+from halograph.errors import HalographError
+from halograph.kernels.csr import sum_dtype
+from halograph.kernels.product import Terms
+from halograph.partition.matrix import MatrixLayout, lay_out
+from halograph.sharded.product import Product
+from halograph.sharded.routes import Routes
+from halograph.sharded.rows import Rows
+
+
+class ShardedMatrix:
+    """A scipy or torch sparse matrix, square or not, shared among the workers.
+
+    Collective to make, from the same matrix on every worker. `a.gather(a @ a.scatter(x))` equals
+    `matrix @ x`, with gradients for x and, if they are trainable, for the matrix's values.
+    """
+
+    def __init__(self, matrix: Any) -> None:
+        rows, columns, values = _entries_of(matrix)
+        self._shape = (int(matrix.shape[0]), int(matrix.shape[1]))
+        _check_same_matrix(self._shape, rows, columns)
+        layout = lay_out(rows, columns, self._shape, group.num_workers(), share=_from_worker_0)
+        self._place(layout, len(rows))
+        self._constant: Tensor | None = None  # This worker's values, unless all are one.
+        self._trainable: Callable[[], Tensor] | None = None
+        self._products: dict[torch.dtype, Product] = {}
+        if (current := values()).requires_grad:
+            self._trainable = values
+        elif bool((current != 1).any()):
+            self._constant = self._entries.scatter(current)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self._shape
+
+    def scatter(self, x: Tensor | np.ndarray) -> Tensor:
+        """This worker's rows of x, [columns] or [columns, width], the same on every worker."""
+        return self._columns.scatter(x)
+
+    def gather(self, y: Tensor) -> Tensor:
+        """Collective: all rows of a product, in the matrix's order, on every worker."""
+        return self._rows.gather(y)
+
+    def with_values(self, values: Tensor) -> "ShardedMatrix":
+        """The same pattern and plan with other values [entries], ordered as the stored ones."""
+        if not isinstance(values, Tensor) or values.shape != (self._num_entries,):
+            raise HalographError(
+                f"with_values takes a tensor of shape [{self._num_entries}], one value per stored "
+                f"entry, but got {list(getattr(values, 'shape', ())) or type(values).__name__}."
+            )
+        other = copy.copy(self)
+        other.__dict__["_entries"] = self._entries
+        other._trainable = lambda: values
+        return other
+
+    def __matmul__(self, x: Tensor) -> Tensor:
+        """Collective: this worker's rows of the product, in the dtype of x.
+
+        For a square matrix they are laid out as x is, so that products chain.
+        """
+        self._columns.check(x, "ShardedMatrix @ x")
+        if not x.is_floating_point() or x.dim() > 2 or x.device != self._rows.index.device:
+            raise HalographError(
+                f"ShardedMatrix multiplies a real floating-point vector or matrix on "
+                f"{group.device()}, not {x.dtype} of shape {list(x.shape)} on {x.device}."
+            )
+        product = self._product(sum_dtype(x.dtype))
+        return product(x) if x.dim() == 2 else product(x[:, None])[:, 0]
+
+    def __repr__(self) -> str:
+        return f"ShardedMatrix(shape={self.shape}, entries={self._num_entries})"
+
+    def _place(self, layout: MatrixLayout, num_entries: int) -> None:
+        own, self._own_entries = layout.rows_of(group.rank())
+        self._num_entries = num_entries
+        self._routes = Routes(own, layout.column_owner, cover=True)
+        rows = layout.row_order[layout.row_owner == group.rank()]
+        columns = layout.column_order[layout.column_owner == group.rank()]
+        self._rows = Rows(rows, self.shape[0], "row of the matrix")
+        self._columns = Rows(columns, self.shape[1], "column of the matrix")
+
+    @cached_property
+    def _entries(self) -> Rows:
+        return Rows(self._own_entries, self._num_entries, "entry")
+
+    def _product(self, dtype: torch.dtype) -> Product:
+        if self._trainable is not None:
+            return Product(self._routes, Terms(self._entries.scatter(self._trainable()).to(dtype)))
+        if dtype not in self._products:
+            values = None if self._constant is None else self._constant.to(dtype)
+            self._products[dtype] = Product(self._routes, Terms(values))
+        return self._products[dtype]
+
+
+def _entries_of(matrix: Any) -> tuple[np.ndarray, np.ndarray, Callable[[], Tensor]]:
+    """Rows, columns and a way to the current values, in the order in which they are stored."""
+    is_torch = isinstance(matrix, Tensor) and matrix.layout != torch.strided
+    if not (is_torch or scipy.sparse.issparse(matrix)):
+        raise HalographError(
+            f"ShardedMatrix takes a scipy or torch sparse matrix, not {type(matrix).__name__}. "
+            "Convert it with scipy.sparse.csr_array(matrix) or tensor.to_sparse()."
+        )
+    if matrix.ndim != 2 or (is_torch and matrix.dense_dim()) or "complex" in str(matrix.dtype):
+        raise HalographError(
+            "ShardedMatrix takes a real matrix with two sparse dimensions, not one of shape "
+            f"{list(matrix.shape)} and type {matrix.dtype}."
+        )
+    if is_torch:
+        rows, columns, values = _entries_of_tensor(matrix)
+    else:
+        coo = matrix.tocoo()
+        data = np.require(coo.data, requirements="CW")
+        rows, columns, values = coo.row, coo.col, lambda: torch.from_numpy(data)
+    for index, size in zip((rows, columns), matrix.shape, strict=True):
+        if len(index) and not 0 <= index.min() <= index.max() < size:
+            raise HalographError(
+                f"The matrix has shape {list(matrix.shape)}, but an index from {index.min()} to "
+                f"{index.max()} on the side of size {size}. Give it a shape that holds them all."
+            )
+    return rows, columns, values
+
+
+def _entries_of_tensor(matrix: Tensor) -> tuple[np.ndarray, np.ndarray, Callable[[], Tensor]]:
+    source = _constructed_from(matrix)
+    plain = matrix.detach()
+    if matrix.layout in (torch.sparse_csr, torch.sparse_csc):
+        by_row = matrix.layout == torch.sparse_csr
+        pointers = plain.crow_indices() if by_row else plain.ccol_indices()
+        minor = plain.col_indices() if by_row else plain.row_indices()
+        major = torch.repeat_interleave(pointers.diff())
+        rows, columns = (major, minor) if by_row else (minor, major)
+        values = matrix.values
+    elif matrix.layout == torch.sparse_coo and (source is not None or not matrix.requires_grad):
+        (rows, columns), values = plain._indices(), plain._values
+    else:  # Autograd reaches the values of these only once they are coalesced.
+        rows, columns = plain.to_sparse_coo().coalesce().indices()
+        source, values = None, lambda: matrix.to_sparse_coo().coalesce().values()
+    return rows.cpu().numpy(), columns.cpu().numpy(), values if source is None else lambda: source
+
+
+def _constructed_from(matrix: Tensor) -> Tensor | None:
+    """The trainable values that a sparse constructor made `matrix` from, where they can be told.
+
+    Going round the constructor lets one matrix serve many backward passes. It also avoids
+    `sparse_csr_tensor`'s backward pass, which makes the whole matrix dense.
+    """
+    node: Any = matrix.grad_fn
+    if node is None or not node.name().startswith(("SparseCooTensor", "SparseCompressedTensor")):
+        return None
+    leaf = getattr(node.next_functions[0][0], "variable", None)
+    return getattr(node, "_saved_values", None) if leaf is None else leaf
+
+
+def _from_worker_0(size: int, compute: Callable[[], np.ndarray]) -> np.ndarray:
+    order = compute() if group.rank() == 0 else np.empty(size, np.int64)
+    return group.broadcast(torch.from_numpy(order)).numpy()
+
+
+def _check_same_matrix(shape: tuple[int, int], rows: np.ndarray, columns: np.ndarray) -> None:
+    if group.num_workers() == 1:
+        return
+    digests = [zlib.crc32(np.ascontiguousarray(index).data) for index in (rows, columns)]
+    patterns = group.all_gather_json([shape, digests])
+    if any(pattern != patterns[0] for pattern in patterns):
+        raise HalographError(
+            "The workers gave ShardedMatrix different matrices. Pass the whole matrix, the same "
+            "on every worker; if it is random, seed it."
+        )

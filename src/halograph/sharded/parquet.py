@@ -1,0 +1,76 @@
+"""Writing sharded rows to one Parquet file, a slice of nodes at a time."""
+
+import math
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from torch import Tensor
+
+from halograph.cluster import group
+from halograph.errors import HalographError
+from halograph.kernels.csr import sum_dtype
+from halograph.sharded.exchange import Exchange
+from halograph.sharded.rows import Rows
+
+SLICE_BYTES = 2**26
+
+
+def write_rows(
+    path: str | os.PathLike[str], nodes: Rows, ids: pa.Array, columns: dict[str, Tensor]
+) -> None:
+    """Collective. The file appears whole or not at all, and before any worker returns."""
+    if "id" in columns:
+        raise HalographError("shard.write adds the column `id` itself. Give yours another name.")
+    for name, rows in columns.items():
+        nodes.check(rows, f"shard.write's column {name!r}")
+    tables = _slices(nodes, ids, columns)
+    if group.rank() == 0:
+        _write_atomically(Path(path).expanduser(), tables)
+    else:
+        for _ in tables:
+            pass
+    group.anywhere(False)
+
+
+def _slices(nodes: Rows, ids: pa.Array, columns: dict[str, Tensor]) -> Iterator[pa.Table]:
+    """The table in the user's order. Only worker 0's slices have rows."""
+    row_bytes = sum(math.prod(rows.shape[1:]) * rows.element_size() for rows in columns.values())
+    step = max(1, SLICE_BYTES // (row_bytes + 8))
+    n_id, by_id = nodes.index.cpu().sort()
+    for first in range(0, max(nodes.total, 1), step):
+        low, high = torch.searchsorted(n_id, torch.tensor([first, first + step])).tolist()
+        to_first = Exchange.sending([high - low] + [0] * (group.num_workers() - 1))
+        arrived, order = to_first(n_id[low:high]).sort()
+        table = {"id": ids.slice(first, len(arrived))}
+        for name, rows in columns.items():
+            table[name] = _to_arrow(to_first(rows.detach()[by_id[low:high]].cpu())[order])
+        yield pa.table(table)
+
+
+def _to_arrow(rows: Tensor) -> pa.Array:
+    values = (rows.to(sum_dtype(rows.dtype)) if rows.is_floating_point() else rows).numpy()
+    array = pa.array(np.ravel(values))
+    for size in reversed(values.shape[1:]):
+        array = pa.FixedSizeListArray.from_arrays(array, size)
+    return array
+
+
+def _write_atomically(path: Path, tables: Iterator[pa.Table]) -> None:
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    try:
+        first = next(tables)
+        with draft.open("wb") as file, pq.ParquetWriter(file, first.schema) as writer:
+            writer.write_table(first)
+            for table in tables:
+                writer.write_table(table)
+        draft.replace(path)
+    except OSError as error:
+        raise HalographError(f"Cannot write {path}: {error.strerror or error}.") from None
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,120 @@
+"""The sparse product over all workers, with its transfers behind the local work."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from halograph.cluster import group
+from halograph.kernels.csr import sum_dtype
+from halograph.kernels.dots import dots
+from halograph.kernels.product import Terms, product
+from halograph.sharded.routes import Routes, Stages
+
+Values = tuple[Tensor | None, Tensor | None, Tensor | None]  # of send, local and remote
+
+
+class Product:
+    """x -> row_scale * (A @ (column_scale * x)) + diagonal * x, on this worker's rows.
+
+    Collective to make and to call. `terms` hold this worker's entries, rows and columns. Any of
+    them may need gradients; if none does, the product can be kept and called again.
+    """
+
+    def __init__(self, routes: Routes, terms: Terms) -> None:
+        self.stages = routes.stages
+        self.terms = terms
+        self.values: Values = (None,) * 3 if terms.values is None else routes.spread(terms.values)
+        self.is_constant = not any(t is not None and t.requires_grad for t in terms.tensors())
+
+    def __call__(
+        self, x: Tensor, *, add_to: Tensor | None = None, bias: Tensor | None = None
+    ) -> Tensor:
+        """[own columns, width] to [own rows, width]. `add_to` is added, and may be overwritten."""
+        bias = None if bias is None else bias.to(sum_dtype(x.dtype))
+        if self.is_constant:
+            return _Multiply.apply(add_to, self, x, bias, *self.values)
+
+        # The kernel has no gradients for its scales, so autograd applies them.
+        terms = self.terms
+        scaled = x if terms.column_scale is None else terms.column_scale[:, None] * x
+        out = _Multiply.apply(None, self, scaled, None, *self.values)
+        if terms.row_scale is not None:
+            out = terms.row_scale[:, None] * out
+        if terms.diagonal is not None:
+            out = out + terms.diagonal[:, None] * x
+        return sum((term for term in (add_to, bias) if term is not None), out).to(x.dtype)
+
+    @property
+    def kernel_terms(self) -> Terms:
+        return self.terms if self.is_constant else Terms()
+
+    @cached_property
+    def transposed_values(self) -> Values:
+        send, local, remote = self.values
+        if send is None or local is None or remote is None:
+            return self.values
+        return (
+            remote.detach()[self.stages.remote.transposed_entries],
+            local.detach()[self.stages.local.transposed_entries],
+            send.detach()[self.stages.send.transposed_entries],
+        )
+
+
+def _run(
+    stages: Stages, values: Values, terms: Terms, x: Tensor, add_to: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The result, and the messages received. The values of `terms` give way to `values`."""
+    send, local, remote = values
+    local_terms = Terms(local, terms.row_scale, terms.column_scale, terms.diagonal, terms.bias)
+    if group.num_workers() == 1:
+        return product(stages.local, x, local_terms, add_to=add_to), x.new_empty(0, x.size(1))
+
+    messages = product(stages.send, x, Terms(send, column_scale=terms.column_scale))
+    transfer = stages.exchange.start(messages)
+    # Half types are rounded once, after both parts are in.
+    wide = sum_dtype(x.dtype)
+    out = None if add_to is None else add_to.to(wide)
+    out = product(stages.local, x, local_terms, add_to=out, dtype=wide)
+    received = transfer.wait()
+    product(stages.remote, received, Terms(remote, terms.row_scale), add_to=out)
+    return out.to(x.dtype), received
+
+
+class _Multiply(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, add_to: Tensor | None, owner: Product, x: Tensor, bias: Tensor | None, *_: Any
+    ) -> Tensor:
+        x, known = x.contiguous(), owner.kernel_terms
+        terms = Terms(None, known.row_scale, known.column_scale, known.diagonal, bias)
+        out, received = _run(owner.stages, owner.values, terms, x, add_to)
+        if out is add_to:
+            ctx.mark_dirty(add_to)
+        ctx.owner = owner
+        if any(ctx.needs_input_grad[4:]):
+            ctx.save_for_backward(x, received)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        for_addend, _, for_x, for_bias, *for_values = ctx.needs_input_grad
+        grad, known, stages = grad.contiguous(), ctx.owner.kernel_terms, ctx.owner.stages
+        grad_x, grad_values = None, [None] * 3
+        if for_x or any(for_values):
+            terms = Terms(None, known.column_scale, known.row_scale, known.diagonal)
+            grad_x, grad_messages = _run(
+                stages.transposed, ctx.owner.transposed_values, terms, grad, None
+            )
+        if any(for_values):
+            x, received = ctx.saved_tensors
+            grad_values = [
+                dots(stages.send, grad_messages, x),
+                dots(stages.local, grad, x),
+                dots(stages.remote, grad, received),
+            ]
+        grad_bias = grad.sum(0, dtype=sum_dtype(grad.dtype)) if for_bias else None
+        return grad if for_addend else None, None, grad_x, grad_bias, *grad_values

@@ -1,0 +1,46 @@
+"""Sums and means over all workers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halograph.cluster import group
+from halograph.kernels.csr import sum_dtype
+from halograph.sharded import gradients
+
+
+def sum(values: Tensor) -> Tensor:
+    """The sum of all elements of `values` on all workers. Collective and differentiable."""
+    if values.is_floating_point():
+        return all_reduce(values.sum(dtype=sum_dtype(values.dtype)))
+    return all_reduce(values.sum())
+
+
+def mean(values: Tensor) -> Tensor:
+    """The mean of all elements of `values` on all workers. Collective and differentiable.
+
+    Pass one value per node, as `reduction="none"` gives: workers hold different numbers of nodes,
+    so the mean of their means would be wrong. Booleans give a fraction.
+    """
+    dtype = sum_dtype(values.dtype)
+    total = values.sum(dtype=dtype).double()
+    total, count = all_reduce(torch.stack([total, torch.full_like(total, values.numel())]))
+    return (total / count.detach()).to(dtype)
+
+
+def all_reduce(tensor: Tensor) -> Tensor:
+    """The elementwise sum over the workers. Its backward pass is the same again."""
+    gradients.watch_optimizers()
+    return tensor if group.num_workers() == 1 else _AllReduce.apply(tensor)
+
+
+class _AllReduce(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return group.all_reduce(tensor.clone(memory_format=torch.contiguous_format))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        gradients.average_after_backward()
+        return _AllReduce.apply(grad)

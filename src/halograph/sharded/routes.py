@@ -1,0 +1,70 @@
+"""A plan made ready to run: its three local matrices on the device, and its exchange."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from halograph.cluster import group
+from halograph.kernels.csr import Csr
+from halograph.partition.plan import UNIT, Pattern, make_plan
+from halograph.sharded.exchange import Exchange
+
+
+@dataclass(frozen=True)
+class Stages:
+    """y = local @ x + remote @ exchange(send @ x), as `partition.plan` explains."""
+
+    send: Csr
+    local: Csr
+    remote: Csr
+    exchange: Exchange
+
+    @cached_property
+    def transposed(self) -> "Stages":
+        matrices = (self.remote.transposed, self.local.transposed, self.send.transposed)
+        return Stages(*matrices, self.exchange.transposed)
+
+
+class Routes:
+    """Collective: plan this worker's rows `own` [own rows, all columns] of a sparse matrix."""
+
+    @torch.inference_mode(False)
+    def __init__(self, own: Pattern, column_owner: np.ndarray, *, cover: bool) -> None:
+        rank, device = group.rank(), group.device()
+        plan = make_plan(own, column_owner, rank, group.num_workers(), cover=cover)
+        own_columns = np.flatnonzero(column_owner == rank)
+
+        ask = Exchange.sending(plan.counts)
+        bounds = plan.requests.indptr[[0, *accumulate(plan.counts)]]
+        self._ask_entries = Exchange.sending(np.diff(bounds).tolist())
+        lengths = ask.of_array(np.diff(plan.requests.indptr))
+        wanted = np.searchsorted(own_columns, self._ask_entries.of_array(plan.requests.columns))
+        self.stages = Stages(
+            send=Csr(np.concatenate([[0], np.cumsum(lengths)]), wanted, len(own_columns), device),
+            local=Csr(*plan.local, len(own_columns), device),
+            remote=Csr(*plan.remote, sum(plan.counts), device),
+            exchange=ask.transposed,
+        )
+        self.num_entries = len(own.columns)
+        self._remote_entries = torch.from_numpy(plan.remote_entries).to(device)
+        self._request_entries = torch.from_numpy(plan.request_entries).to(device)
+
+    def spread(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Collective: from the values [entries] of `own`, those of send, local and remote."""
+        if group.num_workers() == 1:
+            return values[:0], values, values[:0]
+        padded = torch.cat([values, values.new_ones(1)])  # So that UNIT, as an index, finds a one.
+        send = self._ask_entries(padded[self._request_entries])
+        return send, values[self._local_entries], padded[self._remote_entries]
+
+    @cached_property
+    @torch.inference_mode(False)
+    def _local_entries(self) -> Tensor:
+        cut = torch.cat([self._remote_entries, self._request_entries])
+        is_local = torch.ones(self.num_entries, dtype=torch.bool, device=cut.device)
+        is_local[cut[cut != UNIT]] = False
+        return is_local.nonzero().flatten()

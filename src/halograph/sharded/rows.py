@@ -1,0 +1,80 @@
+"""Between a whole matrix in the user's order, and each worker's rows of it."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from halograph.cluster import group
+from halograph.errors import HalographError
+from halograph.kernels import buffers
+from halograph.sharded import gradients
+from halograph.sharded.exchange import Exchange
+
+
+class Rows:
+    """This worker holds rows `index` of `total`, and every row has one holder."""
+
+    def __init__(self, index: np.ndarray, total: int, noun: str) -> None:
+        self.index = torch.tensor(index, dtype=torch.int64, device=group.device())
+        self.total, self._noun = total, noun
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def scatter(self, whole: Tensor | np.ndarray) -> Tensor:
+        """[total, ...], the same on all workers, to [own, ...]."""
+        if not isinstance(whole, Tensor):
+            whole = np.asanyarray(whole)
+        if whole.ndim == 0 or len(whole) != self.total:
+            raise HalographError(
+                f"scatter takes one row per {self._noun}, {self.total:,} in all, but got shape "
+                f"{list(whole.shape)}. Pass the whole tensor, the same on every worker."
+            )
+        if isinstance(whole, np.ndarray):  # Possibly a map of a file: read only our rows.
+            whole = torch.from_numpy(np.asarray(whole[self.index.cpu().numpy()]))
+            return buffers.empty(whole.shape, whole.dtype, self.index.device).copy_(whole)
+        gradients.mark_settled(whole)
+        return _Scatter.apply(whole, self)
+
+    def gather(self, rows: Tensor) -> Tensor:
+        """Collective: [own, ...] to [total, ...] on every worker."""
+        self.check(rows, "gather")
+        exchange, order = self._to_everyone
+        if group.num_workers() > 1:
+            rows = exchange(torch.cat([rows] * group.num_workers()))
+        return rows.index_select(0, order.to(rows.device))
+
+    def check(self, rows: Tensor, taker: str) -> None:
+        """Refuse what is not this worker's rows. If they are trainable, see to their gradient."""
+        if not isinstance(rows, Tensor) or rows.dim() == 0 or len(rows) != len(self):
+            got = f"shape {list(rows.shape)}" if isinstance(rows, Tensor) else type(rows).__name__
+            raise HalographError(
+                f"{taker} takes a tensor of this worker's {len(self):,} rows, one per "
+                f"{self._noun}, but got {got}. Use scatter() to take them from a whole tensor."
+            )
+        gradients.mark_sharded(rows)
+
+    @cached_property
+    @torch.inference_mode(False)
+    def _to_everyone(self) -> tuple[Exchange, Tensor]:
+        exchange = Exchange.sending([len(self)] * group.num_workers())
+        arrived = exchange(self.index.repeat(group.num_workers()))
+        order = torch.empty_like(arrived)
+        order[arrived] = torch.arange(self.total, device=order.device)
+        return exchange, order
+
+
+class _Scatter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, rows: Rows) -> Tensor:
+        ctx.rows, ctx.device = rows, whole.device
+        out = buffers.empty((len(rows), *whole.shape[1:]), whole.dtype, whole.device)
+        return torch.index_select(whole, 0, rows.index.to(whole.device), out=out).to(group.device())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        # Every worker gets the true gradient, which averaging further up leaves as it is.
+        return (ctx.rows.gather(grad) / group.num_workers()).to(ctx.device), None

@@ -1,0 +1,221 @@
+"""One worker's nodes, and the edges into them."""
+
+import os
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from halograph.cluster import group
+from halograph.errors import HalographError
+from halograph.kernels import buffers
+from halograph.partition.placement import even_runs
+from halograph.sharded import gradients
+from halograph.sharded.adjacency import Adjacency
+from halograph.sharded.edge_index import ShardEdges
+from halograph.sharded.exchange import Exchange
+from halograph.sharded.parquet import write_rows
+from halograph.store.format import Store
+from halograph.store.graph import Graph
+
+_SHARES = (0.6, 0.2)  # Of the labelled nodes, for training and validation, if no split is given.
+_MASKS = ("train_mask", "val_mask", "test_mask")
+
+_latest: "weakref.ref[Shard] | None" = None
+
+
+def latest_shard() -> "Shard | None":
+    """The shard that a model is taken to run on when it is given no `edge_index`."""
+    return _latest() if _latest else None
+
+
+def _node_rows(name: str, doc: str) -> Any:
+    def write(shard: "Shard", rows: Tensor) -> None:
+        shard[name] = rows
+
+    return property(lambda shard: shard._node_rows.get(name), write, doc=doc)
+
+
+def _edge_rows(name: str, doc: str) -> Any:
+    def read(shard: "Shard") -> Tensor | None:
+        if name not in shard._edge_rows:
+            with torch.inference_mode(False):
+                shard._edge_rows[name] = shard._adjacency.edge_rows(name)
+        return shard._edge_rows[name]
+
+    return property(read, doc=doc)
+
+
+class Shard:
+    """This worker's part of a graph, on its device. Collective to make.
+
+    Its tensors have a row per owned node or per edge into one, in no promised order: `n_id` and
+    `e_id` give the user's index of each.
+    """
+
+    x = _node_rows("x", "[nodes, features], or None.")
+    y = _node_rows("y", "[nodes] or [nodes, labels], or None.")
+    split = _node_rows("split", "[nodes]: 0 train, 1 validation, 2 test, -1 none.")
+    train_mask = _node_rows("train_mask", "[nodes]: the labelled training nodes.")
+    val_mask = _node_rows("val_mask", "[nodes]: the labelled validation nodes.")
+    test_mask = _node_rows("test_mask", "[nodes]: the labelled test nodes.")
+    edge_weight = _edge_rows("edge_weight", "[edges], or None.")
+    edge_attr = _edge_rows("edge_attr", "[edges, features], or None.")
+    edge_type = _edge_rows("edge_type", "[edges], or None.")
+
+    def __init__(self, graph: Graph) -> None:
+        global _latest
+        if not isinstance(graph, Graph):
+            raise HalographError(
+                f"Shard takes a Graph, not {type(graph).__name__}. Get one from hg.open(path) or "
+                "hg.build(path, data)."
+            )
+        self._store = store = graph._store
+        _check_same_store(store)
+        self._adjacency = Adjacency(store, even_runs(store.edges("indptr"), group.num_workers()))
+        self._edge_index = ShardEdges(self._adjacency)
+        self._node_rows: dict[str, Tensor] = {}
+        self._edge_rows: dict[str, Tensor | None] = {}
+        self._load_nodes()
+        gradients.watch_optimizers()
+        weakref.finalize(self, buffers.release)
+        _latest = weakref.ref(self)
+
+    @property
+    def num_nodes(self) -> int:
+        """The nodes that this worker owns."""
+        return len(self._adjacency.nodes)
+
+    @property
+    def num_edges(self) -> int:
+        """The edges into them."""
+        return self._adjacency.num_edges
+
+    @property
+    def n_id(self) -> Tensor:
+        """[nodes]: each row's index in the user's node order."""
+        return self._adjacency.nodes.index
+
+    @property
+    def e_id(self) -> Tensor:
+        """[edges]: each edge's index in the user's edge order."""
+        return self._adjacency.edges.index
+
+    @property
+    def edge_index(self) -> Tensor:
+        """[2, edges]: pass it, as it is, to the layers of a parallelized model."""
+        return self._edge_index
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._node_rows[name]
+
+    def __setitem__(self, name: str, rows: Tensor) -> None:
+        """Keep rows [nodes, ...] with their nodes."""
+        self._adjacency.nodes.check(rows, f"shard[{name!r}]")
+        self._node_rows[name] = rows
+        self._adjacency.features = self._node_rows.get("x")
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._node_rows
+
+    def scatter(self, whole: Tensor | np.ndarray) -> Tensor:
+        """This worker's rows of `whole` [all nodes, ...], which is the same on every worker."""
+        return self._adjacency.nodes.scatter(whole)
+
+    def gather(self, rows: Tensor) -> Tensor:
+        """Collective and differentiable: [nodes, ...] to [all nodes, ...] in the user's order."""
+        return self._adjacency.nodes.gather(rows)
+
+    def rows(self, z: Tensor, n_id: Any) -> Tensor:
+        """Collective and differentiable: any nodes' rows of z [nodes, ...], whoever owns them.
+
+        Each worker passes its own `n_id`, of any shape, possibly empty or with repeats.
+        """
+        adjacency = self._adjacency
+        adjacency.nodes.check(z, "shard.rows")
+        n_id = torch.as_tensor(n_id)
+        wanted = _node_indices(n_id, self._store.num_nodes)
+        distinct, inverse = np.unique(self._store.nodes("position")[wanted], return_inverse=True)
+        owners = adjacency.owner[distinct]
+        by_owner = np.argsort(owners, kind="stable")
+        ask = Exchange.sending(np.bincount(owners, minlength=group.num_workers()).tolist())
+        own = np.searchsorted(adjacency.own.rows, ask.of_array(distinct[by_owner]))
+        received = ask.transposed(z.index_select(0, torch.from_numpy(own).to(z.device)))
+        places = torch.from_numpy(np.argsort(by_owner)[inverse]).to(z.device)
+        return received.index_select(0, places).view((*n_id.shape, *z.shape[1:]))
+
+    def write(self, path: str | os.PathLike[str], **columns: Tensor) -> None:
+        """Collective: write rows [nodes, ...] to one Parquet file, beside the user's `id`.
+
+        Worker 0 writes, in the user's node order, and holds only a slice at a time.
+        """
+        write_rows(path, self._adjacency.nodes, self._store.ids(), columns)
+
+    def __repr__(self) -> str:
+        return (
+            f"Shard(worker {group.rank()} of {group.num_workers()}, num_nodes={self.num_nodes}, "
+            f"num_edges={self.num_edges})"
+        )
+
+    def _load_nodes(self) -> None:
+        store, own = self._store, self._adjacency.own.rows
+        for name in ("x", "y"):
+            if (array := store.nodes(name)) is not None:
+                self[name] = _read_rows(array, own)
+        labelled = _labelled(store)
+        split = store.nodes("split")
+        split = _draw_split(store, labelled) if split is None else split
+        self["split"] = _read_rows(split, own)
+        for code, name in enumerate(_MASKS):
+            self[name] = (self.split == code) & _read_rows(labelled, own)
+        store.drop_pages()
+
+
+def _read_rows(array: np.ndarray, rows: np.ndarray) -> Tensor:
+    dtype = torch.from_numpy(np.empty(0, array.dtype)).dtype
+    out = buffers.empty((len(rows), *array.shape[1:]), dtype, torch.device("cpu"))
+    np.take(array, rows, axis=0, out=out.numpy(), mode="clip")  # "raise" would buffer a copy.
+    return out.to(group.device())
+
+
+def _labelled(store: Store) -> np.ndarray:
+    """[all nodes], in store order. Without labels, any node may be split."""
+    y = store.nodes("y")
+    if y is None:
+        return np.ones(store.num_nodes, bool)
+    known = ~np.isnan(y) if y.dtype.kind == "f" else y >= 0
+    return known if known.ndim == 1 else known.all(axis=1)
+
+
+def _draw_split(store: Store, labelled: np.ndarray) -> np.ndarray:
+    """[all nodes], in store order, but drawn in the user's order so that blocks play no part."""
+    positions = store.nodes("position")
+    drawn = np.random.default_rng(group.seed() % 2**64).permutation(positions[labelled[positions]])
+    split = np.full(store.num_nodes, -1, np.int8)
+    for code, part in enumerate(
+        np.split(drawn, np.rint(np.cumsum(_SHARES) * len(drawn)).astype(int))
+    ):
+        split[part] = code
+    return split
+
+
+def _node_indices(n_id: Tensor, num_nodes: int) -> np.ndarray:
+    flat = n_id.flatten().cpu().numpy()
+    if flat.size and (flat.dtype.kind not in "iu" or flat.min() < 0 or flat.max() >= num_nodes):
+        raise HalographError(
+            f"shard.rows takes node indices from 0 to {num_nodes - 1:,}, in the user's node order, "
+            f"but got {flat.dtype} values from {flat.min()} to {flat.max()}."
+        )
+    return flat.astype(np.int64, copy=False)
+
+
+def _check_same_store(store: Store) -> None:
+    fingerprints = group.all_gather_json(store.fingerprint)
+    for worker, fingerprint in enumerate(fingerprints):
+        if fingerprint != fingerprints[0]:
+            raise HalographError(
+                f"Workers 0 and {worker} opened different graphs ({store.path} here). "
+                "Copy one store to every machine, or put it on a shared disk."
+            )

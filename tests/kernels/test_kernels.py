@@ -1,0 +1,155 @@
+import numpy as np
+import pytest
+import scipy.sparse
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from halograph.kernels import buffers, csr, dots, dropout, maximum, product, relu, threads
+from halograph.kernels.csr import Csr, sum_dtype
+from halograph.kernels.product import Terms
+
+CPU = torch.device("cpu")
+TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-4, torch.bfloat16: 2e-2, torch.float16: 4e-3}
+SHAPES = [
+    *((torch.float64, width) for width in (1, 7, 45)),
+    *((torch.float32, width) for width in (13, 64, 141)),
+    (torch.bfloat16, 13),
+    (torch.float16, 13),
+]
+
+
+@pytest.fixture(autouse=True)
+def _small_limits(monkeypatch):
+    """Small matrices get hubs, and several parts on several threads."""
+    monkeypatch.setattr(csr, "HUB_ENTRIES", 16)
+    monkeypatch.setattr(threads, "_LEAST_WORK", 10)
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    torch.manual_seed(0)
+    yield
+    torch.set_num_threads(before)
+
+
+def random_pattern(rows=40, columns=40, seed=0):
+    """With empty rows, duplicates, and a hub each way."""
+    rng = np.random.default_rng(seed)
+    lengths = rng.integers(0, 6, rows)
+    lengths[rows // 2] = 75
+    indices = rng.integers(0, columns, lengths.sum())
+    indices[::4] = 0
+    return Csr(np.concatenate([[0], np.cumsum(lengths)]), indices, columns, CPU)
+
+
+def close(actual, expected, dtype):
+    tolerance = TOLERANCE[dtype]
+    torch.testing.assert_close(actual.double(), expected.double(), rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize(("dtype", "width"), SHAPES)
+def test_product_with_every_term(dtype, width):
+    matrix, x = random_pattern(), torch.randn(40, width).to(dtype)
+    sizes = (len(matrix.columns), 40, 40, 40, width)
+    terms = [torch.randn(size, dtype=sum_dtype(dtype)) for size in sizes]
+    for chosen in (Terms(), Terms(*terms), Terms(bias=terms[4]), Terms(None, *terms[1:3])):
+        expected = product.reference(matrix, x, chosen)
+        close(product.product(matrix, x, chosen), expected, dtype)
+        start = torch.randn(40, width).to(dtype)
+        close(product.product(matrix, x, chosen, add_to=start.clone()), expected + start, dtype)
+
+
+@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@given(st.integers(1, 30), st.integers(1, 30), st.sampled_from([1, 7, 45]), st.integers(0, 99))
+def test_product_and_its_transpose_equal_scipy(rows, columns, width, seed):
+    matrix = random_pattern(rows, columns, seed)
+    values = torch.randn(len(matrix.columns), dtype=torch.float64)
+    a = scipy.sparse.csr_array((values, matrix.columns, matrix.indptr), shape=matrix.shape)
+    x, g = (torch.randn(size, width, dtype=torch.float64) for size in (columns, rows))
+    np.testing.assert_allclose(product.product(matrix, x, Terms(values)), a @ x.numpy())
+    flipped = Terms(values[matrix.transposed_entries])
+    np.testing.assert_allclose(product.product(matrix.transposed, g, flipped), a.T @ g.numpy())
+
+
+def test_a_symmetric_pattern_is_its_own_transpose_but_its_values_are_not():
+    matrix = Csr(np.array([0, 1, 2]), np.array([1, 0]), 2, CPU)
+    assert matrix.transposed is matrix
+    assert matrix.transposed_entries.tolist() == [1, 0]
+
+
+def test_the_result_does_not_depend_on_the_threads():
+    matrix, x = random_pattern(), torch.randn(40, 13)
+    several = product.product(matrix, x, Terms())
+    torch.set_num_threads(1)
+    assert torch.equal(product.product(matrix, x, Terms()), several)
+
+
+def test_a_hub_is_shared_among_the_parts():
+    star = Csr(np.array([0, 1600]), np.arange(1600), 1600, CPU)
+    calls = []
+    star.hubs.segments.run(lambda first, stop, *_: calls.append(stop - first), torch.ones(1600, 8))
+    assert sum(calls) == 100
+    assert max(calls) <= 4
+
+
+@pytest.mark.parametrize(("dtype", "width"), SHAPES)
+def test_dots(dtype, width):
+    matrix = random_pattern(40, 25)
+    left, right = torch.randn(40, width).to(dtype), torch.randn(25, width).to(dtype)
+    close(dots.dots(matrix, left, right), dots.reference(matrix, left, right), sum_dtype(dtype))
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize(("dtype", "width"), [SHAPES[2], SHAPES[3], SHAPES[6]])
+def test_maximum_and_its_gradients_with_ties(dtype, width, weighted):
+    matrix = random_pattern(40, 25)
+    x = torch.randint(-3, 2, (25, width)).double().requires_grad_()
+    values = torch.randint(-1, 3, matrix.columns.shape).double().requires_grad_()
+    inputs = [x, values] if weighted else [x]
+    grad = torch.randn(40, width).to(dtype)
+    out = maximum.maximum(matrix, x.to(dtype), values if weighted else None)
+    expected = maximum.reference(matrix, x, values if weighted else None)
+    assert torch.equal(out.double(), expected)
+    ours = torch.autograd.grad(out, inputs, grad)
+    for actual, wanted in zip(ours, torch.autograd.grad(expected, inputs, grad), strict=True):
+        close(actual, wanted, dtype)
+
+
+def test_maximum_passes_nan_on():
+    x = torch.tensor([[1.0], [float("nan")], [2.0]], dtype=torch.float64)
+    assert maximum.maximum(Csr(np.array([0, 3]), np.arange(3), 3, CPU), x).isnan().all()
+
+
+@pytest.mark.parametrize("dtype", list(TOLERANCE))
+@pytest.mark.parametrize("p", [0.3, 1.0])
+def test_dropout_and_its_gradient(dtype, p):
+    x = torch.randn(50, 37).to(dtype).requires_grad_()
+    ids, key, grad = torch.randint(2**40, (50,)), 2**62 + 12345, torch.randn(50, 37).to(dtype)
+    for out, expected in (
+        (dropout.dropout(x, ids, key, p), dropout.reference(x, ids, key, p)),
+        (dropout.relu_dropout_(x * 1, ids, key, p), dropout.reference(x.relu(), ids, key, p)),
+        (relu.relu(x), x.relu()),
+    ):
+        close(out, expected, dtype)
+        close(*(torch.autograd.grad(result, x, grad)[0] for result in (out, expected)), dtype)
+
+
+def test_dropout_masks_are_fair_and_independent():
+    ones, ids = torch.ones(2000, 64), torch.arange(2000)
+    first, second = ((dropout.dropout(ones, ids, key, 0.25) > 0).double() for key in (1, 2))
+    assert first.mean().item() == pytest.approx(0.75, abs=0.005)
+    pairs = [(first, second), (first[1:], first[:-1]), (first[:, 1:], first[:, :-1])]
+    for a, b in pairs:
+        assert abs(torch.corrcoef(torch.stack([a.flatten(), b.flatten()]))[0, 1]) < 0.012
+
+
+def test_a_buffer_is_reused_only_once_nothing_holds_it():
+    buffers.release()
+    first = buffers.empty((1024, 512), torch.float32, CPU).fill_(2)
+    address, weight = first.data_ptr(), torch.ones(512, requires_grad=True)
+    loss = (first[1:] * weight).sum()
+    del first
+    second = buffers.empty((1024, 512), torch.float32, CPU).fill_(5)
+    assert second.data_ptr() != address
+    loss.backward()
+    assert weight.grad.unique().item() == 2 * 1023
+    assert buffers.empty((1024, 300), torch.float32, CPU).data_ptr() == address

@@ -1,0 +1,150 @@
+"""Sharded models against plain PyG, in float64."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torch_geometric.nn as pyg
+from reference import assert_equal, awkward_graph, compare_with_plain
+from torch_geometric.data import Data
+
+import halograph as hg
+from halograph.tasks.models import make_model
+
+DATA = awkward_graph()
+
+
+@pytest.fixture(scope="module")
+def graph(tmp_path_factory):
+    return hg.build(tmp_path_factory.mktemp("exact") / "store", DATA)
+
+
+class Net(torch.nn.Module):
+    """Widens, keeps its width and narrows, so that it sums both before and after projecting."""
+
+    def __init__(self, conv, norm=torch.nn.BatchNorm1d):
+        super().__init__()
+        self.convs = torch.nn.ModuleList([conv(5, 7), conv(7, 7), conv(7, 1)])
+        self.norm = norm(7)
+
+    def forward(self, x, edge_index, *edge_inputs):
+        x = F.relu(self.norm(self.convs[0](x, edge_index, *edge_inputs)))
+        x = self.convs[1](x, edge_index, *edge_inputs).tanh()
+        return self.convs[2](x, edge_index, *edge_inputs)
+
+
+@pytest.mark.parametrize("workers", [1, 2, 3, 5])
+@pytest.mark.parametrize("trainable", [False, True])
+@pytest.mark.parametrize("conv", [pyg.GCNConv, pyg.SAGEConv])
+def test_outputs_gradients_and_state(run, graph, conv, trainable, workers):
+    run(
+        lambda: compare_with_plain(graph, DATA, lambda: Net(conv), trainable=trainable),
+        workers=workers,
+    )
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.parametrize("edge_inputs", [(), ("edge_weight",)])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"improved": True}, {"add_self_loops": False}, {"normalize": False, "bias": False}],
+    ids=str,
+)
+def test_gcn_options(run, tmp_path, options, edge_inputs, workers):
+    # PyG's gradient is NaN at a node whose weights sum to zero.
+    data = DATA.clone().update({"edge_weight": DATA.edge_weight + 0.01})
+    data.edge_index[1, -60:] = torch.arange(60)
+    graph = hg.build(tmp_path / "store", data)
+
+    def check():
+        for trainable in (False, True):
+            compare_with_plain(
+                graph,
+                data,
+                lambda: Net(lambda *sizes: pyg.GCNConv(*sizes, **options)),
+                edge_inputs,
+                trainable=trainable,
+            )
+
+    run(check, workers=workers)
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"aggr": "sum", "normalize": True},
+        {"aggr": "max"},
+        {"aggr": "min", "root_weight": False},
+        {"project": True, "bias": False},
+        {"root_weight": False},
+    ],
+    ids=str,
+)
+def test_sage_options(run, graph, options, workers):
+    def make():
+        return Net(lambda *sizes: pyg.SAGEConv(*sizes, **options), pyg.BatchNorm)
+
+    run(compare_with_plain, graph, DATA, make, workers=workers)
+
+
+@pytest.mark.parametrize("model", [pyg.GCN, pyg.GraphSAGE])
+def test_pygs_model_classes(run, graph, model):
+    run(compare_with_plain, graph, DATA, lambda: model(5, 7, 3, 2, norm="batch_norm", jk="cat"))
+
+
+@pytest.mark.parametrize(
+    "edges",
+    [[[], []], [[0, 0, 0, 1, 2], [1, 2, 3, 0, 0]], [[0, 1, 2], [1, 2, 3]]],
+    ids=["no edges", "star", "chain"],
+)
+@pytest.mark.parametrize("conv", [pyg.GCNConv, pyg.SAGEConv])
+def test_more_workers_than_nodes(run, tmp_path, conv, edges):
+    data = Data(x=DATA.x[:4], edge_index=torch.tensor(edges, dtype=torch.int64))
+    graph = hg.build(tmp_path / "store", data)
+    run(compare_with_plain, graph, data, lambda: Net(conv), workers=5)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.nn.BatchNorm1d(5, momentum=None),
+        lambda: torch.nn.BatchNorm1d(5, affine=False, track_running_stats=False),
+        lambda: pyg.BatchNorm(5, allow_single_element=True),
+    ],
+)
+def test_batch_norm_over_six_one_and_no_rows(run, make):
+    def check():
+        plain, norm = make().double(), hg.parallelize(make().double())
+        x = DATA.x[:7].clone().requires_grad_()
+        own = torch.arange(7).split([6, 1, 0])[hg.rank()]
+        rows = DATA.x[own].to(hg.device()).requires_grad_()
+        out, expected = norm(rows * 1), plain(x)
+        assert_equal(out, expected[own])
+        hg.sum(out**3).backward()
+        (expected**3).sum().backward()
+        assert_equal(rows.grad / hg.num_workers(), x.grad[own])
+        assert_equal([p.grad for p in norm.parameters()], [p.grad for p in plain.parameters()])
+        assert_equal(norm.state_dict(), plain.state_dict())
+
+    run(check)
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.parametrize(("name", "plain_class"), [("gcn", pyg.GCN), ("sage", pyg.GraphSAGE)])
+def test_built_in_models_skip_rows_without_changing_anything(
+    run, graph, name, plain_class, workers
+):
+    def check():
+        sizes = {"in_channels": 5, "hidden_channels": 7, "out_channels": 1, "num_layers": 3}
+        model = hg.parallelize(make_model(name, **sizes, dropout=0, input_dropout=0).double())
+        plain, shard = plain_class(**sizes).double(), hg.Shard(graph)
+        plain.load_state_dict(model.state_dict())
+        weight = DATA.edge_weight if name == "gcn" else None
+        expected = plain(DATA.x, DATA.edge_index, weight)
+        out = model(shard, shard.train_mask)
+        assert_equal(out, expected[shard.n_id[shard.train_mask].cpu()])
+        hg.mean(out.square()).backward()
+        expected[shard.gather(shard.train_mask).cpu()].square().mean().backward()
+        assert_equal([p.grad for p in model.parameters()], [p.grad for p in plain.parameters()])
+
+    run(check, workers=workers)
