@@ -5,7 +5,18 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from halograph.kernels import buffers, csr, dots, dropout, maximum, product, relu, threads
+from halograph.kernels import (
+    buffers,
+    csr,
+    dense,
+    dots,
+    dropout,
+    maximum,
+    product,
+    relu,
+    tall,
+    threads,
+)
 from halograph.kernels.csr import Csr, sum_dtype
 from halograph.kernels.product import Terms
 
@@ -153,3 +164,20 @@ def test_a_buffer_is_reused_only_once_nothing_holds_it():
     loss.backward()
     assert weight.grad.unique().item() == 2 * 1023
     assert buffers.empty((1024, 300), torch.float32, CPU).data_ptr() == address
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(16, 16), (47, 33), (100, 17), (5, 3)])
+def test_projections_and_their_gradients(inputs, outputs):
+    rows = tall.LEAST_ROWS + 5
+    shapes = [(rows, inputs), (rows, 19), (outputs, inputs), (outputs, 19), (outputs,)]
+    x, other, weight, other_weight, bias = leaves = [
+        torch.randn(shape, requires_grad=True) for shape in shapes
+    ]
+    first, second = dense.project_each(x, [weight, weight.square()])
+    out = dense.project_sum([x, other], [weight, other_weight], bias) + first + 2 * second
+    x, other, weight, other_weight, bias = (leaf.double() for leaf in leaves)
+    expected = 2 * x @ (weight + weight.square()).t() + other @ other_weight.t() + bias
+    grad = torch.randn_like(out)
+    ours, theirs = ([y, *torch.autograd.grad(y, leaves, grad)] for y in (out, expected))
+    for actual, wanted in zip(ours, theirs, strict=True):
+        close(actual / wanted.abs().max(), wanted / wanted.abs().max(), torch.float32)

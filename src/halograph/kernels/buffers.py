@@ -33,7 +33,7 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
     weakref.finalize(lease, _idle.append, mapping).atexit = False
     storage = torch.from_numpy(lease).untyped_storage()
     # Not a view, which autograd would forbid a caller to change in place.
-    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, tuple(shape))
+    return torch.empty(0, dtype=dtype, device=device).set_(storage).resize_(tuple(shape))
 
 
 def empty_like(tensor: Tensor) -> Tensor:

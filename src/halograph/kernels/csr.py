@@ -75,8 +75,8 @@ class Csr:
     def __init__(
         self, indptr: np.ndarray, columns: np.ndarray, num_columns: int, device: torch.device
     ) -> None:
-        indptr = np.require(indptr, np.int64, "CW")
-        columns = np.require(columns, np.int32 if num_columns < 2**31 else np.int64, "CW")
+        indptr = np.require(indptr, np.int64, ["C", "W"])
+        columns = np.require(columns, np.int32 if num_columns < 2**31 else np.int64, ["C", "W"])
         self.shape = (len(indptr) - 1, num_columns)
         self.device = device
         self.indptr = torch.from_numpy(indptr).to(device)

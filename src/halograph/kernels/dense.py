@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from halograph.kernels import buffers
+from halograph.kernels import buffers, tall
 
 
 def project_sum(xs: Sequence[Tensor], weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
@@ -36,6 +36,8 @@ def _autocast(*tensors: Tensor | None) -> list[Tensor | None]:
 
 
 def _sum_of_products(xs: Sequence[Tensor], rights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+    if len(xs) <= 2 and all(tall.suits(x, rights[0].size(1)) for x in xs):
+        return tall.sum_of_products(xs, rights, bias)
     out = buffers.empty((len(xs[0]), rights[0].size(1)), xs[0].dtype, xs[0].device)
     if bias is None:
         torch.mm(xs[0], rights[0], out=out)
@@ -47,7 +49,7 @@ def _sum_of_products(xs: Sequence[Tensor], rights: Sequence[Tensor], bias: Tenso
 
 
 def _weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
-    return grad.t() @ x
+    return tall.weight_gradient(grad, x) if tall.suits(x, grad.size(1)) else grad.t() @ x
 
 
 class _ProjectSum(torch.autograd.Function):

@@ -73,5 +73,5 @@ def _inverse(order: np.ndarray) -> np.ndarray:
     return inverse
 
 
-def _index_dtype(size: int) -> type:
-    return np.int32 if size < 2**31 else np.int64
+def _index_dtype(size: int) -> np.dtype:
+    return np.dtype(np.int32 if size < 2**31 else np.int64)

@@ -43,8 +43,8 @@ class Adjacency:
 
     def __init__(self, store: Store, owner: np.ndarray) -> None:
         self.store, self.owner = store, owner
-        self.own = Selection(store.edges("indptr"), np.flatnonzero(owner == group.rank()))
-        self.nodes = Rows(store.nodes("n_id")[self.own.rows], store.num_nodes, "node")
+        self.own = Selection(store.indptr, np.flatnonzero(owner == group.rank()))
+        self.nodes = Rows(store.n_id[self.own.rows], store.num_nodes, "node")
         self.num_edges = int(self.own.indptr[-1])
         self.features: Tensor | None = None  # The shard's x, whose aggregates are worth keeping.
         self.kept = Kept()
@@ -58,7 +58,7 @@ class Adjacency:
 
     @_built_once
     def edges(self) -> Rows:
-        return Rows(self.own.entries(self.store.edges("e_id")), self.store.num_edges, "edge")
+        return Rows(self.own.entries(self.store.e_id), self.store.num_edges, "edge")
 
     @_built_once
     def in_degree(self) -> Tensor:
@@ -98,11 +98,11 @@ class Adjacency:
         return Product(routes, terms)
 
     def _pattern(self, selection: Selection) -> Pattern:
-        return Pattern(selection.indptr, selection.entries(self.store.edges("source")))
+        return Pattern(selection.indptr, selection.entries(self.store.source))
 
     def _routes_into(self, targets: Tensor) -> Routes:
         mask = targets.cpu().numpy()
-        _, sources = self._pattern(Selection(self.store.edges("indptr"), self.own.rows[mask]))
+        _, sources = self._pattern(Selection(self.store.indptr, self.own.rows[mask]))
         self.store.drop_pages()
         indptr = np.concatenate([[0], np.cumsum(np.diff(self.own.indptr) * mask)])
         return Routes(Pattern(indptr, sources), self.owner, cover=True)

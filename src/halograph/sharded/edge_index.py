@@ -30,7 +30,9 @@ class ShardEdges(Tensor):
         return edges
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         if func._schema.is_mutable and isinstance(args[0], ShardEdges):
             raise HalographError(
                 "shard.edge_index cannot be changed in place. Build a store with the edges that "
@@ -54,5 +56,5 @@ class ShardEdges(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.plain().__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"ShardEdges(size={list(self.shape)})"

@@ -122,7 +122,7 @@ def _entries_of(matrix: Any) -> tuple[np.ndarray, np.ndarray, Callable[[], Tenso
         rows, columns, values = _entries_of_tensor(matrix)
     else:
         coo = matrix.tocoo()
-        data = np.require(coo.data, requirements="CW")
+        data = np.require(coo.data, requirements=["C", "W"])
         rows, columns, values = coo.row, coo.col, lambda: torch.from_numpy(data)
     for index, size in zip((rows, columns), matrix.shape, strict=True):
         if len(index) and not 0 <= index.min() <= index.max() < size:

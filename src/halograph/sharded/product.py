@@ -103,7 +103,8 @@ class _Multiply(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         for_addend, _, for_x, for_bias, *for_values = ctx.needs_input_grad
         grad, known, stages = grad.contiguous(), ctx.owner.kernel_terms, ctx.owner.stages
-        grad_x, grad_values = None, [None] * 3
+        grad_x = None
+        grad_values: list[Tensor | None] = [None] * 3
         if for_x or any(for_values):
             terms = Terms(None, known.column_scale, known.row_scale, known.diagonal)
             grad_x, grad_messages = _run(

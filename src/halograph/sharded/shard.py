@@ -74,7 +74,7 @@ class Shard:
             )
         self._store = store = graph._store
         _check_same_store(store)
-        self._adjacency = Adjacency(store, even_runs(store.edges("indptr"), group.num_workers()))
+        self._adjacency = Adjacency(store, even_runs(store.indptr, group.num_workers()))
         self._edge_index = ShardEdges(self._adjacency)
         self._node_rows: dict[str, Tensor] = {}
         self._edge_rows: dict[str, Tensor | None] = {}
@@ -137,7 +137,7 @@ class Shard:
         adjacency.nodes.check(z, "shard.rows")
         n_id = torch.as_tensor(n_id)
         wanted = _node_indices(n_id, self._store.num_nodes)
-        distinct, inverse = np.unique(self._store.nodes("position")[wanted], return_inverse=True)
+        distinct, inverse = np.unique(self._store.position[wanted], return_inverse=True)
         owners = adjacency.owner[distinct]
         by_owner = np.argsort(owners, kind="stable")
         ask = Exchange.sending(np.bincount(owners, minlength=group.num_workers()).tolist())
@@ -186,12 +186,12 @@ def _labelled(store: Store) -> np.ndarray:
     if y is None:
         return np.ones(store.num_nodes, bool)
     known = ~np.isnan(y) if y.dtype.kind == "f" else y >= 0
-    return known if known.ndim == 1 else known.all(axis=1)
+    return known if known.ndim == 1 else np.asarray(known.all(axis=1))
 
 
 def _draw_split(store: Store, labelled: np.ndarray) -> np.ndarray:
     """[all nodes], in store order, but drawn in the user's order so that blocks play no part."""
-    positions = store.nodes("position")
+    positions = store.position
     drawn = np.random.default_rng(group.seed() % 2**64).permutation(positions[labelled[positions]])
     split = np.full(store.num_nodes, -1, np.int8)
     for code, part in enumerate(

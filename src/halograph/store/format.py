@@ -110,6 +110,10 @@ class Store:
         self._values = {name: self._map_values(entry) for name, entry in nodes["values"].items()}
         if missing := (_NODE_ARRAYS - set(self._nodes)) | (_EDGE_ARRAYS - set(self._edges)):
             raise self._damaged(f"it lacks {', '.join(sorted(missing))}")
+        self.n_id, self.position = self._nodes["n_id"], self._nodes["position"]
+        self.block_ptr = self._nodes["block_ptr"]
+        self.indptr, self.source = self._edges["indptr"], self._edges["source"]
+        self.e_id = self._edges["e_id"]
 
     def _locate(self, entry: dict[str, Any]) -> Path:
         path = self.path / entry["file"]

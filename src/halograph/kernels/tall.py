@@ -1,0 +1,178 @@
+"""Products of tall float32 matrices with small weights, for CPUs with AVX2.
+
+A general BLAS copies both operands into panels, which does not pay when each row is used only a
+few times. Here the weights stay in cache and the rows stream past once. Twelve of the sixteen
+registers hold a 6 x 16 tile of the result. Ragged ends are met by moving the last tile back, so
+that it overlaps the one before.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numba import njit
+from torch import Tensor
+
+from halograph.kernels import buffers, simd, threads
+from halograph.kernels.jit import kernel
+from halograph.kernels.simd import add, full, load, multiply, prefetch, store
+
+LEAST_ROWS = 4096
+_MOST_WEIGHTS = 2**17  # More would not stay in the second-level cache.
+_ROWS, _COLUMNS = 6, 16
+_CHUNK = 48  # Rows that add to a tile of the weights' gradient before it is stored.
+
+
+def suits(x: Tensor, outputs: int) -> bool:
+    """Whether to multiply x [rows, inputs] by [inputs, outputs] here. Elsewhere, torch does."""
+    return (
+        x.is_cpu
+        and x.dtype == torch.float32
+        and len(x) >= LEAST_ROWS
+        and x.is_contiguous()
+        and min(x.size(1), outputs) >= _COLUMNS
+        and x.size(1) * outputs <= _MOST_WEIGHTS
+        and simd.register_bytes() == 32
+    )
+
+
+def sum_of_products(xs: Sequence[Tensor], rights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+    """The sum of x @ right over one or two pairs, plus bias."""
+    rows, outputs = len(xs[0]), rights[0].size(1)
+    stacked = torch.cat([xs[0].new_zeros(1, outputs) if bias is None else bias[None], *rights])
+    if stacked.dtype != torch.float32 or [x.size(1) for x in xs] != [len(r) for r in rights]:
+        raise ValueError(
+            f"cannot multiply float32 rows of widths {[x.size(1) for x in xs]} by {stacked.dtype} "
+            f"weights for widths {[len(right) for right in rights]}"
+        )
+    # [tiles x (1 + inputs), 16]: each tile's bias and weights in one run.
+    packed = stacked[:, _tile_columns(outputs)].transpose(0, 1).reshape(-1, _COLUMNS)
+    out = buffers.empty((rows, outputs), torch.float32, xs[0].device)
+    second = xs[1] if len(xs) > 1 else xs[0].new_empty(rows, 0)
+    arrays = [threads.as_array(tensor) for tensor in (xs[0], second, packed.contiguous(), out)]
+    groups = -(-rows // _ROWS)
+    threads.run_rows(_project_on_cpu, groups, out.numel(), *arrays, simd.lanes(_COLUMNS))
+    return out
+
+
+def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
+    """grad.T @ x, [outputs, inputs]."""
+    (rows, inputs), outputs = x.shape, grad.size(1)
+    tile_rows, tile_columns = _tile_columns(inputs, _ROWS), _tile_columns(outputs)
+    parts = threads.count_parts(x.numel() // 4)
+    sums = x.new_zeros(parts, tile_rows.numel(), tile_columns.numel())
+    arrays, lanes = [threads.as_array(tensor) for tensor in (x, grad)], simd.lanes(_COLUMNS)
+
+    def run_part(part: int) -> None:
+        panel = x.new_empty(len(tile_columns) * _CHUNK, _COLUMNS).numpy()
+        first, stop = rows * part // parts, rows * (part + 1) // parts
+        _gradient_on_cpu(first, stop, *arrays, panel, sums[part].numpy(), lanes)
+
+    threads.run_parts(parts, run_part)
+    return sums.sum(0)[_first_places(tile_rows)].t()[_first_places(tile_columns)].contiguous()
+
+
+def _tile_columns(width: int, size: int = _COLUMNS) -> Tensor:
+    """[tiles, size]: the columns that each tile covers."""
+    return torch.arange(0, width, size).clamp(max=width - size)[:, None] + torch.arange(size)
+
+
+def _first_places(tiles: Tensor) -> Tensor:
+    """[width]: where each column first stands in the flattened tiles."""
+    return torch.from_numpy(np.unique(tiles.numpy(), return_index=True)[1])
+
+
+@njit(inline="always")
+def _add_tile(
+    tile: Any, a: Any, start: int, across: int, along: int, b: Any, first: int, n: int, lanes: Any
+) -> Any:
+    """tile[i] += the sum over k < n of a[start + i * across + k * along] * b[first + k]."""
+    t0, t1, t2, t3, t4, t5 = tile
+    for k in range(n):
+        row, at = load(b, first + k, 0, lanes), start + k * along
+        t0 = add(t0, multiply(row, a[np.uint64(at)]))
+        t1 = add(t1, multiply(row, a[np.uint64(at + across)]))
+        t2 = add(t2, multiply(row, a[np.uint64(at + 2 * across)]))
+        t3 = add(t3, multiply(row, a[np.uint64(at + 3 * across)]))
+        t4 = add(t4, multiply(row, a[np.uint64(at + 4 * across)]))
+        t5 = add(t5, multiply(row, a[np.uint64(at + 5 * across)]))
+    return t0, t1, t2, t3, t4, t5
+
+
+@njit(inline="always")
+def _prefetch_share(matrix: Any, row: int, rows: int, step: int, steps: int, lanes: Any) -> None:
+    """Fetch the `step`-th of `steps` shares of the rows that come next."""
+    lines = rows * matrix.shape[1] // _COLUMNS // steps + 1
+    for line in range(step * lines, (step + 1) * lines):
+        prefetch(matrix, row + rows, line * _COLUMNS, lanes)
+
+
+@kernel
+def _project_on_cpu(
+    first: int,
+    stop: int,
+    x: np.ndarray,
+    second: np.ndarray,
+    packed: np.ndarray,
+    out: np.ndarray,
+    lanes: Any,
+) -> None:
+    flat, second_flat, n, m = x.reshape(-1), second.reshape(-1), x.shape[1], second.shape[1]
+    tiles = len(packed) // (1 + n + m)
+    for group in range(first, stop):
+        row = min(group * _ROWS, len(x) - _ROWS)
+        for t in range(tiles):
+            _prefetch_share(x, row, _ROWS, t, tiles, lanes)
+            _prefetch_share(second, row, _ROWS, t, tiles, lanes)
+            _prefetch_share(out, row, _ROWS, t, tiles, lanes)
+            at = t * (1 + n + m)
+            b = load(packed, at, 0, lanes)
+            tile = _add_tile((b, b, b, b, b, b), flat, row * n, n, 1, packed, at + 1, n, lanes)
+            t0, t1, t2, t3, t4, t5 = _add_tile(
+                tile, second_flat, row * m, m, 1, packed, at + 1 + n, m, lanes
+            )
+            column = min(t * _COLUMNS, out.shape[1] - _COLUMNS)
+            store(out, row, column, t0)
+            store(out, row + 1, column, t1)
+            store(out, row + 2, column, t2)
+            store(out, row + 3, column, t3)
+            store(out, row + 4, column, t4)
+            store(out, row + 5, column, t5)
+
+
+@kernel
+def _gradient_on_cpu(
+    first: int,
+    stop: int,
+    x: np.ndarray,
+    grad: np.ndarray,
+    panel: np.ndarray,
+    sums: np.ndarray,
+    lanes: Any,
+) -> None:
+    flat, n, zero = x.reshape(-1), x.shape[1], full(x, lanes, 0)
+    groups, tiles = len(sums) // _ROWS, len(panel) // _CHUNK
+    for row in range(first, stop, _CHUNK):
+        count = min(_CHUNK, stop - row)
+        for k in range(count):
+            for t in range(tiles):
+                column = min(t * _COLUMNS, grad.shape[1] - _COLUMNS)
+                store(panel, t * _CHUNK + k, 0, load(grad, row + k, column, lanes))
+        for group in range(groups):
+            i = group * _ROWS
+            start = row * n + min(i, n - _ROWS)
+            for t in range(tiles):
+                _prefetch_share(x, row, _CHUNK, group * tiles + t, groups * tiles, lanes)
+                _prefetch_share(grad, row, _CHUNK, group * tiles + t, groups * tiles, lanes)
+                t0, t1, t2, t3, t4, t5 = _add_tile(
+                    (zero, zero, zero, zero, zero, zero),
+                    flat, start, 1, n, panel, t * _CHUNK, count, lanes,
+                )  # fmt: skip
+                j = t * _COLUMNS
+                store(sums, i, j, add(t0, load(sums, i, j, lanes)))
+                store(sums, i + 1, j, add(t1, load(sums, i + 1, j, lanes)))
+                store(sums, i + 2, j, add(t2, load(sums, i + 2, j, lanes)))
+                store(sums, i + 3, j, add(t3, load(sums, i + 3, j, lanes)))
+                store(sums, i + 4, j, add(t4, load(sums, i + 4, j, lanes)))
+                store(sums, i + 5, j, add(t5, load(sums, i + 5, j, lanes)))
