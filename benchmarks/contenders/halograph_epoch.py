@@ -1,7 +1,5 @@
 """Halograph, with a built-in model and with a user's."""
 
-from unittest import mock
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,8 +7,8 @@ from torch import Tensor
 import halograph as hg
 from benchmarks.contenders.epoch import LEARNING_RATE, Epoch, count_classes, layer_sizes
 from benchmarks.contenders.pyg_model import PygModel
-from halograph.tasks import node
 from halograph.tasks.models import make_model
+from halograph.tasks.node import training_step
 from halograph.tasks.objectives import Classes
 from halograph.tasks.settings import Settings
 
@@ -40,11 +38,7 @@ class BuiltIn(OnShard):
 
     def load(self) -> None:
         settings = Settings(lr=LEARNING_RATE, weight_decay=0.0)
-        # Takes the step that `halograph train` hands to its loop, so that the very same is timed.
-        with mock.patch.object(node, "fit", lambda model, train_epoch, *rest: train_epoch):
-            self.step = node._fit(
-                self.model, self.shard, Classes(None), settings, None, validate=False
-            )
+        self.step = training_step(self.model, self.shard, Classes(None), settings)
 
 
 class UserModel(OnShard):

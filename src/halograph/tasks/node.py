@@ -1,5 +1,6 @@
 """Predicting the labels of nodes, on the whole graph at once."""
 
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,9 @@ from halograph.sharded.shard import Shard
 from halograph.store.format import SPLITS, Store
 from halograph.store.graph import Graph
 from halograph.tasks import export, objectives, run_folder
-from halograph.tasks.loop import Fit, Scores, fit, require_finite
+from halograph.tasks.loop import Scores, fit, require_finite
 from halograph.tasks.models import make_model
-from halograph.tasks.progress import Report, reporting
+from halograph.tasks.progress import reporting
 from halograph.tasks.settings import MODELS, Settings
 
 
@@ -42,8 +43,12 @@ def train_nodes(graph: Graph, settings: Settings, folder: Path | None) -> dict[s
     if folder is not None:
         _announce(graph, settings, sizes, weighted)
 
+    def validate() -> Scores:
+        return objective.scores(model(shard, shard.val_mask), shard.y[shard.val_mask])
+
+    step = training_step(model, shard, objective, settings)
     with reporting(folder, settings.epochs, objective.metric) as report:
-        result = _fit(model, shard, objective, settings, report, validate=sizes["valid"] > 0)
+        result = fit(model, step, validate if sizes["valid"] else None, settings, report)
     with torch.no_grad():
         out = model(shard)
     require_finite(group.all_reduce(out.sum(dtype=torch.float64)).item(), "final output")
@@ -78,32 +83,23 @@ def train_nodes(graph: Graph, settings: Settings, folder: Path | None) -> dict[s
     }
 
 
-def _fit(
-    model: nn.Module,
-    shard: Shard,
-    objective: objectives.Objective,
-    settings: Settings,
-    report: Report,
-    *,
-    validate: bool,
-) -> Fit:
+def training_step(
+    model: nn.Module, shard: Shard, objective: objectives.Objective, settings: Settings
+) -> Callable[[], float]:
+    """A function that trains for one epoch and returns its loss."""
     optimizer = torch.optim.Adam(
         model.parameters(), lr=settings.lr, weight_decay=settings.weight_decay, fused=True
     )
 
-    # Both read the shard afresh at each call: its rows may move between epochs.
-    def train_epoch() -> float:
+    def step() -> float:
         optimizer.zero_grad()
-        mask = shard.train_mask
+        mask = shard.train_mask  # Read afresh: rows may move between epochs.
         loss = reductions.mean(objective.losses(model(shard, mask), shard.y[mask]))
         loss.backward()
         optimizer.step()
         return loss.item()
 
-    def score() -> Scores:
-        return objective.scores(model(shard, shard.val_mask), shard.y[shard.val_mask])
-
-    return fit(model, train_epoch, score if validate else None, settings, report)
+    return step
 
 
 def _masks(shard: Shard) -> dict[str, torch.Tensor]:

@@ -1,0 +1,39 @@
+"""The manual's Python examples run as they stand."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import halograph as hg
+from halograph.cli.main import app
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def trained_run():
+    """What the page on training takes as given."""
+    x, edge_index = torch.randn(4, 3), torch.tensor([[0, 1], [1, 2]])
+    hg.build("store", edge_index, x=x, y=[0, 1, 0, 1])
+    app(["train", "store", "--epochs", "1", "--out", "run"], standalone_mode=False)
+    return {"x": x, "edge_index": edge_index, "edge_weight": None}
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda p: p.name)
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "__main__", **(trained_run() if page.name == "training.md" else {})}
+    for example in examples(page):
+        exec(compile(example, page.name, "exec"), names)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []
