@@ -3,18 +3,26 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 
+import halograph as hg
+from halograph.cli.info import describe
 from halograph.partition import blocks
 from halograph.partition.blocks import cut_blocks
+from halograph.store.summary import summarize
 
 
-@pytest.fixture(params=["kaminpar", "kaminpar for large graphs", "metis"])
+@pytest.fixture(params=["kaminpar", "kaminpar for large graphs", "metis", "label-propagation"])
 def partitioner(request, monkeypatch):
     if request.param == "metis":
+        if not find_spec("pymetis"):
+            pytest.skip("pymetis is not installed")
+        monkeypatch.setattr(blocks, "find_spec", lambda name: name == "pymetis")
+    elif request.param == "label-propagation":
         monkeypatch.setattr(blocks, "find_spec", lambda name: None)
     elif not find_spec("kaminpar"):
         pytest.skip("KaMinPar has no wheel for this platform")
     elif "large" in request.param:
         monkeypatch.setattr(blocks, "_FAST_FROM_EDGES", 0)
+    return request.param.split()[0]
 
 
 def by_target(source, target, num_nodes):
@@ -84,8 +92,27 @@ def test_blocks_depend_on_the_graph_alone():
     assert (cut_blocks(indptr, sources.astype(np.int32))[0] == first).all()
 
 
+@pytest.mark.usefixtures("partitioner")
+def test_planted_communities_stay_whole():
+    rng = np.random.default_rng(2)
+    members = rng.permutation(20_000).reshape(-1, 10)  # Too many to be lined up without merging.
+    inner = members[:, np.array(np.triu_indices(10, 1))].transpose(1, 0, 2).reshape(2, -1)
+    source, target = np.concatenate([inner, rng.integers(0, 20_000, (2, 10_000))], axis=1)
+    order, block_ptr = cut_blocks(*by_target(source, target, 20_000))
+    block = np.empty(20_000, int)
+    block[order] = np.repeat(np.arange(len(block_ptr) - 1), np.diff(block_ptr))
+    assert (block[inner[0]] != block[inner[1]]).mean() < 0.03
+    assert np.diff(block_ptr).max() <= 1.5 * 20_000 / 64
+
+
+def test_a_store_names_its_partitioner(partitioner, tmp_path):
+    summary = summarize(hg.build(tmp_path / "store", np.array(shuffled_grid(10)))._store)
+    assert summary["origin"]["partitioner"] == partitioner
+    assert f"Cut by    {partitioner}" in describe(summary)
+
+
 def test_a_wrong_answer_from_the_partitioner_is_caught(monkeypatch):
-    for name in ("_kaminpar", "_metis"):
+    for name in ("_kaminpar", "_metis", "_propagation"):
         monkeypatch.setattr(blocks, name, lambda graph, k: np.full(graph.shape[0], k))
     with pytest.raises(RuntimeError, match="partitioner"):
         cut_blocks(*by_target(*shuffled_grid(10), 100))

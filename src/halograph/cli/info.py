@@ -35,6 +35,7 @@ def describe(summary: dict[str, Any]) -> str:
     features = origin.get("feature_columns")
     rows = [
         ("Store", "{path} ({bytes:,} bytes, {blocks:,} blocks)".format_map(summary)),
+        ("Cut by", origin.get("partitioner")),
         ("Nodes", "{nodes:,} ({isolated_nodes:,} isolated)".format_map(summary)),
         ("Edges", edges.format_map(summary) + (", weighted" if summary["weighted"] else "")),
         ("Features", f"{summary['features']:,}" + (f" from {_some(features)}" if features else "")),

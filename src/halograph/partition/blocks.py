@@ -1,6 +1,6 @@
 """Cutting a graph into blocks: clusters of nodes that become contiguous runs of rows.
 
-Both partitioners bisect recursively and number the halves in turn, so a run of consecutive
+All partitioners bisect recursively and number the halves in turn, so a run of consecutive
 blocks is itself a good part, and one cut serves any number of workers.
 """
 
@@ -40,16 +40,22 @@ def cut_blocks(indptr: np.ndarray, sources: np.ndarray) -> tuple[np.ndarray, np.
     graph = _clean_symmetric(indptr, sources)
     if num_blocks == 1 or graph.nnz == 0:
         block = np.arange(num_nodes) * num_blocks // max(num_nodes, 1)
-    elif find_spec("kaminpar"):
-        block = _kaminpar(graph, num_blocks)
     else:
-        block = _metis(graph, num_blocks)
+        routes = {"kaminpar": _kaminpar, "metis": _metis, "label-propagation": _propagation}
+        block = routes[partitioner()](graph, num_blocks)
 
     if block.shape != (num_nodes,) or ((block < 0) | (block >= num_blocks)).any():
         raise RuntimeError(f"The partitioner did not put each node in one of {num_blocks} blocks.")
     sizes = np.bincount(block)
     block_ptr = np.concatenate([[0], np.cumsum(sizes[sizes > 0])])
     return np.argsort(block, kind="stable").astype(np.int64), block_ptr.astype(np.int64)
+
+
+def partitioner() -> str:
+    """What `cut_blocks` uses: the best that is installed."""
+    if find_spec("kaminpar"):
+        return "kaminpar"
+    return "metis" if find_spec("pymetis") else "label-propagation"
 
 
 def _count_blocks(num_nodes: int) -> int:
@@ -81,8 +87,8 @@ def _kaminpar(graph: sp.csr_array, num_blocks: int) -> np.ndarray:
     with _kaminpar_seed_lock:
         kaminpar.reseed(_SEED)
         # On several threads the result depends on their timing.
-        partitioner = kaminpar.KaMinPar(1, context())
-        return np.array(partitioner.compute_partition(loaded, num_blocks, _IMBALANCE), np.int64)
+        solver = kaminpar.KaMinPar(1, context())
+        return np.array(solver.compute_partition(loaded, num_blocks, _IMBALANCE), np.int64)
 
 
 def _write_parhip(graph: sp.csr_array, path: Path) -> None:
@@ -113,3 +119,9 @@ def _metis(graph: sp.csr_array, num_blocks: int) -> np.ndarray:
     # The direct k-way method is faster, but its block numbers say less about closeness.
     _, block = pymetis.part_graph(num_blocks, adjacency, recursive=True, options=options)
     return np.asarray(block, np.int64)
+
+
+def _propagation(graph: sp.csr_array, num_blocks: int) -> np.ndarray:
+    from halograph.partition.propagation import propagate_blocks  # Numba is slow to import.
+
+    return propagate_blocks(graph.indptr, graph.indices, num_blocks)

@@ -10,7 +10,7 @@ import pyarrow as pa
 import scipy.sparse as sp
 
 from halograph import __version__
-from halograph.partition.blocks import cut_blocks
+from halograph.partition.blocks import cut_blocks, partitioner
 from halograph.store import format as fmt
 from halograph.store.folder import staged_folder
 
@@ -59,7 +59,7 @@ def write_store(path: Path, contents: Contents, *, overwrite: bool) -> None:
             "format": fmt.FORMAT,
             "version": fmt.VERSION,
             "requires": [],
-            "origin": {"halograph": __version__, **contents.origin},
+            "origin": {"halograph": __version__, "partitioner": partitioner(), **contents.origin},
             "node_sets": [node_set],
             "edge_sets": [edge_set],
         }
