@@ -8,7 +8,7 @@ import multiprocessing
 import shutil
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -41,6 +41,13 @@ def ensure_form(graph: Path, form: str) -> tuple[Path, float]:
         seconds = _in_own_process(FORMS[form], graph, folder)
         receipt.write_text(json.dumps({"seconds": seconds}))
     return folder, json.loads(receipt.read_text())["seconds"]
+
+
+def ensure_all(graph: str, *forms: str) -> None:
+    """The graph, and then all these forms at once."""
+    ensure_graph(Path(graph))
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda form: ensure_form(Path(graph), form), forms))
 
 
 def _write_store(graph: Path, out: Path) -> None:

@@ -7,10 +7,13 @@ from pathlib import Path
 
 # These change speed or memory, and every contender inherits them.
 SETTINGS = (
+    "CUDA_VISIBLE_DEVICES",
     "MKL_NUM_THREADS",
     "NUMBA_NUM_THREADS",
     "OMP_NUM_THREADS",
     "OMP_WAIT_POLICY",
+    "PYTORCH_ALLOC_CONF",
+    "PYTORCH_CUDA_ALLOC_CONF",
     "THP_MEM_ALLOC_ENABLE",
 )
 

@@ -1,55 +1,82 @@
 """A record of measurements as Markdown."""
 
-COLUMNS = (
-    "Graph",
-    "Row",
-    "Contender",
-    "Median, ms",
-    "Quartiles, ms",
-    "Preparation, s",
-    "Peak, MB",
-    "Against the baselines",
+from benchmarks.ratios import peak
+
+FLOOR = (
+    "The floor is the time to read 32-bit row pointers and columns and the operand once, and to "
+    "write the result once, at the measured rate of a copy."
 )
 
 
 def render(record: dict) -> str:
-    machine = record["machine"]
+    machine, card = record["machine"], record["card"]
     lines = [
         f"{machine['cpu']}, {machine['cores']} cores, {machine['memory_bytes'] / 1e9:.0f} GB. "
         f"{record['rounds']} interleaved rounds after {record['warmup']} of warm-up.",
         "",
     ]
+    if card:
+        lines.append(
+            f"- Device {record['device']}: {card['name']}, {card['memory_bytes'] / 1e9:.0f} GB, "
+            f"copies at {card['copy_bytes_per_second'] / 1e9:,.0f} GB/s (read plus written). "
+            f"torch {card['torch']}, CUDA {card['cuda']}, Triton {card['triton']}"
+        )
     for name, graph in record["graphs"].items():
         lines.append(f"- {name}: {graph['nodes']:,} nodes, {graph['edges']:,} edges")
     for name, suite in record["suites"].items():
-        lines += ["", f"## {name}", "", _cells(*COLUMNS), _cells(*["---"] * len(COLUMNS))]
-        lines += [_line(row, contender) for row in suite["rows"] for contender in row["results"]]
-        notes = [
-            f"- Geometric mean of {ratio['contender']} against {_ratio(ratio)}"
-            for ratio in suite["geometric_means"]
-        ]
-        notes += [f"- Skipped {peer}: {reason}" for peer, reason in suite["skipped"].items()]
-        lines += ["", *notes] if notes else []
+        lines += ["", f"## {name}", "", *_table(suite["rows"], record), *_notes(suite)]
     return "\n".join(lines)
 
 
-def _line(row: dict, contender: str) -> str:
-    result = row["results"][contender]
-    return _cells(
-        row["graph"],
-        row["name"],
-        contender,
-        f"{result['median'] * 1e3:,.1f}",
-        f"{result['q1'] * 1e3:,.1f} to {result['q3'] * 1e3:,.1f}",
-        f"{result['prepare_seconds']:.2f}",
-        f"{result['peak_bytes'] / 1e6:,.0f}",
-        "; ".join(_ratio(ratio) for ratio in row["ratios"] if ratio["contender"] == contender),
-    )
+def _table(rows: list[dict], record: dict) -> list[str]:
+    lines = [
+        {"Graph": row["graph"], "Row": row["name"], "Contender": contender}
+        | _measurements(row, contender, record)
+        for row in rows
+        for contender in (*row["results"], *row["out_of_memory"])
+    ]
+    if not lines:
+        return ["Nothing was measured."]
+    columns = list(dict.fromkeys(column for line in lines for column in line))
+    cells = [[line.get(column, "") for column in columns] for line in lines]
+    return [f"| {' | '.join(line)} |" for line in (columns, ["---"] * len(columns), *cells)]
+
+
+def _measurements(row: dict, contender: str, record: dict) -> dict[str, str]:
+    if contender in row["out_of_memory"]:
+        return {"Median, ms": "out of device memory"}
+    result, digits = row["results"][contender], 3 if record["card"] else 1
+    median, q1, q3 = (f"{result[key] * 1e3:,.{digits}f}" for key in ("median", "q1", "q3"))
+    cells = {"Median, ms": median, "Quartiles, ms": f"{q1} to {q3}"}
+    if "floor" in row:
+        cells["Floor, ms"] = f"{row['floor']['seconds'] * 1e3:,.3f}"
+    if not record["hurry"]:
+        cells["Preparation, s"] = f"{result['prepare_seconds']:.2f}"
+    memory = "Device peak, MB" if record["device"] == "cuda" else "Peak, MB"
+    cells[memory] = f"{peak(result) / 1e6:,.0f}"
+    if record["card"]:
+        chosen = result["kernels"].items()
+        cells["Kernels"] = ", ".join(f"{name}: {'+'.join(routes)}" for name, routes in chosen)
+    ratios = [_ratio(ratio) for ratio in row["ratios"] if ratio["contender"] == contender]
+    return cells | {"Against the baselines": "; ".join(ratios)}
+
+
+def _notes(suite: dict) -> list[str]:
+    rows = suite["rows"]
+    notes = [
+        f"Geometric mean of {mean['contender']} against {_ratio(mean)}"
+        + (f" ({mean['rows']} of {len(rows)} rows)" if mean["rows"] < len(rows) else "")
+        for mean in suite["geometric_means"]
+    ]
+    notes += [f"Skipped {peer}: {reason}" for peer, reason in suite["skipped"].items()]
+    results = [result for row in rows for result in row["results"].values()]
+    notes += dict.fromkeys(f"Warning: {text}" for r in results for text in r["warnings"])
+    if used := {result["partitioner"] for result in results} - {None}:
+        notes.append(f"Halograph's blocks were cut by {', '.join(sorted(used))}.")
+    if any("floor" in row for row in rows):
+        notes.append(FLOOR)
+    return ["", *(f"- {note}" for note in notes)] if notes else []
 
 
 def _ratio(ratio: dict) -> str:
     return f"{ratio['baseline']}: {ratio['speedup']:.2f}x speed, {ratio['memory']:.2f}x memory"
-
-
-def _cells(*cells: str) -> str:
-    return f"| {' | '.join(cells)} |"

@@ -20,6 +20,10 @@ class BenchmarkError(Exception):
     """A measurement could not be made, or cannot be trusted."""
 
 
+class OutOfDeviceMemory(BenchmarkError):
+    """The contender is still alive, and can take other requests."""
+
+
 class Process:
     """Starts a contender, and ends it on `close`."""
 
@@ -27,6 +31,7 @@ class Process:
         self._name = contender.name
         self._workers = contender.launch["workers"] if contender.launch else 1
         self._timeout = timeout
+        self._request: str | None = "start"  # What it is busy with.
         self._links: list[socket.socket] = []
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
@@ -51,20 +56,41 @@ class Process:
 
     def ask(self, request: str, **arguments) -> list:
         """Every worker's reply."""
+        self.send(request, **arguments)
+        return self.receive()
+
+    def send(self, request: str, **arguments) -> None:
+        self._request = request
         while len(self._links) < self._workers:
             self._await(self._listener, "start")
             self._links.append(self._listener.accept()[0])
         try:
             for link in self._links:
                 link.sendall(json.dumps([request, arguments]).encode() + b"\n")
-            return [self._reply(link, request) for link in self._links]
         except ConnectionError:
             raise self._died(request) from None
 
-    def close(self) -> None:
+    def receive(self) -> list:
+        request, replies = self._request, []
+        for link in self._links:
+            try:
+                replies.append(self._reply(link, request))
+            except ConnectionError:
+                raise self._died(request) from None
+            if replies[-1] == "out of memory":  # Its other workers would wait for this one.
+                self._request = None
+                raise OutOfDeviceMemory(f"Contender {self._name!r} ran out of device memory.")
+        self._request = None
+        return replies
+
+    def hang_up(self) -> None:
+        """Tell it to exit, without waiting."""
         for link in (*self._links, self._listener):
             link.close()
-        if not self._exits_soon():
+
+    def close(self, *, patient: bool = True) -> None:
+        self.hang_up()
+        if self._request or not patient or not self._exits_soon():
             with suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()

@@ -8,21 +8,31 @@ from benchmarks.suites import Contender
 
 def compare(contenders: list[Contender], results: dict[str, dict]) -> list[dict]:
     """For one row. A speed-up is a ratio of medians; memory is a share of the baseline's peak."""
+    finished = [c for c in contenders if c.baseline and c.name in results]
+    baselines = {c.name: results[c.name] for c in finished}
+    for family in dict.fromkeys(c.family for c in finished if c.family):
+        members = [results[c.name] for c in finished if c.family == family]
+        baselines[f"best {family}"] = min(members, key=lambda result: result["median"])
     return [
         {
             "contender": ours.name,
-            "baseline": base.name,
-            "speedup": results[base.name]["median"] / results[ours.name]["median"],
-            "memory": results[ours.name]["peak_bytes"] / results[base.name]["peak_bytes"],
+            "baseline": name,
+            "speedup": base["median"] / results[ours.name]["median"],
+            "memory": peak(results[ours.name]) / peak(base),
         }
         for ours in contenders
-        for base in contenders
-        if base.baseline and not ours.baseline
+        if not ours.baseline
+        for name, base in baselines.items()
     ]
 
 
+def peak(result: dict) -> int:
+    """The peak of the memory that the work is done in."""
+    return result["peak_device_bytes"] or result["peak_bytes"]
+
+
 def geometric_means(rows: list[dict]) -> list[dict]:
-    """For each pair, over a suite's rows."""
+    """For each pair, over those of a suite's rows that both finished."""
     by_pair = defaultdict(list)
     for row in rows:
         for ratio in row["ratios"]:
@@ -31,6 +41,7 @@ def geometric_means(rows: list[dict]) -> list[dict]:
         {
             "contender": contender,
             "baseline": baseline,
+            "rows": len(ratios),
             **{key: geometric_mean(r[key] for r in ratios) for key in ("speedup", "memory")},
         }
         for (contender, baseline), ratios in by_pair.items()

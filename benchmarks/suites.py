@@ -21,6 +21,7 @@ class Contender:
     baseline: bool = False  # The others' speed-ups are measured against each baseline.
     peer: str | None = None  # A package with an interpreter of its own.
     optional: bool = False  # Runs only when named in --only.
+    family: str | None = None  # In each row, a family's fastest member is a baseline too.
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,32 @@ SUITES = {
         ],
     ),
 }
+
+GPU_SUITES = {
+    "product": Suite(
+        [Row(str(width), case={"width": width}) for width in (32, 64, 128, 256)],
+        [
+            SUITES["product"].contenders[0],
+            _peer("cusparse-int32", "torch_product.Csr", family="cusparse"),
+            _peer("cusparse-int64", "torch_product.Csr", options=INT64, family="cusparse"),
+        ],
+    ),
+    "epoch": Suite(
+        MODELS,
+        [
+            *SUITES["epoch"].contenders[:2],
+            _peer("pyg-csr", "pyg_epoch.Pyg", family="pyg"),
+            _peer("pyg-edge-index", "pyg_epoch.PygEdgeIndex", family="pyg"),
+        ],
+    ),
+    "scaling": SUITES["scaling"],
+}
+
+
+def names(suites: list[Suite]) -> list[str]:
+    """What --only may name."""
+    parts = [part for suite in suites for part in (*suite.rows, *suite.contenders)]
+    return list(dict.fromkeys(part.name for part in parts))
 
 
 def narrow(suite: Suite, only: set[str]) -> Suite:

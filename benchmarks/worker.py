@@ -4,64 +4,112 @@ Requests and replies are lines of JSON. Each worker has a private Unix socket to
 because the workers that `hg.launch` starts inherit no pipe from it.
 """
 
+import gc
 import json
 import re
 import socket
 import sys
 import time
+import warnings
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 
 import torch
 
-PACKAGES = ("halograph", "dgl", "torch", "torch_geometric", "numba", "numpy", "scipy")
+PACKAGES = ("halograph", "dgl", "torch", "torch_geometric", "triton", "numba", "numpy", "scipy")
+# cuSPARSE and cuBLAS report a lack of memory in their own words.
+OUT_OF_MEMORY = re.compile("out of memory|_ALLOC_FAILED|insufficient.resources", re.IGNORECASE)
 
 
 class Worker:
     """Each public method is a request."""
 
-    def __init__(self, job: str) -> None:
+    def __init__(self, job: str, device: str) -> None:
         module, name = job.split(".")
         self._job_type = getattr(import_module(f"benchmarks.contenders.{module}"), name)
+        self._cuda = device == "cuda"
+        self._kernels: dict[str, list[str]] = {}
+        self._warnings: list[str] = []
+        warnings.showwarning = lambda message, *_: self._warnings.append(str(message))
 
     def greet(self) -> None:
-        """Once this is answered, the imports are over."""
+        """Once this is answered, the imports are over and the GPU is ready."""
+        self._synchronize()
 
     def prepare(self, **arguments) -> dict:
+        self._job = None  # A process may serve one graph after another.
+        gc.collect()
         self._job, seconds = self._timed(lambda: self._job_type(**arguments))
         return {"seconds": seconds, "peak_bytes": _peak_bytes()}
 
     def load(self, **case) -> None:
         self._job.load(**case)
+        if choice := sys.modules.get("halograph.kernels.choice"):
+            choice._ran.clear()  # Each row reports its own choices.
+        if self._cuda:
+            torch.cuda.reset_peak_memory_stats()
 
-    def step(self) -> dict:
-        loss, seconds = self._timed(self._job.step)
-        return {"seconds": seconds, "loss": loss}
+    def step(self, lead_in: int, repeats: int) -> dict:
+        """The mean time of `repeats` steps, after `lead_in` steps off the clock."""
+        self._steps(lead_in)
+        loss, seconds = self._timed(lambda: self._steps(repeats))
+        loss = None if loss is None else float(loss)
+        return {"seconds": seconds / repeats, "repeats": repeats, "loss": loss}
 
     def finish(self) -> dict:
-        peak = _peak_bytes()  # Before the checksum adds to it.
+        # Before the checksum adds to them.
+        peak = _peak_bytes()
+        device_peak = torch.cuda.max_memory_allocated() if self._cuda else None
+        if choice := sys.modules.get("halograph.kernels.choice"):
+            self._kernels |= choice.summary()  # What an earlier row chose for good still holds.
         versions = {name: sys.modules[name].__version__ for name in PACKAGES if name in sys.modules}
         return {
             "peak_bytes": peak,
+            "peak_device_bytes": device_peak,
             "checksum": self._job.checksum(),
+            "kernels": self._kernels,
+            # They tell a kernel that failed from one that lost its race.
+            "warnings": [text for text in self._warnings if text.startswith("Halograph")],
+            "partitioner": self._job.partitioner(),
             "threads": torch.get_num_threads(),
             "versions": {"python": sys.version.split()[0], **versions},
         }
 
+    def _steps(self, count: int) -> torch.Tensor | None:
+        loss = None
+        for _ in range(count):
+            loss = self._job.step()
+        return loss
+
     def _timed(self, function: Callable) -> tuple:
+        self._synchronize()
         self._job_type.barrier()
+        self._synchronize()
         start = time.perf_counter()
-        return function(), time.perf_counter() - start
+        value = function()
+        self._synchronize()
+        return value, time.perf_counter() - start
+
+    def _synchronize(self) -> None:
+        if self._cuda:
+            torch.cuda.synchronize()
 
 
-def serve(address: str, job: str) -> None:
-    worker = Worker(job)
+def serve(address: str, job: str, device: str) -> None:
+    worker = Worker(job, device)
     with socket.socket(socket.AF_UNIX) as link:
         link.connect(address)
         for line in link.makefile():
             request, arguments = json.loads(line)
-            reply = getattr(worker, request)(**arguments)
+            try:
+                reply = getattr(worker, request)(**arguments)
+            except RuntimeError as error:
+                if not OUT_OF_MEMORY.search(str(error)):
+                    raise
+                reply = "out of memory"
+            if device == "cuda":
+                torch.cuda.empty_cache()  # The next contender gets all the memory not in use.
             _fall_idle()
             link.sendall(json.dumps(reply).encode() + b"\n")
 
@@ -82,8 +130,8 @@ def _peak_bytes() -> int:
 
 def main(address: str, job: str, launch: dict | None, device: str) -> None:
     if launch is None:
-        serve(address, job)
+        serve(address, job, device)
     else:
         import halograph as hg
 
-        hg.launch(serve, address, job, device=device, **launch)
+        hg.launch(serve, address, job, device, device=device, **launch)

@@ -1,21 +1,70 @@
 """The benchmark harness records what it should. Nothing here asserts on speed."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
+from statistics import geometric_mean
 
+import psutil
 import pytest
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The harness reads /proc.")
 
 ROOT = Path(__file__).parent.parent
 
+# The GPU script, with a peer that runs out of memory at one width.
+REHEARSAL = '''
+import benchmarks.process
+from benchmarks.gpu.__main__ import main
 
-def run(work: Path, arguments: str) -> subprocess.CompletedProcess:
+benchmarks.process.ENTRY = """
+import torch
+from benchmarks.contenders.torch_product import Csr
+
+def multiply(self, x):
+    if x.shape[1] == 32 and self.a.col_indices().dtype == torch.int64:
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+    return self.a @ x
+
+Csr.multiply = multiply
+""" + benchmarks.process.ENTRY
+main()
+'''
+
+
+def python(*arguments, **environment) -> subprocess.CompletedProcess:
+    command = [sys.executable, *map(str, arguments)]
+    environment = os.environ | environment
+    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+
+
+def run(work: Path, arguments: str, **environment) -> subprocess.CompletedProcess:
     options = ["--graphs", "tiny", "--work", work, "--rounds", "2", "--warmup", "1"]
-    command = [sys.executable, "-m", "benchmarks", *arguments.split(), *options]
-    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    return python("-m", "benchmarks", *arguments.split(), *options, **environment)
+
+
+def rehearse(work: Path, folder: Path, test: str, arguments: str) -> tuple:
+    """With one test of our own in place of the GPU's."""
+    (folder / "pytest.ini").write_text("[pytest]\nmarkers = device")
+    (folder / "conftest.py").write_text(
+        "def pytest_addoption(parser): parser.addoption('--device')"
+    )
+    (folder / "test_it.py").write_text(
+        f"import pytest, time\n@pytest.mark.device\ndef test_it(pytestconfig): {test}\n"
+        "def test_unmarked(): assert False"
+    )
+    options = ["--device", "cpu", "--graphs", "tiny", "--rounds", "2", *arguments.split()]
+    paths = ["--work", work, "--out", folder / "out", "--tests", folder]
+    finished = python("-c", REHEARSAL, *options, *paths, OMP_NUM_THREADS="1", REHEARSAL=str(folder))
+    assert (folder / "out/results.md").exists(), finished.stderr
+    assert (folder / "out/results.md").read_text() == finished.stdout
+    everyone = psutil.process_iter(["environ"])
+    left = [p for p in everyone if (p.info["environ"] or {}).get("REHEARSAL") == str(folder)]
+    psutil.wait_procs(left, timeout=2)  # Killed ones take a moment.
+    assert [p for p in left if p.is_running() and p.status() != psutil.STATUS_ZOMBIE] == []
+    return finished, json.loads((folder / "out/results.json").read_text())
 
 
 @pytest.fixture(scope="module")
@@ -23,8 +72,57 @@ def work(tmp_path_factory):
     return tmp_path_factory.mktemp("work")
 
 
+def test_the_gpu_script_in_rehearsal(work, tmp_path):
+    test = "assert pytestconfig.getoption('device') == 'cpu'"
+    only = "32,64,gcn,user-model,pyg-csr,pyg-edge-index"
+    finished, record = rehearse(work, tmp_path, test, f"--only {only}")
+    assert finished.returncode == 0, finished.stderr
+    assert record["tests"]["summary"].startswith("1 passed, 1 deselected")
+    assert record["left_out"] == record["problems"] == []
+
+    narrow, wide = record["suites"]["product"]["rows"]
+    assert (narrow["out_of_memory"], wide["out_of_memory"]) == (["cusparse-int64"], [])
+    assert "| tiny | 32 | cusparse-int64 | out of device memory |" in finished.stdout
+    checksums = [{r["checksum"] for r in row["results"].values()} for row in (narrow, wide)]
+    assert len(checksums[0]) == len(checksums[1]) == 1
+    assert checksums[0] != checksums[1]
+    count = 4 * (2001 + record["graphs"]["tiny"]["edges"] + 2 * 2000 * 64)
+    seconds = count / record["card"]["copy_bytes_per_second"]
+    assert wide["floor"] == {"bytes": count, "seconds": seconds}
+
+    def against_best(row):
+        ours, *peers = (result["median"] for result in row["results"].values())
+        return min(peers) / ours
+
+    mean = geometric_mean(map(against_best, (narrow, wide)))
+    assert f"halograph against best cusparse: {mean:.2f}x (geometric mean of 2" in finished.stdout
+    (epoch,) = record["suites"]["epoch"]["rows"]
+    assert f"gcn, user-model against best pyg: {against_best(epoch):.2f}x" in finished.stdout
+    assert epoch["results"]["user-model"]["partitioner"] in finished.stdout
+    for result in epoch["results"].values():
+        assert result["losses"][-1] < result["losses"][0]
+        assert result["repeats"][1] == -(-record["turn_seconds"] // result["seconds"][0])
+
+
+def test_the_deadline_ends_everything_and_says_what_was_left_out(work, tmp_path):
+    only = "32,gcn,cusparse-int32,pyg-csr"
+    finished, record = rehearse(work, tmp_path, "time.sleep(300)", f"--only {only} --seconds 1")
+    assert finished.returncode == 1
+    assert record["tests"]["outcome"] == "unfinished"
+    assert record["problems"] == ["Stopped by the deadline."]
+    assert "Left out: product tiny 32, epoch tiny gcn." in finished.stdout
+
+
+def test_without_a_gpu_the_script_says_so(tmp_path):
+    finished = python("-m", "benchmarks.gpu", "--work", tmp_path, CUDA_VISIBLE_DEVICES="")
+    assert finished.returncode == 1
+    assert "finds no GPU" in finished.stderr
+    assert "Traceback" not in finished.stderr
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_every_suite_is_recorded(work):
-    finished = run(work, "product epoch scaling --only 16,64,gcn,user-model,dgl")
+    finished = run(work, "product epoch scaling --only 16,gcn,embedding-bag,torch-csr,dgl")
     assert finished.returncode == 0, finished.stderr
     assert "| tiny | gcn | two-workers |" in finished.stdout
     text = (work / "results.json").read_text()
@@ -35,22 +133,17 @@ def test_every_suite_is_recorded(work):
     assert record["machine"]["cores"] >= 1
 
     product, epoch, scaling = record["suites"].values()
-    for row in (*product["rows"], *epoch["rows"], *scaling["rows"]):
+    for row in (*product["rows"], *scaling["rows"]):
         for result in row["results"].values():
-            assert len(result["seconds"]) == 2
+            assert result["repeats"] == [1, 1]
             assert 0 < result["q1"] <= result["median"] <= result["q3"]
             assert result["peak_bytes"] > 0
             assert result["prepare_seconds"] > 0
             assert "torch" in result["versions"]
 
-    checksums = [[r["checksum"] for r in row["results"].values()] for row in product["rows"]]
-    narrow, wide = checksums[0][0], checksums[1][0]
-    assert checksums == [[narrow] * 3, [wide] * 3]
-    assert narrow != wide
-    assert [r["baseline"] for r in product["geometric_means"]] == ["embedding-bag", "torch-csr"]
-
-    assert list(epoch["rows"][0]["results"]) == ["user-model"]  # Scaling runs the built-in one.
-    assert list(epoch["skipped"]) == ["dgl"]
+    bag, csr = product["rows"][0]["results"].values()
+    assert bag["checksum"] == csr["checksum"] != 0
+    assert (epoch["rows"], list(epoch["skipped"])) == ([], ["dgl"])
 
     two, one = scaling["rows"][0]["results"].values()
     assert (two["workers"], two["threads"], one["workers"], one["threads"]) == (2, 1, 1, 1)
@@ -59,10 +152,9 @@ def test_every_suite_is_recorded(work):
     assert speedup == pytest.approx(one["median"] / two["median"])
 
 
-def test_a_dead_contender_is_named_with_its_cause(work, monkeypatch, tmp_path):
+def test_a_dead_contender_is_named_with_its_cause(work, tmp_path):
     (tmp_path / "torch.py").write_text("raise ImportError('a broken installation')")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    finished = run(work, "product --only embedding-bag")
+    finished = run(work, "product --only embedding-bag", PYTHONPATH=str(tmp_path))
     assert finished.returncode == 1
     assert "Contender 'embedding-bag' died" in finished.stderr
     assert "a broken installation" in finished.stderr

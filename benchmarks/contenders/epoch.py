@@ -19,14 +19,16 @@ class Epoch(Job):
         raise NotImplementedError
 
     def load(self) -> None:
-        self.optimizer = torch.optim.Adam(self.model.parameters(), lr=LEARNING_RATE)
+        parameters = list(self.model.parameters())
+        fused = parameters[0].is_cuda or None  # The fastest on a GPU.
+        self.optimizer = torch.optim.Adam(parameters, lr=LEARNING_RATE, fused=fused)
 
-    def step(self) -> float:
+    def step(self) -> Tensor:
         self.optimizer.zero_grad()
         loss = self.loss()
         loss.backward()
         self.optimizer.step()
-        return loss.item()
+        return loss.detach()
 
 
 def count_classes(inputs: dict) -> int:

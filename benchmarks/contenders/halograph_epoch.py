@@ -14,6 +14,13 @@ from halograph.tasks.settings import Settings
 
 
 class OnShard(Epoch):
+    def __init__(self, inputs: dict) -> None:
+        self.graph = hg.open(inputs["store"])
+        self.shard = hg.Shard(self.graph)
+
+    def partitioner(self) -> str | None:
+        return self.graph._store.origin.get("partitioner")
+
     @staticmethod
     def barrier() -> None:
         hg.sum(torch.zeros(1, device=hg.device()))
@@ -23,7 +30,7 @@ class BuiltIn(OnShard):
     def __init__(
         self, inputs: dict, device: str, model: str, layers: int, width: int, dropout: float
     ) -> None:
-        self.shard = hg.Shard(hg.open(inputs["store"]))
+        super().__init__(inputs)
         self.model = hg.parallelize(
             make_model(
                 model,
@@ -45,7 +52,7 @@ class UserModel(OnShard):
     def __init__(
         self, inputs: dict, device: str, model: str, layers: int, width: int, dropout: float
     ) -> None:
-        self.shard = hg.Shard(hg.open(inputs["store"]))
+        super().__init__(inputs)
         sizes = layer_sizes(self.shard.x.shape[1], width, count_classes(inputs), layers)
         self.model = hg.parallelize(PygModel(model, sizes, dropout))
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from benchmarks.contenders.job import read
 from benchmarks.contenders.product import Product
 from halograph import ShardedMatrix
+from halograph.partition import blocks
 
 
 class Sharded(Product):
@@ -15,6 +16,9 @@ class Sharded(Product):
         self.nodes = len(indptr) - 1
         ones = np.ones(len(indices), np.float32)
         self.a = ShardedMatrix(scipy.sparse.csr_array((ones, indices, indptr), (self.nodes,) * 2))
+
+    def partitioner(self) -> str:
+        return blocks.partitioner()
 
     def multiply(self, x: Tensor) -> Tensor:
         return self.a @ x

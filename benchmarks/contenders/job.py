@@ -17,12 +17,16 @@ class Job:
     def load(self, **case) -> None:
         """Get ready for a row, off the clock."""
 
-    def step(self) -> float | None:
-        """The work that is timed. Returns the loss, if there is one."""
+    def step(self) -> Tensor | None:
+        """The work that is timed. Returns the loss, if there is one, without waiting for a GPU."""
         raise NotImplementedError
 
     def checksum(self) -> int | None:
         """A number on which all contenders of a row must agree."""
+        return None
+
+    def partitioner(self) -> str | None:
+        """What put the nodes in order, if anything did."""
         return None
 
 

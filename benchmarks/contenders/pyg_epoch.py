@@ -1,4 +1,4 @@
-"""Plain PyG, with a CSR adjacency."""
+"""Plain PyG, with a CSR adjacency and with `edge_index`."""
 
 import torch
 import torch.nn.functional as F
@@ -16,12 +16,21 @@ class Pyg(Epoch):
         self, inputs: dict, device: str, model: str, layers: int, width: int, dropout: float
     ) -> None:
         self.x, self.train, self.y = read_nodes(inputs, device)
-        indptr, indices = (array.long() for array in read(inputs["csr"], "indptr", "indices"))
-        self.adjacency = torch.sparse_csr_tensor(
-            indptr, indices, torch.ones(len(indices)), (len(self.x),) * 2, device=device
-        )
+        csr = read(inputs["csr"], "indptr", "indices")
+        self.adjacency = self.connect(*(array.to(device).long() for array in csr))
         sizes = layer_sizes(self.x.shape[1], width, count_classes(inputs), layers)
         self.model = PygModel(model, sizes, dropout, **OPTIONS.get(model, {})).to(device)
 
+    def connect(self, indptr: Tensor, indices: Tensor) -> Tensor:
+        ones = torch.ones(len(indices), device=indices.device)
+        shape = (len(self.x),) * 2
+        return torch.sparse_csr_tensor(indptr, indices, ones, shape, device=ones.device)
+
     def loss(self) -> Tensor:
         return F.cross_entropy(self.model(self.x, self.adjacency)[self.train], self.y)
+
+
+class PygEdgeIndex(Pyg):
+    def connect(self, indptr: Tensor, indices: Tensor) -> Tensor:
+        """Sorted by target, so that the messages to one node lie together."""
+        return torch.stack([indices, torch.repeat_interleave(indptr.diff())])

@@ -22,7 +22,7 @@ class Csr(Product):
         indptr, indices = _read_csr(inputs, device, index_dtype)
         self.nodes, self.device = len(indptr) - 1, device
         ones = torch.ones(len(indices), device=device)
-        self.a = torch.sparse_csr_tensor(indptr, indices, ones, (self.nodes, self.nodes))
+        self.a = torch.sparse_csr_tensor(indptr, indices, ones, (self.nodes,) * 2, device=device)
 
     def multiply(self, x: Tensor) -> Tensor:
         return self.a @ x

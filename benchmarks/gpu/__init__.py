@@ -1,0 +1,1 @@
+"""One command that checks the whole GPU path: the tests, and then the benchmarks."""

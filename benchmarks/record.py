@@ -1,0 +1,73 @@
+"""The record of a run. It is saved after every row, so that a failure keeps the finished ones."""
+
+import json
+import sys
+from pathlib import Path
+
+from benchmarks import machine
+from benchmarks.inputs import ensure_form, ensure_graph
+from benchmarks.lineup import Lineup
+from benchmarks.process import why_missing
+from benchmarks.race import race
+from benchmarks.ratios import compare, geometric_means
+from benchmarks.rules import Rules
+from benchmarks.suites import Suite
+
+
+class Record:
+    def __init__(self, path: Path, rules: Rules, card: dict | None) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._path, self._rules = path, rules
+        settings = ("device", "rounds", "warmup", "turn_seconds", "hurry")
+        self.data = {
+            "machine": machine.describe(),
+            "card": card,
+            **{name: getattr(rules, name) for name in settings},
+            "graphs": {},
+            "suites": {},
+        }
+
+    def begin(self, name: str, suite: Suite) -> Suite:
+        """Add an empty suite, and return it without the peers that cannot run."""
+        skipped = {
+            c.name: reason
+            for c in suite.contenders
+            if c.peer and (reason := why_missing(c.peer, self._rules.pythons[c.peer]))
+        }
+        self.data["suites"][name] = {"rows": [], "geometric_means": [], "skipped": skipped}
+        return Suite(suite.rows, [c for c in suite.contenders if c.name not in skipped])
+
+    def measure(self, name: str, suite: Suite, lineup: Lineup, graph: Path) -> None:
+        entry, card = self.data["suites"][name], self.data["card"]
+        for row, results in race(suite, lineup, self._inputs(suite, graph), self._rules):
+            about = {"graph": graph.name, "name": row.name, **row.setup, **row.case}
+            if card and name == "product":
+                count = compulsory_bytes(self.data["graphs"][graph.name], row.case["width"])
+                about["floor"] = {"bytes": count, "seconds": count / card["copy_bytes_per_second"]}
+            about["out_of_memory"] = [c.name for c in suite.contenders if c.name not in results]
+            ratios = compare(suite.contenders, results)
+            entry["rows"].append({**about, "results": results, "ratios": ratios})
+            self.save()
+            medians = ", ".join(f"{who} {r['median']:.3g} s" for who, r in results.items())
+            print(f"{name} {graph.name} {row.name}: {medians}", file=sys.stderr)
+
+    def save(self) -> None:
+        for entry in self.data["suites"].values():
+            entry["geometric_means"] = geometric_means(entry["rows"])
+        self._path.write_text(json.dumps(self.data, indent=1) + "\n")
+
+    def _inputs(self, suite: Suite, graph: Path) -> dict[str, str]:
+        """The folders of the graph and of each form that the suite needs, made if missing."""
+        new = {**ensure_graph(graph), "conversion_seconds": {}}
+        about = self.data["graphs"].setdefault(graph.name, new)
+        inputs = {"graph": str(graph)}
+        for contender in suite.contenders:
+            for form in contender.forms:
+                folder, about["conversion_seconds"][form] = ensure_form(graph, form)
+                inputs[form] = str(folder)
+        return inputs
+
+
+def compulsory_bytes(graph: dict, width: int) -> int:
+    """32-bit row pointers and columns and a float32 operand read once, the result written once."""
+    return 4 * (graph["nodes"] + 1 + graph["edges"] + 2 * graph["nodes"] * width)
