@@ -7,8 +7,27 @@ from pool import Pool
 import halograph as hg
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        choices=["cpu", "cuda", "interpreter"],
+        default="cpu",
+        help="where tests marked `device` run; `interpreter` is Triton's, on the CPU",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--device") == "interpreter":  # Must come before PyG is imported.
+        os.environ["TRITON_INTERPRET"] = os.environ["HALOGRAPH_INTERPRET"] = "1"
+
+
 @pytest.fixture(scope="session")
-def run():
+def device(request):
+    return "cuda" if request.config.getoption("--device") == "cuda" else "cpu"
+
+
+@pytest.fixture(scope="session")
+def run(device):
     """`run(function, *args, workers=3)` is `hg.launch` on workers that are up already.
 
     Each has one thread and seed 0. Assertions and warning filters work inside the function.
@@ -18,9 +37,9 @@ def run():
 
     def run(function, *args, workers=3, seconds=120):
         if workers == 1:
-            return hg.launch(function, *args, device="cpu", threads=1)
+            return hg.launch(function, *args, device=device, threads=1)
         if workers not in pools:
-            pools[workers] = Pool(workers)
+            pools[workers] = Pool(workers, device)
         try:
             return pools[workers].run(function, args, seconds)
         finally:

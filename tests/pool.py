@@ -9,6 +9,7 @@ import threading
 import time
 import warnings
 from contextlib import suppress
+from dataclasses import replace
 from multiprocessing.connection import Client, Connection, wait
 from pathlib import Path
 from socket import AF_UNIX, socket
@@ -57,7 +58,7 @@ def serve(address):
             function, args, filters = pickle.loads(message)
             torch.manual_seed(0)
             # A new membership, as in a new launch: nothing keyed on it carries over.
-            fresh = group.Membership(hg.rank(), hg.num_workers(), hg.device())
+            fresh = replace(group.membership())
             with group.joined(fresh), warnings.catch_warnings():
                 warnings.filters[:] = filters
                 value = function(*args)
@@ -70,7 +71,8 @@ def serve(address):
 class Pool:
     """`workers` processes from one `hg.launch`, each fed through a private Unix socket."""
 
-    def __init__(self, workers):
+    def __init__(self, workers, device):
+        self._device = device
         self.broken = False
         self._connections = {}
         self._ending = None
@@ -92,7 +94,7 @@ class Pool:
 
     def _launch(self, address, workers):
         try:
-            hg.launch(serve, address, workers=workers, device="cpu", threads=1)
+            hg.launch(serve, address, workers=workers, device=self._device, threads=1)
         except Exception as error:
             self._ending = error
 

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from halograph.kernels import (
     buffers,
+    choice,
     csr,
     dense,
     dots,
@@ -20,6 +21,8 @@ from halograph.kernels import (
 from halograph.kernels.csr import Csr, sum_dtype
 from halograph.kernels.product import Terms
 
+pytestmark = pytest.mark.device
+
 CPU = torch.device("cpu")
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-4, torch.bfloat16: 2e-2, torch.float16: 4e-3}
 SHAPES = [
@@ -31,14 +34,17 @@ SHAPES = [
 
 
 @pytest.fixture(autouse=True)
-def _small_limits(monkeypatch):
+def _small_limits(monkeypatch, device):
     """Small matrices get hubs, and several parts on several threads."""
     monkeypatch.setattr(csr, "HUB_ENTRIES", 16)
+    monkeypatch.setattr(csr, "GPU_HUB_ENTRIES", 16)
+    monkeypatch.setattr(choice, "_seconds", lambda *_: 0)  # Our kernel wins each race.
     monkeypatch.setattr(threads, "_LEAST_WORK", 10)
     before = torch.get_num_threads()
     torch.set_num_threads(3)
     torch.manual_seed(0)
-    yield
+    with torch.device(device):
+        yield
     torch.set_num_threads(before)
 
 
@@ -49,7 +55,9 @@ def random_pattern(rows=40, columns=40, seed=0):
     lengths[rows // 2] = 75
     indices = rng.integers(0, columns, lengths.sum())
     indices[::4] = 0
-    return Csr(np.concatenate([[0], np.cumsum(lengths)]), indices, columns, CPU)
+    return Csr(
+        np.concatenate([[0], np.cumsum(lengths)]), indices, columns, torch.get_default_device()
+    )
 
 
 def close(actual, expected, dtype):
@@ -74,11 +82,13 @@ def test_product_with_every_term(dtype, width):
 def test_product_and_its_transpose_equal_scipy(rows, columns, width, seed):
     matrix = random_pattern(rows, columns, seed)
     values = torch.randn(len(matrix.columns), dtype=torch.float64)
-    a = scipy.sparse.csr_array((values, matrix.columns, matrix.indptr), shape=matrix.shape)
+    arrays = tuple(array.cpu() for array in (values, matrix.columns, matrix.indptr))
+    a = scipy.sparse.csr_array(arrays, shape=matrix.shape)
     x, g = (torch.randn(size, width, dtype=torch.float64) for size in (columns, rows))
-    np.testing.assert_allclose(product.product(matrix, x, Terms(values)), a @ x.numpy())
+    np.testing.assert_allclose(product.product(matrix, x, Terms(values)).cpu(), a @ x.cpu().numpy())
     flipped = Terms(values[matrix.transposed_entries])
-    np.testing.assert_allclose(product.product(matrix.transposed, g, flipped), a.T @ g.numpy())
+    transposed = product.product(matrix.transposed, g, flipped)
+    np.testing.assert_allclose(transposed.cpu(), a.T @ g.cpu().numpy())
 
 
 def test_a_symmetric_pattern_is_its_own_transpose_but_its_values_are_not():
@@ -127,7 +137,7 @@ def test_maximum_and_its_gradients_with_ties(dtype, width, weighted):
 
 def test_maximum_passes_nan_on():
     x = torch.tensor([[1.0], [float("nan")], [2.0]], dtype=torch.float64)
-    assert maximum.maximum(Csr(np.array([0, 3]), np.arange(3), 3, CPU), x).isnan().all()
+    assert maximum.maximum(Csr(np.array([0, 3]), np.arange(3), 3, x.device), x).isnan().all()
 
 
 @pytest.mark.parametrize("dtype", list(TOLERANCE))
@@ -156,7 +166,7 @@ def test_dropout_masks_are_fair_and_independent():
 def test_a_buffer_is_reused_only_once_nothing_holds_it():
     buffers.release()
     first = buffers.empty((1024, 512), torch.float32, CPU).fill_(2)
-    address, weight = first.data_ptr(), torch.ones(512, requires_grad=True)
+    address, weight = first.data_ptr(), torch.ones(512, requires_grad=True, device=CPU)
     loss = (first[1:] * weight).sum()
     del first
     second = buffers.empty((1024, 512), torch.float32, CPU).fill_(5)

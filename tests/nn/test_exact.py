@@ -1,14 +1,21 @@
 """Sharded models against plain PyG, in float64."""
 
+import warnings
+
 import pytest
 import torch
 import torch.nn.functional as F
 import torch_geometric.nn as pyg
 from reference import assert_equal, awkward_graph, compare_with_plain
+from torch.utils.checkpoint import checkpoint
 from torch_geometric.data import Data
 
 import halograph as hg
+from halograph.kernels import buffers, csr
+from halograph.nn import passes
 from halograph.tasks.models import make_model
+
+pytestmark = pytest.mark.device
 
 DATA = awkward_graph()
 
@@ -148,3 +155,41 @@ def test_built_in_models_skip_rows_without_changing_anything(
         assert_equal([p.grad for p in model.parameters()], [p.grad for p in plain.parameters()])
 
     run(check, workers=workers)
+
+
+@pytest.mark.parametrize("conv", [pyg.GCNConv, pyg.SAGEConv])
+def test_the_routes_that_only_large_graphs_take(run, graph, conv):
+    def check():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(buffers, "_LEAST_BYTES", 1)
+            patch.setattr(passes, "_LEAST_POOLED", 1)
+            patch.setattr(csr, "HUB_ENTRIES", 4)
+            compare_with_plain(graph, DATA, lambda: Net(conv))
+
+    run(check)
+
+
+def test_a_hubs_mean_does_not_overflow_half_precision(run, tmp_path):
+    star = torch.stack([torch.arange(1, 3000), torch.zeros(2999, dtype=torch.int64)])
+    graph = hg.build(tmp_path / "store", star, x=torch.full((3000, 1), 100.0).half())
+
+    def hub():
+        shard, conv = hg.Shard(graph), pyg.SAGEConv(1, 1, root_weight=False, bias=False).half()
+        torch.nn.init.ones_(conv.lin_l.weight)
+        return shard.gather(hg.parallelize(conv)(shard.x, shard.edge_index))[0].item()
+
+    assert run(hub, workers=2) == 100
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_torchs_checkpoint(run, graph, reentrant):
+    class Checkpointed(Net):
+        def forward(self, x, edge_index):
+            return checkpoint(super().forward, x * 1, edge_index, use_reentrant=reentrant)
+
+    def check():
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "None of the inputs")  # torch's, when evaluating.
+            compare_with_plain(graph, DATA, lambda: Checkpointed(pyg.GCNConv, torch.nn.LayerNorm))
+
+    run(check)

@@ -1,12 +1,17 @@
 import copy
+import itertools
 
 import pytest
 import torch
 import torch.nn.functional as F
 import torch_geometric.nn as pyg
 from reference import assert_equal, awkward_graph
+from torch.utils.checkpoint import checkpoint
 
 import halograph as hg
+from halograph.sharded import gradients
+
+pytestmark = pytest.mark.device
 
 DATA = awkward_graph()
 
@@ -54,7 +59,7 @@ def test_loss_curves_with_dropout_agree_on_any_workers(run, graph):
     assert alone[-1] < alone[0]
     assert run(loss_curve, graph, workers=3) == pytest.approx(alone, abs=1e-9)
     assert run(loss_curve, graph, True, workers=2) == pytest.approx(alone, abs=1e-9)
-    assert hg.launch(loss_curve, graph, seed=1) != pytest.approx(alone, abs=1e-3)
+    assert hg.launch(loss_curve, graph, seed=1, device="cpu") != pytest.approx(alone, abs=1e-3)
 
 
 def test_masks_differ_between_calls_and_between_passes(graph):
@@ -185,3 +190,91 @@ def test_workers_must_make_the_same_model(run):
 def test_what_cannot_be_exact_is_refused_by_name(layer, message):
     with pytest.raises(hg.HalographError, match=message):
         hg.parallelize(torch.nn.ModuleDict({"layer": layer}))
+
+
+class Calls(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.conv = function, pyg.GCNConv(5, 7).double()
+
+    def forward(self, *inputs):
+        return self.function(self.conv, *inputs)
+
+
+def test_dropout_under_checkpoint_repeats_its_mask(run, graph):
+    def check():
+        shard = hg.Shard(graph)
+        model = hg.parallelize(Calls(lambda _, x: checkpoint(F.dropout, x, use_reentrant=False)))
+        x = shard.x.requires_grad_()
+        out = model(x)
+        out.sum().backward()
+        assert_equal(x.grad * x, out)
+
+    run(check, workers=1)
+
+
+def test_edge_dropout_with_as_many_edges_as_nodes(run, tmp_path):
+    ring = torch.stack([torch.arange(60), torch.arange(60).roll(1)])
+    graph = hg.build(tmp_path / "store", ring, x=DATA.x, edge_weight=torch.ones(60).double())
+
+    def output():
+        shard = hg.Shard(graph)
+        model = hg.parallelize(Calls(lambda conv, x, e, w: conv(F.dropout(x), e, F.dropout(w))))
+        return shard.gather(model(shard.x, shard.edge_index, shard.edge_weight)).detach().cpu()
+
+    assert_equal(run(output, workers=3), run(output, workers=1))
+
+
+def test_slips_that_depend_on_the_workers_are_noticed(run, graph):
+    def check():
+        shard, conv = hg.Shard(graph), hg.parallelize(pyg.GCNConv(5, 3).double())
+        with pytest.warns(UserWarning, match="each worker's own rows"):
+            conv(shard.x * 1, shard.edge_index).mean().backward()
+        with pytest.warns(UserWarning, match="reads edge_index outside"):
+            hg.parallelize(Calls(lambda _, edges: edges[0].bincount()))(shard.edge_index)
+
+        torch.manual_seed(hg.rank())
+        conv.reset_parameters()
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(gradients, "_averagings", itertools.count(1))
+            with pytest.raises(hg.HalographError, match="copies of the model differ"):
+                hg.mean(conv(shard.x, shard.edge_index)).backward()
+        hg.mean(hg.parallelize(conv)(shard.x, shard.edge_index)).backward()
+
+    run(check)
+
+
+def second_derivative(conv, shard):
+    x = shard.x.requires_grad_()
+    torch.autograd.grad(conv(x, shard.edge_index).sum(), x, create_graph=True)
+
+
+def with_hook(conv, shard):
+    conv.register_message_forward_hook(lambda *_: None)
+    conv(shard.x, shard.edge_index)
+
+
+def with_spectral_norm(conv, shard):
+    torch.nn.utils.spectral_norm(conv.lin)
+    conv(shard.x, shard.edge_index)
+
+
+@pytest.mark.parametrize(
+    ("use", "message"),
+    [
+        (lambda conv, shard: conv(shard.x, DATA.edge_index), "no shard issued"),
+        (second_derivative, "first derivatives only"),
+        (with_hook, "message hooks"),
+        (with_spectral_norm, "has hooks"),
+        (lambda _, shard: hg.parallelize(torch.nn.GRU(5, 2).double())(shard.x), "GRU"),
+    ],
+)
+def test_what_would_be_wrong_is_an_error(graph, use, message):
+    with pytest.raises(hg.HalographError, match=message):
+        use(hg.parallelize(pyg.GCNConv(5, 7).double()), hg.Shard(graph))
+
+
+def test_torch_compile_leaves_the_model_working(graph):
+    shard, model = hg.Shard(graph), hg.parallelize(pyg.GCN(5, 7, 2).double())
+    compiled = torch.compile(model, backend="eager")
+    assert_equal(compiled(shard.x, shard.edge_index), model(shard.x, shard.edge_index))

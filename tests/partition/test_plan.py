@@ -24,11 +24,11 @@ def as_scipy(pattern, values, columns):
 
 
 @quick
-@given(st.integers(0, 10**6), st.integers(1, 4), st.booleans())
-def test_a_plan_computes_the_product(seed, workers, cover):
+@given(st.integers(0, 10**6), st.integers(1, 4))
+def test_a_plan_computes_the_product(seed, workers):
     own, owner, rng = random_case(seed, workers)
     values, x = rng.standard_normal(len(own.columns)), rng.standard_normal(20)
-    plan = make_plan(own, owner, 0, workers, cover=cover)
+    plan = make_plan(own, owner, 0, workers)
     padded = np.append(values, 1)
     messages = as_scipy(plan.requests, padded[plan.request_entries], 20) @ x
     local = as_scipy(plan.local, values[owner[own.columns] == 0], (owner == 0).sum())
@@ -48,7 +48,7 @@ def test_the_cover_is_as_small_as_a_maximum_matching(seed, workers):
     cut = nx.Graph((j, (owner[j], i)) for i, j in pairs if owner[j] != 0)
     cut = nx.convert_node_labels_to_integers(cut)
     matching = nx.max_weight_matching(cut, maxcardinality=True)
-    assert sum(make_plan(own, owner, 0, workers, cover=True).counts) == len(matching)
+    assert sum(make_plan(own, owner, 0, workers).counts) == len(matching)
 
 
 @quick

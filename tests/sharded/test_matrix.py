@@ -6,6 +6,9 @@ from reference import assert_equal
 
 import halograph as hg
 from halograph.cluster import group
+from halograph.kernels import buffers
+
+pytestmark = pytest.mark.device
 
 
 def random_matrix(shape, entries, seed=0):
@@ -119,8 +122,10 @@ def test_a_hub_sums_half_precision_ones_exactly(run, workers):
     assert_equal(run(total, workers=workers), torch.tensor([5000], dtype=torch.float16))
 
 
-def test_entries_times_width_past_2_to_the_31():
-    """A buffer of that size would take 8.6 GB, and 32-bit offsets would wrap."""
+def test_entries_times_width_past_2_to_the_31(monkeypatch):
+    """A buffer of that size would take 8.6 GB."""
+    pooled, take = [], buffers._take
+    monkeypatch.setattr(buffers, "_take", lambda size: pooled.append(size) or take(size))
     side, width = 1500, 1024
     a = hg.ShardedMatrix(scipy.sparse.csr_array(np.ones((side, side), np.float32)))
     assert side * side * width > 2**31
@@ -131,6 +136,7 @@ def test_entries_times_width_past_2_to_the_31():
     assert (y.unique().item(), x.grad.unique().item()) == (side, side)
     assert values.grad.unique().item() == width
     assert 0 < max(event.cpu_memory_usage for event in profile.events()) < 2**27
+    assert 0 < max(pooled) < 2**27
 
 
 @pytest.mark.parametrize(
@@ -142,6 +148,10 @@ def test_entries_times_width_past_2_to_the_31():
         (lambda a: a.scatter(torch.ones(5)), "one row per column of the matrix, 4 in all"),
         (lambda a: a @ torch.ones(5), "Use scatter"),
         (lambda a: a @ torch.ones(4, dtype=torch.int64), "floating-point"),
+        (
+            lambda a: a @ hg.ShardedMatrix(random_matrix((4, 4), 6)).scatter(torch.ones(4)),
+            "another",
+        ),
         (lambda a: a.with_values(torch.ones(2)), r"shape \[6\]"),
     ],
 )

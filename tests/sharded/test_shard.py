@@ -8,6 +8,8 @@ import halograph as hg
 from halograph.cluster import group
 from halograph.sharded import parquet
 
+pytestmark = pytest.mark.device
+
 DATA = awkward_graph()
 IDS = [f"node {i * 7 % 60}" for i in range(60)]
 
@@ -103,6 +105,14 @@ def test_changing_x_leaves_the_store_alone(graph):
     assert hg.Shard(graph).x.abs().sum() > 0
 
 
+@pytest.mark.parametrize("array", ["source", "indptr"])
+def test_a_damaged_index_never_reaches_a_kernel(tmp_path, array):
+    hg.build(tmp_path / "store", DATA)
+    np.load(tmp_path / f"store/edges.0.{array}.npy", mmap_mode="r+")[9] = -2000
+    with pytest.raises(hg.HalographError, match=f"damaged.*{array}"):
+        hg.Shard(hg.open(tmp_path / "store")).edge_index.tolist()
+
+
 def test_workers_must_open_the_same_graph(run, graph, tmp_path):
     other = hg.build(tmp_path / "other", np.array([[0], [1]]))
 
@@ -120,6 +130,7 @@ def test_workers_must_open_the_same_graph(run, graph, tmp_path):
         (lambda shard: shard.gather(torch.ones(3)), "this worker's 60 rows"),
         (lambda shard: shard.rows(shard.x, [60]), "from 0 to 59"),
         (lambda shard: shard.rows(shard.x, [-1]), "from 0 to 59"),
+        (lambda shard: hg.mean(shard.x.mean()), 'reduction="none"'),
         (lambda shard: shard.edge_index.zero_(), "cannot be changed in place"),
         (lambda shard: shard.write("/no/such/folder/a.parquet", x=shard.x), "Cannot write"),
     ],

@@ -12,7 +12,8 @@ from sklearn import metrics
 from torch_geometric.nn import models as pyg
 
 import halograph as hg
-from halograph.tasks import export, models, settings
+from halograph.sharded import parquet
+from halograph.tasks import models, settings
 from halograph.tasks.node import train_nodes
 from halograph.tasks.settings import Settings
 
@@ -134,7 +135,7 @@ def test_dropout_and_a_drawn_split_do_not_depend_on_the_workers(train):
 
 
 def test_unlabelled_nodes_are_predicted_but_not_scored(train, monkeypatch):
-    monkeypatch.setattr(export, "BATCH_VALUES", 15)
+    monkeypatch.setattr(parquet, "SLICE_BYTES", 100)
     y = np.where(np.arange(N) % 4 == 0, -1, CLASSES)
     summary, table, _, weights = train(y)
     predicted = plain_output(summary, weights).argmax(1)

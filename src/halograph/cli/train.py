@@ -15,7 +15,7 @@ from halograph.cli import import_options as reading
 from halograph.cli.info import describe
 from halograph.cluster.job import DEVICES
 from halograph.errors import HalographError
-from halograph.tasks.settings import MODELS, Settings
+from halograph.tasks.settings import MODELS, PRECISIONS, Settings
 
 if TYPE_CHECKING:
     from halograph.store.importing import ImportOptions
@@ -67,6 +67,9 @@ def train(
         int | None, _hardware("For each worker. By default its share of the cores.")
     ] = None,
     device: Annotated[str, _hardware("Where to compute.", "|".join(DEVICES))] = Settings.device,
+    precision: Annotated[
+        str, _hardware("Of activations. Weights and sums keep 32 bits.", "|".join(PRECISIONS))
+    ] = Settings.precision,
     nodes: reading.Nodes = None,
     label: reading.Label = None,
     label_kind: reading.LabelKind = None,

@@ -4,16 +4,20 @@ Outside `launch`, a process is the only worker and each collective does nothing.
 """
 
 import json
-import time
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from halograph.kernels import clock
 
 # Backends count a message's bytes in 32 bits.
 MESSAGE_BYTES = 2**30
@@ -25,21 +29,28 @@ class Membership:
     num_workers: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009 (immutable)
     seed: int = 0
+    host_group: Any = None  # gloo, for tensors in host memory.
+    card_group: Any = None  # NCCL. Without it, a card's tensors travel through host memory.
 
 
 _membership = Membership()
 _waited = 0.0
+_waits: deque[tuple[clock.Moment, clock.Moment]] = deque()  # Not yet added to it.
 
 
 @contextmanager
-def joined(membership: Membership) -> Iterator[None]:
+def joined(member: Membership) -> Iterator[None]:
     """Be this worker for the length of the block. The process group must be up already."""
     global _membership
-    outer, _membership = _membership, membership
+    outer, _membership = _membership, member
     try:
         yield
     finally:
         _membership = outer
+
+
+def membership() -> Membership:
+    return _membership
 
 
 def rank() -> int:
@@ -63,47 +74,64 @@ def seed() -> int:
 
 
 def waited() -> float:
-    """The seconds that this process has spent waiting for other workers so far."""
+    """The seconds that this worker's device has stood waiting for other workers so far."""
+    _add_up_waits(lambda _: True)
     return _waited
+
+
+def _add_up_waits(is_due: Callable[[clock.Moment], bool]) -> None:
+    global _waited
+    while _waits and is_due(_waits[0][1]):
+        _waited += clock.seconds(*_waits.popleft())
 
 
 @contextmanager
 def _waiting() -> Iterator[None]:
-    global _waited
-    start = time.perf_counter()
+    start = clock.now(device())
     yield
-    _waited += time.perf_counter() - start
+    _waits.append((start, clock.now(device())))
+    _add_up_waits(clock.has_passed)
 
 
 def all_reduce(tensor: Tensor) -> Tensor:
     """Sum a contiguous tensor over the workers, in place."""
-    if num_workers() > 1:
-        with _waiting():
-            for piece in _pieces(tensor):
-                dist.all_reduce(piece)
-    return tensor
+    return _in_place(tensor, dist.all_reduce)
+
+
+def host_numbers(numbers: Sequence[float]) -> Tensor:
+    """In host memory whatever torch's default device, so that reading it waits for no card."""
+    return torch.from_numpy(np.array(numbers))
 
 
 def anywhere(condition: bool) -> bool:
     """Whether `condition` holds on any worker."""
-    return bool(all_reduce(torch.tensor([int(condition)])))
+    return condition if num_workers() == 1 else bool(all_reduce(host_numbers([int(condition)])))
 
 
 def broadcast(tensor: Tensor) -> Tensor:
     """Overwrite a contiguous tensor with worker 0's."""
+    _in_place(_as_bytes(tensor), partial(dist.broadcast, src=0))
+    return tensor
+
+
+def _in_place(tensor: Tensor, collective: Callable[..., Any]) -> Tensor:
     if num_workers() > 1:
-        for piece in _pieces(_as_bytes(tensor)):
-            dist.broadcast(piece, src=0)
+        carried = _staged(tensor).copy_(tensor) if _needs_staging(tensor) else tensor
+        with _waiting():
+            for piece in _pieces(carried):
+                collective(piece, group=_group_for(carried))
+        if carried is not tensor:
+            tensor.copy_(carried, non_blocking=True)
     return tensor
 
 
 def all_gather_json(value: Any) -> list[Any]:
     """Every worker's small value, by rank. It travels as JSON, never as a pickle."""
     text = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
-    sizes = torch.zeros(num_workers(), dtype=torch.int64)
+    sizes = host_numbers([0] * num_workers())
     sizes[rank()] = len(text)
     counts = all_reduce(sizes).tolist()
-    texts = torch.empty(sum(counts), dtype=torch.uint8)
+    texts = text.new_empty(sum(counts))
     Transfer(text.repeat(num_workers()), [len(text)] * num_workers(), texts, counts).wait()
     return [json.loads(part.numpy().tobytes()) for part in texts.split(counts)]
 
@@ -111,6 +139,7 @@ def all_gather_json(value: Any) -> list[Any]:
 class Transfer:
     """An all-to-all of rows, under way in the background from construction until `wait`.
 
+    NCCL runs it on a stream of its own, for which `wait` makes the device wait, not the host.
     `send` holds `send_counts[w]` rows for each worker w in turn, and `receive` likewise.
     """
 
@@ -121,13 +150,15 @@ class Transfer:
         receive: Tensor,
         receive_counts: Sequence[int],
     ) -> None:
-        self._receive = receive
+        self._receive = self._arriving = receive
+        if _needs_staging(send):
+            send, self._arriving = _staged(send).copy_(send), _staged(receive)
         outgoing = _by_worker(send.contiguous(), send_counts)
-        incoming = _by_worker(receive, receive_counts)
+        incoming = _by_worker(self._arriving, receive_counts)
         incoming[rank()].copy_(outgoing[rank()])
         # Both ends of a pair know its size, so they cut it alike without asking anyone else.
         operations = [
-            dist.P2POp(operation, piece, peer)
+            dist.P2POp(operation, piece, peer, _group_for(send))
             for operation, messages in ((dist.irecv, incoming), (dist.isend, outgoing))
             for peer, message in enumerate(messages)
             if peer != rank()
@@ -142,7 +173,22 @@ class Transfer:
             for work in self._pending:
                 work.wait()
         self._operations, self._pending = [], []
+        if self._arriving is not self._receive:
+            self._arriving = self._receive.copy_(self._arriving, non_blocking=True)
         return self._receive
+
+
+def _group_for(tensor: Tensor) -> Any:
+    return _membership.host_group if tensor.is_cpu else _membership.card_group
+
+
+def _needs_staging(tensor: Tensor) -> bool:
+    return not tensor.is_cpu and _membership.card_group is None and num_workers() > 1
+
+
+def _staged(tensor: Tensor) -> Tensor:
+    """Host memory for a card's tensor. torch pools it, and reuses none in mid-copy."""
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:

@@ -3,18 +3,12 @@
 torch is imported late here: a parent that only starts children never needs it.
 """
 
-import atexit
 import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
-
-from halograph.errors import HalographError
-
-if TYPE_CHECKING:
-    import torch
+from typing import Any
 
 DEVICES = ("auto", "cpu", "cuda")
 
@@ -72,55 +66,19 @@ def work(job: Job, place: Place, rendezvous: str | None = None) -> Any:
     """Run the job as the worker at `place`. Workers meet through the file `rendezvous`, if any."""
     import torch
 
-    from halograph.cluster import group
+    from halograph.cluster import cards, connection, group
 
-    device = _choose_device(job.device, place.local_rank)
+    device = cards.choose_device(job.device, place.local_rank)
+    member = group.Membership(place.rank, place.num_workers, device, job.seed)
     if place.num_workers > 1:
-        _connect(place, device, rendezvous)
+        member = connection.connect(member, rendezvous)
     outer_threads = torch.get_num_threads()
     torch.set_num_threads(job.threads)
     torch.manual_seed(job.seed)
-    membership = group.Membership(place.rank, place.num_workers, device, job.seed)
     try:
-        with claimed(), group.joined(membership):
+        with claimed(), group.joined(member):
             return job.call()
+    except torch.OutOfMemoryError as error:
+        raise cards.out_of_memory(error, member) from error
     finally:
         torch.set_num_threads(outer_threads)
-
-
-def disconnect() -> None:
-    """Close the connections to the other workers."""
-    import torch.distributed as dist
-
-    if dist.is_initialized():
-        dist.destroy_process_group()
-
-
-def _choose_device(name: str, local_rank: int) -> "torch.device":
-    import torch
-
-    if name != "cpu" and torch.cuda.is_available():
-        device = torch.device("cuda", local_rank % torch.cuda.device_count())
-        torch.cuda.set_device(device)
-        return device
-    if name == "cuda":
-        raise HalographError(
-            f"The device 'cuda' was asked for, but PyTorch {torch.__version__} finds no GPU. "
-            "Check the driver and that PyTorch is a CUDA build, or use the device 'cpu'."
-        )
-    return torch.device("cpu")
-
-
-def _connect(place: Place, device: "torch.device", rendezvous: str | None) -> None:
-    import torch.distributed as dist
-
-    if dist.is_initialized():
-        return
-    dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
-        store=dist.FileStore(rendezvous, place.num_workers) if rendezvous else None,
-        rank=place.rank,
-        world_size=place.num_workers,
-    )
-    # The group outlives the job: a second one under torchrun would meet the first's stale keys.
-    atexit.register(disconnect)

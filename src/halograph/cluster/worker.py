@@ -55,7 +55,9 @@ def main(rank: int, workers: int, descriptor: int, folder: Path) -> None:
     except OSError:
         _abandon(folder)
     released.join(LINGER_SECONDS if isinstance(outcome, Returned) else None)
-    job.disconnect()
+    from halograph.cluster.connection import disconnect
+
+    disconnect()
 
 
 def _receive(pipe: Connection, folder: Path) -> bytes:

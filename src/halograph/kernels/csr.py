@@ -1,8 +1,8 @@
 """The pattern of a local sparse matrix, and how its rows are shared out among threads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,13 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
-from halograph.kernels import simd, threads
+from halograph.kernels import choice, simd, threads
 
 # A row with more entries than this is a hub, and is cut into segments of this length.
 HUB_ENTRIES = 4096
-_TILE_BYTES = 256  # Of the dense operand, read per entry: half of AVX2's registers.
+GPU_HUB_ENTRIES = 256
+_WINDOW = 4096  # A GPU takes spans by length, but only within windows, to keep blocks together.
+_TILE_BYTES = 512  # Of a row's running result: all of AVX2's registers.
 _ROW_COST = 4  # Starting and storing a row takes about as long as this many entries.
 
 
@@ -29,6 +31,12 @@ class Spans:
 
     def __len__(self) -> int:
         return len(self.starts)
+
+    @cached_property
+    def by_length(self) -> Tensor:
+        """[spans]: the order in which a GPU takes them."""
+        window = torch.arange(len(self), device=self.starts.device) // _WINDOW
+        return (window * 2**32 - (self.stops - self.starts)).argsort(stable=True)
 
     def run(self, kernel: Callable[..., None], x: Tensor, *args: Any) -> None:
         """Call `kernel(first, stop, starts, stops, column, lanes, *args)` on the CPU.
@@ -81,10 +89,12 @@ class Csr:
         self.device = device
         self.indptr = torch.from_numpy(indptr).to(device)
         self.columns = torch.from_numpy(columns).to(device)
-        self.hubs = _cut_hubs(indptr, HUB_ENTRIES, device)
+        self.choices: dict[Hashable, bool] = {}  # Whether Triton runs each kind of product.
+        limit = HUB_ENTRIES if choice.on_numba(device) else GPU_HUB_ENTRIES
+        self.hubs = _cut_hubs(indptr, limit, device)
         stops = indptr[1:]
         if self.hubs is not None:
-            stops = np.where(np.diff(indptr) > HUB_ENTRIES, indptr[:-1], stops)
+            stops = np.where(np.diff(indptr) > limit, indptr[:-1], stops)
         self.rows = Spans(indptr[:-1], stops, device)
 
     @property
@@ -119,6 +129,14 @@ class Csr:
         # Unlike csr_array, csr_matrix narrows indptr rather than widen the columns.
         arrays = (data, self.columns.cpu().numpy(), self.indptr.cpu().numpy())
         return scipy.sparse.csr_matrix(arrays, shape=self.shape)
+
+
+@cache
+def sample_matrix(device: torch.device) -> Csr:
+    """A small square matrix to check a kernel on: it has empty rows, and a hub each way."""
+    lengths = np.append(np.arange(39) % 5, GPU_HUB_ENTRIES * 2 + 9)
+    columns = np.arange(lengths.sum()) * 7 % 40 * (np.arange(lengths.sum()) % 2)
+    return Csr(np.concatenate([[0], np.cumsum(lengths)]), columns, 40, device)
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:

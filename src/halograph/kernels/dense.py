@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from halograph.kernels import buffers, tall
+from halograph.kernels.first_order import first_order
 
 
 def project_sum(xs: Sequence[Tensor], weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
@@ -60,7 +60,7 @@ class _ProjectSum(torch.autograd.Function):
         return _sum_of_products(tensors[:count], [w.t() for w in tensors[count:]], bias)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         tensors, (for_bias, *needed) = ctx.saved_tensors, ctx.needs_input_grad
         count, grad = len(tensors) // 2, grad.contiguous()
@@ -82,7 +82,7 @@ class _ProjectEach(torch.autograd.Function):
         return tuple(_sum_of_products([x], [weight.t()], None) for weight in weights)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (x, *weights), (for_x, *needed) = ctx.saved_tensors, ctx.needs_input_grad
         grads = tuple(grad.contiguous() for grad in grads)

@@ -1,27 +1,48 @@
 """A dot product per entry: the gradient of a sparse product for its values."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from halograph.kernels.csr import Csr, Spans, sum_dtype
+from halograph.kernels import choice
+from halograph.kernels.csr import Csr, Spans, sample_matrix, sum_dtype
 from halograph.kernels.jit import kernel
 from halograph.kernels.product import AHEAD
 from halograph.kernels.simd import load, multiply, prefetch, total
 
+_PIECE = 2**24  # Numbers that the reference gathers at a time.
+
 
 def reference(csr: Csr, left: Tensor, right: Tensor) -> Tensor:
-    dtype = sum_dtype(right.dtype)
-    return (left.to(dtype)[csr.entry_rows()] * right.to(dtype)[csr.columns]).sum(1)
+    dtype, step = sum_dtype(right.dtype), _PIECE // max(1, right.size(1))
+    pieces = zip(csr.entry_rows().split(step), csr.columns.split(step), strict=True)
+    return torch.cat([(left[i].to(dtype) * right[j].to(dtype)).sum(1) for i, j in pieces])
 
 
 def dots(csr: Csr, left: Tensor, right: Tensor) -> Tensor:
     """[entries]: left[i] . right[j] for each entry (i, j)."""
     assert (left.size(0), right.size(0)) == csr.shape
     assert left.size(1) == right.size(1)
-    left, right = left.contiguous(), right.contiguous()
+    dtype = torch.promote_types(left.dtype, right.dtype)
+    left, right = left.to(dtype), right.to(dtype)
+    if choice.on_numba(right.device) or _triton_works(right.size(1), right.dtype, right.device):
+        return _by_kernel(csr, left.contiguous(), right.contiguous())
+    return reference(csr, left, right)
+
+
+@cache
+def _triton_works(width: int, dtype: torch.dtype, device: torch.device) -> bool:
+    csr = sample_matrix(device)
+    x = choice.noise(torch.empty(0, dtype=dtype, device=device), csr.shape[0], width)
+    return choice.prefer_triton(
+        "dots", device, lambda: _by_kernel(csr, x, x.flip(0)), lambda: reference(csr, x, x.flip(0))
+    )
+
+
+def _by_kernel(csr: Csr, left: Tensor, right: Tensor) -> Tensor:
     out = torch.zeros(len(csr.columns), dtype=sum_dtype(right.dtype), device=right.device)
     _dot_spans(csr.rows, csr.columns, left, right, out)
     if csr.hubs is not None:
@@ -30,7 +51,11 @@ def dots(csr: Csr, left: Tensor, right: Tensor) -> Tensor:
 
 
 def _dot_spans(spans: Spans, columns: Tensor, left: Tensor, right: Tensor, out: Tensor) -> None:
-    spans.run(_dots_on_cpu, right, columns, left, right, out)
+    if not choice.on_numba(right.device):
+        from halograph.kernels.gpu.dots import dot_spans
+
+        return dot_spans(spans, columns, left, right, out)
+    return spans.run(_dots_on_cpu, right, columns, left, right, out)
 
 
 @kernel

@@ -4,18 +4,19 @@ So a mask depends on neither the worker that holds the row nor the device, and t
 computes it again instead of storing it.
 """
 
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from numba import njit
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from halograph.kernels import buffers, threads
+from halograph.kernels import buffers, choice, threads
 from halograph.kernels.csr import sum_dtype
+from halograph.kernels.first_order import first_order
 from halograph.kernels.jit import kernel
-from halograph.kernels.relu import pass_where_positive
+from halograph.kernels.relu import pass_where_positive, signs_of
 
 # The constants of C. Wellons's lowbias32 mixer, and 2^32 over the golden ratio.
 MIX_1, MIX_2, STRIDE = 0x7FEB352D, 0x846CA68B, 0x9E3779B9
@@ -52,7 +53,7 @@ def dropout(x: Tensor, ids: Tensor, key: int, p: float) -> Tensor:
 
 
 def relu_dropout_(x: Tensor, ids: Tensor, key: int, p: float) -> Tensor:
-    """`dropout(x.relu())` in one pass and in place, keeping only the result for backward."""
+    """`dropout(x.relu())` in one pass and in place, keeping only signs for backward."""
     return _ReluDropout.apply(x.contiguous(), ids, key, p)
 
 
@@ -72,18 +73,21 @@ class _ReluDropout(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, ids: Tensor, key: int, p: float) -> Tensor:
         _drop(x, x, ids, key, p, relu=True)
         ctx.mark_dirty(x)
-        ctx.save_for_backward(x)
+        ctx.save_for_backward(signs_of(x))
         ctx.scale = keep_scale(p)
         return x
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         return pass_where_positive(grad, ctx.saved_tensors[0], ctx.scale), None, None, None
 
 
 def _drop(x: Tensor, out: Tensor, ids: Tensor, key: int, p: float, *, relu: bool) -> Tensor:
     assert ids.shape == x.shape[:1]
+    if not choice.on_numba(x.device):
+        usable = x.numel() and _triton_works(x.size(1), x.dtype, x.device, relu)
+        return (_by_triton if usable else _by_torch)(x, out, ids, key, p, relu)
     if x.dtype != sum_dtype(x.dtype):  # Numba's plain loops know no half types.
         wide = buffers.empty(x.shape, torch.float32, x.device).copy_(x)
         return out.copy_(_drop(wide, wide, ids, key, p, relu=relu))
@@ -93,6 +97,29 @@ def _drop(x: Tensor, out: Tensor, ids: Tensor, key: int, p: float, *, relu: bool
     arrays = (None if x is out else source, target, ids.numpy())
     threads.run_rows(_drop_on_cpu, len(x), x.numel(), *arrays, key, threshold(p), scale, floor)
     return out
+
+
+def _by_triton(x: Tensor, out: Tensor, ids: Tensor, key: int, p: float, relu: bool) -> Tensor:
+    from halograph.kernels.gpu.dropout import drop
+
+    drop(x, out, ids, key, threshold(p), keep_scale(p), relu)
+    return out
+
+
+def _by_torch(x: Tensor, out: Tensor, ids: Tensor, key: int, p: float, relu: bool) -> Tensor:
+    return out.copy_(reference(x.relu() if relu else x, ids, key, p))
+
+
+@cache
+def _triton_works(width: int, dtype: torch.dtype, device: torch.device, relu: bool) -> bool:
+    x = choice.noise(torch.empty(0, dtype=dtype, device=device), 70, width)
+    arguments = (torch.arange(70, device=device) * 3**20, 3**39, 0.3, relu)
+    return choice.prefer_triton(
+        "dropout",
+        device,
+        lambda: _by_triton(x, torch.empty_like(x), *arguments),
+        lambda: _by_torch(x, torch.empty_like(x), *arguments),
+    )
 
 
 @njit(inline="always")

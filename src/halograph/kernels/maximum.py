@@ -4,15 +4,17 @@ As in PyG, a row without entries is zero, and tied entries share the gradient ev
 kept per entry: the backward pass finds the winners again by comparing with the result.
 """
 
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from halograph.kernels import buffers
-from halograph.kernels.csr import Csr, Spans, sum_dtype
+from halograph.kernels import buffers, choice
+from halograph.kernels.csr import Csr, Spans, sample_matrix, sum_dtype
+from halograph.kernels.first_order import first_order
 from halograph.kernels.jit import kernel
 from halograph.kernels.product import AHEAD
 from halograph.kernels.simd import add, equal, full, load, multiply, prefetch, store, total
@@ -36,7 +38,33 @@ def maximum(csr: Csr, x: Tensor, values: Tensor | None = None) -> Tensor:
     assert x.size(0) == csr.shape[1]
     assert values is None or values.shape == csr.columns.shape
     values = None if values is None else values.to(sum_dtype(x.dtype)).contiguous()
-    return _Maximum.apply(csr, x.contiguous(), values).to(x.dtype)
+    variant = (x.size(1), x.dtype, x.device, values is not None)
+    if choice.on_numba(x.device) or _triton_works(*variant):
+        return _by_kernel(csr, x.contiguous(), values)
+    return reference(csr, x, values)
+
+
+def _by_kernel(csr: Csr, x: Tensor, values: Tensor | None) -> Tensor:
+    return _Maximum.apply(csr, x, values).to(x.dtype)
+
+
+@cache
+@torch.inference_mode(False)
+@torch.enable_grad()
+def _triton_works(width: int, dtype: torch.dtype, device: torch.device, weighted: bool) -> bool:
+    csr, like = sample_matrix(device), torch.empty(0, dtype=sum_dtype(dtype), device=device)
+    # Whole numbers tie often, and alike in every type.
+    x = choice.noise(like, csr.shape[0], width).round().requires_grad_()
+    values = choice.noise(like, len(csr.columns)).round().requires_grad_() if weighted else None
+
+    def by(route: Callable[..., Tensor], operand: torch.dtype) -> tuple[Tensor, ...]:
+        out = route(csr, x.to(operand), values)
+        grads = torch.autograd.grad(out.sum(), [x] if values is None else [x, values])
+        return tuple(result.detach().to(dtype) for result in (out, *grads))
+
+    return choice.prefer_triton(
+        "maximum", device, lambda: by(_by_kernel, dtype), lambda: by(reference, like.dtype)
+    )
 
 
 class _Maximum(torch.autograd.Function):
@@ -48,7 +76,7 @@ class _Maximum(torch.autograd.Function):
         return result
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor | None, Tensor | None]:
         csr, (x, values, result) = ctx.csr, ctx.saved_tensors
         # torch's scatter counts the zero that it starts from as one more tie, and so does PyG.
@@ -77,6 +105,11 @@ def _scan(
 
     def over(spans: Spans, rows: Tensor | None) -> Tensor:
         out = buffers.empty((len(spans), x.size(1)), sum_dtype(x.dtype), x.device)
+        if not choice.on_numba(x.device):
+            from halograph.kernels.gpu.maximum import scan_spans
+
+            scan_spans(spans, mode, rows, csr.columns, x, values, result, share, grad_values, out)
+            return out
         vector, matrix = out.new_empty(0), out.new_empty(0, 0)
         spans.run(
             _scan_on_cpu,

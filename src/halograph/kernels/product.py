@@ -1,5 +1,6 @@
 """The sparse-dense product: sums, means and normalised sums over neighbours."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -7,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from halograph.kernels import buffers
+from halograph.kernels import buffers, choice, cusparse
 from halograph.kernels.csr import Csr, Spans, sum_dtype
 from halograph.kernels.jit import kernel
-from halograph.kernels.simd import add, full, load, multiply, prefetch, store
+from halograph.kernels.simd import add, full, load, multiply, prefetch, prefetch_item, store
 
 AHEAD = 24  # A row is fetched this many entries before it is needed.
 
@@ -33,16 +34,15 @@ class Terms:
 
 
 def reference(csr: Csr, x: Tensor, terms: Terms) -> Tensor:
+    """By torch's sparse product, in the type of sums."""
     x = x.to(sum_dtype(x.dtype))
-    messages = (x if terms.column_scale is None else terms.column_scale[:, None] * x)[csr.columns]
-    if terms.values is not None:
-        messages = terms.values[:, None] * messages
-    out = x.new_zeros(csr.shape[0], x.size(1)).index_add(0, csr.entry_rows(), messages)
+    scaled = x if terms.column_scale is None else terms.column_scale[:, None] * x
+    out = cusparse.multiply(csr, terms.values, scaled)
     if terms.row_scale is not None:
-        out = terms.row_scale[:, None] * out
+        out.mul_(terms.row_scale[:, None])
     if terms.diagonal is not None:
-        out = out + terms.diagonal[:, None] * x
-    return out if terms.bias is None else out + terms.bias
+        out.addcmul_(terms.diagonal[:, None], x)
+    return out if terms.bias is None else out.add_(terms.bias)
 
 
 def product(
@@ -54,16 +54,50 @@ def product(
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     """[columns, width] to [rows, width]: added to `add_to` in place, or new and of `dtype`."""
-    shape = (csr.shape[0], x.size(1))
-    out = buffers.empty(shape, dtype or x.dtype, x.device) if add_to is None else add_to
     # The kernels check no bounds.
     assert x.size(0) == csr.shape[1]
-    assert out.shape == shape
+    assert add_to is None or add_to.shape == (csr.shape[0], x.size(1))
     sizes = (len(csr.columns), csr.shape[0], csr.shape[1], csr.shape[0], x.size(1))
     for term, size in zip(terms.tensors(), sizes, strict=True):
         assert term is None or (term.shape == (size,) and term.dtype == sum_dtype(x.dtype))
 
-    x = x.contiguous()
+    arguments = (csr, x.contiguous(), terms, add_to, dtype or x.dtype)
+    if choice.on_numba(x.device) or _triton_wins(*arguments):
+        return _by_kernel(*arguments)
+    return _by_torch(*arguments)
+
+
+def _triton_wins(
+    csr: Csr, x: Tensor, terms: Terms, add_to: Tensor | None, dtype: torch.dtype
+) -> bool:
+    """Decided once for each matrix and each variant of the kernel, such as its width."""
+    present = tuple(term is not None for term in terms.tensors())
+    key = (x.size(1), x.dtype, dtype, None if add_to is None else add_to.dtype, present)
+    if key not in csr.choices:
+        probe = choice.noise(x, *x.shape)
+        start = None if add_to is None else choice.noise(add_to, *add_to.shape)
+
+        def by(route: Callable[..., Tensor]) -> Callable[[], Tensor]:
+            return lambda: route(csr, probe, terms, None if start is None else start.clone(), dtype)
+
+        csr.choices[key] = choice.prefer_triton(
+            "product", x.device, by(_by_kernel), by(_by_torch), race="cusparse"
+        )
+        cusparse.forget(csr)
+    return csr.choices[key]
+
+
+def _by_torch(
+    csr: Csr, x: Tensor, terms: Terms, add_to: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    out = reference(csr, x, terms)
+    return out.to(dtype) if add_to is None else add_to.add_(out)
+
+
+def _by_kernel(
+    csr: Csr, x: Tensor, terms: Terms, add_to: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    out = buffers.empty((csr.shape[0], x.size(1)), dtype, x.device) if add_to is None else add_to
     _sum_spans(csr.rows, csr.columns, x, terms, out, add_to is not None)
     if (hubs := csr.hubs) is not None:
         partial = x.new_empty((len(hubs.segments), x.size(1)), dtype=sum_dtype(x.dtype))
@@ -77,9 +111,18 @@ def product(
 def _sum_spans(
     spans: Spans, columns: Tensor, x: Tensor, terms: Terms, out: Tensor, accumulate: bool
 ) -> None:
-    absent = torch.empty(0, dtype=sum_dtype(x.dtype))
-    *scales, bias = (absent if term is None else term.contiguous() for term in terms.tensors())
-    spans.run(_sum_on_cpu, x, columns, x, *scales, bias[None], out, accumulate)
+    given = [None if term is None else term.contiguous() for term in terms.tensors()]
+    if not choice.on_numba(x.device):
+        from halograph.kernels.gpu.product import sum_spans
+
+        return sum_spans(spans, columns, x, given, out, accumulate)
+    # What is read per entry is compiled out if None. What is read per row is left empty instead,
+    # which costs no time and saves compiling more variants.
+    values, row_scale, column_scale, diagonal, bias = given
+    absent = x.new_empty(0, dtype=sum_dtype(x.dtype))
+    per_row = [absent if term is None else term for term in (row_scale, diagonal, bias)]
+    arguments = (values, column_scale, *per_row[:2], per_row[2][None], out, accumulate)
+    return spans.run(_sum_on_cpu, x, columns, x, *arguments)
 
 
 @kernel
@@ -92,9 +135,9 @@ def _sum_on_cpu(
     lanes: Any,
     columns: np.ndarray,
     x: np.ndarray,
-    values: np.ndarray,
+    values: np.ndarray | None,
+    column_scale: np.ndarray | None,
     row_scale: np.ndarray,
-    column_scale: np.ndarray,
     diagonal: np.ndarray,
     bias: np.ndarray,
     out: np.ndarray,
@@ -108,10 +151,14 @@ def _sum_on_cpu(
         total = full(x, lanes, 0)
         for entry in range(starts[row], stops[row]):
             # Unsigned indices skip Numba's test for negative ones.
-            prefetch(x, columns[np.uint64(min(entry + AHEAD, last))], column, lanes)
+            coming = columns[np.uint64(min(entry + AHEAD, last))]
+            prefetch(x, coming, column, lanes)
             source = np.uint64(columns[np.uint64(entry)])
-            weight = values[np.uint64(entry)] if values.size else np.float32(1)
-            if column_scale.size:
+            weight = np.float32(1)
+            if values is not None:
+                weight = values[np.uint64(entry)]
+            if column_scale is not None:
+                prefetch_item(column_scale, coming)
                 weight *= column_scale[source]
             total = add(total, multiply(load(x, source, column, lanes), weight))
         if row_scale.size:

@@ -29,7 +29,8 @@ class Vector(types.Type):
     """`width` columns in `count` lanes.
 
     LLVM handles a ragged end one number at a time, so the lanes are whole groups of 8, and the
-    last group overlaps the one before. `columns` gives the column that each lane holds.
+    last group overlaps the one before. `columns` gives the column that each lane holds. Idle
+    lanes then fill up to a power of two, since LLVM takes any other vector apart at each branch.
     """
 
     def __init__(self, dtype: Any, width: int) -> None:
@@ -37,14 +38,14 @@ class Vector(types.Type):
         self.columns = list(range(width))
         if width > _GROUP and width % _GROUP:
             self.columns[width - width % _GROUP :] = range(width - _GROUP, width)
-        self.count = len(self.columns)
+        self.count = 1 << (len(self.columns) - 1).bit_length()
         super().__init__(f"Vector({dtype} x {width})")
 
     def runs(self) -> list[tuple[int, int, int]]:
         """(first lane, first column, length) of each stretch of adjacent columns."""
-        if self.count == self.width:
-            return [(0, 0, self.count)]
-        body = self.count - _GROUP
+        if len(self.columns) == self.width:
+            return [(0, 0, self.width)]
+        body = len(self.columns) - _GROUP
         return [(0, 0, body), (body, self.width - _GROUP, _GROUP)]
 
 
@@ -123,15 +124,15 @@ def load(_: Any, matrix: Any, row: Any, column: Any, lanes: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         count, wide = vector.count, context.get_value_type(vector)
-        start, runs = _address(context, builder, signature, args), []
-        for _, column, length in vector.runs():
+        start = _address(context, builder, signature, args)
+        value = ir.Constant(ir.VectorType(context.get_data_type(matrix.dtype), count), None)
+        for lane, column, length in vector.runs():
             stored = ir.VectorType(context.get_data_type(matrix.dtype), length)
             address = builder.bitcast(builder.gep(start, [_I32(column)]), stored.as_pointer())
-            runs.append(builder.load(address, align=1))
-        value = runs[0]
-        if len(runs) > 1:
-            end = _pick(builder, runs[1], runs[1], (i % _GROUP for i in range(count - _GROUP)))
-            value = _pick(builder, value, end, range(count))
+            run = builder.load(address, align=1)
+            run = _pick(builder, run, run, (i % length for i in range(count)))
+            merged = (count + i - lane if 0 <= i - lane < length else i for i in range(count))
+            value = _pick(builder, value, run, merged)
         if matrix.dtype == BFLOAT16:
             bits = builder.zext(value, ir.VectorType(_I32, count))
             return builder.bitcast(builder.shl(bits, _splat(builder, _I32(16), count)), wide)
@@ -183,13 +184,26 @@ def prefetch(_: Any, matrix: Any, row: Any, column: Any, lanes: Any) -> Any:
         offsets.append(size - 1)
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        start = builder.bitcast(_address(context, builder, signature, args), cgutils.voidptr_t)
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
-        fetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        for offset in offsets:
-            builder.call(fetch, [builder.gep(start, [_I32(offset)]), _I32(0), _I32(3), _I32(1)])
+        _fetch(builder, _address(context, builder, signature, args), offsets)
 
     return types.void(matrix, row, column, lanes), generate
+
+
+@intrinsic
+def prefetch_item(_: Any, array: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data = context.make_array(array)(context, builder, args[0]).data
+        _fetch(builder, builder.gep(data, [args[1]]), [0])
+
+    return types.void(array, index), generate
+
+
+def _fetch(builder: Any, address: Any, offsets: list[int]) -> None:
+    start = builder.bitcast(address, cgutils.voidptr_t)
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
+    fetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    for offset in offsets:
+        builder.call(fetch, [builder.gep(start, [_I32(offset)]), _I32(0), _I32(3), _I32(1)])
 
 
 def _lanewise(emit: Callable[[Any, Any, Any], Any]) -> Any:
@@ -226,11 +240,9 @@ def total(_: Any, vector: Any) -> Any:
         name = f"llvm.vector.reduce.fadd.v{vector.count}f{vector.dtype.bitwidth}"
         kind = ir.FunctionType(element, [element, args[0].type])
         reduce = cgutils.get_or_insert_function(builder.module, kind, name)
-        once = [
-            lane if vector.columns.index(column) == lane else vector.count
-            for lane, column in enumerate(vector.columns)
-        ]
-        value = _pick(builder, args[0], ir.Constant(args[0].type, None), once)
+        once = {vector.columns.index(column) for column in vector.columns}
+        lanes = (lane if lane in once else vector.count for lane in range(vector.count))
+        value = _pick(builder, args[0], ir.Constant(args[0].type, None), lanes)
         return builder.call(reduce, [element(0), value], fastmath=["reassoc"])
 
     return vector.dtype(vector), generate

@@ -1,5 +1,6 @@
 """Which modules can run on a shard, and how."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,8 @@ _CONVOLUTIONS: dict[type, tuple[Callable[..., Any], tuple[str, ...]]] = {
     pyg.GCNConv: (linear.gcn, ("add", "sum")),
     pyg.SAGEConv: (linear.sage, SUMS + EXTREMES),
 }
+
+_MESSAGE_HOOKS = re.compile(r"_(propagate|message|aggregate|edge_update)\w*_hooks")
 
 # PyG's modules that treat each row by itself, or only call other modules.
 _ROW_WISE = (
@@ -53,6 +56,27 @@ def sharded_forward(name: str, module: nn.Module) -> Callable[..., Any] | None:
     return None
 
 
+def check_unaltered(conv: nn.Module, *, replaced: bool) -> None:
+    """A sharded forward makes no messages and reads its projections' weights directly."""
+    hooks = [value for name, value in vars(conv).items() if _MESSAGE_HOOKS.fullmatch(name)]
+    projections = [child for name, child in conv.named_children() if name.startswith("lin")]
+    if replaced or any(hooks) or conv.explain:
+        raise _refusal("", conv, "it has message hooks, an explainer or a forward of its own")
+    for lin in projections:
+        hooked = lin._forward_hooks or (lin._forward_pre_hooks and not hasattr(lin, "_hook"))
+        if hooked or not isinstance(lin, pyg.Linear):
+            raise _refusal("", conv, "its Linear has been replaced, or has hooks")
+
+
+def check_row_wise(module: nn.Module, args: tuple[Any, ...]) -> None:
+    """These take a matrix as one sequence, which would be one worker's nodes."""
+    is_sequence = isinstance(
+        module, nn.MultiheadAttention | nn.TransformerEncoderLayer | nn.RNNBase
+    )
+    if is_sequence and args and isinstance(args[0], torch.Tensor) and args[0].dim() == 2:
+        raise _refusal("", module, "it would run along one worker's nodes, not the whole graph")
+
+
 def _mixes_rows(module: nn.Module) -> bool:
     if isinstance(module, torch.nn.SyncBatchNorm):
         return True
@@ -63,5 +87,5 @@ def _mixes_rows(module: nn.Module) -> bool:
 
 
 def _refusal(name: str, module: nn.Module, reason: str) -> HalographError:
-    where = f"`{name}`" if name else "the model"
-    return HalographError(f"hg.parallelize cannot run {type(module).__name__} ({where}): {reason}.")
+    where = f" (`{name}`)" if name else ""
+    return HalographError(f"hg.parallelize cannot run {type(module).__name__}{where}: {reason}.")

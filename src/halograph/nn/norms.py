@@ -53,4 +53,4 @@ def pyg_batch_norm(norm: Any, x: Tensor) -> Tensor:
 
 def count_rows(x: Tensor) -> int:
     """Collective: the rows of x on all workers."""
-    return int(group.all_reduce(torch.tensor([len(x)])))
+    return int(group.all_reduce(group.host_numbers([len(x)])))

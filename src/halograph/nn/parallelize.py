@@ -16,12 +16,13 @@ from torch_geometric.nn import MessagePassing
 
 from halograph.cluster import group
 from halograph.errors import HalographError
-from halograph.nn.layers import sharded_forward
+from halograph.nn.layers import check_row_wise, check_unaltered, sharded_forward
 from halograph.nn.passes import Draws, Pass, current_pass
 from halograph.sharded import gradients
 from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.edge_index import ShardEdges
-from halograph.sharded.shard import Shard, latest_shard
+from halograph.sharded.rows import is_marked
+from halograph.sharded.shard import latest_shard
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -55,20 +56,24 @@ class Entry:
         self, module: nn.Module, method: str, draws: Draws, sharded: Callable[..., Any] | None
     ) -> None:
         self.module, self.method, self.draws, self.sharded = module, method, draws, sharded
+        own = vars(module).get(method)  # The user may have replaced the method on the instance.
+        self.own: Callable[..., Any] | None = own.own if isinstance(own, Entry) else own
         self.was_lazy = any(map(is_lazy, module.parameters(recurse=False)))
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
-        """The class's own method. `inspect.signature` follows this name."""
-        return getattr(type(self.module), self.method).__get__(self.module)
+        """The module's own method. `inspect.signature` follows this name."""
+        return self.own or getattr(type(self.module), self.method).__get__(self.module)
 
+    @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if current_pass() is not None:
             return self._run(args, kwargs)
-        adjacency = _find_adjacency([*args, *kwargs.values()])
+        inputs = [*args, *kwargs.values()]
+        adjacency = _find_adjacency(inputs)
         if torch.is_grad_enabled():  # A copy of the model, or a new parameter, is not known yet.
             gradients.replicate(p for p in self.module.parameters() if not is_lazy(p))
-        return Pass(self.draws, adjacency).run(lambda: self._run(args, kwargs))
+        return Pass(self.draws, adjacency, inputs).run(lambda: self._run(args, kwargs))
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         current = current_pass()
@@ -78,12 +83,14 @@ class Entry:
             _take_from_worker_0([*self.module.parameters(False), *self.module.buffers(False)])
             current.accept_draws()
         if self.sharded is None:
+            check_row_wise(self.module, args)
             return self.__wrapped__(*args, **kwargs)
         if isinstance(self.module, MessagePassing):
             inputs = inspect.signature(self.__wrapped__).bind(*args, **kwargs).arguments
             if not isinstance(inputs["edge_index"], ShardEdges):
-                _check_alone(self.module)
+                _check_plain_graph(self.module, current.has_shard_rows or is_marked(inputs["x"]))
                 return self.__wrapped__(*args, **kwargs)
+            check_unaltered(self.module, replaced=self.own is not None)
             current.adjacency = inputs["edge_index"].adjacency
             _check_inputs(type(self.module).__name__, inputs["edge_index"].adjacency, inputs)
         return self.sharded(self.module, *args, **kwargs)
@@ -112,7 +119,7 @@ def _methods(module: nn.Module) -> set[str]:
 
 def _find_adjacency(arguments: list[Any]) -> Adjacency | None:
     """The shard that a call is on. Its trainable inputs are that shard's rows."""
-    issued = [a.edge_index if isinstance(a, Shard) else a for a in [*arguments, latest_shard()]]
+    issued = [getattr(a, "edge_index", a) for a in [*arguments, latest_shard()]]
     adjacency = next((edges.adjacency for edges in issued if isinstance(edges, ShardEdges)), None)
     if adjacency is not None:
         sizes = [(len(adjacency.nodes),), (adjacency.num_edges,)]
@@ -143,11 +150,11 @@ def _check_inputs(layer: str, adjacency: Adjacency, inputs: dict[str, Any]) -> N
     gradients.mark_sharded(weight)
 
 
-def _check_alone(layer: nn.Module) -> None:
-    if group.num_workers() > 1:
+def _check_plain_graph(layer: nn.Module, has_shard_rows: bool) -> None:
+    if group.num_workers() > 1 or has_shard_rows:
         raise HalographError(
-            f"{type(layer).__name__} got an edge_index that no shard issued, so it cannot reach "
-            "other workers' nodes. Pass shard.edge_index as it is: not copied, cast or filtered."
+            f"{type(layer).__name__} got an edge_index that no shard issued, so it does not "
+            "match the shard's rows. Pass shard.edge_index as it is: not copied, cast or filtered."
         )
 
 

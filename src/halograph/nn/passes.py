@@ -1,10 +1,12 @@
 """One forward pass of a parallelized model, and the torch functions that differ within it."""
 
 import hashlib
+import sys
+import traceback
 import warnings
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,8 +18,21 @@ from halograph.cluster import group
 from halograph.kernels import dropout, relu
 from halograph.nn import norms
 from halograph.sharded.adjacency import Adjacency
+from halograph.sharded.gradients import backward_pass
+from halograph.sharded.rows import is_marked
 
 _LEAST_POOLED = 2**18  # Smaller results cost the allocator nothing.
+
+_OTHER_DRAWS = (
+    "This model draws random numbers other than by dropout on a tensor with a row per node or "
+    "edge, or under torch's checkpoint, so its results will depend on the number of workers. To "
+    "avoid that, draw for all nodes alike on every worker and take shard.scatter() of the draw."
+)
+_NUMBERS_READ = (
+    "This model reads edge_index outside its graph layers. On a shard that holds only the edges "
+    "into one worker's nodes, so a degree or a norm computed from it may be wrong. Compute it on "
+    "the whole graph, and pass it in as a feature or an edge weight."
+)
 
 _current: ContextVar["Pass | None"] = ContextVar("pass", default=None)
 
@@ -32,19 +47,33 @@ class Draws:
 
     seed: int
     passes: int = 0  # Those that drew, so that evaluating in between changes nothing.
-    warned: bool = False
+    copies: int = 0
+    warned: set[str] = field(default_factory=set)
+
+    def __deepcopy__(self, memo: Any) -> "Draws":
+        """A copy of a model, such as a teacher, draws other masks."""
+        self.copies += 1
+        return Draws(_hash(self.seed, "copy", self.copies))
+
+
+def _hash(*parts: object) -> int:
+    """63 bits."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
 
 
 class Pass(TorchFunctionMode):
     """Reroutes the functions that a model calls on node rows without any layer's help."""
 
-    def __init__(self, draws: Draws, adjacency: Adjacency | None) -> None:
+    def __init__(self, draws: Draws, adjacency: Adjacency | None, inputs: list[Any]) -> None:
         super().__init__()
         self.adjacency = adjacency
+        self.has_shard_rows = any(map(is_marked, inputs))
         self._draws, self._calls = draws, 0
 
     def run(self, function: Callable[[], Any]) -> Any:
         self.accept_draws()
+        watched = self.adjacency
+        numbers_read = watched and watched.numbers_read
         token = _current.set(self)
         try:
             with self:
@@ -52,14 +81,16 @@ class Pass(TorchFunctionMode):
         finally:
             _current.reset(token)
             self._draws.passes += self._calls > 0
-        self._warn_of_other_draws()
+        if not torch.equal(self._generator, _generator_state()):
+            self._warn_once(_OTHER_DRAWS)
+        if watched and watched.numbers_read != numbers_read and group.num_workers() > 1:
+            self._warn_once(_NUMBERS_READ)
         return result
 
     def next_key(self) -> int:
         """A 63-bit key for this pass's next random call, the same on all workers."""
         self._calls += 1
-        name = f"{self._draws.seed} {self._draws.passes} {self._calls}"
-        return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest()) >> 1
+        return _hash(self._draws.seed, self._draws.passes, self._calls)
 
     def accept_draws(self) -> None:
         """What torch's generator has drawn so far gives no cause for a warning."""
@@ -73,7 +104,7 @@ class Pass(TorchFunctionMode):
     def _dropout(
         self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
     ) -> Tensor:
-        if not training or not 0 < p <= 1:
+        if not training or not 0 < p <= 1 or _checkpointed():
             return F.dropout(input, p, training, inplace)
         key, ids = self.next_key(), self._ids_of(input)
         if ids is None:
@@ -90,26 +121,30 @@ class Pass(TorchFunctionMode):
             return None
         if x.device != adjacency.nodes.index.device or not x.is_floating_point():
             return None
-        if len(x) == len(adjacency.nodes):
-            return adjacency.nodes.index
-        return adjacency.edges.index if len(x) == adjacency.num_edges else None
+        rows = adjacency.rows_like(x)
+        return None if rows is None else rows.index
 
     def _relu(self, input: Tensor, inplace: bool = False) -> Tensor:
         plain = input.is_cpu and input.layout == torch.strided and input.is_floating_point()
-        if inplace or not plain or input.numel() < _LEAST_POOLED:
+        if inplace or not plain or input.numel() < _LEAST_POOLED or _checkpointed():
             return F.relu(input, inplace)
         return relu.relu(input)
 
-    def _warn_of_other_draws(self) -> None:
-        if self._draws.warned or torch.equal(self._generator, _generator_state()):
-            return
-        self._draws.warned = True
-        warnings.warn(
-            "This model draws random numbers other than by dropout on a tensor with a row per "
-            "node or edge, so its results will depend on the number of workers. To avoid that, "
-            "draw for all nodes alike on every worker and take shard.scatter() of the draw.",
-            stacklevel=2,
-        )
+    def _warn_once(self, message: str) -> None:
+        if message not in self._draws.warned:
+            self._draws.warned.add(message)
+            warnings.warn(message, stacklevel=2)
+
+
+def _checkpointed() -> bool:
+    """Whether torch's checkpoint is running this code.
+
+    It will run it again, perhaps outside any pass, and only torch's own functions repeat there.
+    """
+    frames = traceback.walk_stack(sys._getframe())
+    return backward_pass() is not None or any(
+        frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame, _ in frames
+    )
 
 
 def _generator_state() -> Tensor:

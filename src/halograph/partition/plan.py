@@ -38,11 +38,8 @@ class Plan:
     counts: list[int]  # Messages from each worker.
 
 
-def make_plan(own: Pattern, owner: np.ndarray, rank: int, num_workers: int, *, cover: bool) -> Plan:
-    """Plan for the rows `own` [own rows, all columns], given each column's `owner`.
-
-    With `cover`, the messages are as few as can be. Without, they are the plain halo.
-    """
+def make_plan(own: Pattern, owner: np.ndarray, rank: int, num_workers: int) -> Plan:
+    """Plan for the rows `own` [own rows, all columns], given each column's `owner`."""
     mine = owner == rank
     is_local = mine[own.columns]
     cut = np.flatnonzero(~is_local)
@@ -54,7 +51,7 @@ def make_plan(own: Pattern, owner: np.ndarray, rank: int, num_workers: int, *, c
 
     rows, columns = np.searchsorted(own.indptr, cut, side="right") - 1, own.columns[cut]
     peers = owner[columns].astype(np.int64)
-    summed = choose_partial_sums(rows, columns, peers) if cover else np.zeros(len(cut), bool)
+    summed = choose_partial_sums(rows, columns, peers)
     span = len(owner) + len(own.indptr)
     keys = peers * span + np.where(summed, len(owner) + rows, columns)
     keys, first, message = np.unique(keys, return_index=True, return_inverse=True)

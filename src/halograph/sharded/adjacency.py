@@ -48,6 +48,7 @@ class Adjacency:
         self.num_edges = int(self.own.indptr[-1])
         self.features: Tensor | None = None  # The shard's x, whose aggregates are worth keeping.
         self.kept = Kept()
+        self.numbers_read = 0  # How often anything but a sharded layer has read `edge_index`.
 
     def edge_rows(self, name: str) -> Tensor | None:
         """These edges' rows of one of the store's arrays."""
@@ -59,6 +60,19 @@ class Adjacency:
     @_built_once
     def edges(self) -> Rows:
         return Rows(self.own.entries(self.store.e_id), self.store.num_edges, "edge")
+
+    def rows_like(self, x: Tensor) -> Rows | None:
+        """Collective: the nodes or the edges, if x has a row for each."""
+        nodes, edges = len(x) == len(self.nodes), len(x) == self.num_edges
+        if self._counts_tie:
+            nodes, edges = not group.anywhere(not nodes), not group.anywhere(not edges)
+        if nodes and not (edges and x.dim() == 1):  # If all else ties, a vector holds edge weights.
+            return self.nodes
+        return self.edges if edges else None
+
+    @cached_property
+    def _counts_tie(self) -> bool:
+        return group.anywhere(len(self.nodes) == self.num_edges)
 
     @_built_once
     def in_degree(self) -> Tensor:
@@ -80,7 +94,7 @@ class Adjacency:
     @_built_once
     def routes(self) -> Routes:
         """For sums and means."""
-        return Routes(self._pattern(self.own), self.owner, cover=True)
+        return Routes(self._pattern(self.own), self.owner)
 
     @_built_once
     def halo(self) -> Halo:
@@ -98,11 +112,13 @@ class Adjacency:
         return Product(routes, terms)
 
     def _pattern(self, selection: Selection) -> Pattern:
-        return Pattern(selection.indptr, selection.entries(self.store.source))
+        sources = selection.entries(self.store.source)
+        self.store.check_positions("source", sources)
+        return Pattern(selection.indptr, sources)
 
     def _routes_into(self, targets: Tensor) -> Routes:
         mask = targets.cpu().numpy()
         _, sources = self._pattern(Selection(self.store.indptr, self.own.rows[mask]))
         self.store.drop_pages()
         indptr = np.concatenate([[0], np.cumsum(np.diff(self.own.indptr) * mask)])
-        return Routes(Pattern(indptr, sources), self.owner, cover=True)
+        return Routes(Pattern(indptr, sources), self.owner)

@@ -38,10 +38,13 @@ class ShardEdges(Tensor):
                 "shard.edge_index cannot be changed in place. Build a store with the edges that "
                 "you want, or switch edges off with an edge_weight of zero."
             )
+        if func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
+            return ShardEdges(args[0].adjacency, args[0].targets)
         args, kwargs = tree_map_only(ShardEdges, ShardEdges.plain, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     def plain(self) -> Tensor:
+        self.adjacency.numbers_read += 1
         return self.adjacency.halo.edge_index
 
     def tolist(self) -> Any:

@@ -24,7 +24,7 @@ class Exchange:
     def sending(cls, counts: Sequence[int]) -> "Exchange":
         """Collective: tell each worker how many rows to expect."""
         one_each = [1] * group.num_workers()
-        return cls(counts, cls(one_each, one_each)(torch.tensor(counts)).tolist())
+        return cls(counts, cls(one_each, one_each)(group.host_numbers(counts)).tolist())
 
     @property
     def transposed(self) -> "Exchange":
@@ -52,5 +52,5 @@ class _Exchange(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        gradients.average_after_backward()
+        gradients.note_joint_loss()
         return ctx.exchange.transposed(grad), None

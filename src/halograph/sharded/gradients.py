@@ -6,10 +6,12 @@ replicated leaf it lies spread over the copies, which are averaged when the pass
 leaf has all of its own, and is divided by the number of workers.
 """
 
+import warnings
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
+from itertools import count
 from typing import Any
 
 import torch
@@ -26,6 +28,10 @@ _replicated: list[weakref.ref[Tensor]] = []
 _known = WeakIdKeyDictionary()
 _touched: set[int] = set()
 _scheduled_pass = -1
+_joint_passes: set[int] = set()
+_averagings = count(1)
+
+_CARD_CHECK_EVERY = 64  # Comparing the copies makes the host wait for a card.
 
 
 def replicate(leaves: Iterable[Tensor]) -> None:
@@ -42,7 +48,9 @@ def replicate(leaves: Iterable[Tensor]) -> None:
 
 def mark_sharded(rows: Tensor | None) -> None:
     """If this worker's `rows` are a trainable leaf, give them their true gradient."""
-    if rows is not None and rows.is_leaf and rows.requires_grad and _adopt(rows):
+    if rows is None or backward_pass() is not None:  # A leaf met then is checkpointing's own.
+        return
+    if rows.is_leaf and rows.requires_grad and _adopt(rows):
         workers = group.num_workers()
         rows.register_hook(lambda grad: grad / workers)
 
@@ -53,19 +61,47 @@ def mark_settled(tensor: Tensor) -> None:
         _adopt(tensor)
 
 
+def backward_pass() -> int | None:
+    """The number of the backward pass that is running, if any."""
+    number = torch._C._current_graph_task_id()
+    return None if number < 0 else number
+
+
+def note_joint_loss() -> None:
+    """Called within a backward pass, by a collective that joins the workers' losses."""
+    current = torch._C._current_graph_task_id()
+    _joint_passes.add(current)
+    _after_backward(lambda: _joint_passes.discard(current))
+    average_after_backward()
+
+
+def expect_joint_loss() -> None:
+    if group.num_workers() > 1 and not _joint_passes:
+        warnings.warn(
+            "This backward pass starts from each worker's own rows, so it gives the gradient of "
+            "the mean of the workers' losses, which depends on their number. Start it from "
+            'hg.mean(loss_per_node) or hg.sum(...), with reduction="none".',
+            stacklevel=1,
+        )
+
+
 def average_after_backward() -> None:
     """Called within a backward pass: join the averaging, even if no leaf here gets a gradient."""
     global _scheduled_pass
     current = torch._C._current_graph_task_id()
     if group.num_workers() > 1 and current != _scheduled_pass:
         _scheduled_pass = current
-        torch.autograd.Variable._execution_engine.queue_callback(_average)
+        _after_backward(_average)
 
 
 @cache
 def watch_optimizers() -> None:
     """From now on, refuse a step that would let the workers' copies of a parameter part."""
     register_optimizer_step_pre_hook(_check_step)
+
+
+def _after_backward(function: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(function)
 
 
 def _adopt(leaf: Tensor) -> bool:
@@ -85,21 +121,43 @@ def _touch(number: int) -> None:
 @torch.no_grad()
 def _average() -> None:
     # A leaf that no worker used keeps its gradient of None, as it would in one process.
-    used = torch.zeros(len(_replicated), dtype=torch.int32)
-    used[list(_touched)] = 1
+    used = group.host_numbers([int(number in _touched) for number in range(len(_replicated))])
     _touched.clear()
     buckets: dict[tuple[torch.dtype, torch.device], list[Tensor]] = defaultdict(list)
     for number in group.all_reduce(used).nonzero().flatten().tolist():
-        leaf = _replicated[number]()
-        assert leaf is not None
-        if leaf.grad is None:
-            leaf.grad = torch.zeros_like(leaf)
-        buckets[leaf.dtype, leaf.device].append(leaf.grad)
-    for grads in buckets.values():
+        if (leaf := _replicated[number]()) is not None:  # Dead only after a pass that failed.
+            buckets[leaf.dtype, leaf.device].append(leaf)
+    compare = group.device().type == "cpu" or next(_averagings) % _CARD_CHECK_EVERY == 1
+    for leaves in buckets.values():
+        if compare:
+            _check_copies_agree(leaves)
+        grads = [_gradient_of(leaf) for leaf in leaves]
         flat = group.all_reduce(torch.cat([grad.flatten() for grad in grads]))
         means = flat.div_(group.num_workers()).split([grad.numel() for grad in grads])
         for grad, mean in zip(grads, means, strict=True):
             grad.copy_(mean.view(grad.shape))
+
+
+def _gradient_of(leaf: Tensor) -> Tensor:
+    if leaf.grad is None:
+        leaf.grad = torch.zeros_like(leaf)
+    if leaf.grad.layout != torch.strided:
+        raise HalographError(
+            f"A parameter of shape {list(leaf.shape)} has a sparse gradient, which cannot be "
+            "averaged over workers. Make its Embedding with sparse=False."
+        )
+    return leaf.grad
+
+
+def _check_copies_agree(leaves: list[Tensor]) -> None:
+    flat = torch.cat([leaf.flatten() for leaf in leaves]).real
+    total, size = float(flat.sum(dtype=torch.float64)), float(flat.float().norm())
+    mean = float(group.all_reduce(group.host_numbers([total]))) / group.num_workers()
+    if abs(total - mean) > 1e-3 * size:
+        raise HalographError(
+            "The workers' copies of the model differ. After anything that draws or loads its "
+            "parameters anew, such as reset_parameters(), call hg.parallelize(model) again."
+        )
 
 
 def _check_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from halograph.cluster import group
 from halograph.kernels import buffers
 from halograph.kernels.csr import Csr
+from halograph.kernels.first_order import first_order
 from halograph.kernels.product import Terms, product
 from halograph.partition.plan import Pattern
 from halograph.sharded.exchange import Exchange
@@ -62,7 +62,7 @@ class _Extend(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         pick, exchange = ctx.supply
         own = grad[: pick.shape[1]]

@@ -78,7 +78,7 @@ class ShardedMatrix:
                 f"{group.device()}, not {x.dtype} of shape {list(x.shape)} on {x.device}."
             )
         product = self._product(sum_dtype(x.dtype))
-        return product(x) if x.dim() == 2 else product(x[:, None])[:, 0]
+        return self._rows.mark(product(x) if x.dim() == 2 else product(x[:, None])[:, 0])
 
     def __repr__(self) -> str:
         return f"ShardedMatrix(shape={self.shape}, entries={self._num_entries})"
@@ -86,11 +86,12 @@ class ShardedMatrix:
     def _place(self, layout: MatrixLayout, num_entries: int) -> None:
         own, self._own_entries = layout.rows_of(group.rank())
         self._num_entries = num_entries
-        self._routes = Routes(own, layout.column_owner, cover=True)
+        self._routes = Routes(own, layout.column_owner)
         rows = layout.row_order[layout.row_owner == group.rank()]
         columns = layout.column_order[layout.column_owner == group.rank()]
-        self._rows = Rows(rows, self.shape[0], "row of the matrix")
-        self._columns = Rows(columns, self.shape[1], "column of the matrix")
+        self._rows = self._columns = Rows(columns, self.shape[1], "column of the matrix")
+        if self.shape[0] != self.shape[1]:
+            self._rows = Rows(rows, self.shape[0], "row of the matrix")
 
     @cached_property
     def _entries(self) -> Rows:

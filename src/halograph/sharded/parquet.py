@@ -3,7 +3,7 @@
 import math
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -21,25 +21,42 @@ from halograph.sharded.rows import Rows
 SLICE_BYTES = 2**26
 
 
+Encode = Callable[..., dict[str, pa.Array]]
+
+
+def as_they_are(**columns: Tensor) -> dict[str, pa.Array]:
+    return {name: _to_arrow(rows) for name, rows in columns.items()}
+
+
 def write_rows(
-    path: str | os.PathLike[str], nodes: Rows, ids: pa.Array, columns: dict[str, Tensor]
+    path: str | os.PathLike[str],
+    nodes: Rows,
+    ids: pa.Array,
+    columns: dict[str, Tensor],
+    encode: Encode = as_they_are,
 ) -> None:
-    """Collective. The file appears whole or not at all, and before any worker returns."""
+    """Collective: worker 0 writes `id`, and `encode(**columns)` of each slice.
+
+    The file appears whole or not at all, and before any worker returns.
+    """
     if "id" in columns:
         raise HalographError("shard.write adds the column `id` itself. Give yours another name.")
     for name, rows in columns.items():
         nodes.check(rows, f"shard.write's column {name!r}")
-    tables = _slices(nodes, ids, columns)
+    slices = _slices(nodes, ids, columns)
     if group.rank() == 0:
+        tables = (pa.table({"id": part, **encode(**rows)}) for part, rows in slices)
         _write_atomically(Path(path).expanduser(), tables)
     else:
-        for _ in tables:
+        for _ in slices:
             pass
     group.anywhere(False)
 
 
-def _slices(nodes: Rows, ids: pa.Array, columns: dict[str, Tensor]) -> Iterator[pa.Table]:
-    """The table in the user's order. Only worker 0's slices have rows."""
+def _slices(
+    nodes: Rows, ids: pa.Array, columns: dict[str, Tensor]
+) -> Iterator[tuple[pa.Array, dict[str, Tensor]]]:
+    """Ids and rows in the user's order. Only worker 0's slices have rows."""
     row_bytes = sum(math.prod(rows.shape[1:]) * rows.element_size() for rows in columns.values())
     step = max(1, SLICE_BYTES // (row_bytes + 8))
     n_id, by_id = nodes.index.cpu().sort()
@@ -47,10 +64,8 @@ def _slices(nodes: Rows, ids: pa.Array, columns: dict[str, Tensor]) -> Iterator[
         low, high = torch.searchsorted(n_id, torch.tensor([first, first + step])).tolist()
         to_first = Exchange.sending([high - low] + [0] * (group.num_workers() - 1))
         arrived, order = to_first(n_id[low:high]).sort()
-        table = {"id": ids.slice(first, len(arrived))}
-        for name, rows in columns.items():
-            table[name] = _to_arrow(to_first(rows.detach()[by_id[low:high]].cpu())[order])
-        yield pa.table(table)
+        own = {name: rows.detach()[by_id[low:high]].cpu() for name, rows in columns.items()}
+        yield ids.slice(first, len(arrived)), {k: to_first(rows)[order] for k, rows in own.items()}
 
 
 def _to_arrow(rows: Tensor) -> pa.Array:

@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from halograph.cluster import group
 from halograph.kernels.csr import sum_dtype
 from halograph.kernels.dots import dots
+from halograph.kernels.first_order import first_order
 from halograph.kernels.product import Terms, product
+from halograph.sharded import gradients
 from halograph.sharded.routes import Routes, Stages
 
 Values = tuple[Tensor | None, Tensor | None, Tensor | None]  # of send, local and remote
@@ -72,7 +73,9 @@ def _run(
     if group.num_workers() == 1:
         return product(stages.local, x, local_terms, add_to=add_to), x.new_empty(0, x.size(1))
 
-    messages = product(stages.send, x, Terms(send, column_scale=terms.column_scale))
+    # A partial sum has not met its row's scale yet, and could overflow float16.
+    carried = torch.float32 if x.dtype == torch.float16 else x.dtype
+    messages = product(stages.send, x, Terms(send, column_scale=terms.column_scale), dtype=carried)
     transfer = stages.exchange.start(messages)
     # Half types are rounded once, after both parts are in.
     wide = sum_dtype(x.dtype)
@@ -94,15 +97,18 @@ class _Multiply(torch.autograd.Function):
         if out is add_to:
             ctx.mark_dirty(add_to)
         ctx.owner = owner
-        if any(ctx.needs_input_grad[4:]):
-            ctx.save_for_backward(x, received)
+        # The values are saved so that autograd notices if they change before the backward pass.
+        operands = (x, received) if any(ctx.needs_input_grad[4:]) else (None, None)
+        ctx.save_for_backward(*operands, owner.terms.values)
         return out
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         for_addend, _, for_x, for_bias, *for_values = ctx.needs_input_grad
         grad, known, stages = grad.contiguous(), ctx.owner.kernel_terms, ctx.owner.stages
+        x, received, _ = ctx.saved_tensors
+        gradients.expect_joint_loss()
         grad_x = None
         grad_values: list[Tensor | None] = [None] * 3
         if for_x or any(for_values):
@@ -111,7 +117,6 @@ class _Multiply(torch.autograd.Function):
                 stages.transposed, ctx.owner.transposed_values, terms, grad, None
             )
         if any(for_values):
-            x, received = ctx.saved_tensors
             grad_values = [
                 dots(stages.send, grad_messages, x),
                 dots(stages.local, grad, x),

@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 
 from halograph.cluster import group
+from halograph.errors import HalographError
 from halograph.kernels.csr import sum_dtype
 from halograph.sharded import gradients
 
 
 def sum(values: Tensor) -> Tensor:
     """The sum of all elements of `values` on all workers. Collective and differentiable."""
+    values = torch.as_tensor(values)
     if values.is_floating_point():
         return all_reduce(values.sum(dtype=sum_dtype(values.dtype)))
     return all_reduce(values.sum())
@@ -23,6 +25,11 @@ def mean(values: Tensor) -> Tensor:
     Pass one value per node, as `reduction="none"` gives: workers hold different numbers of nodes,
     so the mean of their means would be wrong. Booleans give a fraction.
     """
+    if not isinstance(values, Tensor) or values.dim() == 0:
+        raise HalographError(
+            "hg.mean takes a tensor with one value per node, not a single number: a mean of the "
+            'workers\' means would depend on their sizes. Give the loss reduction="none".'
+        )
     dtype = sum_dtype(values.dtype)
     total = values.sum(dtype=dtype).double()
     total, count = all_reduce(torch.stack([total, torch.full_like(total, values.numel())]))
@@ -42,5 +49,5 @@ class _AllReduce(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        gradients.average_after_backward()
+        gradients.note_joint_loss()
         return _AllReduce.apply(grad)

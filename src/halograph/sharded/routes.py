@@ -33,9 +33,9 @@ class Routes:
     """Collective: plan this worker's rows `own` [own rows, all columns] of a sparse matrix."""
 
     @torch.inference_mode(False)
-    def __init__(self, own: Pattern, column_owner: np.ndarray, *, cover: bool) -> None:
+    def __init__(self, own: Pattern, column_owner: np.ndarray) -> None:
         rank, device = group.rank(), group.device()
-        plan = make_plan(own, column_owner, rank, group.num_workers(), cover=cover)
+        plan = make_plan(own, column_owner, rank, group.num_workers())
         own_columns = np.flatnonzero(column_owner == rank)
 
         ask = Exchange.sending(plan.counts)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from halograph.cluster import group
 from halograph.errors import HalographError
@@ -13,13 +14,16 @@ from halograph.kernels import buffers
 from halograph.sharded import gradients
 from halograph.sharded.exchange import Exchange
 
+# Whose rows a tensor holds, where that is known. Two layouts may have as many rows by chance.
+_layouts = WeakIdKeyDictionary()
+
 
 class Rows:
     """This worker holds rows `index` of `total`, and every row has one holder."""
 
     def __init__(self, index: np.ndarray, total: int, noun: str) -> None:
         self.index = torch.tensor(index, dtype=torch.int64, device=group.device())
-        self.total, self._noun = total, noun
+        self.total, self._noun, self._token = total, noun, object()
 
     def __len__(self) -> int:
         return len(self.index)
@@ -35,9 +39,16 @@ class Rows:
             )
         if isinstance(whole, np.ndarray):  # Possibly a map of a file: read only our rows.
             whole = torch.from_numpy(np.asarray(whole[self.index.cpu().numpy()]))
-            return buffers.empty(whole.shape, whole.dtype, self.index.device).copy_(whole)
+            return self.mark(
+                buffers.empty(whole.shape, whole.dtype, self.index.device).copy_(whole)
+            )
         gradients.mark_settled(whole)
-        return _Scatter.apply(whole, self)
+        return self.mark(_Scatter.apply(whole, self))
+
+    def mark(self, rows: Tensor) -> Tensor:
+        """Remember that `rows` are these, so that `check` can refuse them elsewhere."""
+        _layouts[rows] = self._token
+        return rows
 
     def gather(self, rows: Tensor) -> Tensor:
         """Collective: [own, ...] to [total, ...] on every worker."""
@@ -55,6 +66,11 @@ class Rows:
                 f"{taker} takes a tensor of this worker's {len(self):,} rows, one per "
                 f"{self._noun}, but got {got}. Use scatter() to take them from a whole tensor."
             )
+        if _layouts.get(rows, self._token) is not self._token:
+            raise HalographError(
+                f"{taker} got rows that another matrix or shard has ordered and placed, or this "
+                "shard before its nodes moved. Gather them from there, and scatter them here."
+            )
         gradients.mark_sharded(rows)
 
     @cached_property
@@ -65,6 +81,11 @@ class Rows:
         order = torch.empty_like(arrived)
         order[arrived] = torch.arange(self.total, device=order.device)
         return exchange, order
+
+
+def is_marked(rows: Any) -> bool:
+    """Whether `rows` are known to be in some layout's order, and so not in the user's."""
+    return isinstance(rows, Tensor) and rows in _layouts
 
 
 class _Scatter(torch.autograd.Function):

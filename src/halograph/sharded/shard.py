@@ -45,7 +45,11 @@ def _edge_rows(name: str, doc: str) -> Any:
                 shard._edge_rows[name] = shard._adjacency.edge_rows(name)
         return shard._edge_rows[name]
 
-    return property(read, doc=doc)
+    def write(shard: "Shard", rows: Tensor) -> None:
+        shard._adjacency.edges.check(rows, f"shard.{name}")
+        shard._edge_rows[name] = rows
+
+    return property(read, write, doc=doc)
 
 
 class Shard:
@@ -74,6 +78,7 @@ class Shard:
             )
         self._store = store = graph._store
         _check_same_store(store)
+        store.check_structure()
         self._adjacency = Adjacency(store, even_runs(store.indptr, group.num_workers()))
         self._edge_index = ShardEdges(self._adjacency)
         self._node_rows: dict[str, Tensor] = {}
@@ -114,7 +119,7 @@ class Shard:
     def __setitem__(self, name: str, rows: Tensor) -> None:
         """Keep rows [nodes, ...] with their nodes."""
         self._adjacency.nodes.check(rows, f"shard[{name!r}]")
-        self._node_rows[name] = rows
+        self._node_rows[name] = self._adjacency.nodes.mark(rows)
         self._adjacency.features = self._node_rows.get("x")
 
     def __contains__(self, name: str) -> bool:

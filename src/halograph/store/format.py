@@ -77,6 +77,18 @@ class Store:
             for mapping in self._maps:
                 mapping.madvise(mmap.MADV_DONTNEED)
 
+    def check_structure(self) -> None:
+        """Refuse node arrays that would lead a kernel outside its memory."""
+        indptr = self.indptr
+        if indptr[0] != 0 or indptr[-1] != self.num_edges or (indptr[1:] < indptr[:-1]).any():
+            raise self._damaged("its indptr is out of order")
+        self.check_positions("n_id", self.n_id)
+        self.check_positions("position", self.position)
+
+    def check_positions(self, name: str, positions: np.ndarray) -> None:
+        if len(positions) and not 0 <= positions.min() <= positions.max() < self.num_nodes:
+            raise self._damaged(f"its array {name} names a node that does not exist")
+
     def verify(self) -> None:
         """Compare every byte with the manifest's checksums."""
         for path, checksum in self._checksums.items():

@@ -4,33 +4,25 @@ from collections.abc import Callable
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 import safetensors.torch
 from torch import Tensor
 
+from halograph.sharded.parquet import write_rows
+from halograph.sharded.shard import Shard
 from halograph.store.format import SPLITS
-
-BATCH_VALUES = 1 << 22
 
 
 def write_predictions(
-    path: Path,
-    ids: pa.Array,
-    out: Tensor,
-    split: Tensor,
-    columns: Callable[[Tensor], dict[str, pa.Array]],
+    path: Path, shard: Shard, out: Tensor, columns: Callable[[Tensor], dict[str, pa.Array]]
 ) -> None:
-    """Write `columns(out)` between `id` and `split`. `out` is [N, width]; all are in one order."""
+    """Collective: write `columns(out)` between `id` and `split`. `out` is [nodes, width]."""
 
-    def table(rows: slice) -> pa.Table:
-        codes = split[rows].cpu().numpy()
-        names = pa.array(SPLITS).take(pa.array(codes, mask=codes < 0))
-        return pa.table({"id": ids[rows], **columns(out[rows].cpu()), "split": names})
+    def encode(out: Tensor, split: Tensor) -> dict[str, pa.Array]:
+        codes = pa.array(split.numpy(), mask=split.numpy() < 0)
+        return {**columns(out), "split": pa.array(SPLITS).take(codes)}
 
-    step = max(1, BATCH_VALUES // out.shape[1])
-    with path.open("wb") as file, pq.ParquetWriter(file, table(slice(1)).schema) as writer:
-        for start in range(0, len(out), step):
-            writer.write_table(table(slice(start, start + step)))
+    rows = {"out": out, "split": shard.split}
+    write_rows(path, shard._adjacency.nodes, shard._store.ids(), rows, encode)
 
 
 def write_weights(path: Path, weights: dict[str, Tensor]) -> None:

@@ -1,15 +1,15 @@
 """The training loop: timing, validation, early stopping and the best weights."""
 
 import math
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from halograph.cluster import group
 from halograph.errors import HalographError
+from halograph.kernels import clock
 from halograph.tasks.settings import Settings
 
 
@@ -47,7 +47,7 @@ class Fit:
 
 def fit(
     model: nn.Module,
-    train_epoch: Callable[[], float],
+    train_epoch: Callable[[], Tensor],
     validate: Callable[[], Scores] | None,
     settings: Settings,
     report: Callable[[Epoch], None],
@@ -91,13 +91,13 @@ def require_finite(value: float, what: str) -> None:
         )
 
 
-def _timed(train_epoch: Callable[[], float]) -> tuple[float, float, list[float]]:
+def _timed(train_epoch: Callable[[], Tensor]) -> tuple[float, float, list[float]]:
     """The epoch's loss, its seconds, and each worker's busy seconds."""
-    start, waited = time.perf_counter(), group.waited()
+    waited, start = group.waited(), clock.now(group.device())
     loss = train_epoch()
-    seconds = time.perf_counter() - start
+    seconds = clock.seconds(start, clock.now(group.device()))
     times = torch.zeros(2, group.num_workers(), dtype=torch.float64)
     times[0, group.rank()] = seconds
     times[1, group.rank()] = seconds - (group.waited() - waited)
     all_seconds, busy = group.all_reduce(times).tolist()
-    return loss, max(all_seconds), busy
+    return float(loss), max(all_seconds), busy

@@ -10,6 +10,7 @@ from torch import nn
 
 from halograph.cluster import group
 from halograph.errors import HalographError
+from halograph.kernels import choice
 from halograph.nn.parallelize import parallelize
 from halograph.sharded import reductions
 from halograph.sharded.shard import Shard
@@ -17,7 +18,7 @@ from halograph.store.format import SPLITS, Store
 from halograph.store.graph import Graph
 from halograph.tasks import export, objectives, run_folder
 from halograph.tasks.loop import Scores, fit, require_finite
-from halograph.tasks.models import make_model
+from halograph.tasks.models import make_model, select
 from halograph.tasks.progress import reporting
 from halograph.tasks.settings import MODELS, Settings
 
@@ -37,9 +38,16 @@ def train_nodes(graph: Graph, settings: Settings, folder: Path | None) -> dict[s
         "num_layers": settings.layers,
         "dropout": settings.dropout,
     }
-    model = make_model(settings.model, **arguments, input_dropout=settings.input_dropout)
+    model = make_model(
+        settings.model,
+        **arguments,
+        input_dropout=settings.input_dropout,
+        autocast=_autocast_dtype(settings, shard.x),
+    )
     model = parallelize(model.to(shard.x.dtype))
     weighted = store.edges("edge_weight") is not None
+    if weighted and MODELS[settings.model].takes_edge_weight:
+        _check_degrees(shard)
     if folder is not None:
         _announce(graph, settings, sizes, weighted)
 
@@ -58,10 +66,11 @@ def train_nodes(graph: Graph, settings: Settings, folder: Path | None) -> dict[s
         if sizes[name]
     }
 
-    out, split = shard.gather(out), shard.gather(shard.split)
+    on_gpu = not choice.on_numba(group.device())
+    if group.anywhere(folder is not None):
+        path = (folder or Path()) / run_folder.PREDICTIONS
+        export.write_predictions(path, shard, out, objective.columns)
     if folder is not None:
-        path = folder / run_folder.PREDICTIONS
-        export.write_predictions(path, store.ids(), out, split, objective.columns)
         weights = model.state_dict()
         if scale := objective.output_scale():
             weights = export.rescale_layer(weights, f"convs.{settings.layers - 1}", *scale)
@@ -72,6 +81,7 @@ def train_nodes(graph: Graph, settings: Settings, folder: Path | None) -> dict[s
         **{name: scores[name].metric if name in scores else None for name in SPLITS},
         "splits": {name: _describe_split(sizes[name], scores.get(name)) for name in SPLITS},
         **asdict(result),
+        "kernels": group.all_gather_json(choice.summary()) if on_gpu else None,
         "settings": asdict(settings) | _resources(),
         "model": {
             "class": f"torch_geometric.nn.models.{MODELS[settings.model].pyg_class}",
@@ -85,21 +95,46 @@ def train_nodes(graph: Graph, settings: Settings, folder: Path | None) -> dict[s
 
 def training_step(
     model: nn.Module, shard: Shard, objective: objectives.Objective, settings: Settings
-) -> Callable[[], float]:
-    """A function that trains for one epoch and returns its loss."""
+) -> Callable[[], torch.Tensor]:
+    """A function that trains for one epoch and returns its loss, without waiting for a GPU."""
     optimizer = torch.optim.Adam(
         model.parameters(), lr=settings.lr, weight_decay=settings.weight_decay, fused=True
     )
 
-    def step() -> float:
+    def step() -> torch.Tensor:
         optimizer.zero_grad()
         mask = shard.train_mask  # Read afresh: rows may move between epochs.
-        loss = reductions.mean(objective.losses(model(shard, mask), shard.y[mask]))
+        loss = reductions.mean(objective.losses(model(shard, mask), select(shard, shard.y, mask)))
         loss.backward()
         optimizer.step()
-        return loss.item()
+        return loss.detach()
 
     return step
+
+
+def _autocast_dtype(settings: Settings, x: torch.Tensor) -> torch.dtype | None:
+    if settings.precision == "full":
+        return None
+    if x.dtype == torch.float64:
+        raise HalographError(
+            "--precision bf16 needs features of at most 32 bits, and this store's have 64. "
+            "Build it with x.float(), or leave the option out."
+        )
+    if x.is_cuda and not torch.cuda.is_bf16_supported():
+        raise HalographError(f"{torch.cuda.get_device_name()} has no bf16. Leave out --precision.")
+    return torch.bfloat16
+
+
+def _check_degrees(shard: Shard) -> None:
+    degree = torch.segment_reduce(
+        shard.edge_weight, "sum", lengths=shard._adjacency.in_degree, unsafe=True
+    )
+    if len(negative := shard.n_id[degree < -1]):  # The added self-loop weighs one.
+        raise HalographError(
+            f"The weights of the edges into node {shard._store.ids()[int(negative[0])]} have a "
+            "negative sum, whose square root this model would take. Use --model sage, or import "
+            "the graph with other weights."
+        )
 
 
 def _masks(shard: Shard) -> dict[str, torch.Tensor]:

@@ -13,6 +13,7 @@ class BuiltInModel:
 
 
 MODELS = {"gcn": BuiltInModel("GCN", True), "sage": BuiltInModel("GraphSAGE", False)}
+PRECISIONS = ("full", "bf16")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,10 +34,12 @@ class Settings:
     workers: int | None = None
     threads: int | None = None
     device: str = "auto"
+    precision: str = "full"
 
     def __post_init__(self) -> None:
         self._require("model", self.model in MODELS, f"one of {', '.join(MODELS)}")
         self._require("device", self.device in DEVICES, f"one of {', '.join(DEVICES)}")
+        self._require("precision", self.precision in PRECISIONS, f"one of {', '.join(PRECISIONS)}")
         for name in ("layers", "hidden", "epochs", "eval_every", "workers", "threads"):
             count = getattr(self, name)
             self._require(name, count is None or 1 <= count < 2**31, "from 1 to 2**31 - 1")

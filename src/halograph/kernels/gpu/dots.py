@@ -1,0 +1,39 @@
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from halograph.kernels.csr import Spans
+from halograph.kernels.gpu.launch import load_rows, over_spans, own_spans
+
+
+def dot_spans(spans: Spans, columns: Tensor, left: Tensor, right: Tensor, out: Tensor) -> None:
+    over_spans(_dots, spans, right.size(1), columns, left, right, out)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _dots(
+    order: tl.tensor,
+    starts: tl.tensor,
+    stops: tl.tensor,
+    count: tl.tensor,
+    first: tl.tensor,
+    columns: tl.tensor,
+    left: tl.tensor,
+    right: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> Any:
+    row, start, length, real = own_spans(order, starts, stops, count, ROWS)
+    tile = first + tl.arange(0, COLUMNS)[None, :]
+    own = load_rows(left, row, real, tile, WIDTH)
+    step, longest = 0, tl.max(length)
+    while step < longest:
+        live, entry = step < length, start + step
+        source = tl.load(columns + entry, mask=live, other=0).to(tl.int64)
+        dot = tl.sum(own * load_rows(right, source, live, tile, WIDTH), axis=1, keep_dims=True)
+        tl.store(out + entry, tl.load(out + entry, mask=live, other=0) + dot, mask=live)
+        step += 1

@@ -1,0 +1,28 @@
+"""Taking distinct rows of a matrix, with both passes written into pooled buffers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halograph.kernels import buffers
+from halograph.kernels.first_order import first_order
+
+
+def take(x: Tensor, index: Tensor) -> Tensor:
+    """x[index], for an int64 `index` without repeats."""
+    return _Take.apply(x, index)
+
+
+class _Take(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, index: Tensor) -> Tensor:
+        ctx.index, ctx.shape = index, x.shape
+        out = buffers.empty((len(index), *x.shape[1:]), x.dtype, x.device)
+        return torch.index_select(x, 0, index, out=out)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        out = buffers.empty(ctx.shape, grad.dtype, grad.device).zero_()
+        return out.index_copy_(0, ctx.index, grad), None
