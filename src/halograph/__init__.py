@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from halograph.sharded.matrix import ShardedMatrix
     from halograph.sharded.reductions import mean, sum
     from halograph.sharded.shard import Shard
+    from halograph.sharded.trace import trace
     from halograph.store.build import build
     from halograph.store.graph import Graph, open
 
@@ -33,6 +34,7 @@ _HOMES = {
     "parallelize": "nn.parallelize",
     "rank": "cluster.group",
     "sum": "sharded.reductions",
+    "trace": "sharded.trace",
 }
 
 __all__ = [
@@ -49,6 +51,7 @@ __all__ = [
     "parallelize",
     "rank",
     "sum",
+    "trace",
 ]
 
 

@@ -16,9 +16,19 @@ import pytest
 
 import halograph as hg
 from halograph.cli.main import main
+from halograph.tasks import run_folder
+from halograph.tasks.node import train_nodes
+from halograph.tasks.settings import Settings
 
 COMMAND = [sys.executable, "-m", "halograph", "train"]
-RUN_FILES = ["metrics.jsonl", "model.safetensors", "predictions.parquet", "store", "summary.json"]
+RUN_FILES = [
+    "metrics.jsonl",
+    "model.safetensors",
+    "placement.npy",
+    "predictions.parquet",
+    "store",
+    "summary.json",
+]
 FILES = ["edges.csv", "--nodes", "nodes.parquet", "--label", "kind"]
 IDS = [f"{7 * i % 30:03}" for i in range(30)]
 KINDS = ["[red]odd" if i % 2 else "even" for i in range(30)]
@@ -176,3 +186,44 @@ def test_cora(train, folder, test_data):
     files = [cora / "edges.csv", "--nodes", cora / "nodes.parquet", "--label", "label"]
     train(*files, "--hidden", 16, "--out", "run")
     assert summary(folder / "run")["test"] > 0.79
+
+
+def test_a_run_starts_from_an_earlier_placement_and_traces_chosen_epochs(run, folder):
+    graph = hg.build("store", [[0, 1, 2], [1, 2, 3]], x=np.eye(6), y=[0, 1] * 3)
+    first, second = folder / "first", folder / "second"
+
+    def train_into(out, **options):
+        if hg.rank() == 0:
+            out.mkdir()
+        settings = Settings(epochs=4, hidden=7, **options)
+        summary = train_nodes(graph, settings, out if hg.rank() == 0 else None)
+        if hg.rank() == 0:
+            run_folder.write_summary(out, summary)
+
+    run(train_into, first, workers=2)
+    np.save(first / "placement.npy", np.array([1, 0, 0, 1, 1, 1], np.int16))
+    run(lambda: train_into(second, placement=str(first), trace="1,3-4"), workers=2)
+    assert np.load(second / "placement.npy").tolist() == [1, 0, 0, 1, 1, 1]
+    events = json.loads((second / "trace.json").read_text())["traceEvents"]
+    epochs = [(e["pid"], e["name"]) for e in events if e["name"].startswith("epoch")]
+    assert epochs == [(worker, f"epoch {epoch}") for worker in (0, 1) for epoch in (1, 3, 4)]
+    line = json.loads((second / "metrics.jsonl").read_text().splitlines()[-1])
+    passes = np.array([list(line[name].values()) for name in ("forward", "backward")])
+    assert (passes > 0).all()
+    assert passes[:, 0].sum(0) == pytest.approx(line["busy"], abs=1e-5)
+    assert passes[:, [0, 2]].sum((0, 1)).max() == pytest.approx(line["seconds"], abs=1e-5)
+    with pytest.raises(hg.HalographError, match="found for 2 workers, not 1"):
+        train_nodes(graph, Settings(placement=str(first)), None)
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        (["--trace", "3-x"], "--trace must be epochs from 1 to 200"),
+        (["--trace", "201"], "--trace must be epochs from 1 to 200"),
+        (["--balance", "fair"], "--balance must be one of profile, static"),
+        (["--placement", "nowhere"], "nowhere is not a run folder"),
+    ],
+)
+def test_bad_balancing_options(train, option, message):
+    assert message in train(*FILES, *option, fails=True)

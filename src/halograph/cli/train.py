@@ -15,7 +15,7 @@ from halograph.cli import import_options as reading
 from halograph.cli.info import describe
 from halograph.cluster.job import DEVICES
 from halograph.errors import HalographError
-from halograph.tasks.settings import MODELS, PRECISIONS, Settings
+from halograph.tasks.settings import BALANCES, MODELS, PRECISIONS, Settings
 
 if TYPE_CHECKING:
     from halograph.store.importing import ImportOptions
@@ -70,6 +70,15 @@ def train(
     precision: Annotated[
         str, _hardware("Of activations. Weights and sums keep 32 bits.", "|".join(PRECISIONS))
     ] = Settings.precision,
+    balance: Annotated[
+        str, _hardware("Move nodes by measured times, or never.", "|".join(BALANCES))
+    ] = Settings.balance,
+    placement: Annotated[
+        str | None, _hardware("Start from the placement that this run ended with.", "RUN")
+    ] = None,
+    trace: Annotated[
+        str | None, _hardware("Write trace.json for these epochs, as in 3,10-12.", "EPOCHS")
+    ] = None,
     nodes: reading.Nodes = None,
     label: reading.Label = None,
     label_kind: reading.LabelKind = None,

@@ -4,11 +4,11 @@ Outside `launch`, a process is the only worker and each collective does nothing.
 """
 
 import json
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate
 from typing import Any
 
@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from halograph.kernels import clock
+from halograph.cluster import timeline
 
 # Backends count a message's bytes in 32 bits.
 MESSAGE_BYTES = 2**30
@@ -34,8 +34,6 @@ class Membership:
 
 
 _membership = Membership()
-_waited = 0.0
-_waits: deque[tuple[clock.Moment, clock.Moment]] = deque()  # Not yet added to it.
 
 
 @contextmanager
@@ -73,26 +71,6 @@ def seed() -> int:
     return _membership.seed
 
 
-def waited() -> float:
-    """The seconds that this worker's device has stood waiting for other workers so far."""
-    _add_up_waits(lambda _: True)
-    return _waited
-
-
-def _add_up_waits(is_due: Callable[[clock.Moment], bool]) -> None:
-    global _waited
-    while _waits and is_due(_waits[0][1]):
-        _waited += clock.seconds(*_waits.popleft())
-
-
-@contextmanager
-def _waiting() -> Iterator[None]:
-    start = clock.now(device())
-    yield
-    _waits.append((start, clock.now(device())))
-    _add_up_waits(clock.has_passed)
-
-
 def all_reduce(tensor: Tensor) -> Tensor:
     """Sum a contiguous tensor over the workers, in place."""
     return _in_place(tensor, dist.all_reduce)
@@ -101,6 +79,13 @@ def all_reduce(tensor: Tensor) -> Tensor:
 def host_numbers(numbers: Sequence[float]) -> Tensor:
     """In host memory whatever torch's default device, so that reading it waits for no card."""
     return torch.from_numpy(np.array(numbers))
+
+
+def table(numbers: Sequence[float]) -> np.ndarray:
+    """[numbers, workers]: every worker's few numbers."""
+    columns = np.zeros((len(numbers), num_workers()))
+    columns[:, rank()] = numbers
+    return all_reduce(torch.from_numpy(columns)).numpy()
 
 
 def anywhere(condition: bool) -> bool:
@@ -117,7 +102,7 @@ def broadcast(tensor: Tensor) -> Tensor:
 def _in_place(tensor: Tensor, collective: Callable[..., Any]) -> Tensor:
     if num_workers() > 1:
         carried = _staged(tensor).copy_(tensor) if _needs_staging(tensor) else tensor
-        with _waiting():
+        with timeline.span("wait", device()):
             for piece in _pieces(carried):
                 collective(piece, group=_group_for(carried))
         if carried is not tensor:
@@ -151,6 +136,8 @@ class Transfer:
         receive_counts: Sequence[int],
     ) -> None:
         self._receive = self._arriving = receive
+        self._start = timeline.mark(device())
+        self._ending: Future[timeline.Mark] | None = None
         if _needs_staging(send):
             send, self._arriving = _staged(send).copy_(send), _staged(receive)
         outgoing = _by_worker(send.contiguous(), send_counts)
@@ -167,15 +154,32 @@ class Transfer:
         self._operations = operations  # Keeps the buffers alive.
         self._pending = dist.batch_isend_irecv(operations) if operations else []
 
+    def watch(self) -> "Transfer":
+        """Have a thread note when gloo is done, which may be long before `wait` is called."""
+        if self._pending and device().type == "cpu":
+            self._ending = _watcher().submit(self._finish)
+        return self
+
     def wait(self) -> Tensor:
         """The received rows."""
-        with _waiting():
-            for work in self._pending:
-                work.wait()
+        if self._pending:
+            with timeline.span("arrival", device()):
+                end = self._finish() if self._ending is None else self._ending.result()
+            timeline.record("transfer", self._start, end)
         self._operations, self._pending = [], []
         if self._arriving is not self._receive:
             self._arriving = self._receive.copy_(self._arriving, non_blocking=True)
         return self._receive
+
+    def _finish(self) -> timeline.Mark:
+        for work in self._pending:
+            work.wait()
+        return timeline.mark(device())
+
+
+@cache
+def _watcher() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, thread_name_prefix="halograph-transfers")
 
 
 def _group_for(tensor: Tensor) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor
 
+from halograph.cluster import timeline
 from halograph.kernels.csr import sum_dtype
 from halograph.kernels.dense import project_each, project_sum
 from halograph.kernels.maximum import maximum
@@ -90,10 +91,16 @@ def gcn_sum(
 
 def extreme(edges: ShardEdges, aggr: str, x: Tensor, edge_weight: Tensor | None) -> Tensor:
     """The maximum or the minimum of the weighted neighbours."""
-    if aggr == "min":
-        return -extreme(edges, "max", -x, edge_weight)
-    halo = edges.adjacency.halo
-    return maximum(halo.csr, halo.extend(x), edge_weight)
+    adjacency, halo = edges.adjacency, edges.adjacency.halo
+
+    def compute() -> Tensor:
+        extended = halo.extend(x if aggr == "max" else -x)
+        with timeline.span("sparse", x.device):
+            out = maximum(halo.csr, extended, edge_weight)
+        return out if aggr == "max" else -out
+
+    is_features = x is adjacency.features
+    return adjacency.kept.get(aggr, [edge_weight, x], compute) if is_features else compute()
 
 
 def _gcn_terms(

@@ -130,6 +130,11 @@ def _find_adjacency(arguments: list[Any]) -> Adjacency | None:
 
 
 def _check_inputs(layer: str, adjacency: Adjacency, inputs: dict[str, Any]) -> None:
+    if not adjacency.is_current:
+        raise HalographError(
+            f"{layer} got the edge_index of a shard whose nodes have moved since. Read shard.x, "
+            "shard.edge_index and the rest afresh after each shard.rebalance()."
+        )
     x, weight = inputs["x"], inputs.get("edge_weight")
     for rows in x if isinstance(x, tuple | list) else [x]:
         if rows is None:

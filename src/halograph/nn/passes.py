@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from halograph.cluster import group
+from halograph.cluster import group, timeline
 from halograph.kernels import dropout, relu
 from halograph.nn import norms
 from halograph.sharded.adjacency import Adjacency
@@ -76,7 +76,7 @@ class Pass(TorchFunctionMode):
         numbers_read = watched and watched.numbers_read
         token = _current.set(self)
         try:
-            with self:
+            with timeline.forward_pass(group.device()), self:
                 result = function()
         finally:
             _current.reset(token)

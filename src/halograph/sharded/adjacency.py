@@ -48,7 +48,14 @@ class Adjacency:
         self.num_edges = int(self.own.indptr[-1])
         self.features: Tensor | None = None  # The shard's x, whose aggregates are worth keeping.
         self.kept = Kept()
+        self.is_current = True  # Until the nodes move.
         self.numbers_read = 0  # How often anything but a sharded layer has read `edge_index`.
+
+    def retire(self) -> None:
+        """Free all that was built: an old `edge_index` or autograd graph may still hold this."""
+        self.is_current, self.kept, self.features = False, Kept(), None
+        for name in ("routes", "halo", "edges", "loops"):
+            self.__dict__.pop(name, None)
 
     def edge_rows(self, name: str) -> Tensor | None:
         """These edges' rows of one of the store's arrays."""

@@ -19,12 +19,13 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from halograph.cluster import group
+from halograph.cluster import group, timeline
 from halograph.errors import HalographError
 
 # Workers number their replicated leaves alike. They may collect dead ones at different times, so
 # a number is never given out again.
 _replicated: list[weakref.ref[Tensor]] = []
+_optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 _known = WeakIdKeyDictionary()
 _touched: set[int] = set()
 _scheduled_pass = -1
@@ -70,9 +71,19 @@ def backward_pass() -> int | None:
 def note_joint_loss() -> None:
     """Called within a backward pass, by a collective that joins the workers' losses."""
     current = torch._C._current_graph_task_id()
-    _joint_passes.add(current)
-    _after_backward(lambda: _joint_passes.discard(current))
     average_after_backward()
+    if current in _joint_passes:
+        return
+    # Checkpointing runs passes within this one, which has their time already.
+    is_outermost, start = not _joint_passes, timeline.mark(group.device())
+    _joint_passes.add(current)
+
+    def end() -> None:
+        _joint_passes.discard(current)
+        if is_outermost:
+            timeline.record("pass", start, timeline.mark(group.device()))
+
+    _after_backward(end)
 
 
 def expect_joint_loss() -> None:
@@ -89,15 +100,26 @@ def average_after_backward() -> None:
     """Called within a backward pass: join the averaging, even if no leaf here gets a gradient."""
     global _scheduled_pass
     current = torch._C._current_graph_task_id()
-    if group.num_workers() > 1 and current != _scheduled_pass:
+    if current != _scheduled_pass:
         _scheduled_pass = current
-        _after_backward(_average)
+        if group.num_workers() > 1:
+            _after_backward(_average)
 
 
 @cache
 def watch_optimizers() -> None:
     """From now on, refuse a step that would let the workers' copies of a parameter part."""
     register_optimizer_step_pre_hook(_check_step)
+
+
+def optimizer_states(leaf: Tensor) -> list[dict[str, Any]]:
+    """What the optimizers that have stepped so far keep for this leaf."""
+    return [optimizer.state[leaf] for optimizer in _optimizers if leaf in optimizer.state]
+
+
+def forget_failed_passes() -> None:
+    """Called outside any backward pass: one that raised never got to clear up."""
+    _joint_passes.clear()
 
 
 def _after_backward(function: Callable[[], None]) -> None:
@@ -163,6 +185,7 @@ def _check_copies_agree(leaves: list[Tensor]) -> None:
 def _check_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if group.num_workers() == 1:
         return
+    _optimizers.add(optimizer)
     for parameters in optimizer.param_groups:
         for parameter in parameters["params"]:
             if parameter.grad is not None and parameter not in _known:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halograph.cluster import group
+from halograph.cluster import group, timeline
 from halograph.kernels.csr import sum_dtype
 from halograph.kernels.dots import dots
 from halograph.kernels.first_order import first_order
@@ -71,18 +71,22 @@ def _run(
     send, local, remote = values
     local_terms = Terms(local, terms.row_scale, terms.column_scale, terms.diagonal, terms.bias)
     if group.num_workers() == 1:
-        return product(stages.local, x, local_terms, add_to=add_to), x.new_empty(0, x.size(1))
+        with timeline.span("sparse", x.device):
+            return product(stages.local, x, local_terms, add_to=add_to), x.new_empty(0, x.size(1))
 
     # A partial sum has not met its row's scale yet, and could overflow float16.
     carried = torch.float32 if x.dtype == torch.float16 else x.dtype
-    messages = product(stages.send, x, Terms(send, column_scale=terms.column_scale), dtype=carried)
-    transfer = stages.exchange.start(messages)
+    with timeline.span("messages", x.device):
+        send_terms = Terms(send, column_scale=terms.column_scale)
+        transfer = stages.exchange.start(product(stages.send, x, send_terms, dtype=carried)).watch()
     # Half types are rounded once, after both parts are in.
     wide = sum_dtype(x.dtype)
     out = None if add_to is None else add_to.to(wide)
-    out = product(stages.local, x, local_terms, add_to=out, dtype=wide)
+    with timeline.span("sparse", x.device):
+        out = product(stages.local, x, local_terms, add_to=out, dtype=wide)
     received = transfer.wait()
-    product(stages.remote, received, Terms(remote, terms.row_scale), add_to=out)
+    with timeline.span("sparse", x.device):
+        product(stages.remote, received, Terms(remote, terms.row_scale), add_to=out)
     return out.to(x.dtype), received
 
 

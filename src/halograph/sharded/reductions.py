@@ -39,7 +39,9 @@ def mean(values: Tensor) -> Tensor:
 def all_reduce(tensor: Tensor) -> Tensor:
     """The elementwise sum over the workers. Its backward pass is the same again."""
     gradients.watch_optimizers()
-    return tensor if group.num_workers() == 1 else _AllReduce.apply(tensor)
+    if gradients.backward_pass() is None:
+        gradients.forget_failed_passes()
+    return _AllReduce.apply(tensor)
 
 
 class _AllReduce(torch.autograd.Function):

@@ -11,9 +11,9 @@ from torch import Tensor
 from halograph.cluster import group
 from halograph.errors import HalographError
 from halograph.kernels import buffers
-from halograph.partition.placement import even_runs
-from halograph.sharded import gradients
+from halograph.sharded import gradients, migration
 from halograph.sharded.adjacency import Adjacency
+from halograph.sharded.balancer import Balancer
 from halograph.sharded.edge_index import ShardEdges
 from halograph.sharded.exchange import Exchange
 from halograph.sharded.parquet import write_rows
@@ -57,6 +57,9 @@ class Shard:
 
     Its tensors have a row per owned node or per edge into one, in no promised order: `n_id` and
     `e_id` give the user's index of each.
+
+    `placement` [all nodes] gives each node's worker, as `shard.placement` does. By default the
+    workers get parts of equal estimated cost, with few edges between them.
     """
 
     x = _node_rows("x", "[nodes, features], or None.")
@@ -69,7 +72,7 @@ class Shard:
     edge_attr = _edge_rows("edge_attr", "[edges, features], or None.")
     edge_type = _edge_rows("edge_type", "[edges], or None.")
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, *, placement: Any = None) -> None:
         global _latest
         if not isinstance(graph, Graph):
             raise HalographError(
@@ -79,7 +82,9 @@ class Shard:
         self._store = store = graph._store
         _check_same_store(store)
         store.check_structure()
-        self._adjacency = Adjacency(store, even_runs(store.indptr, group.num_workers()))
+        self._balancer, self._version = Balancer(store), 0
+        owner = self._balancer.first_placement() if placement is None else self._owners(placement)
+        self._adjacency = Adjacency(store, owner)
         self._edge_index = ShardEdges(self._adjacency)
         self._node_rows: dict[str, Tensor] = {}
         self._edge_rows: dict[str, Tensor | None] = {}
@@ -112,6 +117,39 @@ class Shard:
     def edge_index(self) -> Tensor:
         """[2, edges]: pass it, as it is, to the layers of a parallelized model."""
         return self._edge_index
+
+    @property
+    def version(self) -> int:
+        """How often the nodes have moved."""
+        return self._version
+
+    @property
+    def placement(self) -> np.ndarray:
+        """[all nodes], in the user's order: the worker that owns each."""
+        return self._adjacency.owner[self._store.position]
+
+    def rebalance(self, *, placement: Any = None, steps_left: int | None = None) -> bool:
+        """Collective: end a step, move nodes if that pays, and say whether any moved.
+
+        The model's passes between calls are timed. Nodes move once a worker has been the slowest
+        long and far enough for the gain to repay the move, within `steps_left` if that is given.
+        With a `placement`, they move there instead.
+
+        The shard's tensors move with their nodes and are new ones afterwards, except that a
+        trainable one stays the same object, and takes its gradient and optimizer state along.
+        """
+        started, owner = self._balancer.now(), self._adjacency.owner
+        if placement is not None:
+            target: np.ndarray | None = self._owners(placement)
+        elif group.num_workers() > 1 and (evidence := self._balancer.end_step(steps_left)):
+            target = self._balancer.propose(owner, evidence)
+        else:
+            return False
+        if target is None or np.array_equal(target, owner):
+            return False
+        self._move(target)
+        self._balancer.moved(started)
+        return True
 
     def __getitem__(self, name: str) -> Tensor:
         return self._node_rows[name]
@@ -163,6 +201,38 @@ class Shard:
             f"Shard(worker {group.rank()} of {group.num_workers()}, num_nodes={self.num_nodes}, "
             f"num_edges={self.num_edges})"
         )
+
+    def _owners(self, placement: Any) -> np.ndarray:
+        """[all nodes] in store order, from a user's placement. Worker 0's counts."""
+        given = np.asarray(placement.cpu() if isinstance(placement, Tensor) else placement)
+        nodes, workers = self._store.num_nodes, group.num_workers()
+        if given.shape != (nodes,) or given.dtype.kind not in "iu":
+            problem = f"has shape {list(given.shape)} and type {given.dtype}"
+        elif nodes and not 0 <= given.min() <= given.max() < workers:
+            problem = f"names workers {given.min()} to {given.max()}"
+        else:
+            return group.broadcast(
+                torch.from_numpy(given[self._store.n_id].astype(np.int16))
+            ).numpy()
+        raise HalographError(
+            f"A placement gives each of the {nodes:,} nodes a worker from 0 to {workers - 1}, "
+            f"but this one {problem}."
+        )
+
+    @torch.inference_mode(False)
+    def _move(self, owner: np.ndarray) -> None:
+        # A worker may have read, and changed, an edge array that the others have not.
+        read = sorted(set().union(*group.all_gather_json(list(self._edge_rows))))
+        edge_rows = {name: rows for name in read if (rows := getattr(self, name)) is not None}
+        old, new = self._adjacency, Adjacency(self._store, owner)
+        old.retire()
+        buffers.release()  # Activations will have other sizes.
+        node_rows = migration.move_nodes(old, new, self._node_rows)
+        self._edge_rows = dict(migration.move_edges(old, new, edge_rows))
+        self._adjacency, self._edge_index = new, ShardEdges(new)
+        self._node_rows = {name: new.nodes.mark(rows) for name, rows in node_rows.items()}
+        new.features = self.x
+        self._version += 1
 
     def _load_nodes(self) -> None:
         store, own = self._store, self._adjacency.own.rows

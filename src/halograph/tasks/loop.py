@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from halograph.cluster import group
 from halograph.errors import HalographError
-from halograph.kernels import clock
+from halograph.sharded.trace import Trace
+from halograph.tasks.profile import Timings, timed
 from halograph.tasks.settings import Settings
 
 
@@ -32,8 +33,8 @@ class Epoch:
 
     epoch: int  # From 1.
     loss: float
-    seconds: float  # The slowest worker's, for training alone.
-    busy: list[float]  # Each worker's seconds without waiting.
+    timings: Timings  # Of training alone.
+    moved: bool  # Whether nodes moved just before it.
     valid: float | None = None
     valid_loss: float | None = None
 
@@ -51,27 +52,33 @@ def fit(
     validate: Callable[[], Scores] | None,
     settings: Settings,
     report: Callable[[Epoch], None],
+    *,
+    rebalance: Callable[[int], bool] | None = None,
+    trace: Trace | None = None,
 ) -> Fit:
     """Train, and leave `model` in evaluation mode with the weights that validated best.
 
     `train_epoch` returns its loss. It and `validate` must give all workers the same values, since
-    each decides by itself when to stop. Without `validate`, the last weights stay.
+    each decides by itself when to stop. Without `validate`, the last weights stay. `rebalance` is
+    called between epochs, with the number left. `trace` records the epochs that `settings` names.
     """
     best, best_epoch, best_weights = None, 0, None
     total_seconds = 0.0
     for epoch in range(1, settings.epochs + 1):
         model.train()
-        loss, seconds, busy = _timed(train_epoch)
+        moved = epoch > 1 and rebalance is not None and rebalance(settings.epochs - epoch + 1)
+        with trace.section(f"epoch {epoch}") if trace and settings.traces(epoch) else nullcontext():
+            loss, timings = timed(train_epoch)
         require_finite(loss, f"training loss of epoch {epoch}")
-        total_seconds += seconds
+        total_seconds += timings.seconds
         if validate is None or (epoch % settings.eval_every and epoch < settings.epochs):
-            report(Epoch(epoch, loss, seconds, busy))
+            report(Epoch(epoch, loss, timings, moved))
             continue
         model.eval()
         with torch.no_grad():
             scores = validate()
         require_finite(scores.loss, f"validation loss of epoch {epoch}")
-        report(Epoch(epoch, loss, seconds, busy, scores.metric, scores.loss))
+        report(Epoch(epoch, loss, timings, moved, scores.metric, scores.loss))
         if best is None or scores.beats(best):
             best, best_epoch = scores, epoch
             best_weights = {name: value.clone() for name, value in model.state_dict().items()}
@@ -89,15 +96,3 @@ def require_finite(value: float, what: str) -> None:
             f"Training diverged: the {what} is {value}. Lower --lr, and scale very large "
             "features or edge weights down."
         )
-
-
-def _timed(train_epoch: Callable[[], Tensor]) -> tuple[float, float, list[float]]:
-    """The epoch's loss, its seconds, and each worker's busy seconds."""
-    waited, start = group.waited(), clock.now(group.device())
-    loss = train_epoch()
-    seconds = clock.seconds(start, clock.now(group.device()))
-    times = torch.zeros(2, group.num_workers(), dtype=torch.float64)
-    times[0, group.rank()] = seconds
-    times[1, group.rank()] = seconds - (group.waited() - waited)
-    all_seconds, busy = group.all_reduce(times).tolist()
-    return float(loss), max(all_seconds), busy

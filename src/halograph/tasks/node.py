@@ -5,6 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -14,6 +15,7 @@ from halograph.kernels import choice
 from halograph.nn.parallelize import parallelize
 from halograph.sharded import reductions
 from halograph.sharded.shard import Shard
+from halograph.sharded.trace import Trace
 from halograph.store.format import SPLITS, Store
 from halograph.store.graph import Graph
 from halograph.tasks import export, objectives, run_folder
@@ -26,7 +28,7 @@ from halograph.tasks.settings import MODELS, Settings
 def train_nodes(graph: Graph, settings: Settings, folder: Path | None) -> dict[str, Any]:
     """Train as one of the workers, and return the summary. Only worker 0 is given a `folder`."""
     store = graph._store
-    shard = Shard(graph)
+    shard = Shard(graph, placement=_earlier_placement(store, settings))
     # Half precision is for storage: Adam's updates would vanish in it.
     shard.x = shard.x.to(torch.promote_types(shard.x.dtype, torch.float32))
     sizes = _count_splits(shard)
@@ -54,9 +56,19 @@ def train_nodes(graph: Graph, settings: Settings, folder: Path | None) -> dict[s
     def validate() -> Scores:
         return objective.scores(model(shard, shard.val_mask), shard.y[shard.val_mask])
 
-    step = training_step(model, shard, objective, settings)
+    step, trace = training_step(model, shard, objective, settings), Trace()
     with reporting(folder, settings.epochs, objective.metric) as report:
-        result = fit(model, step, validate if sizes["valid"] else None, settings, report)
+        result = fit(
+            model,
+            step,
+            validate if sizes["valid"] else None,
+            settings,
+            report,
+            rebalance=lambda left: (
+                settings.balance == "profile" and shard.rebalance(steps_left=left)
+            ),
+            trace=trace,
+        )
     with torch.no_grad():
         out = model(shard)
     require_finite(group.all_reduce(out.sum(dtype=torch.float64)).item(), "final output")
@@ -70,7 +82,10 @@ def train_nodes(graph: Graph, settings: Settings, folder: Path | None) -> dict[s
     if group.anywhere(folder is not None):
         path = (folder or Path()) / run_folder.PREDICTIONS
         export.write_predictions(path, shard, out, objective.columns)
+        if settings.trace:
+            trace.write((folder or Path()) / run_folder.TRACE)
     if folder is not None:
+        np.save(folder / run_folder.PLACEMENT, shard.placement)
         weights = model.state_dict()
         if scale := objective.output_scale():
             weights = export.rescale_layer(weights, f"convs.{settings.layers - 1}", *scale)
@@ -81,6 +96,7 @@ def train_nodes(graph: Graph, settings: Settings, folder: Path | None) -> dict[s
         **{name: scores[name].metric if name in scores else None for name in SPLITS},
         "splits": {name: _describe_split(sizes[name], scores.get(name)) for name in SPLITS},
         **asdict(result),
+        "moves": shard.version,
         "kernels": group.all_gather_json(choice.summary()) if on_gpu else None,
         "settings": asdict(settings) | _resources(),
         "model": {
@@ -110,6 +126,15 @@ def training_step(
         return loss.detach()
 
     return step
+
+
+def _earlier_placement(store: Store, settings: Settings) -> np.ndarray | None:
+    if settings.placement is None:
+        return None
+    if group.rank() > 0:  # Only worker 0's counts, so only its machine needs the run folder.
+        return np.zeros(store.num_nodes, np.int16)
+    run = Path(settings.placement)
+    return run_folder.read_placement(run, store.fingerprint, group.num_workers())
 
 
 def _autocast_dtype(settings: Settings, x: torch.Tensor) -> torch.dtype | None:

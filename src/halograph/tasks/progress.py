@@ -32,10 +32,12 @@ def reporting(folder: Path | None, epochs: int, metric: str) -> Iterator[Report]
 
         def report(epoch: Epoch) -> None:
             nonlocal valid
-            log.write(json.dumps(asdict(epoch)) + "\n")
+            line = asdict(epoch)
+            timings = line.pop("timings")
+            log.write(json.dumps(line | timings) + "\n")
             if epoch.valid is not None:
                 valid = f"  valid {metric} {epoch.valid:.4f}"
-            show(epoch.epoch, f"loss {epoch.loss:.4f}{valid}  {epoch.seconds:.3f} s")
+            show(epoch.epoch, f"loss {epoch.loss:.4f}{valid}  {epoch.timings.seconds:.3f} s")
 
         yield report
 

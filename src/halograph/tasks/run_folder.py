@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from halograph import __version__
 from halograph.errors import HalographError
 from halograph.store import folder as store_folder
@@ -18,11 +20,13 @@ FORMAT = "halograph-run"
 VERSION = 1
 
 METRICS = "metrics.jsonl"
+PLACEMENT = "placement.npy"
 PREDICTIONS = "predictions.parquet"
 STORE = "store"
 SUMMARY = "summary.json"
+TRACE = "trace.json"
 WEIGHTS = "model.safetensors"
-_FILES = {METRICS, PREDICTIONS, SUMMARY, WEIGHTS, ".DS_Store"}
+_FILES = {METRICS, PLACEMENT, PREDICTIONS, SUMMARY, TRACE, WEIGHTS, ".DS_Store"}
 
 
 def fresh_path(name: str) -> Path:
@@ -33,6 +37,25 @@ def fresh_path(name: str) -> Path:
 def write_summary(folder: Path, summary: dict[str, Any]) -> None:
     header = {"format": FORMAT, "version": VERSION, "halograph": __version__}
     (folder / SUMMARY).write_text(json.dumps(header | summary, indent=2, default=str) + "\n")
+
+
+def read_placement(run: Path, fingerprint: str, workers: int) -> np.ndarray:
+    """[nodes]: the placement that a run ended with, if that was on this graph and these workers."""
+    run = run.expanduser()
+    summary = _read_summary(run)
+    if summary is None:
+        raise HalographError(f"--placement {run} is not a run folder.")
+    try:
+        theirs = (summary["graph"]["fingerprint"], summary["settings"]["workers"])
+        placement = np.load(run / PLACEMENT)
+    except (EOFError, KeyError, OSError, TypeError, ValueError) as error:
+        raise HalographError(f"--placement {run} is damaged ({error}). Leave it out.") from None
+    if theirs != (fingerprint, workers):
+        other = (
+            "another graph" if theirs[0] != fingerprint else f"{theirs[1]} workers, not {workers}"
+        )
+        raise HalographError(f"--placement {run} was found for {other}. Leave it out.")
+    return placement
 
 
 @contextmanager

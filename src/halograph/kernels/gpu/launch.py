@@ -45,7 +45,7 @@ def over_spans(kernel: Any, spans: Spans, width: int, *args: Any, **constants: A
 def own_spans(
     order: tl.tensor, starts: tl.tensor, stops: tl.tensor, count: tl.tensor, ROWS: tl.constexpr
 ) -> Any:
-    """This program's spans [ROWS, 1]: their numbers, first entries and lengths, and which are real."""
+    """This program's spans [ROWS, 1]: numbers, first entries, lengths, and which are real."""
     slots = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     real = slots < count
     span = tl.load(order + slots, mask=real, other=0).to(tl.int64)

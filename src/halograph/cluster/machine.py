@@ -1,0 +1,40 @@
+"""What the workers of one machine share: its cores and its memory."""
+
+import math
+import os
+import socket
+from typing import NamedTuple
+
+import torch
+
+from halograph.cluster import cores, group
+from halograph.cluster.memory import free_host_bytes, resident_bytes
+
+
+class Sharing(NamedTuple):
+    local_workers: int
+    crowded: bool  # On some machine, the workers have more threads than cores.
+
+
+def sharing() -> Sharing:
+    """Collective."""
+    mask = (
+        os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(cores.usable_cores())
+    )
+    quota = cores.usable_cores() if cores.usable_cores() < len(mask) else math.inf
+    host = socket.gethostname()
+    everyone = group.all_gather_json([host, sorted(mask), torch.get_num_threads()])
+    local = [(mask, threads) for name, mask, threads in everyone if name == host]
+    usable = min(quota, len({core for mask, _ in local for core in mask}))
+    crowded = group.device().type == "cpu" and sum(threads for _, threads in local) > usable
+    return Sharing(len(local), group.anywhere(crowded))
+
+
+def memory(local_workers: int) -> tuple[float, float]:
+    """The bytes that this worker uses on its device, and how many more it could."""
+    device = group.device()
+    if device.type != "cuda":
+        return resident_bytes(), free_host_bytes() / local_workers
+    used = torch.cuda.memory_reserved(device)
+    on_this_card = math.ceil(local_workers / torch.cuda.device_count())
+    return used, torch.cuda.mem_get_info(device)[0] / on_this_card

@@ -1,0 +1,119 @@
+"""The borders of a placement: how many rows cross them, and moving nodes so that fewer do."""
+
+import numpy as np
+import scipy.sparse
+
+from halograph.kernels.jit import kernel
+from halograph.partition.plan import Pattern
+
+_MOST_SWEEPS = 4
+
+
+def reversed_edges(graph: Pattern) -> Pattern:
+    """Each node's targets, given each node's sources."""
+    size = len(graph.indptr) - 1
+    arrays = (np.zeros(len(graph.columns), np.int8), graph.columns, graph.indptr)
+    flipped = scipy.sparse.csr_matrix(arrays, (size, size)).tocsc()
+    return Pattern(
+        flipped.indptr.astype(np.int64), flipped.indices.astype(graph.columns.dtype, copy=False)
+    )
+
+
+def readers(graph: Pattern, owner: np.ndarray, num_workers: int) -> np.ndarray:
+    """[p, q]: how many of worker p's nodes have a neighbour in `graph` on another worker q."""
+    counts = np.zeros((num_workers, num_workers), np.int64)
+    _count_readers(*graph, owner, counts)
+    return counts
+
+
+def estimated_messages(
+    sources: Pattern, targets: Pattern, owner: np.ndarray, num_workers: int
+) -> np.ndarray:
+    """[workers]: an upper bound on the rows that each sends and receives in one product.
+
+    It takes two passes over the edges, where the true minimum cover takes a matching.
+    """
+    rows, sums = readers(targets, owner, num_workers), readers(sources, owner, num_workers).T
+    fewer = np.minimum(rows, sums)
+    return fewer.sum(0) + fewer.sum(1)
+
+
+def refine(
+    sources: Pattern, targets: Pattern, owner: np.ndarray, weights: np.ndarray, limits: np.ndarray
+) -> None:
+    """Move nodes, in place, to the worker that has most of their neighbours.
+
+    `weights` [2, nodes] are a node's time and memory. No move takes a
+    worker past its `limits` [2, workers].
+    """
+    room = limits - np.stack([np.bincount(owner, weight, limits.shape[1]) for weight in weights])
+    arrays = [array.view() for array in (*sources, *targets)]
+    for array in arrays:  # The store's are read-only, and Numba needs both sides of one type.
+        array.flags.writeable = False
+    unsettled = np.ones(len(owner), bool)
+    for _ in range(_MOST_SWEEPS):
+        if not _sweep(*arrays, owner, weights, room, unsettled):
+            break
+
+
+@kernel
+def _count_readers(
+    indptr: np.ndarray, neighbours: np.ndarray, owner: np.ndarray, counts: np.ndarray
+) -> None:
+    last_counted = np.full(len(counts), -1)
+    for node in range(len(owner)):
+        last_counted[owner[node]] = node
+        for edge in range(indptr[node], indptr[node + 1]):
+            worker = owner[np.uint64(neighbours[np.uint64(edge)])]
+            if last_counted[worker] != node:
+                last_counted[worker] = node
+                counts[owner[node], worker] += 1
+
+
+@kernel
+def _sweep(
+    in_ptr: np.ndarray,
+    sources: np.ndarray,
+    out_ptr: np.ndarray,
+    targets: np.ndarray,
+    owner: np.ndarray,
+    weights: np.ndarray,
+    room: np.ndarray,
+    unsettled: np.ndarray,
+) -> int:
+    """Visit the unsettled nodes once, and return how many moved."""
+    links, moved = np.zeros(room.shape[1], np.int64), 0
+    for node in range(len(owner)):
+        if not unsettled[node]:
+            continue
+        sides = (
+            sources[in_ptr[node] : in_ptr[node + 1]],
+            targets[out_ptr[node] : out_ptr[node + 1]],
+        )
+        home = best = owner[node]
+        unsettled[node], away = False, 0
+        for side in sides:
+            for other in side:
+                away += owner[np.uint64(other)] != home
+        if 2 * away <= len(sides[0]) + len(sides[1]):
+            continue
+        for worker in range(len(links)):
+            links[worker] = 0
+        for side in sides:
+            for other in side:
+                links[owner[other]] += other != node
+        for worker in range(len(links)):
+            if links[worker] > links[best]:
+                if weights[0, node] <= room[0, worker] and weights[1, node] <= room[1, worker]:
+                    best = worker
+                else:
+                    unsettled[node] = True  # There may be room in the next sweep.
+        if best != home:
+            owner[node], moved = best, moved + 1
+            for kind in range(2):
+                room[kind, home] += weights[kind, node]
+                room[kind, best] -= weights[kind, node]
+            for side in sides:
+                for other in side:
+                    unsettled[other] = True
+    return moved

@@ -1,0 +1,70 @@
+"""Timelines of all workers, in the format that Perfetto and chrome://tracing open."""
+
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from halograph.cluster import group, timeline
+from halograph.errors import HalographError
+from halograph.kernels import clock
+
+_COMPUTE, _LINK = 0, 1
+_NAMES = {"messages": "make messages", "arrival": "wait for rows", "wait": "wait for workers"}
+
+
+@contextmanager
+def trace(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Collective: record the block on every worker, and have worker 0 write it to `path`."""
+    recorded = Trace()
+    with recorded.section("trace"):
+        yield
+    recorded.write(Path(path).expanduser())
+
+
+class Trace:
+    """Sections of a run. Each starts when all workers are there, so no clocks need agree."""
+
+    def __init__(self) -> None:
+        self._began = time.perf_counter()
+        self._events: list[dict[str, Any]] = []
+
+    @contextmanager
+    def section(self, name: str) -> Iterator[None]:
+        offset = float(group.table([time.perf_counter() - self._began]).max())
+        origin = clock.now(group.device())
+
+        def event(name: str, lane: int, start: clock.Moment, stop: clock.Moment) -> dict[str, Any]:
+            begin, length = offset + clock.seconds(origin, start), clock.seconds(start, stop)
+            place = {"pid": group.rank(), "tid": lane}
+            return {"name": name, "ph": "X", "ts": begin * 1e6, "dur": length * 1e6, **place}
+
+        with timeline.recording() as spans:
+            yield
+        self._events.append(event(name, _COMPUTE, origin, clock.now(group.device())))
+        for phase, kind, start, stop in spans:
+            label = phase if kind == "pass" else _NAMES.get(kind, kind)
+            lane = _LINK if kind == "transfer" else _COMPUTE
+            self._events.append(event(label, lane, start.moment, stop.moment))
+
+    def write(self, path: Path) -> None:
+        """Collective."""
+        rank = group.rank()
+        titles = [
+            ("process_name", _COMPUTE, f"worker {rank}"),
+            ("thread_name", _COMPUTE, "compute"),
+        ]
+        titles.append(("thread_name", _LINK, "transfers"))
+        lanes = [
+            {"name": kind, "ph": "M", "pid": rank, "tid": lane, "args": {"name": title}}
+            for kind, lane, title in titles
+        ]
+        events = [event for own in group.all_gather_json(lanes + self._events) for event in own]
+        if rank == 0:
+            try:
+                path.write_text(json.dumps({"traceEvents": events}))
+            except OSError as error:
+                raise HalographError(f"Cannot write {path}: {error.strerror}.") from None

@@ -1,0 +1,155 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import torch_geometric.nn as pyg
+from reference import assert_equal, awkward_graph
+
+import halograph as hg
+from halograph.cluster import group
+from halograph.partition.costs import Measured
+from halograph.sharded.exchange import Exchange
+
+pytestmark = pytest.mark.device
+
+DATA = awkward_graph()
+
+
+@pytest.fixture(scope="module")
+def graph(tmp_path_factory):
+    return hg.build(tmp_path_factory.mktemp("rebalance") / "store", DATA)
+
+
+def loss_curve(graph, move_every):
+    """With dropout, batch norm, and trainable rows for both nodes and edges."""
+    shard = hg.Shard(graph)
+    model = hg.parallelize(pyg.GCN(5, 7, 3, 3, dropout=0.4, norm="batch_norm").double())
+    shard["offset"] = offset = shard.scatter(torch.randn(60, 5).double()).requires_grad_()
+    shard.edge_weight = weight = (shard.edge_weight + 1).requires_grad_()
+    optimizer = torch.optim.Adam([*model.parameters(), offset, weight], lr=0.02)
+    rng, losses = np.random.default_rng(0), []
+    for epoch in range(1, 13):
+        out = model(shard.x + shard["offset"], shard.edge_index, shard.edge_weight)
+        mask = shard.train_mask
+        loss = hg.mean(F.cross_entropy(out[mask], shard.y[mask], reduction="none"))
+        loss.backward()
+        if epoch % 2 == 0:  # Gradients add up over two epochs, and so across some moves.
+            optimizer.step()
+            optimizer.zero_grad()
+        losses.append(loss.item())
+        if move_every and epoch % move_every == 0:
+            owners = hg.num_workers() - (epoch == 6)  # Once, a worker is left with nothing.
+            assert shard.rebalance(placement=rng.integers(0, owners, 60))
+    return losses, shard.version
+
+
+def test_moving_nodes_leaves_the_loss_curve_as_it_is(run, graph):
+    still, _ = run(loss_curve, graph, 0, workers=1)
+    moving, moves = run(loss_curve, graph, 3, workers=3)
+    assert moves == 4
+    assert np.mean(still[-4:]) < np.mean(still[:4])
+    assert moving == pytest.approx(still, abs=1e-9)
+
+
+def test_rows_follow_their_nodes_and_old_ones_are_refused(run, graph):
+    def check():
+        shard, conv = hg.Shard(graph), hg.parallelize(pyg.GCNConv(5, 7).double())
+        old_x, old_edges, before = shard.x, shard.edge_index, shard.placement
+        shard["id"] = shard.n_id.clone()
+        if hg.rank() == 1:
+            shard.edge_weight.mul_(2)
+        assert not shard.rebalance(placement=before)
+        assert shard.rebalance(placement=(before + 1) % 3)
+        assert (
+            shard.n_id.sort().values.tolist()
+            == np.flatnonzero(before == (hg.rank() - 1) % 3).tolist()
+        )
+        assert_equal(shard["id"], shard.n_id)
+        assert_equal(shard.gather(shard.x), DATA.x)
+        factor = 2 if hg.rank() == 2 else 1
+        assert_equal(shard.edge_weight, factor * DATA.edge_weight[shard.e_id.cpu()])
+        with pytest.raises(hg.HalographError, match="moved since"):
+            conv(old_x, old_edges)
+        with pytest.raises(hg.HalographError, match=r"this worker's|before its nodes moved"):
+            conv(old_x, shard.edge_index)
+
+    run(check)
+
+
+@pytest.mark.parametrize(
+    ("placement", "message"), [([0] * 59, r"shape \[59\]"), ([1] * 60, "names workers 1 to 1")]
+)
+def test_a_bad_placement_is_named(graph, placement, message):
+    with pytest.raises(hg.HalographError, match=message):
+        hg.Shard(graph, placement=placement)
+
+
+def test_nodes_leave_a_slow_worker_and_come_back(run, tmp_path):
+    """Times are simulated, so that the machine's own noise plays no part."""
+    graph = hg.build(tmp_path / "store", awkward_graph(3000, 9000))
+
+    def shares():
+        shard, history = hg.Shard(graph), []
+        for step in range(60):
+            slowness = 2 if hg.rank() == 1 and 10 <= step < 35 else 1
+            own = [32.0 * shard.num_nodes * slowness, shard.num_edges * slowness, 0]
+            shard._balancer._measure = lambda own=own: Measured(*group.table(own))
+            shard.rebalance()
+            work = group.table([32 * shard.num_nodes + shard.num_edges])[0]
+            history.append(work[1] / work.sum())
+        return history, shard.version
+
+    history, moves = run(shares, workers=2)
+    assert moves == 2
+    assert [history[i] for i in (9, 17, 42)] == pytest.approx([1 / 2, 1 / 3, 1 / 2], abs=0.015)
+
+
+def test_the_profile_covers_both_passes_and_leaves_out_the_rest(run, graph):
+    def check():
+        shard, model = hg.Shard(graph), hg.parallelize(pyg.GCN(5, 7, 2).double())
+        assert shard._balancer._measure() is None
+        hg.mean(model(shard.x, shard.edge_index)).backward()
+        step = shard._balancer._measure()
+        assert all((kind > 0).all() and kind.shape == (3,) for kind in step)
+        shard.gather(shard.x)
+        assert shard._balancer._measure() is None
+
+    run(check)
+
+
+@pytest.mark.parametrize("aggr", ["mean", "max"])
+def test_constant_features_cross_once(run, graph, aggr):
+    def widths_sent():
+        shard, model = hg.Shard(graph), hg.parallelize(pyg.GraphSAGE(5, 7, 2, aggr=aggr).double())
+        widths, start = [], Exchange.start
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(
+                Exchange,
+                "start",
+                lambda self, rows, **k: widths.extend(rows.shape[1:]) or start(self, rows, **k),
+            )
+            for _ in range(3):
+                hg.mean(model(shard.x, shard.edge_index)).backward()
+        return widths
+
+    assert run(widths_sent) == [5] + [7] * 6
+
+
+def test_a_trace_shows_rows_leaving_before_the_local_work_in_both_passes(run, graph, tmp_path):
+    def record():
+        shard, conv = hg.Shard(graph), hg.parallelize(pyg.GCNConv(5, 3).double())
+        hg.mean(conv(shard.x * 1, shard.edge_index)).backward()
+        with hg.trace(tmp_path / "trace.json"):
+            hg.mean(conv(shard.x * 1, shard.edge_index)).backward()
+
+    run(record)
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    lanes = [event["args"]["name"] for event in events if event["name"] == "process_name"]
+    assert lanes == ["worker 0", "worker 1", "worker 2"]
+    product = ["make messages", "transfer", "sparse", "wait for rows", "sparse"]
+    for worker in range(3):
+        own = sorted((e for e in events if e["pid"] == worker and "ts" in e), key=lambda e: e["ts"])
+        names = [event["name"] for event in own if event["name"] != "wait for workers"]
+        assert names == ["trace", "forward", *product, "backward", *product]
