@@ -6,7 +6,9 @@ import scipy.sparse
 from halograph.kernels.jit import kernel
 from halograph.partition.plan import Pattern
 
-_MOST_SWEEPS = 4
+# In each sweep, the share of its edges that must be cut for a node to move. Room is scarce, so
+# the nodes that gain most go first.
+_SWEEPS = (0.8, 0.65, 0.5, 0.5, 0.5)
 
 
 def reversed_edges(graph: Pattern) -> Pattern:
@@ -51,9 +53,8 @@ def refine(
     for array in arrays:  # The store's are read-only, and Numba needs both sides of one type.
         array.flags.writeable = False
     unsettled = np.ones(len(owner), bool)
-    for _ in range(_MOST_SWEEPS):
-        if not _sweep(*arrays, owner, weights, room, unsettled):
-            break
+    for least_cut in _SWEEPS:
+        _sweep(*arrays, owner, weights, room, unsettled, least_cut)
 
 
 @kernel
@@ -80,9 +81,9 @@ def _sweep(
     weights: np.ndarray,
     room: np.ndarray,
     unsettled: np.ndarray,
-) -> int:
-    """Visit the unsettled nodes once, and return how many moved."""
-    links, moved = np.zeros(room.shape[1], np.int64), 0
+    least_cut: float,
+) -> None:
+    links = np.zeros(room.shape[1], np.int64)
     for node in range(len(owner)):
         if not unsettled[node]:
             continue
@@ -95,7 +96,9 @@ def _sweep(
         for side in sides:
             for other in side:
                 away += owner[np.uint64(other)] != home
-        if 2 * away <= len(sides[0]) + len(sides[1]):
+        degree = len(sides[0]) + len(sides[1])
+        if away <= least_cut * degree:
+            unsettled[node] = 2 * away > degree
             continue
         for worker in range(len(links)):
             links[worker] = 0
@@ -109,11 +112,10 @@ def _sweep(
                 else:
                     unsettled[node] = True  # There may be room in the next sweep.
         if best != home:
-            owner[node], moved = best, moved + 1
+            owner[node] = best
             for kind in range(2):
                 room[kind, home] += weights[kind, node]
                 room[kind, best] -= weights[kind, node]
             for side in sides:
                 for other in side:
                     unsettled[other] = True
-    return moved
