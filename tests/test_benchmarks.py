@@ -158,3 +158,16 @@ def test_a_dead_contender_is_named_with_its_cause(work, tmp_path):
     assert finished.returncode == 1
     assert "Contender 'embedding-bag' died" in finished.stderr
     assert "a broken installation" in finished.stderr
+
+
+def test_the_cover_of_two_joined_stars(tmp_path):
+    pytest.importorskip("pymetis")
+    # Two cliques. One node of each reads three of the other, so one partial sum serves three rows.
+    edges = [(a + side, b + side) for side in (0, 20) for a in range(20) for b in range(a)]
+    edges += [(source, 39) for source in (1, 2, 3)] + [(source, 19) for source in (21, 22, 23)]
+    (tmp_path / "stars.txt").write_text("# From To\n" + "".join(f"{a}\t{b}\n" for a, b in edges))
+    options = ["--workers", "2", "--work", tmp_path]
+    finished = python("-m", "benchmarks.balance", "cover", tmp_path / "stars.txt", *options)
+    assert finished.returncode == 0, finished.stderr
+    assert "| METIS, equal nodes | 6 | 2 | 2 | 0.333 |" in finished.stdout
+    assert "| Halograph, static |" in finished.stdout

@@ -1,0 +1,62 @@
+"""Run one experiment on balancing, and print a Markdown table."""
+
+import argparse
+import signal
+import sys
+from importlib import import_module
+from pathlib import Path
+
+from benchmarks.balance.stores import ensure_store, require_features
+
+# Each experiment's summary, default graph, and options with their defaults.
+EXPERIMENTS = {
+    "evenness": ("the busiest worker", "skewed", {"workers": 2, "epochs": 30, "rounds": 7}),
+    "intruder": ("a core gets busy", "small", {"before": 8, "during": 20, "after": 20}),
+    "overhead": ("the cost of profiling", "small", {"epochs": 100}),
+    "cover": ("the rows sent", "small", {"workers": 8}),
+    "overlap": ("transfers hidden on a slow link (needs root)", "medium", {"rounds": 9}),
+}
+OPTIONS = {
+    "workers": "one thread each",
+    "epochs": "epochs with rebalancing",
+    "rounds": "timed epochs of each kind, interleaved",
+    "before": "epochs before the busy process",
+    "during": "epochs beside it",
+    "after": "epochs after it",
+}
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks.balance", description=__doc__)
+    experiments = parser.add_subparsers(dest="experiment", required=True)
+    for name, (summary, graph, options) in EXPERIMENTS.items():
+        add = experiments.add_parser(name, help=summary, description=summary).add_argument
+        kinds = "a graph's name, a store or a SNAP edge list (default: %(default)s)"
+        add("graph", nargs="?", default=graph, help=kinds)
+        add("--work", type=Path, default=Path(__file__).parents[1] / "work", help="holds graphs")
+        for option, default in options.items():
+            text = f"{OPTIONS[option]} (default: %(default)s)"
+            add(f"--{option}", type=positive, default=default, help=text)
+    return parser.parse_args()
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def main() -> None:
+    args = parse()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Terminated."))  # So that cleaning up runs.
+    store = ensure_store(args.graph, args.work)
+    options = {name: getattr(args, name) for name in EXPERIMENTS[args.experiment][2]}
+    if args.experiment != "cover":
+        require_features(store)
+    if args.experiment in ("evenness", "cover"):
+        options["work"] = args.work  # For the cached baselines.
+    print(import_module(f"benchmarks.balance.{args.experiment}").run(store, **options))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+"""The rows that cross workers in one product: the plans' cover against the plain halo."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import scipy.sparse
+from scipy.sparse.csgraph import maximum_flow
+
+from benchmarks.balance.metis import baselines
+from benchmarks.balance.table import table
+from halograph.partition.costs import Costs
+from halograph.partition.placement import Placer
+from halograph.partition.plan import Pattern, make_plan
+from halograph.partition.selection import Selection
+from halograph.store.format import Store
+
+
+def run(store: Path, work: Path, workers: int) -> str:
+    graph = Store(store)
+    owners = {name: owner[graph.n_id] for name, owner in baselines(graph, workers, work).items()}
+    placer = Placer(Pattern(graph.indptr, graph.source), workers)
+    owners["Halograph, static"] = placer.place(Costs.guess(graph.block_ptr, workers))
+    rows = []
+    for name, owner in owners.items():
+        cover, (halo, matching) = _cover(graph, owner, workers), _bounds(graph, owner, workers)
+        if cover != matching:
+            sys.exit(f"{name}: the cover has {cover:,} rows, but a maximum matching {matching:,}.")
+        ratio = f"{cover / halo:.3f}" if halo else ""
+        rows.append([name, f"{halo:,}", f"{cover:,}", f"{matching:,}", ratio])
+    header = ["Placement", "Plain halo", "Cover", "Maximum matching", "Cover over halo"]
+    return f"{store.stem}, {workers} workers: rows sent in one product.\n\n{table(header, rows)}"
+
+
+def _cover(graph: Store, owner: np.ndarray, workers: int) -> int:
+    rows = 0
+    for rank in range(workers):
+        own = Selection(graph.indptr, np.flatnonzero(owner == rank))
+        pattern = Pattern(own.indptr, own.entries(graph.source))
+        rows += sum(make_plan(pattern, owner, rank, workers).counts)
+    return rows
+
+
+def _bounds(graph: Store, owner: np.ndarray, workers: int) -> tuple[int, int]:
+    """The plain halo, and a maximum matching. That is found as a flow, unlike the plans' own."""
+    target = np.repeat(np.arange(graph.num_nodes), np.diff(graph.indptr))
+    cut = owner[graph.source] != owner[target]
+    source, target = graph.source[cut].astype(np.int64), target[cut]
+    # Either message serves a cut edge: its source's row, or a partial sum for its target.
+    rows, row = np.unique(source * workers + owner[target], return_inverse=True)
+    sums, sum_ = np.unique(target * workers + owner[source], return_inverse=True)
+    inlet = len(rows) + len(sums)
+    outlet = inlet + 1
+    tails = np.concatenate([np.full(len(rows), inlet), row, np.arange(len(rows), inlet)])
+    heads = np.concatenate([np.arange(len(rows)), len(rows) + sum_, np.full(len(sums), outlet)])
+    pipes = scipy.sparse.csr_matrix(
+        (np.ones(len(tails), np.int32), (tails, heads)), (outlet + 1, outlet + 1)
+    )
+    return len(rows), int(maximum_flow(pipes, inlet, outlet).flow_value)
