@@ -9,6 +9,7 @@ import typer
 from halograph import __version__
 from halograph.cli.import_ import import_
 from halograph.cli.info import info
+from halograph.cli.plan import plan
 from halograph.cli.train import train
 from halograph.errors import HalographError
 
@@ -21,6 +22,7 @@ app = typer.Typer(
 )
 app.command("import")(import_)
 app.command()(info)
+app.command()(plan)
 app.command()(train)
 
 

@@ -1,0 +1,167 @@
+"""`halograph plan`."""
+
+import json
+import math
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from statistics import fmean
+from typing import Annotated, Any
+
+import typer
+
+from halograph.cluster.memory import free_host_bytes
+from halograph.errors import HalographError
+from halograph.tasks.settings import MODELS, PRECISIONS, Settings
+
+_MOST_WORKERS = 2**15 - 1  # A placement holds 16 bits a node.
+_LISTED, _WORST = 16, 3
+_AMOUNT = r"([0-9]{1,15}(?:\.[0-9]{1,15})?) ?([kKmMgGtT]?)"
+
+
+def plan(
+    store: Annotated[Path, typer.Argument(help="A store's folder.", metavar="STORE")],
+    workers: Annotated[int, typer.Option(help="Processes on all machines.")],
+    model: Annotated[
+        str, typer.Option(help="The kind of layer.", metavar="|".join(MODELS))
+    ] = Settings.model,
+    layers: Annotated[int, typer.Option(help="The number of layers.")] = Settings.layers,
+    hidden: Annotated[int, typer.Option(help="The width between layers.")] = Settings.hidden,
+    precision: Annotated[
+        str, typer.Option(help="Of activations.", metavar="|".join(PRECISIONS))
+    ] = Settings.precision,
+    seed: Annotated[int, typer.Option(help="For a drawn split.")] = Settings.seed,
+    threads: Annotated[
+        int | None, typer.Option(help="For each worker. By default its share of the cores.")
+    ] = None,
+    link: Annotated[
+        str,
+        typer.Option(help="Each worker's bits a second, each way. 1G is 10^9.", metavar="RATE"),
+    ] = "10G",
+    memory: Annotated[
+        str | None,
+        typer.Option(
+            help="Each worker's bytes. 1G is 2^30. By default its share of what is free here.",
+            metavar="SIZE",
+        ),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Count a run's traffic, and predict its memory and time, without starting it."""
+    if not 1 <= workers <= _MOST_WORKERS:
+        raise HalographError(f"--workers must be from 1 to {_MOST_WORKERS}, not {workers}.")
+    settings = Settings(
+        model=model,
+        layers=layers,
+        hidden=hidden,
+        precision=precision,
+        seed=seed,
+        workers=workers,
+        threads=threads,
+    )
+    rate = _amount(link, "(?:bit|bit/s|bps)?", 1000, "--link must be bits a second, as in 10G")
+    room = free_host_bytes() / workers
+    if memory is not None:
+        room = _amount(memory, "(?:i?B)?", 1024, "--memory must be bytes, as in 512M or 16G")
+
+    from halograph.store.graph import Graph
+
+    graph = Graph(store)  # Before torch, so that a wrong path is reported at once.
+
+    from halograph.tasks.forecast.run import forecast
+
+    result = forecast(graph, settings, rate)
+    result["memory_bytes"] = int(room) if math.isfinite(room) else None
+    result["fits"] = result["predicted_peak_bytes"] <= room
+    whose = "from --memory" if memory else f"this machine's free memory over {workers:,}"
+    result["warnings"] = _warnings(result, room, whose)
+    print(json.dumps(result, indent=2) if as_json else _describe(result, whose), flush=True)
+    for warning in result["warnings"]:
+        print(f"Warning: {warning}", file=sys.stderr)
+
+
+def _amount(text: str, unit: str, base: int, rule: str) -> float:
+    found = re.fullmatch(_AMOUNT + unit, text.strip())
+    if not found or not float(found[1]):
+        raise HalographError(f"{rule}, and above 0, not {text!r}.")
+    return float(found[1]) * float(base ** ["", *"KMGT"].index(found[2].upper()))
+
+
+def _warnings(result: dict[str, Any], room: float, whose: str) -> list[str]:
+    peaks = [worker["predicted_peak_bytes"] for worker in result["per_worker"]]
+    warnings = []
+    if over := sum(peak > room for peak in peaks):
+        warnings.append(
+            f"{over:,} of {len(peaks):,} workers will not fit, by this prediction: worker "
+            f"{peaks.index(max(peaks))} needs {_size(max(peaks))} and has {_size(room)} ({whose}). "
+            "Use more machines or a smaller model, or give each worker's real --memory."
+        )
+    if idle := sum(not worker["nodes"] for worker in result["per_worker"]):
+        warnings.append(f"{idle:,} of {len(peaks):,} workers would own no node. Use fewer.")
+    return warnings
+
+
+def _describe(result: dict[str, Any], whose: str) -> str:
+    room, measured = result["memory_bytes"], result["measured_threads"]
+    lines = [
+        "Graph: {nodes:,} nodes, {edges:,} edges".format_map(result),
+        "Model: {model}, layers {layers}, hidden {hidden}, precision {precision}; "
+        "workers {workers:,}, threads {threads}".format_map(result),
+        "",
+        *_table(result["per_worker"]),
+        "",
+        "Counted: a product sends {rows_sent:,} rows, where the plain halo has {halo_rows:,}. "
+        "An epoch sends {}.".format(_size(result["epoch_bytes_sent"]), **result),
+        "* Predicted, for workers like this machine's cores and links of "
+        f"{result['link_bits_per_second'] / 1e9:g} Gbit/s:",
+        f"  epoch time   {_seconds(result['predicted_epoch_seconds'])}, without validation",
+        f"  peak memory  {_size(result['predicted_peak_bytes'])} on the fullest worker"
+        + ("" if room is None else f", of {_size(room)} ({whose})"),
+    ]
+    if measured < result["threads"]:
+        lines.append(f"  Timed on {measured} thread(s). The rest are assumed to scale perfectly.")
+    return "\n".join(lines)
+
+
+def _table(workers: list[dict[str, Any]]) -> list[str]:
+    count = "{:,.0f}".format
+    columns: dict[str, tuple[str, Callable[[float], str]]] = {
+        "nodes": ("nodes", count),
+        "edges": ("edges", count),
+        "rows_sent": ("rows sent", count),
+        "rows_received": ("received", count),
+        "halo_rows": ("halo rows", count),
+        "epoch_bytes_sent": ("sent/epoch", _size),
+        "predicted_peak_bytes": ("memory*", _size),
+        "predicted_epoch_seconds": ("time*", _seconds),
+    }
+    rows = {str(rank): worker for rank, worker in enumerate(workers)}
+    if len(workers) > _LISTED:
+        slowest = sorted(rows, key=lambda rank: -rows[rank]["predicted_epoch_seconds"])[:_WORST]
+        fullest = max(rows, key=lambda rank: rows[rank]["predicted_peak_bytes"])
+        summaries: dict[str, Callable[[list[float]], float]]
+        summaries = {"min": min, "mean": fmean, "max": max}
+        rows = {
+            **{
+                name: {key: summary([worker[key] for worker in workers]) for key in columns}
+                for name, summary in summaries.items()
+            },
+            **{f"slowest: {rank}": rows[rank] for rank in slowest},
+            f"fullest: {fullest}": rows[fullest],
+        }
+    cells = [["worker", *(title for title, _ in columns.values())]]
+    for name, row in rows.items():
+        cells.append([name, *(show(row[key]) for key, (_, show) in columns.items())])
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.rjust, line, widths)) for line in cells]
+
+
+def _size(size: float) -> str:
+    power = min(int(math.log2(max(size, 1))) // 10, 4)
+    unit = ("B", "KiB", "MiB", "GiB", "TiB")[power]
+    return f"{size / 1024**power:,.{min(power, 1)}f} {unit}"
+
+
+def _seconds(seconds: float) -> str:
+    return f"{seconds:,.3f} s"

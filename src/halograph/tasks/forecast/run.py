@@ -1,0 +1,98 @@
+"""The forecast of a run: counted traffic, and predicted memory and time."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from halograph.cluster import cores
+from halograph.cluster.launch import launch
+from halograph.errors import HalographError
+from halograph.partition.costs import Costs
+from halograph.partition.placement import Placer
+from halograph.partition.plan import Pattern
+from halograph.partition.traffic import count_traffic
+from halograph.sharded.shard import _draw_split, _labelled
+from halograph.store.format import Store
+from halograph.store.graph import Graph
+from halograph.tasks.forecast import memory, probes
+from halograph.tasks.forecast.seconds import epoch_seconds
+from halograph.tasks.forecast.workload import Shares, Workload
+from halograph.tasks.settings import MODELS, Settings
+from halograph.tasks.train import _check_trainable
+
+
+def forecast(graph: Graph, settings: Settings, link: float) -> dict[str, Any]:
+    """What `halograph train` would take on CPU workers joined by `link` bits a second."""
+    _check_trainable(graph)
+    threads = settings.threads or cores.share(settings.workers or 1)
+    try:
+        result: dict[str, Any] = launch(
+            lambda: _forecast(graph, settings, link, threads),
+            workers=1,
+            device="cpu",
+            seed=settings.seed,
+            threads=min(threads, cores.usable_cores()),
+        )
+    except RuntimeError as error:
+        if "can't allocate memory" not in str(error):  # torch has no exception type for this.
+            raise
+        raise HalographError(
+            "The model's weights do not fit in this machine's memory. Lower --hidden or --layers."
+        ) from error
+    return result
+
+
+def _forecast(graph: Graph, settings: Settings, link: float, threads: int) -> dict[str, Any]:
+    store, workers = graph._store, settings.workers or 1
+    store.check_structure()
+    weighted = store.edges("edge_weight") is not None and MODELS[settings.model].takes_edge_weight
+    workload, train_mask = Workload.of(graph, settings, weighted), _train_mask(store)
+    node = probes.node_costs(graph, workload, store.num_nodes // workers, train_mask.mean())
+    store.drop_pages()
+    process = memory.process_bytes()  # Before the edges are read.
+
+    store.check_positions("source", store.source)
+    edges, owner = Pattern(store.indptr, store.source), np.zeros(store.num_nodes, np.int16)
+    if workers > 1:
+        owner = Placer(edges, workers).place(Costs.guess(store.block_ptr, workers))
+    whole, train = (
+        count_traffic(edges, owner, workers, targets, cores.usable_cores())
+        for targets in (np.ones_like(train_mask), train_mask)
+    )
+    shares = Shares(np.bincount(owner, minlength=workers), whole, train)
+    edge = probes.edge_costs(edges, owner == whole.edges.argmax(), workload)
+    seconds = epoch_seconds(workload, shares, node, edge, link, threads / torch.get_num_threads())
+    peak = memory.peak_bytes(workload, shares, node, process)
+
+    counted = {
+        "nodes": shares.nodes,
+        "edges": whole.edges,
+        "rows_sent": whole.rows_sent,
+        "rows_received": whole.rows_received,
+        "halo_rows": whole.halo_rows,
+        "epoch_bytes_sent": workload.bytes_sent(shares),
+    }
+    predicted = {"predicted_peak_bytes": peak, "predicted_epoch_seconds": seconds}
+    return {
+        "store": str(graph.path),
+        **{name: getattr(settings, name) for name in ("model", "layers", "hidden", "precision")},
+        "seed": settings.seed,
+        "workers": workers,
+        "threads": threads,
+        "measured_threads": torch.get_num_threads(),
+        "link_bits_per_second": link,
+        "gradient_bytes": workload.weight_bytes,
+        **{name: column.sum().item() for name, column in counted.items()},
+        **{name: column.max().item() for name, column in predicted.items()},
+        "per_worker": [
+            {name: column[rank].item() for name, column in (counted | predicted).items()}
+            for rank in range(workers)
+        ],
+    }
+
+
+def _train_mask(store: Store) -> np.ndarray:
+    """[nodes], in store order."""
+    labelled, split = _labelled(store), store.nodes("split")
+    return labelled & ((_draw_split(store, labelled) if split is None else split) == 0)

@@ -1,0 +1,155 @@
+"""`halograph plan`: its counts against real workers', its warnings and its options."""
+
+import json
+import sys
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import halograph as hg
+from halograph.cli.main import main
+from halograph.cluster import group
+from halograph.sharded.exchange import Exchange
+from halograph.tasks.models import make_model
+from halograph.tasks.node import _autocast_dtype, _choose_objective, training_step
+from halograph.tasks.settings import Settings
+
+NODES, FEATURES, CLASSES = 200, 6, 5
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    """Directed, with hubs, duplicates, self-loops and unlabelled nodes, and without a split."""
+    rng = np.random.default_rng(0)
+    edges = (NODES * rng.random((2, 900)) ** [[1], [3]]).astype(np.int64)
+    x = rng.random((NODES, FEATURES), np.float32)
+    y = rng.integers(-1, CLASSES, NODES)
+    return hg.build(tmp_path_factory.mktemp("plan") / "store", edges, x=x, y=y).path
+
+
+@pytest.fixture
+def plan(monkeypatch, capsys):
+    """Run the command in this process. Returns its output, or the message that it exits with."""
+
+    def plan(*arguments, fails=False):
+        monkeypatch.setattr(sys, "argv", ["halograph", "plan", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        assert bool(ending.value.code) == fails, ending.value.code
+        return ending.value.code if fails else capsys.readouterr()
+
+    return plan
+
+
+def real_counts(path, settings):
+    shard = hg.Shard(hg.open(path))
+    model = make_model(
+        settings.model,
+        in_channels=FEATURES,
+        hidden_channels=settings.hidden,
+        out_channels=CLASSES,
+        num_layers=settings.layers,
+        dropout=settings.dropout,
+        input_dropout=0,
+        autocast=_autocast_dtype(settings, shard.x),
+    )
+    objective = _choose_objective(shard._store, shard)
+    step = training_step(hg.parallelize(model), shard, objective, settings)
+    step()
+    with mock.patch.object(Exchange, "start", autospec=True, side_effect=Exchange.start) as start:
+        step()
+    adjacency = shard._adjacency
+    exchange = adjacency.routes.stages.exchange
+    sources = np.unique(adjacency.own.entries(shard._store.source))
+    counts = {
+        "nodes": shard.num_nodes,
+        "edges": shard.num_edges,
+        "rows_sent": sum(exchange.send_counts),
+        "rows_received": sum(exchange.receive_counts),
+        "halo_rows": int((adjacency.owner[sources] != hg.rank()).sum()),
+        "epoch_bytes_sent": sum(call.args[1].nbytes for call in start.call_args_list),
+    }
+    return group.all_gather_json(counts)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"model": "gcn", "layers": 3, "hidden": 8},
+        {"model": "sage", "layers": 3, "hidden": 8},
+        {"model": "sage", "layers": 2, "hidden": 4, "precision": "bf16"},
+        {"model": "gcn", "layers": 1},
+    ],
+)
+def test_counts_equal_a_real_run(plan, run, store, options):
+    flags = [f"--{name}={value}" for name, value in options.items()]
+    result = json.loads(plan(store, "--workers=3", "--json", *flags).out)
+    real = run(real_counts, store, Settings(**options), workers=3)
+    assert [{name: worker[name] for name in real[0]} for worker in result["per_worker"]] == real
+    for name in real[0]:
+        assert result[name] == sum(worker[name] for worker in real)
+    assert 0 < result["rows_sent"] < result["halo_rows"]
+
+
+def test_the_seed_draws_the_split(plan, store):
+    a, b = (json.loads(plan(store, "--workers=3", "--json", f"--seed={s}").out) for s in (0, 1))
+    assert a["rows_sent"] == b["rows_sent"]
+    assert a["epoch_bytes_sent"] != b["epoch_bytes_sent"]
+
+
+def test_one_worker_sends_nothing(plan, store):
+    result = json.loads(plan(store, "--workers=1", "--json", "--memory=1T").out)
+    assert result["rows_sent"] == result["halo_rows"] == result["epoch_bytes_sent"] == 0
+    assert (result["memory_bytes"], result["fits"], result["warnings"]) == (2**40, True, [])
+
+
+def test_the_link_bounds_the_time(plan, store):
+    result = json.loads(plan(store, "--workers=2", "--json", "--link=0.5k").out)
+    assert result["link_bits_per_second"] == 500
+    for worker in result["per_worker"]:
+        assert worker["predicted_epoch_seconds"] > 8 * worker["epoch_bytes_sent"] / 500
+
+
+def test_warns_of_workers_that_will_not_fit(plan, store):
+    out, err = plan(store, "--workers=2", "--memory=1M")
+    assert "Predicted" in out
+    assert "2 of 2 workers will not fit" in err
+    assert "1.0 MiB" in err
+
+
+def test_more_workers_than_nodes(plan, store):
+    out, err = plan(store, "--workers=1000")
+    assert "would own no node" in err
+    assert "mean" in out
+    assert len(out.splitlines()) < 25
+
+
+def test_no_edges(plan, tmp_path):
+    hg.build(tmp_path / "s", np.zeros((2, 0), int), x=np.ones((4, 2)), y=[0.5, 1.0, 2.0, 3.0])
+    assert json.loads(plan(tmp_path / "s", "--workers=2", "--json").out)["rows_sent"] == 0
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        "--workers=0",
+        "--workers=40000",
+        "--link=fast",
+        "--link=0",
+        "--link=10GB",
+        "--memory=-1G",
+        "--memory=",
+        "--model=mlp",
+        "--layers=0",
+        "--threads=0",
+    ],
+)
+def test_bad_options(plan, store, option):
+    assert f"{option.split('=')[0]} must be" in plan(store, "--workers=2", option, fails=True)
+
+
+def test_bad_stores(plan, tmp_path):
+    assert "does not exist" in plan(tmp_path / "s", "--workers=2", fails=True)
+    hg.build(tmp_path / "s", [[0], [1]])
+    assert "no labels" in plan(tmp_path / "s", "--workers=2", fails=True)
