@@ -7,7 +7,7 @@ from reference import awkward_graph
 
 import halograph as hg
 from halograph.cluster import group
-from halograph.kernels import dropout, product
+from halograph.kernels import clock, dropout, product
 from halograph.kernels.csr import Csr
 from halograph.tasks.models import make_model
 from halograph.tasks.node import training_step
@@ -21,6 +21,8 @@ pytestmark = pytest.mark.device
 def _needs_a_card(device):
     if device != "cuda":
         pytest.skip("needs a GPU and --device cuda")
+    yield
+    torch.cuda.empty_cache()
 
 
 def test_offsets_past_2_to_the_31():
@@ -38,6 +40,18 @@ def test_dropout_masks_are_those_of_the_cpu():
     x, ids = torch.ones(300, 70), torch.arange(300) * 3**20
     on_card = dropout.dropout(x.cuda(), ids.cuda(), 3**39, 0.5)
     assert torch.equal(on_card.cpu(), dropout.dropout(x, ids, 3**39, 0.5))
+
+
+def test_events_measure_the_cards_time_and_not_the_hosts():
+    card, x = torch.device("cuda"), torch.ones(8192, 8192, device="cuda")
+    x @ x
+    start = clock.now(card)
+    for _ in range(20):
+        x @ x
+    stop = clock.now(card)
+    assert not clock.has_passed(stop)
+    assert clock.seconds(start, stop) > 0
+    assert clock.has_passed(stop)
 
 
 def test_workers_use_nccl_exactly_when_each_has_a_card(run):
@@ -69,5 +83,5 @@ def test_a_step_never_waits_for_the_card(run, tmp_path, name, workers):
 
 
 def test_running_out_of_memory_says_what_to_do():
-    with pytest.raises(hg.HalographError, match=r"ran out of memory on cuda:0, asking for"):
+    with pytest.raises(hg.HalographError, match=r"ran out of memory on its GPU, asking for"):
         hg.launch(lambda: torch.empty(2**42, device="cuda"), device="cuda")

@@ -94,6 +94,21 @@ def test_a_kernel_that_disagrees_warns_and_falls_back(gpu_routes, monkeypatch):
     assert_equal(out, expected, 1e-4)
 
 
+def test_a_matrix_that_cusparse_refuses_keeps_our_kernel(gpu_routes, monkeypatch):
+    matrix, by_torch = csr.sample_matrix(torch.device("cpu")).transposed, product._by_torch
+
+    def refusing(given, *arguments):
+        if given is matrix:
+            raise torch.OutOfMemoryError
+        return by_torch(given, *arguments)
+
+    monkeypatch.setattr(product, "_by_torch", refusing)
+    monkeypatch.setattr(product, "_by_kernel", by_torch)
+    x, terms = torch.randn(40, 3), product.Terms(row_scale=torch.randn(40))
+    assert_equal(product.product(matrix, x, terms), product.reference(matrix, x, terms))
+    assert choice.summary() == {"product": ["triton"]}
+
+
 @pytest.mark.parametrize(("ours", "winner"), [(1, "triton"), (3, "cusparse")])
 def test_the_faster_route_is_kept(monkeypatch, ours, winner):
     monkeypatch.setattr(choice, "_ran", choice.defaultdict(set))
@@ -163,11 +178,19 @@ def test_a_step_reads_nothing_back(tmp_path, name):
     assert second.seen == []
 
 
-def test_running_out_of_device_memory_says_what_to_do():
+@pytest.mark.parametrize(
+    ("error", "detail"),
+    [
+        (torch.OutOfMemoryError("Tried to allocate 9.50 GiB. GPU 0"), ", asking for 9.50 GiB more"),
+        (RuntimeError("CUDA error: out of memory"), ""),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling"), ""),
+    ],
+)
+def test_running_out_of_device_memory_says_what_to_do(error, detail):
     def allocate():
-        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 9.50 GiB. GPU 0 has")
+        raise error
 
-    with pytest.raises(hg.HalographError, match=r"Worker 0 ran out .* 9.50 GiB more. Use more"):
+    with pytest.raises(hg.HalographError, match=f"Worker 0 ran out .* GPU{detail}. Use more"):
         hg.launch(allocate)
 
 

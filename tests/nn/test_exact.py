@@ -164,6 +164,7 @@ def test_the_routes_that_only_large_graphs_take(run, graph, conv):
             patch.setattr(buffers, "_LEAST_BYTES", 1)
             patch.setattr(passes, "_LEAST_POOLED", 1)
             patch.setattr(csr, "HUB_ENTRIES", 4)
+            patch.setattr(csr, "GPU_HUB_ENTRIES", 4)
             compare_with_plain(graph, DATA, lambda: Net(conv))
 
     run(check)

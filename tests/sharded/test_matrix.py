@@ -126,11 +126,11 @@ def test_entries_times_width_past_2_to_the_31(monkeypatch):
     """A buffer of that size would take 8.6 GB."""
     pooled, take = [], buffers._take
     monkeypatch.setattr(buffers, "_take", lambda size: pooled.append(size) or take(size))
-    side, width = 1500, 1024
+    side, width, cpu = 1500, 1024, torch.profiler.ProfilerActivity.CPU
     a = hg.ShardedMatrix(scipy.sparse.csr_array(np.ones((side, side), np.float32)))
     assert side * side * width > 2**31
     x, values = (torch.ones(size, requires_grad=True) for size in ((side, width), (side * side,)))
-    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
+    with torch.profiler.profile(activities=[cpu], profile_memory=True, acc_events=True) as profile:
         y = a.with_values(values) @ a.scatter(x)
         y.sum().backward()
     assert (y.unique().item(), x.grad.unique().item()) == (side, side)

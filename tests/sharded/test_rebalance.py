@@ -10,7 +10,9 @@ from reference import assert_equal, awkward_graph
 import halograph as hg
 from halograph.cluster import group
 from halograph.partition.costs import Measured
+from halograph.sharded import routes
 from halograph.sharded.exchange import Exchange
+from halograph.tasks.models import make_model
 
 pytestmark = pytest.mark.device
 
@@ -135,6 +137,16 @@ def test_constant_features_cross_once(run, graph, aggr):
         return widths
 
     assert run(widths_sent) == [5] + [7] * 6
+
+
+def test_validating_between_steps_keeps_the_plans_of_both(graph, monkeypatch):
+    sizes = {"in_channels": 5, "hidden_channels": 7, "out_channels": 1, "num_layers": 2}
+    model = hg.parallelize(make_model("gcn", **sizes, dropout=0, input_dropout=0).double())
+    shard, planned, make_plan = hg.Shard(graph), [], routes.make_plan
+    monkeypatch.setattr(routes, "make_plan", lambda *args: planned.append(1) or make_plan(*args))
+    for mask in (shard.train_mask, shard.val_mask) * 3:
+        model(shard, mask)
+    assert len(planned) == 3
 
 
 def test_a_trace_shows_rows_leaving_before_the_local_work_in_both_passes(run, graph, tmp_path):

@@ -1,11 +1,15 @@
 """Which device a worker takes, and what to say when it will not do."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
-from halograph.cluster.group import Membership
 from halograph.errors import HalographError
+
+# How CUDA, its libraries and NCCL say so, when torch's allocator is not the one to notice.
+_FULL_CARD = re.compile(r"(?i:cuda)[^\n]{0,20}out of memory|_STATUS_ALLOC_FAILED")
 
 
 def choose_device(name: str, local_rank: int) -> torch.device:
@@ -32,11 +36,17 @@ def identity(device: torch.device) -> str | None:
     return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
 
 
-def out_of_memory(error: Exception, member: Membership) -> HalographError:
-    wanted = re.search(r"Tried to allocate ([\d.]+ \w+)", str(error))
-    return HalographError(
-        f"Worker {member.rank} ran out of memory on {member.device}"
-        f"{f', asking for {wanted[1]} more' if wanted else ''}. Use more workers, each with a card "
-        "of its own; a narrower model; bf16 (--precision bf16, or torch.autocast); or the device "
-        "'cpu'."
-    )
+@contextmanager
+def explaining_out_of_memory(rank: int) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not (isinstance(error, torch.OutOfMemoryError) or _FULL_CARD.search(str(error))):
+            raise
+        wanted = re.search(r"Tried to allocate ([\d.]+ \w+)", str(error))
+        raise HalographError(
+            f"Worker {rank} ran out of memory on its GPU"
+            f"{f', asking for {wanted[1]} more' if wanted else ''}. Use more workers, each with a "
+            "free card of its own; a narrower model; bf16 (--precision bf16, or torch.autocast); "
+            "or the device 'cpu'."
+        ) from error

@@ -68,17 +68,16 @@ def work(job: Job, place: Place, rendezvous: str | None = None) -> Any:
 
     from halograph.cluster import cards, connection, group
 
-    device = cards.choose_device(job.device, place.local_rank)
-    member = group.Membership(place.rank, place.num_workers, device, job.seed)
-    if place.num_workers > 1:
-        member = connection.connect(member, rendezvous)
     outer_threads = torch.get_num_threads()
-    torch.set_num_threads(job.threads)
-    torch.manual_seed(job.seed)
     try:
-        with claimed(), group.joined(member):
-            return job.call()
-    except torch.OutOfMemoryError as error:
-        raise cards.out_of_memory(error, member) from error
+        with cards.explaining_out_of_memory(place.rank):
+            device = cards.choose_device(job.device, place.local_rank)
+            member = group.Membership(place.rank, place.num_workers, device, job.seed)
+            if place.num_workers > 1:
+                member = connection.connect(member, rendezvous)
+            torch.set_num_threads(job.threads)
+            torch.manual_seed(job.seed)
+            with claimed(), group.joined(member):
+                return job.call()
     finally:
         torch.set_num_threads(outer_threads)

@@ -19,6 +19,7 @@ INTERPRETED = os.environ.get("HALOGRAPH_INTERPRET") == "1"
 
 _TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-4, torch.bfloat16: 2e-2, torch.float16: 4e-3}
 _TIMED_CALLS = 3
+_PIECE = 2**24  # Numbers compared at a time.
 
 _ran: dict[str, set[str]] = defaultdict(set)
 _warned: set[str] = set()
@@ -49,11 +50,14 @@ def prefer_triton(
 ) -> bool:
     """Whether `ours` runs and agrees with `theirs`, each giving a tensor or a tuple of them.
 
-    If `race` names their library, ours must also be the faster.
+    If `race` names their library, ours must also be the faster, unless torch has been asked for
+    deterministic algorithms. An error from `theirs` is raised.
     """
-    with torch.autocast(device.type, enabled=False):
+    # A check may run under the user's autocast or checkpoint, and must be no part of either.
+    unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
+    with torch.autocast(device.type, enabled=False), unhooked:
         chosen = _agrees(operation, ours, theirs)
-        if chosen and race and not INTERPRETED:
+        if chosen and race and not (INTERPRETED or torch.are_deterministic_algorithms_enabled()):
             chosen = _seconds(device, ours) <= _seconds(device, theirs)
     _ran[operation].add("triton" if chosen else race or "torch")
     return chosen
@@ -87,6 +91,8 @@ def _close(ours: Tensor, theirs: Tensor) -> bool:
     """Row by row, so that a hub's large sums hide no error elsewhere."""
     if ours.shape != theirs.shape or not theirs.numel():
         return ours.shape == theirs.shape
+    if theirs.numel() > _PIECE and len(theirs) > 1:
+        return all(map(_close, ours.chunk(2), theirs.chunk(2)))
     size = theirs.abs().nan_to_num_(0, 0)
     size = size.amax(-1, keepdim=True).add_(size.mean())
     near = (ours - theirs).abs_() <= _TOLERANCE[ours.dtype] * size

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from halograph.kernels import buffers, choice, cusparse
-from halograph.kernels.csr import Csr, Spans, sum_dtype
+from halograph.kernels.csr import Csr, Spans, sample_matrix, sum_dtype
 from halograph.kernels.jit import kernel
 from halograph.kernels.simd import add, full, load, multiply, prefetch, prefetch_item, store
 
@@ -57,8 +57,7 @@ def product(
     # The kernels check no bounds.
     assert x.size(0) == csr.shape[1]
     assert add_to is None or add_to.shape == (csr.shape[0], x.size(1))
-    sizes = (len(csr.columns), csr.shape[0], csr.shape[1], csr.shape[0], x.size(1))
-    for term, size in zip(terms.tensors(), sizes, strict=True):
+    for term, size in zip(terms.tensors(), _sizes(csr, x), strict=True):
         assert term is None or (term.shape == (size,) and term.dtype == sum_dtype(x.dtype))
 
     arguments = (csr, x.contiguous(), terms, add_to, dtype or x.dtype)
@@ -74,17 +73,35 @@ def _triton_wins(
     present = tuple(term is not None for term in terms.tensors())
     key = (x.size(1), x.dtype, dtype, None if add_to is None else add_to.dtype, present)
     if key not in csr.choices:
-        probe = choice.noise(x, *x.shape)
-        start = None if add_to is None else choice.noise(add_to, *add_to.shape)
-
-        def by(route: Callable[..., Tensor]) -> Callable[[], Tensor]:
-            return lambda: route(csr, probe, terms, None if start is None else start.clone(), dtype)
-
-        csr.choices[key] = choice.prefer_triton(
-            "product", x.device, by(_by_kernel), by(_by_torch), race="cusparse"
-        )
+        try:
+            csr.choices[key] = _check(csr, x, terms, add_to, dtype, race="cusparse")
+        except RuntimeError:  # cuSPARSE refuses the matrix, or no memory is left for the check.
+            sample = sample_matrix(x.device)
+            pairs = zip(terms.tensors(), _sizes(sample, x), strict=True)
+            small = Terms(*(None if t is None else choice.noise(t, size) for t, size in pairs))
+            csr.choices[key] = _check(sample, x, small, add_to, dtype, race=None)
         cusparse.forget(csr)
     return csr.choices[key]
+
+
+def _check(
+    csr: Csr, x: Tensor, terms: Terms, add_to: Tensor | None, dtype: torch.dtype, race: str | None
+) -> bool:
+    """On random numbers of the types of `x` and `add_to`."""
+    probe = choice.noise(x, csr.shape[1], x.size(1))
+
+    def by(route: Callable[..., Tensor]) -> Tensor:
+        start = None if add_to is None else add_to.new_ones(csr.shape[0], x.size(1))
+        return route(csr, probe, terms, start, dtype)
+
+    return choice.prefer_triton(
+        "product", x.device, lambda: by(_by_kernel), lambda: by(_by_torch), race=race
+    )
+
+
+def _sizes(csr: Csr, x: Tensor) -> tuple[int, ...]:
+    """The length of each of the `Terms`."""
+    return len(csr.columns), csr.shape[0], csr.shape[1], csr.shape[0], x.size(1)
 
 
 def _by_torch(

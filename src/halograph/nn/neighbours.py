@@ -115,9 +115,9 @@ def _gcn_terms(
         if values is None:
             diagonal = diagonal - torch.bincount(nodes, minlength=len(degree))
         else:
-            is_last = nodes.diff(append=nodes.new_full((1,), -1)) != 0
+            last = adjacency.kept.get("last loops", [], lambda: _last_of_each(nodes))
             given = values[loops]
-            diagonal = diagonal.index_put((nodes[is_last],), given.detach()[is_last])
+            diagonal = diagonal.index_put((nodes[last],), given.detach()[last])
             # This adds zero. It gives the overwritten loops a gradient too, as PyG does.
             diagonal = diagonal.index_add(0, nodes, given - given.detach())
             values = values.index_fill(0, loops, 0)
@@ -128,3 +128,7 @@ def _gcn_terms(
     isolated = degree == 0
     scale = degree.masked_fill(isolated, 1).rsqrt().masked_fill(isolated, 0)
     return Terms(values, scale, scale, None if diagonal is None else diagonal * scale * scale)
+
+
+def _last_of_each(nodes: Tensor) -> Tensor:
+    return nodes.diff(append=nodes.new_full((1,), -1)).nonzero().flatten()

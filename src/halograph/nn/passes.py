@@ -151,8 +151,8 @@ def _generator_state() -> Tensor:
     """Empty on one worker, where any draw is as good as another."""
     if group.num_workers() == 1:
         return torch.empty(0)
-    on_card = group.device().type == "cuda"
-    return torch.cuda.get_rng_state(group.device()) if on_card else torch.get_rng_state()
+    of_card = [torch.cuda.get_rng_state(group.device())] if group.device().type == "cuda" else []
+    return torch.cat([torch.get_rng_state(), *of_card])
 
 
 _REPLACEMENTS: dict[Any, Callable[..., Any]] = {

@@ -11,37 +11,41 @@ from halograph.cluster import group
 
 T = TypeVar("T")
 
+_MOST_PER_KEY = 3  # Enough for a mask of each split.
+
 
 class _Entry(NamedTuple):
     sources: list[weakref.ref[Tensor]]
     versions: list[int]
     value: Any
 
+    def is_current(self) -> bool:
+        sources = (source() for source in self.sources)
+        return [None if source is None else source._version for source in sources] == self.versions
+
 
 class Kept:
-    """Keeps one result per key: that of the latest sources."""
+    """Keeps, for each key, the results for its latest few sources."""
 
     def __init__(self) -> None:
-        self._entries: dict[Hashable, _Entry] = {}
+        self._entries: dict[Hashable, dict[tuple[int, ...], _Entry]] = {}
 
     def get(self, key: Hashable, sources: Sequence[Tensor | None], make: Callable[[], T]) -> T:
         """Collective: `make()`, or what it gave for these same, unchanged and constant tensors."""
         given = [source for source in sources if source is not None]
         if any(source.requires_grad or source.is_inference() for source in given):
             return make()
-        key = (key, *(source is None for source in sources))
-        versions = [source._version for source in given]
-        entry = self._entries.get(key)
-        stale = (
-            entry is None
-            or entry.versions != versions
-            or any(old() is not new for old, new in zip(entry.sources, given, strict=True))
-        )
+        key = (key, bool(given))  # What no tensor can outdate is never crowded out either.
+        held = self._entries.get(key, {}).items()
+        entries = self._entries[key] = {ids: entry for ids, entry in held if entry.is_current()}
+        del held  # Old results are freed before a new one is made.
+        ids = tuple(map(id, sources))
         # One worker may have changed its rows alone, and `make` needs all of them.
-        if group.anywhere(stale) if given else stale:
-            del entry
-            self._entries.pop(key, None)  # Frees the old result before the new one is made.
+        if group.anywhere(ids not in entries) if given else ids not in entries:
+            entries.pop(ids, None)
+            if len(entries) == _MOST_PER_KEY:
+                del entries[next(iter(entries))]
             with torch.inference_mode(False):
                 value = make()
-            self._entries[key] = _Entry([weakref.ref(s) for s in given], versions, value)
-        return self._entries[key].value
+            entries[ids] = _Entry([*map(weakref.ref, given)], [s._version for s in given], value)
+        return entries[ids].value

@@ -41,7 +41,8 @@ def all_reduce(tensor: Tensor) -> Tensor:
     gradients.watch_optimizers()
     if gradients.backward_pass() is None:
         gradients.forget_failed_passes()
-    return _AllReduce.apply(tensor)
+    # On the device, whatever a worker was given: all must use the same backend.
+    return _AllReduce.apply(tensor.to(group.device()) if group.num_workers() > 1 else tensor)
 
 
 class _AllReduce(torch.autograd.Function):

@@ -245,6 +245,7 @@ class Shard:
         self["split"] = _read_rows(split, own)
         for code, name in enumerate(_MASKS):
             self[name] = (self.split == code) & _read_rows(labelled, own)
+        buffers.release()  # On a card, the host's copies are idle now.
         store.drop_pages()
 
 

@@ -145,7 +145,7 @@ def _autocast_dtype(settings: Settings, x: torch.Tensor) -> torch.dtype | None:
             "--precision bf16 needs features of at most 32 bits, and this store's have 64. "
             "Build it with x.float(), or leave the option out."
         )
-    if x.is_cuda and not torch.cuda.is_bf16_supported():
+    if x.is_cuda and not torch.cuda.is_bf16_supported(including_emulation=False):
         raise HalographError(f"{torch.cuda.get_device_name()} has no bf16. Leave out --precision.")
     return torch.bfloat16
 
