@@ -12,7 +12,7 @@ from halograph.cli.main import main
 from halograph.cluster import group
 from halograph.sharded.exchange import Exchange
 from halograph.tasks.models import make_model
-from halograph.tasks.node import _autocast_dtype, _choose_objective, training_step
+from halograph.tasks.node import autocast_dtype, choose_objective, training_step
 from halograph.tasks.settings import Settings
 
 NODES, FEATURES, CLASSES = 200, 6, 5
@@ -52,9 +52,9 @@ def real_counts(path, settings):
         num_layers=settings.layers,
         dropout=settings.dropout,
         input_dropout=0,
-        autocast=_autocast_dtype(settings, shard.x),
+        autocast=autocast_dtype(settings, shard.x),
     )
-    objective = _choose_objective(shard._store, shard)
+    objective = choose_objective(shard._store, shard)
     step = training_step(hg.parallelize(model), shard, objective, settings)
     step()
     with mock.patch.object(Exchange, "start", autospec=True, side_effect=Exchange.start) as start:

@@ -183,8 +183,8 @@ def test_projections_and_their_gradients(inputs, outputs):
     x, other, weight, other_weight, bias = leaves = [
         torch.randn(shape, requires_grad=True) for shape in shapes
     ]
-    first, second = dense.project_each(x, [weight, weight.square()])
-    out = dense.project_sum([x, other], [weight, other_weight], bias) + first + 2 * second
+    first, second, third = dense.project_each(x, [weight, weight.square(), weight.square()])
+    out = dense.project_sum([x, other], [weight, other_weight], bias) + first + second + third
     x, other, weight, other_weight, bias = (leaf.double() for leaf in leaves)
     expected = 2 * x @ (weight + weight.square()).t() + other @ other_weight.t() + bias
     grad = torch.randn_like(out)

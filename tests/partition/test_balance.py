@@ -112,7 +112,8 @@ def test_noise_and_spikes_move_nothing(workers, seed):
 
 def test_a_large_imbalance_moves_soon_and_a_small_one_once_it_has_cost_enough():
     assert first_move([[1, 1]] * 50 + [[1, 2]] * 20) in range(53, 57)
-    assert first_move([[1, 1.15]] * 100) in range(25, 50)
+    assert first_move([[1, 1]] * 50 + [[1, 1.15]] * 100) in range(70, 100)
+    assert first_move([[1, 1.15]] * 100) in range(12, 20)
     assert first_move([[1, 1.04]] * 300) is None
 
 
@@ -120,4 +121,4 @@ def test_a_move_that_cannot_be_repaid_is_not_made():
     assert first_move([[1, 2]] * 20, steps_left=3) is None
     dear = Trend()
     dear.moved(20.0)
-    assert first_move([[1, 2]] * 100, trend=dear) in range(41, 60)
+    assert first_move([[1, 1]] * 100 + [[1, 2]] * 100, trend=dear) in range(130, 160)

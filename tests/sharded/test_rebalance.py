@@ -9,7 +9,7 @@ from reference import assert_equal, awkward_graph
 
 import halograph as hg
 from halograph.cluster import group
-from halograph.partition.costs import Measured
+from halograph.partition.costs import NODE_COST, Measured
 from halograph.sharded import routes
 from halograph.sharded.exchange import Exchange
 from halograph.tasks.models import make_model
@@ -96,10 +96,10 @@ def test_nodes_leave_a_slow_worker_and_come_back(run, tmp_path):
         shard, history = hg.Shard(graph), []
         for step in range(60):
             slowness = 2 if hg.rank() == 1 and 10 <= step < 35 else 1
-            own = [32.0 * shard.num_nodes * slowness, shard.num_edges * slowness, 0]
+            own = [NODE_COST * shard.num_nodes * slowness, shard.num_edges * slowness, 0]
             shard._balancer._measure = lambda own=own: Measured(*group.table(own))
             shard.rebalance()
-            work = group.table([32 * shard.num_nodes + shard.num_edges])[0]
+            work = group.table([NODE_COST * shard.num_nodes + shard.num_edges])[0]
             history.append(work[1] / work.sum())
         return history, shard.version
 

@@ -40,6 +40,10 @@ def empty_like(tensor: Tensor) -> Tensor:
     return empty(tensor.shape, tensor.dtype, tensor.device)
 
 
+def idle_bytes() -> int:
+    return sum(map(len, _idle))
+
+
 def release() -> None:
     """Give the idle memory back to the system."""
     with _lock:

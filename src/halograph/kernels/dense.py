@@ -16,12 +16,12 @@ from halograph.kernels.first_order import first_order
 
 def project_sum(xs: Sequence[Tensor], weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
     """The sum of x @ weight.T over the pairs, plus bias."""
-    return _ProjectSum.apply(*_autocast(bias, *xs, *weights))
+    return _ProjectSum.apply(*as_autocast(bias, *xs, *weights))
 
 
 def project_each(x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """x @ weight.T for each weight."""
-    return _ProjectEach.apply(*_autocast(x, *weights))
+    return _ProjectEach.apply(*as_autocast(x, *weights))
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:
@@ -31,11 +31,12 @@ def compute_dtype(x: Tensor) -> torch.dtype:
     return x.dtype
 
 
-def _autocast(*tensors: Tensor | None) -> list[Tensor | None]:
+def as_autocast(*tensors: Tensor | None) -> list[Any]:
     return [None if tensor is None else tensor.to(compute_dtype(tensor)) for tensor in tensors]
 
 
-def _sum_of_products(xs: Sequence[Tensor], rights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+def sum_of_products(xs: Sequence[Tensor], rights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+    """The sum of x @ right over the pairs, plus bias. As the next two, it is outside autograd."""
     if len(xs) <= 2 and all(tall.suits(x, rights[0].size(1)) for x in xs):
         return tall.sum_of_products(xs, rights, bias)
     out = buffers.empty((len(xs[0]), rights[0].size(1)), xs[0].dtype, xs[0].device)
@@ -44,11 +45,16 @@ def _sum_of_products(xs: Sequence[Tensor], rights: Sequence[Tensor], bias: Tenso
     else:
         torch.addmm(bias, xs[0], rights[0], out=out)
     for x, right in zip(xs[1:], rights[1:], strict=True):
-        out.addmm_(x, right)
+        add_product(out, x, right)
     return out
 
 
-def _weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
+def add_product(out: Tensor, x: Tensor, right: Tensor) -> Tensor:
+    """out += x @ right"""
+    return tall.add_product(out, x, right) if tall.suits(x, out.size(1)) else out.addmm_(x, right)
+
+
+def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
     return tall.weight_gradient(grad, x) if tall.suits(x, grad.size(1)) else grad.t() @ x
 
 
@@ -57,7 +63,7 @@ class _ProjectSum(torch.autograd.Function):
     def forward(ctx: Any, bias: Tensor | None, *tensors: Tensor) -> Tensor:
         ctx.save_for_backward(*tensors)
         count = len(tensors) // 2
-        return _sum_of_products(tensors[:count], [w.t() for w in tensors[count:]], bias)
+        return sum_of_products(tensors[:count], [w.t() for w in tensors[count:]], bias)
 
     @staticmethod
     @first_order
@@ -65,11 +71,11 @@ class _ProjectSum(torch.autograd.Function):
         tensors, (for_bias, *needed) = ctx.saved_tensors, ctx.needs_input_grad
         count, grad = len(tensors) // 2, grad.contiguous()
         grad_xs = [
-            _sum_of_products([grad], [weight], None) if need else None
+            sum_of_products([grad], [weight], None) if need else None
             for weight, need in zip(tensors[count:], needed[:count], strict=True)
         ]
         grad_weights = [
-            _weight_gradient(grad, x) if need else None
+            weight_gradient(grad, x) if need else None
             for x, need in zip(tensors[:count], needed[count:], strict=True)
         ]
         return grad.sum(0) if for_bias else None, *grad_xs, *grad_weights
@@ -79,7 +85,7 @@ class _ProjectEach(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
         ctx.save_for_backward(x, *weights)
-        return tuple(_sum_of_products([x], [weight.t()], None) for weight in weights)
+        return tuple(sum_of_products([x], [weight.t()], None) for weight in weights)
 
     @staticmethod
     @first_order
@@ -87,7 +93,7 @@ class _ProjectEach(torch.autograd.Function):
         (x, *weights), (for_x, *needed) = ctx.saved_tensors, ctx.needs_input_grad
         grads = tuple(grad.contiguous() for grad in grads)
         grad_weights = [
-            _weight_gradient(grad, x) if need else None
+            weight_gradient(grad, x) if need else None
             for grad, need in zip(grads, needed, strict=True)
         ]
-        return _sum_of_products(grads, weights, None) if for_x else None, *grad_weights
+        return sum_of_products(grads, weights, None) if for_x else None, *grad_weights

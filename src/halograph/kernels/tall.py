@@ -37,7 +37,21 @@ def suits(x: Tensor, outputs: int) -> bool:
     )
 
 
-def sum_of_products(xs: Sequence[Tensor], rights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+def add_product(out: Tensor, x: Tensor, right: Tensor) -> Tensor:
+    """out += x @ right. Overlapping tiles would add twice, so torch takes the ragged ends."""
+    whole = 0 if right.size(1) % _COLUMNS else len(x) - len(x) % _ROWS
+    if whole:
+        sum_of_products([x[:whole]], [right], None, add_to=out[:whole])
+    out[whole:].addmm_(x[whole:], right)
+    return out
+
+
+def sum_of_products(
+    xs: Sequence[Tensor],
+    rights: Sequence[Tensor],
+    bias: Tensor | None,
+    add_to: Tensor | None = None,
+) -> Tensor:
     """The sum of x @ right over one or two pairs, plus bias."""
     rows, outputs = len(xs[0]), rights[0].size(1)
     stacked = torch.cat([xs[0].new_zeros(1, outputs) if bias is None else bias[None], *rights])
@@ -48,11 +62,12 @@ def sum_of_products(xs: Sequence[Tensor], rights: Sequence[Tensor], bias: Tensor
         )
     # [tiles x (1 + inputs), 16]: each tile's bias and weights in one run.
     packed = stacked[:, _tile_columns(outputs)].transpose(0, 1).reshape(-1, _COLUMNS)
-    out = buffers.empty((rows, outputs), torch.float32, xs[0].device)
+    out = buffers.empty((rows, outputs), torch.float32, xs[0].device) if add_to is None else add_to
     second = xs[1] if len(xs) > 1 else xs[0].new_empty(rows, 0)
     arrays = [threads.as_array(tensor) for tensor in (xs[0], second, packed.contiguous(), out)]
     groups = -(-rows // _ROWS)
-    threads.run_rows(_project_on_cpu, groups, out.numel(), *arrays, simd.lanes(_COLUMNS))
+    options = (simd.lanes(_COLUMNS), add_to is not None)
+    threads.run_rows(_project_on_cpu, groups, out.numel(), *arrays, *options)
     return out
 
 
@@ -117,6 +132,7 @@ def _project_on_cpu(
     packed: np.ndarray,
     out: np.ndarray,
     lanes: Any,
+    accumulate: bool,
 ) -> None:
     flat, second_flat, n, m = x.reshape(-1), second.reshape(-1), x.shape[1], second.shape[1]
     tiles = len(packed) // (1 + n + m)
@@ -133,6 +149,13 @@ def _project_on_cpu(
                 tile, second_flat, row * m, m, 1, packed, at + 1 + n, m, lanes
             )
             column = min(t * _COLUMNS, out.shape[1] - _COLUMNS)
+            if accumulate:
+                t0 = add(t0, load(out, row, column, lanes))
+                t1 = add(t1, load(out, row + 1, column, lanes))
+                t2 = add(t2, load(out, row + 2, column, lanes))
+                t3 = add(t3, load(out, row + 3, column, lanes))
+                t4 = add(t4, load(out, row + 4, column, lanes))
+                t5 = add(t5, load(out, row + 5, column, lanes))
             store(out, row, column, t0)
             store(out, row + 1, column, t1)
             store(out, row + 2, column, t2)

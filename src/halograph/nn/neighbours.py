@@ -13,6 +13,7 @@ from halograph.kernels.product import Terms
 from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.edge_index import ShardEdges
 from halograph.sharded.product import Product
+from halograph.sharded.rooted import rooted_product
 
 SUMS = ("add", "sum", "mean")
 EXTREMES = ("max", "min")
@@ -45,8 +46,10 @@ class NeighbourSum:
         weights = [weight] if root_weight is None else [weight, root_weight]
         if self._is_constant(x) or x.size(1) < weight.size(0):
             return project_sum([self(x), x][: len(weights)], weights, bias)
-        projected, *root = project_each(x, weights)
         product = self._product(self._edges.targets)
+        if root_weight is not None and product.is_constant:
+            return rooted_product(product, x, weight, root_weight, bias)
+        projected, *root = project_each(x, weights)
         return product(projected, add_to=root[0] if root else None, bias=bias)
 
     def _is_constant(self, x: Tensor) -> bool:

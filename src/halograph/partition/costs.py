@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 # Before anything is measured: a node's dense arithmetic takes about as long as this many edges.
-NODE_COST = 32
+NODE_COST = 80
 
 
 class Measured(NamedTuple):

@@ -12,6 +12,7 @@ _WINDOWS = (96, 64, 48, 32, 24, 16, 12, 8, 6, 4)
 _FLOOR, _NOISE = 0.025, 0.6
 # An imbalance is expected to last as long again as it has, and at least this many steps.
 _LEAST_HORIZON = 10
+_BUILT_IN = 4  # One that came with the placement is no passing disturbance, and lasts longer.
 _GUESSED_MOVE = 2.0  # In steps, until a move has been timed.
 
 
@@ -55,7 +56,8 @@ class Trend:
             excess = busy / mean - 1
             slowest = excess[:, np.median(excess, axis=0).argmax()]
             typical, step_seconds = np.median(slowest), float(np.median(mean))
-            horizon = max(window, _LEAST_HORIZON)
+            is_built_in = window == len(self._steps) and window > _WINDOWS[-1]
+            horizon = max(window * (_BUILT_IN if is_built_in else 1), _LEAST_HORIZON)
             horizon = horizon if steps_left is None else min(horizon, steps_left)
             cost = self._caution * self._move_seconds(float(np.median(busy.max(1))))
             if (

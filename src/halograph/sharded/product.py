@@ -1,5 +1,7 @@
 """The sparse product over all workers, with its transfers behind the local work."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -48,12 +50,24 @@ class Product:
             out = out + terms.diagonal[:, None] * x
         return sum((term for term in (add_to, bias) if term is not None), out).to(x.dtype)
 
+    def run(
+        self, x: Tensor, bias: Tensor | None, meanwhile: Callable[[], Tensor | None]
+    ) -> tuple[Tensor, Tensor]:
+        """The forward pass, outside autograd. See `_run`."""
+        return _run(self.stages, self.values, replace(self._kernel_terms, bias=bias), x, meanwhile)
+
+    def run_transposed(self, grad: Tensor, meanwhile: Callable[[], None]) -> tuple[Tensor, Tensor]:
+        gradients.expect_joint_loss()
+        known = self._kernel_terms
+        terms = Terms(None, known.column_scale, known.row_scale, known.diagonal)
+        return _run(self.stages.transposed, self._transposed_values, terms, grad, meanwhile)
+
     @property
-    def kernel_terms(self) -> Terms:
+    def _kernel_terms(self) -> Terms:
         return self.terms if self.is_constant else Terms()
 
     @cached_property
-    def transposed_values(self) -> Values:
+    def _transposed_values(self) -> Values:
         send, local, remote = self.values
         if send is None or local is None or remote is None:
             return self.values
@@ -65,14 +79,22 @@ class Product:
 
 
 def _run(
-    stages: Stages, values: Values, terms: Terms, x: Tensor, add_to: Tensor | None
+    stages: Stages,
+    values: Values,
+    terms: Terms,
+    x: Tensor,
+    meanwhile: Callable[[], Tensor | None],
 ) -> tuple[Tensor, Tensor]:
-    """The result, and the messages received. The values of `terms` give way to `values`."""
+    """The result, and the messages received. The values of `terms` give way to `values`.
+
+    `meanwhile` runs once the messages have left. What it returns is added, and may be overwritten.
+    """
     send, local, remote = values
     local_terms = Terms(local, terms.row_scale, terms.column_scale, terms.diagonal, terms.bias)
     if group.num_workers() == 1:
+        out = meanwhile()
         with timeline.span("sparse", x.device):
-            return product(stages.local, x, local_terms, add_to=add_to), x.new_empty(0, x.size(1))
+            return product(stages.local, x, local_terms, add_to=out), x.new_empty(0, x.size(1))
 
     # A partial sum has not met its row's scale yet, and could overflow float16.
     carried = torch.float32 if x.dtype == torch.float16 else x.dtype
@@ -81,7 +103,7 @@ def _run(
         transfer = stages.exchange.start(product(stages.send, x, send_terms, dtype=carried)).watch()
     # Half types are rounded once, after both parts are in.
     wide = sum_dtype(x.dtype)
-    out = None if add_to is None else add_to.to(wide)
+    out = None if (add_to := meanwhile()) is None else add_to.to(wide)
     with timeline.span("sparse", x.device):
         out = product(stages.local, x, local_terms, add_to=out, dtype=wide)
     received = transfer.wait()
@@ -95,9 +117,8 @@ class _Multiply(torch.autograd.Function):
     def forward(
         ctx: Any, add_to: Tensor | None, owner: Product, x: Tensor, bias: Tensor | None, *_: Any
     ) -> Tensor:
-        x, known = x.contiguous(), owner.kernel_terms
-        terms = Terms(None, known.row_scale, known.column_scale, known.diagonal, bias)
-        out, received = _run(owner.stages, owner.values, terms, x, add_to)
+        x = x.contiguous()
+        out, received = owner.run(x, bias, lambda: add_to)
         if out is add_to:
             ctx.mark_dirty(add_to)
         ctx.owner = owner
@@ -110,16 +131,12 @@ class _Multiply(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         for_addend, _, for_x, for_bias, *for_values = ctx.needs_input_grad
-        grad, known, stages = grad.contiguous(), ctx.owner.kernel_terms, ctx.owner.stages
+        grad, stages = grad.contiguous(), ctx.owner.stages
         x, received, _ = ctx.saved_tensors
-        gradients.expect_joint_loss()
         grad_x = None
         grad_values: list[Tensor | None] = [None] * 3
         if for_x or any(for_values):
-            terms = Terms(None, known.column_scale, known.row_scale, known.diagonal)
-            grad_x, grad_messages = _run(
-                stages.transposed, ctx.owner.transposed_values, terms, grad, None
-            )
+            grad_x, grad_messages = ctx.owner.run_transposed(grad, lambda: None)
         if any(for_values):
             grad_values = [
                 dots(stages.send, grad_messages, x),

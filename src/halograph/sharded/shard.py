@@ -19,8 +19,8 @@ from halograph.sharded.exchange import Exchange
 from halograph.sharded.parquet import write_rows
 from halograph.store.format import Store
 from halograph.store.graph import Graph
+from halograph.store.split import labelled_nodes, split_of
 
-_SHARES = (0.6, 0.2)  # Of the labelled nodes, for training and validation, if no split is given.
 _MASKS = ("train_mask", "val_mask", "test_mask")
 
 _latest: "weakref.ref[Shard] | None" = None
@@ -239,9 +239,7 @@ class Shard:
         for name in ("x", "y"):
             if (array := store.nodes(name)) is not None:
                 self[name] = _read_rows(array, own)
-        labelled = _labelled(store)
-        split = store.nodes("split")
-        split = _draw_split(store, labelled) if split is None else split
+        labelled, split = labelled_nodes(store), split_of(store, group.seed())
         self["split"] = _read_rows(split, own)
         for code, name in enumerate(_MASKS):
             self[name] = (self.split == code) & _read_rows(labelled, own)
@@ -254,27 +252,6 @@ def _read_rows(array: np.ndarray, rows: np.ndarray) -> Tensor:
     out = buffers.empty((len(rows), *array.shape[1:]), dtype, torch.device("cpu"))
     np.take(array, rows, axis=0, out=out.numpy(), mode="clip")  # "raise" would buffer a copy.
     return out.to(group.device())
-
-
-def _labelled(store: Store) -> np.ndarray:
-    """[all nodes], in store order. Without labels, any node may be split."""
-    y = store.nodes("y")
-    if y is None:
-        return np.ones(store.num_nodes, bool)
-    known = ~np.isnan(y) if y.dtype.kind == "f" else y >= 0
-    return known if known.ndim == 1 else np.asarray(known.all(axis=1))
-
-
-def _draw_split(store: Store, labelled: np.ndarray) -> np.ndarray:
-    """[all nodes], in store order, but drawn in the user's order so that blocks play no part."""
-    positions = store.position
-    drawn = np.random.default_rng(group.seed() % 2**64).permutation(positions[labelled[positions]])
-    split = np.full(store.num_nodes, -1, np.int8)
-    for code, part in enumerate(
-        np.split(drawn, np.rint(np.cumsum(_SHARES) * len(drawn)).astype(int))
-    ):
-        split[part] = code
-    return split
 
 
 def _node_indices(n_id: Tensor, num_nodes: int) -> np.ndarray:

@@ -49,7 +49,7 @@ def staged_folder(path: Path, *, overwrite: bool, num_bytes: int) -> Iterator[Pa
         yield staging
         for file in staging.iterdir():
             _sync(file)
-        _swap(staging, check_destination(path, overwrite))
+        swap(staging, check_destination(path, overwrite))
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             advice = f"It needs about {num_bytes:,} bytes. Free some space, or choose another disk."
@@ -61,7 +61,8 @@ def staged_folder(path: Path, *, overwrite: bool, num_bytes: int) -> Iterator[Pa
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def _swap(staging: Path, path: Path) -> None:
+def swap(staging: Path, path: Path) -> None:
+    """Rename `staging` to `path`. What was there goes only once that has worked."""
     old = staging.with_name(staging.name.replace(".partial-", ".replaced-"))
     try:
         if path.exists():

@@ -32,7 +32,7 @@ def train_nodes(graph: Graph, settings: Settings, folder: Path | None) -> dict[s
     # Half precision is for storage: Adam's updates would vanish in it.
     shard.x = shard.x.to(torch.promote_types(shard.x.dtype, torch.float32))
     sizes = _count_splits(shard)
-    objective = _choose_objective(store, shard)
+    objective = choose_objective(store, shard)
     arguments: dict[str, Any] = {
         "in_channels": graph.num_features,
         "hidden_channels": settings.hidden,
@@ -44,7 +44,7 @@ def train_nodes(graph: Graph, settings: Settings, folder: Path | None) -> dict[s
         settings.model,
         **arguments,
         input_dropout=settings.input_dropout,
-        autocast=_autocast_dtype(settings, shard.x),
+        autocast=autocast_dtype(settings, shard.x),
     )
     model = parallelize(model.to(shard.x.dtype))
     weighted = store.edges("edge_weight") is not None
@@ -137,7 +137,7 @@ def _earlier_placement(store: Store, settings: Settings) -> np.ndarray | None:
     return run_folder.read_placement(run, store.fingerprint, group.num_workers())
 
 
-def _autocast_dtype(settings: Settings, x: torch.Tensor) -> torch.dtype | None:
+def autocast_dtype(settings: Settings, x: torch.Tensor) -> torch.dtype | None:
     if settings.precision == "full":
         return None
     if x.dtype == torch.float64:
@@ -178,7 +178,7 @@ def _count_splits(shard: Shard) -> dict[str, int]:
     return sizes
 
 
-def _choose_objective(store: Store, shard: Shard) -> objectives.Objective:
+def choose_objective(store: Store, shard: Shard) -> objectives.Objective:
     assert store.labels is not None
     if store.labels.kind == "class":
         return objectives.Classes(store.label_values())

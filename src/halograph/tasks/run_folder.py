@@ -81,7 +81,7 @@ def staged(path: Path, *, overwrite: bool, inputs: Sequence[Path] = ()) -> Itera
         raise
     try:
         _check_destination(path, overwrite, inputs)  # Hours may have passed.
-        _swap(staging, path)
+        store_folder.swap(staging, path)
     except (HalographError, OSError) as error:
         raise HalographError(f"{error}\nThe finished run is in {staging} instead.") from None
 
@@ -120,15 +120,3 @@ def _read_summary(folder: Path) -> dict[str, Any] | None:
     except (OSError, ValueError):
         return None
     return summary if isinstance(summary, dict) and summary.get("format") == FORMAT else None
-
-
-def _swap(staging: Path, path: Path) -> None:
-    old = staging.with_name(f"{staging.name}-replaced")
-    try:
-        if path.exists():
-            path.rename(old)
-        staging.rename(path)
-    finally:
-        if old.exists() and not path.exists():
-            old.rename(path)
-    shutil.rmtree(old, ignore_errors=True)

@@ -44,14 +44,14 @@ def train(
         else:
             source(folder / run_folder.STORE)
             graph = Graph(folder / run_folder.STORE)
-        _check_trainable(graph)
+        check_trainable(graph)
         summary = _launch(graph.path, settings, folder)
         summary["store"] = str(graph.path) if isinstance(source, Path) else run_folder.STORE
         run_folder.write_summary(folder, summary)
     return summary
 
 
-def _check_trainable(graph: Graph) -> None:
+def check_trainable(graph: Graph) -> None:
     if not graph.num_classes:
         raise HalographError(
             "The graph has no labels to learn. Import it with --nodes FILE --label COLUMN "

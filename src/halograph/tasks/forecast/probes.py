@@ -22,7 +22,7 @@ from halograph.store.build import build
 from halograph.store.graph import Graph
 from halograph.tasks.forecast.workload import Workload
 from halograph.tasks.models import make_model
-from halograph.tasks.node import _autocast_dtype, _choose_objective, training_step
+from halograph.tasks.node import autocast_dtype, choose_objective, training_step
 
 _FEW_NODES = 16
 _PROBE_NUMBERS = 2**25  # In all of a probe's activations: enough to overflow the caches.
@@ -108,13 +108,13 @@ def _run_steps(
             num_layers=settings.layers,
             dropout=settings.dropout,
             input_dropout=settings.input_dropout,
-            autocast=_autocast_dtype(settings, x),
+            autocast=autocast_dtype(settings, x),
         )
         model = parallelize(model.to(x.dtype))
-        step = training_step(model, shard, _choose_objective(graph._store, shard), settings)
+        step = training_step(model, shard, choose_objective(graph._store, shard), settings)
         buffers.release()
         seconds = _typical_seconds(step)
-        pooled = sum(len(mapping) for mapping in buffers._idle)
+        pooled = buffers.idle_bytes()
     del shard, model, step, x
     buffers.release()
     return seconds, pooled

@@ -12,19 +12,18 @@ from halograph.partition.costs import Costs
 from halograph.partition.placement import Placer
 from halograph.partition.plan import Pattern
 from halograph.partition.traffic import count_traffic
-from halograph.sharded.shard import _draw_split, _labelled
-from halograph.store.format import Store
 from halograph.store.graph import Graph
+from halograph.store.split import labelled_nodes, split_of
 from halograph.tasks.forecast import memory, probes
 from halograph.tasks.forecast.seconds import epoch_seconds
 from halograph.tasks.forecast.workload import Shares, Workload
 from halograph.tasks.settings import MODELS, Settings
-from halograph.tasks.train import _check_trainable
+from halograph.tasks.train import check_trainable
 
 
 def forecast(graph: Graph, settings: Settings, link: float) -> dict[str, Any]:
     """What `halograph train` would take on CPU workers joined by `link` bits a second."""
-    _check_trainable(graph)
+    check_trainable(graph)
     threads = settings.threads or cores.share(settings.workers or 1)
     try:
         result: dict[str, Any] = launch(
@@ -47,7 +46,8 @@ def _forecast(graph: Graph, settings: Settings, link: float, threads: int) -> di
     store, workers = graph._store, settings.workers or 1
     store.check_structure()
     weighted = store.edges("edge_weight") is not None and MODELS[settings.model].takes_edge_weight
-    workload, train_mask = Workload.of(graph, settings, weighted), _train_mask(store)
+    workload = Workload.of(graph, settings, weighted)
+    train_mask = labelled_nodes(store) & (split_of(store, settings.seed) == 0)
     node = probes.node_costs(graph, workload, store.num_nodes // workers, train_mask.mean())
     store.drop_pages()
     process = memory.process_bytes()  # Before the edges are read.
@@ -90,9 +90,3 @@ def _forecast(graph: Graph, settings: Settings, link: float, threads: int) -> di
             for rank in range(workers)
         ],
     }
-
-
-def _train_mask(store: Store) -> np.ndarray:
-    """[nodes], in store order."""
-    labelled, split = _labelled(store), store.nodes("split")
-    return labelled & ((_draw_split(store, labelled) if split is None else split) == 0)

@@ -1,0 +1,55 @@
+"""A product beside a root weight, whose dense work also runs behind the transfers.
+
+Composed of separate autograd functions, the root's products would come before the rows leave in
+the forward pass, and after they have arrived in the backward pass.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halograph.kernels.csr import sum_dtype
+from halograph.kernels.dense import add_product, as_autocast, sum_of_products, weight_gradient
+from halograph.kernels.first_order import first_order
+from halograph.sharded.product import Product
+
+
+def rooted_product(
+    product: Product, x: Tensor, weight: Tensor, root_weight: Tensor, bias: Tensor | None
+) -> Tensor:
+    """product(x @ weight.T) + x @ root_weight.T + bias, for a constant product."""
+    assert product.is_constant
+    x, weight, root_weight = as_autocast(x, weight, root_weight)
+    bias = None if bias is None else bias.to(sum_dtype(x.dtype))
+    return _Rooted.apply(product, x, weight, root_weight, bias)
+
+
+class _Rooted(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, product: Product, x: Tensor, weight: Tensor, root: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        ctx.product = product
+        ctx.save_for_backward(x, weight, root, product.terms.values)
+        projected = sum_of_products([x], [weight.t()], None)
+        return product.run(projected, bias, lambda: sum_of_products([x], [root.t()], None))[0]
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight, root, _), grad = ctx.saved_tensors, grad.contiguous()
+        _, for_x, for_weight, for_root, for_bias = ctx.needs_input_grad
+        grad_x = grad_root = grad_bias = None
+
+        def meanwhile() -> None:
+            nonlocal grad_x, grad_root, grad_bias
+            grad_x = sum_of_products([grad], [root], None) if for_x else None
+            grad_root = weight_gradient(grad, x) if for_root else None
+            grad_bias = grad.sum(0, dtype=sum_dtype(grad.dtype)) if for_bias else None
+
+        grad_projected, _ = ctx.product.run_transposed(grad, meanwhile)
+        if grad_x is not None:
+            add_product(grad_x, grad_projected, weight)
+        grad_weight = weight_gradient(grad_projected, x) if for_weight else None
+        return None, grad_x, grad_weight, grad_root, grad_bias
