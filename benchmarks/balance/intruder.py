@@ -14,7 +14,8 @@ from typing import NamedTuple
 import halograph as hg
 from benchmarks.balance.table import listed, table
 from benchmarks.balance.workload import Workload
-from halograph.cluster import group, timeline
+from halograph.cluster import group
+from halograph.kernels import timeline
 from halograph.partition.costs import NODE_COST
 
 DEADLINE = 10  # Epochs after the busy process starts.

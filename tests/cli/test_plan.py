@@ -108,7 +108,8 @@ def test_the_link_bounds_the_time(plan, store):
     result = json.loads(plan(store, "--workers=2", "--json", "--link=0.5k").out)
     assert result["link_bits_per_second"] == 500
     for worker in result["per_worker"]:
-        assert worker["predicted_epoch_seconds"] > 8 * worker["epoch_bytes_sent"] / 500
+        on_the_link = worker["epoch_bytes_sent"] + result["gradient_bytes"]
+        assert worker["predicted_epoch_seconds"] > 8 * on_the_link / 500
 
 
 def test_warns_of_workers_that_will_not_fit(plan, store):

@@ -18,6 +18,7 @@ from halograph.kernels import (
     tall,
     threads,
 )
+from halograph.kernels.cross_entropy import cross_entropy
 from halograph.kernels.csr import Csr, sum_dtype
 from halograph.kernels.product import Terms
 
@@ -161,6 +162,31 @@ def test_dropout_masks_are_fair_and_independent():
     pairs = [(first, second), (first[1:], first[:-1]), (first[:, 1:], first[:, :-1])]
     for a, b in pairs:
         assert abs(torch.corrcoef(torch.stack([a.flatten(), b.flatten()]))[0, 1]) < 0.012
+
+
+def test_cross_entropy_and_its_gradient():
+    logits, classes = (torch.randn(50, 7).double() * 30).requires_grad_(), torch.randint(7, (50,))
+    grad = torch.randn(50).double()
+    ours = cross_entropy(logits, classes)
+    theirs = torch.nn.functional.cross_entropy(logits, classes, reduction="none")
+    close(ours, theirs, torch.float64)
+    close(*(torch.autograd.grad(loss, logits, grad)[0] for loss in (ours, theirs)), torch.float64)
+
+
+def test_live_buffers_never_overlap_and_idle_ones_join_again():
+    rng, live = np.random.default_rng(0), {}
+    buffers.release()
+    buffers.empty((2**26,), torch.uint8, CPU)
+    for number in range(200):
+        size = int(rng.integers(2**20, 2**21))
+        live[number] = buffers.empty((size,), torch.uint8, CPU).fill_(number)
+        if len(live) > 8:
+            oldest = rng.choice(list(live))
+            assert live.pop(oldest).aminmax() == (oldest, oldest)
+    live.clear()
+    assert buffers.idle_bytes() == 2**26
+    whole = buffers.empty((2**26,), torch.uint8, CPU)
+    assert (len(whole), buffers.idle_bytes()) == (2**26, 0)
 
 
 def test_a_buffer_is_reused_only_once_nothing_holds_it():

@@ -21,7 +21,7 @@ def communities(seed=0, strays=0):
     source = target // 200 * 200 + rng.integers(0, 200, len(target))
     source[::20] = rng.integers(0, NODES, len(source[::20]))
     place = np.arange(NODES)
-    early, late = 1000 + np.arange(strays), 3900 + np.arange(strays)
+    early, late = 1700 + np.arange(strays), 3900 + np.arange(strays)
     place[early], place[late] = late, early
     entries = (np.ones(len(target)), (place[target], place[source]))
     matrix = scipy.sparse.csr_array(entries, (NODES, NODES))
@@ -56,7 +56,7 @@ def test_refining_brings_stray_nodes_home():
     graph = communities(strays=8)
     owner = Placer(graph, 2).place(Costs.guess(BLOCKS, 2))
     runs = np.sort(owner)
-    assert (owner[1000:1008].tolist(), owner[3900:3908].tolist()) == ([1] * 8, [0] * 8)
+    assert (owner[1700:1708].tolist(), owner[3900:3908].tolist()) == ([1] * 8, [0] * 8)
     assert cut_edges(graph, owner) < cut_edges(graph, runs)
 
 
@@ -83,7 +83,7 @@ def test_fitting_finds_speeds_and_the_costs_of_blocks():
     measured = Measured(
         5e-6 * np.bincount(owner) / speed,
         np.bincount(owner, degree * np.repeat(edge, 200)) / speed,
-        1e-6 * messages / speed,
+        1e-6 * messages,
     )
     costs = Costs.guess(BLOCKS, 2).fitted(measured, degree, owner, messages)
     np.testing.assert_allclose([costs.node, costs.message, *costs.speed], [5e-6, 1e-6, *speed])
@@ -91,7 +91,7 @@ def test_fitting_finds_speeds_and_the_costs_of_blocks():
     np.testing.assert_allclose(costs.times(degree, owner, messages), np.sum(measured, axis=0))
 
 
-def first_move(times, steps_left=None, trend=None):
+def first_move(times, steps_left=np.inf, trend=None):
     """The step after which a move is called for, given busy times [steps, workers]."""
     trend = trend or Trend()
     for step, busy in enumerate(np.asarray(times, float), 1):
@@ -115,6 +115,29 @@ def test_a_large_imbalance_moves_soon_and_a_small_one_once_it_has_cost_enough():
     assert first_move([[1, 1]] * 50 + [[1, 1.15]] * 100) in range(70, 100)
     assert first_move([[1, 1.15]] * 100) in range(12, 20)
     assert first_move([[1, 1.04]] * 300) is None
+
+
+def test_bursts_of_noise_do_not_keep_it_moving():
+    trend, share, moves = Trend(), 0.5, 0
+    for step in range(600):
+        slowness = 2 if step % 12 < 4 else 1
+        busy = np.array([1 - share, share * slowness])
+        trend.add(Measured(busy, 0 * busy, 0 * busy))
+        if trend.evidence():
+            share, moves = 1 / (1 + slowness), moves + 1
+            trend.moved(0.5)
+    assert 2 <= moves <= 20  # Following every burst would take 100.
+
+
+def test_caution_after_a_vain_search_wears_off():
+    def steps_to_react(calm):
+        trend = Trend()
+        for _ in range(3):
+            trend.gave_up()
+        return first_move([[1, 1]] * calm + [[1, 2]] * 100, trend=trend) - calm
+
+    assert steps_to_react(30) > 15
+    assert steps_to_react(400) < 6
 
 
 def test_a_move_that_cannot_be_repaid_is_not_made():

@@ -1,4 +1,5 @@
 import json
+import time
 
 import numpy as np
 import pytest
@@ -9,10 +10,14 @@ from reference import assert_equal, awkward_graph
 
 import halograph as hg
 from halograph.cluster import group
+from halograph.kernels import clock
 from halograph.partition.costs import NODE_COST, Measured
 from halograph.sharded import routes
 from halograph.sharded.exchange import Exchange
 from halograph.tasks.models import make_model
+from halograph.tasks.node import training_step
+from halograph.tasks.objectives import Classes
+from halograph.tasks.settings import Settings
 
 pytestmark = pytest.mark.device
 
@@ -55,9 +60,70 @@ def test_moving_nodes_leaves_the_loss_curve_as_it_is(run, graph):
     assert moving == pytest.approx(still, abs=1e-9)
 
 
+@pytest.mark.parametrize("name", ["gcn", "sage"])
+def test_built_in_models_rebuild_all_that_they_keep(run, graph, name):
+    def losses(move):
+        sizes = {"in_channels": 5, "hidden_channels": 7, "out_channels": 3, "num_layers": 3}
+        model = hg.parallelize(make_model(name, **sizes, dropout=0.5, input_dropout=0).double())
+        shard, found = hg.Shard(graph), []
+        step = training_step(model, shard, Classes(None), Settings())
+        for epoch in range(6):
+            found.append(step().item())
+            if move and epoch % 2:
+                shard.rebalance(placement=np.random.default_rng(epoch).integers(0, 3, 60))
+        return found
+
+    assert run(losses, True) == pytest.approx(run(losses, False, workers=1), abs=1e-9)
+
+
+def test_a_frozen_parameter_keeps_its_identity_and_computed_rows_are_refused(run, graph):
+    def check():
+        shard = hg.Shard(graph)
+        shard["table"] = table = torch.nn.Parameter(shard.x.clone(), requires_grad=False)
+        shard.rebalance(placement=np.arange(60) % 3)
+        assert shard["table"] is table
+        assert_equal(table.data, shard.x)
+        shard["double"] = table.requires_grad_() * 2
+        with pytest.raises(hg.HalographError, match="`double` is computed from"):
+            shard.rebalance(placement=np.arange(60) % 2)
+        shard["double"] = shard.x if hg.rank() else shard.x.float()
+        with pytest.raises(hg.HalographError, match="`double` cannot move"):
+            shard.rebalance(placement=np.arange(60) % 2)
+
+    run(check)
+
+
+def test_waiting_for_a_slow_worker_is_not_counted_as_work(run, graph):
+    ahead = [0]  # Worker 1's clock jumps in its forward pass, and worker 0's in each wait.
+
+    class Slow(pyg.GCN):
+        def forward(self, x, edge_index):
+            ahead[0] += 1000 * (hg.rank() == 1)
+            return super().forward(x, edge_index)
+
+    def measure():
+        shard, model = hg.Shard(graph), hg.parallelize(Slow(5, 7, 2).double())
+        shard._balancer._sharing = shard._balancer._sharing._replace(crowded=False)
+        finish = group.Transfer._finish
+
+        def late(transfer):
+            ahead[0] += 1000 * (hg.rank() == 0)
+            return finish(transfer)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(clock, "now", lambda _: time.perf_counter() + ahead[0])
+            patch.setattr(group.Transfer, "watch", lambda transfer: transfer)
+            patch.setattr(group.Transfer, "_finish", late)
+            hg.mean(model(shard.x, shard.edge_index)).backward()
+        return np.sum(shard._balancer._measure(), axis=0)
+
+    assert run(measure, workers=2) == pytest.approx([0, 1000], abs=100)
+
+
 def test_rows_follow_their_nodes_and_old_ones_are_refused(run, graph):
     def check():
-        shard, conv = hg.Shard(graph), hg.parallelize(pyg.GCNConv(5, 7).double())
+        shard = hg.Shard(graph, placement=np.arange(60) % 3 if hg.rank() == 0 else None)
+        conv = hg.parallelize(pyg.GCNConv(5, 7).double())
         old_x, old_edges, before = shard.x, shard.edge_index, shard.placement
         shard["id"] = shard.n_id.clone()
         if hg.rank() == 1:
@@ -74,7 +140,7 @@ def test_rows_follow_their_nodes_and_old_ones_are_refused(run, graph):
         assert_equal(shard.edge_weight, factor * DATA.edge_weight[shard.e_id.cpu()])
         with pytest.raises(hg.HalographError, match="moved since"):
             conv(old_x, old_edges)
-        with pytest.raises(hg.HalographError, match=r"this worker's|before its nodes moved"):
+        with pytest.raises(hg.HalographError, match="before its nodes moved"):
             conv(old_x, shard.edge_index)
 
     run(check)

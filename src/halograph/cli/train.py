@@ -159,8 +159,9 @@ def _tidy_exit() -> Iterator[None]:
 
 
 def _print_result(summary: dict[str, Any], out: Path) -> None:
+    seconds = summary["seconds"] + summary["balancing_seconds"]
     print(
-        f"Trained {summary['epochs']} epochs in {summary['seconds']:.1f} s, "
+        f"Trained {summary['epochs']} epochs in {seconds:.1f} s, "
         f"and kept the weights of epoch {summary['best_epoch']}."
     )
     for name, split in summary["splits"].items():

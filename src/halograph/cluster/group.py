@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from halograph.cluster import timeline
+from halograph.kernels import timeline
 
 # Backends count a message's bytes in 32 bits.
 MESSAGE_BYTES = 2**30

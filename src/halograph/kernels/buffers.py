@@ -1,7 +1,7 @@
 """Large CPU tensors from memory that has been used before.
 
 The allocator hands each freed activation back to the system, and faulting it in again costs
-more than computing it. Here a mapping returns to a pool when its tensor's storage dies, and so
+more than computing it. Here memory returns to a pool when its tensor's storage dies, and so
 never while autograd or a view still holds it. Device allocators have their own pools.
 """
 
@@ -10,17 +10,25 @@ import mmap
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
-from threading import RLock
+from threading import Lock
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 _LEAST_BYTES = 2**20
-_MOST_WASTE = 4  # A request may take an idle mapping up to this many times its size.
 
-_idle: list[mmap.mmap] = []
-_lock = RLock()
+
+class _Extent(NamedTuple):
+    mapping: mmap.mmap
+    start: int
+    size: int
+
+
+_idle: list[_Extent] = []
+_returned: list[_Extent] = []  # A tensor can die at any moment, even while `_idle` is being sorted.
+_lock = Lock()
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -28,9 +36,9 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
     size = math.prod(shape) * dtype.itemsize
     if device.type != "cpu" or size < _LEAST_BYTES:
         return torch.empty(tuple(shape), dtype=dtype, device=device)
-    mapping = _take(size)
-    lease = np.frombuffer(mapping, np.uint8, size)
-    weakref.finalize(lease, _idle.append, mapping).atexit = False
+    extent = _take(size)
+    lease = np.frombuffer(extent.mapping, np.uint8, size, extent.start)
+    weakref.finalize(lease, _returned.append, extent).atexit = False
     storage = torch.from_numpy(lease).untyped_storage()
     # Not a view, which autograd would forbid a caller to change in place.
     return torch.empty(0, dtype=dtype, device=device).set_(storage).resize_(tuple(shape))
@@ -41,27 +49,52 @@ def empty_like(tensor: Tensor) -> Tensor:
 
 
 def idle_bytes() -> int:
-    return sum(map(len, _idle))
+    with _lock:
+        return sum(extent.size for extent in _collect())
 
 
 def release() -> None:
     """Give the idle memory back to the system."""
-    with _lock:
-        _idle.clear()
+    # A dying shard calls this, which may be in the middle of `_take`.
+    if _lock.acquire(blocking=False):
+        try:
+            for mapping, start, size in _collect():
+                mapping.madvise(mmap.MADV_DONTNEED, start, size)  # Its rest may still be in use.
+            _idle.clear()
+        finally:
+            _lock.release()
 
 
-def _take(size: int) -> mmap.mmap:
+def _take(size: int) -> _Extent:
+    """Part of the smallest idle extent that is large enough, or else a new mapping."""
+    size += -size % mmap.PAGESIZE
     with _lock:
-        fitting = [mapping for mapping in _idle if size <= len(mapping) <= size * _MOST_WASTE]
-        if fitting:
-            _idle.remove(best := min(fitting, key=len))
-            return best
-        # The new mapping can serve whatever the slightly smaller ones served.
-        _idle[:] = [m for m in _idle if not size / _MOST_WASTE <= len(m) < size]
+        if fitting := [extent for extent in _collect() if extent.size >= size]:
+            _idle.remove(best := min(fitting, key=lambda extent: extent.size))
+            # Small buffers gather at the far end, where they keep no larger gaps apart.
+            rest, from_end = best.size - size, size * 4 < len(best.mapping)
+            if rest:
+                _idle.append(_Extent(best.mapping, best.start + (0 if from_end else size), rest))
+            return _Extent(best.mapping, best.start + (rest if from_end else 0), size)
+        # The new mapping can serve whatever the smaller ones served.
+        _idle[:] = [extent for extent in _idle if extent.size < len(extent.mapping)]
     try:
         mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     except OSError as error:
         raise MemoryError(f"cannot allocate {size:,} bytes") from error
     with suppress(AttributeError, OSError):  # Not every system has huge pages.
         mapping.madvise(mmap.MADV_HUGEPAGE)
-    return mapping
+    return _Extent(mapping, 0, size)
+
+
+def _collect() -> list[_Extent]:
+    """The idle extents, with those returned since joined to their neighbours."""
+    extents = [*_idle, *(_returned.pop() for _ in range(len(_returned)))]
+    _idle.clear()
+    for extent in sorted(extents, key=lambda extent: (id(extent.mapping), extent.start)):
+        last = _idle[-1] if _idle else None
+        if last and last.mapping is extent.mapping and last.start + last.size == extent.start:
+            _idle[-1] = last._replace(size=last.size + extent.size)
+        else:
+            _idle.append(extent)
+    return _idle

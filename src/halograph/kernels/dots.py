@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from halograph.kernels import choice
+from halograph.kernels import choice, timeline
 from halograph.kernels.csr import Csr, Spans, sample_matrix, sum_dtype
 from halograph.kernels.jit import kernel
 from halograph.kernels.product import AHEAD
@@ -28,9 +28,9 @@ def dots(csr: Csr, left: Tensor, right: Tensor) -> Tensor:
     assert left.size(1) == right.size(1)
     dtype = torch.promote_types(left.dtype, right.dtype)
     left, right = left.to(dtype), right.to(dtype)
-    if choice.on_numba(right.device) or _triton_works(right.size(1), right.dtype, right.device):
-        return _by_kernel(csr, left.contiguous(), right.contiguous())
-    return reference(csr, left, right)
+    ours = choice.on_numba(right.device) or _triton_works(right.size(1), dtype, right.device)
+    with timeline.span("sparse", right.device):
+        return (_by_kernel if ours else reference)(csr, left.contiguous(), right.contiguous())
 
 
 @cache

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from halograph.kernels import buffers, choice
+from halograph.kernels import buffers, choice, timeline
 from halograph.kernels.csr import Csr, Spans, sample_matrix, sum_dtype
 from halograph.kernels.first_order import first_order
 from halograph.kernels.jit import kernel
@@ -126,10 +126,11 @@ def _scan(
         )
         return out
 
-    out = over(csr.rows, None)
-    if (hubs := csr.hubs) is not None:
-        partial = over(hubs.segments, hubs.segment_rows)
-        out[hubs.rows] = hubs.combine(partial, "max" if mode == MAXIMUM else "sum")
+    with timeline.span("sparse", x.device):
+        out = over(csr.rows, None)
+        if (hubs := csr.hubs) is not None:
+            partial = over(hubs.segments, hubs.segment_rows)
+            out[hubs.rows] = hubs.combine(partial, "max" if mode == MAXIMUM else "sum")
     return out
 
 

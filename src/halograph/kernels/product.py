@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from halograph.kernels import buffers, choice, cusparse
+from halograph.kernels import buffers, choice, cusparse, timeline
 from halograph.kernels.csr import Csr, Spans, sample_matrix, sum_dtype
 from halograph.kernels.jit import kernel
 from halograph.kernels.simd import add, full, load, multiply, prefetch, prefetch_item, store
@@ -61,9 +61,9 @@ def product(
         assert term is None or (term.shape == (size,) and term.dtype == sum_dtype(x.dtype))
 
     arguments = (csr, x.contiguous(), terms, add_to, dtype or x.dtype)
-    if choice.on_numba(x.device) or _triton_wins(*arguments):
-        return _by_kernel(*arguments)
-    return _by_torch(*arguments)
+    route = _by_kernel if choice.on_numba(x.device) or _triton_wins(*arguments) else _by_torch
+    with timeline.span("sparse", x.device):
+        return route(*arguments)
 
 
 def _triton_wins(

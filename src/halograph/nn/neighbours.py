@@ -5,7 +5,6 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor
 
-from halograph.cluster import timeline
 from halograph.kernels.csr import sum_dtype
 from halograph.kernels.dense import project_each, project_sum
 from halograph.kernels.maximum import maximum
@@ -98,8 +97,7 @@ def extreme(edges: ShardEdges, aggr: str, x: Tensor, edge_weight: Tensor | None)
 
     def compute() -> Tensor:
         extended = halo.extend(x if aggr == "max" else -x)
-        with timeline.span("sparse", x.device):
-            out = maximum(halo.csr, extended, edge_weight)
+        out = maximum(halo.csr, extended, edge_weight)
         return out if aggr == "max" else -out
 
     is_features = x is adjacency.features

@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from halograph.cluster import group, timeline
-from halograph.kernels import dropout, relu
+from halograph.cluster import group
+from halograph.kernels import dropout, relu, timeline
 from halograph.nn import norms
 from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.gradients import backward_pass

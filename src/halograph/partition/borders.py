@@ -24,7 +24,7 @@ def reversed_edges(graph: Pattern) -> Pattern:
 def readers(graph: Pattern, owner: np.ndarray, num_workers: int) -> np.ndarray:
     """[p, q]: how many of worker p's nodes have a neighbour in `graph` on another worker q."""
     counts = np.zeros((num_workers, num_workers), np.int64)
-    _count_readers(*graph, owner, counts)
+    _count_readers(*_read_only(graph), owner, counts)
     return counts
 
 
@@ -49,12 +49,23 @@ def refine(
     worker past its `limits` [2, workers].
     """
     room = limits - np.stack([np.bincount(owner, weight, limits.shape[1]) for weight in weights])
-    arrays = [array.view() for array in (*sources, *targets)]
-    for array in arrays:  # The store's are read-only, and Numba needs both sides of one type.
-        array.flags.writeable = False
     unsettled = np.ones(len(owner), bool)
     for least_cut in _SWEEPS:
-        _sweep(*arrays, owner, weights, room, unsettled, least_cut)
+        _sweep(
+            *_read_only(sources), *_read_only(targets), owner, weights, room, unsettled, least_cut
+        )
+
+
+def compile_for(dtype: np.dtype) -> None:
+    readers(Pattern(np.zeros(1, np.int64), np.zeros(0, dtype)), np.zeros(0, np.int16), 1)
+
+
+def _read_only(graph: Pattern) -> list[np.ndarray]:
+    """As the store's arrays are, so that Numba sees one type."""
+    views = [array.view() for array in graph]
+    for view in views:
+        view.flags.writeable = False
+    return views
 
 
 @kernel

@@ -1,7 +1,7 @@
 """The cost model: how long each worker's share of a step takes.
 
-time of a worker = (sum over its nodes of (node + edges into it x the block's edge)
-                    + message x the rows that it sends and receives) / its speed
+time of a worker = sum over its nodes of (node + edges into it x the block's edge) / its speed
+                   + message x the rows that it sends and receives
 """
 
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ import numpy as np
 
 # Before anything is measured: a node's dense arithmetic takes about as long as this many edges.
 NODE_COST = 80
+_LEAST_SPEED = 0.05
 
 
 class Measured(NamedTuple):
@@ -40,7 +41,7 @@ class Costs:
     def times(self, degree: np.ndarray, owner: np.ndarray, messages: np.ndarray) -> np.ndarray:
         """[workers]"""
         work = np.bincount(owner, self.of_nodes(degree), len(self.speed))
-        return (work + self.message * messages) / self.speed
+        return work / self.speed + self.message * messages
 
     def fitted(
         self, measured: Measured, degree: np.ndarray, owner: np.ndarray, messages: np.ndarray
@@ -60,13 +61,15 @@ class Costs:
         rates = nodes[known] / measured.dense[known]
         node = speed[known].mean() / rates.mean()
         speed[known] = rates * node
+        # A step's fixed costs make a worker with few nodes look slow. It keeps enough to measure.
+        speed = np.maximum(speed, _LEAST_SPEED * speed.mean())
 
         block = np.repeat(np.arange(len(self.edge)), np.diff(self.block_ptr))
         expected = np.bincount(owner, degree * self.edge[block], workers)
         correction = _ratio(measured.sparse * speed, expected)
         edges = np.bincount(block, degree, len(self.edge))
         edge = self.edge * _ratio(np.bincount(block, degree * correction[owner], len(edges)), edges)
-        message = float(measured.traffic @ speed / max(messages.sum(), 1))
+        message = float(measured.traffic.sum() / max(messages.sum(), 1))
         return Costs(node, edge, message, speed, self.block_ptr)
 
 

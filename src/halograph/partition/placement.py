@@ -71,7 +71,7 @@ class Placer:
 def _runs(
     weights: np.ndarray, speed: np.ndarray, overhead: np.ndarray, most_size: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The runs with the least largest (cost + overhead) / speed, and the cost that each may have.
+    """The runs with the least largest cost / speed + overhead, and the cost that each may have.
 
     `weights` are [2, nodes]: costs and sizes. The time is found by bisection.
     """
@@ -80,15 +80,15 @@ def _runs(
 
     def stops(time: float) -> list[int]:
         at, found = 0, []
-        for budget, room in zip(np.maximum(time * speed - overhead, 0), most_size, strict=True):
+        for budget, room in zip(np.maximum((time - overhead) * speed, 0), most_size, strict=True):
             by_cost = cost.searchsorted(cost[at] + budget, "right")
             at = int(min(by_cost, size.searchsorted(size[at] + room, "right"))) - 1
             found.append(at)
         return found
 
-    low, high = 0.0, 2 * (cost[-1] + overhead.max()) / speed.min()
+    low, high = 0.0, 2 * (cost[-1] / speed.min() + overhead.max())
     for _ in range(40):
         middle = (low + high) / 2
         low, high = (low, middle) if stops(middle)[-1] == nodes else (middle, high)
     lengths = np.diff([0, *stops(high)[:-1], nodes])
-    return np.repeat(np.arange(len(speed), dtype=np.int16), lengths), high * speed - overhead
+    return np.repeat(np.arange(len(speed), dtype=np.int16), lengths), (high - overhead) * speed

@@ -1,11 +1,15 @@
 """Profiling the steps between calls of `rebalance`, and proposing placements from that."""
 
 import time
+from typing import Any
 
 import numpy as np
 import torch
 
-from halograph.cluster import group, machine, timeline
+from halograph.cluster import group, machine
+from halograph.errors import HalographError
+from halograph.kernels import timeline
+from halograph.partition import borders
 from halograph.partition.costs import Costs, Measured
 from halograph.partition.placement import Placer, sizes
 from halograph.partition.plan import Pattern
@@ -28,9 +32,30 @@ class Balancer:
         """[nodes]: by guessed costs, so it depends on the graph and the worker count alone."""
         if group.num_workers() == 1:
             return np.zeros(self._store.num_nodes, np.int16)
-        return self._from_worker_0(self._placer().place(self._costs) if _leads() else None)
+        if not _leads():
+            return self._from_worker_0(None)
+        # Compiled now, and not in the first move, whose time decides on later ones.
+        borders.compile_for(self._store.source.dtype)
+        return self._from_worker_0(self._placer().place(self._costs))
 
-    def end_step(self, steps_left: int | None) -> Evidence | None:
+    def given_placement(self, placement: Any) -> np.ndarray:
+        """[nodes] in store order, from worker 0's `placement` in the user's order."""
+        if not _leads():
+            return self._from_worker_0(None)
+        given = np.asarray(placement.cpu() if isinstance(placement, torch.Tensor) else placement)
+        nodes, workers = self._store.num_nodes, group.num_workers()
+        if given.shape != (nodes,) or given.dtype.kind not in "iu":
+            problem = f"has shape {list(given.shape)} and type {given.dtype}"
+        elif nodes and not 0 <= given.min() <= given.max() < workers:
+            problem = f"names workers {given.min()} to {given.max()}"
+        else:
+            return self._from_worker_0(given[self._store.n_id].astype(np.int16))
+        raise HalographError(
+            f"A placement gives each of the {nodes:,} nodes a worker from 0 to {workers - 1}, "
+            f"but this one {problem}."
+        )
+
+    def end_step(self, steps_left: float) -> Evidence | None:
         """Take in the passes since the last call. Returns the case for a move, if there is one."""
         step = self._measure()
         if step is None:

@@ -19,13 +19,14 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from halograph.cluster import group, timeline
+from halograph.cluster import group
 from halograph.errors import HalographError
+from halograph.kernels import timeline
 
 # Workers number their replicated leaves alike. They may collect dead ones at different times, so
 # a number is never given out again.
 _replicated: list[weakref.ref[Tensor]] = []
-_optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+_optimizers: weakref.WeakKeyDictionary[torch.optim.Optimizer, None] = weakref.WeakKeyDictionary()
 _known = WeakIdKeyDictionary()
 _touched: set[int] = set()
 _scheduled_pass = -1
@@ -185,7 +186,7 @@ def _check_copies_agree(leaves: list[Tensor]) -> None:
 def _check_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if group.num_workers() == 1:
         return
-    _optimizers.add(optimizer)
+    _optimizers[optimizer] = None  # Unlike a set, this keeps the order, which all workers share.
     for parameters in optimizer.param_groups:
         for parameter in parameters["params"]:
             if parameter.grad is not None and parameter not in _known:

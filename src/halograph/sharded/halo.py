@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from halograph.cluster import group
-from halograph.kernels import buffers
+from halograph.kernels import buffers, timeline
 from halograph.kernels.csr import Csr
 from halograph.kernels.first_order import first_order
 from halograph.kernels.product import Terms, product
@@ -56,7 +56,8 @@ class _Extend(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, halo: Halo) -> Tensor:
         pick, exchange = ctx.supply = halo.supply
         out = buffers.empty((halo.csr.shape[1], x.size(1)), x.dtype, x.device)
-        transfer = exchange.start(product(pick, x, Terms()), out=out[len(x) :])
+        with timeline.span("messages", x.device):
+            transfer = exchange.start(product(pick, x, Terms()), out=out[len(x) :])
         out[: len(x)] = x
         transfer.wait()
         return out

@@ -1,5 +1,7 @@
 """Moving rows from one placement to the next."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -24,18 +26,16 @@ class Move:
         self._places = torch.from_numpy(np.argsort(origin, kind="stable"))
 
     def __call__(self, rows: Tensor) -> Tensor:
-        """The moved rows. A trainable leaf stays the same object, with its gradient and state."""
-        if not (rows.is_leaf and rows.requires_grad):
+        """The moved rows. A parameter stays the same object, with its gradient and state."""
+        if not _is_parameter(rows):
             return self._moved(rows)
         shape, grad, rows.grad = rows.shape, rows.grad, None
+        for state, name in _row_states(rows):
+            state[name] = self._moved(state[name])
         with torch.no_grad():
             rows.set_(self._moved(rows))  # type: ignore[call-overload]
         if group.anywhere(grad is not None):
-            rows.grad = self._moved(rows.new_zeros(shape) if grad is None else grad)
-        for state in gradients.optimizer_states(rows):
-            for name, value in state.items():
-                if isinstance(value, Tensor) and value.shape == shape:
-                    state[name] = self._moved(value)
+            rows.grad = self._moved(rows.new_zeros(shape) if grad is None else grad.to_dense())
         return rows
 
     def _moved(self, rows: Tensor) -> Tensor:
@@ -43,19 +43,51 @@ class Move:
         return torch.empty_like(arrived).index_copy_(0, self._places.to(rows.device), arrived)
 
 
+def check_movable(kept: dict[str, Tensor]) -> None:
+    """Collective: refuse, before anything has moved, what the workers would not move alike."""
+
+    def describe(rows: Tensor) -> str:
+        if rows.requires_grad and not rows.is_leaf:
+            return "computed"
+        alias = min(name for name, other in kept.items() if other is rows)
+        states = [(name, state[name].shape[1:]) for state, name in _row_states(rows)]
+        return repr((alias, rows.dtype, rows.shape[1:], _is_parameter(rows), states))
+
+    everyones = group.all_gather_json({name: describe(rows) for name, rows in kept.items()})
+    for name in sorted(set().union(*everyones)):
+        kinds = {own.get(name) for own in everyones}
+        if "computed" in kinds:
+            raise HalographError(
+                f"The shard's `{name}` is computed from a trainable tensor, and moving it would "
+                "cut its gradient off. Keep that tensor in the shard, and compute this each step."
+            )
+        if len(kinds) > 1:
+            raise HalographError(
+                f"The shard's `{name}` cannot move: workers differ in whether they keep it, or in "
+                "its type, width or optimizer state. Assign and train it alike on every worker."
+            )
+
+
+def _is_parameter(rows: Tensor) -> bool:
+    """A frozen one counts too: an optimizer may hold it."""
+    return rows.requires_grad or isinstance(rows, torch.nn.Parameter) or bool(_row_states(rows))
+
+
+def _row_states(rows: Tensor) -> list[tuple[dict[str, Any], str]]:
+    """Where optimizers keep something for each of these rows."""
+    return [
+        (state, name)
+        for state in gradients.optimizer_states(rows)
+        for name, value in state.items()
+        if isinstance(value, Tensor) and value.shape[:1] == rows.shape[:1]
+    ]
+
+
 def move_nodes(old: Adjacency, new: Adjacency, kept: dict[str, Tensor]) -> dict[str, Tensor]:
-    names = group.all_gather_json(sorted(kept))
-    if any(other != names[0] for other in names):
-        odd = set().union(*names) - set(names[0]).intersection(*names)
-        raise HalographError(
-            f"Only some workers keep {sorted(odd)} in their shard, so those rows cannot move. "
-            "Assign them on every worker."
-        )
     return _move_all(Move(new.owner[old.own.rows], old.owner[new.own.rows]), kept)
 
 
 def move_edges(old: Adjacency, new: Adjacency, kept: dict[str, Tensor]) -> dict[str, Tensor]:
-    """`kept` must have the same names on every worker."""
     if not kept:
         return {}
     destination = np.repeat(new.owner[old.own.rows], np.diff(old.own.indptr))

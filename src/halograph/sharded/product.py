@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halograph.cluster import group, timeline
+from halograph.cluster import group
+from halograph.kernels import timeline
 from halograph.kernels.csr import sum_dtype
 from halograph.kernels.dots import dots
 from halograph.kernels.first_order import first_order
@@ -56,6 +57,10 @@ class Product:
         """The forward pass, outside autograd. See `_run`."""
         return _run(self.stages, self.values, replace(self._kernel_terms, bias=bias), x, meanwhile)
 
+    def prepare_backward(self) -> None:
+        """Transposing takes memory for a moment, which is scarcer during the backward pass."""
+        _ = self.stages.transposed
+
     def run_transposed(self, grad: Tensor, meanwhile: Callable[[], None]) -> tuple[Tensor, Tensor]:
         gradients.expect_joint_loss()
         known = self._kernel_terms
@@ -93,8 +98,7 @@ def _run(
     local_terms = Terms(local, terms.row_scale, terms.column_scale, terms.diagonal, terms.bias)
     if group.num_workers() == 1:
         out = meanwhile()
-        with timeline.span("sparse", x.device):
-            return product(stages.local, x, local_terms, add_to=out), x.new_empty(0, x.size(1))
+        return product(stages.local, x, local_terms, add_to=out), x.new_empty(0, x.size(1))
 
     # A partial sum has not met its row's scale yet, and could overflow float16.
     carried = torch.float32 if x.dtype == torch.float16 else x.dtype
@@ -104,11 +108,9 @@ def _run(
     # Half types are rounded once, after both parts are in.
     wide = sum_dtype(x.dtype)
     out = None if (add_to := meanwhile()) is None else add_to.to(wide)
-    with timeline.span("sparse", x.device):
-        out = product(stages.local, x, local_terms, add_to=out, dtype=wide)
+    out = product(stages.local, x, local_terms, add_to=out, dtype=wide)
     received = transfer.wait()
-    with timeline.span("sparse", x.device):
-        product(stages.remote, received, Terms(remote, terms.row_scale), add_to=out)
+    product(stages.remote, received, Terms(remote, terms.row_scale), add_to=out)
     return out.to(x.dtype), received
 
 
@@ -118,6 +120,8 @@ class _Multiply(torch.autograd.Function):
         ctx: Any, add_to: Tensor | None, owner: Product, x: Tensor, bias: Tensor | None, *_: Any
     ) -> Tensor:
         x = x.contiguous()
+        if ctx.needs_input_grad[2]:
+            owner.prepare_backward()
         out, received = owner.run(x, bias, lambda: add_to)
         if out is add_to:
             ctx.mark_dirty(add_to)

@@ -31,6 +31,8 @@ class _Rooted(torch.autograd.Function):
         ctx: Any, product: Product, x: Tensor, weight: Tensor, root: Tensor, bias: Tensor | None
     ) -> Tensor:
         ctx.product = product
+        if any(ctx.needs_input_grad):
+            product.prepare_backward()
         ctx.save_for_backward(x, weight, root, product.terms.values)
         projected = sum_of_products([x], [weight.t()], None)
         return product.run(projected, bias, lambda: sum_of_products([x], [root.t()], None))[0]

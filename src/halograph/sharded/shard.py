@@ -1,5 +1,6 @@
 """One worker's nodes, and the edges into them."""
 
+import math
 import os
 import weakref
 from typing import Any
@@ -83,7 +84,12 @@ class Shard:
         _check_same_store(store)
         store.check_structure()
         self._balancer, self._version = Balancer(store), 0
-        owner = self._balancer.first_placement() if placement is None else self._owners(placement)
+        is_given = group.table([placement is not None])[0, 0]
+        owner = (
+            self._balancer.given_placement(placement)
+            if is_given
+            else self._balancer.first_placement()
+        )
         self._adjacency = Adjacency(store, owner)
         self._edge_index = ShardEdges(self._adjacency)
         self._node_rows: dict[str, Tensor] = {}
@@ -133,15 +139,17 @@ class Shard:
 
         The model's passes between calls are timed. Nodes move once a worker has been the slowest
         long and far enough for the gain to repay the move, within `steps_left` if that is given.
-        With a `placement`, they move there instead.
+        With a `placement`, they move there instead. Only worker 0's arguments count.
 
         The shard's tensors move with their nodes and are new ones afterwards, except that a
         trainable one stays the same object, and takes its gradient and optimizer state along.
         """
+        asked = [placement is not None, math.inf if steps_left is None else steps_left]
+        is_given, left = group.table(asked)[:, 0]
         started, owner = self._balancer.now(), self._adjacency.owner
-        if placement is not None:
-            target: np.ndarray | None = self._owners(placement)
-        elif group.num_workers() > 1 and (evidence := self._balancer.end_step(steps_left)):
+        if is_given:
+            target: np.ndarray | None = self._balancer.given_placement(placement)
+        elif group.num_workers() > 1 and (evidence := self._balancer.end_step(left)):
             target = self._balancer.propose(owner, evidence)
         else:
             return False
@@ -202,37 +210,25 @@ class Shard:
             f"num_edges={self.num_edges})"
         )
 
-    def _owners(self, placement: Any) -> np.ndarray:
-        """[all nodes] in store order, from a user's placement. Worker 0's counts."""
-        given = np.asarray(placement.cpu() if isinstance(placement, Tensor) else placement)
-        nodes, workers = self._store.num_nodes, group.num_workers()
-        if given.shape != (nodes,) or given.dtype.kind not in "iu":
-            problem = f"has shape {list(given.shape)} and type {given.dtype}"
-        elif nodes and not 0 <= given.min() <= given.max() < workers:
-            problem = f"names workers {given.min()} to {given.max()}"
-        else:
-            return group.broadcast(
-                torch.from_numpy(given[self._store.n_id].astype(np.int16))
-            ).numpy()
-        raise HalographError(
-            f"A placement gives each of the {nodes:,} nodes a worker from 0 to {workers - 1}, "
-            f"but this one {problem}."
-        )
-
     @torch.inference_mode(False)
     def _move(self, owner: np.ndarray) -> None:
         # A worker may have read, and changed, an edge array that the others have not.
         read = sorted(set().union(*group.all_gather_json(list(self._edge_rows))))
         edge_rows = {name: rows for name in read if (rows := getattr(self, name)) is not None}
+        migration.check_movable(
+            self._node_rows | {f"{k} of edges": v for k, v in edge_rows.items()}
+        )
         old, new = self._adjacency, Adjacency(self._store, owner)
         old.retire()
-        buffers.release()  # Activations will have other sizes.
-        node_rows = migration.move_nodes(old, new, self._node_rows)
+        buffers.release()  # Makes room for the rows on their way.
+        self._node_rows = migration.move_nodes(old, new, self._node_rows)
         self._edge_rows = dict(migration.move_edges(old, new, edge_rows))
         self._adjacency, self._edge_index = new, ShardEdges(new)
-        self._node_rows = {name: new.nodes.mark(rows) for name, rows in node_rows.items()}
+        for rows in self._node_rows.values():
+            new.nodes.mark(rows)
         new.features = self.x
         self._version += 1
+        buffers.release()
 
     def _load_nodes(self) -> None:
         store, own = self._store, self._adjacency.own.rows

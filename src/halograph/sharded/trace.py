@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from halograph.cluster import group, timeline
+from halograph.cluster import group
 from halograph.errors import HalographError
-from halograph.kernels import clock
+from halograph.kernels import clock, timeline
 
 _COMPUTE, _LINK = 0, 1
 _NAMES = {"messages": "make messages", "arrival": "wait for rows", "wait": "wait for workers"}

@@ -1,6 +1,7 @@
 """The training loop: timing, validation, early stopping and the best weights."""
 
 import math
+import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -44,6 +45,7 @@ class Fit:
     epochs: int
     best_epoch: int
     seconds: float
+    balancing_seconds: float  # Deciding on moves, and making them.
 
 
 def fit(
@@ -63,10 +65,12 @@ def fit(
     called between epochs, with the number left. `trace` records the epochs that `settings` names.
     """
     best, best_epoch, best_weights = None, 0, None
-    total_seconds = 0.0
+    total_seconds = balancing_seconds = 0.0
     for epoch in range(1, settings.epochs + 1):
         model.train()
+        start = time.perf_counter()
         moved = epoch > 1 and rebalance is not None and rebalance(settings.epochs - epoch + 1)
+        balancing_seconds += time.perf_counter() - start
         with trace.section(f"epoch {epoch}") if trace and settings.traces(epoch) else nullcontext():
             loss, timings = timed(train_epoch)
         require_finite(loss, f"training loss of epoch {epoch}")
@@ -87,7 +91,7 @@ def fit(
     if best_weights is not None:
         model.load_state_dict(best_weights)
     model.eval()
-    return Fit(epoch, best_epoch or epoch, total_seconds)
+    return Fit(epoch, best_epoch or epoch, total_seconds, balancing_seconds)
 
 
 def require_finite(value: float, what: str) -> None:

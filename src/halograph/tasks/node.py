@@ -82,8 +82,10 @@ def train_nodes(graph: Graph, settings: Settings, folder: Path | None) -> dict[s
     if group.anywhere(folder is not None):
         path = (folder or Path()) / run_folder.PREDICTIONS
         export.write_predictions(path, shard, out, objective.columns)
-        if settings.trace:
+        if any(map(settings.traces, range(1, result.epochs + 1))):
             trace.write((folder or Path()) / run_folder.TRACE)
+        elif settings.trace and folder is not None:
+            print(f"Note: training stopped before epoch {settings.trace}, so there is no trace.")
     if folder is not None:
         np.save(folder / run_folder.PLACEMENT, shard.placement)
         weights = model.state_dict()
@@ -129,10 +131,8 @@ def training_step(
 
 
 def _earlier_placement(store: Store, settings: Settings) -> np.ndarray | None:
-    if settings.placement is None:
+    if settings.placement is None or group.rank() > 0:  # Only one machine needs the run folder.
         return None
-    if group.rank() > 0:  # Only worker 0's counts, so only its machine needs the run folder.
-        return np.zeros(store.num_nodes, np.int16)
     run = Path(settings.placement)
     return run_folder.read_placement(run, store.fingerprint, group.num_workers())
 

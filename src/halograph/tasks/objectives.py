@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halograph.cluster import group
+from halograph.kernels.cross_entropy import cross_entropy
 from halograph.tasks.loop import Scores
 
 
@@ -50,7 +51,7 @@ class Classes(Objective):
         self._values = values
 
     def losses(self, out: Tensor, y: Tensor) -> Tensor:
-        return F.cross_entropy(out, y, reduction="none")
+        return cross_entropy(out, y)
 
     def columns(self, out: Tensor) -> dict[str, pa.Array]:
         classes = pa.array(out.argmax(1).numpy())

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from halograph.cluster import group, timeline
-from halograph.kernels import clock
+from halograph.cluster import group
+from halograph.kernels import clock, timeline
 
 _COLUMNS = ("compute", "transfer", "waiting")
 

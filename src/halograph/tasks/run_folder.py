@@ -41,7 +41,7 @@ def write_summary(folder: Path, summary: dict[str, Any]) -> None:
 
 def read_placement(run: Path, fingerprint: str, workers: int) -> np.ndarray:
     """[nodes]: the placement that a run ended with, if that was on this graph and these workers."""
-    run = run.expanduser()
+    run = Path(os.path.expanduser(run))  # noqa: PTH111 (pathlib raises for an unknown user)
     summary = _read_summary(run)
     if summary is None:
         raise HalographError(f"--placement {run} is not a run folder.")

@@ -8,7 +8,7 @@ from halograph.tasks.forecast.workload import Shares, Workload
 # Assumed, not measured by a probe: the CPU time that a transfer takes at each of its ends.
 _BYTE_SECONDS = 0.5e-9
 _MESSAGE_SECONDS = 50e-6
-_ALL_REDUCES = 5  # In a step: the loss in each pass, and three to average the gradients.
+_ALL_REDUCES = 9  # Two for the loss, three for the gradients, and four votes on what is kept.
 
 
 def epoch_seconds(

@@ -40,7 +40,7 @@ Totals = defaultdict[tuple[str, str], np.ndarray]
 _totals: Totals = defaultdict(lambda: np.zeros(2))
 _unread: deque[Span] = deque()  # A card may not have reached their ends yet.
 _recordings: list[list[Span]] = []
-_in_forward = False
+_in_forward = _in_span = False
 
 
 def mark(device: torch.device) -> Mark:
@@ -58,8 +58,16 @@ def record(kind: str, start: Mark, stop: Mark) -> None:
 
 @contextmanager
 def span(kind: str, device: torch.device) -> Iterator[None]:
-    start = mark(device)
-    yield
+    """One within another counts as part of that."""
+    global _in_span
+    if _in_span:
+        yield
+        return
+    _in_span, start = True, mark(device)
+    try:
+        yield
+    finally:
+        _in_span = False
     record(kind, start, mark(device))
 
 
@@ -70,10 +78,10 @@ def forward_pass(device: torch.device) -> Iterator[None]:
     if _phase() != "between":
         yield
         return
-    _in_forward = True
+    _in_forward, start = True, mark(device)
     try:
-        with span("pass", device):
-            yield
+        yield
+        record("pass", start, mark(device))
     finally:
         _in_forward = False
 
