@@ -1,8 +1,11 @@
 """Measuring this machine, with the real training step and the real product on small inputs."""
 
 import tempfile
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from halograph.cluster import group
+from halograph.cluster import cores, group
 from halograph.kernels import buffers
 from halograph.kernels.csr import Csr, sum_dtype
 from halograph.kernels.product import Terms, product
@@ -30,6 +33,7 @@ _SAMPLE_EDGES = 2**21
 _SAMPLE_RUNS = 16
 _SOURCE_NUMBERS = 2**26  # In the matrix that sampled edges read from.
 _REPEATS = 5
+_LOAD_ROWS = 2**16
 
 
 class NodeCosts(NamedTuple):
@@ -43,6 +47,28 @@ class EdgeCosts(NamedTuple):
 
     local: float
     cut: float
+
+
+@contextmanager
+def beside_other_workers(workers: int) -> Iterator[None]:
+    """Load the cores that other one-thread workers would take: cores slow each other down."""
+    others = min(workers, cores.usable_cores()) - 1 if torch.get_num_threads() == 1 else 0
+    done = threading.Event()
+
+    def work() -> None:
+        torch.set_num_threads(1)
+        x, weight = torch.ones(_LOAD_ROWS, 128), torch.ones(128, 128)
+        out = torch.empty_like(x)
+        while not done.is_set():
+            torch.mm(x, weight, out=out)
+
+    with ThreadPoolExecutor(max(others, 1)) as pool:
+        for _ in range(others):
+            pool.submit(work)
+        try:
+            yield
+        finally:
+            done.set()
 
 
 def node_costs(graph: Graph, workload: Workload, nodes: int, train_share: float) -> NodeCosts:

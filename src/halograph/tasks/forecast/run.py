@@ -48,7 +48,8 @@ def _forecast(graph: Graph, settings: Settings, link: float, threads: int) -> di
     weighted = store.edges("edge_weight") is not None and MODELS[settings.model].takes_edge_weight
     workload = Workload.of(graph, settings, weighted)
     train_mask = labelled_nodes(store) & (split_of(store, settings.seed) == 0)
-    node = probes.node_costs(graph, workload, store.num_nodes // workers, train_mask.mean())
+    with probes.beside_other_workers(workers):
+        node = probes.node_costs(graph, workload, store.num_nodes // workers, train_mask.mean())
     store.drop_pages()
     process = memory.process_bytes()  # Before the edges are read.
 
@@ -61,7 +62,8 @@ def _forecast(graph: Graph, settings: Settings, link: float, threads: int) -> di
         for targets in (np.ones_like(train_mask), train_mask)
     )
     shares = Shares(np.bincount(owner, minlength=workers), whole, train)
-    edge = probes.edge_costs(edges, owner == whole.edges.argmax(), workload)
+    with probes.beside_other_workers(workers):
+        edge = probes.edge_costs(edges, owner == whole.edges.argmax(), workload)
     seconds = epoch_seconds(workload, shares, node, edge, link, threads / torch.get_num_threads())
     peak = memory.peak_bytes(workload, shares, node, process)
 
