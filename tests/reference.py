@@ -50,6 +50,8 @@ def compare_with_plain(graph, data, make_model, edge_inputs=(), *, trainable=Tru
         expected = plain(whole[0], data.edge_index, *whole[1:])
         out = model(own[0], shard.edge_index, *own[1:])
         assert_equal(shard.gather(out), expected)
+        if not expected.requires_grad:
+            break
         target = torch.randn_like(expected)
         (expected * target).tanh().sum().backward()
         hg.sum((out * shard.scatter(target)).tanh()).backward()

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from halograph.cluster.launch import launch
     from halograph.errors import HalographError
     from halograph.nn.parallelize import parallelize
+    from halograph.nn.verify import verify
     from halograph.sharded.matrix import ShardedMatrix
     from halograph.sharded.reductions import mean, sum
     from halograph.sharded.shard import Shard
@@ -35,6 +36,7 @@ _HOMES = {
     "rank": "cluster.group",
     "sum": "sharded.reductions",
     "trace": "sharded.trace",
+    "verify": "nn.verify",
 }
 
 __all__ = [
@@ -52,6 +54,7 @@ __all__ = [
     "rank",
     "sum",
     "trace",
+    "verify",
 ]
 
 

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from halograph.kernels import (
+    attention,
     buffers,
     choice,
     csr,
@@ -217,3 +218,33 @@ def test_projections_and_their_gradients(inputs, outputs):
     ours, theirs = ([y, *torch.autograd.grad(y, leaves, grad)] for y in (out, expected))
     for actual, wanted in zip(ours, theirs, strict=True):
         close(actual / wanted.abs().max(), wanted / wanted.abs().max(), torch.float32)
+
+
+@pytest.mark.parametrize("p", [0, 0.3])
+@pytest.mark.parametrize(
+    ("dtype", "k", "c", "extras"),
+    [(torch.float64, 1, 7, 2), (torch.float64, 7, 7, 1), (torch.float32, 13, 13, 0)],
+    ids=["additive", "mixed", "dot"],
+)
+def test_attention_and_its_gradients(dtype, k, c, extras, p):
+    matrix = random_pattern(40, 25)
+    entries = len(matrix.columns)
+    shapes = [(40, 2 * k), (25, 2 * k), (25, 2 * c), (1, 2 * k), (entries, 2)][: 3 + extras]
+    leaves = [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes]
+    options = attention.Options(2, 0.1, torch.randperm(entries) if p else None, 2**62 + 7, p)
+    grad = torch.randn(40, 2 * c, dtype=dtype)
+    ours, theirs = (
+        [out, *torch.autograd.grad(out, leaves, grad)]
+        for route in (attention.attention, attention.reference)
+        for out in [route(matrix, attention.Operands(*leaves), options)]
+    )
+    for actual, wanted in zip(ours, theirs, strict=True):
+        close(actual, wanted, dtype)
+
+
+def test_attention_takes_scores_whose_exponentials_would_overflow():
+    matrix, value = random_pattern(40, 25), torch.randn(25, 7, dtype=torch.float64)
+    operands = attention.Operands(torch.randn(40, 7).double() * 1000, value, value)
+    out = attention.attention(matrix, operands, attention.Options(1))
+    assert out.isfinite().all()
+    torch.testing.assert_close(out, attention.reference(matrix, operands, attention.Options(1)))

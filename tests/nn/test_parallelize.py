@@ -183,6 +183,9 @@ def test_workers_must_make_the_same_model(run):
     [
         (pyg.ChebConv(2, 2, 2), r"ChebConv \(`layer`\)"),
         (pyg.GCNConv(2, 2, flow="target_to_source"), "flow='target_to_source'"),
+        (pyg.SAGEConv(2, 2, aggr="lstm"), "order of the edges"),
+        (pyg.MeshCNNConv(2, 2), "order of the edges"),
+        (pyg.LabelPropagation(2, 0.5), "gcn_norm needs the whole graph"),
         (pyg.TopKPooling(2), "TopKPooling"),
         (pyg.DiffGroupNorm(2, 2), "DiffGroupNorm"),
     ],
@@ -249,6 +252,10 @@ def second_derivative(conv, shard):
     torch.autograd.grad(conv(x, shard.edge_index).sum(), x, create_graph=True)
 
 
+def with_second_edges(_, shard):
+    hg.parallelize(pyg.SignedConv(5, 2, True).double())(shard.x, shard.edge_index, DATA.edge_index)
+
+
 def with_hook(conv, shard):
     conv.register_message_forward_hook(lambda *_: None)
     conv(shard.x, shard.edge_index)
@@ -264,9 +271,11 @@ def with_spectral_norm(conv, shard):
     [
         (lambda conv, shard: conv(shard.x, DATA.edge_index), "no shard issued"),
         (second_derivative, "first derivatives only"),
-        (with_hook, "message hooks"),
-        (with_spectral_norm, "has hooks"),
+        (with_hook, "gcn_norm needs the whole graph, and its kernel does not serve"),
+        (with_spectral_norm, "does not serve these options, hooks"),
         (lambda _, shard: hg.parallelize(torch.nn.GRU(5, 2).double())(shard.x), "GRU"),
+        (lambda _, shard: hg.parallelize(torch.nn.GRU(5, 2))(input=shard.x[:, None]), "GRU"),
+        (with_second_edges, "second set of edges"),
     ],
 )
 def test_what_would_be_wrong_is_an_error(graph, use, message):

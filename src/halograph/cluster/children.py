@@ -17,9 +17,7 @@ from contextlib import ExitStack, suppress
 from multiprocessing.connection import Pipe, wait
 from typing import Any
 
-import cloudpickle
-
-from halograph.cluster import cores
+from halograph.cluster import cores, pickling
 from halograph.cluster.job import Job
 from halograph.cluster.outcome import Raised, Returned
 from halograph.errors import HalographError
@@ -84,7 +82,7 @@ class Child:
 def run_children(job: Job, workers: int) -> Any:
     """Run the job in new processes. Returns worker 0's value, or raises the first failure."""
     try:
-        pickled = cloudpickle.dumps(job)
+        pickled = pickling.dumps(job)
     except Exception as error:
         raise HalographError(
             f"The function or its arguments cannot be sent to the workers: {error}. Create open "

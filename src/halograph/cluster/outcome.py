@@ -7,8 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import cloudpickle
-
+from halograph.cluster import pickling
 from halograph.errors import HalographError
 
 _LOST_PEER = re.compile(r"(?i)(gloo|nccl).*(closed|reset|refused|broken pipe|remote process)", re.S)
@@ -25,7 +24,7 @@ class Returned:
     @classmethod
     def of(cls, value: Any) -> "Returned":
         try:
-            return cls(cloudpickle.dumps(value))
+            return cls(pickling.dumps(value))
         except Exception as error:
             raise HalographError(
                 f"The value that worker 0 returned cannot be sent back: {error}. "
@@ -46,7 +45,7 @@ class Raised:
         pickles = []
         for form in (error, _Bare(error, vars(error)), _Bare(error, {}, (str(error),))):
             with suppress(Exception):
-                pickles.append(cloudpickle.dumps(form))
+                pickles.append(pickling.dumps(form))
         return cls(pickles, _summarise(error), "".join(traceback.format_exception(error)))
 
     @property

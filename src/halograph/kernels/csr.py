@@ -9,6 +9,7 @@ import numpy as np
 import scipy.sparse
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from halograph.kernels import choice, simd, threads
 
@@ -43,14 +44,20 @@ class Spans:
 
         The calls cover every span, and every tile of the columns of `x`.
         """
-        parts = threads.count_parts(self._cost * x.size(1))
+        tiles = list(simd.tiles(x.size(1), _TILE_BYTES // max(4, x.element_size())))
+        self.run_tiles(kernel, tiles, x.size(1), *args)
+
+    def run_tiles(
+        self, kernel: Callable[..., None], tiles: list[tuple[int, Any]], width: int, *args: Any
+    ) -> None:
+        """As `run`, for any (number, lanes) that together cover `width` columns."""
+        parts = threads.count_parts(self._cost * width)
         if parts not in self._bounds:
             cost = np.cumsum((self.stops - self.starts).numpy() + _ROW_COST)
             cuts = np.searchsorted(cost, np.arange(1, parts) * self._cost // parts)
             self._bounds[parts] = [0, *cuts.tolist(), len(self)]
         bounds, starts, stops = self._bounds[parts], self.starts.numpy(), self.stops.numpy()
-        tiles = list(simd.tiles(x.size(1), _TILE_BYTES // max(4, x.element_size())))
-        arrays = [threads.as_array(arg) if isinstance(arg, Tensor) else arg for arg in args]
+        arrays = tree_map_only(Tensor, threads.as_array, args)
 
         def run_part(part: int) -> None:
             for column, lanes in tiles:

@@ -24,6 +24,11 @@ def project_each(x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, ...]:
     return _ProjectEach.apply(*as_autocast(x, *weights))
 
 
+def add_bias(x: Tensor, bias: Tensor) -> Tensor:
+    """x + bias, in the type of x."""
+    return _AddBias.apply(x, bias.to(x.dtype))
+
+
 def compute_dtype(x: Tensor) -> torch.dtype:
     """The type in which `torch.nn.Linear` would multiply x here."""
     if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
@@ -56,6 +61,16 @@ def add_product(out: Tensor, x: Tensor, right: Tensor) -> Tensor:
 
 def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
     return tall.weight_gradient(grad, x) if tall.suits(x, grad.size(1)) else grad.t() @ x
+
+
+class _AddBias(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor) -> Tensor:
+        return torch.add(x, bias, out=buffers.empty_like(x))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        return grad, grad.sum(0)
 
 
 class _ProjectSum(torch.autograd.Function):

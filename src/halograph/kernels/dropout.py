@@ -131,6 +131,15 @@ def _mix_on_cpu(h: Any) -> Any:
     return np.uint32(h ^ h >> np.uint32(16))
 
 
+@njit(inline="always")
+def is_kept(id: int, column: int, key: int, least: int) -> bool:
+    """For kernels. In a loop over columns, LLVM lifts out what depends on the id alone."""
+    start = _mix_on_cpu(id ^ key)
+    twist = _mix_on_cpu(start + (id >> 32) + (key >> 32))
+    hashed = _mix_on_cpu(np.uint32(start + column * STRIDE) ^ twist)
+    return bool(np.int32(hashed >> np.uint32(1)) >= np.int32(least))
+
+
 @kernel
 def _drop_on_cpu(
     first: int,
@@ -144,11 +153,8 @@ def _drop_on_cpu(
     floor: float,
 ) -> None:
     for row in range(first, stop):
-        start = _mix_on_cpu(ids[row] ^ key)
-        twist = _mix_on_cpu(start + (ids[row] >> 32) + (key >> 32))
-        at = np.uint64(row)
+        at, id = np.uint64(row), ids[row]
         for column in range(out.shape[1]):
-            hashed = _mix_on_cpu(np.uint32(start + column * STRIDE) ^ twist)
             value = out[at, column] if x is None else x[at, column]
-            keep = (np.int32(hashed >> np.uint32(1)) >= np.int32(least)) & (not value < floor)
+            keep = is_kept(id, column, key, least) & (not value < floor)
             out[at, column] = value * scale if keep else np.float32(0)

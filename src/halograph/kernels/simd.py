@@ -228,6 +228,12 @@ def _maximum(builder: Any, a: Any, b: Any) -> Any:
 add = _lanewise(lambda builder, a, b: builder.fadd(a, b, flags=["contract"]))
 multiply = _lanewise(lambda builder, a, b: builder.fmul(a, b, flags=["contract"]))
 maximum = _lanewise(_maximum)  # NaN wins, as in torch.
+# Leaky ReLU's derivative at a, for the slope b.
+slope_at = _lanewise(
+    lambda builder, a, b: builder.select(
+        builder.fcmp_ordered(">", a, a.type(None)), a.type([1.0] * a.type.count), b
+    )
+)
 equal = _lanewise(lambda builder, a, b: builder.uitofp(builder.fcmp_ordered("==", a, b), a.type))
 
 

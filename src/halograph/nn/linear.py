@@ -1,4 +1,4 @@
-"""Layers that apply a linear map to an aggregate of neighbours: GCNConv and SAGEConv."""
+"""Layers that apply a linear map to an aggregate of neighbours: GCNConv and its kind."""
 
 from typing import Any
 
@@ -28,6 +28,30 @@ def sage(conv: Any, x: Tensor, edge_index: ShardEdges, size: Any = None) -> Tens
     root = conv.lin_r if conv.root_weight and target is not None else None
     out = aggregate_and_project(edge_index, conv.aggr, source, None, conv.lin_l, target, root)
     return F.normalize(out, p=2.0, dim=-1) if conv.normalize else out
+
+
+def graph(
+    conv: Any,
+    x: Tensor,
+    edge_index: ShardEdges,
+    edge_weight: Tensor | None = None,
+    size: Any = None,
+) -> Tensor:
+    source, target = (x, x) if isinstance(x, Tensor) else x
+    root = None if target is None else conv.lin_root
+    return aggregate_and_project(
+        edge_index, conv.aggr, source, edge_weight, conv.lin_rel, target, root
+    )
+
+
+def gin(conv: Any, x: Tensor, edge_index: ShardEdges, size: Any = None) -> Tensor:
+    source, target = (x, x) if isinstance(x, Tensor) else x
+    edges = ShardEdges(edge_index.adjacency)  # With every target: `nn` may hold a batch norm.
+    if conv.aggr in SUMS:
+        aggregate = plain_sum(edges, conv.aggr, source, None)(source)
+    else:
+        aggregate = extreme(edges, conv.aggr, source, None)
+    return conv.nn(aggregate.clone() if target is None else aggregate.addcmul(1 + conv.eps, target))
 
 
 def aggregate_and_project(

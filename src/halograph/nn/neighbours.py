@@ -28,11 +28,11 @@ class NeighbourSum:
         edge_weight: Tensor | None,
         terms: Callable[[], Terms],
     ) -> None:
-        self._edges, self._key, self._edge_weight, self._terms = edges, key, edge_weight, terms
+        self._edges, self._key, self._edge_weight, self.terms = edges, key, edge_weight, terms
 
     def __call__(self, x: Tensor) -> Tensor:
         """[nodes, width] to [nodes, width]. The result may be kept: do not change it in place."""
-        if not self._is_constant(x):
+        if not self.is_constant(x):
             return self._product(self._edges.targets)(x)
         return self._edges.adjacency.kept.get(
             ("features", self._key), [self._edge_weight, x], lambda: self._product(None)(x)
@@ -43,7 +43,7 @@ class NeighbourSum:
     ) -> Tensor:
         """self(x) @ weight.T + x @ root_weight.T + bias, summing at the narrower width."""
         weights = [weight] if root_weight is None else [weight, root_weight]
-        if self._is_constant(x) or x.size(1) < weight.size(0):
+        if self.is_constant(x) or x.size(1) < weight.size(0):
             return project_sum([self(x), x][: len(weights)], weights, bias)
         product = self._product(self._edges.targets)
         if root_weight is not None and product.is_constant:
@@ -51,7 +51,8 @@ class NeighbourSum:
         projected, *root = project_each(x, weights)
         return product(projected, add_to=root[0] if root else None, bias=bias)
 
-    def _is_constant(self, x: Tensor) -> bool:
+    def is_constant(self, x: Tensor) -> bool:
+        """Whether the sum over x is kept."""
         trainable = self._edge_weight is not None and self._edge_weight.requires_grad
         return x is self._edges.adjacency.features and not x.requires_grad and not trainable
 
@@ -60,7 +61,7 @@ class NeighbourSum:
         return adjacency.kept.get(
             self._key,
             [self._edge_weight, targets],
-            lambda: adjacency.product(self._terms(), targets),
+            lambda: adjacency.product(self.terms(), targets),
         )
 
 

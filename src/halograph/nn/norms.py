@@ -1,5 +1,6 @@
 """Norms whose statistics cover the whole graph."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -49,6 +50,53 @@ def pyg_batch_norm(norm: Any, x: Tensor) -> Tensor:
     if norm.allow_single_element and norm.training and count_rows(x) <= 1:
         return type(norm).forward(norm, x)
     return norm.module(x)
+
+
+def layer_norm(norm: Any, x: Tensor, batch: Tensor | None = None, batch_size: Any = None) -> Tensor:
+    if norm.mode != "graph":
+        return type(norm).forward(norm, x)
+    mean = _graph_means(x, batch)
+    centred = x - mean(x.mean(-1, keepdim=True))
+    variance = mean(centred.square().mean(-1, keepdim=True))
+    # PyG adds eps to the deviation of one graph, but to the variance of several.
+    out = centred / (variance.sqrt() + norm.eps if batch is None else (variance + norm.eps).sqrt())
+    return out if norm.weight is None else torch.addcmul(norm.bias, out, norm.weight)
+
+
+def graph_norm(norm: Any, x: Tensor, batch: Tensor | None = None, batch_size: Any = None) -> Tensor:
+    mean = _graph_means(x, batch)
+    centred = x - mean(x) * norm.mean_scale
+    return torch.addcmul(
+        norm.bias, centred, norm.weight * (mean(centred.square()) + norm.eps).rsqrt()
+    )
+
+
+def pair_norm(norm: Any, x: Tensor, batch: Tensor | None = None, batch_size: Any = None) -> Tensor:
+    mean = _graph_means(x, batch)
+    centred = x - mean(x)
+    if norm.scale_individually:
+        return norm.scale * centred / (norm.eps + centred.norm(2, -1, keepdim=True))
+    return norm.scale * centred * (norm.eps + mean(centred.square().sum(-1, keepdim=True))).rsqrt()
+
+
+def _graph_means(x: Tensor, batch: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """Collective: a function from rows [nodes, width] to the mean over each node's graph."""
+    if x.dim() != 2:
+        raise HalographError(
+            f"On shards, a norm over the graph takes x as [nodes, features], not {list(x.shape)}."
+        )
+    wide = sum_dtype(x.dtype)
+    if batch is None:
+        count = max(count_rows(x), 1)
+        return lambda rows: (all_reduce(rows.sum(0, keepdim=True, dtype=wide)) / count).to(x.dtype)
+    graphs = int(group.table([int(batch.max()) + 1 if len(batch) else 0]).max())
+    counts = group.all_reduce(batch.bincount(minlength=graphs)).clamp(min=1)[:, None]
+
+    def mean(rows: Tensor) -> Tensor:
+        sums = rows.new_zeros((graphs, rows.size(1)), dtype=wide).index_add(0, batch, rows.to(wide))
+        return (all_reduce(sums) / counts).to(x.dtype)[batch]
+
+    return mean
 
 
 def count_rows(x: Tensor) -> int:

@@ -2,11 +2,11 @@
 
 Each module gets an `Entry` in place of its forward, on the instance, so that classes, parameters
 and state_dict keys stay as they are. The outermost call opens a `Pass`. A graph layer that is
-given a shard's `edge_index` runs its sharded forward, and otherwise its own.
+given a shard's `edge_index` runs on the kernels or by the general route, and otherwise as ever.
 """
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -16,12 +16,11 @@ from torch_geometric.nn import MessagePassing
 
 from halograph.cluster import group
 from halograph.errors import HalographError
-from halograph.nn.layers import check_row_wise, check_unaltered, sharded_forward
+from halograph.nn import convolution, general, layers
 from halograph.nn.passes import Draws, Pass, current_pass
 from halograph.sharded import gradients
 from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.edge_index import ShardEdges
-from halograph.sharded.rows import is_marked
 from halograph.sharded.shard import latest_shard
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -35,30 +34,26 @@ def parallelize(model: Model) -> Model:
     """
     if not isinstance(model, nn.Module):
         raise HalographError(f"hg.parallelize takes a torch.nn.Module, not {type(model).__name__}.")
-    forwards = [(module, sharded_forward(name, module)) for name, module in _modules(model)]
+    _check_modules(model)
     _check_same_model(model)
     model.to(group.device())
     _take_from_worker_0([*model.parameters(), *model.buffers()])
     gradients.watch_optimizers()
 
     draws = Draws(seed=int(group.broadcast(torch.randint(2**62, (1,)))))
-    for module, sharded in forwards:
-        for method in _methods(module):
-            entry = Entry(module, method, draws, sharded if method == "forward" else None)
-            setattr(module, method, entry)
+    for module in model.modules():
+        _enter(module, _methods(module), draws)
     return model
 
 
 class Entry:
     """A module's method, run within a pass. Unlike a closure, it survives `deepcopy`."""
 
-    def __init__(
-        self, module: nn.Module, method: str, draws: Draws, sharded: Callable[..., Any] | None
-    ) -> None:
-        self.module, self.method, self.draws, self.sharded = module, method, draws, sharded
+    def __init__(self, module: nn.Module, method: str, draws: Draws) -> None:
+        self.module, self.method, self.draws = module, method, draws
         own = vars(module).get(method)  # The user may have replaced the method on the instance.
         self.own: Callable[..., Any] | None = own.own if isinstance(own, Entry) else own
-        self.was_lazy = any(map(is_lazy, module.parameters(recurse=False)))
+        self.was_lazy = method == "forward" and any(map(is_lazy, module.parameters(recurse=False)))
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -82,31 +77,37 @@ class Entry:
             self.was_lazy = False
             _take_from_worker_0([*self.module.parameters(False), *self.module.buffers(False)])
             current.accept_draws()
-        if self.sharded is None:
-            check_row_wise(self.module, args)
-            return self.__wrapped__(*args, **kwargs)
-        if isinstance(self.module, MessagePassing):
-            inputs = inspect.signature(self.__wrapped__).bind(*args, **kwargs).arguments
-            if not isinstance(inputs["edge_index"], ShardEdges):
-                _check_plain_graph(self.module, current.has_shard_rows or is_marked(inputs["x"]))
-                return self.__wrapped__(*args, **kwargs)
-            check_unaltered(self.module, replaced=self.own is not None)
-            current.adjacency = inputs["edge_index"].adjacency
-            _check_inputs(type(self.module).__name__, inputs["edge_index"].adjacency, inputs)
-        return self.sharded(self.module, *args, **kwargs)
+        module, own = self.module, self.__wrapped__
+        if self.method == "forward" and isinstance(module, MessagePassing):
+            _enter(module, general.METHODS, self.draws)  # PyG resets them, as for an explainer.
+            replaced = self.own is not None
+            return convolution.run_forward(module, own, current, args, kwargs, replaced=replaced)
+        if self.method in general.METHODS and isinstance(module, MessagePassing):
+            return convolution.run_method(module, self.method, own, current, args, kwargs)
+        if self.method == "forward" and type(module) in layers.NORMS and group.num_workers() > 1:
+            return layers.NORMS[type(module)](module, *args, **kwargs)
+        nodes = None if current.adjacency is None else len(current.adjacency.nodes)
+        layers.check_row_wise(module, [*args, *kwargs.values()], nodes)
+        return own(*args, **kwargs)
 
 
-def _modules(model: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Every module but a graph layer's aggregation, which its sharded forward replaces."""
-    yield name, model
-    for part, child in model.named_children():
-        if not (isinstance(model, MessagePassing) and part == "aggr_module"):
-            yield from _modules(child, f"{name}.{part}" if name else part)
+def _enter(module: nn.Module, methods: Iterable[str], draws: Draws) -> None:
+    for method in methods:
+        if getattr(vars(module).get(method), "draws", None) is not draws:
+            setattr(module, method, Entry(module, method, draws))
+
+
+def _check_modules(module: nn.Module, name: str = "", *, in_layer: bool = False) -> None:
+    layers.check(name, module, in_layer=in_layer)
+    for part, child in module.named_children():
+        inside = in_layer or isinstance(module, MessagePassing)
+        _check_modules(child, f"{name}.{part}" if name else part, in_layer=inside)
 
 
 def _methods(module: nn.Module) -> set[str]:
     """`forward`, and the user's other ways in, such as `encode`."""
-    return {"forward"} | {
+    passing = general.METHODS if isinstance(module, MessagePassing) else ()
+    return {"forward", *passing} | {
         name
         for kind in type(module).mro()
         if kind.__module__.partition(".")[0] not in ("torch", "torch_geometric")
@@ -127,40 +128,6 @@ def _find_adjacency(arguments: list[Any]) -> Adjacency | None:
             if isinstance(rows, Tensor) and rows.shape[:1] in sizes:
                 gradients.mark_sharded(rows)
     return adjacency
-
-
-def _check_inputs(layer: str, adjacency: Adjacency, inputs: dict[str, Any]) -> None:
-    if not adjacency.is_current:
-        raise HalographError(
-            f"{layer} got the edge_index of a shard whose nodes have moved since. Read shard.x, "
-            "shard.edge_index and the rest afresh after each shard.rebalance()."
-        )
-    x, weight = inputs["x"], inputs.get("edge_weight")
-    for rows in x if isinstance(x, tuple | list) else [x]:
-        if rows is None:
-            continue
-        adjacency.nodes.check(rows, layer)
-        if rows.dim() != 2 or rows.layout != torch.strided or not rows.is_floating_point():
-            raise HalographError(
-                f"{layer} takes a dense floating-point x of shape [nodes, features] on a shard, "
-                f"not {rows.dtype} of shape {list(rows.shape)} and layout {rows.layout}."
-            )
-    if x is None:
-        raise HalographError(f"{layer} got no x. Build the store with features, or pass your own.")
-    if weight is not None and weight.shape != (adjacency.num_edges,):
-        raise HalographError(
-            f"{layer} takes an edge_weight of shape [{adjacency.num_edges}], one per edge of this "
-            f"shard, but got {list(weight.shape)}. Pass shard.edge_weight, or weights[shard.e_id]."
-        )
-    gradients.mark_sharded(weight)
-
-
-def _check_plain_graph(layer: nn.Module, has_shard_rows: bool) -> None:
-    if group.num_workers() > 1 or has_shard_rows:
-        raise HalographError(
-            f"{type(layer).__name__} got an edge_index that no shard issued, so it does not "
-            "match the shard's rows. Pass shard.edge_index as it is: not copied, cast or filtered."
-        )
 
 
 def _check_same_model(model: nn.Module) -> None:

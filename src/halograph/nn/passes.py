@@ -29,9 +29,9 @@ _OTHER_DRAWS = (
     "avoid that, draw for all nodes alike on every worker and take shard.scatter() of the draw."
 )
 _NUMBERS_READ = (
-    "This model reads edge_index outside its graph layers. On a shard that holds only the edges "
-    "into one worker's nodes, so a degree or a norm computed from it may be wrong. Compute it on "
-    "the whole graph, and pass it in as a feature or an edge weight."
+    "This model reads edge_index outside `propagate`. On a shard that holds only the edges into "
+    "one worker's nodes, so a degree or a norm computed from it may be wrong. Check the model "
+    "with hg.verify."
 )
 
 _current: ContextVar["Pass | None"] = ContextVar("pass", default=None)
@@ -67,6 +67,7 @@ class Pass(TorchFunctionMode):
     def __init__(self, draws: Draws, adjacency: Adjacency | None, inputs: list[Any]) -> None:
         super().__init__()
         self.adjacency = adjacency
+        self.layer_shard: Adjacency | None = None  # Within a layer on the general route.
         self.has_shard_rows = any(map(is_marked, inputs))
         self._draws, self._calls = draws, 0
 

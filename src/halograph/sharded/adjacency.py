@@ -118,6 +118,16 @@ class Adjacency:
             terms = Terms(values, terms.row_scale, terms.column_scale, terms.diagonal)
         return Product(routes, terms)
 
+    def routes_by_type(self, edge_type: Tensor, types: int) -> list[tuple[Routes, Tensor]]:
+        """For each type, the routes over its edges alone, and the nodes' degrees under it."""
+        (indptr, sources), kinds, found = self._pattern(self.own), edge_type.cpu().numpy(), []
+        for kind in range(types):
+            edges = np.flatnonzero(kinds == kind)
+            pattern = Pattern(np.searchsorted(edges, indptr), sources[edges])
+            degree = torch.from_numpy(np.diff(pattern.indptr)).to(group.device())
+            found.append((Routes(pattern, self.owner), degree))
+        return found
+
     def _pattern(self, selection: Selection) -> Pattern:
         sources = selection.entries(self.store.source)
         self.store.check_positions("source", sources)

@@ -41,8 +41,13 @@ class Halo:
         return pick, ask.transposed
 
     def extend(self, x: Tensor) -> Tensor:
-        """Collective and differentiable: [own, width] to [own + halo, width]."""
-        return x if group.num_workers() == 1 else _Extend.apply(x, self)
+        """Collective and differentiable: [own, ...] to [own + halo, ...]."""
+        if group.num_workers() == 1:
+            return x
+        if x.dim() == 2 and x.is_floating_point():
+            return _Extend.apply(x, self)
+        pick, exchange = self.supply
+        return torch.cat([x, exchange(x.index_select(0, pick.columns))])
 
     @cached_property
     @torch.inference_mode(False)
@@ -57,7 +62,7 @@ class _Extend(torch.autograd.Function):
         pick, exchange = ctx.supply = halo.supply
         out = buffers.empty((halo.csr.shape[1], x.size(1)), x.dtype, x.device)
         with timeline.span("messages", x.device):
-            transfer = exchange.start(product(pick, x, Terms()), out=out[len(x) :])
+            transfer = exchange.start(product(pick, x, Terms()), out=out[len(x) :]).watch()
         out[: len(x)] = x
         transfer.wait()
         return out
@@ -67,6 +72,6 @@ class _Extend(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         pick, exchange = ctx.supply
         own = grad[: pick.shape[1]]
-        transfer = exchange.transposed.start(grad[len(own) :])
+        transfer = exchange.transposed.start(grad[len(own) :]).watch()
         out = buffers.empty_like(own).copy_(own)
         return product(pick.transposed, transfer.wait(), Terms(), add_to=out), None

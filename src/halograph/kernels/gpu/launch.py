@@ -29,12 +29,16 @@ def block_shape(width: int) -> tuple[int, int]:
     return min(_MOST_SPANS, _NUMBERS // columns), columns
 
 
+def addressable(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """An empty tensor has no address to give."""
+    return tuple(a.new_empty(1) if isinstance(a, Tensor) and not a.numel() else a for a in args)
+
+
 def over_spans(kernel: Any, spans: Spans, width: int, *args: Any, **constants: Any) -> None:
     """Launch `kernel(order, starts, stops, count, first, *args)` for each tile of columns."""
     rows, columns = block_shape(width)
     constants |= {"WIDTH": width, "ROWS": rows, "COLUMNS": columns} | OPTIONS
-    # An empty tensor has no address to give.
-    args = tuple(a.new_empty(1) if isinstance(a, Tensor) and not a.numel() else a for a in args)
+    args = addressable(args)
     for first in range(0, width if len(spans) else 0, columns):
         kernel[(triton.cdiv(len(spans), rows),)](
             spans.by_length, spans.starts, spans.stops, len(spans), first, *args, **constants

@@ -1,0 +1,196 @@
+"""Attention over neighbours: scores, softmax, dropout and sum in one pass.
+
+For each head, row i is the sum over its entries (i, j) of softmax(score) * value[j], with
+
+    score = query[i] . key[j]                                   without `mix`
+    score = mix . leaky_relu(query[i] + key[j] + bias[entry])   with it
+
+The softmax is kept up to date as the entries go by. Only each row's log-sum of exponentials is
+stored, from which the backward pass works the weights out again: once along the rows for the
+queries, and once along the columns for keys and values. Nothing has the size edges x width.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from halograph.kernels import attention_cpu, buffers, choice, dropout, timeline
+from halograph.kernels.csr import Csr, Spans, sample_matrix, sum_dtype
+from halograph.kernels.first_order import first_order
+
+WIDEST_HEAD = 512  # A head is one vector, and wider ones take long to compile.
+
+
+class Operands(NamedTuple):
+    query: Tensor  # [rows, heads x k]
+    key: Tensor  # [columns, heads x k]
+    value: Tensor  # [columns, heads x c]
+    mix: Tensor | None = None  # [1, heads x k]
+    bias: Tensor | None = None  # [entries, heads], with `mix` and k = 1
+
+
+class Options(NamedTuple):
+    heads: int
+    slope: float = 0.2
+    ids: Tensor | None = None  # [entries]: with these, weights are dropped as `dropout` would.
+    key: int = 0
+    p: float = 0.0
+
+
+def reference(csr: Csr, operands: Operands, options: Options) -> Tensor:
+    query, key, value, mix, bias = operands
+    rows, shape = csr.entry_rows(), (options.heads, -1)
+    query, key = query.unflatten(1, shape)[rows], key.unflatten(1, shape)[csr.columns]
+    if mix is None:
+        score = (query * key).sum(2)
+    else:
+        inner = query + key if bias is None else query + key + bias[..., None]
+        score = (F.leaky_relu(inner, options.slope) * mix.unflatten(1, shape)).sum(2)
+    zeros, index = score.new_zeros(csr.shape[0], options.heads), rows[:, None].expand_as(score)
+    top = zeros.scatter_reduce(0, index, score.detach(), "amax", include_self=False)
+    weight = (score - top[rows]).exp()
+    weight = weight / zeros.index_add(0, rows, weight)[rows]
+    if options.ids is not None:
+        weight = dropout.reference(weight, options.ids, options.key, options.p)
+    messages = (weight[..., None] * value.unflatten(1, shape)[csr.columns]).flatten(1)
+    return messages.new_zeros(csr.shape[0], value.size(1)).index_add(0, rows, messages)
+
+
+def attention(csr: Csr, operands: Operands, options: Options) -> Tensor:
+    """[rows, heads x c], in the type of the values. A row without entries is zero."""
+    query, key, value, mix, bias = operands
+    assert (len(query), len(key), len(value)) == (*csr.shape, csr.shape[1])
+    assert query.size(1) == key.size(1)
+    assert mix is None or mix.shape == (1, key.size(1))
+    assert bias is None or bias.shape == (len(csr.columns), key.size(1))
+    assert options.ids is None or options.ids.shape == csr.columns.shape
+    dtype = sum_dtype(value.dtype)
+    wide = Operands._make(None if t is None else t.to(dtype).contiguous() for t in operands)
+    present = tuple(t is not None for t in (mix, bias, options.ids))
+    variant = (options.heads, key.size(1), value.size(1), present, dtype, value.device)
+    route = _by_kernel if choice.on_numba(value.device) or _triton_works(*variant) else reference
+    return route(csr, wide, options).to(value.dtype)
+
+
+def _by_kernel(csr: Csr, operands: Operands, options: Options) -> Tensor:
+    return _Attention.apply(csr, options, *operands)
+
+
+@cache
+@torch.inference_mode(False)
+@torch.enable_grad()
+def _triton_works(
+    heads: int,
+    keys: int,
+    values: int,
+    present: tuple[bool, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+) -> bool:
+    csr, like = sample_matrix(device), torch.empty(0, dtype=dtype, device=device)
+    nodes, entries = csr.shape[0], len(csr.columns)
+    shapes = [(nodes, keys), (nodes + 1, keys), (nodes + 2, values), (1, keys), (entries, heads)]
+    made = [
+        choice.noise(like, *shape)[: nodes if i < 3 else None] for i, shape in enumerate(shapes)
+    ]
+    made[0] = made[0] / keys**0.5
+    given = zip(made, (True, True, True, *present[:2]), strict=True)
+    operands = Operands._make(t.clone().requires_grad_() if wanted else None for t, wanted in given)
+    ids = torch.arange(entries, device=device) if present[2] else None
+
+    def by(route: Callable[..., Tensor]) -> tuple[Tensor, ...]:
+        out = route(csr, operands, Options(heads, 0.2, ids, 3**39, 0.3))
+        leaves = [operand for operand in operands if operand is not None]
+        return out.detach(), *torch.autograd.grad(out, leaves, made[2])
+
+    return choice.prefer_triton("attention", device, lambda: by(_by_kernel), lambda: by(reference))
+
+
+def _kernels(device: torch.device) -> Any:
+    if choice.on_numba(device):
+        return attention_cpu
+    from halograph.kernels.gpu import attention as attention_gpu
+
+    return attention_gpu
+
+
+def _new(spans: Spans, like: Tensor, width: int) -> Tensor:
+    return buffers.empty((len(spans), width), like.dtype, like.device)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, csr: Csr, options: Options, *tensors: Any) -> Tensor:
+        operands, heads = Operands(*tensors), options.heads
+        value = operands.value
+
+        def over(spans: Spans, rows: Tensor | None) -> tuple[Tensor, Tensor]:
+            out, log_sums = _new(spans, value, value.size(1)), _new(spans, value, heads)
+            with timeline.span("sparse", value.device):
+                _kernels(value.device).forward(
+                    spans, rows, csr.columns, operands, options, out, log_sums
+                )
+            return out, log_sums
+
+        out, log_sums = over(csr.rows, None)
+        if (hubs := csr.hubs) is not None:
+            # Each segment has its own softmax, and counts by its share of the hub's sum.
+            partial, logs = over(hubs.segments, hubs.segment_rows)
+            log_sums[hubs.rows] = hubs.combine(logs, "max")
+            log_sums[hubs.rows] += hubs.combine(
+                (logs - log_sums[hubs.segment_rows]).exp(), "sum"
+            ).log()
+            shares = (logs - log_sums[hubs.segment_rows]).exp()
+            partial = (partial.unflatten(1, (heads, -1)) * shares[..., None]).flatten(1)
+            out[hubs.rows] = hubs.combine(partial, "sum")
+        ctx.csr, ctx.options = csr, options
+        ctx.save_for_backward(*tensors, out, log_sums)
+        return out
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        csr, options, (*tensors, out, log_sums) = ctx.csr, ctx.options, ctx.saved_tensors
+        operands, grad = Operands(*tensors), grad.contiguous()
+        # The softmax's backward pass takes this from each entry's grad . value.
+        products = torch.mul(grad, out, out=buffers.empty_like(out))
+        means = products.unflatten(1, (options.heads, -1)).sum(2)
+        del products
+        rows = torch.stack([log_sums, means], 2).flatten(1)
+        grad_bias = None if operands.bias is None else torch.empty_like(operands.bias)
+
+        grad_query, by_row = _sums(csr, False, operands, options, grad, rows, grad_bias)
+        if operands.bias is not None:
+            operands = operands._replace(bias=operands.bias[csr.transposed_entries])
+        if options.ids is not None:
+            options = options._replace(ids=options.ids[csr.transposed_entries])
+        grad_key, grad_value = _sums(csr.transposed, True, operands, options, grad, rows, None)
+        grad_mix = None if operands.mix is None else by_row.sum(0, keepdim=True)
+        return None, None, grad_query, grad_key, grad_value, grad_mix, grad_bias
+
+
+def _sums(
+    csr: Csr, transposed: bool, operands: Operands, options: Options, *rest: Tensor | None
+) -> list[Tensor]:
+    """Along the rows, the gradients of the queries and each row's share of that of `mix`.
+    Along the columns, those of the keys and the values."""
+    key, value = operands.key, operands.value
+    second = value.size(1) if transposed else 0 if operands.mix is None else key.size(1)
+
+    def over(spans: Spans, rows: Tensor | None) -> list[Tensor]:
+        outs = [_new(spans, value, width) for width in (key.size(1), second)]
+        launch = _kernels(value.device).backward
+        with timeline.span("sparse", value.device):
+            launch(spans, rows, csr.columns, operands, options, transposed, *rest, *outs)
+        return outs
+
+    outs = over(csr.rows, None)
+    if (hubs := csr.hubs) is not None:
+        for out, partial in zip(outs, over(hubs.segments, hubs.segment_rows), strict=True):
+            if out.numel():
+                out[hubs.rows] = hubs.combine(partial, "sum")
+    return outs

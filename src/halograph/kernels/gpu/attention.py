@@ -1,0 +1,248 @@
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from halograph.kernels import dropout
+from halograph.kernels.csr import Spans
+from halograph.kernels.gpu.dropout import kept
+from halograph.kernels.gpu.launch import OPTIONS, addressable, own_spans
+
+_NUMBERS = 1024  # Half the usual block, since the backward pass holds several.
+
+
+def forward(spans: Spans, *arguments: Any) -> None:
+    _over_heads(_forward, spans, *arguments)
+
+
+def backward(spans: Spans, *arguments: Any) -> None:
+    _over_heads(_backward, spans, *arguments)
+
+
+def _over_heads(
+    kernel: Any,
+    spans: Spans,
+    rows: Tensor | None,
+    columns: Tensor,
+    operands: Any,
+    options: Any,
+    *rest: Any,
+) -> None:
+    if not len(spans):
+        return
+    value, heads = operands.value, options.heads
+    k, c = operands.key.size(1) // heads, value.size(1) // heads
+    k_block, c_block = triton.next_power_of_2(k), triton.next_power_of_2(c)
+    block = min(128, _NUMBERS // max(k_block, c_block))
+    numbers = (options.slope, dropout.keep_scale(options.p))
+    slope, scale = (torch.full((1,), n, dtype=value.dtype, device=value.device) for n in numbers)
+    mask = (options.ids, options.key - 2**63, dropout.threshold(options.p))
+    arguments = (rows, columns, *operands, slope, scale, *mask, *rest)
+    kernel[(triton.cdiv(len(spans), block), heads)](
+        spans.by_length, spans.starts, spans.stops, len(spans), *addressable(arguments),
+        HEADS=heads, K=k, C=c, K_BLOCK=k_block, C_BLOCK=c_block, ROWS=block, **OPTIONS,
+    )  # fmt: skip
+
+
+@triton.jit
+def _head(
+    matrix: tl.tensor, rows: tl.tensor, HEADS: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr
+) -> Any:
+    """The addresses [ROWS, BLOCK] of this program's head, and which of them it has."""
+    columns = tl.arange(0, BLOCK)[None, :]
+    return matrix + (rows * HEADS + tl.program_id(1)) * N + columns, columns < N
+
+
+@triton.jit
+def _load(
+    matrix: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    HEADS: tl.constexpr,
+    N: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> Any:
+    address, inside = _head(matrix, rows, HEADS, N, BLOCK)
+    return tl.load(address, mask=live & inside, other=0)
+
+
+@triton.jit
+def _store(
+    matrix: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    block: tl.tensor,
+    HEADS: tl.constexpr,
+    N: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> Any:
+    address, inside = _head(matrix, rows, HEADS, N, BLOCK)
+    tl.store(address, block, mask=live & inside)
+
+
+@triton.jit
+def _score(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    mix: tl.tensor,
+    bias: tl.tensor,
+    slope: tl.tensor,
+    i: tl.tensor,
+    j: tl.tensor,
+    entry: tl.tensor,
+    live: tl.tensor,
+    HEADS: tl.constexpr,
+    K: tl.constexpr,
+    K_BLOCK: tl.constexpr,
+) -> Any:
+    """The score [ROWS, 1], and its derivatives by the query, the key and `mix`."""
+    query = _load(queries, i, live, HEADS, K, K_BLOCK)
+    key = _load(keys, j, live, HEADS, K, K_BLOCK)
+    terms, by_query, by_key, by_mix = query * key, key, query, key
+    if mix is not None:
+        inner = query + key
+        if bias is not None:
+            inner += _load(bias, entry, live, HEADS, K, K_BLOCK)
+        steepness = tl.where(inner > 0, 1, tl.load(slope))
+        by_query = steepness * _load(mix, 0 * i, live, HEADS, K, K_BLOCK)
+        terms, by_key, by_mix = by_query * inner, by_query, inner * steepness
+    return tl.sum(terms, axis=1, keep_dims=True), by_query, by_key, by_mix
+
+
+@triton.jit
+def _dropped(
+    x: tl.tensor,
+    ids: tl.tensor,
+    entry: tl.tensor,
+    live: tl.tensor,
+    key: tl.tensor,
+    least: tl.tensor,
+    scale: tl.tensor,
+) -> Any:
+    if ids is not None:
+        keep = kept(tl.load(ids + entry, mask=live, other=0), tl.program_id(1), key, least)
+        x = tl.where(keep, x * tl.load(scale), 0)
+    return x
+
+
+@triton.jit(do_not_specialize=["count", "key", "least"])
+def _forward(
+    order: tl.tensor,
+    starts: tl.tensor,
+    stops: tl.tensor,
+    count: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    mix: tl.tensor,
+    bias: tl.tensor,
+    slope: tl.tensor,
+    scale: tl.tensor,
+    ids: tl.tensor,
+    key: tl.tensor,
+    least: tl.tensor,
+    out: tl.tensor,
+    log_sums: tl.tensor,
+    HEADS: tl.constexpr,
+    K: tl.constexpr,
+    C: tl.constexpr,
+    K_BLOCK: tl.constexpr,
+    C_BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> Any:
+    span, start, length, real = own_spans(order, starts, stops, count, ROWS)
+    i = span
+    if rows is not None:
+        i = tl.load(rows + span, mask=real, other=0)
+    top = tl.zeros((ROWS, 1), out.dtype.element_ty)
+    weights, running = tl.zeros_like(top), tl.zeros((ROWS, C_BLOCK), out.dtype.element_ty)
+    step, longest = 0, tl.max(length)
+    while step < longest:
+        live, entry = step < length, start + step
+        j = tl.load(columns + entry, mask=live, other=0).to(tl.int64)
+        score, _, _, _ = _score(
+            queries, keys, mix, bias, slope, i, j, entry, live, HEADS, K, K_BLOCK
+        )
+        score = tl.where(live, score, top)
+        before = tl.where(step == 0, score, top)
+        top = tl.maximum(before, score)
+        shrink, weight = tl.exp(before - top), tl.where(live, tl.exp(score - top), 0)
+        weights = weights * shrink + weight
+        weight = _dropped(weight, ids, entry, live, key, least, scale)
+        running = running * shrink + weight * _load(values, j, live, HEADS, C, C_BLOCK)
+        step += 1
+    weights = tl.where(length > 0, weights, 1)
+    _store(out, span, real, running / weights, HEADS, C, C_BLOCK)
+    _store(log_sums, span, real, top + tl.log(weights), HEADS, 1, 1)
+
+
+@triton.jit(do_not_specialize=["count", "key", "least"])
+def _backward(
+    order: tl.tensor,
+    starts: tl.tensor,
+    stops: tl.tensor,
+    count: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    mix: tl.tensor,
+    bias: tl.tensor,
+    slope: tl.tensor,
+    scale: tl.tensor,
+    ids: tl.tensor,
+    key: tl.tensor,
+    least: tl.tensor,
+    TRANSPOSED: tl.constexpr,
+    grad: tl.tensor,
+    of_rows: tl.tensor,
+    grad_bias: tl.tensor,
+    out: tl.tensor,
+    second_out: tl.tensor,
+    HEADS: tl.constexpr,
+    K: tl.constexpr,
+    C: tl.constexpr,
+    K_BLOCK: tl.constexpr,
+    C_BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> Any:
+    span, start, length, real = own_spans(order, starts, stops, count, ROWS)
+    own = span
+    if rows is not None:
+        own = tl.load(rows + span, mask=real, other=0)
+    grad_own = tl.zeros((ROWS, K_BLOCK), out.dtype.element_ty)
+    grad_mix, grad_value = tl.zeros_like(grad_own), tl.zeros((ROWS, C_BLOCK), out.dtype.element_ty)
+    step, longest = 0, tl.max(length)
+    while step < longest:
+        live, entry = step < length, start + step
+        i, j = own, tl.load(columns + entry, mask=live, other=0).to(tl.int64)
+        if TRANSPOSED:
+            i, j = j, own
+        score, by_query, by_key, by_mix = _score(
+            queries, keys, mix, bias, slope, i, j, entry, live, HEADS, K, K_BLOCK
+        )
+        log_sum = _load(of_rows, i, live, HEADS, 2, 1)
+        weight = tl.where(live, tl.exp(score - log_sum), 0)
+        dropped = _dropped(weight, ids, entry, live, key, least, scale)
+        grad_row = _load(grad, i, live, HEADS, C, C_BLOCK)
+        dot = tl.sum(grad_row * _load(values, j, live, HEADS, C, C_BLOCK), axis=1, keep_dims=True)
+        grad_score = dropped * dot - weight * _load(of_rows + 1, i, live, HEADS, 2, 1)
+        if TRANSPOSED:
+            grad_own += by_key * grad_score
+            grad_value += grad_row * dropped
+        else:
+            grad_own += by_query * grad_score
+            grad_mix += by_mix * grad_score
+            if grad_bias is not None:
+                _store(grad_bias, entry, live, by_query * grad_score, HEADS, K, K_BLOCK)
+        step += 1
+    _store(out, span, real, grad_own, HEADS, K, K_BLOCK)
+    if TRANSPOSED:
+        _store(second_out, span, real, grad_value, HEADS, C, C_BLOCK)
+    elif mix is not None:
+        _store(second_out, span, real, grad_mix, HEADS, K, K_BLOCK)

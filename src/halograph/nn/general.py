@@ -1,0 +1,83 @@
+"""The general route: any `MessagePassing` layer, with its own `message`, `aggregate` and `update`.
+
+The layer sees this worker's rows, and edges whose sources are numbered over owned nodes and the
+halo. Where PyG would gather `x_j` from `x`, it gathers from `x` with the halo's rows appended.
+"""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from torch import Tensor
+from torch_geometric.nn import MessagePassing
+
+from halograph.cluster import group
+from halograph.errors import HalographError
+from halograph.sharded.adjacency import Adjacency
+from halograph.sharded.edge_index import ShardEdges
+
+# The methods through which a layer reaches its neighbours.
+METHODS = ("propagate", "edge_updater", "_collect")
+
+
+def run(
+    method: str, own: Callable[..., Any], conv: Any, adjacency: Adjacency, *args: Any, **kwargs: Any
+) -> Any:
+    """Run one of `METHODS` on a shard."""
+    if method == "_collect":
+        return _collect(conv, adjacency, *args, **kwargs)
+    # PyG generates these two per class, with `_collect` written out inside. The base's call it.
+    is_generated = any(
+        own.__module__ == f"{kind.__module__}_{kind.__name__}_{method}" for kind in type(conv).mro()
+    )
+    return (
+        getattr(MessagePassing, method)(conv, *args, **kwargs)
+        if is_generated
+        else own(*args, **kwargs)
+    )
+
+
+def cannot_reach(conv: Any, what: str) -> HalographError:
+    return HalographError(
+        f"{type(conv).__name__} cannot run on a shard: {what}. A layer reaches other workers' "
+        "nodes only through the `_j` arguments of `message` and `edge_update`. Compute degrees "
+        "and the like on the whole graph, and pass them in as node rows."
+    )
+
+
+def _collect(
+    conv: Any,
+    adjacency: Adjacency,
+    names: Collection[str],
+    edge_index: Any,
+    size: list[int | None],
+    given: dict[str, Any],
+) -> dict[str, Any]:
+    nodes = len(adjacency.nodes)
+    if isinstance(edge_index, ShardEdges):
+        edge_index = adjacency.halo.edge_index
+    elif not isinstance(edge_index, Tensor) or edge_index.is_sparse or edge_index.dim() != 2:
+        raise cannot_reach(conv, "it passes messages over something other than an edge_index")
+    elif edge_index.numel() and int(edge_index[1].max()) >= nodes:
+        raise cannot_reach(conv, "it sends messages to nodes that are not this worker's")
+
+    if {"edge_index", "edge_index_j", "size_j"}.intersection(names):
+        adjacency.numbers_read += 1
+
+    pairs = {}
+    for name in sorted({name[:-2] for name in names if name.endswith(("_i", "_j"))} & set(given)):
+        source, target = given[name] if isinstance(given[name], tuple | list) else [given[name]] * 2
+        is_read = f"{name}_j" in names and isinstance(source, Tensor)
+        pairs[name] = (_with_halo(conv, adjacency, name, source) if is_read else None, target)
+    size[:] = adjacency.halo.csr.shape[1], nodes
+    collected = MessagePassing._collect(conv, names, edge_index, size, given | pairs)
+    # A method may take `x` itself beside `x_j`.
+    return collected | {name: given[name] for name in pairs if name in names}
+
+
+def _with_halo(conv: Any, adjacency: Adjacency, name: str, rows: Tensor) -> Tensor:
+    dim, halo = conv.node_dim, adjacency.halo
+    if rows.size(dim) != len(adjacency.nodes):
+        raise cannot_reach(conv, f"its `{name}` has no row for each of this worker's nodes")
+    if rows is adjacency.features and group.num_workers() > 1:
+        return adjacency.kept.get("halo", [rows], lambda: halo.extend(rows))
+    return halo.extend(rows.movedim(dim, 0)).movedim(0, dim)

@@ -1,0 +1,237 @@
+"""Each layer of docs/layers.md, and users' own, against plain PyG in float64."""
+
+import inspect
+import re
+import subprocess
+import sys
+import warnings
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch_geometric.nn as pyg
+from own_layers import Counting, Doubling, Forces, Indexing, Mesh, OwnAttention, mlp
+from reference import assert_equal, awkward_graph, compare_with_plain
+
+import halograph as hg
+from halograph.nn import general, layers
+
+pytestmark = pytest.mark.device
+
+DATA = awkward_graph()
+# PyG's gradient is NaN at a node whose weights sum to zero.
+DATA.edge_weight += 0.01
+DATA.edge_index[1, -59:] = torch.arange(59)
+WEIGHT, ATTR, TYPE = ("edge_weight",), ("edge_attr",), ("edge_type",)
+
+
+@pytest.fixture(scope="module")
+def graph(tmp_path_factory):
+    return hg.build(tmp_path_factory.mktemp("layers") / "store", DATA)
+
+
+class Initial(torch.nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.conv = pyg.GCN2Conv(5, 0.2, **options)
+
+    def forward(self, x, edge_index, *edge_inputs):
+        return self.conv(x, x.sin(), edge_index, *edge_inputs)
+
+
+def hooked_sage():
+    conv = pyg.SAGEConv(5, 7)
+    conv.register_message_forward_hook(lambda _, __, messages: messages.sin())
+    return conv
+
+
+def sage_with_its_own_linear():
+    conv = pyg.SAGEConv(5, 7)
+    conv.lin_l = Doubling(5, 7)
+    return conv
+
+
+def case(layer, *args, inputs=(), **options):
+    name = f"{layer.__name__}{options or ''}{inputs or ''}"
+    return pytest.param(partial(layer, *args, **options), inputs, id=name)
+
+
+ON_KERNELS = [
+    case(pyg.GATConv, 5, 7, heads=2),
+    case(pyg.GATConv, (5, 5), 7, heads=2, concat=False, residual=True, negative_slope=0.1),
+    case(pyg.GATConv, 5, 7, heads=2, edge_dim=3, inputs=ATTR),
+    case(pyg.GATConv, 5, 7, edge_dim=3, fill_value=0.5, bias=False, inputs=ATTR),
+    case(pyg.GATConv, 5, 7, edge_dim=1, add_self_loops=False, inputs=WEIGHT),
+    case(pyg.GATv2Conv, 5, 7, heads=2, residual=True),
+    case(pyg.GATv2Conv, 5, 7, heads=2, concat=False, share_weights=True, add_self_loops=False),
+    case(pyg.TransformerConv, 5, 7, heads=2, beta=True),
+    case(pyg.TransformerConv, 5, 7, heads=2, concat=False, root_weight=False),
+    case(pyg.TransformerConv, 5, 7, bias=False),
+    pytest.param(lambda: pyg.GINConv(mlp(5), eps=0.3, train_eps=True), (), id="GINConv"),
+    pytest.param(lambda: pyg.GINConv(mlp(5), aggr="max"), (), id="GINConv max"),
+    case(pyg.GraphConv, 5, 7, inputs=WEIGHT),
+    case(pyg.GraphConv, 5, 1, aggr="mean", inputs=WEIGHT),
+    case(pyg.GraphConv, 5, 7, aggr="max", inputs=WEIGHT),
+    case(Initial, inputs=WEIGHT),
+    pytest.param(partial(Initial, theta=0.5, layer=2, shared_weights=False), (), id="GCN2Conv"),
+    case(pyg.APPNP, 3, 0.2, inputs=WEIGHT),
+    case(pyg.APPNP, 2, 0.2, normalize=False),
+    case(pyg.SGConv, 5, 7, K=2, inputs=WEIGHT),
+    case(pyg.SGConv, 5, 7, K=2, add_self_loops=False),
+    case(pyg.LGConv),
+    case(pyg.LGConv, normalize=False, inputs=WEIGHT),
+    case(pyg.RGCNConv, 5, 7, 4, inputs=TYPE),
+    case(pyg.RGCNConv, 5, 7, 3, num_bases=2, aggr="add", root_weight=False, inputs=TYPE),
+    case(pyg.RGCNConv, 5, 5, 3, num_blocks=5, inputs=TYPE),
+    case(pyg.GAT, 5, 14, 2, 7, heads=2, jk="max", norm="layer_norm"),
+    case(pyg.GAT, 5, 14, 2, 7, heads=2, v2=True, jk="cat", norm="graph_norm"),
+    case(pyg.GIN, 5, 7, 2, 7, jk="lstm", norm="batch_norm", act="tanh"),
+]
+BY_THE_GENERAL_ROUTE = [
+    case(Mesh, inputs=ATTR),
+    case(Forces),
+    case(OwnAttention),
+    case(hooked_sage),
+    case(sage_with_its_own_linear),
+    case(pyg.GATv2Conv, 5, 7, heads=2, edge_dim=3, inputs=ATTR),
+    case(pyg.TransformerConv, 5, 7, heads=2, edge_dim=3, inputs=ATTR),
+    case(pyg.RGCNConv, 5, 7, 3, aggr="max", inputs=TYPE),
+    case(pyg.SAGEConv, 5, 7, aggr=["mean", "std"]),
+    case(pyg.GENConv, 5, 7, learn_t=True),
+    case(pyg.EdgeCNN, 5, 7, 2, act="tanh"),
+]
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.parametrize(("make", "edge_inputs"), ON_KERNELS)
+def test_layers_on_kernels(run, graph, make, edge_inputs, workers):
+    def check():
+        with mock.patch.object(general, "run", side_effect=AssertionError("the general route")):
+            for trainable in (False, True):
+                compare_with_plain(graph, DATA, make, edge_inputs, trainable=trainable)
+
+    run(check, workers=workers)
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.parametrize(("make", "edge_inputs"), BY_THE_GENERAL_ROUTE)
+def test_layers_by_the_general_route(run, graph, make, edge_inputs, workers):
+    def check():
+        warnings.filterwarnings("ignore", ".*can be accelerated via the 'torch-scatter'")
+        warns = make.func is OwnAttention and workers > 1
+        with pytest.warns(UserWarning, match="hg.verify") if warns else nullcontext():
+            for trainable in (False, True):
+                compare_with_plain(graph, DATA, make, edge_inputs, trainable=trainable)
+
+    run(check, workers=workers)
+
+
+@pytest.mark.parametrize("graphs", [None, 3])
+@pytest.mark.parametrize(
+    "make",
+    [
+        partial(pyg.LayerNorm, 5),
+        partial(pyg.LayerNorm, 5, mode="node"),
+        partial(pyg.GraphNorm, 5),
+        partial(pyg.PairNorm, 2.0),
+        partial(pyg.PairNorm, scale_individually=True),
+    ],
+    ids=lambda make: make.func.__name__,
+)
+def test_norms_cover_the_whole_graph(run, graph, make, graphs):
+    class Normed(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = make()
+
+        def forward(self, x, edge_index):
+            return self.norm(x, graphs and (x[:, 0].detach().abs() * 9).long() % graphs)
+
+    run(compare_with_plain, graph, DATA, Normed)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        partial(pyg.GATConv, 5, 7, heads=2, dropout=0.4),
+        partial(pyg.TransformerConv, 5, 7, heads=2, dropout=0.4),
+        partial(pyg.APPNP, 2, 0.2, dropout=0.4),
+    ],
+    ids=lambda make: make.func.__name__,
+)
+def test_dropout_within_a_layer_is_the_same_on_any_workers(run, graph, make):
+    def outputs():
+        shard, conv = hg.Shard(graph), hg.parallelize(make().double())
+        x = shard.x.requires_grad_()
+        out = conv(x, shard.edge_index)
+        hg.sum(out.sin()).backward()
+        evaluated = conv.eval()(x, shard.edge_index)
+        return [shard.gather(rows).detach().cpu() for rows in (out, x.grad, evaluated)]
+
+    alone = run(outputs, workers=1)
+    assert not torch.allclose(alone[0], alone[2], atol=0.1)
+    assert_equal(run(outputs, workers=3), alone)
+
+
+class Stack(torch.nn.Module):
+    def __init__(self, middle, centre=False):
+        super().__init__()
+        self.first, self.middle, self.centre = pyg.GATConv(4, 7, dropout=0.5), middle, centre
+
+    def forward(self, x, edge_index):
+        x = torch.nn.functional.dropout(self.first(x, edge_index), 0.5, self.training)
+        return self.middle(x - x.mean(0) if self.centre else x, edge_index)
+
+
+@pytest.mark.parametrize(
+    ("make", "place"),
+    [
+        (lambda: Stack(pyg.GIN(7, 7, 2, norm="batch_norm")), None),
+        (lambda: Stack(pyg.GCNConv(7, 7), centre=True), r"in Stack, before it calls `middle`"),
+        (lambda: Stack(Counting()), r"differs from plain PyG in `middle` \(Counting\)"),
+    ],
+    ids=["sound", "mean", "degree"],
+)
+def test_verify_names_the_first_place_that_differs(run, make, place):
+    def check():
+        with pytest.raises(hg.HalographError, match=place) if place else nullcontext():
+            hg.verify(make)
+
+    run(check)
+
+
+def test_indexing_node_rows_by_hand_is_an_error_with_its_place(run, device):
+    if device != "cpu":
+        pytest.skip("a GPU meets a bad index with an assertion that ends the process")
+
+    def check():
+        with pytest.raises(hg.HalographError, match=r"`middle` \(Indexing\).*indexes node rows"):
+            hg.verify(lambda: Stack(Indexing()))
+
+    run(check)
+
+
+def test_the_manuals_tables_are_the_codes():
+    page = (Path(__file__).parents[2] / "docs/layers.md").read_text()
+    sections = dict(re.findall(r"^## (.*)\n((?:(?!^## ).*\n)*)", page, re.MULTILINE))
+
+    def listed(section):
+        cells = re.findall(r"^\| (`.*?) \|", sections[section], re.MULTILINE)
+        return {name for cell in cells for name in re.findall(r"`(\w+)`", cell)}
+
+    assert listed("Layers with kernels") == {kind.__name__ for kind in layers.KERNELS}
+    assert listed("Norms") == {kind.__name__ for kind in layers.NORMS}
+
+
+def test_a_layer_defined_in_the_script_itself_reaches_new_workers(tmp_path, device):
+    if device != "cpu":
+        pytest.skip("verify starts CPU workers")
+    script = tmp_path / "script.py"
+    source = inspect.getsource(Forces).replace("self, x, edge_index", "self, x: Tensor, edge_index")
+    imports = "import torch, halograph, torch_geometric.nn as pyg\nfrom torch import Tensor\n"
+    script.write_text(f"{imports}{source}halograph.verify(Forces, in_channels=5, workers=2)\n")
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
