@@ -40,5 +40,5 @@ def timed(step: Callable[[], Tensor]) -> tuple[float, Timings]:
         {name: column.tolist() for name, column in zip(_COLUMNS, part, strict=True)}
         for part in (rest[:3], rest[3:])
     )
-    busy = (rest[0] + rest[3]).round(6).tolist()
+    busy = (everyone - rest[2] - rest[5]).round(6).tolist()
     return float(loss), Timings(float(everyone.max()), busy, cpu.tolist(), forward, backward)
