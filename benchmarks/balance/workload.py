@@ -5,7 +5,6 @@ from pathlib import Path
 import numpy as np
 
 import halograph as hg
-from halograph.tasks.models import make_model
 from halograph.tasks.node import training_step
 from halograph.tasks.objectives import Classes
 from halograph.tasks.profile import Timings, timed
@@ -18,7 +17,7 @@ class Workload:
     def __init__(self, store: Path, placement: np.ndarray | None = None) -> None:
         graph = hg.open(store)
         self.shard = hg.Shard(graph, placement=placement)
-        model = make_model(
+        model = hg.NodeModel(
             "sage",
             in_channels=graph.num_features,
             hidden_channels=128,

@@ -7,9 +7,9 @@ from torch import Tensor
 import halograph as hg
 from benchmarks.contenders.epoch import LEARNING_RATE, Epoch, count_classes, layer_sizes
 from benchmarks.contenders.pyg_model import PygModel
-from halograph.tasks.models import make_model
 from halograph.tasks.node import training_step
 from halograph.tasks.objectives import Classes
+from halograph.tasks.recipe import make_model, model_arguments
 from halograph.tasks.settings import Settings
 
 
@@ -27,34 +27,23 @@ class OnShard(Epoch):
 
 
 class BuiltIn(OnShard):
-    def __init__(
-        self, inputs: dict, device: str, model: str, layers: int, width: int, dropout: float
-    ) -> None:
+    def __init__(self, inputs: dict, device: str, width: int, **options) -> None:
         super().__init__(inputs)
-        self.model = hg.parallelize(
-            make_model(
-                model,
-                in_channels=self.shard.x.shape[1],
-                hidden_channels=width,
-                out_channels=count_classes(inputs),
-                num_layers=layers,
-                dropout=dropout,
-                input_dropout=0.0,
-            )
-        )
+        self.settings = Settings(hidden=width, lr=LEARNING_RATE, weight_decay=0.0, **options)
+        arguments = model_arguments(self.settings, self.shard.x.shape[1], count_classes(inputs))
+        self.model = make_model(arguments, self.settings, torch.float32)
 
     def load(self) -> None:
-        settings = Settings(lr=LEARNING_RATE, weight_decay=0.0)
-        self.step = training_step(self.model, self.shard, Classes(None), settings)
+        self.step = training_step(self.model, self.shard, Classes(None), self.settings)
 
 
 class UserModel(OnShard):
     def __init__(
-        self, inputs: dict, device: str, model: str, layers: int, width: int, dropout: float
+        self, inputs: dict, device: str, model: str, layers: int, width: int, dropout: float, **rest
     ) -> None:
         super().__init__(inputs)
         sizes = layer_sizes(self.shard.x.shape[1], width, count_classes(inputs), layers)
-        self.model = hg.parallelize(PygModel(model, sizes, dropout))
+        self.model = hg.parallelize(PygModel(model, sizes, dropout, **rest))
 
     def loss(self) -> Tensor:
         shard, mask = self.shard, self.shard.train_mask

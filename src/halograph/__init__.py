@@ -20,10 +20,12 @@ if TYPE_CHECKING:
     from halograph.sharded.trace import trace
     from halograph.store.build import build
     from halograph.store.graph import Graph, open
+    from halograph.tasks.models import NodeModel
 
 _HOMES = {
     "Graph": "store.graph",
     "HalographError": "errors",
+    "NodeModel": "tasks.models",
     "Shard": "sharded.shard",
     "ShardedMatrix": "sharded.matrix",
     "build": "store.build",
@@ -42,6 +44,7 @@ _HOMES = {
 __all__ = [
     "Graph",
     "HalographError",
+    "NodeModel",
     "Shard",
     "ShardedMatrix",
     "build",

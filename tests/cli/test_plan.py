@@ -11,8 +11,8 @@ import halograph as hg
 from halograph.cli.main import main
 from halograph.cluster import group
 from halograph.sharded.exchange import Exchange
-from halograph.tasks.models import make_model
-from halograph.tasks.node import autocast_dtype, choose_objective, training_step
+from halograph.tasks.node import choose_objective, training_step
+from halograph.tasks.recipe import make_model, model_arguments
 from halograph.tasks.settings import Settings
 
 NODES, FEATURES, CLASSES = 200, 6, 5
@@ -44,18 +44,8 @@ def plan(monkeypatch, capsys):
 
 def real_counts(path, settings):
     shard = hg.Shard(hg.open(path))
-    model = make_model(
-        settings.model,
-        in_channels=FEATURES,
-        hidden_channels=settings.hidden,
-        out_channels=CLASSES,
-        num_layers=settings.layers,
-        dropout=settings.dropout,
-        input_dropout=0,
-        autocast=autocast_dtype(settings, shard.x),
-    )
-    objective = choose_objective(shard._store, shard)
-    step = training_step(hg.parallelize(model), shard, objective, settings)
+    model = make_model(model_arguments(settings, FEATURES, CLASSES), settings, shard.x.dtype)
+    step = training_step(model, shard, choose_objective(shard._store, shard, settings), settings)
     step()
     with mock.patch.object(Exchange, "start", autospec=True, side_effect=Exchange.start) as start:
         step()

@@ -9,7 +9,6 @@ import halograph as hg
 from halograph.cluster import group
 from halograph.kernels import clock, dropout, product
 from halograph.kernels.csr import Csr
-from halograph.tasks.models import make_model
 from halograph.tasks.node import training_step
 from halograph.tasks.objectives import Classes
 from halograph.tasks.settings import Settings
@@ -69,7 +68,7 @@ def test_a_step_never_waits_for_the_card(run, tmp_path, name, workers):
 
     def check():
         sizes = {"in_channels": 5, "hidden_channels": 7, "out_channels": 3, "num_layers": 3}
-        model = hg.parallelize(make_model(name, **sizes, dropout=0.5, input_dropout=0).double())
+        model = hg.parallelize(hg.NodeModel(name, **sizes, dropout=0.5).double())
         step = training_step(model, hg.Shard(graph), Classes(None), Settings())
         step()
         torch.cuda.set_sync_debug_mode("error")

@@ -16,7 +16,6 @@ from torch_geometric.nn import GraphSAGE
 import halograph as hg
 from halograph.cluster import connection, group
 from halograph.kernels import choice, csr, dots, dropout, maximum, product
-from halograph.tasks.models import make_model
 from halograph.tasks.node import training_step
 from halograph.tasks.objectives import Classes
 from halograph.tasks.settings import Settings
@@ -168,7 +167,7 @@ class Readbacks(TorchDispatchMode):
 def test_a_step_reads_nothing_back(tmp_path, name):
     shard = hg.Shard(hg.build(tmp_path / "store", DATA))
     sizes = {"in_channels": 5, "hidden_channels": 7, "out_channels": 3, "num_layers": 3}
-    model = hg.parallelize(make_model(name, **sizes, dropout=0.5, input_dropout=0).double())
+    model = hg.parallelize(hg.NodeModel(name, **sizes, dropout=0.5).double())
     step = training_step(model, shard, Classes(None), Settings())
     with Readbacks() as first:
         step()

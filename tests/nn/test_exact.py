@@ -13,7 +13,7 @@ from torch_geometric.data import Data
 import halograph as hg
 from halograph.kernels import buffers, csr
 from halograph.nn import passes
-from halograph.tasks.models import make_model
+from halograph.tasks.models import on_shard
 
 pytestmark = pytest.mark.device
 
@@ -143,12 +143,12 @@ def test_built_in_models_skip_rows_without_changing_anything(
 ):
     def check():
         sizes = {"in_channels": 5, "hidden_channels": 7, "out_channels": 1, "num_layers": 3}
-        model = hg.parallelize(make_model(name, **sizes, dropout=0, input_dropout=0).double())
+        model = hg.parallelize(hg.NodeModel(name, **sizes, dropout=0).double())
         plain, shard = plain_class(**sizes).double(), hg.Shard(graph)
         plain.load_state_dict(model.state_dict())
         weight = DATA.edge_weight if name == "gcn" else None
         expected = plain(DATA.x, DATA.edge_index, weight)
-        out = model(shard, shard.train_mask)
+        out = on_shard(model, shard, shard.train_mask)
         assert_equal(out, expected[shard.n_id[shard.train_mask].cpu()])
         hg.mean(out.square()).backward()
         expected[shard.gather(shard.train_mask).cpu()].square().mean().backward()

@@ -14,7 +14,7 @@ from halograph.kernels import clock
 from halograph.partition.costs import NODE_COST, Measured
 from halograph.sharded import routes
 from halograph.sharded.exchange import Exchange
-from halograph.tasks.models import make_model
+from halograph.tasks.models import on_shard
 from halograph.tasks.node import training_step
 from halograph.tasks.objectives import Classes
 from halograph.tasks.settings import Settings
@@ -64,7 +64,7 @@ def test_moving_nodes_leaves_the_loss_curve_as_it_is(run, graph):
 def test_built_in_models_rebuild_all_that_they_keep(run, graph, name):
     def losses(move):
         sizes = {"in_channels": 5, "hidden_channels": 7, "out_channels": 3, "num_layers": 3}
-        model = hg.parallelize(make_model(name, **sizes, dropout=0.5, input_dropout=0).double())
+        model = hg.parallelize(hg.NodeModel(name, **sizes, dropout=0.5).double())
         shard, found = hg.Shard(graph), []
         step = training_step(model, shard, Classes(None), Settings())
         for epoch in range(6):
@@ -207,11 +207,11 @@ def test_constant_features_cross_once(run, graph, aggr):
 
 def test_validating_between_steps_keeps_the_plans_of_both(graph, monkeypatch):
     sizes = {"in_channels": 5, "hidden_channels": 7, "out_channels": 1, "num_layers": 2}
-    model = hg.parallelize(make_model("gcn", **sizes, dropout=0, input_dropout=0).double())
+    model = hg.parallelize(hg.NodeModel("gcn", **sizes, dropout=0).double())
     shard, planned, make_plan = hg.Shard(graph), [], routes.make_plan
     monkeypatch.setattr(routes, "make_plan", lambda *args: planned.append(1) or make_plan(*args))
     for mask in (shard.train_mask, shard.val_mask) * 3:
-        model(shard, mask)
+        on_shard(model, shard, mask)
     assert len(planned) == 3
 
 

@@ -1,6 +1,7 @@
 """The node task against plain PyG and scikit-learn."""
 
 import json
+import pkgutil
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -9,13 +10,11 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 from sklearn import metrics
-from torch_geometric.nn import models as pyg
 
 import halograph as hg
 from halograph.sharded import parquet
-from halograph.tasks import models, settings
 from halograph.tasks.node import train_nodes
-from halograph.tasks.settings import Settings
+from halograph.tasks.settings import MODELS, Settings
 
 N = 17
 RANDOM = np.random.default_rng(0)
@@ -23,6 +22,7 @@ IDS = [f"n{7 * i % N}" for i in range(N)]  # Neither sorted nor its own inverse.
 EDGES = RANDOM.integers(N, size=(2, 40))
 WEIGHTS = RANDOM.uniform(0.5, 2, size=40)
 X = RANDOM.normal(size=(N, 4))
+TYPES = np.arange(40) % 3
 SPLIT = np.array(["train"] * 6 + ["valid"] * 3 + ["test"] * 7 + [None])
 CLASSES = X[:, :3].argmax(1)
 
@@ -40,6 +40,7 @@ def train(run, tmp_path):
             y=y,
             split=split,
             edge_weight=edge_weight,
+            edge_type=TYPES,
             overwrite=True,
         )
         chosen = Settings(**{"epochs": 12, "hidden": 8} | options)
@@ -57,19 +58,16 @@ def train(run, tmp_path):
 
 def plain_model(summary):
     recipe = summary["model"]
-    model = getattr(pyg, recipe["class"].rpartition(".")[2])(**recipe["arguments"])
+    model = pkgutil.resolve_name(recipe["class"])(**recipe["arguments"])
     return model.to(getattr(torch, recipe["dtype"]))
 
 
 def plain_output(summary, weights):
     model = plain_model(summary).eval()
     model.load_state_dict(weights)
-    edge_weight = torch.tensor(WEIGHTS) if summary["model"]["edge_weight"] else None
-    return model(torch.tensor(X), torch.tensor(EDGES), edge_weight).detach()
-
-
-def test_the_two_lists_of_models_agree():
-    assert list(settings.MODELS) == list(models.MODELS)
+    inputs = [("edge_weight", WEIGHTS), ("edge_type", TYPES)]
+    extra = [torch.tensor(values) for name, values in inputs if summary["model"][name]]
+    return model(torch.tensor(X), torch.tensor(EDGES), *extra).detach()
 
 
 @pytest.mark.parametrize("model", ["gcn", "sage"])
@@ -95,6 +93,37 @@ def test_each_id_gets_its_own_prediction_and_the_metric_is_the_whole_graphs(trai
     assert all(len(e["busy"]) == workers and 0 < max(e["busy"]) <= e["seconds"] for e in epochs)
 
 
+VARIANTS = {
+    "gat": {"heads": 2, "attention_dropout": 0.3, "hidden": 14},
+    "gatv2": {"heads": 2, "residual": True, "hidden": 14},
+    "gin": {"norm": "batch"},
+    "appnp": {"layers": 3, "norm": "pair"},
+    "gcn2": {"layers": 3, "norm": "graph"},
+    "rgcn": {},
+    "gcn": {"residual": True, "norm": "layer"},
+    "sage": {"norm": "batch"},
+}
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_each_model_trains_alike_on_any_workers_and_runs_in_plain_pyg(train, model):
+    options = {"model": model, "epochs": 4, "edge_weight": WEIGHTS, **VARIANTS[model]}
+    _, _, alone, _ = train(CLASSES, **options)
+    summary, table, together, weights = train(CLASSES, workers=3, **options)
+    assert [e["loss"] for e in together] == pytest.approx([e["loss"] for e in alone], abs=1e-7)
+    out = plain_output(summary, weights)
+    np.testing.assert_allclose(table["probabilities"], out.softmax(1), atol=1e-9)
+
+
+def test_two_classes_can_be_scored_by_roc_auc(train):
+    y = (X[:, 0] > 0).astype(int)
+    summary, table, _, _ = train(y, workers=3, metric="roc_auc")
+    rows, chances = np.equal(SPLIT, "test"), np.array(table["probabilities"])[:, 1]
+    assert summary["test"] == pytest.approx(metrics.roc_auc_score(y[rows], chances[rows]))
+    with pytest.raises(hg.HalographError, match="needs labels of two classes"):
+        train(CLASSES, metric="roc_auc")
+
+
 def test_workers_with_five_one_and_no_training_nodes_train_as_plain_pyg(run, train, tmp_path):
     graph = hg.build(tmp_path / "probe", EDGES, num_nodes=N)
 
@@ -110,7 +139,7 @@ def test_workers_with_five_one_and_no_training_nodes_train_as_plain_pyg(run, tra
     summary, _, epochs, weights = train(CLASSES, workers=3, split=split, dropout=0)
 
     torch.manual_seed(0)
-    start = models.make_model("gcn", **summary["model"]["arguments"], input_dropout=0)
+    start = hg.NodeModel("gcn", **summary["model"]["arguments"])
     model = plain_model(summary)
     model.load_state_dict(start.state_dict())
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01, weight_decay=5e-4)
@@ -159,8 +188,12 @@ def test_several_labels(train):
 
 @pytest.mark.parametrize(
     ("model", "layers", "y"),
-    [("sage", 1, 5e4 + 900 * X[:, 0]), ("gcn", 3, X[:, :2] * [1e-3, 1e3] + [7, 0])],
-    ids=["one target", "two targets"],
+    [
+        ("sage", 1, 5e4 + 900 * X[:, 0]),
+        ("gcn", 3, X[:, :2] * [1e-3, 1e3] + [7, 0]),
+        ("appnp", 2, 5e4 + 900 * X[:, 0]),
+    ],
+    ids=["one target", "two targets", "scaled by the model"],
 )
 def test_regression_weights_predict_in_the_users_units(train, model, layers, y):
     summary, table, _, weights = train(y, workers=3, model=model, layers=layers, lr=0.1)

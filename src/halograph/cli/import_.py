@@ -28,6 +28,7 @@ def import_(
     source: reading.Source = None,
     target: reading.Target = None,
     weight: reading.Weight = None,
+    edge_type: reading.EdgeType = None,
     undirected: reading.Undirected = False,
     header: reading.Header = None,
     unknown_nodes: reading.UnknownNodes = reading.UnknownNodesChoice.ERROR,

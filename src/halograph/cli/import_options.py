@@ -48,6 +48,7 @@ Id = Annotated[str | None, _column("--id", "Node column with the ids.")]
 Source = Annotated[str | None, _column("--source", "Edge column with the source ids.")]
 Target = Annotated[str | None, _column("--target", "Edge column with the target ids.")]
 Weight = Annotated[str | None, _column("--weight", "Edge column with the weights.")]
+EdgeType = Annotated[str | None, _column("--edge-type", "Edge column with the relations.")]
 Undirected = Annotated[bool, _option("--undirected", "Give each pair one edge each way.")]
 Header = Annotated[
     bool | None,

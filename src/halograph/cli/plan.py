@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -11,22 +10,23 @@ from typing import Annotated, Any
 
 import typer
 
+from halograph.amounts import read_bytes, read_rate
 from halograph.cluster.memory import free_host_bytes
 from halograph.errors import HalographError
-from halograph.tasks.settings import MODELS, PRECISIONS, Settings
+from halograph.tasks.settings import PRECISIONS, Settings
 
 _MOST_WORKERS = 2**15 - 1  # A placement holds 16 bits a node.
 _LISTED, _WORST = 16, 3
-_AMOUNT = r"([0-9]{1,15}(?:\.[0-9]{1,15})?) ?([kKmMgGtT]?)"
+_MODELS = ("gcn", "sage")
 
 
 def plan(
     store: Annotated[Path, typer.Argument(help="A store's folder.", metavar="STORE")],
     workers: Annotated[int, typer.Option(help="Processes on all machines.")],
     model: Annotated[
-        str, typer.Option(help="The kind of layer.", metavar="|".join(MODELS))
+        str, typer.Option(help="The kind of layer.", metavar="|".join(_MODELS))
     ] = Settings.model,
-    layers: Annotated[int, typer.Option(help="The number of layers.")] = Settings.layers,
+    layers: Annotated[int, typer.Option(help="The number of layers.")] = 2,
     hidden: Annotated[int, typer.Option(help="The width between layers.")] = Settings.hidden,
     precision: Annotated[
         str, typer.Option(help="Of activations.", metavar="|".join(PRECISIONS))
@@ -51,6 +51,8 @@ def plan(
     """Count a run's traffic, and predict its memory and time, without starting it."""
     if not 1 <= workers <= _MOST_WORKERS:
         raise HalographError(f"--workers must be from 1 to {_MOST_WORKERS}, not {workers}.")
+    if model not in _MODELS:
+        raise HalographError(f"--model must be one of {', '.join(_MODELS)}, not {model!r}.")
     settings = Settings(
         model=model,
         layers=layers,
@@ -60,10 +62,10 @@ def plan(
         workers=workers,
         threads=threads,
     )
-    rate = _amount(link, "(?:bit|bit/s|bps)?", 1000, "--link must be bits a second, as in 10G")
+    rate = read_rate(link, "--link")
     room = free_host_bytes() / workers
     if memory is not None:
-        room = _amount(memory, "(?:i?B)?", 1024, "--memory must be bytes, as in 512M or 16G")
+        room = read_bytes(memory, "--memory")
 
     from halograph.store.graph import Graph
 
@@ -79,13 +81,6 @@ def plan(
     print(json.dumps(result, indent=2) if as_json else _describe(result, whose), flush=True)
     for warning in result["warnings"]:
         print(f"Warning: {warning}", file=sys.stderr)
-
-
-def _amount(text: str, unit: str, base: int, rule: str) -> float:
-    found = re.fullmatch(_AMOUNT + unit, text.strip())
-    if not found or not float(found[1]):
-        raise HalographError(f"{rule}, and above 0, not {text!r}.")
-    return float(found[1]) * float(base ** ["", *"KMGT"].index(found[2].upper()))
 
 
 def _warnings(result: dict[str, Any], room: float, whose: str) -> list[str]:

@@ -15,7 +15,7 @@ from halograph.cli import import_options as reading
 from halograph.cli.info import describe
 from halograph.cluster.job import DEVICES
 from halograph.errors import HalographError
-from halograph.tasks.settings import BALANCES, MODELS, PRECISIONS, Settings
+from halograph.tasks.settings import BALANCES, DEFAULT_HEADS, MODELS, NORMS, PRECISIONS, Settings
 
 if TYPE_CHECKING:
     from halograph.store.importing import ImportOptions
@@ -48,10 +48,24 @@ def train(
         bool, typer.Option("--overwrite", help="Replace the run at --out, once this one is done.")
     ] = False,
     model: Annotated[str, _model("The kind of layer.", "|".join(MODELS))] = Settings.model,
-    layers: Annotated[int, _model("The number of layers.")] = Settings.layers,
+    layers: Annotated[
+        int | None, _model("Graph layers. By default 2; 10 for appnp and 8 for gcn2.")
+    ] = None,
     hidden: Annotated[int, _model("The width between layers.")] = Settings.hidden,
+    heads: Annotated[
+        int | None, _model(f"Of attention, which share the width. By default {DEFAULT_HEADS}.")
+    ] = None,
+    norm: Annotated[str, _model("After each hidden layer.", "|".join(NORMS))] = Settings.norm,
+    residual: Annotated[
+        bool,
+        typer.Option("--residual", help="Add each layer to its input.", rich_help_panel="Model"),
+    ] = False,
     dropout: Annotated[float, _model("Dropout between layers.")] = Settings.dropout,
     input_dropout: Annotated[float, _model("Dropout on the features.")] = Settings.input_dropout,
+    attention_dropout: Annotated[float, _model("Dropout on attention weights.")] = 0.0,
+    metric: Annotated[
+        str | None, _training("For classes: accuracy, or roc_auc if there are two.")
+    ] = None,
     lr: Annotated[float, _training("Adam's learning rate.")] = Settings.lr,
     weight_decay: Annotated[float, _training("Adam's L2 penalty.")] = Settings.weight_decay,
     epochs: Annotated[int, _training("The most epochs to run.")] = Settings.epochs,
@@ -67,6 +81,9 @@ def train(
         int | None, _hardware("For each worker. By default its share of the cores.")
     ] = None,
     device: Annotated[str, _hardware("Where to compute.", "|".join(DEVICES))] = Settings.device,
+    memory: Annotated[
+        str | None, _hardware("A budget for each worker, as in 8G. By default none.", "SIZE")
+    ] = None,
     precision: Annotated[
         str, _hardware("Of activations. Weights and sums keep 32 bits.", "|".join(PRECISIONS))
     ] = Settings.precision,
@@ -89,6 +106,7 @@ def train(
     source: reading.Source = None,
     target: reading.Target = None,
     weight: reading.Weight = None,
+    edge_type: reading.EdgeType = None,
     undirected: reading.Undirected = False,
     header: reading.Header = None,
     unknown_nodes: reading.UnknownNodes = reading.UnknownNodesChoice.ERROR,

@@ -29,6 +29,7 @@ class Membership:
     num_workers: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009 (immutable)
     seed: int = 0
+    memory: int | None = None  # The budget, in bytes.
     host_group: Any = None  # gloo, for tensors in host memory.
     card_group: Any = None  # NCCL. Without it, a card's tensors travel through host memory.
 

@@ -31,6 +31,7 @@ class Job:
     device: str
     seed: int
     threads: int
+    memory: int | None = None
 
 
 def working() -> bool:
@@ -66,18 +67,18 @@ def work(job: Job, place: Place, rendezvous: str | None = None) -> Any:
     """Run the job as the worker at `place`. Workers meet through the file `rendezvous`, if any."""
     import torch
 
-    from halograph.cluster import cards, connection, group
+    from halograph.cluster import cards, connection, group, limit
 
     outer_threads = torch.get_num_threads()
     try:
         with cards.explaining_out_of_memory(place.rank):
             device = cards.choose_device(job.device, place.local_rank)
-            member = group.Membership(place.rank, place.num_workers, device, job.seed)
+            member = group.Membership(place.rank, place.num_workers, device, job.seed, job.memory)
             if place.num_workers > 1:
                 member = connection.connect(member, rendezvous)
             torch.set_num_threads(job.threads)
             torch.manual_seed(job.seed)
-            with claimed(), group.joined(member):
+            with claimed(), group.joined(member), limit.limited(job.memory, device):
                 return job.call()
     finally:
         torch.set_num_threads(outer_threads)

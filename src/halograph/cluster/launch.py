@@ -5,6 +5,7 @@ from functools import partial
 from numbers import Integral
 from typing import Any
 
+from halograph.amounts import read_bytes
 from halograph.cluster import cores
 from halograph.cluster.children import run_children
 from halograph.cluster.job import DEVICES, Job, Place, outside_place, work, working
@@ -19,6 +20,7 @@ def launch(
     device: str = "auto",
     seed: int = 0,
     threads: int | None = None,
+    memory: int | str | None = None,
 ) -> Any:
     """Call `function(*args)` on every worker, and return worker 0's value.
 
@@ -33,6 +35,7 @@ def launch(
         device: "cpu", "cuda", or "auto" for a GPU where there is one.
         seed: Seeds torch, and dropout, alike on every worker.
         threads: For each worker. By default an equal share of the machine's usable cores.
+        memory: A budget for each worker's device, in bytes or as in "8G".
     """
     if working():
         raise HalographError(
@@ -60,9 +63,9 @@ def launch(
             f"of {place.num_workers}, started by torchrun or the like. Leave the number out."
         )
     local_workers = place.local_workers if place else int(workers or 1)
-    job = Job(
-        partial(function, *args), device, int(seed), int(threads or cores.share(local_workers))
-    )
+    threads = int(threads or cores.share(local_workers))
+    budget = None if memory is None else read_bytes(memory, "memory")
+    job = Job(partial(function, *args), device, int(seed), threads, budget)
     if place is None and local_workers > 1:
         return run_children(job, local_workers)
     place = place or Place()

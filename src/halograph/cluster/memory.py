@@ -12,6 +12,11 @@ def resident_bytes() -> float:
     return 1024 * _number(Path("/proc/self/status"), r"RssAnon:\s*(\d+)", 0)
 
 
+def process_bytes() -> float:
+    """All of this process's resident memory, libraries included."""
+    return 1024 * _number(Path("/proc/self/status"), r"VmRSS:\s*(\d+)", 0)
+
+
 def free_host_bytes() -> float:
     """What could still be allocated on this machine, or in this container."""
     machine = 1024 * _number(Path("/proc/meminfo"), r"MemAvailable:\s*(\d+)", math.inf)

@@ -3,6 +3,7 @@
 The allocator hands each freed activation back to the system, and faulting it in again costs
 more than computing it. Here memory returns to a pool when its tensor's storage dies, and so
 never while autograd or a view still holds it. Device allocators have their own pools.
+Under a `budget`, the pool's memory is that of files.
 """
 
 import math
@@ -17,7 +18,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_LEAST_BYTES = 2**20
+from halograph.kernels import budget
+
+LEAST_BYTES = 2**20
 
 
 class _Extent(NamedTuple):
@@ -34,7 +37,7 @@ _lock = Lock()
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Like `torch.empty`."""
     size = math.prod(shape) * dtype.itemsize
-    if device.type != "cpu" or size < _LEAST_BYTES:
+    if device.type != "cpu" or size < LEAST_BYTES:
         return torch.empty(tuple(shape), dtype=dtype, device=device)
     extent = _take(size)
     lease = np.frombuffer(extent.mapping, np.uint8, size, extent.start)
@@ -46,6 +49,12 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
 
 def empty_like(tensor: Tensor) -> Tensor:
     return empty(tensor.shape, tensor.dtype, tensor.device)
+
+
+def adopt(array: np.ndarray, device: torch.device) -> Tensor:
+    """A long-lived array as a tensor. Under a budget, one that can go to disk."""
+    tensor = torch.from_numpy(array)
+    return empty_like(tensor).copy_(tensor) if budget.active() else tensor.to(device)
 
 
 def idle_bytes() -> int:
@@ -79,7 +88,8 @@ def _take(size: int) -> _Extent:
         # The new mapping can serve whatever the smaller ones served.
         _idle[:] = [extent for extent in _idle if extent.size < len(extent.mapping)]
     try:
-        mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        on_disk = budget.active()
+        mapping = budget.map_file(size) if on_disk else mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     except OSError as error:
         raise MemoryError(f"cannot allocate {size:,} bytes") from error
     with suppress(AttributeError, OSError):  # Not every system has huge pages.

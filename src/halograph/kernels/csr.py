@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from halograph.kernels import choice, simd, threads
+from halograph.kernels import budget, buffers, choice, simd, threads
 
 # A row with more entries than this is a hub, and is cut into segments of this length.
 HUB_ENTRIES = 4096
@@ -44,6 +44,7 @@ class Spans:
 
         The calls cover every span, and every tile of the columns of `x`.
         """
+        budget.make_room(x.nbytes, f"{len(x):,} rows of width {x.size(1)}")
         tiles = list(simd.tiles(x.size(1), _TILE_BYTES // max(4, x.element_size())))
         self.run_tiles(kernel, tiles, x.size(1), *args)
 
@@ -95,7 +96,7 @@ class Csr:
         self.shape = (len(indptr) - 1, num_columns)
         self.device = device
         self.indptr = torch.from_numpy(indptr).to(device)
-        self.columns = torch.from_numpy(columns).to(device)
+        self.columns = buffers.adopt(columns, device)
         self.choices: dict[Hashable, bool] = {}  # Whether Triton runs each kind of product.
         limit = HUB_ENTRIES if choice.on_numba(device) else GPU_HUB_ENTRIES
         self.hubs = _cut_hubs(indptr, limit, device)
@@ -113,7 +114,7 @@ class Csr:
         """[entries]: where each entry of `transposed` stands in this matrix."""
         count = len(self.columns)
         entries = np.arange(count, dtype=np.int32 if count < 2**31 else np.int64)
-        return torch.from_numpy(self._to_scipy(entries).tocsc().data).to(self.device)
+        return buffers.adopt(self._to_scipy(entries).tocsc().data, self.device)
 
     def entry_rows(self) -> Tensor:
         """[entries]: the row of each entry."""

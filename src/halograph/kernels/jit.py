@@ -8,9 +8,17 @@ import numba
 from filelock import FileLock
 
 
-def kernel(function: Callable[..., Any]) -> Any:
+def uncounted_kernel(function: Callable[..., Any]) -> Any:
+    """A `kernel` that allocates nothing, and so can do without Numba's reference counts.
+
+    Those cost atomic operations in the inner loop when a helper with a branch takes arrays.
+    """
+    return kernel(function, _nrt=False)
+
+
+def kernel(function: Callable[..., Any], **options: Any) -> Any:
     """Compile `function` on first use, to run without the GIL, and keep the code on disk."""
-    options = {"nogil": True, "error_model": "numpy"}
+    options |= {"nogil": True, "error_model": "numpy"}
     try:
         dispatcher = numba.njit(function, cache=True, **options)
     except RuntimeError:  # No folder is writable, so each process compiles for itself.

@@ -1,19 +1,21 @@
 """The sparse-dense product: sums, means and normalised sums over neighbours."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from halograph.kernels import buffers, choice, cusparse, timeline
+from halograph.kernels import budget, buffers, choice, cusparse, timeline
 from halograph.kernels.csr import Csr, Spans, sample_matrix, sum_dtype
 from halograph.kernels.jit import kernel
 from halograph.kernels.simd import add, full, load, multiply, prefetch, prefetch_item, store
 
 AHEAD = 24  # A row is fetched this many entries before it is needed.
+_LEAST_STRIP = 8  # Columns.
+_STRIP_SHARE = 0.95  # Of a budget's room, which may shrink before the kernel starts.
 
 
 @dataclass(frozen=True)
@@ -62,8 +64,26 @@ def product(
 
     arguments = (csr, x.contiguous(), terms, add_to, dtype or x.dtype)
     route = _by_kernel if choice.on_numba(x.device) or _triton_wins(*arguments) else _by_torch
+    if x.size(1) > _LEAST_STRIP and x.nbytes > _STRIP_SHARE * budget.room():
+        route = _in_strips
     with timeline.span("sparse", x.device):
         return route(*arguments)
+
+
+def _in_strips(
+    csr: Csr, x: Tensor, terms: Terms, add_to: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """A few columns at a time, when all of x cannot be resident."""
+    out = buffers.empty((csr.shape[0], x.size(1)), dtype, x.device) if add_to is None else add_to
+    fitting = int(_STRIP_SHARE * budget.room() / x.nbytes * x.size(1))
+    width = 1 << (max(_LEAST_STRIP, fitting).bit_length() - 1)
+    for first in range(0, x.size(1), width):
+        strip = slice(first, first + width)
+        own = replace(terms, bias=None if terms.bias is None else terms.bias[strip])
+        start = None if add_to is None else buffers.empty_like(out[:, strip]).copy_(out[:, strip])
+        source = buffers.empty_like(x[:, strip]).copy_(x[:, strip])
+        out[:, strip] = _by_kernel(csr, source, own, start, dtype)
+    return out
 
 
 def _triton_wins(

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from halograph.cluster import group
 from halograph.errors import HalographError
 from halograph.nn import general, layers
 from halograph.nn.passes import Pass
+from halograph.nn.recompute import recomputed
 from halograph.sharded import gradients
 from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.edge_index import ShardEdges
@@ -31,7 +33,9 @@ def run_forward(
         inputs = inspect.signature(own).bind(*args, **kwargs).arguments
         _check_inputs(conv, adjacency, inputs)
         if (forward := layers.kernel_for(conv, inputs)) is not None:
-            return forward(conv, **inputs)
+            if not hasattr(conv, "heads"):  # A sum keeps no more than its input anyway.
+                return forward(conv, **inputs)
+            return recomputed(conv, current, lambda _: forward(conv, **inputs))
     if type(conv) in layers.KERNELS:
         layers.check_general(conv)
 
@@ -39,13 +43,18 @@ def run_forward(
         raise general.cannot_reach(
             conv, "it was given a second set of edges, which no shard issued"
         )
+    return recomputed(conv, current, partial(_run_general, conv, partial(own, *args, **kwargs)))
 
+
+def _run_general(conv: Any, forward: Callable[[], Any], current: Pass) -> Any:
+    adjacency = current.adjacency
+    assert adjacency is not None
     outer, numbers_read = current.layer_shard, adjacency.numbers_read
     current.layer_shard, segment_matmul = adjacency, backend.use_segment_matmul
     try:
         # With pyg-lib, RGCNConv would choose how many exchanges to make by this worker's sizes.
         backend.use_segment_matmul = False
-        out = own(*args, **kwargs)
+        out = forward()
     except (IndexError, RuntimeError) as error:
         if group.num_workers() > 1 and "out of bounds" in str(error):
             raise general.cannot_reach(conv, "it indexes node rows by edge_index itself") from error

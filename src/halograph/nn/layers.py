@@ -37,8 +37,8 @@ KERNELS: dict[type, Kernel] = {
     pyg.LGConv: Kernel(propagation.lg, _ADDS),
     pyg.RGCNConv: Kernel(relational.rgcn, _aggregates(*SUMS)),
     pyg.GATConv: Kernel(attention.gat, attention.gat_fits),
-    pyg.GATv2Conv: Kernel(attention.gatv2, attention.fits_without_edge_features),
-    pyg.TransformerConv: Kernel(attention.transformer, attention.fits_without_edge_features),
+    pyg.GATv2Conv: Kernel(attention.gatv2, attention.gatv2_fits),
+    pyg.TransformerConv: Kernel(attention.transformer, attention.transformer_fits),
 }
 
 NORMS: dict[type, Callable[..., Any]] = {

@@ -18,6 +18,7 @@ from halograph.cluster import group
 from halograph.errors import HalographError
 from halograph.nn import convolution, general, layers
 from halograph.nn.passes import Draws, Pass, current_pass
+from halograph.nn.recompute import saving_to_host
 from halograph.sharded import gradients
 from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.edge_index import ShardEdges
@@ -68,7 +69,8 @@ class Entry:
         adjacency = _find_adjacency(inputs)
         if torch.is_grad_enabled():  # A copy of the model, or a new parameter, is not known yet.
             gradients.replicate(p for p in self.module.parameters() if not is_lazy(p))
-        return Pass(self.draws, adjacency, inputs).run(lambda: self._run(args, kwargs))
+        with saving_to_host():
+            return Pass(self.draws, adjacency, inputs).run(lambda: self._run(args, kwargs))
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         current = current_pass()

@@ -4,7 +4,8 @@ import hashlib
 import sys
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -69,18 +70,40 @@ class Pass(TorchFunctionMode):
         self.adjacency = adjacency
         self.layer_shard: Adjacency | None = None  # Within a layer on the general route.
         self.has_shard_rows = any(map(is_marked, inputs))
-        self._draws, self._calls = draws, 0
+        self.repeats = False  # Within a layer that the backward pass will run again.
+        self._draws, self._number, self._calls = draws, draws.passes, 0
+
+    def copy(self) -> "Pass":
+        """A pass that will draw what this one draws next."""
+        other = Pass(self._draws, self.adjacency, [])
+        vars(other).update(vars(self))
+        return other
+
+    @contextmanager
+    def entered(self) -> Iterator["Pass"]:
+        token = _current.set(self)
+        try:
+            with self:
+                yield self
+        finally:
+            _current.reset(token)
+
+    @contextmanager
+    def repeating(self) -> Iterator["Pass"]:
+        self.repeats = True
+        try:
+            yield self
+        finally:
+            self.repeats = False
 
     def run(self, function: Callable[[], Any]) -> Any:
         self.accept_draws()
         watched = self.adjacency
         numbers_read = watched and watched.numbers_read
-        token = _current.set(self)
         try:
-            with timeline.forward_pass(group.device()), self:
+            with timeline.forward_pass(group.device()), self.entered():
                 result = function()
         finally:
-            _current.reset(token)
             self._draws.passes += self._calls > 0
         if not torch.equal(self._generator, _generator_state()):
             self._warn_once(_OTHER_DRAWS)
@@ -91,7 +114,7 @@ class Pass(TorchFunctionMode):
     def next_key(self) -> int:
         """A 63-bit key for this pass's next random call, the same on all workers."""
         self._calls += 1
-        return _hash(self._draws.seed, self._draws.passes, self._calls)
+        return _hash(self._draws.seed, self._number, self._calls)
 
     def accept_draws(self) -> None:
         """What torch's generator has drawn so far gives no cause for a warning."""
@@ -105,7 +128,7 @@ class Pass(TorchFunctionMode):
     def _dropout(
         self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
     ) -> Tensor:
-        if not training or not 0 < p <= 1 or _checkpointed():
+        if not training or not 0 < p <= 1 or self._checkpointed():
             return F.dropout(input, p, training, inplace)
         key, ids = self.next_key(), self._ids_of(input)
         if ids is None:
@@ -127,7 +150,7 @@ class Pass(TorchFunctionMode):
 
     def _relu(self, input: Tensor, inplace: bool = False) -> Tensor:
         plain = input.is_cpu and input.layout == torch.strided and input.is_floating_point()
-        if inplace or not plain or input.numel() < _LEAST_POOLED or _checkpointed():
+        if inplace or not plain or input.numel() < _LEAST_POOLED or self._checkpointed():
             return F.relu(input, inplace)
         return relu.relu(input)
 
@@ -136,12 +159,15 @@ class Pass(TorchFunctionMode):
             self._draws.warned.add(message)
             warnings.warn(message, stacklevel=2)
 
+    def _checkpointed(self) -> bool:
+        """Whether the user has torch's checkpoint running this code.
 
-def _checkpointed() -> bool:
-    """Whether torch's checkpoint is running this code.
+        It will run it again, perhaps outside any pass, and only torch's own functions repeat there.
+        """
+        return not self.repeats and is_checkpointed()
 
-    It will run it again, perhaps outside any pass, and only torch's own functions repeat there.
-    """
+
+def is_checkpointed() -> bool:
     frames = traceback.walk_stack(sys._getframe())
     return backward_pass() is not None or any(
         frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame, _ in frames

@@ -33,6 +33,7 @@ class Edges:
     source: pa.ChunkedArray  # [E] ids
     target: pa.ChunkedArray  # [E]
     weight: np.ndarray | None  # float32 [E]
+    types: pa.ChunkedArray | None  # [E], as written
     where: Where
     columns: dict[str, str]  # The column of each role.
     notes: list[str]
@@ -57,10 +58,10 @@ def read_edges(path: Path, options: ImportOptions, node_ids: pa.Array | None) ->
             )
         parts.append(table)
     if not parts:
-        return Edges(join_ids([]), join_ids([]), None, place_in_parts(parts), {}, [])
+        return Edges(join_ids([]), join_ids([]), None, None, place_in_parts(parts), {}, [])
 
     columns = _choose_columns(parts[0], options)
-    sources, targets, weights = [], [], []
+    sources, targets, weights, types = [], [], [], []
     for table in parts:
         if len(table.data) == 0:
             continue
@@ -71,10 +72,18 @@ def read_edges(path: Path, options: ImportOptions, node_ids: pa.Array | None) ->
         targets.append(target)
         if name := columns.get("weight"):
             weights.append(to_numbers(table.data[name], table.where(name)))
+        if name := columns.get("edge_type"):
+            types.append(as_integers(to_ids(table.data[name], table.where(name))))
     weight = np.concatenate(weights) if weights else None
     notes = _notes(parts[0], columns, options)
     return Edges(
-        join_ids(sources), join_ids(targets), weight, place_in_parts(parts), columns, notes
+        join_ids(sources),
+        join_ids(targets),
+        weight,
+        join_ids(types) if types else None,
+        place_in_parts(parts),
+        columns,
+        notes,
     )
 
 
@@ -138,8 +147,9 @@ def _choose_columns(table: Table, options: ImportOptions) -> dict[str, str]:
     source = table.find(_SOURCE, "--source", options.source)
     target = table.find(_TARGET, "--target", options.target)
     weight = table.find(_WEIGHT, "--weight", options.weight)
+    edge_type = table.find((), "--edge-type", options.edge_type)
     if source is None or target is None:
-        taken = (source, target, weight)
+        taken = (source, target, weight, edge_type)
         free = [n for n in table.names if n not in taken and plain_name(n) not in _INDEX]
         # By custom the ends come first, but in triples the second column is a relation.
         in_order = not table.named and (
@@ -156,7 +166,8 @@ def _choose_columns(table: Table, options: ImportOptions) -> dict[str, str]:
         target = free.pop(0) if target is None else target
     if source == target:
         raise HalographError(f"--source and --target are both the column {source!r}.")
-    return {"source": source, "target": target} | ({"weight": weight} if weight else {})
+    roles = {"source": source, "target": target, "weight": weight, "edge_type": edge_type}
+    return {role: name for role, name in roles.items() if name is not None}
 
 
 def _read_end(table: Table, name: str) -> pa.ChunkedArray:

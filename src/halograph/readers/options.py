@@ -21,6 +21,7 @@ class ImportOptions:
     source: str | None = None
     target: str | None = None
     weight: str | None = None  # "" for none.
+    edge_type: str | None = None
     undirected: bool = False
     header: bool | None = None
     unknown_nodes: str = "error"  # or "drop" or "add"

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from halograph.cluster import group
 from halograph.errors import HalographError
-from halograph.kernels import buffers
+from halograph.kernels import budget, buffers
 from halograph.sharded import gradients, migration
 from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.balancer import Balancer
@@ -81,6 +81,8 @@ class Shard:
                 "hg.build(path, data)."
             )
         self._store = store = graph._store
+        for mapping in store.maps:
+            budget.watch_pages(mapping)
         _check_same_store(store)
         store.check_structure()
         self._balancer, self._version = Balancer(store), 0

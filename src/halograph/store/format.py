@@ -45,7 +45,7 @@ class Store:
         if manifest is None:
             raise HalographError(_why_no_store(self.path))
         self.num_bytes = 0
-        self._maps: list[mmap.mmap] = []
+        self.maps: list[mmap.mmap] = []
         self._checksums: dict[Path, str] = {}
         try:
             self._check_version(manifest)
@@ -71,10 +71,14 @@ class Store:
         """Each class or label as the user wrote it; None where the index is the label."""
         return self._values.get("label_values")
 
+    def type_values(self) -> pa.Array | None:
+        """Each edge type as the user wrote it; None where the index is the type."""
+        return self._values.get("type_values")
+
     def drop_pages(self) -> None:
         """Take the files out of this process's resident set. They load again when read."""
         if hasattr(mmap, "MADV_DONTNEED"):
-            for mapping in self._maps:
+            for mapping in self.maps:
                 mapping.madvise(mmap.MADV_DONTNEED)
 
     def check_structure(self) -> None:
@@ -119,7 +123,8 @@ class Store:
         self.labels = Labels(labels["kind"], labels["width"]) if labels else None
         self._nodes = {name: self._map_array(entry) for name, entry in nodes["arrays"].items()}
         self._edges = {name: self._map_array(entry) for name, entry in edges["arrays"].items()}
-        self._values = {name: self._map_values(entry) for name, entry in nodes["values"].items()}
+        values = nodes["values"] | edges.get("values", {})
+        self._values = {name: self._map_values(entry) for name, entry in values.items()}
         if missing := (_NODE_ARRAYS - set(self._nodes)) | (_EDGE_ARRAYS - set(self._edges)):
             raise self._damaged(f"it lacks {', '.join(sorted(missing))}")
         self.n_id, self.position = self._nodes["n_id"], self._nodes["position"]
@@ -148,15 +153,15 @@ class Store:
         found = (array.dtype.str, list(array.shape), array.flags.c_contiguous)
         if found != (entry["dtype"], entry["shape"], True):
             raise self._damaged(f"{path.name} is not the array that {MANIFEST} describes")
-        self._maps.append(cast(mmap.mmap, array.base))
+        self.maps.append(cast(mmap.mmap, array.base))
         return np.asarray(array)
 
     def _map_values(self, entry: dict[str, Any]) -> pa.Array:
         path = self._locate(entry)
         with path.open("rb") as file:
-            self._maps.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            self.maps.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
         try:
-            values = pa.ipc.open_file(pa.py_buffer(self._maps[-1])).get_batch(0).column(0)
+            values = pa.ipc.open_file(pa.py_buffer(self.maps[-1])).get_batch(0).column(0)
             values.validate(full=True)
         except (pa.ArrowException, OSError):
             raise self._damaged(f"{path.name} is not an Arrow file") from None

@@ -66,6 +66,11 @@ def _read_tables(path: Path, options: ImportOptions) -> tuple[Contents, Where]:
 
     ids, ends, notes = _number_nodes(edges, nodes, options)
     edge_arrays = {} if edges.weight is None else {"edge_weight": edges.weight}
+    values = {"ids": ids}
+    if edges.types is not None:
+        values["type_values"] = pc.unique(edges.types).sort()
+        codes = pc.index_in(edges.types, values["type_values"]).to_numpy()
+        edge_arrays["edge_type"] = codes.astype(np.int64)
     where = place = edges.where
     if (ends < 0).any():
         kept = np.flatnonzero((ends >= 0).all(axis=0))
@@ -74,7 +79,7 @@ def _read_tables(path: Path, options: ImportOptions) -> tuple[Contents, Where]:
         where = lambda row: place(kept[row])  # noqa: E731
 
     origin: dict[str, Any] = {"edge_columns": edges.columns, "notes": edges.notes + notes}
-    contents = Contents(len(ids), ends[0], ends[1], {}, edge_arrays, {"ids": ids}, None, origin)
+    contents = Contents(len(ids), ends[0], ends[1], {}, edge_arrays, values, None, origin)
     return (_with_nodes(contents, nodes) if nodes else contents), where
 
 

@@ -14,8 +14,11 @@ def make_undirected(contents: Contents, where: Where) -> Contents:
     source, target = contents.source, contents.target
     shape = (contents.num_nodes, contents.num_nodes)
     pair = np.ravel_multi_index((np.minimum(source, target), np.maximum(source, target)), shape)
-    order = np.argsort(pair, kind="stable")
+    types = contents.edges.get("edge_type")  # A pair may be joined once by each.
+    order = np.argsort(pair, kind="stable") if types is None else np.lexsort((types, pair))
     repeated = np.diff(pair[order], prepend=-1) == 0
+    if types is not None:
+        repeated &= np.diff(types[order], prepend=-1) == 0
     del pair
 
     for name, values in contents.edges.items():

@@ -30,7 +30,7 @@ class Contents:
     target: np.ndarray  # [E]
     nodes: dict[str, np.ndarray]  # [N, ...] each
     edges: dict[str, np.ndarray]  # [E, ...] each
-    values: dict[str, pa.Array]  # "ids" and "label_values"
+    values: dict[str, pa.Array]  # "ids", "label_values" and "type_values"
     labels: fmt.Labels | None
     origin: dict[str, Any] = field(default_factory=dict)  # For people; not in the fingerprint.
 
@@ -40,13 +40,15 @@ def write_store(path: Path, contents: Contents, *, overwrite: bool) -> None:
     nodes, edges = _arrange(contents)
     num_bytes = sum(array.nbytes for array, _ in [*nodes.values(), *edges.values()])
     num_bytes += sum(values.nbytes for values in contents.values.values())
+    node_values = dict(contents.values)
+    types = node_values.pop("type_values", None)
     with staged_folder(path, overwrite=overwrite, num_bytes=num_bytes) as folder:
         node_set = {
             "name": "node",
             "count": contents.num_nodes,
             "labels": asdict(contents.labels) if contents.labels else None,
             "arrays": {k: _save_array(folder, "nodes", k, *rows) for k, rows in nodes.items()},
-            "values": {k: _save_values(folder, k, v) for k, v in contents.values.items()},
+            "values": {k: _save_values(folder, "nodes", k, v) for k, v in node_values.items()},
         }
         edge_set = {
             "name": "edge",
@@ -55,6 +57,9 @@ def write_store(path: Path, contents: Contents, *, overwrite: bool) -> None:
             "count": len(contents.source),
             "arrays": {k: _save_array(folder, "edges", k, *rows) for k, rows in edges.items()},
         }
+        if types is not None:
+            name = "type_values"
+            edge_set["values"] = {name: _save_values(folder, "edges", name, types)}
         manifest = {
             "format": fmt.FORMAT,
             "version": fmt.VERSION,
@@ -141,8 +146,10 @@ def _save_array(
     return _describe(path) | {"dtype": dtype.str, "shape": list(array.shape)}
 
 
-def _save_values(folder: Path, name: str, values: pa.Array) -> dict[str, Any]:
-    path = folder / fmt.file_name("nodes", name, "arrow")
+def _save_values(
+    folder: Path, kind: Literal["nodes", "edges"], name: str, values: pa.Array
+) -> dict[str, Any]:
+    path = folder / fmt.file_name(kind, name, "arrow")
     # Taking every row drops spare bitmaps and offsets, so equal values give equal bytes.
     batch = pa.record_batch({name: values.take(np.arange(len(values)))})
     with path.open("wb") as file, pa.ipc.new_file(file, batch.schema) as writer:

@@ -29,20 +29,3 @@ def write_weights(path: Path, weights: dict[str, Tensor]) -> None:
     # `save_file` would make the file private whatever the umask, and hide a full disk's errno.
     tensors = {name: value.detach().cpu().contiguous() for name, value in weights.items()}
     path.write_bytes(safetensors.torch.save(tensors))
-
-
-def rescale_layer(
-    weights: dict[str, Tensor], layer: str, factor: Tensor, offset: Tensor
-) -> dict[str, Tensor]:
-    """Weights with which `layer` gives `factor * out + offset` in place of `out`.
-
-    The layer must be linear in its weights, and add its one bias last.
-    """
-    names = [name for name in weights if name.startswith(f"{layer}.")]
-    assert sum(name.endswith(".bias") for name in names) == 1
-    rescaled = dict(weights)
-    for name in names:
-        value = weights[name]
-        scaled = value * factor + offset if name.endswith(".bias") else value * factor[:, None]
-        rescaled[name] = scaled.to(value.dtype)
-    return rescaled

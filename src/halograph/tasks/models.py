@@ -1,55 +1,141 @@
-"""The built-in node models. Their weights load in PyG's `GCN` and `GraphSAGE`."""
+"""The built-in node models: stacks of PyG's layers, which run in plain PyG too."""
 
+from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
+import torch_geometric.nn as pyg
 from torch import Tensor, nn
-from torch_geometric.nn import GCNConv, SAGEConv
 
+from halograph.errors import HalographError
+from halograph.kernels.dense import project_sum
 from halograph.kernels.dropout import relu_dropout_
 from halograph.kernels.take import take
 from halograph.nn.passes import current_pass
 from halograph.sharded.edge_index import ShardEdges
 from halograph.sharded.shard import Shard
+from halograph.tasks.settings import MODELS, NORMS
 
-MODELS = {"gcn": GCNConv, "sage": SAGEConv}
+_TELEPORT = 0.1  # The share of the first rows that appnp and gcn2 mix into each layer.
+_GCN2_THETA = 0.5
 
 
 class NodeModel(nn.Module):
-    """Graph layers with ReLU and dropout between them. It must be parallelized."""
+    """A model of `halograph train`. A run's summary.json has its arguments.
+
+    It is called with `x`, `edge_index`, and the edge weights or types that its `kind` takes.
+    """
 
     def __init__(
         self,
-        convs: list[nn.Module],
-        dropout: float,
-        input_dropout: float,
-        autocast: torch.dtype | None,
+        kind: str,
+        *,
+        in_channels: int,
+        hidden_channels: int,
+        out_channels: int,
+        num_layers: int,
+        dropout: float = 0.0,
+        input_dropout: float = 0.0,
+        attention_dropout: float = 0.0,
+        heads: int = 1,
+        norm: str = "none",
+        residual: bool = False,
+        num_relations: int = 1,
+        output_scale: Sequence[Sequence[float]] | None = None,
     ) -> None:
         super().__init__()
-        self.convs = nn.ModuleList(convs)
-        self.dropout, self.input_dropout, self.autocast = dropout, input_dropout, autocast
+        if kind not in MODELS or norm not in NORMS:
+            raise HalographError(
+                f"NodeModel takes a kind among {', '.join(MODELS)} and a norm among "
+                f"{', '.join(NORMS)}, not {kind!r} and {norm!r}."
+            )
+        self._kind, self._residual, self._output_scale = kind, residual, output_scale
+        self._dropout, self._input_dropout = dropout, input_dropout
+        self._autocast: torch.dtype | None = None
 
-    def forward(self, shard: Shard, mask: Tensor | None = None) -> Tensor:
-        """[nodes, outputs], or only the rows in `mask` [nodes], for less work."""
-        with torch.autocast(shard.x.device.type, self.autocast, enabled=self.autocast is not None):
-            out = self._layers(shard, mask)
-        return (out if mask is None else select(shard, out, mask)).to(shard.x.dtype)
+        # These keep one width throughout, between a linear layer at each end.
+        framed = residual or MODELS[kind].one_width
+        self.first = nn.Linear(in_channels, hidden_channels) if framed else None
+        self.last = nn.Linear(hidden_channels, out_channels) if framed else None
+        widths = [hidden_channels] * (num_layers + 1)
+        if not framed:
+            widths[0], widths[-1] = in_channels, out_channels
+        activated = 1 if kind == "appnp" else num_layers - (not framed)
+        self.convs = nn.ModuleList(
+            _conv(
+                kind,
+                layer,
+                *pair,
+                hidden=hidden_channels,
+                attention={
+                    "heads": heads if layer < activated else 1,
+                    "dropout": attention_dropout,
+                },
+                relations=num_relations,
+            )
+            for layer, pair in enumerate(pairwise(widths))
+        )
+        self.norms = nn.ModuleList(_norm(norm, hidden_channels) for _ in range(activated))
 
-    def _layers(self, shard: Shard, mask: Tensor | None) -> Tensor:
-        *hidden, last = self.convs
-        weights = [shard.edge_weight] if isinstance(last, GCNConv) else []
-        x = F.dropout(shard.x, self.input_dropout, self.training) if self.input_dropout else shard.x
-        for conv in hidden:
-            x = self._activate(conv(x, shard.edge_index, *weights), shard)
-        return last(x, ShardEdges(shard._adjacency, targets=mask), *weights)
+    def forward(self, x: Tensor, edge_index: Tensor, edge_input: Tensor | None = None) -> Tensor:
+        """[nodes, outputs]"""
+        dtype, inner = x.dtype, edge_index
+        if isinstance(edge_index, ShardEdges):
+            inner = ShardEdges(edge_index.adjacency)
+            # A norm after the last layer may read every row.
+            edge_index = inner if self.last is not None else edge_index
+        with torch.autocast(x.device.type, self._autocast, enabled=self._autocast is not None):
+            x = first = self._encode(x)
+            for layer in range(len(self.convs)):
+                edges = edge_index if layer == len(self.convs) - 1 else inner
+                x = self._step(layer, x, first, edges, edge_input)
+            return self._decode(x, dtype)
 
-    def _activate(self, x: Tensor, shard: Shard) -> Tensor:
-        if not (self.training and self.dropout):
-            return x.relu_()
-        current = current_pass()
-        assert current is not None
-        return relu_dropout_(x, shard.n_id, current.next_key(), self.dropout)
+    def _encode(self, x: Tensor) -> Tensor:
+        """What comes before the first graph layer, row by row."""
+        x = F.dropout(x, self._input_dropout, self.training) if self._input_dropout else x
+        if self.first is None:
+            return x
+        x = _linear(self.first, x)
+        if self._kind == "appnp":  # It predicts first, and then spreads the predictions.
+            return _linear(self.last, self._activate(self.norms[0](x)))
+        return self._activate(x)
+
+    def _step(
+        self, layer: int, x: Tensor, first: Tensor, edges: Tensor, edge_input: Tensor | None
+    ) -> Tensor:
+        """One graph layer, with what follows it. `first` is the result of `_encode`."""
+        conv, extra = self.convs[layer], [] if edge_input is None else [edge_input]
+        if self._kind == "appnp":
+            return torch.lerp(conv(x, edges, *extra), first, _TELEPORT)
+        out = conv(x, first, edges, *extra) if self._kind == "gcn2" else conv(x, edges, *extra)
+        if layer < len(self.norms):
+            out = self._activate(self.norms[layer](out))
+        return out + x if self._residual else out
+
+    def _decode(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        """What comes after the last graph layer, row by row."""
+        x = (x if self.last is None or self._kind == "appnp" else _linear(self.last, x)).to(dtype)
+        if self._output_scale is None:
+            return x
+        factor, offset = x.new_tensor(self._output_scale)
+        return x * factor + offset
+
+    def _activate(self, x: Tensor) -> Tensor:
+        current, attends = current_pass(), MODELS[self._kind].attends
+        if attends or not (self.training and self._dropout and current and current.adjacency):
+            return F.dropout(F.elu_(x) if attends else x.relu_(), self._dropout, self.training)
+        return relu_dropout_(x, current.adjacency.nodes.index, current.next_key(), self._dropout)
+
+
+def on_shard(model: NodeModel, shard: Shard, mask: Tensor | None = None) -> Tensor:
+    """[nodes, outputs], or only the rows in `mask` [nodes], for less work."""
+    edge_input = MODELS[model._kind].edge_input
+    edges = ShardEdges(shard._adjacency, targets=mask)
+    out = model(shard.x, edges, edge_input and getattr(shard, edge_input))
+    return out if mask is None else select(shard, out, mask)
 
 
 def select(shard: Shard, rows: Tensor, mask: Tensor) -> Tensor:
@@ -58,17 +144,35 @@ def select(shard: Shard, rows: Tensor, mask: Tensor) -> Tensor:
     return take(rows, index)
 
 
-def make_model(
-    name: str,
+def _conv(
+    kind: str,
+    layer: int,
+    inputs: int,
+    outputs: int,
     *,
-    in_channels: int,
-    hidden_channels: int,
-    out_channels: int,
-    num_layers: int,
-    dropout: float,
-    input_dropout: float,
-    autocast: torch.dtype | None = None,
-) -> NodeModel:
-    widths = [in_channels, *[hidden_channels] * (num_layers - 1), out_channels]
-    convs = [MODELS[name](*pair) for pair in pairwise(widths)]
-    return NodeModel(convs, dropout, input_dropout, autocast)
+    hidden: int,
+    attention: dict[str, Any],
+    relations: int,
+) -> nn.Module:
+    match kind:
+        case "gat" | "gatv2":
+            attend = pyg.GATConv if kind == "gat" else pyg.GATv2Conv
+            return attend(inputs, outputs // attention["heads"], **attention)
+        case "gin":
+            return pyg.GINConv(pyg.MLP([inputs, hidden, outputs], norm=None))
+        case "appnp":
+            return pyg.APPNP(K=1, alpha=0.0)
+        case "gcn2":
+            return pyg.GCN2Conv(hidden, _TELEPORT, _GCN2_THETA, layer + 1)
+        case "rgcn":
+            return pyg.RGCNConv(inputs, outputs, relations)
+    return (pyg.GCNConv if kind == "gcn" else pyg.SAGEConv)(inputs, outputs)
+
+
+def _norm(name: str, width: int) -> nn.Module:
+    kinds = {"batch": nn.BatchNorm1d, "layer": nn.LayerNorm, "graph": pyg.GraphNorm}
+    return pyg.PairNorm() if name == "pair" else kinds.get(name, nn.Identity)(width)
+
+
+def _linear(linear: Any, x: Tensor) -> Tensor:
+    return project_sum([x], [linear.weight], linear.bias)

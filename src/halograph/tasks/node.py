@@ -7,20 +7,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
 from halograph.cluster import group
 from halograph.errors import HalographError
 from halograph.kernels import choice
-from halograph.nn.parallelize import parallelize
 from halograph.sharded import reductions
 from halograph.sharded.shard import Shard
 from halograph.sharded.trace import Trace
 from halograph.store.format import SPLITS, Store
 from halograph.store.graph import Graph
-from halograph.tasks import export, objectives, run_folder
+from halograph.tasks import export, objectives, recipe, run_folder
 from halograph.tasks.loop import Scores, fit, require_finite
-from halograph.tasks.models import make_model, select
+from halograph.tasks.models import NodeModel, on_shard, select
 from halograph.tasks.progress import reporting
 from halograph.tasks.settings import MODELS, Settings
 
@@ -32,29 +30,20 @@ def train_nodes(graph: Graph, settings: Settings, folder: Path | None) -> dict[s
     # Half precision is for storage: Adam's updates would vanish in it.
     shard.x = shard.x.to(torch.promote_types(shard.x.dtype, torch.float32))
     sizes = _count_splits(shard)
-    objective = choose_objective(store, shard)
-    arguments: dict[str, Any] = {
-        "in_channels": graph.num_features,
-        "hidden_channels": settings.hidden,
-        "out_channels": graph.num_classes,
-        "num_layers": settings.layers,
-        "dropout": settings.dropout,
-    }
-    model = make_model(
-        settings.model,
-        **arguments,
-        input_dropout=settings.input_dropout,
-        autocast=autocast_dtype(settings, shard.x),
-    )
-    model = parallelize(model.to(shard.x.dtype))
+    objective = choose_objective(store, shard, settings)
+    types = store.edges("edge_type")
+    relations = None if types is None else int(types.max(initial=0)) + 1
+    arguments = recipe.model_arguments(settings, graph.num_features, graph.num_classes, relations)
+    model = recipe.make_model(arguments, settings, shard.x.dtype)
     weighted = store.edges("edge_weight") is not None
-    if weighted and MODELS[settings.model].takes_edge_weight:
+    edge_input = MODELS[settings.model].edge_input
+    if weighted and edge_input == "edge_weight":
         _check_degrees(shard)
     if folder is not None:
         _announce(graph, settings, sizes, weighted)
 
     def validate() -> Scores:
-        return objective.scores(model(shard, shard.val_mask), shard.y[shard.val_mask])
+        return objective.scores(on_shard(model, shard, shard.val_mask), shard.y[shard.val_mask])
 
     step, trace = training_step(model, shard, objective, settings), Trace()
     with reporting(folder, settings.epochs, objective.metric) as report:
@@ -70,7 +59,7 @@ def train_nodes(graph: Graph, settings: Settings, folder: Path | None) -> dict[s
             trace=trace,
         )
     with torch.no_grad():
-        out = model(shard)
+        out = on_shard(model, shard)
     require_finite(group.all_reduce(out.sum(dtype=torch.float64)).item(), "final output")
     scores = {
         name: objective.scores(out[mask], shard.y[mask])
@@ -86,11 +75,9 @@ def train_nodes(graph: Graph, settings: Settings, folder: Path | None) -> dict[s
             trace.write((folder or Path()) / run_folder.TRACE)
         elif settings.trace and folder is not None:
             print(f"Note: training stopped before epoch {settings.trace}, so there is no trace.")
+    described, weights = recipe.portable(model, arguments, objective.output_scale())
     if folder is not None:
         np.save(folder / run_folder.PLACEMENT, shard.placement)
-        weights = model.state_dict()
-        if scale := objective.output_scale():
-            weights = export.rescale_layer(weights, f"convs.{settings.layers - 1}", *scale)
         export.write_weights(folder / run_folder.WEIGHTS, weights)
     return {
         "task": "node",
@@ -101,18 +88,17 @@ def train_nodes(graph: Graph, settings: Settings, folder: Path | None) -> dict[s
         "moves": shard.version,
         "kernels": group.all_gather_json(choice.summary()) if on_gpu else None,
         "settings": asdict(settings) | _resources(),
-        "model": {
-            "class": f"torch_geometric.nn.models.{MODELS[settings.model].pyg_class}",
-            "arguments": arguments,
-            "dtype": str(shard.x.dtype).removeprefix("torch."),
-            "edge_weight": weighted and MODELS[settings.model].takes_edge_weight,
+        "model": described
+        | {
+            "edge_weight": weighted and edge_input == "edge_weight",
+            "edge_type": edge_input == "edge_type",
         },
         **_describe_graph(store),
     }
 
 
 def training_step(
-    model: nn.Module, shard: Shard, objective: objectives.Objective, settings: Settings
+    model: NodeModel, shard: Shard, objective: objectives.Objective, settings: Settings
 ) -> Callable[[], torch.Tensor]:
     """A function that trains for one epoch and returns its loss, without waiting for a GPU."""
     optimizer = torch.optim.Adam(
@@ -122,7 +108,8 @@ def training_step(
     def step() -> torch.Tensor:
         optimizer.zero_grad()
         mask = shard.train_mask  # Read afresh: rows may move between epochs.
-        loss = reductions.mean(objective.losses(model(shard, mask), select(shard, shard.y, mask)))
+        losses = objective.losses(on_shard(model, shard, mask), select(shard, shard.y, mask))
+        loss = reductions.mean(losses)
         loss.backward()
         optimizer.step()
         return loss.detach()
@@ -135,19 +122,6 @@ def _earlier_placement(store: Store, settings: Settings) -> np.ndarray | None:
         return None
     run = Path(settings.placement)
     return run_folder.read_placement(run, store.fingerprint, group.num_workers())
-
-
-def autocast_dtype(settings: Settings, x: torch.Tensor) -> torch.dtype | None:
-    if settings.precision == "full":
-        return None
-    if x.dtype == torch.float64:
-        raise HalographError(
-            "--precision bf16 needs features of at most 32 bits, and this store's have 64. "
-            "Build it with x.float(), or leave the option out."
-        )
-    if x.is_cuda and not torch.cuda.is_bf16_supported(including_emulation=False):
-        raise HalographError(f"{torch.cuda.get_device_name()} has no bf16. Leave out --precision.")
-    return torch.bfloat16
 
 
 def _check_degrees(shard: Shard) -> None:
@@ -178,10 +152,14 @@ def _count_splits(shard: Shard) -> dict[str, int]:
     return sizes
 
 
-def choose_objective(store: Store, shard: Shard) -> objectives.Objective:
+def choose_objective(store: Store, shard: Shard, settings: Settings) -> objectives.Objective:
     assert store.labels is not None
+    classes = store.labels.width if store.labels.kind == "class" else 0
+    if settings.metric and (classes != 2 if settings.metric == "roc_auc" else not classes):
+        needs = "two classes" if settings.metric == "roc_auc" else "classes"
+        raise HalographError(f"--metric {settings.metric} needs labels of {needs}. Leave it out.")
     if store.labels.kind == "class":
-        return objectives.Classes(store.label_values())
+        return objectives.Classes(store.label_values(), settings.metric or "accuracy")
     if store.labels.kind == "multilabel":
         return objectives.MultipleLabels(store.label_values())
     return objectives.Regression(shard.y[shard.train_mask])
@@ -198,7 +176,7 @@ def _announce(graph: Graph, settings: Settings, sizes: dict[str, int], weighted:
         f"Model: {settings.model}, layers {settings.layers}, hidden {settings.hidden}; "
         + ", ".join(f"{name} {value}" for name, value in _resources().items()),
     ]
-    if weighted and not MODELS[settings.model].takes_edge_weight:
+    if weighted and MODELS[settings.model].edge_input != "edge_weight":
         lines.append(f"Note: {settings.model} ignores the graph's edge weights; gcn uses them.")
     if not sizes["valid"]:
         lines.append("Note: without validation nodes, all epochs run and the last weights stay.")

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from halograph.cluster import group
 from halograph.kernels.cross_entropy import cross_entropy
+from halograph.tasks import ranking
 from halograph.tasks.loop import Scores
 
 
@@ -45,10 +46,8 @@ class Objective(ABC):
 class Classes(Objective):
     """One label a node: `y` is int64 [n]."""
 
-    metric = "accuracy"
-
-    def __init__(self, values: pa.Array | None) -> None:
-        self._values = values
+    def __init__(self, values: pa.Array | None, metric: str = "accuracy") -> None:
+        self._values, self.metric = values, metric
 
     def losses(self, out: Tensor, y: Tensor) -> Tensor:
         return cross_entropy(out, y)
@@ -63,7 +62,12 @@ class Classes(Objective):
         }
 
     def _measure(self, out: Tensor, y: Tensor) -> tuple[float, dict[str, float]]:
-        return _mean(out.argmax(1) == y).item(), {}
+        accuracy = _mean(out.argmax(1) == y).item()
+        if self.metric == "accuracy":
+            return accuracy, {}
+        odds = out[:, 1] - out[:, 0]
+        kinds = [ranking.from_all_workers(odds[y == label]) for label in (1, 0)]
+        return ranking.roc_auc(*kinds), {"accuracy": accuracy}
 
 
 class MultipleLabels(Objective):

@@ -3,17 +3,33 @@
 import re
 from dataclasses import dataclass
 
+from halograph.amounts import read_bytes
 from halograph.cluster.job import DEVICES
 from halograph.errors import HalographError
 
 
 @dataclass(frozen=True)
 class BuiltInModel:
-    pyg_class: str  # The class in torch_geometric.nn.models that loads its weights.
-    takes_edge_weight: bool
+    edge_input: str | None = None  # The array of the edges that its layers take.
+    pyg_class: str | None = None  # The class in torch_geometric.nn.models that loads its weights.
+    attends: bool = False
+    one_width: bool = False  # Its graph layers cannot change the width.
+    layers: int = 2  # By default.
 
 
-MODELS = {"gcn": BuiltInModel("GCN", True), "sage": BuiltInModel("GraphSAGE", False)}
+MODELS = {
+    "gcn": BuiltInModel("edge_weight", "GCN"),
+    "sage": BuiltInModel(None, "GraphSAGE"),
+    "gat": BuiltInModel(attends=True),
+    "gatv2": BuiltInModel(attends=True),
+    "gin": BuiltInModel(),
+    "appnp": BuiltInModel("edge_weight", one_width=True, layers=10),
+    "gcn2": BuiltInModel("edge_weight", one_width=True, layers=8),
+    "rgcn": BuiltInModel("edge_type"),
+}
+NORMS = ("none", "batch", "layer", "graph", "pair")
+METRICS = ("accuracy", "roc_auc")
+DEFAULT_HEADS = 4
 _RANGE = r"([0-9]{1,10})(?:-([0-9]{1,10}))?"
 BALANCES = ("profile", "static")
 PRECISIONS = ("full", "bf16")
@@ -24,10 +40,15 @@ class Settings:
     """Each field is the option of `halograph train` that has its name."""
 
     model: str = "gcn"
-    layers: int = 2
+    layers: int = None  # type: ignore[assignment]  # The model's own default.
     hidden: int = 64
+    heads: int = None  # type: ignore[assignment]
+    norm: str = "none"
+    residual: bool = False
     dropout: float = 0.5
     input_dropout: float = 0.0
+    attention_dropout: float = 0.0
+    metric: str | None = None
     lr: float = 0.01
     weight_decay: float = 5e-4
     epochs: int = 200
@@ -37,6 +58,7 @@ class Settings:
     workers: int | None = None
     threads: int | None = None
     device: str = "auto"
+    memory: str | None = None
     precision: str = "full"
     balance: str = "profile"
     placement: str | None = None
@@ -44,13 +66,17 @@ class Settings:
 
     def __post_init__(self) -> None:
         self._require("model", self.model in MODELS, f"one of {', '.join(MODELS)}")
+        self._check_model()
+        self._require("metric", self.metric in (None, *METRICS), f"one of {', '.join(METRICS)}")
+        if self.memory is not None:
+            read_bytes(self.memory, "--memory")
         self._require("device", self.device in DEVICES, f"one of {', '.join(DEVICES)}")
         self._require("precision", self.precision in PRECISIONS, f"one of {', '.join(PRECISIONS)}")
         self._require("balance", self.balance in BALANCES, f"one of {', '.join(BALANCES)}")
         for name in ("layers", "hidden", "epochs", "eval_every", "workers", "threads"):
             count = getattr(self, name)
             self._require(name, count is None or 1 <= count < 2**31, "from 1 to 2**31 - 1")
-        for name in ("dropout", "input_dropout"):
+        for name in ("dropout", "input_dropout", "attention_dropout"):
             self._require(name, 0 <= getattr(self, name) < 1, "at least 0 and below 1")
         self._require("lr", 0 < self.lr <= 1e6, "above 0 and at most 1e6")
         self._require("weight_decay", 0 <= self.weight_decay <= 1e6, "from 0 to 1e6")
@@ -61,6 +87,19 @@ class Settings:
             self._require("trace", bool(re.fullmatch(rf"{_RANGE}(,{_RANGE})*", self.trace)), rule)
             valid = all(1 <= first <= last <= self.epochs for first, last in self._traced())
             self._require("trace", valid, rule)
+
+    def _check_model(self) -> None:
+        kind = MODELS[self.model]
+        for name, usual in ("layers", kind.layers), ("heads", DEFAULT_HEADS if kind.attends else 1):
+            if getattr(self, name) is None:
+                object.__setattr__(self, name, usual)
+        self._require("norm", self.norm in NORMS, f"one of {', '.join(NORMS)}")
+        divides = self.heads >= 1 and self.hidden % self.heads == 0
+        self._require("heads", divides, f"a divisor of --hidden {self.hidden}")
+        if not kind.attends and (self.heads > 1 or self.attention_dropout):
+            raise HalographError("--heads and --attention-dropout need --model gat or gatv2.")
+        if self.residual and self.model == "appnp":
+            raise HalographError("appnp has no hidden layers to add up. Leave out --residual.")
 
     def traces(self, epoch: int) -> bool:
         return any(first <= epoch <= last for first, last in self._traced())

@@ -65,23 +65,17 @@ def check_trainable(graph: Graph) -> None:
 
 
 def _launch(store: Path | None, settings: Settings, folder: Path | None) -> Any:
-    try:
-        return launch(
-            _work,
-            store,
-            settings,
-            folder,
-            workers=settings.workers,
-            device=settings.device,
-            seed=settings.seed,
-            threads=settings.threads,
-        )
-    except RuntimeError as error:
-        if "can't allocate memory" not in str(error):  # torch has no exception type for this.
-            raise
-        raise HalographError(
-            "A worker ran out of memory. Lower --hidden or --layers, or use more machines."
-        ) from error
+    return launch(
+        _work,
+        store,
+        settings,
+        folder,
+        workers=settings.workers,
+        device=settings.device,
+        seed=settings.seed,
+        threads=settings.threads,
+        memory=settings.memory,
+    )
 
 
 def _work(store: Path | None, settings: Settings, folder: Path | None) -> dict[str, Any]:

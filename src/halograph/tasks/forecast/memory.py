@@ -1,15 +1,12 @@
 """Predicting each worker's peak resident memory, by adding up what it holds."""
 
-import re
-from pathlib import Path
-
 import numpy as np
 
 from halograph.partition.placement import MOST_REFINED_EDGES
 from halograph.tasks.forecast.probes import NodeCosts
 from halograph.tasks.forecast.workload import Shares, Workload
 
-_USUAL_PROCESS = 450 * 2**20  # Where the system does not say.
+USUAL_PROCESS = 450 * 2**20  # Where the system does not say.
 _NODE_INDEX = 160  # Bytes per own node: labels, masks, scales, and each matrix's row bounds.
 _CUT_EDGE = 16  # Per cut edge of a plan: its entry, the transposed one, and where its value is.
 _MESSAGE = 40  # Per row sent or received: its unit entry, and its row bounds.
@@ -17,14 +14,7 @@ _PLANNING_EDGE, _PLANNING_CUT_EDGE = 13, 110  # Held for a moment while a plan i
 _PLACING_EDGE, _PLACING_NODE = 6, 100  # Held by worker 0 for the whole graph, at the start.
 
 
-def process_bytes() -> int:
-    """This process's resident memory, libraries included."""
-    status = Path("/proc/self/status")
-    found = re.search(r"VmRSS:\s*(\d+)", status.read_text()) if status.exists() else None
-    return 1024 * int(found[1]) if found else _USUAL_PROCESS
-
-
-def peak_bytes(workload: Workload, shares: Shares, node: NodeCosts, process: int) -> np.ndarray:
+def peak_bytes(workload: Workload, shares: Shares, node: NodeCosts, process: float) -> np.ndarray:
     """[workers]: given the bytes of a `process` that has trained on next to nothing."""
     nodes, whole, train = shares
     size, activation = workload.dtype.itemsize, workload.activation_dtype.itemsize

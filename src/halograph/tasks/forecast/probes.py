@@ -17,15 +17,14 @@ from halograph.cluster import cores, group
 from halograph.kernels import buffers
 from halograph.kernels.csr import Csr, sum_dtype
 from halograph.kernels.product import Terms, product
-from halograph.nn.parallelize import parallelize
 from halograph.partition.plan import Pattern
 from halograph.partition.selection import Selection
 from halograph.sharded.shard import Shard
 from halograph.store.build import build
 from halograph.store.graph import Graph
 from halograph.tasks.forecast.workload import Workload
-from halograph.tasks.models import make_model
-from halograph.tasks.node import autocast_dtype, choose_objective, training_step
+from halograph.tasks.node import choose_objective, training_step
+from halograph.tasks.recipe import make_model, model_arguments
 
 _FEW_NODES = 16
 _PROBE_NUMBERS = 2**25  # In all of a probe's activations: enough to overflow the caches.
@@ -126,18 +125,10 @@ def _run_steps(
         shard.x = x.uniform_()
         shard.y = torch.from_numpy(np.zeros((nodes, *y.shape[1:]), y.dtype))
         shard.train_mask = torch.from_numpy(rng.permutation(nodes) <= train_share * nodes)
-        model = make_model(
-            settings.model,
-            in_channels=workload.features,
-            hidden_channels=settings.hidden,
-            out_channels=workload.outputs,
-            num_layers=settings.layers,
-            dropout=settings.dropout,
-            input_dropout=settings.input_dropout,
-            autocast=autocast_dtype(settings, x),
-        )
-        model = parallelize(model.to(x.dtype))
-        step = training_step(model, shard, choose_objective(graph._store, shard), settings)
+        arguments = model_arguments(settings, workload.features, workload.outputs)
+        model = make_model(arguments, settings, x.dtype)
+        objective = choose_objective(graph._store, shard, settings)
+        step = training_step(model, shard, objective, settings)
         buffers.release()
         seconds = _typical_seconds(step)
         pooled = buffers.idle_bytes()

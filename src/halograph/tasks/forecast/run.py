@@ -7,7 +7,7 @@ import torch
 
 from halograph.cluster import cores
 from halograph.cluster.launch import launch
-from halograph.errors import HalographError
+from halograph.cluster.memory import process_bytes
 from halograph.partition.costs import Costs
 from halograph.partition.placement import Placer
 from halograph.partition.plan import Pattern
@@ -17,7 +17,7 @@ from halograph.store.split import labelled_nodes, split_of
 from halograph.tasks.forecast import memory, probes
 from halograph.tasks.forecast.seconds import epoch_seconds
 from halograph.tasks.forecast.workload import Shares, Workload
-from halograph.tasks.settings import MODELS, Settings
+from halograph.tasks.settings import Settings
 from halograph.tasks.train import check_trainable
 
 
@@ -25,33 +25,26 @@ def forecast(graph: Graph, settings: Settings, link: float) -> dict[str, Any]:
     """What `halograph train` would take on CPU workers joined by `link` bits a second."""
     check_trainable(graph)
     threads = settings.threads or cores.share(settings.workers or 1)
-    try:
-        result: dict[str, Any] = launch(
-            lambda: _forecast(graph, settings, link, threads),
-            workers=1,
-            device="cpu",
-            seed=settings.seed,
-            threads=min(threads, cores.usable_cores()),
-        )
-    except RuntimeError as error:
-        if "can't allocate memory" not in str(error):  # torch has no exception type for this.
-            raise
-        raise HalographError(
-            "The model's weights do not fit in this machine's memory. Lower --hidden or --layers."
-        ) from error
+    result: dict[str, Any] = launch(
+        lambda: _forecast(graph, settings, link, threads),
+        workers=1,
+        device="cpu",
+        seed=settings.seed,
+        threads=min(threads, cores.usable_cores()),
+    )
     return result
 
 
 def _forecast(graph: Graph, settings: Settings, link: float, threads: int) -> dict[str, Any]:
     store, workers = graph._store, settings.workers or 1
     store.check_structure()
-    weighted = store.edges("edge_weight") is not None and MODELS[settings.model].takes_edge_weight
+    weighted = store.edges("edge_weight") is not None and settings.model == "gcn"
     workload = Workload.of(graph, settings, weighted)
     train_mask = labelled_nodes(store) & (split_of(store, settings.seed) == 0)
     with probes.beside_other_workers(workers):
         node = probes.node_costs(graph, workload, store.num_nodes // workers, train_mask.mean())
     store.drop_pages()
-    process = memory.process_bytes()  # Before the edges are read.
+    process = process_bytes() or memory.USUAL_PROCESS  # Before the edges are read.
 
     store.check_positions("source", store.source)
     edges, owner = Pattern(store.indptr, store.source), np.zeros(store.num_nodes, np.int16)
