@@ -40,6 +40,7 @@ MODELS = [
     Row(model, setup={"model": model, "layers": 3, "width": 128, "dropout": 0.5})
     for model in ("gcn", "sage")
 ]
+GAT = Row("gat", setup=MODELS[0].setup | {"model": "gat", "heads": 4})
 
 SUITES = {
     "product": Suite(
@@ -55,7 +56,7 @@ SUITES = {
         ],
     ),
     "epoch": Suite(
-        MODELS,
+        [*MODELS, GAT],
         [
             Contender("built-in", "halograph_epoch.BuiltIn", ("store",), launch=ONE_WORKER),
             Contender("user-model", "halograph_epoch.UserModel", ("store",), launch=ONE_WORKER),

@@ -35,6 +35,7 @@ def assert_equal(actual, expected, tolerance=1e-9):
 def compare_with_plain(graph, data, make_model, edge_inputs=(), *, trainable=True):
     """On a worker: two training passes and one evaluation give plain PyG's outputs and state.
 
+    A deep copy of the parallelized model evaluates, and its state must load in a fresh plain one.
     The model is called with x, edge_index and the named `edge_inputs`. If `trainable`, their
     gradients are compared too.
     """
@@ -63,5 +64,8 @@ def compare_with_plain(graph, data, make_model, edge_inputs=(), *, trainable=Tru
             assert_equal(ours.grad, theirs.grad[(shard.e_id if at else shard.n_id).cpu()])
     assert_equal(model.state_dict(), plain.state_dict())
     with torch.no_grad():
-        out = model.eval()(own[0], shard.edge_index, *own[1:])
-        assert_equal(shard.gather(out), plain.eval()(whole[0], data.edge_index, *whole[1:]))
+        copied, fresh = copy.deepcopy(model).eval(), make_model().double().eval()
+        fresh.load_state_dict(copied.state_dict())
+        out = shard.gather(copied(own[0], shard.edge_index, *own[1:]))
+        for other in (plain.eval(), fresh):
+            assert_equal(out, other(whole[0], data.edge_index, *whole[1:]))

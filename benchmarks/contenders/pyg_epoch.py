@@ -13,13 +13,20 @@ OPTIONS = {"gcn": {"cached": True}}  # Normalises the adjacency once.
 
 class Pyg(Epoch):
     def __init__(
-        self, inputs: dict, device: str, model: str, layers: int, width: int, dropout: float
+        self,
+        inputs: dict,
+        device: str,
+        model: str,
+        layers: int,
+        width: int,
+        dropout: float,
+        heads: int = 1,
     ) -> None:
         self.x, self.train, self.y = read_nodes(inputs, device)
         csr = read(inputs["csr"], "indptr", "indices")
         self.adjacency = self.connect(*(array.to(device).long() for array in csr))
         sizes = layer_sizes(self.x.shape[1], width, count_classes(inputs), layers)
-        self.model = PygModel(model, sizes, dropout, **OPTIONS.get(model, {})).to(device)
+        self.model = PygModel(model, sizes, dropout, heads, **OPTIONS.get(model, {})).to(device)
 
     def connect(self, indptr: Tensor, indices: Tensor) -> Tensor:
         ones = torch.ones(len(indices), device=indices.device)

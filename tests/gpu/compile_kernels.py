@@ -49,9 +49,13 @@ for dtype, width in ((torch.float32, 32), (torch.float64, 1), (torch.bfloat16, 4
     out = maximum.maximum(matrix, x, values) + relu.relu(x)
     out = dropout.dropout(out, torch.arange(40), 5, 0.5)
     dropout.relu_dropout_(out, torch.arange(40), 2**62, 0.5).sum().backward()
-for k, extras, ids in ((1, 2, torch.arange(len(matrix.columns))), (32, 0, None)):
-    shapes = [(40, 4 * k), (40, 4 * k), (40, 128), (1, 4 * k), (len(matrix.columns), 4)]
-    operands = [torch.ones(shape, requires_grad=True) for shape in shapes[: 3 + extras]]
-    options = attention.Options(4, ids=ids, p=0.5)
-    attention.attention(matrix, attention.Operands(*operands), options).sum().backward()
+entries = len(matrix.columns)
+for k, extras, ids in (
+    (1, {"mix": (1, 4), "bias": (entries, 4)}, torch.arange(entries)),
+    (32, {"features": (entries, 3), "projection": (3, 128)}, None),
+):
+    shapes = {"query": (40, 4 * k), "key": (40, 4 * k), "value": (40, 128), **extras}
+    operands = {name: torch.ones(shape, requires_grad=True) for name, shape in shapes.items()}
+    options = attention.Options(4, ids=ids, p=0.5, additive=k == 1)
+    attention.attention(matrix, attention.Operands(**operands), options).sum().backward()
 print(json.dumps(compiled))

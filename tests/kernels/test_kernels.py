@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -13,6 +14,7 @@ from halograph.kernels import (
     dense,
     dots,
     dropout,
+    elu,
     maximum,
     product,
     relu,
@@ -150,6 +152,7 @@ def test_dropout_and_its_gradient(dtype, p):
     for out, expected in (
         (dropout.dropout(x, ids, key, p), dropout.reference(x, ids, key, p)),
         (dropout.relu_dropout_(x * 1, ids, key, p), dropout.reference(x.relu(), ids, key, p)),
+        (elu.elu_dropout_(x * 1, ids, key, p), dropout.reference(F.elu(x), ids, key, p)),
         (relu.relu(x), x.relu()),
     ):
         close(out, expected, dtype)
@@ -222,21 +225,49 @@ def test_projections_and_their_gradients(inputs, outputs):
 
 @pytest.mark.parametrize("p", [0, 0.3])
 @pytest.mark.parametrize(
-    ("dtype", "k", "c", "extras"),
-    [(torch.float64, 1, 7, 2), (torch.float64, 7, 7, 1), (torch.float32, 13, 13, 0)],
-    ids=["additive", "mixed", "dot"],
+    ("dtype", "c", "mixed", "d"),
+    [(torch.float64, 7, True, 2), (torch.float64, 7, False, 2), (torch.float32, 13, False, 0)],
+    ids=["mixed", "dot", "no features"],
 )
-def test_attention_and_its_gradients(dtype, k, c, extras, p):
+def test_attention_and_its_gradients(dtype, c, mixed, d, p):
     matrix = random_pattern(40, 25)
     entries = len(matrix.columns)
-    shapes = [(40, 2 * k), (25, 2 * k), (25, 2 * c), (1, 2 * k), (entries, 2)][: 3 + extras]
-    leaves = [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes]
+    shapes = {"query": (40, 2 * c), "key": (25, 2 * c), "value": (25, 2 * c)}
+    shapes |= {"mix": (1, 2 * c)} if mixed else {}
+    shapes |= {"features": (entries, d), "projection": (d, 2 * c)} if d else {}
+    leaves = [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes.values()]
+    operands = attention.Operands(**dict(zip(shapes, leaves, strict=True)))
     options = attention.Options(2, 0.1, torch.randperm(entries) if p else None, 2**62 + 7, p)
     grad = torch.randn(40, 2 * c, dtype=dtype)
     ours, theirs = (
         [out, *torch.autograd.grad(out, leaves, grad)]
         for route in (attention.attention, attention.reference)
-        for out in [route(matrix, attention.Operands(*leaves), options)]
+        for out in [route(matrix, operands, options)]
+    )
+    for actual, wanted in zip(ours, theirs, strict=True):
+        close(actual, wanted, dtype)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "heads", "c", "p", "size"),
+    [(torch.float64, 2, 7, 0.3, 1000), (torch.float32, 4, 37, 0, 30)],
+)
+def test_additive_attention_and_its_gradients(dtype, heads, c, p, size):
+    matrix = random_pattern(40, 25)
+    entries = len(matrix.columns)
+    shapes = [(40, heads), (25, heads), (25, heads * c), (entries, heads), (heads * c,)]
+    leaves = [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes]
+    query, key, value, bias, offset = leaves
+    operands = attention.Operands(query, key * size, value, value.new_ones(1, heads), bias)
+    ids = torch.randperm(entries) if p else None
+    options = attention.Options(heads, 0.1, ids, 2**62 + 7, p, additive=True)
+    grad = torch.randn(40, heads * c, dtype=dtype) / size
+    ours, theirs = (
+        [out, *torch.autograd.grad(out, leaves, grad, retain_graph=True)]
+        for out in (
+            attention.attention(matrix, operands, options, offset).mul_(1),
+            attention.reference(matrix, operands, options) + offset,
+        )
     )
     for actual, wanted in zip(ours, theirs, strict=True):
         close(actual, wanted, dtype)

@@ -18,6 +18,7 @@ from reference import assert_equal, awkward_graph, compare_with_plain
 
 import halograph as hg
 from halograph.nn import general, layers
+from halograph.sharded.edge_index import ShardEdges
 
 pytestmark = pytest.mark.device
 
@@ -70,6 +71,9 @@ ON_KERNELS = [
     case(pyg.TransformerConv, 5, 7, heads=2, beta=True),
     case(pyg.TransformerConv, 5, 7, heads=2, concat=False, root_weight=False),
     case(pyg.TransformerConv, 5, 7, bias=False),
+    case(pyg.GATv2Conv, 5, 7, heads=2, edge_dim=3, inputs=ATTR),
+    case(pyg.TransformerConv, 5, 7, heads=2, edge_dim=3, inputs=ATTR),
+    case(pyg.GATv2Conv, 5, 7, edge_dim=1, add_self_loops=False, inputs=WEIGHT),
     pytest.param(lambda: pyg.GINConv(mlp(5), eps=0.3, train_eps=True), (), id="GINConv"),
     pytest.param(lambda: pyg.GINConv(mlp(5), aggr="max"), (), id="GINConv max"),
     case(pyg.GraphConv, 5, 7, inputs=WEIGHT),
@@ -96,8 +100,7 @@ BY_THE_GENERAL_ROUTE = [
     case(OwnAttention),
     case(hooked_sage),
     case(sage_with_its_own_linear),
-    case(pyg.GATv2Conv, 5, 7, heads=2, edge_dim=3, inputs=ATTR),
-    case(pyg.TransformerConv, 5, 7, heads=2, edge_dim=3, inputs=ATTR),
+    case(pyg.TransformerConv, 5, 7, heads=2, edge_dim=3, aggr="mean", inputs=ATTR),
     case(pyg.RGCNConv, 5, 7, 3, aggr="max", inputs=TYPE),
     case(pyg.SAGEConv, 5, 7, aggr=["mean", "std"]),
     case(pyg.GENConv, 5, 7, learn_t=True),
@@ -174,6 +177,23 @@ def test_dropout_within_a_layer_is_the_same_on_any_workers(run, graph, make):
     alone = run(outputs, workers=1)
     assert not torch.allclose(alone[0], alone[2], atol=0.1)
     assert_equal(run(outputs, workers=3), alone)
+
+
+@pytest.mark.parametrize("layer", [pyg.GATConv, pyg.GATv2Conv, pyg.TransformerConv])
+def test_attention_into_some_targets_gives_their_rows_and_gradients(run, graph, layer):
+    def check():
+        shard = hg.Shard(graph)
+        conv = hg.parallelize(layer(5, 7, heads=2, edge_dim=3, dropout=0.4).double())
+        leaves, mask = [shard.x.requires_grad_(), shard.edge_attr.requires_grad_()], shard.y == 1
+
+        def results(targets):
+            with mock.patch("halograph.nn.passes.Pass.next_key", return_value=3**39):
+                out = conv(leaves[0], ShardEdges(shard._adjacency, targets), leaves[1])[mask]
+            return out, torch.autograd.grad(hg.sum(out.sin()), leaves)
+
+        assert_equal(results(mask), results(None))
+
+    run(check)
 
 
 class Stack(torch.nn.Module):

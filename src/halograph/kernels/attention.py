@@ -5,6 +5,8 @@ For each head, row i is the sum over its entries (i, j) of softmax(score) * valu
     score = query[i] . key[j]                                   without `mix`
     score = mix . leaky_relu(query[i] + key[j] + bias[entry])   with it
 
+An entry's `features` times `projection` add to its key, and without `mix` to its value too.
+
 The softmax is kept up to date as the entries go by. Only each row's log-sum of exponentials is
 stored, from which the backward pass works the weights out again: once along the rows for the
 queries, and once along the columns for keys and values. Nothing has the size edges x width.
@@ -19,8 +21,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halograph.kernels import attention_cpu, buffers, choice, dropout, timeline
+from halograph.kernels.additive import additive_attention
 from halograph.kernels.csr import Csr, Spans, sample_matrix, sum_dtype
+from halograph.kernels.dense import add_bias
 from halograph.kernels.first_order import first_order
+from halograph.kernels.take import take
 
 WIDEST_HEAD = 512  # A head is one vector, and wider ones take long to compile.
 
@@ -30,7 +35,9 @@ class Operands(NamedTuple):
     key: Tensor  # [columns, heads x k]
     value: Tensor  # [columns, heads x c]
     mix: Tensor | None = None  # [1, heads x k]
-    bias: Tensor | None = None  # [entries, heads], with `mix` and k = 1
+    bias: Tensor | None = None  # [entries, heads], if `additive`
+    features: Tensor | None = None  # [entries, d]
+    projection: Tensor | None = None  # [d, heads x k], with `features`
 
 
 class Options(NamedTuple):
@@ -39,12 +46,17 @@ class Options(NamedTuple):
     ids: Tensor | None = None  # [entries]: with these, weights are dropped as `dropout` would.
     key: int = 0
     p: float = 0.0
+    additive: bool = False  # k = 1, and `mix` is a constant one, as in GAT. Otherwise k = c.
 
 
 def reference(csr: Csr, operands: Operands, options: Options) -> Tensor:
-    query, key, value, mix, bias = operands
+    query, key, value, mix, bias, features, projection = operands
     rows, shape = csr.entry_rows(), (options.heads, -1)
     query, key = query.unflatten(1, shape)[rows], key.unflatten(1, shape)[csr.columns]
+    value = value.unflatten(1, shape)[csr.columns]
+    if features is not None and projection is not None:
+        projected = (features @ projection).unflatten(1, shape)
+        key, value = key + projected, value + projected if mix is None else value
     if mix is None:
         score = (query * key).sum(2)
     else:
@@ -56,24 +68,44 @@ def reference(csr: Csr, operands: Operands, options: Options) -> Tensor:
     weight = weight / zeros.index_add(0, rows, weight)[rows]
     if options.ids is not None:
         weight = dropout.reference(weight, options.ids, options.key, options.p)
-    messages = (weight[..., None] * value.unflatten(1, shape)[csr.columns]).flatten(1)
-    return messages.new_zeros(csr.shape[0], value.size(1)).index_add(0, rows, messages)
+    messages = (weight[..., None] * value).flatten(1)
+    return messages.new_zeros(csr.shape[0], messages.size(1)).index_add(0, rows, messages)
 
 
-def attention(csr: Csr, operands: Operands, options: Options) -> Tensor:
-    """[rows, heads x c], in the type of the values. A row without entries is zero."""
-    query, key, value, mix, bias = operands
+def attention(
+    csr: Csr, operands: Operands, options: Options, offset: Tensor | None = None
+) -> Tensor:
+    """[rows, heads x c], in the type of the values and free to be changed in place.
+
+    A row without entries is zero, before `offset` [heads x c] is added to every row.
+    """
+    query, key, value, mix, bias, features, projection = operands
     assert (len(query), len(key), len(value)) == (*csr.shape, csr.shape[1])
     assert query.size(1) == key.size(1)
+    assert key.size(1) == (options.heads if options.additive else value.size(1))
     assert mix is None or mix.shape == (1, key.size(1))
     assert bias is None or bias.shape == (len(csr.columns), key.size(1))
+    assert bias is None or options.additive
+    if features is not None:
+        assert projection is not None
+        assert not options.additive
+        assert (len(features), *projection.shape) == (
+            len(csr.columns),
+            features.size(1),
+            key.size(1),
+        )
     assert options.ids is None or options.ids.shape == csr.columns.shape
     dtype = sum_dtype(value.dtype)
     wide = Operands._make(None if t is None else t.to(dtype).contiguous() for t in operands)
+    if choice.on_numba(value.device) and options.additive:
+        return additive_attention(csr, wide, options, offset).to(value.dtype)
     present = tuple(t is not None for t in (mix, bias, options.ids))
-    variant = (options.heads, key.size(1), value.size(1), present, dtype, value.device)
+    edge_width = 0 if features is None else features.size(1)
+    variant = (options.heads, key.size(1), value.size(1), edge_width, present, dtype, value.device)
     route = _by_kernel if choice.on_numba(value.device) or _triton_works(*variant) else reference
-    return route(csr, wide, options).to(value.dtype)
+    out = route(csr, wide, options).to(value.dtype)
+    # A copy in any case, since the backward pass needs `out`.
+    return add_bias(out, out.new_zeros(out.size(1)) if offset is None else offset)
 
 
 def _by_kernel(csr: Csr, operands: Operands, options: Options) -> Tensor:
@@ -87,6 +119,7 @@ def _triton_works(
     heads: int,
     keys: int,
     values: int,
+    edge_width: int,
     present: tuple[bool, ...],
     dtype: torch.dtype,
     device: torch.device,
@@ -94,11 +127,12 @@ def _triton_works(
     csr, like = sample_matrix(device), torch.empty(0, dtype=dtype, device=device)
     nodes, entries = csr.shape[0], len(csr.columns)
     shapes = [(nodes, keys), (nodes + 1, keys), (nodes + 2, values), (1, keys), (entries, heads)]
+    shapes += [(entries, edge_width), (edge_width, keys)]
     made = [
         choice.noise(like, *shape)[: nodes if i < 3 else None] for i, shape in enumerate(shapes)
     ]
-    made[0] = made[0] / keys**0.5
-    given = zip(made, (True, True, True, *present[:2]), strict=True)
+    made[0], made[6] = made[0] / keys**0.5, made[6] / edge_width**0.5
+    given = zip(made, (True, True, True, *present[:2], edge_width, edge_width), strict=True)
     operands = Operands._make(t.clone().requires_grad_() if wanted else None for t, wanted in given)
     ids = torch.arange(entries, device=device) if present[2] else None
 
@@ -161,31 +195,47 @@ class _Attention(torch.autograd.Function):
         means = products.unflatten(1, (options.heads, -1)).sum(2)
         del products
         rows = torch.stack([log_sums, means], 2).flatten(1)
-        grad_bias = None if operands.bias is None else torch.empty_like(operands.bias)
+        grad_bias = None if operands.bias is None else buffers.empty_like(operands.bias)
+        kernels, features = _kernels(grad.device), operands.features
+        grad_features = None
+        if features is not None and ctx.needs_input_grad[-2]:
+            grad_features = kernels.feature_gradients(features, options.heads)
 
-        grad_query, by_row = _sums(csr, False, operands, options, grad, rows, grad_bias)
-        if operands.bias is not None:
-            operands = operands._replace(bias=operands.bias[csr.transposed_entries])
-        if options.ids is not None:
-            options = options._replace(ids=options.ids[csr.transposed_entries])
-        grad_key, grad_value = _sums(csr.transposed, True, operands, options, grad, rows, None)
+        by_entry = (grad_bias, grad_features)
+        (grad_query, by_row), shares = _sums(csr, False, operands, options, grad, rows, *by_entry)
+        operands = operands._replace(
+            bias=_by_column(csr, operands.bias), features=_by_column(csr, features)
+        )
+        options = options._replace(ids=_by_column(csr, options.ids))
+        by_column, _ = _sums(csr.transposed, True, operands, options, grad, rows, None, None)
         grad_mix = None if operands.mix is None else by_row.sum(0, keepdim=True)
-        return None, None, grad_query, grad_key, grad_value, grad_mix, grad_bias
+        grad_projection = None if features is None else sum(shares[1:], shares[0])
+        if grad_features is not None and grad_features.dim() == 3:
+            grad_features = grad_features.sum(1)
+        grads = (grad_query, *by_column, grad_mix, grad_bias, grad_features, grad_projection)
+        return None, None, *grads
+
+
+def _by_column(csr: Csr, of_entries: Tensor | None) -> Tensor | None:
+    return None if of_entries is None else take(of_entries, csr.transposed_entries)
 
 
 def _sums(
     csr: Csr, transposed: bool, operands: Operands, options: Options, *rest: Tensor | None
-) -> list[Tensor]:
+) -> tuple[list[Tensor], list[Tensor]]:
     """Along the rows, the gradients of the queries and each row's share of that of `mix`.
-    Along the columns, those of the keys and the values."""
-    key, value = operands.key, operands.value
+    Along the columns, those of the keys and the values. Then each launch's share of the gradient
+    of `projection`, which the rows give."""
+    key, value, shares = operands.key, operands.value, []
     second = value.size(1) if transposed else 0 if operands.mix is None else key.size(1)
 
     def over(spans: Spans, rows: Tensor | None) -> list[Tensor]:
         outs = [_new(spans, value, width) for width in (key.size(1), second)]
         launch = _kernels(value.device).backward
         with timeline.span("sparse", value.device):
-            launch(spans, rows, csr.columns, operands, options, transposed, *rest, *outs)
+            shares.append(
+                launch(spans, rows, csr.columns, operands, options, transposed, *rest, *outs)
+            )
         return outs
 
     outs = over(csr.rows, None)
@@ -193,4 +243,4 @@ def _sums(
         for out, partial in zip(outs, over(hubs.segments, hubs.segment_rows), strict=True):
             if out.numel():
                 out[hubs.rows] = hubs.combine(partial, "sum")
-    return outs
+    return outs, shares

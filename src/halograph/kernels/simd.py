@@ -88,13 +88,13 @@ def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return builder.gep(matrix.data, [builder.add(builder.mul(row, width), column)])
 
 
-def _splat(builder: Any, scalar: Any, count: int) -> Any:
+def splat(builder: Any, scalar: Any, count: int) -> Any:
     blank = ir.Constant(ir.VectorType(scalar.type, count), ir.Undefined)
     first = builder.insert_element(blank, scalar, _I32(0))
     return builder.shuffle_vector(first, blank, ir.Constant(ir.VectorType(_I32, count), None))
 
 
-def _pick(builder: Any, a: Any, b: Any, indices: Iterable[int]) -> Any:
+def pick(builder: Any, a: Any, b: Any, indices: Iterable[int]) -> Any:
     """The given lanes of a and b laid end to end."""
     mask = list(indices)
     return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(_I32, len(mask)), mask))
@@ -103,7 +103,7 @@ def _pick(builder: Any, a: Any, b: Any, indices: Iterable[int]) -> Any:
 def _as_vector(context: Any, builder: Any, value: Any, kind: Any, vector: Vector) -> Any:
     if isinstance(kind, Vector):
         return value
-    return _splat(builder, context.cast(builder, value, kind, vector.dtype), vector.count)
+    return splat(builder, context.cast(builder, value, kind, vector.dtype), vector.count)
 
 
 @intrinsic
@@ -130,12 +130,12 @@ def load(_: Any, matrix: Any, row: Any, column: Any, lanes: Any) -> Any:
             stored = ir.VectorType(context.get_data_type(matrix.dtype), length)
             address = builder.bitcast(builder.gep(start, [_I32(column)]), stored.as_pointer())
             run = builder.load(address, align=1)
-            run = _pick(builder, run, run, (i % length for i in range(count)))
+            run = pick(builder, run, run, (i % length for i in range(count)))
             merged = (count + i - lane if 0 <= i - lane < length else i for i in range(count))
-            value = _pick(builder, value, run, merged)
+            value = pick(builder, value, run, merged)
         if matrix.dtype == BFLOAT16:
             bits = builder.zext(value, ir.VectorType(_I32, count))
-            return builder.bitcast(builder.shl(bits, _splat(builder, _I32(16), count)), wide)
+            return builder.bitcast(builder.shl(bits, splat(builder, _I32(16), count)), wide)
         if matrix.dtype == FLOAT16:
             return builder.fpext(builder.bitcast(value, ir.VectorType(ir.HalfType(), count)), wide)
         return value
@@ -155,7 +155,7 @@ def store(_: Any, matrix: Any, row: Any, column: Any, vector: Any) -> Any:
             value = builder.fptrunc(value, ir.VectorType(ir.HalfType(), count))
         start = _address(context, builder, signature, args)
         for lane, column, length in vector.runs():
-            run = _pick(builder, value, value, range(lane, lane + length))
+            run = pick(builder, value, value, range(lane, lane + length))
             address = builder.bitcast(builder.gep(start, [_I32(column)]), run.type.as_pointer())
             builder.store(run, address, align=1)
 
@@ -166,7 +166,7 @@ def _round_to_bfloat16(builder: Any, value: Any, count: int) -> Any:
     """To nearest, ties to even, as torch does."""
 
     def each(number: int) -> Any:
-        return _splat(builder, _I32(number), count)
+        return splat(builder, _I32(number), count)
 
     bits = builder.bitcast(value, ir.VectorType(_I32, count))
     odd = builder.and_(builder.lshr(bits, each(16)), each(1))
@@ -226,7 +226,10 @@ def _maximum(builder: Any, a: Any, b: Any) -> Any:
 
 # "contract" lets LLVM fuse a product and the sum that follows it.
 add = _lanewise(lambda builder, a, b: builder.fadd(a, b, flags=["contract"]))
+subtract = _lanewise(lambda builder, a, b: builder.fsub(a, b, flags=["contract"]))
+divide = _lanewise(lambda builder, a, b: builder.fdiv(a, b))
 multiply = _lanewise(lambda builder, a, b: builder.fmul(a, b, flags=["contract"]))
+multiply_unfused = _lanewise(lambda builder, a, b: builder.fmul(a, b))
 maximum = _lanewise(_maximum)  # NaN wins, as in torch.
 # Leaky ReLU's derivative at a, for the slope b.
 slope_at = _lanewise(
@@ -248,7 +251,7 @@ def total(_: Any, vector: Any) -> Any:
         reduce = cgutils.get_or_insert_function(builder.module, kind, name)
         once = {vector.columns.index(column) for column in vector.columns}
         lanes = (lane if lane in once else vector.count for lane in range(vector.count))
-        value = _pick(builder, args[0], ir.Constant(args[0].type, None), lanes)
+        value = pick(builder, args[0], ir.Constant(args[0].type, None), lanes)
         return builder.call(reduce, [element(0), value], fastmath=["reassoc"])
 
     return vector.dtype(vector), generate

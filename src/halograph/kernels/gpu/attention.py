@@ -17,8 +17,31 @@ def forward(spans: Spans, *arguments: Any) -> None:
     _over_heads(_forward, spans, *arguments)
 
 
-def backward(spans: Spans, *arguments: Any) -> None:
-    _over_heads(_backward, spans, *arguments)
+def backward(
+    spans: Spans,
+    rows: Tensor | None,
+    columns: Tensor,
+    operands: Any,
+    options: Any,
+    transposed: bool,
+    *rest: Any,
+) -> Tensor | None:
+    """Returns these spans' share of the gradient of `projection`."""
+    shares = None
+    if operands.projection is not None and not transposed:
+        programs = triton.cdiv(len(spans), _spans_per_program(operands, options))
+        shares = operands.projection.new_zeros(programs, *operands.projection.shape)
+    _over_heads(_backward, spans, rows, columns, operands, options, transposed, *rest, shares)
+    return None if shares is None else shares.sum(0)
+
+
+def feature_gradients(features: Tensor, heads: int) -> Tensor:
+    """[entries, heads, d]: the heads run at once, so each has its own."""
+    return features.new_empty(len(features), heads, features.size(1))
+
+
+def _spans_per_program(operands: Any, options: Any) -> int:
+    return min(128, _NUMBERS // triton.next_power_of_2(operands.value.size(1) // options.heads))
 
 
 def _over_heads(
@@ -35,14 +58,15 @@ def _over_heads(
     value, heads = operands.value, options.heads
     k, c = operands.key.size(1) // heads, value.size(1) // heads
     k_block, c_block = triton.next_power_of_2(k), triton.next_power_of_2(c)
-    block = min(128, _NUMBERS // max(k_block, c_block))
+    block = _spans_per_program(operands, options)
+    d = 0 if operands.features is None else operands.features.size(1)
     numbers = (options.slope, dropout.keep_scale(options.p))
     slope, scale = (torch.full((1,), n, dtype=value.dtype, device=value.device) for n in numbers)
     mask = (options.ids, options.key - 2**63, dropout.threshold(options.p))
     arguments = (rows, columns, *operands, slope, scale, *mask, *rest)
     kernel[(triton.cdiv(len(spans), block), heads)](
         spans.by_length, spans.starts, spans.stops, len(spans), *addressable(arguments),
-        HEADS=heads, K=k, C=c, K_BLOCK=k_block, C_BLOCK=c_block, ROWS=block, **OPTIONS,
+        HEADS=heads, K=k, C=c, D=d, K_BLOCK=k_block, C_BLOCK=c_block, ROWS=block, **OPTIONS,
     )  # fmt: skip
 
 
@@ -88,6 +112,8 @@ def _score(
     keys: tl.tensor,
     mix: tl.tensor,
     bias: tl.tensor,
+    features: tl.tensor,
+    projection: tl.tensor,
     slope: tl.tensor,
     i: tl.tensor,
     j: tl.tensor,
@@ -95,11 +121,20 @@ def _score(
     live: tl.tensor,
     HEADS: tl.constexpr,
     K: tl.constexpr,
+    D: tl.constexpr,
     K_BLOCK: tl.constexpr,
 ) -> Any:
-    """The score [ROWS, 1], and its derivatives by the query, the key and `mix`."""
+    """The score [ROWS, 1], its derivatives by the query, the key and `mix`, and the projected
+    features."""
     query = _load(queries, i, live, HEADS, K, K_BLOCK)
     key = _load(keys, j, live, HEADS, K, K_BLOCK)
+    projected = tl.zeros_like(key)
+    if features is not None:
+        for d in range(D):
+            row, inside = _head(projection, d, HEADS, K, K_BLOCK)
+            feature = tl.load(features + entry * D + d, mask=live, other=0)
+            projected += feature * tl.load(row, mask=inside, other=0)
+        key += projected
     terms, by_query, by_key, by_mix = query * key, key, query, key
     if mix is not None:
         inner = query + key
@@ -108,7 +143,36 @@ def _score(
         steepness = tl.where(inner > 0, 1, tl.load(slope))
         by_query = steepness * _load(mix, 0 * i, live, HEADS, K, K_BLOCK)
         terms, by_key, by_mix = by_query * inner, by_query, inner * steepness
-    return tl.sum(terms, axis=1, keep_dims=True), by_query, by_key, by_mix
+    return tl.sum(terms, axis=1, keep_dims=True), by_query, by_key, by_mix, projected
+
+
+@triton.jit
+def _through_projection(
+    grad: tl.tensor,
+    features: tl.tensor,
+    projection: tl.tensor,
+    grad_features: tl.tensor,
+    shares: tl.tensor,
+    entry: tl.tensor,
+    live: tl.tensor,
+    HEADS: tl.constexpr,
+    K: tl.constexpr,
+    D: tl.constexpr,
+    K_BLOCK: tl.constexpr,
+) -> Any:
+    """The gradients of the features and of `projection`, given that of their product."""
+    for d in range(D):
+        share, inside = _head(shares, tl.program_id(0).to(tl.int64) * D + d, HEADS, K, K_BLOCK)
+        feature = tl.load(features + entry * D + d, mask=live, other=0)
+        before = tl.load(share, mask=inside, other=0)
+        # Several threads read each number of this program's share, between two writes.
+        tl.debug_barrier()
+        tl.store(share, before + tl.sum(feature * grad, axis=0, keep_dims=True), mask=inside)
+        if grad_features is not None:
+            row = tl.load(_head(projection, d, HEADS, K, K_BLOCK)[0], mask=inside, other=0)
+            dot = tl.sum(grad * row, axis=1, keep_dims=True)
+            _store(grad_features + d, entry, live, dot, HEADS, D, 1)
+    tl.debug_barrier()
 
 
 @triton.jit
@@ -140,6 +204,8 @@ def _forward(
     values: tl.tensor,
     mix: tl.tensor,
     bias: tl.tensor,
+    features: tl.tensor,
+    projection: tl.tensor,
     slope: tl.tensor,
     scale: tl.tensor,
     ids: tl.tensor,
@@ -150,6 +216,7 @@ def _forward(
     HEADS: tl.constexpr,
     K: tl.constexpr,
     C: tl.constexpr,
+    D: tl.constexpr,
     K_BLOCK: tl.constexpr,
     C_BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
@@ -164,16 +231,20 @@ def _forward(
     while step < longest:
         live, entry = step < length, start + step
         j = tl.load(columns + entry, mask=live, other=0).to(tl.int64)
-        score, _, _, _ = _score(
-            queries, keys, mix, bias, slope, i, j, entry, live, HEADS, K, K_BLOCK
-        )
+        score, _, _, _, projected = _score(
+            queries, keys, mix, bias, features, projection, slope, i, j, entry, live,
+            HEADS, K, D, K_BLOCK,
+        )  # fmt: skip
+        value = _load(values, j, live, HEADS, C, C_BLOCK)
+        if mix is None:
+            value += projected
         score = tl.where(live, score, top)
         before = tl.where(step == 0, score, top)
         top = tl.maximum(before, score)
         shrink, weight = tl.exp(before - top), tl.where(live, tl.exp(score - top), 0)
         weights = weights * shrink + weight
         weight = _dropped(weight, ids, entry, live, key, least, scale)
-        running = running * shrink + weight * _load(values, j, live, HEADS, C, C_BLOCK)
+        running = running * shrink + weight * value
         step += 1
     weights = tl.where(length > 0, weights, 1)
     _store(out, span, real, running / weights, HEADS, C, C_BLOCK)
@@ -193,6 +264,8 @@ def _backward(
     values: tl.tensor,
     mix: tl.tensor,
     bias: tl.tensor,
+    features: tl.tensor,
+    projection: tl.tensor,
     slope: tl.tensor,
     scale: tl.tensor,
     ids: tl.tensor,
@@ -202,11 +275,14 @@ def _backward(
     grad: tl.tensor,
     of_rows: tl.tensor,
     grad_bias: tl.tensor,
+    grad_features: tl.tensor,
     out: tl.tensor,
     second_out: tl.tensor,
+    shares: tl.tensor,
     HEADS: tl.constexpr,
     K: tl.constexpr,
     C: tl.constexpr,
+    D: tl.constexpr,
     K_BLOCK: tl.constexpr,
     C_BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
@@ -223,14 +299,18 @@ def _backward(
         i, j = own, tl.load(columns + entry, mask=live, other=0).to(tl.int64)
         if TRANSPOSED:
             i, j = j, own
-        score, by_query, by_key, by_mix = _score(
-            queries, keys, mix, bias, slope, i, j, entry, live, HEADS, K, K_BLOCK
-        )
+        score, by_query, by_key, by_mix, projected = _score(
+            queries, keys, mix, bias, features, projection, slope, i, j, entry, live,
+            HEADS, K, D, K_BLOCK,
+        )  # fmt: skip
+        value = _load(values, j, live, HEADS, C, C_BLOCK)
+        if mix is None:
+            value += projected
         log_sum = _load(of_rows, i, live, HEADS, 2, 1)
         weight = tl.where(live, tl.exp(score - log_sum), 0)
         dropped = _dropped(weight, ids, entry, live, key, least, scale)
         grad_row = _load(grad, i, live, HEADS, C, C_BLOCK)
-        dot = tl.sum(grad_row * _load(values, j, live, HEADS, C, C_BLOCK), axis=1, keep_dims=True)
+        dot = tl.sum(grad_row * value, axis=1, keep_dims=True)
         grad_score = dropped * dot - weight * _load(of_rows + 1, i, live, HEADS, 2, 1)
         if TRANSPOSED:
             grad_own += by_key * grad_score
@@ -240,6 +320,14 @@ def _backward(
             grad_mix += by_mix * grad_score
             if grad_bias is not None:
                 _store(grad_bias, entry, live, by_query * grad_score, HEADS, K, K_BLOCK)
+            if features is not None:
+                back = by_key * grad_score
+                if mix is None:
+                    back += grad_row * dropped
+                _through_projection(
+                    back, features, projection, grad_features, shares, entry, live,
+                    HEADS, K, D, K_BLOCK,
+                )  # fmt: skip
         step += 1
     _store(out, span, real, grad_own, HEADS, K, K_BLOCK)
     if TRANSPOSED:
