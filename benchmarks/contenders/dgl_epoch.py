@@ -34,9 +34,10 @@ class Dgl(Epoch):
         conv, form = MODELS[model]
         self.x, self.train, self.y = read_nodes(inputs, device)
         indptr, indices = read(inputs[form], "indptr", "indices")
-        edge_ids = torch.empty(0, dtype=indices.dtype)
+        # Only attention has data on the edges, which needs their ids.
+        edge_ids = torch.arange(len(indices) if model == "gat" else 0, dtype=indices.dtype)
         graph = dgl.graph(("csc", (indptr, indices, edge_ids)), num_nodes=len(self.x))
-        # One format for each pass. COO would only take memory, but for attention's work per edge.
+        # One format for each pass. COO would only take memory, but attention needs it.
         self.graph = graph.to(device).formats(["csc", "csr", *["coo"] * (model == "gat")])
         self.graph.create_formats_()
         sizes = layer_sizes(self.x.shape[1], width, count_classes(inputs), layers)

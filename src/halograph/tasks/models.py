@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from halograph.errors import HalographError
 from halograph.kernels.dense import project_sum
 from halograph.kernels.dropout import relu_dropout_
+from halograph.kernels.elu import elu_dropout_
 from halograph.kernels.take import take
 from halograph.nn.passes import current_pass
 from halograph.sharded.edge_index import ShardEdges
@@ -125,9 +126,10 @@ class NodeModel(nn.Module):
 
     def _activate(self, x: Tensor) -> Tensor:
         current, attends = current_pass(), MODELS[self._kind].attends
-        if attends or not (self.training and self._dropout and current and current.adjacency):
+        if not (self.training and self._dropout and current and current.adjacency):
             return F.dropout(F.elu_(x) if attends else x.relu_(), self._dropout, self.training)
-        return relu_dropout_(x, current.adjacency.nodes.index, current.next_key(), self._dropout)
+        fused = elu_dropout_ if attends else relu_dropout_
+        return fused(x, current.adjacency.nodes.index, current.next_key(), self._dropout)
 
 
 def on_shard(model: NodeModel, shard: Shard, mask: Tensor | None = None) -> Tensor:
