@@ -1,4 +1,4 @@
-"""Train without a memory budget and then with a share of that peak: `python -m benchmarks.budget`."""
+"""Train without a memory budget, then with a share of that peak: `python -m benchmarks.budget`."""
 
 import argparse
 import json

@@ -22,7 +22,7 @@ def trained_run():
     x, edge_index = torch.randn(4, 3), torch.tensor([[0, 1], [1, 2]])
     hg.build("store", edge_index, x=x, y=[0, 1, 0, 1])
     app(["train", "store", "--epochs", "1", "--out", "run"], standalone_mode=False)
-    return {"x": x, "edge_index": edge_index, "edge_weight": None}
+    return {"x": x, "edge_index": edge_index}
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda p: p.name)

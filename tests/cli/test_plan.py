@@ -1,14 +1,13 @@
 """`halograph plan`: its counts against real workers', its warnings and its options."""
 
 import json
-import sys
+from functools import partial
 from unittest import mock
 
 import numpy as np
 import pytest
 
 import halograph as hg
-from halograph.cli.main import main
 from halograph.cluster import group
 from halograph.sharded.exchange import Exchange
 from halograph.tasks.node import choose_objective, training_step
@@ -29,17 +28,8 @@ def store(tmp_path_factory):
 
 
 @pytest.fixture
-def plan(monkeypatch, capsys):
-    """Run the command in this process. Returns its output, or the message that it exits with."""
-
-    def plan(*arguments, fails=False):
-        monkeypatch.setattr(sys, "argv", ["halograph", "plan", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ending:
-            main()
-        assert bool(ending.value.code) == fails, ending.value.code
-        return ending.value.code if fails else capsys.readouterr()
-
-    return plan
+def plan(halograph):
+    return partial(halograph, "plan")
 
 
 def real_counts(path, settings):

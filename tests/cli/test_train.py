@@ -15,7 +15,6 @@ import pyarrow.parquet as pq
 import pytest
 
 import halograph as hg
-from halograph.cli.main import main
 from halograph.tasks import run_folder
 from halograph.tasks.node import train_nodes
 from halograph.tasks.settings import Settings
@@ -49,15 +48,10 @@ def folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def train(monkeypatch, capsys):
-    """Run the command in this process. Returns its output, or the message that it exits with."""
-
+def train(halograph):
     def train(*arguments, fails=False):
-        monkeypatch.setattr(sys, "argv", ["halograph", "train", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ending:
-            main()
-        assert bool(ending.value.code) == fails, ending.value.code
-        return ending.value.code if fails else capsys.readouterr().out
+        result = halograph("train", *arguments, fails=fails)
+        return result if fails else result.out
 
     return train
 
@@ -134,6 +128,10 @@ def test_overwrite_keeps_the_old_run_until_the_new_one_is_done(train, folder):
         (["--demo", "--lr", "nan"], "--lr must be"),
         (["--demo", "--eval-every", "0"], "--eval-every must be"),
         (["--demo", "--workers", "0"], "--workers must be"),
+        ([*FILES, "--model", "gat", "--heads", 5], "--heads must be a divisor of --hidden 64"),
+        ([*FILES, "--heads", 2], "need --model gat"),
+        ([*FILES, "--model", "rgcn"], "--edge-type COLUMN"),
+        ([*FILES, "--memory", "1M"], "too small"),
         (["wide", "--hidden", 2**31 - 1], "ran out of memory"),
     ],
 )
@@ -227,3 +225,14 @@ def test_a_run_starts_from_an_earlier_placement_and_traces_chosen_epochs(run, fo
 )
 def test_bad_balancing_options(train, option, message):
     assert message in train(*FILES, *option, fails=True)
+
+
+def test_edge_types_come_from_a_column(train, folder):
+    (folder / "typed.csv").write_text("source,target,how\n000,007,likes\n007,000,knows\n")
+    typed = ["typed.csv", *FILES[1:], "--edge-type", "how", "--undirected"]
+    train(*typed, "--model", "rgcn", "--epochs", 1, "--out", "run")
+    store = hg.open("run/store")._store
+    assert store.type_values().to_pylist() == ["knows", "likes"]
+    assert store.edges("edge_type")[np.argsort(store.e_id)].tolist() == [1, 0, 1, 0]
+    summary = json.loads((folder / "run/summary.json").read_text())
+    assert summary["model"]["arguments"]["num_relations"] == 2
