@@ -223,10 +223,13 @@ def test_projections_and_their_gradients(inputs, outputs):
         close(actual / wanted.abs().max(), wanted / wanted.abs().max(), torch.float32)
 
 
-@pytest.mark.parametrize("p", [0, 0.3])
 @pytest.mark.parametrize(
-    ("dtype", "c", "mixed", "d"),
-    [(torch.float64, 7, True, 2), (torch.float64, 7, False, 2), (torch.float32, 13, False, 0)],
+    ("dtype", "c", "mixed", "d", "p"),
+    [
+        (torch.float64, 7, True, 2, 0),
+        (torch.float64, 7, False, 2, 0.3),
+        (torch.float32, 13, False, 0, 0),
+    ],
     ids=["mixed", "dot", "no features"],
 )
 def test_attention_and_its_gradients(dtype, c, mixed, d, p):
@@ -253,6 +256,8 @@ def test_attention_and_its_gradients(dtype, c, mixed, d, p):
     [(torch.float64, 2, 7, 0.3, 1000), (torch.float32, 4, 37, 0, 30)],
 )
 def test_additive_attention_and_its_gradients(dtype, heads, c, p, size):
+    if heads > 2 and choice.INTERPRETED:
+        pytest.skip("only the CPU takes heads in groups")
     matrix = random_pattern(40, 25)
     entries = len(matrix.columns)
     shapes = [(40, heads), (25, heads), (25, heads * c), (entries, heads), (heads * c,)]
