@@ -45,7 +45,7 @@ def train(path, settings, folder):
 
     Exchange.start, node.training_step = counting_start, counting_step
     try:
-        node.train_nodes(hg.open(path), settings, folder if hg.rank() == 0 else None)
+        node.run_task(hg.open(path), settings, folder if hg.rank() == 0 else None)
     finally:
         Exchange.start, node.training_step = start, make_step
     # Not getrusage, whose peak a child inherits from its parent.

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from halograph.errors import HalographError
     from halograph.nn.parallelize import parallelize
     from halograph.nn.verify import verify
+    from halograph.sampling.loaders import LinkNeighborLoader, NeighborLoader
     from halograph.sharded.matrix import ShardedMatrix
     from halograph.sharded.reductions import mean, sum
     from halograph.sharded.shard import Shard
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 _HOMES = {
     "Graph": "store.graph",
     "HalographError": "errors",
+    "LinkNeighborLoader": "sampling.loaders",
+    "NeighborLoader": "sampling.loaders",
     "NodeModel": "tasks.models",
     "Shard": "sharded.shard",
     "ShardedMatrix": "sharded.matrix",
@@ -44,6 +47,8 @@ _HOMES = {
 __all__ = [
     "Graph",
     "HalographError",
+    "LinkNeighborLoader",
+    "NeighborLoader",
     "NodeModel",
     "Shard",
     "ShardedMatrix",

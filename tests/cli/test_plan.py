@@ -10,7 +10,8 @@ import pytest
 import halograph as hg
 from halograph.cluster import group
 from halograph.sharded.exchange import Exchange
-from halograph.tasks.node import choose_objective, training_step
+from halograph.tasks.node import training_step
+from halograph.tasks.objectives import Classes
 from halograph.tasks.recipe import make_model, model_arguments
 from halograph.tasks.settings import Settings
 
@@ -35,7 +36,7 @@ def plan(halograph):
 def real_counts(path, settings):
     shard = hg.Shard(hg.open(path))
     model = make_model(model_arguments(settings, FEATURES, CLASSES), settings, shard.x.dtype)
-    step = training_step(model, shard, choose_objective(shard._store, shard, settings), settings)
+    step = training_step(model, shard, Classes(None), settings)
     step()
     with mock.patch.object(Exchange, "start", autospec=True, side_effect=Exchange.start) as start:
         step()

@@ -16,7 +16,7 @@ import pytest
 
 import halograph as hg
 from halograph.tasks import run_folder
-from halograph.tasks.node import train_nodes
+from halograph.tasks.run import run_task
 from halograph.tasks.settings import Settings
 
 COMMAND = [sys.executable, "-m", "halograph", "train"]
@@ -194,7 +194,7 @@ def test_a_run_starts_from_an_earlier_placement_and_traces_chosen_epochs(run, fo
         if hg.rank() == 0:
             out.mkdir()
         settings = Settings(epochs=4, hidden=7, **options)
-        summary = train_nodes(graph, settings, out if hg.rank() == 0 else None)
+        summary = run_task(graph, settings, out if hg.rank() == 0 else None)
         if hg.rank() == 0:
             run_folder.write_summary(out, summary)
 
@@ -211,7 +211,7 @@ def test_a_run_starts_from_an_earlier_placement_and_traces_chosen_epochs(run, fo
     assert passes[:, 0].sum(0) == pytest.approx(line["busy"], abs=1e-5)
     assert passes[:, [0, 2]].sum((0, 1)).max() == pytest.approx(line["seconds"], abs=1e-5)
     with pytest.raises(hg.HalographError, match="found for 2 workers, not 1"):
-        train_nodes(graph, Settings(placement=str(first)), None)
+        run_task(graph, Settings(placement=str(first)), None)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from sklearn import metrics
 
 import halograph as hg
 from halograph.sharded import parquet
-from halograph.tasks.node import train_nodes
+from halograph.tasks.run import run_task
 from halograph.tasks.settings import MODELS, Settings
 
 N = 17
@@ -45,7 +45,7 @@ def train(run, tmp_path):
         )
         chosen = Settings(**{"epochs": 12, "hidden": 8} | options)
         summary = run(
-            lambda: train_nodes(graph, chosen, tmp_path if hg.rank() == 0 else None),
+            lambda: run_task(graph, chosen, tmp_path if hg.rank() == 0 else None),
             workers=workers,
         )
         table = pq.read_table(tmp_path / "predictions.parquet").to_pydict()

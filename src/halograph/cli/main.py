@@ -10,6 +10,7 @@ from halograph import __version__
 from halograph.cli.import_ import import_
 from halograph.cli.info import info
 from halograph.cli.plan import plan
+from halograph.cli.sampler import sampler
 from halograph.cli.train import train
 from halograph.errors import HalographError
 
@@ -24,6 +25,7 @@ app.command("import")(import_)
 app.command()(info)
 app.command()(plan)
 app.command()(train)
+app.command()(sampler)
 
 
 def _print_version(wanted: bool) -> None:

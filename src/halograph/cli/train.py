@@ -15,11 +15,20 @@ from halograph.cli import import_options as reading
 from halograph.cli.info import describe
 from halograph.cluster.job import DEVICES
 from halograph.errors import HalographError
-from halograph.tasks.settings import BALANCES, DEFAULT_HEADS, MODELS, NORMS, PRECISIONS, Settings
+from halograph.tasks.settings import (
+    BALANCES,
+    BATCH_SIZE,
+    DEFAULT_HEADS,
+    MODELS,
+    NORMS,
+    PRECISIONS,
+    TASKS,
+    Settings,
+)
 
 if TYPE_CHECKING:
     from halograph.store.importing import ImportOptions
-    from halograph.tasks.train import Source
+    from halograph.tasks.train import Origin
 
 
 def _model(text: str, metavar: str | None = None) -> Any:
@@ -28,6 +37,10 @@ def _model(text: str, metavar: str | None = None) -> Any:
 
 def _training(text: str) -> Any:
     return typer.Option(help=text, rich_help_panel="Training")
+
+
+def _sampling(text: str, *names: str, metavar: str | None = None) -> Any:
+    return typer.Option(*names, help=text, metavar=metavar, rich_help_panel="Mini-batches")
 
 
 def _hardware(text: str, metavar: str | None = None) -> Any:
@@ -47,6 +60,9 @@ def train(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace the run at --out, once this one is done.")
     ] = False,
+    task: Annotated[
+        str, typer.Option(help="Predict labels of nodes, or links.", metavar="|".join(TASKS))
+    ] = Settings.task,
     model: Annotated[str, _model("The kind of layer.", "|".join(MODELS))] = Settings.model,
     layers: Annotated[
         int | None, _model("Graph layers. By default 2; 10 for appnp and 8 for gcn2.")
@@ -74,6 +90,26 @@ def train(
         int, _training("Stop after this many epochs without a better validation. 0: never.")
     ] = Settings.patience,
     seed: Annotated[int, _training("For weights, dropout and a drawn split.")] = Settings.seed,
+    negatives: Annotated[int, _training("For each edge of --task link.")] = Settings.negatives,
+    num_neighbors: Annotated[
+        str | None,
+        _sampling(
+            "Train on batches, with so many neighbours per layer. -1: all.", metavar="15,10,5"
+        ),
+    ] = None,
+    batch_size: Annotated[
+        int | None, _sampling(f"Nodes or edges, on all workers together. By default {BATCH_SIZE}.")
+    ] = None,
+    draw_by_weight: Annotated[
+        bool, _sampling("Draw neighbours by edge weight.", "--draw-by-weight")
+    ] = False,
+    sampler: Annotated[
+        list[str] | None,
+        _sampling("A `halograph sampler` to ask. Repeat it for several.", metavar="HOST:PORT"),
+    ] = None,
+    sampler_timeout: Annotated[
+        float, _sampling("Seconds for a batch to arrive, retries included.")
+    ] = Settings.sampler_timeout,
     workers: Annotated[
         int | None, _hardware("Processes on all machines. By default 1, or torchrun's.")
     ] = None,
@@ -111,7 +147,7 @@ def train(
     header: reading.Header = None,
     unknown_nodes: reading.UnknownNodes = reading.UnknownNodesChoice.ERROR,
 ) -> None:
-    """Train a model to predict the labels of nodes, and write predictions by their ids."""
+    """Train a model to predict labels or links, and write its results by the nodes' ids."""
     given = locals().copy()
     settings = Settings(**{field.name: given[field.name] for field in fields(Settings)})
 
@@ -120,7 +156,8 @@ def train(
     from halograph.tasks.train import leads, train
 
     options = ImportOptions(**{field.name: given[field.name] for field in fields(ImportOptions)})
-    store = _choose_source(graph, demo, options)
+    only_samplers = sampler and graph is None and not demo and options == ImportOptions()
+    store = None if only_samplers else _choose_source(graph, demo, options)
     if not leads():
         train(store, settings, Path())
         return
@@ -132,7 +169,7 @@ def train(
     _print_result(summary, out)
 
 
-def _choose_source(graph: Path | None, demo: bool, options: "ImportOptions") -> "Source":
+def _choose_source(graph: Path | None, demo: bool, options: "ImportOptions") -> "Origin":
     from halograph.store.importing import import_files, is_store
     from halograph.store.summary import summarize
     from halograph.tasks.demo import build_demo
@@ -149,7 +186,9 @@ def _choose_source(graph: Path | None, demo: bool, options: "ImportOptions") -> 
         print(describe(summarize(imported._store)).partition("\n")[2], end="\n\n", flush=True)
 
     if demo == (graph is not None):
-        raise HalographError("Give one graph to train on: a store, a file of edges, or --demo.")
+        raise HalographError(
+            "Give one graph to train on: a store, a file of edges, --sampler or --demo."
+        )
     if graph is not None and not is_store(graph):
         return make_import
     if flags := options.given(*(field.name for field in fields(options))):
@@ -184,9 +223,9 @@ def _print_result(summary: dict[str, Any], out: Path) -> None:
     )
     for name, split in summary["splits"].items():
         if summary[name] is None:
-            print(f"{name:<5}  no labelled nodes")
+            print(f"{name:<5}  no {'edges' if 'edges' in split else 'labelled nodes'}")
             continue
         figures = {summary["metric"]: summary[name]} | split
-        shown = (f"{k} {v:#.4g}" for k, v in figures.items() if k not in ("nodes", "loss"))
+        shown = (f"{k} {v:#.4g}" for k, v in figures.items() if k not in ("nodes", "edges", "loss"))
         print(f"{name:<5}  {'  '.join(shown)}")
     print(f"Run folder: {out}")

@@ -36,6 +36,14 @@ def identity(device: torch.device) -> str | None:
     return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
 
 
+def address(device: torch.device) -> str | None:
+    """A card's place on the PCI bus, as Linux names it. None for a CPU."""
+    if device.type != "cuda":
+        return None
+    card = torch.cuda.get_device_properties(device)
+    return f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
+
+
 @contextmanager
 def explaining_out_of_memory(rank: int) -> Iterator[None]:
     try:

@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from halograph.errors import HalographError
 from halograph.kernels import timeline
 
 # Backends count a message's bytes in 32 bits.
@@ -120,6 +121,18 @@ def all_gather_json(value: Any) -> list[Any]:
     texts = text.new_empty(sum(counts))
     Transfer(text.repeat(num_workers()), [len(text)] * num_workers(), texts, counts).wait()
     return [json.loads(part.numpy().tobytes()) for part in texts.split(counts)]
+
+
+def require_same(what: str, value: Any, advice: str = "Give all workers the same.") -> None:
+    values = all_gather_json(value)
+    for worker, other in enumerate(values):
+        if other != values[0]:
+            raise HalographError(f"Workers 0 and {worker} have different {what}. {advice}")
+
+
+def require_same_graph(fingerprint: str) -> None:
+    advice = "Copy one store to every machine, or put it on a shared disk."
+    require_same("graphs", fingerprint, advice)
 
 
 class Transfer:

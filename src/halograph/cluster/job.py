@@ -67,18 +67,20 @@ def work(job: Job, place: Place, rendezvous: str | None = None) -> Any:
     """Run the job as the worker at `place`. Workers meet through the file `rendezvous`, if any."""
     import torch
 
-    from halograph.cluster import cards, connection, group, limit
+    from halograph.cluster import cards, connection, group, limit, numa
 
     outer_threads = torch.get_num_threads()
     try:
         with cards.explaining_out_of_memory(place.rank):
             device = cards.choose_device(job.device, place.local_rank)
             member = group.Membership(place.rank, place.num_workers, device, job.seed, job.memory)
-            if place.num_workers > 1:
-                member = connection.connect(member, rendezvous)
-            torch.set_num_threads(job.threads)
-            torch.manual_seed(job.seed)
-            with claimed(), group.joined(member), limit.limited(job.memory, device):
-                return job.call()
+            cores = numa.cores_for(place.local_rank, place.local_workers, cards.address(device))
+            with numa.pinned(cores):
+                if place.num_workers > 1:
+                    member = connection.connect(member, rendezvous)
+                torch.set_num_threads(min(job.threads, len(cores)) if cores else job.threads)
+                torch.manual_seed(job.seed)
+                with claimed(), group.joined(member), limit.limited(job.memory, device):
+                    return job.call()
     finally:
         torch.set_num_threads(outer_threads)

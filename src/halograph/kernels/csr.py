@@ -89,7 +89,12 @@ class Csr:
     """
 
     def __init__(
-        self, indptr: np.ndarray, columns: np.ndarray, num_columns: int, device: torch.device
+        self,
+        indptr: np.ndarray,
+        columns: np.ndarray,
+        num_columns: int,
+        device: torch.device,
+        choices: dict[Hashable, bool] | None = None,
     ) -> None:
         indptr = np.require(indptr, np.int64, ["C", "W"])
         columns = np.require(columns, np.int32 if num_columns < 2**31 else np.int64, ["C", "W"])
@@ -97,7 +102,8 @@ class Csr:
         self.device = device
         self.indptr = torch.from_numpy(indptr).to(device)
         self.columns = buffers.adopt(columns, device)
-        self.choices: dict[Hashable, bool] = {}  # Whether Triton runs each kind of product.
+        # Whether Triton runs each kind of product. Matrices that are alike may share these.
+        self.choices, self._shared = {} if choices is None else choices, choices
         limit = HUB_ENTRIES if choice.on_numba(device) else GPU_HUB_ENTRIES
         self.hubs = _cut_hubs(indptr, limit, device)
         stops = indptr[1:]
@@ -131,7 +137,7 @@ class Csr:
             and np.array_equal(flipped.indices, matrix.indices)
         ):
             return None
-        return Csr(flipped.indptr, flipped.indices, self.shape[0], self.device)
+        return Csr(flipped.indptr, flipped.indices, self.shape[0], self.device, self._shared)
 
     def _to_scipy(self, data: np.ndarray) -> scipy.sparse.csr_matrix:
         # Unlike csr_array, csr_matrix narrows indptr rather than widen the columns.

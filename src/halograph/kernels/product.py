@@ -43,7 +43,7 @@ def reference(csr: Csr, x: Tensor, terms: Terms) -> Tensor:
     if terms.row_scale is not None:
         out.mul_(terms.row_scale[:, None])
     if terms.diagonal is not None:
-        out.addcmul_(terms.diagonal[:, None], x)
+        out.addcmul_(terms.diagonal[:, None], x[: len(out)])
     return out if terms.bias is None else out.add_(terms.bias)
 
 

@@ -43,7 +43,7 @@ def transformer_fits(conv: Any, inputs: dict[str, Any]) -> bool:
 def gat(
     conv: Any, x: Tensor, edge_index: ShardEdges, edge_attr: Tensor | None = None, **_: Any
 ) -> Tensor:
-    halo = edge_index.adjacency.halo
+    halo, targets_of = edge_index.adjacency.halo, edge_index.adjacency.targets_of
     weight = weight_of(conv.lin_src if conv.lin is None else conv.lin, x)
     target_weight = weight_of(conv.lin_dst, x) if conv.lin is None else weight
     # A score is linear in x, so it needs no pass over the projected rows.
@@ -57,7 +57,7 @@ def gat(
         edge_attr = _edge_features(conv, edge_index.adjacency, edge_attr, conv.add_self_loops)
         bias = edge_attr @ _fold(conv.att_edge, weight_of(conv.lin_edge, edge_attr)).t()
     ones = x.new_ones(1, conv.heads)
-    operands = Operands(query, halo.extend(key), halo.extend(value), ones, bias)
+    operands = Operands(targets_of(query), halo.extend(key), halo.extend(value), ones, bias)
     return _with_residual(conv, x, edge_index, operands)
 
 
@@ -65,7 +65,8 @@ def gatv2(
     conv: Any, x: Tensor, edge_index: ShardEdges, edge_attr: Tensor | None = None, **_: Any
 ) -> Tensor:
     left = _linear(conv.lin_l, x)
-    right = left if conv.share_weights else _linear(conv.lin_r, x)
+    targets_of = edge_index.adjacency.targets_of
+    right = targets_of(left) if conv.share_weights else _linear(conv.lin_r, targets_of(x))
     left = edge_index.adjacency.halo.extend(left)
     operands = Operands(right, left, left, conv.att.flatten(1))
     operands = _with_features(conv, edge_index, operands, edge_attr, conv.add_self_loops)
@@ -75,14 +76,14 @@ def gatv2(
 def transformer(
     conv: Any, x: Tensor, edge_index: ShardEdges, edge_attr: Tensor | None = None, **_: Any
 ) -> Tensor:
-    extend = edge_index.adjacency.halo.extend
-    query = _linear(conv.lin_query, x) / math.sqrt(conv.out_channels)
+    extend, target = edge_index.adjacency.halo.extend, edge_index.adjacency.targets_of(x)
+    query = _linear(conv.lin_query, target) / math.sqrt(conv.out_channels)
     key, value = (extend(_linear(lin, x)) for lin in (conv.lin_key, conv.lin_value))
     operands = _with_features(conv, edge_index, Operands(query, key, value), edge_attr, loops=False)
     out = _attend(conv, edge_index, operands, loops=False)
     if not conv.root_weight:
         return out
-    root = _linear(conv.lin_skip, x)
+    root = _linear(conv.lin_skip, target)
     if conv.lin_beta is None:
         return out.add_(root)
     gate = conv.lin_beta(torch.cat([out, root, out - root], dim=1)).sigmoid()
@@ -111,7 +112,9 @@ def _with_features(
 
 def _with_residual(conv: Any, x: Tensor, edges: ShardEdges, operands: Operands) -> Tensor:
     out = _attend(conv, edges, operands, conv.add_self_loops, conv.bias)
-    return out if conv.res is None else out.add_(project_sum([x], [weight_of(conv.res, x)], None))
+    if conv.res is None:
+        return out
+    return out.add_(project_sum([edges.adjacency.targets_of(x)], [weight_of(conv.res, x)], None))
 
 
 def _attend(
@@ -186,7 +189,7 @@ class _Looped(NamedTuple):
 def _looped(adjacency: Adjacency) -> _Looped:
     def make() -> _Looped:
         csr, loops = adjacency.halo.csr, adjacency.loops[1].cpu().numpy()
-        indptr = adjacency.own.indptr - np.searchsorted(loops, adjacency.own.indptr)
+        indptr = adjacency.indptr - np.searchsorted(loops, adjacency.indptr)
         others, nodes = np.delete(csr.columns.cpu().numpy(), loops), np.arange(len(indptr))
         columns = np.insert(others, indptr[1:], nodes[:-1])
         return _Looped(Csr(indptr + nodes, columns, csr.shape[1], csr.device), indptr[1:])
@@ -198,7 +201,7 @@ def _ids_with_loops(adjacency: Adjacency) -> Tensor:
     def make() -> Tensor:
         is_other = torch.ones_like(adjacency.edges.index, dtype=torch.bool)
         is_other[adjacency.loops[1]] = False
-        loop_ids = adjacency.nodes.index + adjacency.store.num_edges
+        loop_ids = adjacency.nodes.index + adjacency.edges.total
         return torch.cat([adjacency.edges.index[is_other], loop_ids])[_looped(adjacency).order]
 
     return adjacency.kept.get("looped ids", [], make)

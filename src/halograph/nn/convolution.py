@@ -12,8 +12,10 @@ from torch_geometric import backend
 from halograph.cluster import group
 from halograph.errors import HalographError
 from halograph.nn import general, layers
+from halograph.nn.on_batch import run_on_hops
 from halograph.nn.passes import Pass
 from halograph.nn.recompute import recomputed
+from halograph.sampling.batch import BatchEdges
 from halograph.sharded import gradients
 from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.edge_index import ShardEdges
@@ -28,6 +30,8 @@ def run_forward(
     edges = _issued(conv, given, current)
     if edges is None:
         return own(*args, **kwargs)
+    if isinstance(edges, BatchEdges):
+        return run_on_hops(conv, own, edges.adjacency.sample, args, kwargs)
     adjacency = current.adjacency = edges.adjacency
     if type(conv) in layers.KERNELS and not replaced:
         inputs = inspect.signature(own).bind(*args, **kwargs).arguments
@@ -77,6 +81,10 @@ def run_method(
 ) -> Any:
     """One of `general.METHODS`, which may also be called from outside the layer's forward."""
     edges = _issued(conv, [*args, *kwargs.values()], current)
+    if isinstance(edges, BatchEdges):
+        raise HalographError(
+            f"On a batch, {type(conv).__name__} must get edge_index as an argument of its forward."
+        )
     adjacency = current.layer_shard if edges is None else edges.adjacency
     if adjacency is None:
         return own(*args, **kwargs)
@@ -92,8 +100,8 @@ def _issued(conv: Any, given: list[Any], current: Pass) -> ShardEdges | None:
     on_shard = group.num_workers() > 1 or current.has_shard_rows or any(map(is_marked, given))
     if edges is None and on_shard and current.layer_shard is None:
         raise HalographError(
-            f"{layer} got an edge_index that no shard issued, so it does not match the shard's "
-            "rows. Pass shard.edge_index as it is: not copied, cast or filtered."
+            f"{layer} got an edge_index that no shard issued, and no loader. Pass "
+            "shard.edge_index or batch.edge_index as it is: not copied, cast or filtered."
         )
     if edges is not None and not edges.adjacency.is_current:
         raise HalographError(
@@ -111,14 +119,16 @@ def _check_inputs(conv: Any, adjacency: Adjacency, inputs: dict[str, Any]) -> No
     source, target = x if isinstance(x, tuple | list) else (x, None)
     if source is None:
         raise HalographError(f"{layer} got no x. Build the store with features, or pass your own.")
-    for rows in (source,) if target is None else (source, target):
+    for rows, layout in ((source, adjacency.inputs), (target, adjacency.nodes)):
+        if rows is None:
+            continue
         if rows.dim() < 2 or rows.layout != torch.strided or not rows.is_floating_point():
             raise HalographError(
                 f"{layer} takes a dense floating-point x of shape [nodes, features] on a shard, "
                 f"not {rows.dtype} of shape {list(rows.shape)} and layout {rows.layout}."
             )
         if rows.dim() == 2:
-            adjacency.nodes.check(rows, layer)
+            layout.check(rows, layer)
     for name, most_dims in (("edge_weight", 1), ("edge_attr", 2)):
         rows = inputs.get(name)
         if rows is not None and (

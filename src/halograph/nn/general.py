@@ -76,7 +76,7 @@ def _collect(
 
 def _with_halo(conv: Any, adjacency: Adjacency, name: str, rows: Tensor) -> Tensor:
     dim, halo = conv.node_dim, adjacency.halo
-    if rows.size(dim) != len(adjacency.nodes):
+    if rows.size(dim) != len(adjacency.inputs):
         raise cannot_reach(conv, f"its `{name}` has no row for each of this worker's nodes")
     if rows is adjacency.features and group.num_workers() > 1:
         return adjacency.kept.get("halo", [rows], lambda: halo.extend(rows))

@@ -51,7 +51,9 @@ def gin(conv: Any, x: Tensor, edge_index: ShardEdges, size: Any = None) -> Tenso
         aggregate = plain_sum(edges, conv.aggr, source, None)(source)
     else:
         aggregate = extreme(edges, conv.aggr, source, None)
-    return conv.nn(aggregate.clone() if target is None else aggregate.addcmul(1 + conv.eps, target))
+    if target is None:
+        return conv.nn(aggregate.clone())
+    return conv.nn(aggregate.addcmul(1 + conv.eps, edges.adjacency.targets_of(target)))
 
 
 def aggregate_and_project(
@@ -75,6 +77,7 @@ def aggregate_and_project(
         aggregate = plain_sum(edges, aggr, source, edge_weight)(source)
     if root_weight is None:
         return project_sum([aggregate], [weight], lin.bias)
+    target = edges.adjacency.targets_of(target)
     return project_sum([aggregate, target], [weight, root_weight], lin.bias)
 
 

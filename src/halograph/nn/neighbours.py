@@ -9,6 +9,7 @@ from halograph.kernels.csr import sum_dtype
 from halograph.kernels.dense import project_each, project_sum
 from halograph.kernels.maximum import maximum
 from halograph.kernels.product import Terms
+from halograph.sampling.hop import Hop
 from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.edge_index import ShardEdges
 from halograph.sharded.product import Product
@@ -43,8 +44,10 @@ class NeighbourSum:
     ) -> Tensor:
         """self(x) @ weight.T + x @ root_weight.T + bias, summing at the narrower width."""
         weights = [weight] if root_weight is None else [weight, root_weight]
-        if self.is_constant(x) or x.size(1) < weight.size(0):
-            return project_sum([self(x), x][: len(weights)], weights, bias)
+        adjacency = self._edges.adjacency
+        # On a trimmed hop, there are far fewer sums than sources.
+        if self.is_constant(x) or x.size(1) < weight.size(0) or adjacency.is_trimmed:
+            return project_sum([self(x), adjacency.targets_of(x)][: len(weights)], weights, bias)
         product = self._product(self._edges.targets)
         if root_weight is not None and product.is_constant:
             return rooted_product(product, x, weight, root_weight, bias)
@@ -108,6 +111,8 @@ def extreme(edges: ShardEdges, aggr: str, x: Tensor, edge_weight: Tensor | None)
 def _gcn_terms(
     adjacency: Adjacency, edge_weight: Tensor | None, fill: float | None, dtype: torch.dtype
 ) -> Terms:
+    if isinstance(adjacency, Hop):
+        return adjacency.gcn_terms(edge_weight, fill, dtype)
     values = None if edge_weight is None else edge_weight.to(dtype)
     degree, diagonal = adjacency.in_degree.to(dtype), None
     if fill is not None:

@@ -19,6 +19,7 @@ from halograph.errors import HalographError
 from halograph.nn import convolution, general, layers
 from halograph.nn.passes import Draws, Pass, current_pass
 from halograph.nn.recompute import saving_to_host
+from halograph.sampling.hop import Hop
 from halograph.sharded import gradients
 from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.edge_index import ShardEdges
@@ -47,6 +48,12 @@ def parallelize(model: Model) -> Model:
     return model
 
 
+def in_one_pass(model: nn.Module, function: Callable[..., Any], *inputs: Any) -> Any:
+    """`function(*inputs)`, as if it were the forward of the parallelized `model`."""
+    assert isinstance(model.forward, Entry)
+    return model.forward.open_pass(lambda: function(*inputs), list(inputs))
+
+
 class Entry:
     """A module's method, run within a pass. Unlike a closure, it survives `deepcopy`."""
 
@@ -65,12 +72,19 @@ class Entry:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if current_pass() is not None:
             return self._run(args, kwargs)
-        inputs = [*args, *kwargs.values()]
+        return self.open_pass(lambda: self._run(args, kwargs), [*args, *kwargs.values()])
+
+    def open_pass(self, run: Callable[[], Any], inputs: list[Any]) -> Any:
         adjacency = _find_adjacency(inputs)
+        if isinstance(adjacency, Hop):
+            sample, is_layer = adjacency.sample, isinstance(self.module, MessagePassing)
+            # Layers that are called one by one, outside any model, go on from hop to hop.
+            if not is_layer or sample.layers_run == sample.num_hops:
+                sample.layers_run = 0
         if torch.is_grad_enabled():  # A copy of the model, or a new parameter, is not known yet.
             gradients.replicate(p for p in self.module.parameters() if not is_lazy(p))
         with saving_to_host():
-            return Pass(self.draws, adjacency, inputs).run(lambda: self._run(args, kwargs))
+            return Pass(self.draws, adjacency, inputs).run(run)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         current = current_pass()
@@ -86,8 +100,11 @@ class Entry:
             return convolution.run_forward(module, own, current, args, kwargs, replaced=replaced)
         if self.method in general.METHODS and isinstance(module, MessagePassing):
             return convolution.run_method(module, self.method, own, current, args, kwargs)
-        if self.method == "forward" and type(module) in layers.NORMS and group.num_workers() > 1:
-            return layers.NORMS[type(module)](module, *args, **kwargs)
+        if self.method == "forward" and type(module) in layers.NORMS:
+            if getattr(module, "mode", "graph") == "graph" and not hasattr(module, "module"):
+                current.note_norm()
+            if group.num_workers() > 1:
+                return layers.NORMS[type(module)](module, *args, **kwargs)
         nodes = None if current.adjacency is None else len(current.adjacency.nodes)
         layers.check_row_wise(module, [*args, *kwargs.values()], nodes)
         return own(*args, **kwargs)
@@ -125,7 +142,7 @@ def _find_adjacency(arguments: list[Any]) -> Adjacency | None:
     issued = [getattr(a, "edge_index", a) for a in [*arguments, latest_shard()]]
     adjacency = next((edges.adjacency for edges in issued if isinstance(edges, ShardEdges)), None)
     if adjacency is not None:
-        sizes = [(len(adjacency.nodes),), (adjacency.num_edges,)]
+        sizes = [(len(adjacency.inputs),), (adjacency.num_edges,)]
         for rows in [*arguments, adjacency.features]:
             if isinstance(rows, Tensor) and rows.shape[:1] in sizes:
                 gradients.mark_sharded(rows)

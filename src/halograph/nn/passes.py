@@ -1,6 +1,5 @@
 """One forward pass of a parallelized model, and the torch functions that differ within it."""
 
-import hashlib
 import sys
 import traceback
 import warnings
@@ -17,7 +16,9 @@ from torch.overrides import TorchFunctionMode
 
 from halograph.cluster import group
 from halograph.kernels import dropout, relu, timeline
+from halograph.kernels.hashing import key_of
 from halograph.nn import norms
+from halograph.sampling.hop import Hop
 from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.gradients import backward_pass
 from halograph.sharded.rows import is_marked
@@ -33,6 +34,10 @@ _NUMBERS_READ = (
     "This model reads edge_index outside `propagate`. On a shard that holds only the edges into "
     "one worker's nodes, so a degree or a norm computed from it may be wrong. Check the model "
     "with hg.verify."
+)
+_SAMPLED_NORM = (
+    "This model normalises over a batch's nodes. Those depend on which seeds share a worker, so "
+    "its results will depend on the number of workers. A layer norm over each node's row does not."
 )
 
 _current: ContextVar["Pass | None"] = ContextVar("pass", default=None)
@@ -54,12 +59,7 @@ class Draws:
     def __deepcopy__(self, memo: Any) -> "Draws":
         """A copy of a model, such as a teacher, draws other masks."""
         self.copies += 1
-        return Draws(_hash(self.seed, "copy", self.copies))
-
-
-def _hash(*parts: object) -> int:
-    """63 bits."""
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+        return Draws(key_of(self.seed, "copy", self.copies))
 
 
 class Pass(TorchFunctionMode):
@@ -114,11 +114,16 @@ class Pass(TorchFunctionMode):
     def next_key(self) -> int:
         """A 63-bit key for this pass's next random call, the same on all workers."""
         self._calls += 1
-        return _hash(self._draws.seed, self._number, self._calls)
+        return key_of(self._draws.seed, self._number, self._calls)
 
     def accept_draws(self) -> None:
         """What torch's generator has drawn so far gives no cause for a warning."""
         self._generator = _generator_state()
+
+    def note_norm(self) -> None:
+        """A norm is about to take statistics over the nodes."""
+        if isinstance(self.adjacency, Hop):
+            self._warn_once(_SAMPLED_NORM)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (replacement := _REPLACEMENTS.get(func)) is not None:
@@ -137,6 +142,11 @@ class Pass(TorchFunctionMode):
         out = dropout.dropout(rows, ids, key, p)
         out = out if input.dim() == 2 else out.view(input.shape)
         return input.copy_(out) if inplace else out
+
+    def _batch_norm(self, *args: Any, training: bool = False, **kwargs: Any) -> Tensor:
+        if training:
+            self.note_norm()
+        return norms.batch_norm(*args, training=training, **kwargs)
 
     def _ids_of(self, x: Tensor) -> Tensor | None:
         """The user's index of each row of x, if its rows are the nodes or the edges."""
@@ -185,7 +195,7 @@ def _generator_state() -> Tensor:
 _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     F.dropout: Pass._dropout,
     torch.dropout: lambda self, input, p, train: self._dropout(input, p, train),
-    F.batch_norm: lambda _, *args, **kwargs: norms.batch_norm(*args, **kwargs),
+    F.batch_norm: Pass._batch_norm,
     F.relu: Pass._relu,
     torch.relu: Pass._relu,
     Tensor.relu: Pass._relu,

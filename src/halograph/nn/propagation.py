@@ -19,7 +19,9 @@ from halograph.sharded.edge_index import ShardEdges
 def gcn2(
     conv: Any, x: Tensor, x_0: Tensor, edge_index: ShardEdges, edge_weight: Tensor | None = None
 ) -> Tensor:
-    edge_index.adjacency.nodes.check(x_0, "GCN2Conv's x_0")
+    adjacency = edge_index.adjacency
+    x_0 = adjacency.targets_of(x_0) if adjacency.is_trimmed else x_0
+    adjacency.nodes.check(x_0, "GCN2Conv's x_0")
     summed = _neighbours(conv, edge_index, x, edge_weight)(x)
     identity = torch.eye(conv.channels, dtype=conv.weight1.dtype, device=x.device)
     first = torch.lerp(identity, conv.weight1.t(), conv.beta)
@@ -41,7 +43,7 @@ def appnp(
         if terms is not None:  # As in PyG, an edge that is dropped stays dropped.
             terms = _drop_edges(terms, edge_index, conv.dropout)
         summed = neighbours(out) if terms is None else adjacency.product(terms)(out)
-        out = torch.lerp(summed, x, conv.alpha)
+        out = torch.lerp(summed, adjacency.targets_of(x), conv.alpha)
     return out
 
 

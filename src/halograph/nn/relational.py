@@ -23,11 +23,17 @@ def rgcn(conv: Any, x: Tensor, edge_index: ShardEdges, edge_type: Tensor | None 
     products = adjacency.kept.get(
         ("relations", variant), [edge_type], lambda: _products(adjacency, edge_type, *variant)
     )
-    out = None if conv.root is None else project_sum([target], [conv.root.t()], None)
+    out = None
+    if conv.root is not None:
+        out = project_sum([adjacency.targets_of(target)], [conv.root.t()], None)
     # Projecting first keeps no sum per relation for the backward pass.
     for relation, (product, weight) in enumerate(zip(products, _weights(conv), strict=True)):
-        (projected,) = project_each(source, [weight.t()])
-        out = product(projected, add_to=out, bias=None if relation else conv.bias)
+        bias = None if relation else conv.bias
+        if adjacency.is_trimmed:  # Here the sums are far fewer than the sources.
+            projected = project_sum([product(source)], [weight.t()], bias)
+            out = projected if out is None else out + projected
+        else:
+            out = product(project_each(source, [weight.t()])[0], add_to=out, bias=bias)
     assert out is not None
     return out
 

@@ -1,141 +1,66 @@
-"""The edges into one worker's nodes, as layers use them."""
+"""The edges that a layer runs on: those of a shard, or of one hop of a batch."""
 
-from collections.abc import Callable
-from functools import cached_property, wraps
-from typing import Any, TypeVar
+from abc import ABC, abstractmethod
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from halograph.cluster import group
 from halograph.kernels.product import Terms
-from halograph.partition.plan import Pattern
-from halograph.partition.selection import Selection
 from halograph.sharded.halo import Halo
 from halograph.sharded.kept import Kept
 from halograph.sharded.product import Product
 from halograph.sharded.routes import Routes
 from halograph.sharded.rows import Rows
-from halograph.store.format import Store
-
-T = TypeVar("T")
 
 
-def _built_once(method: Callable[[Any], T]) -> "cached_property[T]":
-    """Derived from the store on first use, and fit for training even if that use is inference."""
+class Adjacency(ABC):
+    """A layer takes a row for each of `inputs`, and gives one for each of `nodes`.
 
-    @wraps(method)
-    def build(adjacency: "Adjacency") -> T:
-        with torch.inference_mode(False):
-            result = method(adjacency)
-        adjacency.store.drop_pages()
-        return result
-
-    return cached_property(build)
-
-
-class Adjacency:
-    """One placement's view of the graph. Most of it is built, collectively, on first use.
-
-    Edges are in store order: by target, then source.
+    `nodes` are the first of `inputs`, and on a shard all of them. Edges are sorted by target.
     """
 
-    def __init__(self, store: Store, owner: np.ndarray) -> None:
-        self.store, self.owner = store, owner
-        self.own = Selection(store.indptr, np.flatnonzero(owner == group.rank()))
-        self.nodes = Rows(store.n_id[self.own.rows], store.num_nodes, "node")
-        self.num_edges = int(self.own.indptr[-1])
-        self.features: Tensor | None = None  # The shard's x, whose aggregates are worth keeping.
-        self.kept = Kept()
+    def __init__(self, inputs: Rows, nodes: Rows, indptr: np.ndarray, kept: Kept) -> None:
+        self.inputs, self.nodes, self.indptr, self.kept = inputs, nodes, indptr, kept
+        self.num_edges = int(indptr[-1])
+        self.features: Tensor | None = None  # A shard's x, whose aggregates are worth keeping.
         self.is_current = True  # Until the nodes move.
         self.numbers_read = 0  # How often anything but a sharded layer has read `edge_index`.
 
-    def retire(self) -> None:
-        """Free all that was built: an old `edge_index` or autograd graph may still hold this."""
-        self.is_current, self.kept, self.features = False, Kept(), None
-        for name in ("routes", "halo", "edges", "loops"):
-            self.__dict__.pop(name, None)
+    @property
+    def is_trimmed(self) -> bool:
+        return len(self.nodes) < len(self.inputs)
 
-    def edge_rows(self, name: str) -> Tensor | None:
-        """These edges' rows of one of the store's arrays."""
-        array = self.store.edges(name)
-        if array is None:
-            return None
-        return torch.from_numpy(self.own.entries(array)).to(group.device())
+    def targets_of(self, x: Tensor) -> Tensor:
+        """The rows of `nodes`, among those of `inputs`."""
+        return x if len(x) == len(self.nodes) else x[: len(self.nodes)]
 
-    @_built_once
-    def edges(self) -> Rows:
-        return Rows(self.own.entries(self.store.e_id), self.store.num_edges, "edge")
+    @property
+    @abstractmethod
+    def edges(self) -> Rows: ...
 
-    def rows_like(self, x: Tensor) -> Rows | None:
-        """Collective: the nodes or the edges, if x has a row for each."""
-        nodes, edges = len(x) == len(self.nodes), len(x) == self.num_edges
-        if self._counts_tie:
-            nodes, edges = not group.anywhere(not nodes), not group.anywhere(not edges)
-        if nodes and not (edges and x.dim() == 1):  # If all else ties, a vector holds edge weights.
-            return self.nodes
-        return self.edges if edges else None
-
-    @cached_property
-    def _counts_tie(self) -> bool:
-        return group.anywhere(len(self.nodes) == self.num_edges)
-
-    @_built_once
+    @property
+    @abstractmethod
     def in_degree(self) -> Tensor:
         """[nodes]"""
-        return torch.from_numpy(np.diff(self.own.indptr)).to(group.device())
 
-    @_built_once
+    @property
+    @abstractmethod
     def loops(self) -> tuple[Tensor, Tensor]:
-        """The node [loops] and the edge [loops] of each self-loop, in the user's order per node."""
-        indptr, sources = self._pattern(self.own)
-        edges = np.flatnonzero(
-            sources == np.repeat(self.own.rows.astype(sources.dtype), np.diff(indptr))
-        )
-        nodes = np.searchsorted(indptr, edges, side="right") - 1
-        return torch.from_numpy(nodes).to(group.device()), torch.from_numpy(edges).to(
-            group.device()
-        )
+        """The node [loops] and the edge [loops] of each self-loop."""
 
-    @_built_once
-    def routes(self) -> Routes:
-        """For sums and means."""
-        return Routes(self._pattern(self.own), self.owner)
-
-    @_built_once
+    @property
+    @abstractmethod
     def halo(self) -> Halo:
         """For everything that needs each neighbour's own row."""
-        return Halo(self._pattern(self.own), self.owner)
 
+    @abstractmethod
     def product(self, terms: Terms, targets: Tensor | None = None) -> Product:
         """The product with these edges. Given a mask of `targets`, only those rows are right."""
-        if targets is None:
-            return Product(self.routes, terms)
-        routes = self.kept.get("routes", [targets], lambda: self._routes_into(targets))
-        if terms.values is not None:
-            values = terms.values[targets.repeat_interleave(self.in_degree)]
-            terms = Terms(values, terms.row_scale, terms.column_scale, terms.diagonal)
-        return Product(routes, terms)
 
+    @abstractmethod
     def routes_by_type(self, edge_type: Tensor, types: int) -> list[tuple[Routes, Tensor]]:
         """For each type, the routes over its edges alone, and the nodes' degrees under it."""
-        (indptr, sources), kinds, found = self._pattern(self.own), edge_type.cpu().numpy(), []
-        for kind in range(types):
-            edges = np.flatnonzero(kinds == kind)
-            pattern = Pattern(np.searchsorted(edges, indptr), sources[edges])
-            degree = torch.from_numpy(np.diff(pattern.indptr)).to(group.device())
-            found.append((Routes(pattern, self.owner), degree))
-        return found
 
-    def _pattern(self, selection: Selection) -> Pattern:
-        sources = selection.entries(self.store.source)
-        self.store.check_positions("source", sources)
-        return Pattern(selection.indptr, sources)
-
-    def _routes_into(self, targets: Tensor) -> Routes:
-        mask = targets.cpu().numpy()
-        _, sources = self._pattern(Selection(self.store.indptr, self.own.rows[mask]))
-        self.store.drop_pages()
-        indptr = np.concatenate([[0], np.cumsum(np.diff(self.own.indptr) * mask)])
-        return Routes(Pattern(indptr, sources), self.owner)
+    @abstractmethod
+    def rows_like(self, x: Tensor) -> Rows | None:
+        """Collective: the nodes or the edges, if x has a row for each."""

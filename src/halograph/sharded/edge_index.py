@@ -23,8 +23,10 @@ class ShardEdges(Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, adjacency: Adjacency, targets: Tensor | None = None) -> "ShardEdges":
-        shape, device = (2, adjacency.num_edges), adjacency.nodes.index.device
+    def __new__(
+        cls, adjacency: Adjacency, targets: Tensor | None = None, size: int | None = None
+    ) -> "ShardEdges":
+        shape, device = (2, size or adjacency.num_edges), adjacency.nodes.index.device
         edges = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.int64, device=device)
         edges.adjacency, edges.targets = adjacency, targets
         return edges
@@ -35,12 +37,12 @@ class ShardEdges(Tensor):
     ) -> Any:
         if func._schema.is_mutable and isinstance(args[0], ShardEdges):
             raise HalographError(
-                "shard.edge_index cannot be changed in place. Build a store with the edges that "
+                "This edge_index cannot be changed in place. Build a store with the edges that "
                 "you want, or switch edges off with an edge_weight of zero."
             )
         if func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
-            return ShardEdges(args[0].adjacency, args[0].targets)
-        args, kwargs = tree_map_only(ShardEdges, ShardEdges.plain, (args, kwargs or {}))
+            return type(args[0])(args[0].adjacency, args[0].targets)
+        args, kwargs = tree_map_only(ShardEdges, lambda edges: edges.plain(), (args, kwargs or {}))
         return func(*args, **kwargs)
 
     def plain(self) -> Tensor:
@@ -60,4 +62,4 @@ class ShardEdges(Tensor):
         return self.plain().__reduce_ex__(protocol)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"ShardEdges(size={list(self.shape)})"
+        return f"{type(self).__name__}(size={list(self.shape)})"

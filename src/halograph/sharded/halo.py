@@ -56,6 +56,16 @@ class Halo:
         return torch.stack([self.csr.columns.long(), self.csr.entry_rows()])
 
 
+class NoHalo(Halo):
+    """For edges whose sources are all at hand."""
+
+    def __init__(self, csr: Csr) -> None:
+        self.csr = csr
+
+    def extend(self, x: Tensor) -> Tensor:
+        return x
+
+
 class _Extend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, halo: Halo) -> Tensor:

@@ -27,7 +27,9 @@ class _Entry(NamedTuple):
 class Kept:
     """Keeps, for each key, the results for its latest few sources."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, alone: bool = False) -> None:
+        """`alone`: no result needs other workers, so no look-up is collective."""
+        self._alone = alone
         self._entries: dict[Hashable, dict[tuple[int, ...], _Entry]] = {}
 
     def get(self, key: Hashable, sources: Sequence[Tensor | None], make: Callable[[], T]) -> T:
@@ -41,7 +43,7 @@ class Kept:
         del held  # Old results are freed before a new one is made.
         ids = tuple(map(id, sources))
         # One worker may have changed its rows alone, and `make` needs all of them.
-        if group.anywhere(ids not in entries) if given else ids not in entries:
+        if group.anywhere(ids not in entries) if given and not self._alone else ids not in entries:
             entries.pop(ids, None)
             if len(entries) == _MOST_PER_KEY:
                 del entries[next(iter(entries))]

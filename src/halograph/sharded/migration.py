@@ -9,8 +9,8 @@ from torch import Tensor
 from halograph.cluster import group
 from halograph.errors import HalographError
 from halograph.sharded import gradients
-from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.exchange import Exchange
+from halograph.sharded.shard_adjacency import ShardAdjacency
 
 
 class Move:
@@ -83,11 +83,15 @@ def _row_states(rows: Tensor) -> list[tuple[dict[str, Any], str]]:
     ]
 
 
-def move_nodes(old: Adjacency, new: Adjacency, kept: dict[str, Tensor]) -> dict[str, Tensor]:
+def move_nodes(
+    old: ShardAdjacency, new: ShardAdjacency, kept: dict[str, Tensor]
+) -> dict[str, Tensor]:
     return _move_all(Move(new.owner[old.own.rows], old.owner[new.own.rows]), kept)
 
 
-def move_edges(old: Adjacency, new: Adjacency, kept: dict[str, Tensor]) -> dict[str, Tensor]:
+def move_edges(
+    old: ShardAdjacency, new: ShardAdjacency, kept: dict[str, Tensor]
+) -> dict[str, Tensor]:
     if not kept:
         return {}
     destination = np.repeat(new.owner[old.own.rows], np.diff(old.own.indptr))

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halograph.cluster import group
 from halograph.kernels import timeline
 from halograph.kernels.csr import sum_dtype
 from halograph.kernels.dots import dots
@@ -48,7 +47,7 @@ class Product:
         if terms.row_scale is not None:
             out = terms.row_scale[:, None] * out
         if terms.diagonal is not None:
-            out = out + terms.diagonal[:, None] * x
+            out = out + terms.diagonal[:, None] * x[: len(out)]
         return sum((term for term in (add_to, bias) if term is not None), out).to(x.dtype)
 
     def run(
@@ -64,8 +63,15 @@ class Product:
     def run_transposed(self, grad: Tensor, meanwhile: Callable[[], None]) -> tuple[Tensor, Tensor]:
         gradients.expect_joint_loss()
         known = self._kernel_terms
-        terms = Terms(None, known.column_scale, known.row_scale, known.diagonal)
-        return _run(self.stages.transposed, self._transposed_values, terms, grad, meanwhile)
+        # The kernel takes a diagonal only if each of its rows has a column.
+        diagonal = known.diagonal if len(grad) == self.stages.local.shape[1] else None
+        terms = Terms(None, known.column_scale, known.row_scale, diagonal)
+        out, received = _run(
+            self.stages.transposed, self._transposed_values, terms, grad, meanwhile
+        )
+        if known.diagonal is not None and diagonal is None:
+            out[: len(grad)].addcmul_(known.diagonal[:, None], grad)
+        return out, received
 
     @property
     def _kernel_terms(self) -> Terms:
@@ -96,7 +102,7 @@ def _run(
     """
     send, local, remote = values
     local_terms = Terms(local, terms.row_scale, terms.column_scale, terms.diagonal, terms.bias)
-    if group.num_workers() == 1:
+    if stages.is_local:
         out = meanwhile()
         return product(stages.local, x, local_terms, add_to=out), x.new_empty(0, x.size(1))
 
@@ -142,10 +148,9 @@ class _Multiply(torch.autograd.Function):
         if for_x or any(for_values):
             grad_x, grad_messages = ctx.owner.run_transposed(grad, lambda: None)
         if any(for_values):
-            grad_values = [
-                dots(stages.send, grad_messages, x),
-                dots(stages.local, grad, x),
-                dots(stages.remote, grad, received),
-            ]
+            grad_values[1] = dots(stages.local, grad, x)
+            if not stages.is_local:
+                grad_values[0] = dots(stages.send, grad_messages, x)
+                grad_values[2] = dots(stages.remote, grad, received)
         grad_bias = grad.sum(0, dtype=sum_dtype(grad.dtype)) if for_bias else None
         return grad if for_addend else None, None, grad_x, grad_bias, *grad_values

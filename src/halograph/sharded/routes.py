@@ -1,7 +1,7 @@
 """A plan made ready to run: its three local matrices on the device, and its exchange."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import accumulate
 
 import numpy as np
@@ -22,6 +22,10 @@ class Stages:
     local: Csr
     remote: Csr
     exchange: Exchange
+
+    @property
+    def is_local(self) -> bool:
+        return len(self.exchange.send_counts) <= 1
 
     @cached_property
     def transposed(self) -> "Stages":
@@ -55,7 +59,7 @@ class Routes:
 
     def spread(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Collective: from the values [entries] of `own`, those of send, local and remote."""
-        if group.num_workers() == 1:
+        if self.stages.is_local:
             return values[:0], values, values[:0]
         padded = torch.cat([values, values.new_ones(1)])  # So that UNIT, as an index, finds a one.
         send = self._ask_entries(padded[self._request_entries])
@@ -68,3 +72,16 @@ class Routes:
         is_local = torch.ones(self.num_entries, dtype=torch.bool, device=cut.device)
         is_local[cut[cut != UNIT]] = False
         return is_local.nonzero().flatten()
+
+
+class LocalRoutes(Routes):
+    """For a matrix whose columns are all at hand."""
+
+    def __init__(self, csr: Csr) -> None:
+        self.stages = Stages(_nothing(csr.device), csr, _nothing(csr.device), Exchange([], []))
+
+
+@cache
+@torch.inference_mode(False)
+def _nothing(device: torch.device) -> Csr:
+    return Csr(np.zeros(1), np.zeros(0), 0, device)

@@ -1,5 +1,6 @@
 """Between a whole matrix in the user's order, and each worker's rows of it."""
 
+import copy
 from functools import cached_property
 from typing import Any
 
@@ -27,6 +28,12 @@ class Rows:
 
     def __len__(self) -> int:
         return len(self.index)
+
+    def part(self, rows: slice) -> "Rows":
+        """Some of these, which take tensors that were marked as all of them."""
+        part = copy.copy(self)
+        part.index = self.index[rows]
+        return part
 
     def scatter(self, whole: Tensor | np.ndarray) -> Tensor:
         """[total, ...], the same on all workers, to [own, ...]."""

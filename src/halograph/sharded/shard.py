@@ -3,6 +3,7 @@
 import math
 import os
 import weakref
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,16 +14,13 @@ from halograph.cluster import group
 from halograph.errors import HalographError
 from halograph.kernels import budget, buffers
 from halograph.sharded import gradients, migration
-from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.balancer import Balancer
 from halograph.sharded.edge_index import ShardEdges
-from halograph.sharded.exchange import Exchange
+from halograph.sharded.lookup import look_up
 from halograph.sharded.parquet import write_rows
-from halograph.store.format import Store
+from halograph.sharded.shard_adjacency import ShardAdjacency
 from halograph.store.graph import Graph
 from halograph.store.split import labelled_nodes, split_of
-
-_MASKS = ("train_mask", "val_mask", "test_mask")
 
 _latest: "weakref.ref[Shard] | None" = None
 
@@ -63,6 +61,9 @@ class Shard:
     workers get parts of equal estimated cost, with few edges between them.
     """
 
+    _MASKS = ("train_mask", "val_mask", "test_mask")
+    _held_out: np.ndarray | None = None
+
     x = _node_rows("x", "[nodes, features], or None.")
     y = _node_rows("y", "[nodes] or [nodes, labels], or None.")
     split = _node_rows("split", "[nodes]: 0 train, 1 validation, 2 test, -1 none.")
@@ -83,7 +84,7 @@ class Shard:
         self._store = store = graph._store
         for mapping in store.maps:
             budget.watch_pages(mapping)
-        _check_same_store(store)
+        group.require_same_graph(store.fingerprint)
         store.check_structure()
         self._balancer, self._version = Balancer(store), 0
         is_given = group.table([placement is not None])[0, 0]
@@ -92,7 +93,7 @@ class Shard:
             if is_given
             else self._balancer.first_placement()
         )
-        self._adjacency = Adjacency(store, owner)
+        self._adjacency = ShardAdjacency(store, owner, self._held_out)
         self._edge_index = ShardEdges(self._adjacency)
         self._node_rows: dict[str, Tensor] = {}
         self._edge_rows: dict[str, Tensor | None] = {}
@@ -100,6 +101,14 @@ class Shard:
         gradients.watch_optimizers()
         weakref.finalize(self, buffers.release)
         _latest = weakref.ref(self)
+
+    @classmethod
+    def _without(cls, held_out: np.ndarray | None, graph: Graph, placement: Any) -> "Shard":
+        """A shard that lacks the edges whose `held_out` [all edges], in store order, is positive."""
+        shard = cls.__new__(cls)
+        shard._held_out = held_out
+        cls.__init__(shard, graph, placement=placement)
+        return shard
 
     @property
     def num_nodes(self) -> int:
@@ -191,12 +200,9 @@ class Shard:
         n_id = torch.as_tensor(n_id)
         wanted = _node_indices(n_id, self._store.num_nodes)
         distinct, inverse = np.unique(self._store.position[wanted], return_inverse=True)
-        owners = adjacency.owner[distinct]
-        by_owner = np.argsort(owners, kind="stable")
-        ask = Exchange.sending(np.bincount(owners, minlength=group.num_workers()).tolist())
-        own = np.searchsorted(adjacency.own.rows, ask.of_array(distinct[by_owner]))
-        received = ask.transposed(z.index_select(0, torch.from_numpy(own).to(z.device)))
-        places = torch.from_numpy(np.argsort(by_owner)[inverse]).to(z.device)
+        locate = partial(np.searchsorted, adjacency.own.rows)
+        received = look_up(z, distinct, adjacency.owner[distinct], locate)
+        places = torch.from_numpy(inverse).to(z.device)
         return received.index_select(0, places).view((*n_id.shape, *z.shape[1:]))
 
     def write(self, path: str | os.PathLike[str], **columns: Tensor) -> None:
@@ -220,7 +226,7 @@ class Shard:
         migration.check_movable(
             self._node_rows | {f"{k} of edges": v for k, v in edge_rows.items()}
         )
-        old, new = self._adjacency, Adjacency(self._store, owner)
+        old, new = self._adjacency, ShardAdjacency(self._store, owner, self._held_out)
         old.retire()
         buffers.release()  # Makes room for the rows on their way.
         self._node_rows = migration.move_nodes(old, new, self._node_rows)
@@ -239,7 +245,7 @@ class Shard:
                 self[name] = _read_rows(array, own)
         labelled, split = labelled_nodes(store), split_of(store, group.seed())
         self["split"] = _read_rows(split, own)
-        for code, name in enumerate(_MASKS):
+        for code, name in enumerate(self._MASKS):
             self[name] = (self.split == code) & _read_rows(labelled, own)
         buffers.release()  # On a card, the host's copies are idle now.
         store.drop_pages()
@@ -260,13 +266,3 @@ def _node_indices(n_id: Tensor, num_nodes: int) -> np.ndarray:
             f"but got {flat.dtype} values from {flat.min()} to {flat.max()}."
         )
     return flat.astype(np.int64, copy=False)
-
-
-def _check_same_store(store: Store) -> None:
-    fingerprints = group.all_gather_json(store.fingerprint)
-    for worker, fingerprint in enumerate(fingerprints):
-        if fingerprint != fingerprints[0]:
-            raise HalographError(
-                f"Workers 0 and {worker} opened different graphs ({store.path} here). "
-                "Copy one store to every machine, or put it on a shared disk."
-            )

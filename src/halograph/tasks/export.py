@@ -8,12 +8,17 @@ import safetensors.torch
 from torch import Tensor
 
 from halograph.sharded.parquet import write_rows
-from halograph.sharded.shard import Shard
+from halograph.sharded.rows import Rows
 from halograph.store.format import SPLITS
 
 
 def write_predictions(
-    path: Path, shard: Shard, out: Tensor, columns: Callable[[Tensor], dict[str, pa.Array]]
+    path: Path,
+    nodes: Rows,
+    ids: pa.Array,
+    out: Tensor,
+    split: Tensor,
+    columns: Callable[[Tensor], dict[str, pa.Array]],
 ) -> None:
     """Collective: write `columns(out)` between `id` and `split`. `out` is [nodes, width]."""
 
@@ -21,8 +26,7 @@ def write_predictions(
         codes = pa.array(split.numpy(), mask=split.numpy() < 0)
         return {**columns(out), "split": pa.array(SPLITS).take(codes)}
 
-    rows = {"out": out, "split": shard.split}
-    write_rows(path, shard._adjacency.nodes, shard._store.ids(), rows, encode)
+    write_rows(path, nodes, ids, {"out": out, "split": split}, encode)
 
 
 def write_weights(path: Path, weights: dict[str, Tensor]) -> None:

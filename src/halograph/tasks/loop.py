@@ -2,17 +2,21 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from halograph.errors import HalographError
+from halograph.sharded import reductions
 from halograph.sharded.trace import Trace
 from halograph.tasks.profile import Timings, timed
 from halograph.tasks.settings import Settings
+
+Batch = TypeVar("Batch")
 
 
 @dataclass(frozen=True)
@@ -92,6 +96,28 @@ def fit(
         model.load_state_dict(best_weights)
     model.eval()
     return Fit(epoch, best_epoch or epoch, total_seconds, balancing_seconds)
+
+
+def descent(
+    model: nn.Module,
+    settings: Settings,
+    batches: Iterable[Batch],
+    losses: Callable[[Batch], Tensor],
+) -> Callable[[], Tensor]:
+    """A function that takes a step for each batch, and returns their mean loss without waiting
+    for a GPU. `losses` gives this worker's, one for each of its examples."""
+    optimizer = torch.optim.Adam(
+        model.parameters(), lr=settings.lr, weight_decay=settings.weight_decay, fused=True
+    )
+
+    def step(batch: Batch) -> Tensor:
+        optimizer.zero_grad()
+        loss = reductions.mean(losses(batch))
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return lambda: torch.stack([*map(step, batches)]).mean()
 
 
 def require_finite(value: float, what: str) -> None:

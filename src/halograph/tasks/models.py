@@ -8,13 +8,17 @@ import torch
 import torch.nn.functional as F
 import torch_geometric.nn as pyg
 from torch import Tensor, nn
+from torch_geometric.data import Data
 
 from halograph.errors import HalographError
+from halograph.kernels.attention import WIDEST_HEAD
 from halograph.kernels.dense import project_sum
 from halograph.kernels.dropout import relu_dropout_
 from halograph.kernels.elu import elu_dropout_
 from halograph.kernels.take import take
+from halograph.nn.parallelize import in_one_pass
 from halograph.nn.passes import current_pass
+from halograph.sampling.hop import Hop
 from halograph.sharded.edge_index import ShardEdges
 from halograph.sharded.shard import Shard
 from halograph.tasks.settings import MODELS, NORMS
@@ -83,11 +87,11 @@ class NodeModel(nn.Module):
     def forward(self, x: Tensor, edge_index: Tensor, edge_input: Tensor | None = None) -> Tensor:
         """[nodes, outputs]"""
         dtype, inner = x.dtype, edge_index
-        if isinstance(edge_index, ShardEdges):
+        if type(edge_index) is ShardEdges:
             inner = ShardEdges(edge_index.adjacency)
             # A norm after the last layer may read every row.
             edge_index = inner if self.last is not None else edge_index
-        with torch.autocast(x.device.type, self._autocast, enabled=self._autocast is not None):
+        with precision(self, x.device):
             x = first = self._encode(x)
             for layer in range(len(self.convs)):
                 edges = edge_index if layer == len(self.convs) - 1 else inner
@@ -114,7 +118,7 @@ class NodeModel(nn.Module):
         out = conv(x, first, edges, *extra) if self._kind == "gcn2" else conv(x, edges, *extra)
         if layer < len(self.norms):
             out = self._activate(self.norms[layer](out))
-        return out + x if self._residual else out
+        return out + (x if len(x) == len(out) else x[: len(out)]) if self._residual else out
 
     def _decode(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         """What comes after the last graph layer, row by row."""
@@ -126,10 +130,10 @@ class NodeModel(nn.Module):
 
     def _activate(self, x: Tensor) -> Tensor:
         current, attends = current_pass(), MODELS[self._kind].attends
-        if not (self.training and self._dropout and current and current.adjacency):
+        if not (self.training and self._dropout and current and current.adjacency is not None):
             return F.dropout(F.elu_(x) if attends else x.relu_(), self._dropout, self.training)
         fused = elu_dropout_ if attends else relu_dropout_
-        return fused(x, current.adjacency.nodes.index, current.next_key(), self._dropout)
+        return fused(x, current.adjacency.inputs.index[: len(x)], current.next_key(), self._dropout)
 
 
 def on_shard(model: NodeModel, shard: Shard, mask: Tensor | None = None) -> Tensor:
@@ -138,6 +142,38 @@ def on_shard(model: NodeModel, shard: Shard, mask: Tensor | None = None) -> Tens
     edges = ShardEdges(shard._adjacency, targets=mask)
     out = model(shard.x, edges, edge_input and getattr(shard, edge_input))
     return out if mask is None else select(shard, out, mask)
+
+
+def on_batch(model: NodeModel, batch: Data) -> Tensor:
+    """[seeds, outputs]. Each layer computes only the rows that the next one reads."""
+    dtype = next(model.parameters()).dtype
+
+    def layers(x: Tensor, _: Tensor) -> Tensor:
+        x = first = model._encode(x)
+        for layer in range(len(model.convs)):
+            x = step_on_batch(model, layer, len(model.convs) - 1 - layer, x, first, batch)
+        return model._decode(x, dtype)
+
+    with precision(model, batch.x.device):
+        return in_one_pass(model, layers, batch.x.to(dtype), batch.edge_index)
+
+
+def step_on_batch(
+    model: NodeModel, layer: int, number: int, x: Tensor, first: Tensor, batch: Data
+) -> Tensor:
+    """A layer on one hop: from the rows of its sources to those of its targets."""
+    sample, name = batch.edge_index.adjacency.sample, MODELS[model._kind].edge_input
+    hop, conv = sample.trimmed(number), model.convs[layer]
+    if MODELS[model._kind].attends and conv.out_channels > WIDEST_HEAD:  # On the general route.
+        hop = Hop(sample, number, len(x), len(x))
+    edge_input = batch[name][hop.range] if name and name in batch else None
+    first = first[: len(hop.nodes)] if MODELS[model._kind].one_width else first
+    out = model._step(layer, x, first, ShardEdges(hop), edge_input)
+    return out if hop.is_trimmed else out[: sample.num_nodes[number]]
+
+
+def precision(model: NodeModel, device: torch.device) -> torch.autocast:
+    return torch.autocast(device.type, model._autocast, enabled=model._autocast is not None)
 
 
 def select(shard: Shard, rows: Tensor, mask: Tensor) -> Tensor:

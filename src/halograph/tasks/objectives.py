@@ -13,7 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halograph.cluster import group
+from halograph.errors import HalographError
 from halograph.kernels.cross_entropy import cross_entropy
+from halograph.store.format import Labels
 from halograph.tasks import ranking
 from halograph.tasks.loop import Scores
 
@@ -111,7 +113,8 @@ class Regression(Objective):
         self._deviation = torch.where(variance > 0, variance.sqrt(), 1)
 
     def losses(self, out: Tensor, y: Tensor) -> Tensor:
-        target = ((_as_matrix(y) - self._offset) / self._deviation).to(out.dtype)
+        offset, deviation = self._offset.to(y.device), self._deviation.to(y.device)
+        target = ((_as_matrix(y) - offset) / deviation).to(out.dtype)
         return (out - target).square().mean(1)
 
     def columns(self, out: Tensor) -> dict[str, pa.Array]:
@@ -133,6 +136,19 @@ class Regression(Objective):
 
     def _in_user_units(self, out: Tensor) -> Tensor:
         return out.double() * self._deviation.to(out.device) + self._offset.to(out.device)
+
+
+def choose_objective(
+    labels: Labels, values: pa.Array | None, train_y: Tensor, metric: str | None
+) -> Objective:
+    """Collective. `values` are the labels as the user wrote them."""
+    classes = labels.width if labels.kind == "class" else 0
+    if metric and (classes != 2 if metric == "roc_auc" else not classes):
+        needs = "two classes" if metric == "roc_auc" else "classes"
+        raise HalographError(f"--metric {metric} needs labels of {needs}. Leave it out.")
+    if classes:
+        return Classes(values, metric or "accuracy")
+    return MultipleLabels(values) if labels.kind == "multilabel" else Regression(train_y)
 
 
 def _mean(rows: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from halograph.store import folder as store_folder
 FORMAT = "halograph-run"
 VERSION = 1
 
+EMBEDDINGS = "embeddings.parquet"
 METRICS = "metrics.jsonl"
 PLACEMENT = "placement.npy"
 PREDICTIONS = "predictions.parquet"
@@ -26,7 +27,7 @@ STORE = "store"
 SUMMARY = "summary.json"
 TRACE = "trace.json"
 WEIGHTS = "model.safetensors"
-_FILES = {METRICS, PLACEMENT, PREDICTIONS, SUMMARY, TRACE, WEIGHTS, ".DS_Store"}
+_FILES = {EMBEDDINGS, METRICS, PLACEMENT, PREDICTIONS, SUMMARY, TRACE, WEIGHTS, ".DS_Store"}
 
 
 def fresh_path(name: str) -> Path:

@@ -29,7 +29,11 @@ MODELS = {
 }
 NORMS = ("none", "batch", "layer", "graph", "pair")
 METRICS = ("accuracy", "roc_auc")
+TASKS = ("node", "link")
 DEFAULT_HEADS = 4
+BATCH_SIZE = 1024
+LINKS_PER_EPOCH = 2**18  # On the whole graph, where an epoch is one step.
+_FANOUT = r" *(-1|[0-9]{1,10}) *"
 _RANGE = r"([0-9]{1,10})(?:-([0-9]{1,10}))?"
 BALANCES = ("profile", "static")
 PRECISIONS = ("full", "bf16")
@@ -39,6 +43,7 @@ PRECISIONS = ("full", "bf16")
 class Settings:
     """Each field is the option of `halograph train` that has its name."""
 
+    task: str = "node"
     model: str = "gcn"
     layers: int = None  # type: ignore[assignment]  # The model's own default.
     hidden: int = 64
@@ -55,6 +60,12 @@ class Settings:
     eval_every: int = 1
     patience: int = 100
     seed: int = 0
+    num_neighbors: str | None = None
+    batch_size: int = None  # type: ignore[assignment]
+    draw_by_weight: bool = False
+    negatives: int = 1
+    sampler: list[str] | None = None
+    sampler_timeout: float = 60.0
     workers: int | None = None
     threads: int | None = None
     device: str = "auto"
@@ -66,6 +77,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         self._require("model", self.model in MODELS, f"one of {', '.join(MODELS)}")
+        self._require("task", self.task in TASKS, f"one of {', '.join(TASKS)}")
+        self._check_sampling()
         self._check_model()
         self._require("metric", self.metric in (None, *METRICS), f"one of {', '.join(METRICS)}")
         if self.memory is not None:
@@ -73,7 +86,16 @@ class Settings:
         self._require("device", self.device in DEVICES, f"one of {', '.join(DEVICES)}")
         self._require("precision", self.precision in PRECISIONS, f"one of {', '.join(PRECISIONS)}")
         self._require("balance", self.balance in BALANCES, f"one of {', '.join(BALANCES)}")
-        for name in ("layers", "hidden", "epochs", "eval_every", "workers", "threads"):
+        for name in (
+            "layers",
+            "hidden",
+            "epochs",
+            "eval_every",
+            "workers",
+            "threads",
+            "batch_size",
+            "negatives",
+        ):
             count = getattr(self, name)
             self._require(name, count is None or 1 <= count < 2**31, "from 1 to 2**31 - 1")
         for name in ("dropout", "input_dropout", "attention_dropout"):
@@ -87,6 +109,39 @@ class Settings:
             self._require("trace", bool(re.fullmatch(rf"{_RANGE}(,{_RANGE})*", self.trace)), rule)
             valid = all(1 <= first <= last <= self.epochs for first, last in self._traced())
             self._require("trace", valid, rule)
+
+    @property
+    def fanouts(self) -> list[int]:
+        """The neighbours to draw for each layer. Empty for training on the whole graph."""
+        given = [int(n) for n in self.num_neighbors.split(",")] if self.num_neighbors else []
+        return given * (self.layers or 1) if len(given) == 1 else given
+
+    def _check_sampling(self) -> None:
+        is_sampled, is_link = self.num_neighbors is not None, self.task == "link"
+        for name, needs, is_met in (
+            ("sampler", "--num-neighbors", is_sampled),
+            ("draw_by_weight", "--num-neighbors", is_sampled),
+            ("batch_size", "--num-neighbors or --task link", is_sampled or is_link),
+            ("negatives", "--task link", is_link),
+            ("metric", "--task node", not is_link),
+            ("placement", "training on the whole graph", not is_sampled),
+        ):
+            if not is_met and getattr(self, name) not in (getattr(Settings, name), []):
+                raise HalographError(f"--{name.replace('_', '-')} needs {needs}.")
+        if self.batch_size is None and (is_sampled or is_link):
+            object.__setattr__(self, "batch_size", BATCH_SIZE if is_sampled else LINKS_PER_EPOCH)
+        self._require("sampler_timeout", 0 < self.sampler_timeout <= 1e6, "above 0 and at most 1e6")
+        if self.num_neighbors is None:
+            return
+        valid = bool(re.fullmatch(rf"{_FANOUT}(,{_FANOUT})*", self.num_neighbors))
+        self._require("num_neighbors", valid, "a number for each layer, as in 15,10,5; -1 for all")
+        if "," in self.num_neighbors:
+            object.__setattr__(self, "layers", self.layers or len(self.fanouts))
+            rule = f"one number, or one for each of the {self.layers} --layers"
+            self._require("num_neighbors", len(self.fanouts) == self.layers, rule)
+        self._require("layers", (self.layers or 1) <= 64, "at most 64 with --num-neighbors")
+        rule = "none, layer or batch with --num-neighbors"
+        self._require("norm", self.norm not in ("graph", "pair"), rule)
 
     def _check_model(self) -> None:
         kind = MODELS[self.model]

@@ -14,8 +14,8 @@ from halograph.store.graph import Graph
 from halograph.tasks import run_folder
 from halograph.tasks.settings import Settings
 
-# A store, or a function that writes one at the path that it is given.
-Source = Path | Callable[[Path], object]
+# A store, a function that writes one at the path that it is given, or None with samplers.
+Origin = Path | Callable[[Path], object] | None
 
 
 def leads() -> bool:
@@ -25,7 +25,7 @@ def leads() -> bool:
 
 
 def train(
-    source: Source,
+    source: Origin,
     settings: Settings,
     out: Path,
     *,
@@ -39,25 +39,26 @@ def train(
     if not leads():
         return _launch(source if isinstance(source, Path) else None, settings, None)
     with run_folder.staged(out, overwrite=overwrite, inputs=inputs) as folder:
-        if isinstance(source, Path):
-            graph = Graph(source)
-        else:
+        store = folder / run_folder.STORE if callable(source) else source
+        if callable(source):
             source(folder / run_folder.STORE)
-            graph = Graph(folder / run_folder.STORE)
-        check_trainable(graph)
-        summary = _launch(graph.path, settings, folder)
-        summary["store"] = str(graph.path) if isinstance(source, Path) else run_folder.STORE
+        if store is not None:
+            graph = Graph(store)
+            check_trainable(graph.num_features, graph.num_classes > 0, settings)
+            store = graph.path
+        summary = _launch(store, settings, folder)
+        summary["store"] = run_folder.STORE if callable(source) else store and str(store)
         run_folder.write_summary(folder, summary)
     return summary
 
 
-def check_trainable(graph: Graph) -> None:
-    if not graph.num_classes:
+def check_trainable(features: int, has_labels: bool, settings: Settings) -> None:
+    if settings.task == "node" and not has_labels:
         raise HalographError(
             "The graph has no labels to learn. Import it with --nodes FILE --label COLUMN "
-            "(y= in halograph.build)."
+            "(y= in halograph.build), or use --task link."
         )
-    if not graph.num_features:
+    if not features:
         raise HalographError(
             "The graph has no node features to learn from. Import it with a --nodes table that "
             "has numeric columns (x= in halograph.build)."
@@ -80,9 +81,9 @@ def _launch(store: Path | None, settings: Settings, folder: Path | None) -> Any:
 
 def _work(store: Path | None, settings: Settings, folder: Path | None) -> dict[str, Any]:
     from halograph.cluster import group
-    from halograph.tasks.node import train_nodes
+    from halograph.tasks.run import run_task
 
     # Under torchrun, only rank 0 knows where it has put a store that it made.
-    leaders_store = group.all_gather_json(str(store))[0]
-    graph = Graph(store or leaders_store)
-    return train_nodes(graph, settings, folder if group.rank() == 0 else None)
+    leaders_store = group.all_gather_json(store and str(store))[0]
+    graph = Graph(store or leaders_store) if leaders_store else None
+    return run_task(graph, settings, folder if group.rank() == 0 else None)

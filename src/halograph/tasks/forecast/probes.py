@@ -23,7 +23,8 @@ from halograph.sharded.shard import Shard
 from halograph.store.build import build
 from halograph.store.graph import Graph
 from halograph.tasks.forecast.workload import Workload
-from halograph.tasks.node import choose_objective, training_step
+from halograph.tasks.node import training_step
+from halograph.tasks.objectives import choose_objective
 from halograph.tasks.recipe import make_model, model_arguments
 
 _FEW_NODES = 16
@@ -117,8 +118,9 @@ def _run_steps(
 ) -> tuple[float, int]:
     """The seconds of a step, and the bytes of the buffers that it goes through."""
     settings, rng = workload.settings, np.random.default_rng(0)
-    y = graph._store.nodes("y")
+    y, labels = graph._store.nodes("y"), graph._store.labels
     assert y is not None
+    assert labels is not None
     with tempfile.TemporaryDirectory() as folder:
         shard = Shard(build(Path(folder, "store"), np.zeros((2, 0), np.int64), num_nodes=nodes))
         x = buffers.empty((nodes, workload.features), workload.dtype, group.device())
@@ -127,7 +129,7 @@ def _run_steps(
         shard.train_mask = torch.from_numpy(rng.permutation(nodes) <= train_share * nodes)
         arguments = model_arguments(settings, workload.features, workload.outputs)
         model = make_model(arguments, settings, x.dtype)
-        objective = choose_objective(graph._store, shard, settings)
+        objective = choose_objective(labels, None, shard.y, None)
         step = training_step(model, shard, objective, settings)
         buffers.release()
         seconds = _typical_seconds(step)

@@ -23,7 +23,7 @@ from halograph.tasks.train import check_trainable
 
 def forecast(graph: Graph, settings: Settings, link: float) -> dict[str, Any]:
     """What `halograph train` would take on CPU workers joined by `link` bits a second."""
-    check_trainable(graph)
+    check_trainable(graph.num_features, graph.num_classes > 0, settings)
     threads = settings.threads or cores.share(settings.workers or 1)
     result: dict[str, Any] = launch(
         lambda: _forecast(graph, settings, link, threads),

@@ -1,0 +1,54 @@
+"""Keeping a worker on one NUMA node, where Linux then also puts the memory that it touches."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+NODES = Path("/sys/devices/system/node")
+CARDS = Path("/sys/bus/pci/devices")
+
+
+def cores_for(local_rank: int, local_workers: int, card: str | None) -> set[int] | None:
+    """The cores of this worker's node, or None to leave it free. `card` is a PCI address.
+
+    A worker stays beside its card. CPU workers are pinned if the nodes get equally many.
+    """
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+    lists = {int(path.parent.name[4:]): path for path in NODES.glob("node[0-9]*/cpulist")}
+    nodes = {node: own for node in sorted(lists) if (own := _read_list(lists[node]) & allowed)}
+    if len(nodes) < 2:
+        return None
+    if card is not None:
+        with suppress(OSError, ValueError):
+            return nodes.get(int((CARDS / card / "numa_node").read_text()))
+        return None
+    if local_workers % len(nodes) or len(set(map(len, nodes.values()))) > 1:
+        return None
+    return list(nodes.values())[local_rank * len(nodes) // local_workers % len(nodes)]
+
+
+@contextmanager
+def pinned(cores: set[int] | None) -> Iterator[None]:
+    if cores is None:
+        yield
+        return
+    before = os.sched_getaffinity(0)
+    _pin_threads(cores)
+    try:
+        yield
+    finally:
+        _pin_threads(before)
+
+
+def _pin_threads(cores: set[int]) -> None:
+    """Later threads take after the one that starts them."""
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread.name), cores)
+
+
+def _read_list(path: Path) -> set[int]:
+    runs = re.findall(r"(\d+)(?:-(\d+))?", path.read_text())
+    return {core for first, last in runs for core in range(int(first), int(last or first) + 1)}

@@ -1,0 +1,91 @@
+"""A sampler's reply as a PyG `Data` on this worker's device."""
+
+import sys
+import traceback
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch_geometric.data import Data
+from torch_geometric.nn import MessagePassing
+
+from halograph.errors import HalographError
+from halograph.kernels import buffers
+from halograph.sampling.hop import Hop, Sample
+from halograph.sampling.requests import Neighbourhood, Source
+from halograph.sampling.sampler import EDGE_ARRAYS
+from halograph.sharded.edge_index import ShardEdges
+
+_ROWS = ("x", "y", *EDGE_ARRAYS)
+
+
+class BatchEdges(ShardEdges):
+    """[2, edges]: those of all hops, the seeds' first. Each layer runs on one hop's."""
+
+    adjacency: Hop
+
+    def __new__(cls, adjacency: Hop, targets: None = None) -> "BatchEdges":
+        edges = super().__new__(cls, adjacency, size=len(adjacency.sample.edges))
+        assert isinstance(edges, cls)
+        return edges
+
+    def plain(self) -> Tensor:
+        callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe()))
+        if layer := next(
+            (caller for caller in callers if isinstance(caller, MessagePassing)), None
+        ):
+            raise HalographError(
+                f"{type(layer).__name__} got a batch's edge_index, which holds separate edges for "
+                "each layer. Pass the model through hg.parallelize(), on one worker too."
+            )
+        sample = self.adjacency.sample
+        return torch.from_numpy(np.stack([sample.source, sample.target()])).to(self.device)
+
+
+def fetch(source: Source, request: Neighbourhood, device: torch.device) -> Callable[[], Data]:
+    """For a background thread. The function that it returns is for the one that computes."""
+
+    def allocate(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        kind = torch.from_numpy(np.empty(0, dtype)).dtype
+        if device.type == "cuda":
+            return torch.empty(shape, dtype=kind, device="cpu", pin_memory=True).numpy()
+        return buffers.empty(shape, kind, device).numpy()
+
+    reply = source.ask(request, allocate)
+    rows = _to_device({k: torch.from_numpy(reply.pop(k)) for k in _ROWS if k in reply}, device)
+
+    def assemble() -> Data:
+        sample = Sample(reply | rows, source.facts, request.weighted)
+        if "x" in rows:
+            sample.nodes.mark(rows["x"])
+        return Data(
+            edge_index=BatchEdges(Hop(sample, 0, len(sample.nodes), sample.num_nodes[0])),
+            n_id=sample.nodes.index,
+            e_id=sample.edges.index,
+            batch_size=sample.num_nodes[0],
+            num_nodes=len(sample.nodes),
+            num_sampled_nodes=np.diff(sample.num_nodes, prepend=0).tolist(),
+            num_sampled_edges=sample.num_edges,
+            **rows,
+        )
+
+    return assemble
+
+
+def _to_device(rows: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+    """On a stream of its own, so that the copy runs beside the last batch's kernels."""
+    if device.type != "cuda":
+        return rows
+    with torch.cuda.stream(_copying_stream(device)):
+        copies = {name: tensor.to(device, non_blocking=True) for name, tensor in rows.items()}
+    _copying_stream(device).synchronize()  # The pinned buffers are about to be freed.
+    for copy in copies.values():
+        copy.record_stream(torch.cuda.default_stream(device))
+    return copies
+
+
+@cache
+def _copying_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

@@ -1,0 +1,233 @@
+"""`NeighborLoader` and `LinkNeighborLoader`."""
+
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from torch_geometric.data import Data
+
+from halograph.cluster import group
+from halograph.errors import HalographError
+from halograph.kernels.hashing import key_of, shuffled
+from halograph.sampling import batch, requests
+from halograph.sampling.prefetch import prefetched
+from halograph.sampling.requests import Neighbourhood
+from halograph.sampling.sources import open_source
+from halograph.sharded.lookup import own_share
+from halograph.store.format import SPLITS
+from halograph.store.graph import Graph
+
+TIMEOUT = 60.0
+
+
+class _Loader(ABC):
+    _count: int  # Of the seeds or edges in an epoch.
+
+    def __init__(
+        self,
+        graph: Graph | None,
+        num_neighbors: Sequence[int],
+        batch_size: int,
+        shuffle: bool,
+        weighted: bool,
+        samplers: Sequence[str] | None,
+        timeout: float,
+    ) -> None:
+        hops = list(num_neighbors) if isinstance(num_neighbors, Sequence) else []
+        if not (0 < len(hops) <= requests.MOST_HOPS and all(_is_count(n, -1) for n in hops)):
+            raise HalographError(
+                f"num_neighbors takes a number for each of 1 to {requests.MOST_HOPS} layers, as in "
+                f"[15, 10], with -1 for all neighbours. It got {num_neighbors!r}."
+            )
+        if not _is_count(batch_size, 1):
+            raise HalographError(f"batch_size must be at least 1, not {batch_size!r}.")
+        self._source = open_source(graph, samplers, timeout)
+        self._num_neighbors, self._batch_size = [*map(int, hops)], int(batch_size)
+        self._shuffle, self._weighted, self._seed = shuffle, bool(weighted), group.seed()
+        self._device = group.device()
+        self.epoch = 0  # The next one's number, on which its order and draws depend.
+
+    @property
+    def num_features(self) -> int:
+        """As a `Graph`'s, for a trainer that has none."""
+        return self._source.facts.num_features
+
+    @property
+    def num_classes(self) -> int:
+        labels = self._source.facts.labels
+        return labels.width if labels else 0
+
+    def __len__(self) -> int:
+        """The batches of an epoch, which are as many on every worker."""
+        return -(-self._count // self._batch_size)
+
+    def __iter__(self) -> Iterator[Data]:
+        load = partial(self._load_step, int(self.epoch))
+        self.epoch += 1
+        return (assemble() for assemble in prefetched(load, range(len(self)), self._source.threads))
+
+    def _load_step(self, epoch: int, step: int) -> Callable[[], Data]:
+        first, stop = step * self._batch_size, min((step + 1) * self._batch_size, self._count)
+        numbers = np.arange(first, stop)
+        if self._shuffle:
+            numbers = shuffled(first, stop, self._count, key_of(self._seed, "order", epoch))
+        return self._load(numbers, key_of(self._seed, epoch, step))
+
+    @abstractmethod
+    def _load(self, numbers: np.ndarray, key: int) -> Callable[[], Data]:
+        """This worker's part of the global batch, which has these seeds or edges."""
+
+    def _fetch(self, seeds: np.ndarray, key: int, **filters: Any) -> Callable[[], Data]:
+        request = Neighbourhood(seeds, self._num_neighbors, key, self._weighted, **filters)
+        return batch.fetch(self._source, request, self._device)
+
+    def _nodes(self, given: Any, name: str) -> np.ndarray:
+        """Node indices, checked."""
+        nodes, count = _as_array(given), self._source.facts.num_nodes
+        if nodes.size and (nodes.dtype.kind not in "iu" or nodes.min() < 0 or nodes.max() >= count):
+            raise HalographError(
+                f"{name} takes one of {', '.join(map(repr, SPLITS))}, or node indices from 0 to "
+                f"{count - 1:,}. It got {given!r:.80}."
+            )
+        return nodes.astype(np.int64)
+
+
+class NeighborLoader(_Loader):
+    """Batches of seed nodes with their sampled neighbours. Collective to make.
+
+    Each pass over it is a new epoch. A batch is a PyG `Data` on this worker's device, whose first
+    `batch_size` nodes are this worker's share of the seeds. It may be empty.
+
+    Args:
+        graph: May be None if there are `samplers`.
+        num_neighbors: For each layer, from the seeds outwards. -1 takes all.
+        batch_size: The seeds of all workers together.
+        input_nodes: "train", "valid", "test", node indices or a mask. By default all nodes.
+        shuffle: Whether each epoch takes the seeds in a new order.
+        weighted: Whether to draw neighbours by edge weight.
+        samplers: The addresses of `halograph sampler`s to ask.
+        timeout: The seconds that they get for a batch, retries included.
+    """
+
+    def __init__(
+        self,
+        graph: Graph | None = None,
+        *,
+        num_neighbors: Sequence[int],
+        batch_size: int,
+        input_nodes: Any = None,
+        shuffle: bool = False,
+        weighted: bool = False,
+        samplers: Sequence[str] | None = None,
+        timeout: float = TIMEOUT,
+    ) -> None:
+        super().__init__(graph, num_neighbors, batch_size, shuffle, weighted, samplers, timeout)
+        count = self._source.facts.num_nodes
+        self._seeds = None if input_nodes is None else self._read_seeds(input_nodes)
+        self._count = count if self._seeds is None else len(self._seeds)
+        group.require_same(
+            "input_nodes or batch sizes", [self._count, _checksum(self._seeds), self._batch_size]
+        )
+
+    def _read_seeds(self, given: Any) -> np.ndarray:
+        count = self._source.facts.num_nodes
+        if isinstance(given, str) and given in SPLITS:
+            found = [np.empty(0, np.int64)]
+            for part in requests.pieces(slice(0, count)):
+                reply = self._source.ask(requests.NodeRange(*part, self._seed))
+                chosen = reply["labelled"] & (reply["split"] == SPLITS.index(given))
+                found.append(part[0] + np.flatnonzero(chosen))
+            return np.concatenate(found)
+        seeds = _as_array(given)
+        if seeds.dtype == bool and seeds.shape == (count,):
+            return np.flatnonzero(seeds)
+        return self._nodes(given, "input_nodes").reshape(-1)
+
+    def _load(self, numbers: np.ndarray, key: int) -> Callable[[], Data]:
+        own = numbers[own_share(len(numbers))]
+        return self._fetch(own if self._seeds is None else self._seeds[own], key)
+
+
+class LinkNeighborLoader(_Loader):
+    """Batches of edges to predict, with negatives and sampled neighbours. Collective to make.
+
+    A batch also has `edge_label_index` [2, pairs], into its nodes, and `edge_label` [pairs]: 1 for
+    this worker's share of the edges, and then 0 for their negatives. No message passes between the
+    ends of an edge of the global batch, or of a held-out one.
+
+    Args:
+        edges: "train", "valid" or "test", or pairs of node indices [2, n].
+        negatives: For each edge. They keep its source, and get a target that is not joined to it.
+
+    The other arguments are `NeighborLoader`'s, with `batch_size` counting edges.
+    """
+
+    def __init__(
+        self,
+        graph: Graph | None = None,
+        *,
+        num_neighbors: Sequence[int],
+        batch_size: int,
+        edges: Any = "train",
+        negatives: int = 1,
+        shuffle: bool = False,
+        weighted: bool = False,
+        samplers: Sequence[str] | None = None,
+        timeout: float = TIMEOUT,
+    ) -> None:
+        if not _is_count(negatives, 0):
+            raise HalographError(f"negatives must be at least 0, not {negatives!r}.")
+        super().__init__(graph, num_neighbors, batch_size, shuffle, weighted, samplers, timeout)
+        self._negatives, self._pairs = int(negatives), None
+        if isinstance(edges, str) and edges in SPLITS:
+            self._links = partial(requests.Links, SPLITS.index(edges), self._seed)
+            sizes = self._source.ask(self._links(np.empty(0, np.int64)))["sizes"]
+            self._count = int(sizes[SPLITS.index(edges)])
+        else:
+            self._pairs = self._nodes(edges, "edges")
+            if self._pairs.ndim != 2 or len(self._pairs) != 2:
+                raise HalographError(f"edges must have shape [2, n], not {[*self._pairs.shape]}.")
+            self._count = self._pairs.shape[1]
+        holds_out = self._pairs is None or self._source.facts.has_edge_split
+        self._split_seed = self._seed if holds_out else None
+        group.require_same(
+            "edges or batch sizes", [self._count, _checksum(self._pairs), self._batch_size]
+        )
+
+    def _load(self, numbers: np.ndarray, key: int) -> Callable[[], Data]:
+        ask, own = self._source.ask, own_share(len(numbers))
+        given = self._pairs
+        pairs = ask(self._links(numbers))["pairs"] if given is None else given[:, numbers]
+        sources = pairs[0, own]
+        request = requests.Strangers(
+            sources, numbers[own], self._negatives, key_of(key, "negatives")
+        )
+        negatives = np.stack([sources.repeat(self._negatives), ask(request)["strangers"].ravel()])
+        seeds, places = np.unique(np.hstack([pairs[:, own], negatives]), return_inverse=True)
+        assemble = self._fetch(seeds, key, split_seed=self._split_seed, barred=pairs)
+
+        def with_labels() -> Data:
+            data = assemble()
+            index = torch.from_numpy(places.reshape(2, places.size // 2)).to(self._device)
+            is_edge = torch.arange(index.size(1), device=self._device) < len(sources)
+            data.edge_label_index, data.edge_label = index, is_edge.float()
+            return data
+
+        return with_labels
+
+
+def _is_count(value: Any, least: int) -> bool:
+    return isinstance(value, Integral) and least <= int(value) < 2**62
+
+
+def _as_array(given: Any) -> np.ndarray:
+    return given.cpu().numpy() if isinstance(given, torch.Tensor) else np.asarray(given)
+
+
+def _checksum(array: np.ndarray | None) -> int | None:
+    return None if array is None else zlib.crc32(np.ascontiguousarray(array).data)

@@ -1,0 +1,107 @@
+"""What can be asked of a sampler. Nodes are the user's indices, and a reply is named arrays."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+
+from halograph.store.format import Labels
+
+Reply = dict[str, Any]
+Allocate = Callable[[tuple[int, ...], np.dtype], np.ndarray]
+
+MOST_HOPS = 64
+MOST_NODES = 2**20  # In one request to a remote sampler.
+
+_NO_PAIRS = partial(np.empty, (2, 0), np.int64)
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What a trainer must know of a graph."""
+
+    fingerprint: str
+    num_nodes: int
+    num_edges: int
+    num_features: int
+    dtype: str  # Of the features.
+    labels: Labels | None
+    weighted: bool
+    relations: int | None  # The number of edge types.
+    has_split: bool
+    has_edge_split: bool
+
+
+@dataclass(frozen=True)
+class Neighbourhood:
+    """The reply has `n_id`, `x`, `y` and `degrees`, with seeds first and `num_nodes[h]` within
+    h hops. It has `source`, `e_id` and the store's edge arrays, hop after hop, and in `counts`
+    the edges into each target of each hop."""
+
+    seeds: np.ndarray
+    num_neighbors: list[int]
+    key: int
+    weighted: bool = False
+    split_seed: int | None = None  # With one, held-out edges are left out.
+    barred: np.ndarray = field(default_factory=_NO_PAIRS)  # [2, n]: no edge joins these.
+    features: bool = True
+
+
+@dataclass(frozen=True)
+class NodeRange:
+    """The reply has `y`, `labelled`, `split`, `in_degree` and `position`."""
+
+    first: int
+    stop: int
+    split_seed: int
+
+
+@dataclass(frozen=True)
+class Names:
+    """The reply has the Arrow arrays `ids`, for this range, and `label_values`."""
+
+    first: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Links:
+    """The reply has the `pairs` [2, n] of these edges of a split, and all splits' `sizes`."""
+
+    split: int
+    split_seed: int
+    numbers: np.ndarray
+
+
+@dataclass(frozen=True)
+class Strangers:
+    """The reply has `strangers` [nodes, count], as `store.links.strangers` draws them."""
+
+    nodes: np.ndarray
+    counters: np.ndarray
+    count: int
+    key: int
+
+
+Request = Neighbourhood | NodeRange | Names | Links | Strangers
+
+
+def pieces(nodes: slice) -> list[tuple[int, int]]:
+    """The first and the stop of runs that each fit in a request. There is at least one."""
+    step = MOST_NODES // 4
+    firsts = range(nodes.start, nodes.stop, step) or [nodes.start]
+    return [(first, min(first + step, nodes.stop)) for first in firsts]
+
+
+class Source(Protocol):
+    """A store on this machine, or samplers elsewhere. Several threads may ask at once."""
+
+    threads: int  # How many requests are worth having under way.
+
+    @property
+    def facts(self) -> Facts: ...
+
+    def ask(self, request: Request, allocate: Allocate = np.empty) -> Reply:
+        """`allocate` provides the reply's large arrays."""

@@ -1,0 +1,214 @@
+"""Answering requests from a store. This needs no torch, and holds no copy of the graph."""
+
+import math
+import mmap
+from collections.abc import Callable
+from functools import cached_property, lru_cache
+from threading import RLock
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from halograph.cluster.memory import free_host_bytes
+from halograph.errors import HalographError
+from halograph.kernels.draw import draw_edges, number_sources
+from halograph.kernels.hashing import key_of
+from halograph.sampling import requests
+from halograph.sampling.degrees import Degrees
+from halograph.sampling.requests import Allocate, Facts, Reply
+from halograph.store import links
+from halograph.store.format import SPLITS, Store
+from halograph.store.split import labelled_nodes, split_of
+
+T = TypeVar("T")
+
+EDGE_ARRAYS = ("edge_weight", "edge_attr", "edge_type")
+_EDGE_BYTES = 32  # Held for each drawn edge, beside those arrays.
+_MOST_EDGES = 2**31 - 2**21  # A batch numbers its nodes in 32 bits.
+
+
+class Sampler:
+    """A `Source`. It refuses a reply of more than `most_bytes` before making it."""
+
+    threads = 2
+
+    def __init__(self, store: Store, most_bytes: float = math.inf) -> None:
+        store.check_structure()
+        self._store, self._most_bytes = store, most_bytes
+        if store.num_bytes > free_host_bytes() and hasattr(mmap, "MADV_RANDOM"):
+            for mapping in store.maps:  # Reading ahead would only push other rows out.
+                mapping.madvise(mmap.MADV_RANDOM)
+        self._lock = RLock()
+        self.edge_split = self._per_seed(lambda seed: links.EdgeSplit(store, seed))
+        self._node_split = self._per_seed(lambda seed: split_of(store, seed))
+        self._degrees = self._per_seed(lambda seed: Degrees(store, self._weight, self._codes(seed)))
+
+    @cached_property
+    def facts(self) -> Facts:
+        store, x, types = self._store, self._store.nodes("x"), self._store.edges("edge_type")
+        return Facts(
+            fingerprint=store.fingerprint,
+            num_nodes=store.num_nodes,
+            num_edges=store.num_edges,
+            num_features=0 if x is None else x.shape[1],
+            dtype="float32" if x is None else x.dtype.name,
+            labels=store.labels,
+            weighted=store.edges("edge_weight") is not None,
+            relations=None if types is None else int(types.max(initial=0)) + 1,
+            has_split=store.nodes("split") is not None,
+            has_edge_split=store.edges("edge_split") is not None,
+        )
+
+    def ask(self, request: requests.Request, allocate: Allocate = np.empty) -> Reply:
+        match request:
+            case requests.Neighbourhood():
+                return self._neighbourhood(request, allocate)
+            case requests.NodeRange():
+                return self._node_range(request)
+            case requests.Names():
+                return self._names(request)
+            case requests.Links():
+                return self._links(request)
+        self._positions(request.nodes)
+        if request.counters.shape != request.nodes.shape or request.count < 0:
+            raise HalographError("Each node needs a counter, and the count cannot be negative.")
+        self._afford(8 * request.nodes.size * request.count)
+        arguments = (request.nodes, request.counters, request.count, request.key)
+        return {"strangers": links.strangers(self._store, *arguments)}
+
+    def _neighbourhood(self, request: requests.Neighbourhood, allocate: Allocate) -> Reply:
+        store, nodes = self._store, self._positions(request.seeds)
+        weight = self._draw_weights if request.weighted else self._weight[:0]
+        pairs = self._positions(request.barred)
+        barred = np.unique(links.edges_between(store.indptr, store.source, pairs))
+        filters = (weight, self._codes(request.split_seed), barred)
+        of_edges = {k: array for k in EDGE_ARRAYS if (array := store.edges(k)) is not None}
+        edge_bytes = _EDGE_BYTES + sum(array[:1].nbytes for array in of_edges.values())
+
+        num_nodes, hops, total = [len(nodes)], [], 0
+        for hop, wanted in enumerate(request.num_neighbors):
+            starts, stops = store.indptr[nodes], store.indptr[nodes + 1]
+            fanout = store.num_edges if wanted < 0 else min(wanted, store.num_edges)
+            most = int(np.minimum(stops - starts, fanout).sum())
+            total += most + len(nodes)
+            self._afford(total * edge_bytes if total < _MOST_EDGES else math.inf)
+            edges, key = np.empty(most, np.int64), key_of(request.key, hop)
+            bounds = draw_edges(starts, stops, store.n_id[nodes], fanout, key, *filters, edges)
+            edges = edges[: bounds[-1]]
+            sources = store.source.take(edges)
+            store.check_positions("source", sources)
+            known, nodes = len(nodes), np.append(nodes, np.empty(len(edges), np.int64))
+            places, count = number_sources(nodes, known, sources, store.num_nodes)
+            nodes = nodes[:count]
+            num_nodes.append(count)
+            hops.append((edges, places, np.diff(bounds).astype(np.int32)))
+
+        edges, places, counts = map(np.concatenate, zip(*hops, strict=True))
+        wanted_arrays = ("x", "y") if request.features else ()
+        of_nodes = {k: array for k in wanted_arrays if (array := store.nodes(k)) is not None}
+        node_bytes = sum(array[:1].nbytes for array in of_nodes.values())
+        self._afford(total * edge_bytes + len(nodes) * node_bytes)
+        return {
+            "num_nodes": np.array(num_nodes),
+            "n_id": _take(store.n_id, nodes, allocate),
+            "degrees": self._degrees(request.split_seed).of(nodes),
+            "counts": counts,
+            "source": places,
+            "e_id": store.e_id.take(edges),
+            **{name: _take(array, nodes, allocate) for name, array in of_nodes.items()},
+            **{name: _take(array, edges, allocate) for name, array in of_edges.items()},
+        }
+
+    def _node_range(self, request: requests.NodeRange) -> Reply:
+        store, y = self._store, self._store.nodes("y")
+        nodes = store.position[self._range(request)]
+        self._afford(len(nodes) * (18 + (0 if y is None else y[:1].nbytes)))
+        return {
+            "position": nodes,
+            "in_degree": store.indptr[nodes + 1] - store.indptr[nodes],
+            "labelled": self._labelled[nodes],
+            "split": self._node_split(request.split_seed)[nodes],
+            **({} if y is None else {"y": y[nodes]}),
+        }
+
+    def _names(self, request: requests.Names) -> Reply:
+        values, ids = self._store.label_values(), self._ids[self._range(request)]
+        self._afford(ids.nbytes)
+        return {"ids": ids} | ({} if values is None else {"label_values": values})
+
+    def _links(self, request: requests.Links) -> Reply:
+        split, numbers = self.edge_split(request.split_seed), request.numbers
+        size = split.sizes[request.split] if 0 <= request.split < len(SPLITS) else -1
+        if size < 0 or not _within(numbers, size):
+            raise HalographError("The split, or an edge's number in it, does not exist.")
+        return {"pairs": split.pairs(request.split, numbers), "sizes": np.array(split.sizes)}
+
+    def _positions(self, ids: np.ndarray) -> np.ndarray:
+        if not _within(ids, self._store.num_nodes):
+            raise HalographError(
+                f"Node indices run from 0 to {self._store.num_nodes - 1:,}, but these run from "
+                f"{ids.min()} to {ids.max()}."
+            )
+        return self._store.position[ids]
+
+    def _range(self, request: requests.NodeRange | requests.Names) -> slice:
+        if not 0 <= request.first <= request.stop <= self._store.num_nodes:
+            raise HalographError(f"There are no nodes {request.first} to {request.stop}.")
+        return slice(request.first, request.stop)
+
+    def _afford(self, size: float) -> None:
+        if size >= self._most_bytes:
+            limit = (
+                "2^31 edges" if size == math.inf else f"{self._most_bytes:,} bytes (--max-reply)"
+            )
+            raise HalographError(
+                f"The batch would be larger than {limit}. Use a smaller batch size, or fewer "
+                "neighbours."
+            )
+
+    def _codes(self, split_seed: int | None) -> np.ndarray:
+        return np.empty(0, np.int8) if split_seed is None else self.edge_split(split_seed).codes
+
+    def _per_seed(self, make: Callable[[Any], T]) -> Callable[[int | None], T]:
+        """Threads that miss together would each make their own."""
+        cached = lru_cache(4)(make)
+
+        def get(seed: int | None) -> T:
+            with self._lock:
+                return cached(seed)
+
+        return get
+
+    @cached_property
+    def _ids(self) -> pa.Array:
+        return self._store.ids()
+
+    @cached_property
+    def _labelled(self) -> np.ndarray:
+        return labelled_nodes(self._store)
+
+    @cached_property
+    def _weight(self) -> np.ndarray:
+        """[edges] or empty, in a type that kernels know."""
+        weight = self._store.edges("edge_weight")
+        weight = np.empty(0, np.float32) if weight is None else weight
+        weight = weight.astype(np.promote_types(weight.dtype, np.float32), copy=False)
+        weight.flags.writeable = False  # One compiled variant serves both.
+        return weight
+
+    @cached_property
+    def _draw_weights(self) -> np.ndarray:
+        if not self.facts.weighted or self._weight.min(initial=0) < 0:
+            problem = "some are negative" if self.facts.weighted else "this graph has none"
+            raise HalographError(f"Neighbours cannot be drawn by edge weight: {problem}.")
+        return self._weight
+
+
+def _within(indices: np.ndarray, count: int) -> bool:
+    return indices.size == 0 or bool(0 <= indices.min() <= indices.max() < count)
+
+
+def _take(array: np.ndarray, rows: np.ndarray, allocate: Allocate) -> np.ndarray:
+    out = allocate((len(rows), *array.shape[1:]), array.dtype)
+    return np.take(array, rows, axis=0, out=out, mode="clip")  # "raise" would buffer a copy.

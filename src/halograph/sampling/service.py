@@ -1,0 +1,73 @@
+"""A sampler behind Arrow Flight. No reply depends on an earlier request."""
+
+import hmac
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import flight
+
+from halograph.errors import HalographError
+from halograph.sampling import wire
+from halograph.sampling.address import TOKEN_VARIABLE, Address, token
+from halograph.sampling.sampler import Sampler
+
+
+class Service(flight.FlightServerBase):
+    """Serves from construction until `shutdown`. `tls` is a certificate's file and its key's."""
+
+    def __init__(self, sampler: Sampler, address: Address, tls: tuple[Path, Path] | None) -> None:
+        secret = token()
+        if secret is None and not address.is_loopback:
+            raise HalographError(
+                f"Anyone who reaches {address} could read the graph. Set {TOKEN_VARIABLE} to a "
+                "long random text, here and for the trainers."
+            )
+        if address.tls and tls is None:
+            raise HalographError("TLS needs --tls-cert and --tls-key.")
+        self._sampler, address = sampler, address._replace(tls=tls is not None)
+        self._facts = wire.write_facts(sampler.facts)
+        _check_free(address)
+        try:
+            super().__init__(
+                address.location,
+                tls_certificates=tls and [tuple(path.read_bytes() for path in tls)],
+                middleware={"token": _TokenCheck(secret)} if secret else None,
+            )
+        except pa.ArrowException:
+            advice = "Check that the certificate and its key are PEM files, and belong together."
+            raise HalographError(f"Cannot listen on {address}. {advice * address.tls}") from None
+        self.address = address._replace(port=self.port)
+
+    def do_action(self, context: Any, action: Any) -> Iterator[bytes]:
+        yield self._facts
+
+    def do_get(self, context: Any, ticket: Any) -> Any:
+        try:
+            request = wire.read_request(ticket.ticket, self._sampler.facts.fingerprint)
+            return flight.RecordBatchStream(wire.write_reply(self._sampler.ask(request)))
+        except HalographError as error:
+            raise flight.FlightServerError("Refused", str(error).encode()) from None
+
+
+class _TokenCheck(flight.ServerMiddlewareFactory):
+    def __init__(self, secret: str) -> None:
+        self._expected = f"Bearer {secret}".encode()
+
+    def start_call(self, info: Any, headers: dict[str, list[str]]) -> None:
+        given = "".join(headers.get("authorization", []))
+        if not hmac.compare_digest(given.encode(errors="replace"), self._expected):
+            raise flight.FlightUnauthenticatedError("Wrong token")
+
+
+def _check_free(address: Address) -> None:
+    """gRPC may share a port with another server, and says little when it cannot bind."""
+    host = address.host.strip("[]")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        socket.create_server((host, address.port), family=family).close()
+    except OSError as error:
+        reason = str(error.strerror).partition(" (while")[0]
+        raise HalographError(f"Cannot listen on {address}: {reason}. Change --listen.") from None

@@ -1,0 +1,42 @@
+"""Opening the source that a worker's batches come from."""
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+from weakref import WeakValueDictionary
+
+from halograph.cluster import group
+from halograph.errors import HalographError
+from halograph.kernels import budget
+from halograph.sampling.requests import Source
+from halograph.sampling.sampler import Sampler
+from halograph.store.graph import Graph
+
+_samplers: WeakValueDictionary[int, Sampler] = WeakValueDictionary()  # Loaders share one's counts.
+
+
+def open_source(
+    graph: Graph | None, samplers: str | Sequence[str] | None, timeout: float
+) -> Source:
+    """Collective."""
+    if not isinstance(graph, Graph) and not (graph is None and samplers):
+        raise HalographError(
+            f"A loader takes a Graph, or None with samplers=, not {type(graph).__name__}. Get one "
+            "from hg.open(path) or hg.build(path, data)."
+        )
+    if not (isinstance(timeout, Real) and 0 < timeout < math.inf):
+        raise HalographError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
+    source: Source
+    if samplers:
+        from halograph.sampling.remote import Remote  # gRPC is slow to load.
+
+        addresses = [samplers] if isinstance(samplers, str) else samplers
+        source = Remote(addresses, timeout, graph and graph._store.fingerprint, group.rank())
+    else:
+        assert graph is not None
+        store = graph._store
+        source = _samplers.get(id(store)) or _samplers.setdefault(id(store), Sampler(store))
+        for mapping in store.maps:
+            budget.watch_pages(mapping)
+    group.require_same_graph(source.facts.fingerprint)
+    return source

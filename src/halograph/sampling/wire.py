@@ -1,0 +1,100 @@
+"""Requests as JSON and replies as Arrow, for Flight. Nothing is pickled."""
+
+import json
+import math
+from dataclasses import asdict, fields
+from typing import Any, get_args
+
+import numpy as np
+import pyarrow as pa
+
+from halograph.errors import HalographError
+from halograph.sampling import requests
+from halograph.sampling.requests import Allocate, Facts, Reply, Request
+from halograph.store.format import Labels
+
+VERSION = 1
+MOST_REQUEST_BYTES = 2**26
+
+_KINDS = {kind.__name__: kind for kind in get_args(Request)}
+_PAIRS = {"barred"}  # The arrays of shape [2, n]. The others are vectors.
+
+
+def write_request(request: Request, fingerprint: str) -> bytes:
+    given = {
+        name: getattr(value, "tolist", lambda v=value: v)() for name, value in vars(request).items()
+    }
+    message = {"version": VERSION, "store": fingerprint, "kind": type(request).__name__, **given}
+    return json.dumps(message, separators=(",", ":")).encode()
+
+
+def read_request(data: bytes, fingerprint: str) -> Request:
+    """Whatever `data` holds, the result has the right types, or this raises `HalographError`."""
+    if len(data) > MOST_REQUEST_BYTES:
+        raise HalographError(f"A request may have {MOST_REQUEST_BYTES:,} bytes, not {len(data):,}.")
+    try:
+        message = json.loads(data)
+        if message["version"] != VERSION:
+            raise HalographError("It runs another release of Halograph. Install the same on both.")
+        if message["store"] != fingerprint:
+            raise HalographError("It serves a different store. Copy one store to every sampler.")
+        kind = _KINDS[message["kind"]]
+        return kind(**{f.name: _read_field(f.name, f.type, message[f.name]) for f in fields(kind)})
+    except HalographError:
+        raise
+    except (KeyError, OverflowError, RecursionError, TypeError, ValueError) as error:
+        raise HalographError(f"The request is malformed ({error!r:.200}).") from None
+
+
+def _read_field(name: str, kind: Any, value: Any) -> Any:
+    if kind is np.ndarray or kind == list[int]:
+        rows = value if name in _PAIRS else [value]
+        valid = len(rows) == 1 + (name in _PAIRS)
+        if not (valid and all(type(row) is list and set(map(type, row)) <= {int} for row in rows)):
+            raise TypeError(f"{name} must be integers")
+        least, most = (0, requests.MOST_NODES) if kind is np.ndarray else (1, requests.MOST_HOPS)
+        if not least <= len(rows[0]) <= most:
+            raise HalographError(
+                f"A request may have {least} to {most:,} {name}, not {len(rows[0]):,}."
+            )
+        return np.array(value, np.int64) if kind is np.ndarray else value
+    if type(value) not in (get_args(kind) or [kind]) or not 0 <= (value or 0) < 2**63:
+        raise TypeError(f"{name} is of the wrong type or size")
+    return value
+
+
+def write_reply(reply: Reply) -> pa.Table:
+    """One row, with each array as a list and its shape in the field's metadata."""
+    columns, schema = [], []
+    for name, array in reply.items():
+        is_arrow = isinstance(array, pa.Array)
+        values = array if is_arrow else pa.array(array.reshape(-1))
+        columns.append(pa.LargeListArray.from_arrays([0, len(values)], values))
+        shape = json.dumps(None if is_arrow else array.shape)
+        schema.append(pa.field(name, columns[-1].type, metadata={"shape": shape}))
+    return pa.table(columns, schema=pa.schema(schema))
+
+
+def read_reply(table: pa.Table, allocate: Allocate) -> Reply:
+    table.validate(full=True)
+    reply = {}
+    for field, column in zip(table.schema, table.columns, strict=True):
+        values, shape = column.chunk(0).flatten(), json.loads(field.metadata[b"shape"])
+        if shape is not None:  # Flight's buffers are read-only and misaligned.
+            arrived = values.to_numpy(zero_copy_only=False)
+            assert len(arrived) == math.prod(shape)
+            values = allocate(tuple(shape), arrived.dtype)
+            values.reshape(-1)[:] = arrived
+        reply[field.name] = values
+    return reply
+
+
+def write_facts(facts: Facts) -> bytes:
+    return json.dumps(asdict(facts) | {"version": VERSION}).encode()
+
+
+def read_facts(data: bytes) -> Facts:
+    given = json.loads(data)
+    if given.pop("version") != VERSION:
+        raise HalographError("It runs another release of Halograph. Install the same on both.")
+    return Facts(**given | {"labels": given["labels"] and Labels(**given["labels"])})

@@ -1,0 +1,135 @@
+"""The edges into one worker's nodes, built from the store."""
+
+from collections.abc import Callable
+from functools import cached_property, wraps
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from halograph.cluster import group
+from halograph.kernels.product import Terms
+from halograph.partition.plan import Pattern
+from halograph.partition.selection import Selection
+from halograph.sharded.adjacency import Adjacency
+from halograph.sharded.halo import Halo
+from halograph.sharded.kept import Kept
+from halograph.sharded.product import Product
+from halograph.sharded.routes import Routes
+from halograph.sharded.rows import Rows
+from halograph.store.format import Store
+
+T = TypeVar("T")
+
+
+def _built_once(method: Callable[[Any], T]) -> "cached_property[T]":
+    """Derived from the store on first use, and fit for training even if that use is inference."""
+
+    @wraps(method)
+    def build(adjacency: "ShardAdjacency") -> T:
+        with torch.inference_mode(False):
+            result = method(adjacency)
+        adjacency.store.drop_pages()
+        return result
+
+    return cached_property(build)
+
+
+class ShardAdjacency(Adjacency):
+    """One placement's view of the graph. Most of it is built, collectively, on first use.
+
+    Edges are in store order: by target, then source. Those with a positive `held_out` are absent.
+    """
+
+    def __init__(self, store: Store, owner: np.ndarray, held_out: np.ndarray | None = None) -> None:
+        self.store, self.owner, self._held_out = store, owner, held_out
+        self.own = Selection(store.indptr, np.flatnonzero(owner == group.rank()), held_out)
+        nodes = Rows(store.n_id[self.own.rows], store.num_nodes, "node")
+        super().__init__(nodes, nodes, self.own.indptr, Kept())
+
+    def retire(self) -> None:
+        """Free all that was built: an old `edge_index` or autograd graph may still hold this."""
+        self.is_current, self.kept, self.features = False, Kept(), None
+        for name in ("routes", "halo", "edges", "loops"):
+            self.__dict__.pop(name, None)
+
+    def edge_rows(self, name: str) -> Tensor | None:
+        """These edges' rows of one of the store's arrays."""
+        array = self.store.edges(name)
+        if array is None:
+            return None
+        return torch.from_numpy(self.own.entries(array)).to(group.device())
+
+    @_built_once
+    def edges(self) -> Rows:
+        return Rows(self.own.entries(self.store.e_id), self.store.num_edges, "edge")
+
+    def rows_like(self, x: Tensor) -> Rows | None:
+        nodes, edges = len(x) == len(self.nodes), len(x) == self.num_edges
+        if self._counts_tie:
+            nodes, edges = not group.anywhere(not nodes), not group.anywhere(not edges)
+        if nodes and not (edges and x.dim() == 1):  # If all else ties, a vector holds edge weights.
+            return self.nodes
+        return self.edges if edges else None
+
+    @cached_property
+    def _counts_tie(self) -> bool:
+        return group.anywhere(len(self.nodes) == self.num_edges)
+
+    @_built_once
+    def in_degree(self) -> Tensor:
+        return torch.from_numpy(np.diff(self.own.indptr)).to(group.device())
+
+    @_built_once
+    def loops(self) -> tuple[Tensor, Tensor]:
+        """A node's loops are in the user's order."""
+        indptr, sources = self._pattern(self.own)
+        edges = np.flatnonzero(
+            sources == np.repeat(self.own.rows.astype(sources.dtype), np.diff(indptr))
+        )
+        nodes = np.searchsorted(indptr, edges, side="right") - 1
+        return torch.from_numpy(nodes).to(group.device()), torch.from_numpy(edges).to(
+            group.device()
+        )
+
+    @_built_once
+    def routes(self) -> Routes:
+        """For sums and means."""
+        return Routes(self._pattern(self.own), self.owner)
+
+    @_built_once
+    def halo(self) -> Halo:
+        return Halo(self._pattern(self.own), self.owner)
+
+    def product(self, terms: Terms, targets: Tensor | None = None) -> Product:
+        if targets is None:
+            return Product(self.routes, terms)
+        routes = self.kept.get("routes", [targets], lambda: self._routes_into(targets))
+        if terms.values is not None:
+            values = terms.values[targets.repeat_interleave(self.in_degree)]
+            terms = Terms(values, terms.row_scale, terms.column_scale, terms.diagonal)
+        return Product(routes, terms)
+
+    def routes_by_type(self, edge_type: Tensor, types: int) -> list[tuple[Routes, Tensor]]:
+        (indptr, sources), kinds, found = self._pattern(self.own), edge_type.cpu().numpy(), []
+        for kind in range(types):
+            edges = np.flatnonzero(kinds == kind)
+            pattern = Pattern(np.searchsorted(edges, indptr), sources[edges])
+            degree = torch.from_numpy(np.diff(pattern.indptr)).to(group.device())
+            found.append((Routes(pattern, self.owner), degree))
+        return found
+
+    def _pattern(self, selection: Selection) -> Pattern:
+        sources = selection.entries(self.store.source)
+        self.store.check_positions("source", sources)
+        return Pattern(selection.indptr, sources)
+
+    def _routes_into(self, targets: Tensor) -> Routes:
+        mask = targets.cpu().numpy()
+        _, sources = self._pattern(
+            Selection(self.store.indptr, self.own.rows[mask], self._held_out)
+        )
+        self.store.drop_pages()
+        indptr = np.concatenate([[0], np.cumsum(np.diff(self.own.indptr) * mask)])
+        return Routes(Pattern(indptr, sources), self.owner)

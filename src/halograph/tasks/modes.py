@@ -1,0 +1,184 @@
+"""The two ways to train: on the whole graph at once, or on sampled batches.
+
+In both, each worker holds the labels and the results of its own `nodes`.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from halograph.cluster import group
+from halograph.errors import HalographError
+from halograph.kernels import buffers
+from halograph.sampling import batch, requests
+from halograph.sampling.prefetch import prefetched
+from halograph.sampling.requests import Source
+from halograph.sampling.sampler import Sampler
+from halograph.sharded.lookup import look_up, own_share
+from halograph.sharded.rows import Rows
+from halograph.sharded.shard import Shard
+from halograph.store.graph import Graph
+from halograph.tasks import models
+from halograph.tasks.models import NodeModel
+from halograph.tasks.settings import MODELS, Settings
+
+CHUNK_BYTES = 2**28  # Of the rows that a chunk of exact inference may read.
+
+
+class FullGraph:
+    def __init__(
+        self, graph: Graph, source: Source, settings: Settings, placement: np.ndarray | None
+    ) -> None:
+        assert isinstance(source, Sampler)
+        self.source = source
+        held_out = source.edge_split(settings.seed).codes if settings.task == "link" else None
+        self.shard = Shard._without(held_out, graph, placement)
+        self.shard.x = self.shard.x.to(compute_dtype(source))
+        if source.facts.weighted and MODELS[settings.model].edge_input == "edge_weight":
+            _check_degrees(self.shard)
+
+    @property
+    def nodes(self) -> Rows:
+        return self.shard._adjacency.nodes
+
+    def __getitem__(self, name: str) -> Tensor:
+        """`y`, `split`, or a split's mask. They are new tensors after a move."""
+        return self.shard[name]
+
+    def outputs(self, model: NodeModel, mask: Tensor | None = None) -> Tensor:
+        """Collective: [nodes, outputs], or only the rows in `mask`."""
+        return models.on_shard(model, self.shard, mask)
+
+    def rows(self, z: Tensor, n_id: np.ndarray) -> Tensor:
+        return self.shard.rows(z, n_id)
+
+
+class Sampled:
+    """Workers hold runs of the user's nodes, in host memory."""
+
+    def __init__(self, graph: Graph | None, source: Source, settings: Settings) -> None:
+        self.source, self._graph, self._settings = source, graph, settings
+        self._own = own_share(source.facts.num_nodes)
+        indices = np.arange(self._own.start, self._own.stop)
+        self.nodes = Rows(indices, source.facts.num_nodes, "node")
+        parts = [
+            source.ask(requests.NodeRange(*p, settings.seed)) for p in requests.pieces(self._own)
+        ]
+        own = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        self._order = np.argsort(own.pop("position"))  # Neighbours in it share neighbours.
+        self._edges_before = np.cumsum(own.pop("in_degree")[self._order] + 1)
+        self._rows = {name: torch.from_numpy(array) for name, array in own.items()}
+        for code, name in enumerate(Shard._MASKS):
+            self._rows[name] = self._rows["labelled"] & (self._rows["split"] == code)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._rows[name]
+
+    @property
+    def loading(self) -> dict[str, Any]:
+        """The arguments that both loaders take."""
+        settings = self._settings
+        return {
+            "graph": self._graph,
+            "num_neighbors": settings.fanouts,
+            "batch_size": settings.batch_size,
+            "shuffle": True,
+            "weighted": settings.draw_by_weight,
+            "samplers": settings.sampler,
+            "timeout": settings.sampler_timeout,
+        }
+
+    @torch.no_grad()
+    def outputs(self, model: NodeModel, mask: Tensor | None = None) -> Tensor:
+        """Collective and exact: each layer runs for all nodes, with all neighbours, in turn."""
+        dtype, last = compute_dtype(self.source), len(model.convs) - 1
+        x = first = None
+        for layer in range(last + 1):
+            results, firsts = _Filling(len(self.nodes)), _Filling(len(self.nodes))
+            for own, data in self._chunks(model, layer, mask if layer == last else None):
+                with models.precision(model, data.n_id.device):
+                    if x is None:
+                        rows = model._encode(data.x.to(dtype))
+                        start = rows[: len(own)]
+                    else:
+                        rows = self.rows(x, data.n_id.cpu().numpy(), distinct=True).to(
+                            data.n_id.device
+                        )
+                        start = rows[: len(own)] if first is None else first[own].to(rows.device)
+                    out = models.step_on_batch(model, layer, 0, rows, start, data)
+                    results.put(own, model._decode(out, dtype) if layer == last else out)
+                if x is None and MODELS[model._kind].one_width:
+                    firsts.put(own, start)
+            x, first = results.rows, first if layer else firsts.rows
+        assert x is not None
+        return x if mask is None else x[mask]
+
+    def rows(self, z: Tensor, n_id: np.ndarray, *, distinct: bool = False) -> Tensor:
+        """Collective: any nodes' rows of z [nodes, width]."""
+        keys, inverse = (n_id, None) if distinct else np.unique(n_id, return_inverse=True)
+        owners = ((keys + 1) * group.num_workers() - 1) // max(self.nodes.total, 1)
+        found = look_up(z, keys, owners, lambda own: own - self._own.start)
+        return found if inverse is None else found[torch.from_numpy(inverse.reshape(n_id.shape))]
+
+    def _chunks(
+        self, model: NodeModel, layer: int, mask: Tensor | None
+    ) -> Iterator[tuple[Tensor, Any]]:
+        """Own rows, and the batch of all their neighbours. Every worker gets as many."""
+        width = self.source.facts.num_features if layer == 0 else self._settings.hidden
+        edges = min(CHUNK_BYTES // (8 * width + 64), requests.MOST_NODES // 2)
+        total = self._edges_before[-1] if len(self.nodes) else 0
+        count = int(group.table([total // edges + 1]).max())
+        cuts = np.searchsorted(self._edges_before, np.arange(1, count) * total // count)
+        chunks = np.split(self._order, cuts)
+        chunks = chunks if mask is None else [own[mask.numpy()[own]] for own in chunks]
+        split_seed = self._settings.seed if self._settings.task == "link" else None
+        device = group.device()
+
+        def load(own: np.ndarray) -> Any:
+            seeds = own + self._own.start
+            request = requests.Neighbourhood(seeds, [-1], 0, False, split_seed, features=layer == 0)
+            return batch.fetch(self.source, request, device)
+
+        for own, assemble in zip(chunks, prefetched(load, chunks, 1), strict=True):
+            yield torch.from_numpy(own), assemble()
+
+
+Mode = FullGraph | Sampled
+
+
+class _Filling:
+    """Rows in host memory, whose width is known once the first are put."""
+
+    def __init__(self, count: int) -> None:
+        self._count, self.rows = count, None  # type: int, Tensor | None
+
+    def put(self, places: Tensor, rows: Tensor) -> None:
+        if self.rows is None:
+            self.rows = buffers.empty((self._count, rows.size(1)), rows.dtype, torch.device("cpu"))
+        self.rows[places] = rows.cpu()
+
+
+def compute_dtype(source: Source) -> torch.dtype:
+    """Half precision is for storage: Adam's updates would vanish in it."""
+    return torch.float64 if source.facts.dtype == "float64" else torch.float32
+
+
+def ids_of(source: Source) -> pa.Array:
+    whole = slice(0, source.facts.num_nodes)
+    return pa.concat_arrays([source.ask(requests.Names(*p))["ids"] for p in requests.pieces(whole)])
+
+
+def _check_degrees(shard: Shard) -> None:
+    degree = torch.segment_reduce(
+        shard.edge_weight, "sum", lengths=shard._adjacency.in_degree, unsafe=True
+    )
+    if len(negative := shard.n_id[degree < -1]):  # The added self-loop weighs one.
+        raise HalographError(
+            f"The weights of the edges into node {shard._store.ids()[int(negative[0])]} have a "
+            "negative sum, whose square root this model would take. Use --model sage, or import "
+            "the graph with other weights."
+        )

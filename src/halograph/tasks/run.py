@@ -1,0 +1,130 @@
+"""One worker's part in a training run, whatever the task and the mode."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from halograph.cluster import group
+from halograph.kernels import choice
+from halograph.sampling.requests import Facts
+from halograph.sampling.sources import open_source
+from halograph.sharded.trace import Trace
+from halograph.store.format import SPLITS
+from halograph.store.graph import Graph
+from halograph.tasks import export, recipe, run_folder
+from halograph.tasks.link import LinkTask
+from halograph.tasks.loop import fit, require_finite
+from halograph.tasks.modes import FullGraph, Mode, Sampled, compute_dtype
+from halograph.tasks.node import NodeTask
+from halograph.tasks.progress import reporting
+from halograph.tasks.settings import MODELS, Settings
+from halograph.tasks.train import check_trainable
+
+
+def run_task(graph: Graph | None, settings: Settings, folder: Path | None) -> dict[str, Any]:
+    """Train as one of the workers, and return the summary. Only worker 0 is given a `folder`."""
+    source = open_source(graph, settings.sampler, settings.sampler_timeout)
+    facts = source.facts
+    check_trainable(facts.num_features, facts.labels is not None, settings)
+    if graph is None or settings.fanouts:
+        mode: Mode = Sampled(graph, source, settings)
+    else:
+        mode = FullGraph(graph, source, settings, _earlier_placement(facts, settings))
+    shard = mode.shard if isinstance(mode, FullGraph) else None
+    task = (LinkTask if settings.task == "link" else NodeTask)(mode, settings)
+    arguments = recipe.model_arguments(settings, facts.num_features, task.outputs, facts.relations)
+    model = recipe.make_model(arguments, settings, compute_dtype(source))
+    if folder is not None:
+        _announce(facts, settings, task)
+
+    def rebalance(left: int) -> bool:
+        return bool(shard and settings.balance == "profile" and shard.rebalance(steps_left=left))
+
+    validate = (lambda: task.validate(model)) if task.sizes["valid"] else None
+    trace = Trace()
+    with reporting(folder, settings.epochs, task.metric) as report:
+        epoch = task.training_epoch(model)
+        result = fit(model, epoch, validate, settings, report, rebalance=rebalance, trace=trace)
+    with torch.no_grad():
+        out = mode.outputs(model)
+    require_finite(group.all_reduce(out.sum(dtype=torch.float64)).item(), "final output")
+    scores = {name: task.scores(out, name) for name in SPLITS if task.sizes[name]}
+
+    if group.anywhere(folder is not None):
+        task.write(folder or Path(), out)
+        if any(map(settings.traces, range(1, result.epochs + 1))):
+            trace.write((folder or Path()) / run_folder.TRACE)
+        elif settings.trace and folder is not None:
+            print(f"Note: training stopped before epoch {settings.trace}, so there is no trace.")
+    described, weights = recipe.portable(model, arguments, task.output_scale)
+    if folder is not None:
+        export.write_weights(folder / run_folder.WEIGHTS, weights)
+        if shard is not None:
+            np.save(folder / run_folder.PLACEMENT, shard.placement)
+
+    splits: dict[str, Any] = {name: {task.unit: size} for name, size in task.sizes.items()}
+    for name, own in scores.items():
+        splits[name] |= {"loss": own.loss, **own.details}
+    edge_input, on_gpu = MODELS[settings.model].edge_input, not choice.on_numba(group.device())
+    described["edge_weight"] = facts.weighted and edge_input == "edge_weight"
+    described["edge_type"] = edge_input == "edge_type"
+    return {
+        "task": settings.task,
+        "metric": task.metric,
+        **{name: scores[name].metric if name in scores else None for name in SPLITS},
+        "splits": splits,
+        **asdict(result),
+        "moves": 0 if shard is None else shard.version,
+        "kernels": group.all_gather_json(choice.summary()) if on_gpu else None,
+        "settings": asdict(settings) | _resources(),
+        "model": described,
+        "graph": {
+            "nodes": facts.num_nodes,
+            "edges": facts.num_edges,
+            "fingerprint": facts.fingerprint,
+        },
+        "labels": task.labels,
+    }
+
+
+def _earlier_placement(facts: Facts, settings: Settings) -> np.ndarray | None:
+    if settings.placement is None or group.rank() > 0:  # Only one machine needs the run folder.
+        return None
+    run = Path(settings.placement)
+    return run_folder.read_placement(run, facts.fingerprint, group.num_workers())
+
+
+def _announce(facts: Facts, settings: Settings, task: NodeTask | LinkTask) -> None:
+    graph = f"{facts.num_nodes:,} nodes, {facts.num_edges:,} edges, {facts.num_features:,} features"
+    if task.labels:
+        outputs = {"class": "classes", "multilabel": "labels", "regression": "regression targets"}
+        graph += f", {task.outputs:,} {outputs[task.labels['kind']]}"
+    is_given = facts.has_edge_split if settings.task == "link" else facts.has_split
+    drawn = "" if is_given else f", drawn from seed {settings.seed}"
+    lines = [
+        f"Graph: {graph}",
+        "Split: " + ", ".join(f"{size:,} {name}" for name, size in task.sizes.items()) + drawn,
+        f"Model: {settings.model}, layers {settings.layers}, hidden {settings.hidden}; "
+        + ", ".join(f"{name} {value}" for name, value in _resources().items()),
+    ]
+    if settings.fanouts:
+        lines.append(f"Batches: {settings.batch_size:,} {task.unit}, neighbours {settings.fanouts}")
+    uses_weights = MODELS[settings.model].edge_input == "edge_weight" or settings.draw_by_weight
+    if facts.weighted and not uses_weights:
+        lines.append(f"Note: {settings.model} ignores the graph's edge weights; gcn uses them.")
+    if not task.sizes["valid"]:
+        lines.append(
+            f"Note: without validation {task.unit}, all epochs run and the last weights stay."
+        )
+    print("\n".join(lines), flush=True)
+
+
+def _resources() -> dict[str, Any]:
+    return {
+        "workers": group.num_workers(),
+        "threads": torch.get_num_threads(),
+        "device": group.device().type,
+    }
