@@ -123,7 +123,7 @@ def test_overwrite_keeps_the_old_run_until_the_new_one_is_done(train, folder):
         (["bare"], "no node features"),
         (["bare", "--undirected"], "--undirected says how to read files, but bare is a store"),
         (["--demo", "--label", "kind"], "--label says how to read files"),
-        (["--demo", "--model", "[gat]"], "--model must be one of gcn, sage, not '[gat]'"),
+        (["--demo", "--model", "[gat]"], "gcn2, rgcn, not '[gat]'"),
         (["--demo", "--dropout", "1"], "--dropout must be"),
         (["--demo", "--lr", "nan"], "--lr must be"),
         (["--demo", "--eval-every", "0"], "--eval-every must be"),
@@ -227,12 +227,13 @@ def test_bad_balancing_options(train, option, message):
     assert message in train(*FILES, *option, fails=True)
 
 
-def test_edge_types_come_from_a_column(train, folder):
+def test_edge_types_come_from_a_column(halograph, train, folder):
     (folder / "typed.csv").write_text("source,target,how\n000,007,likes\n007,000,knows\n")
     typed = ["typed.csv", *FILES[1:], "--edge-type", "how", "--undirected"]
-    train(*typed, "--model", "rgcn", "--epochs", 1, "--out", "run")
-    store = hg.open("run/store")._store
-    assert store.type_values().to_pylist() == ["knows", "likes"]
+    assert "2 of edges" in halograph("import", *typed, "--out", "store").out
+    train("store", "--model", "rgcn", "--epochs", 1, "--out", "run")
+    store = hg.open("store")._store
     assert store.edges("edge_type")[np.argsort(store.e_id)].tolist() == [1, 0, 1, 0]
     summary = json.loads((folder / "run/summary.json").read_text())
     assert summary["model"]["arguments"]["num_relations"] == 2
+    assert summary["edge_types"] == ["knows", "likes"]

@@ -64,15 +64,28 @@ def test_a_recomputed_layer_draws_the_same_masks_again(run, graph):
     assert_equal(run(under_a_budget, gradients), run(gradients, workers=1))
 
 
+def test_a_layer_runs_again_as_it_first_ran(run, graph):
+    def gradients():
+        shard = hg.Shard(graph)
+        first, conv = hg.parallelize(torch.nn.ModuleList([pyg.Linear(5, 5), Mesh()]).double())
+        h = first(shard.x)
+        h += conv(h, shard.edge_index, shard.edge_attr)[:, :5]
+        conv.eval()
+        hg.sum(h.sin()).backward()
+        return [parameter.grad for parameter in conv.parameters()]
+
+    assert_equal(run(under_a_budget, gradients, workers=1), run(gradients, workers=1))
+
+
 def test_the_general_route_keeps_nothing_per_edge(run, graph):
     def saved_rows():
-        shard, conv, rows = hg.Shard(graph), hg.parallelize(Mesh().double()), set()
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: rows.add(t.shape[:1]), id):
+        shard, conv, rows = hg.Shard(graph), hg.parallelize(Mesh().double()), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: rows.append(t.shape[:1]), id):
             conv(shard.x, shard.edge_index, shard.edge_attr)
         return rows
 
-    assert (DATA.num_edges,) in run(saved_rows, workers=1)
-    assert (DATA.num_edges,) not in run(under_a_budget, saved_rows, workers=1)
+    assert run(saved_rows, workers=1).count((DATA.num_edges,)) > 5
+    assert run(under_a_budget, saved_rows, workers=1).count((DATA.num_edges,)) == 1  # edge_attr
 
 
 def test_a_product_wider_than_the_room_goes_in_strips(run, graph):
@@ -80,11 +93,12 @@ def test_a_product_wider_than_the_room_goes_in_strips(run, graph):
         with mock.patch.object(budget, "room", return_value=60 * 9 * 8):
             make = partial(pyg.GraphSAGE, 5, 23, 3, 23)
             compare_with_plain(graph, DATA, make)
-        with (
-            mock.patch.object(budget, "room", return_value=100),
-            pytest.raises(hg.HalographError, match=r"too small for 60 rows .* at least"),
-        ):
-            compare_with_plain(graph, DATA, make)
+        for make in (partial(pyg.SAGEConv, 5, 7), partial(pyg.GATConv, 5, 7, heads=2)):
+            with (
+                mock.patch.object(budget, "room", return_value=100),
+                pytest.raises(hg.HalographError, match=r"too small for .*60 rows.* at least"),
+            ):
+                compare_with_plain(graph, DATA, make)
 
     run(under_a_budget, check, workers=1)
 

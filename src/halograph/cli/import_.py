@@ -1,5 +1,6 @@
 """`halograph import`."""
 
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated
 
@@ -34,23 +35,10 @@ def import_(
     unknown_nodes: reading.UnknownNodes = reading.UnknownNodesChoice.ERROR,
 ) -> None:
     """Turn a graph's files into a store, and say what was understood."""
+    given = locals().copy()
     from halograph.store.importing import ImportOptions, import_files
     from halograph.store.summary import summarize
 
-    options = ImportOptions(
-        nodes=nodes,
-        label=label,
-        label_kind=label_kind,
-        unlabelled=unlabelled,
-        features=features,
-        split=split,
-        id=id,
-        source=source,
-        target=target,
-        weight=weight,
-        undirected=undirected,
-        header=header,
-        unknown_nodes=unknown_nodes,
-    )
+    options = ImportOptions(**{field.name: given[field.name] for field in fields(ImportOptions)})
     graph = import_files(edges, out, options, overwrite=overwrite)
     print(describe(summarize(graph._store)))

@@ -38,6 +38,7 @@ def describe(summary: dict[str, Any]) -> str:
         ("Cut by", origin.get("partitioner")),
         ("Nodes", "{nodes:,} ({isolated_nodes:,} isolated)".format_map(summary)),
         ("Edges", edges.format_map(summary) + (", weighted" if summary["weighted"] else "")),
+        ("Types", summary["edge_types"] and "{edge_types:,} of edges".format_map(summary)),
         ("Features", f"{summary['features']:,}" + (f" from {_some(features)}" if features else "")),
         ("Labels", _describe_labels(summary)),
         ("Split", ", ".join(f"{n:,} {name}" for name, n in split.items()) if split else "none"),

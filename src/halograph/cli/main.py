@@ -57,3 +57,9 @@ def main() -> None:
         sys.exit(f"Error: {place}{error.strerror or error}")
     except MemoryError as error:
         sys.exit(f"Error: out of memory. {error}")
+    except RuntimeError as error:
+        if "can't allocate memory" not in str(error):  # torch has no exception type for this.
+            raise
+        sys.exit(
+            "Error: a worker ran out of memory. Lower --hidden or --layers, or use more machines."
+        )

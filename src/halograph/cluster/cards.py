@@ -41,11 +41,6 @@ def explaining_out_of_memory(rank: int) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if "can't allocate memory" in str(error):  # torch has no exception type for this.
-            raise HalographError(
-                f"Worker {rank} ran out of memory. Use a smaller model (--hidden, --layers), a "
-                "memory budget (--memory), or more machines."
-            ) from error
         if not (isinstance(error, torch.OutOfMemoryError) or _FULL_CARD.search(str(error))):
             raise
         wanted = re.search(r"Tried to allocate ([\d.]+ \w+)", str(error))
@@ -53,5 +48,5 @@ def explaining_out_of_memory(rank: int) -> Iterator[None]:
             f"Worker {rank} ran out of memory on its GPU"
             f"{f', asking for {wanted[1]} more' if wanted else ''}. Use more workers, each with a "
             "free card of its own; a narrower model; bf16 (--precision bf16, or torch.autocast); "
-            "a memory budget (--memory); or the device 'cpu'."
+            "or the device 'cpu'."
         ) from error

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halograph.kernels import additive_cpu, buffers, dropout, simd, timeline
+from halograph.kernels import additive_cpu, budget, buffers, dropout, simd, timeline
 from halograph.kernels.csr import Csr, Spans
 from halograph.kernels.first_order import first_order
 
@@ -44,6 +44,7 @@ class _Sweeps:
         return buffers.empty((rows, width), self.value.dtype, self.value.device)
 
     def run(self, kernel: Callable[..., None], spans: Spans, *arguments: Any) -> None:
+        budget.make_room(self.value.nbytes, f"attention over {len(self.value):,} rows")
         with timeline.span("sparse", self.value.device):
             spans.run_tiles(kernel, self.tiles, self.value.size(1), *arguments)
 

@@ -7,7 +7,7 @@ import numpy as np
 from numba import njit
 from torch import Tensor
 
-from halograph.kernels import buffers, dropout, simd
+from halograph.kernels import budget, buffers, dropout, simd
 from halograph.kernels.csr import Spans
 from halograph.kernels.dropout import is_kept
 from halograph.kernels.jit import uncounted_kernel
@@ -51,6 +51,7 @@ def _over_heads(
     value = operands.value
     heads, absent, no_index = options.heads, value.new_empty(0, 0), spans.starts[:0]
     lanes = simd.lanes(value.size(1) // heads)
+    budget.make_room(2 * value.nbytes, f"attention over {len(value):,} rows")
     spans.run_tiles(
         function,
         [(head, lanes) for head in range(heads)],

@@ -3,17 +3,19 @@
 Under a budget, large tensors are maps of unnamed files. Kernels walk them block by block, so few
 of their pages are in use at a time. A thread watches the resident set, and unmaps all those pages
 whenever it nears the budget. The system then keeps them in its cache while nobody needs the
-room, and on disk otherwise. No number changes on the way.
+room, and on disk otherwise.
 """
 
 import mmap
 import os
+import resource
 import tempfile
 import threading
 import warnings
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 from halograph.errors import HalographError
@@ -37,6 +39,8 @@ def limited(budget: int) -> Iterator[None]:
     """Keep this process to `budget` bytes for the length of the block."""
     global _budget
     _check_folder()
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     done, most_fixed = threading.Event(), 0
 
     def watch() -> None:
@@ -83,7 +87,7 @@ def map_file(size: int) -> mmap.mmap:
                 f"The memory budget needs {size:,} more bytes in {_folder()}: {error.strerror}. "
                 "Set TMPDIR to a folder on a disk with more room."
             ) from None
-        mapping = mmap.mmap(file.fileno(), size)
+        mapping = mmap.mmap(file.fileno(), size)  # It holds a descriptor for as long as it lives.
     watch_pages(mapping)
     return mapping
 
@@ -124,9 +128,15 @@ def _drop_pages(*, quiet: bool = False) -> None:
 
 def _resident() -> tuple[int, int]:
     """The resident bytes, and those of them that cannot be unmapped."""
-    _, resident, of_files, *_ = Path("/proc/self/statm").read_bytes().split()
+    _, resident, of_files, *_ = os.pread(_statm(os.getpid()), 256, 0).split()
     fixed = (int(resident) - int(of_files)) * mmap.PAGESIZE + _library_bytes
     return int(resident) * mmap.PAGESIZE, fixed
+
+
+@cache
+def _statm(process: int) -> int:
+    """Kept open, so that running out of descriptors cannot end the watch."""
+    return os.open(f"/proc/{process}/statm", os.O_RDONLY)
 
 
 def _folder() -> str:

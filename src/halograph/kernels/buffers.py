@@ -27,6 +27,7 @@ class _Extent(NamedTuple):
     mapping: mmap.mmap
     start: int
     size: int
+    on_disk: bool
 
 
 _idle: list[_Extent] = []
@@ -67,7 +68,7 @@ def release() -> None:
     # A dying shard calls this, which may be in the middle of `_take`.
     if _lock.acquire(blocking=False):
         try:
-            for mapping, start, size in _collect():
+            for mapping, start, size, _ in _collect():
                 mapping.madvise(mmap.MADV_DONTNEED, start, size)  # Its rest may still be in use.
             _idle.clear()
         finally:
@@ -77,24 +78,24 @@ def release() -> None:
 def _take(size: int) -> _Extent:
     """Part of the smallest idle extent that is large enough, or else a new mapping."""
     size += -size % mmap.PAGESIZE
+    on_disk = budget.active()
     with _lock:
-        if fitting := [extent for extent in _collect() if extent.size >= size]:
+        if fitting := [e for e in _collect() if e.size >= size and e.on_disk == on_disk]:
             _idle.remove(best := min(fitting, key=lambda extent: extent.size))
             # Small buffers gather at the far end, where they keep no larger gaps apart.
             rest, from_end = best.size - size, size * 4 < len(best.mapping)
             if rest:
-                _idle.append(_Extent(best.mapping, best.start + (0 if from_end else size), rest))
-            return _Extent(best.mapping, best.start + (rest if from_end else 0), size)
+                _idle.append(best._replace(start=best.start + (0 if from_end else size), size=rest))
+            return best._replace(start=best.start + (rest if from_end else 0), size=size)
         # The new mapping can serve whatever the smaller ones served.
         _idle[:] = [extent for extent in _idle if extent.size < len(extent.mapping)]
     try:
-        on_disk = budget.active()
         mapping = budget.map_file(size) if on_disk else mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     except OSError as error:
-        raise MemoryError(f"cannot allocate {size:,} bytes") from error
+        raise MemoryError(f"cannot allocate {size:,} bytes: {error.strerror}") from error
     with suppress(AttributeError, OSError):  # Not every system has huge pages.
         mapping.madvise(mmap.MADV_HUGEPAGE)
-    return _Extent(mapping, 0, size)
+    return _Extent(mapping, 0, size, on_disk)
 
 
 def _collect() -> list[_Extent]:

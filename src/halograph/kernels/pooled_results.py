@@ -26,6 +26,8 @@ _FILLS = {
     **dict.fromkeys([aten.clone.default, aten._to_copy.default], Tensor.copy_),
     aten.relu.default: lambda out, x: torch.clamp_min(x, 0, out=out),
 }
+# These may make a large result from small inputs.
+_GROWING = {aten.new_empty.default, aten.new_zeros.default, aten.index_select.default}
 _OUT_OF_ORDER = {aten.index_select.default, aten.index_add.default, aten.scatter_add.default}
 
 
@@ -36,7 +38,8 @@ class PooledResults(TorchDispatchMode):
         kwargs = kwargs or {}
         known = func in _IN_STEPS or func in _FILLS or _with_out(func) is not None
         tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)] if known else []
-        if not (all(map(_is_plain, tensors)) and any(map(_is_large, tensors))):
+        may_be_large = any(map(_is_large, tensors)) or func in _GROWING
+        if not (may_be_large and all(map(_is_plain, tensors))):
             return func(*args, **kwargs)
         if func in _IN_STEPS:
             with self:

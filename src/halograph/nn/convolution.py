@@ -12,7 +12,7 @@ from torch_geometric import backend
 from halograph.cluster import group
 from halograph.errors import HalographError
 from halograph.nn import general, layers
-from halograph.nn.passes import Pass
+from halograph.nn.passes import Pass, current_pass
 from halograph.nn.recompute import recomputed
 from halograph.sharded import gradients
 from halograph.sharded.adjacency import Adjacency
@@ -35,7 +35,7 @@ def run_forward(
         if (forward := layers.kernel_for(conv, inputs)) is not None:
             if not hasattr(conv, "heads"):  # A sum keeps no more than its input anyway.
                 return forward(conv, **inputs)
-            return recomputed(conv, current, lambda _: forward(conv, **inputs))
+            return recomputed(conv, current, lambda named: forward(conv, **named), inputs)
     if type(conv) in layers.KERNELS:
         layers.check_general(conv)
 
@@ -43,18 +43,20 @@ def run_forward(
         raise general.cannot_reach(
             conv, "it was given a second set of edges, which no shard issued"
         )
-    return recomputed(conv, current, partial(_run_general, conv, partial(own, *args, **kwargs)))
+    return recomputed(conv, current, partial(_run_general, conv, own), args, kwargs)
 
 
-def _run_general(conv: Any, forward: Callable[[], Any], current: Pass) -> Any:
+def _run_general(conv: Any, own: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    current = current_pass()
+    assert current is not None
+    assert current.adjacency is not None
     adjacency = current.adjacency
-    assert adjacency is not None
     outer, numbers_read = current.layer_shard, adjacency.numbers_read
     current.layer_shard, segment_matmul = adjacency, backend.use_segment_matmul
     try:
         # With pyg-lib, RGCNConv would choose how many exchanges to make by this worker's sizes.
         backend.use_segment_matmul = False
-        out = forward()
+        out = own(*args, **kwargs)
     except (IndexError, RuntimeError) as error:
         if group.num_workers() > 1 and "out of bounds" in str(error):
             raise general.cannot_reach(conv, "it indexes node rows by edge_index itself") from error

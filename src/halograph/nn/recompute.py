@@ -1,11 +1,12 @@
 """Keeping less for the backward pass, under a memory budget."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from halograph.cluster import group
@@ -19,22 +20,42 @@ def saving_to_host() -> AbstractContextManager[Any]:
     return torch.autograd.graph.save_on_cpu(pin_memory=True)
 
 
-def recomputed(conv: nn.Module, current: Pass, run: Callable[[Pass], Any]) -> Any:
-    """`run(current)`, of which only the inputs are kept: the backward pass runs it again."""
+def recomputed(conv: nn.Module, current: Pass, run: Callable[..., Any], *inputs: Any) -> Any:
+    """`run(*inputs)`, of which only the inputs are kept: the backward pass runs it again."""
     if group.membership().memory is None or not torch.is_grad_enabled() or is_checkpointed():
-        return run(current)
+        return run(*inputs)
     before, first = current.copy(), [current]
+    modes = {module: module.training for module in conv.modules()}
+    leaves, layout = tree_flatten(inputs)
+    places = [i for i, x in enumerate(leaves) if isinstance(x, Tensor) and x.is_floating_point()]
+    # Copies, since the caller may go on to change an activation in place, as in `h += conv(h)`.
+    tensors = [leaves[i] if leaves[i].is_leaf else leaves[i].clone() for i in places]
+    others = [None if i in places else leaf for i, leaf in enumerate(leaves)]
 
-    def run_in_pass() -> Any:
+    def run_in_pass(*tensors: Tensor) -> Any:
+        given = dict(zip(places, tensors, strict=True))
+        arguments = tree_unflatten([given.get(i, leaf) for i, leaf in enumerate(others)], layout)
         if first:
-            with first.pop().repeating() as again:
-                return run(again)
-        state = [(buffer, buffer.clone()) for buffer in conv.buffers()]
-        with before.copy().entered() as again, again.repeating():
-            result = run(again)
-        for buffer, value in state:  # A batch norm must not count its rows twice.
-            buffer.data.copy_(value)
-        return result
+            with first.pop().repeating():
+                return run(*arguments)
+        with _as_before(conv, modes), before.copy().entered() as again, again.repeating():
+            return run(*arguments)
 
     with set_checkpoint_early_stop(False):  # Every worker must make all of its exchanges.
-        return checkpoint(run_in_pass, use_reentrant=False)
+        return checkpoint(run_in_pass, *tensors, use_reentrant=False)
+
+
+@contextmanager
+def _as_before(conv: nn.Module, modes: dict[nn.Module, bool]) -> Iterator[None]:
+    """In the modes of the first run, and without letting a batch norm count its rows twice."""
+    state = [(buffer, buffer.clone()) for buffer in conv.buffers()]
+    now = {module: module.training for module in modes}
+    for module, training in modes.items():
+        module.training = training
+    try:
+        yield
+    finally:
+        for module, training in now.items():
+            module.training = training
+        for buffer, value in state:
+            buffer.data.copy_(value)

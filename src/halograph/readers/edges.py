@@ -73,7 +73,7 @@ def read_edges(path: Path, options: ImportOptions, node_ids: pa.Array | None) ->
         if name := columns.get("weight"):
             weights.append(to_numbers(table.data[name], table.where(name)))
         if name := columns.get("edge_type"):
-            types.append(as_integers(to_ids(table.data[name], table.where(name))))
+            types.append(as_integers(to_ids(table.data[name], table.where(name), "type")))
     weight = np.concatenate(weights) if weights else None
     notes = _notes(parts[0], columns, options)
     return Edges(
@@ -166,6 +166,9 @@ def _choose_columns(table: Table, options: ImportOptions) -> dict[str, str]:
         target = free.pop(0) if target is None else target
     if source == target:
         raise HalographError(f"--source and --target are both the column {source!r}.")
+    if edge_type is not None and edge_type in (source, target, options.weight):
+        raise HalographError(f"--edge-type {edge_type!r} is a column with another role.")
+    weight = None if weight == edge_type else weight
     roles = {"source": source, "target": target, "weight": weight, "edge_type": edge_type}
     return {role: name for role, name in roles.items() if name is not None}
 

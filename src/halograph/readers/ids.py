@@ -10,14 +10,14 @@ from halograph.readers.columns import Column, Where, is_text, matches
 _ID_TYPES = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
 
 
-def to_ids(column: Column, where: Where) -> Column:
+def to_ids(column: Column, where: Where, noun: str = "id") -> Column:
     """int64 where that loses nothing, or else strings."""
     if is_text(column):
         empty = pc.equal(column, "").fill_null(True)
     else:
         empty = column.is_null(nan_is_null=True)
     if (row := pc.index(empty, True).as_py()) >= 0:
-        raise HalographError(f"{where(row)}: the id is empty. Fill it in, or remove the row.")
+        raise HalographError(f"{where(row)}: the {noun} is empty. Fill it in, or remove the row.")
     if is_text(column):
         return column
     if not any(kind(column.type) for kind in _ID_TYPES):

@@ -5,6 +5,7 @@ import json
 import mmap
 import os
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, cast
 
@@ -70,6 +71,13 @@ class Store:
     def label_values(self) -> pa.Array | None:
         """Each class or label as the user wrote it; None where the index is the label."""
         return self._values.get("label_values")
+
+    @cached_property
+    def num_types(self) -> int | None:
+        if (values := self.type_values()) is not None:
+            return len(values)
+        types = self.edges("edge_type")
+        return None if types is None else int(types.max(initial=0)) + 1
 
     def type_values(self) -> pa.Array | None:
         """Each edge type as the user wrote it; None where the index is the type."""

@@ -25,6 +25,7 @@ def summarize(store: Store) -> dict[str, Any]:
         "edges": store.num_edges,
         **_count_oddities(store),
         "weighted": store.edges("edge_weight") is not None,
+        "edge_types": store.num_types,
         "features": 0 if x is None else x.shape[1],
         "label_kind": store.labels.kind if store.labels else None,
         "classes": store.labels.width if store.labels else 0,

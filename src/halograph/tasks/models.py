@@ -52,6 +52,8 @@ class NodeModel(nn.Module):
                 f"NodeModel takes a kind among {', '.join(MODELS)} and a norm among "
                 f"{', '.join(NORMS)}, not {kind!r} and {norm!r}."
             )
+        if heads < 1 or hidden_channels % heads:
+            raise HalographError(f"{heads} heads cannot share {hidden_channels} hidden_channels.")
         self._kind, self._residual, self._output_scale = kind, residual, output_scale
         self._dropout, self._input_dropout = dropout, input_dropout
         self._autocast: torch.dtype | None = None
@@ -80,8 +82,15 @@ class NodeModel(nn.Module):
         )
         self.norms = nn.ModuleList(_norm(norm, hidden_channels) for _ in range(activated))
 
-    def forward(self, x: Tensor, edge_index: Tensor, edge_input: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        edge_index: Tensor,
+        edge_weight: Tensor | None = None,
+        edge_type: Tensor | None = None,
+    ) -> Tensor:
         """[nodes, outputs]"""
+        edge_input = edge_weight if edge_type is None else edge_type
         dtype, inner = x.dtype, edge_index
         if isinstance(edge_index, ShardEdges):
             inner = ShardEdges(edge_index.adjacency)

@@ -31,8 +31,7 @@ def train_nodes(graph: Graph, settings: Settings, folder: Path | None) -> dict[s
     shard.x = shard.x.to(torch.promote_types(shard.x.dtype, torch.float32))
     sizes = _count_splits(shard)
     objective = choose_objective(store, shard, settings)
-    types = store.edges("edge_type")
-    relations = None if types is None else int(types.max(initial=0)) + 1
+    relations = store.num_types
     arguments = recipe.model_arguments(settings, graph.num_features, graph.num_classes, relations)
     model = recipe.make_model(arguments, settings, shard.x.dtype)
     weighted = store.edges("edge_weight") is not None
@@ -197,12 +196,13 @@ def _describe_split(size: int, scores: Scores | None) -> dict[str, float]:
 
 def _describe_graph(store: Store) -> dict[str, Any]:
     assert store.labels is not None
-    values = store.label_values()
+    values, types = store.label_values(), store.type_values()
     return {
         "graph": {
             "nodes": store.num_nodes,
             "edges": store.num_edges,
             "fingerprint": store.fingerprint,
         },
+        "edge_types": None if types is None else types.to_pylist(),
         "labels": asdict(store.labels) | {"values": None if values is None else values.to_pylist()},
     }
