@@ -15,6 +15,7 @@ from halograph.tasks.settings import Settings
 from halograph.tasks.train import train
 
 GCN = {"model": "gcn", "hidden": 16}
+SAGE = {"model": "sage", "hidden": 16}
 GAT = {"model": "gat", "hidden": 64, "heads": 8, "lr": 0.005, "epochs": 500}
 GAT |= {"dropout": 0.6, "input_dropout": 0.6, "attention_dropout": 0.6}
 DEEP = {"model": "gcn", "residual": True, "norm": "layer", "layers": 4, "hidden": 64}
@@ -22,6 +23,10 @@ DEEP |= {"dropout": 0.2, "lr": 0.005, "weight_decay": 0.0, "epochs": 500, "metri
 CASES = {
     **{f"gcn-{graph}": (graph, GCN) for graph in ("cora", "citeseer", "pubmed")},
     **{f"gat-{graph}": (graph, GAT) for graph in ("cora", "citeseer")},
+    "sage-pubmed": ("pubmed", SAGE),
+    "sampled-sage-pubmed": ("pubmed", SAGE | {"num_neighbors": "10,10"}),
+    "link-cora": ("cora", {"task": "link"}),
+    "sampled-link-cora": ("cora", {"task": "link", "num_neighbors": "10,10", "epochs": 30}),
     "gcn-tolokers": ("tolokers", DEEP),
 }
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from statistics import median
 
 import halograph as hg
+from halograph.tasks.run import run_task
 from halograph.tasks.settings import Settings
 
 WARM_UP = 2  # Epochs that make plans and fill the pool.
@@ -45,7 +46,7 @@ def train(path, settings, folder):
 
     Exchange.start, node.training_step = counting_start, counting_step
     try:
-        node.run_task(hg.open(path), settings, folder if hg.rank() == 0 else None)
+        run_task(hg.open(path), settings, folder if hg.rank() == 0 else None)
     finally:
         Exchange.start, node.training_step = start, make_step
     # Not getrusage, whose peak a child inherits from its parent.

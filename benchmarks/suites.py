@@ -9,6 +9,7 @@ class Row:
     # Neighbouring rows with the same `setup` share their processes and their preparation.
     setup: dict = field(default_factory=dict)  # For the job's constructor.
     case: dict = field(default_factory=dict)  # For the job's `load`.
+    optional: bool = False  # Runs only when named in --only.
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,24 @@ MODELS = [
 ]
 GAT = Row("gat", setup=MODELS[0].setup | {"model": "gat", "heads": 4})
 
+
+def _on_batches(job: str) -> Suite:
+    """A turn is 16 batches, or the whole epoch."""
+    rows = [
+        Row("16-batches", {"batches": 16}),
+        Row("all-batches", {"batches": None}, optional=True),
+    ]
+    peers = [
+        _peer(name, f"dgl_batches.{job}", options={"graphbolt": name == "graphbolt"}, peer="dgl")
+        for name in ("dgl", "graphbolt")
+    ]
+    ours = Contender("halograph", f"halograph_batches.{job}", ("store",), launch=ONE_WORKER)
+    return Suite(rows, [ours, *peers])
+
+
 SUITES = {
+    "sampling": _on_batches("Sampling"),
+    "sampled-epoch": _on_batches("Sage"),
     "product": Suite(
         [Row(str(width), case={"width": width}) for width in (16, 64, 128, 256)],
         [
@@ -96,7 +114,7 @@ GPU_SUITES = {
             _peer("pyg-edge-index", "pyg_epoch.PygEdgeIndex", family="pyg"),
         ],
     ),
-    "scaling": SUITES["scaling"],
+    **{name: SUITES[name] for name in ("scaling", "sampling", "sampled-epoch")},
 }
 
 
@@ -111,4 +129,4 @@ def narrow(suite: Suite, only: set[str]) -> Suite:
     rows = [row for row in suite.rows if row.name in only]
     contenders = [contender for contender in suite.contenders if contender.name in only]
     usual = [contender for contender in suite.contenders if not contender.optional]
-    return Suite(rows or suite.rows, contenders or usual)
+    return Suite(rows or [row for row in suite.rows if not row.optional], contenders or usual)

@@ -1,8 +1,10 @@
 import os
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 from pool import Pool
+from samplers import serving
 
 import halograph as hg
 
@@ -49,6 +51,13 @@ def run(device):
     yield run
     for pool in pools.values():
         pool.close()
+
+
+@pytest.fixture
+def serve():
+    """`serve(store, *options)` starts `halograph sampler`, and gives its process."""
+    with ExitStack() as running:
+        yield lambda *arguments, **options: running.enter_context(serving(*arguments, **options))
 
 
 @pytest.fixture(scope="session")

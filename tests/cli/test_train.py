@@ -96,6 +96,15 @@ def test_files_to_predictions_by_id(train, folder):
         assert text in shown
 
 
+def test_sampled_links_need_no_labels(train, folder):
+    printed = train(
+        *FILES[:3], "--task", "link", "--num-neighbors", "2,2", "--epochs", 2, "--out", "run"
+    )
+    assert "mrr" in printed
+    assert pq.read_table("run/embeddings.parquet")["id"].to_pylist() == IDS
+    train(*FILES, "--epochs", 1, "--out", "run", "--overwrite")
+
+
 def test_several_labels_come_back_by_name(train, folder):
     train(*FILES[:-1], "tags", "--epochs", 40, "--out", "run")
     assert predictions(folder / "run")["prediction"] == TAGS
@@ -123,7 +132,7 @@ def test_overwrite_keeps_the_old_run_until_the_new_one_is_done(train, folder):
         (["bare"], "no node features"),
         (["bare", "--undirected"], "--undirected says how to read files, but bare is a store"),
         (["--demo", "--label", "kind"], "--label says how to read files"),
-        (["--demo", "--model", "[gat]"], "--model must be one of gcn, sage, not '[gat]'"),
+        (["--demo", "--model", "[gat]"], "gcn2, rgcn, not '[gat]'"),
         (["--demo", "--dropout", "1"], "--dropout must be"),
         (["--demo", "--lr", "nan"], "--lr must be"),
         (["--demo", "--eval-every", "0"], "--eval-every must be"),
@@ -132,6 +141,11 @@ def test_overwrite_keeps_the_old_run_until_the_new_one_is_done(train, folder):
         ([*FILES, "--heads", 2], "need --model gat"),
         ([*FILES, "--model", "rgcn"], "--edge-type COLUMN"),
         ([*FILES, "--memory", "1M"], "too small"),
+        (["--demo", "--num-neighbors", "5;5"], "--num-neighbors must be a number for each"),
+        (["--demo", "--num-neighbors", "5,5", "--layers", 3], "each of the 3 --layers"),
+        (["--demo", "--batch-size", 9], "--batch-size needs --num-neighbors"),
+        (["--sampler", "127.0.0.1:1"], "--sampler needs --num-neighbors"),
+        ([*FILES, "--num-neighbors", 5, "--draw-by-weight"], "this graph has none"),
         (["wide", "--hidden", 2**31 - 1], "ran out of memory"),
     ],
 )
@@ -227,12 +241,13 @@ def test_bad_balancing_options(train, option, message):
     assert message in train(*FILES, *option, fails=True)
 
 
-def test_edge_types_come_from_a_column(train, folder):
+def test_edge_types_come_from_a_column(halograph, train, folder):
     (folder / "typed.csv").write_text("source,target,how\n000,007,likes\n007,000,knows\n")
     typed = ["typed.csv", *FILES[1:], "--edge-type", "how", "--undirected"]
-    train(*typed, "--model", "rgcn", "--epochs", 1, "--out", "run")
-    store = hg.open("run/store")._store
-    assert store.type_values().to_pylist() == ["knows", "likes"]
+    assert "2 of edges" in halograph("import", *typed, "--out", "store").out
+    train("store", "--model", "rgcn", "--epochs", 1, "--out", "run")
+    store = hg.open("store")._store
     assert store.edges("edge_type")[np.argsort(store.e_id)].tolist() == [1, 0, 1, 0]
     summary = json.loads((folder / "run/summary.json").read_text())
     assert summary["model"]["arguments"]["num_relations"] == 2
+    assert summary["edge_types"] == ["knows", "likes"]

@@ -117,7 +117,7 @@ def test_workers_must_open_the_same_graph(run, graph, tmp_path):
     other = hg.build(tmp_path / "other", np.array([[0], [1]]))
 
     def check():
-        with pytest.raises(hg.HalographError, match="Workers 0 and 2 opened different graphs"):
+        with pytest.raises(hg.HalographError, match="Workers 0 and 2 have different graphs"):
             hg.Shard(other if hg.rank() == 2 else graph)
 
     run(check)

@@ -13,6 +13,8 @@ from sklearn import metrics
 
 import halograph as hg
 from halograph.sharded import parquet
+from halograph.tasks import modes
+from halograph.tasks.models import on_batch
 from halograph.tasks.run import run_task
 from halograph.tasks.settings import MODELS, Settings
 
@@ -113,6 +115,32 @@ def test_each_model_trains_alike_on_any_workers_and_runs_in_plain_pyg(train, mod
     assert [e["loss"] for e in together] == pytest.approx([e["loss"] for e in alone], abs=1e-7)
     out = plain_output(summary, weights)
     np.testing.assert_allclose(table["probabilities"], out.softmax(1), atol=1e-9)
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_batches_of_all_neighbours_train_and_predict_as_the_whole_graph(train, monkeypatch, model):
+    options = {"model": model, "epochs": 3, "edge_weight": WEIGHTS, **VARIANTS[model]}
+    options |= {"norm": "layer"} if "norm" in options else {}
+    _, expected, whole, _ = train(CLASSES, **options)
+    monkeypatch.setattr(modes, "CHUNK_BYTES", 2000)  # Several chunks, at least on one worker.
+    for workers in (1, 3):
+        _, table, epochs, _ = train(CLASSES, workers=workers, num_neighbors="-1", **options)
+        for key in ("loss", "valid_loss"):
+            assert [e[key] for e in epochs] == pytest.approx([e[key] for e in whole], abs=1e-7)
+        assert (table["id"], table["split"]) == (IDS, SPLIT.tolist())
+        np.testing.assert_allclose(table["probabilities"], expected["probabilities"], atol=1e-7)
+
+
+def test_a_built_in_model_computes_only_the_rows_that_are_read(tmp_path):
+    graph = hg.build(tmp_path / "store", EDGES, x=X)
+    (batch,) = hg.NeighborLoader(graph, num_neighbors=[2, 2, 2], batch_size=2, input_nodes=[0, 5])
+    sizes = {"in_channels": 4, "hidden_channels": 8, "out_channels": 3, "num_layers": 3}
+    model, rows = hg.parallelize(hg.NodeModel("sage", **sizes).double()), []
+    for conv in model.convs:
+        conv.register_forward_hook(lambda _, __, out: rows.append(len(out)))
+    out = on_batch(model, batch)
+    assert rows == np.cumsum(batch.num_sampled_nodes)[2::-1].tolist()
+    torch.testing.assert_close(out, model(batch.x, batch.edge_index)[:2])
 
 
 def test_two_classes_can_be_scored_by_roc_auc(train):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -40,7 +41,7 @@ def address(device: torch.device) -> str | None:
     """A card's place on the PCI bus, as Linux names it. None for a CPU."""
     if device.type != "cuda":
         return None
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     return f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
 
 
@@ -49,11 +50,6 @@ def explaining_out_of_memory(rank: int) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if "can't allocate memory" in str(error):  # torch has no exception type for this.
-            raise HalographError(
-                f"Worker {rank} ran out of memory. Use a smaller model (--hidden, --layers), a "
-                "memory budget (--memory), or more machines."
-            ) from error
         if not (isinstance(error, torch.OutOfMemoryError) or _FULL_CARD.search(str(error))):
             raise
         wanted = re.search(r"Tried to allocate ([\d.]+ \w+)", str(error))
@@ -61,5 +57,5 @@ def explaining_out_of_memory(rank: int) -> Iterator[None]:
             f"Worker {rank} ran out of memory on its GPU"
             f"{f', asking for {wanted[1]} more' if wanted else ''}. Use more workers, each with a "
             "free card of its own; a narrower model; bf16 (--precision bf16, or torch.autocast); "
-            "a memory budget (--memory); or the device 'cpu'."
+            "or the device 'cpu'."
         ) from error

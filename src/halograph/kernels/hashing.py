@@ -52,7 +52,7 @@ def shuffled(first: int, stop: int, count: int, key: int) -> np.ndarray:
         while True:
             left, right = item >> half, item & mask
             for turn in range(_ROUNDS):
-                noise = np.int64(mix(key, right * _ROUNDS + turn) & np.uint64(mask))
+                noise = int(np.int64(mix(key, right * _ROUNDS + turn) & np.uint64(mask)))
                 left, right = right, left ^ noise
             item = left << half | right
             if item < count:

@@ -34,7 +34,9 @@ def run_on_hops(conv: Any, own: Callable[..., Any], sample: Sample, args: Any, k
         if not isinstance(value, Tensor) or value.dim() == 0:
             return value
         # Where the batch has as many edges as nodes, only the name can tell.
-        if len(value) == len(sample.edges) and (len(value) != inputs or name.startswith("edge")):
+        if len(value) == len(sample.edges) and (
+            len(value) != len(hop.inputs) or name.startswith("edge")
+        ):
             return value[hop.range]
         if name.startswith("edge"):
             raise HalographError(

@@ -143,10 +143,10 @@ class Pass(TorchFunctionMode):
         out = out if input.dim() == 2 else out.view(input.shape)
         return input.copy_(out) if inplace else out
 
-    def _batch_norm(self, *args: Any, training: bool = False, **kwargs: Any) -> Tensor:
-        if training:
+    def _batch_norm(self, *args: Any, **kwargs: Any) -> Tensor:
+        if kwargs["training"]:  # torch hands it over by name.
             self.note_norm()
-        return norms.batch_norm(*args, training=training, **kwargs)
+        return norms.batch_norm(*args, **kwargs)
 
     def _ids_of(self, x: Tensor) -> Tensor | None:
         """The user's index of each row of x, if its rows are the nodes or the edges."""

@@ -60,7 +60,7 @@ class NodeRange:
 
 @dataclass(frozen=True)
 class Names:
-    """The reply has the Arrow arrays `ids`, for this range, and `label_values`."""
+    """The reply has the Arrow arrays `ids`, for this range, `label_values` and `type_values`."""
 
     first: int
     stop: int

@@ -46,7 +46,7 @@ class Sampler:
 
     @cached_property
     def facts(self) -> Facts:
-        store, x, types = self._store, self._store.nodes("x"), self._store.edges("edge_type")
+        store, x = self._store, self._store.nodes("x")
         return Facts(
             fingerprint=store.fingerprint,
             num_nodes=store.num_nodes,
@@ -55,7 +55,7 @@ class Sampler:
             dtype="float32" if x is None else x.dtype.name,
             labels=store.labels,
             weighted=store.edges("edge_weight") is not None,
-            relations=None if types is None else int(types.max(initial=0)) + 1,
+            relations=store.num_types,
             has_split=store.nodes("split") is not None,
             has_edge_split=store.edges("edge_split") is not None,
         )
@@ -133,9 +133,14 @@ class Sampler:
         }
 
     def _names(self, request: requests.Names) -> Reply:
-        values, ids = self._store.label_values(), self._ids[self._range(request)]
+        store, ids = self._store, self._ids[self._range(request)]
         self._afford(ids.nbytes)
-        return {"ids": ids} | ({} if values is None else {"label_values": values})
+        names = {
+            "ids": ids,
+            "label_values": store.label_values(),
+            "type_values": store.type_values(),
+        }
+        return {name: values for name, values in names.items() if values is not None}
 
     def _links(self, request: requests.Links) -> Reply:
         split, numbers = self.edge_split(request.split_seed), request.numbers

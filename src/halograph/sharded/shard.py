@@ -104,7 +104,7 @@ class Shard:
 
     @classmethod
     def _without(cls, held_out: np.ndarray | None, graph: Graph, placement: Any) -> "Shard":
-        """A shard that lacks the edges whose `held_out` [all edges], in store order, is positive."""
+        """A shard without the edges whose `held_out` [all edges], in store order, is positive."""
         shard = cls.__new__(cls)
         shard._held_out = held_out
         cls.__init__(shard, graph, placement=placement)
@@ -200,7 +200,7 @@ class Shard:
         n_id = torch.as_tensor(n_id)
         wanted = _node_indices(n_id, self._store.num_nodes)
         distinct, inverse = np.unique(self._store.position[wanted], return_inverse=True)
-        locate = partial(np.searchsorted, adjacency.own.rows)
+        locate: Any = partial(np.searchsorted, adjacency.own.rows)
         received = look_up(z, distinct, adjacency.owner[distinct], locate)
         places = torch.from_numpy(inverse).to(z.device)
         return received.index_select(0, places).view((*n_id.shape, *z.shape[1:]))

@@ -4,6 +4,8 @@ The edges between two nodes, whatever their direction and number, are held out t
 and edges are positions in the store, unless they are called ids.
 """
 
+from typing import Any
+
 import numpy as np
 from numba import njit
 
@@ -55,17 +57,21 @@ def strangers(
 
 @kernel
 def edges_between(indptr: np.ndarray, source: np.ndarray, pairs: np.ndarray) -> np.ndarray:
-    """The sorted edges that join any of `pairs` [2, n], in either direction."""
-    found = [np.int64(0)][:0]
+    """The edges that join any of `pairs` [2, n], in either direction."""
+    found = [0][:0]  # Numba needs to see the type.
     for at in range(pairs.shape[1]):
-        for end in range(2):
-            first, stop = _run_of(indptr, source, pairs[end, at], pairs[1 - end, at])
+        for first, stop in _runs_between(indptr, source, pairs[0, at], pairs[1, at]):
             for edge in range(first, stop):
                 found.append(edge)
     return np.array(found, np.int64)
 
 
-@njit(inline="always")
+@njit
+def _runs_between(indptr: np.ndarray, source: np.ndarray, a: int, b: int) -> tuple[Any, Any]:
+    return _run_of(indptr, source, a, b), _run_of(indptr, source, b, a)
+
+
+@njit
 def _run_of(indptr: np.ndarray, source: np.ndarray, tail: int, head: int) -> tuple[int, int]:
     first = stop = indptr[head] + np.searchsorted(source[indptr[head] : indptr[head + 1]], tail)
     while stop < indptr[head + 1] and source[stop] == tail:
@@ -91,12 +97,11 @@ def _mark_twins(indptr: np.ndarray, source: np.ndarray, codes: np.ndarray) -> No
     for node in range(len(indptr) - 1):
         marked = -1
         for edge in range(indptr[node], indptr[node + 1]):
-            other = np.int64(source[edge])
+            other = int(source[edge])
             if not 0 < codes[edge] < _TWIN or other == marked:
                 continue
             marked = other
-            for tail, head in ((other, node), (node, other)):
-                first, stop = _run_of(indptr, source, tail, head)
+            for first, stop in _runs_between(indptr, source, node, other):
                 for twin in range(first, stop):
                     if codes[twin] <= 0:
                         codes[twin] = _TWIN
@@ -145,10 +150,7 @@ def _strangers(
             for attempt in range(_TRIES):
                 out[at, k] = below(mix(own_key, k * _TRIES + attempt), len(position))
                 other = position[out[at, k]]
-                into, out_of = (
-                    _run_of(indptr, source, other, own),
-                    _run_of(indptr, source, own, other),
-                )
+                into, out_of = _runs_between(indptr, source, own, other)
                 if other != own and into[0] == into[1] and out_of[0] == out_of[1]:
                     break
     return out

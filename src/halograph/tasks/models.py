@@ -56,6 +56,8 @@ class NodeModel(nn.Module):
                 f"NodeModel takes a kind among {', '.join(MODELS)} and a norm among "
                 f"{', '.join(NORMS)}, not {kind!r} and {norm!r}."
             )
+        if heads < 1 or hidden_channels % heads:
+            raise HalographError(f"{heads} heads cannot share {hidden_channels} hidden_channels.")
         self._kind, self._residual, self._output_scale = kind, residual, output_scale
         self._dropout, self._input_dropout = dropout, input_dropout
         self._autocast: torch.dtype | None = None
@@ -84,8 +86,15 @@ class NodeModel(nn.Module):
         )
         self.norms = nn.ModuleList(_norm(norm, hidden_channels) for _ in range(activated))
 
-    def forward(self, x: Tensor, edge_index: Tensor, edge_input: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        edge_index: Tensor,
+        edge_weight: Tensor | None = None,
+        edge_type: Tensor | None = None,
+    ) -> Tensor:
         """[nodes, outputs]"""
+        edge_input = edge_weight if edge_type is None else edge_type
         dtype, inner = x.dtype, edge_index
         if type(edge_index) is ShardEdges:
             inner = ShardEdges(edge_index.adjacency)
@@ -163,8 +172,8 @@ def step_on_batch(
 ) -> Tensor:
     """A layer on one hop: from the rows of its sources to those of its targets."""
     sample, name = batch.edge_index.adjacency.sample, MODELS[model._kind].edge_input
-    hop, conv = sample.trimmed(number), model.convs[layer]
-    if MODELS[model._kind].attends and conv.out_channels > WIDEST_HEAD:  # On the general route.
+    hop, channels = sample.trimmed(number), getattr(model.convs[layer], "out_channels", 0)
+    if MODELS[model._kind].attends and channels > WIDEST_HEAD:  # On the general route.
         hop = Hop(sample, number, len(x), len(x))
     edge_input = batch[name][hop.range] if name and name in batch else None
     first = first[: len(hop.nodes)] if MODELS[model._kind].one_width else first

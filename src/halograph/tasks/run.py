@@ -9,7 +9,7 @@ import torch
 
 from halograph.cluster import group
 from halograph.kernels import choice
-from halograph.sampling.requests import Facts
+from halograph.sampling.requests import Facts, Names
 from halograph.sampling.sources import open_source
 from halograph.sharded.trace import Trace
 from halograph.store.format import SPLITS
@@ -69,6 +69,7 @@ def run_task(graph: Graph | None, settings: Settings, folder: Path | None) -> di
     for name, own in scores.items():
         splits[name] |= {"loss": own.loss, **own.details}
     edge_input, on_gpu = MODELS[settings.model].edge_input, not choice.on_numba(group.device())
+    types = source.ask(Names(0, 0)).get("type_values")
     described["edge_weight"] = facts.weighted and edge_input == "edge_weight"
     described["edge_type"] = edge_input == "edge_type"
     return {
@@ -86,6 +87,7 @@ def run_task(graph: Graph | None, settings: Settings, folder: Path | None) -> di
             "edges": facts.num_edges,
             "fingerprint": facts.fingerprint,
         },
+        "edge_types": None if types is None else types.to_pylist(),
         "labels": task.labels,
     }
 

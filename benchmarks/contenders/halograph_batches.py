@@ -1,0 +1,41 @@
+"""Halograph's loader alone, and the built-in sage on it."""
+
+import torch
+
+import halograph as hg
+from benchmarks.contenders.batches import BATCH_SIZE, DROPOUT, NUM_NEIGHBORS, WIDTH, seeds
+from benchmarks.contenders.epoch import LEARNING_RATE
+from benchmarks.contenders.job import Job
+from halograph.tasks.node import sampled_epoch
+from halograph.tasks.objectives import Classes
+from halograph.tasks.recipe import make_model, model_arguments
+from halograph.tasks.settings import Settings
+
+OPTIONS = {"num_neighbors": NUM_NEIGHBORS, "batch_size": BATCH_SIZE, "shuffle": True}
+
+
+class WithoutFeatures(hg.NeighborLoader):
+    def _fetch(self, seeds, key):
+        return super()._fetch(seeds, key, features=False)
+
+
+class Sampling(Job):
+    def __init__(self, inputs: dict, device: str, batches: int | None) -> None:
+        graph = hg.open(inputs["store"])
+        self.loader = WithoutFeatures(graph, input_nodes=seeds(inputs, batches), **OPTIONS)
+
+    def step(self) -> None:
+        for _ in self.loader:
+            pass
+
+
+class Sage(Job):
+    def __init__(self, inputs: dict, device: str, batches: int | None) -> None:
+        graph = hg.open(inputs["store"])
+        loader = hg.NeighborLoader(graph, input_nodes=seeds(inputs, batches), **OPTIONS)
+        settings = Settings(
+            model="sage", layers=3, hidden=WIDTH, dropout=DROPOUT, lr=LEARNING_RATE, weight_decay=0
+        )
+        arguments = model_arguments(settings, graph.num_features, graph.num_classes)
+        model = make_model(arguments, settings, torch.float32)
+        self.step = sampled_epoch(model, loader, Classes(None), settings)

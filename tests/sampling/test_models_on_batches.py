@@ -1,0 +1,151 @@
+"""Users' models on batches, against plain PyG."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torch_geometric.nn as pyg
+from own_layers import Forces
+from reference import assert_equal, awkward_graph
+
+import halograph as hg
+
+pytestmark = pytest.mark.device
+
+DATA = awkward_graph()
+DATA.edge_weight += 0.01
+SEEDS = [4, 9, 9, 3, 59, 20, 21]  # With loops, twice, a hub, isolated.
+
+
+@pytest.fixture(scope="module")
+def graph(tmp_path_factory):
+    return hg.build(tmp_path_factory.mktemp("batches") / "store", DATA)
+
+
+class Two(torch.nn.Module):
+    def __init__(self, layer, **options):
+        super().__init__()
+        self.first, self.second = layer(5, 7, **options), layer(7, 7, **options)
+
+    def forward(self, x, edge_index, *edge_inputs):
+        x = self.first(x, edge_index, *edge_inputs).tanh()
+        return x + self.second(x, edge_index, *edge_inputs)
+
+
+class Heads(Two):
+    def forward(self, x, edge_index):
+        x = self.first(x, edge_index)
+        return self.second(x, edge_index) * self.second(x, edge_index)
+
+
+class Own(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = pyg.SAGEConv(5, 5), Forces()
+
+    def forward(self, x, edge_index):
+        return self.second(self.first(x, edge_index), edge_index)
+
+
+MODELS = {
+    "gcn": (partial(Two, pyg.GCNConv), []),
+    "weighted gcn": (partial(Two, pyg.GCNConv, improved=True), ["edge_weight"]),
+    "gcn without loops": (partial(Two, pyg.GCNConv, add_self_loops=False), ["edge_weight"]),
+    "max": (partial(Two, pyg.GraphConv, aggr="max"), ["edge_weight"]),
+    "gat": (partial(Two, pyg.GATConv, edge_dim=3), ["edge_attr"]),
+    "rgcn": (partial(Two, pyg.RGCNConv, num_relations=3), ["edge_type"]),
+    "sg": (partial(pyg.SGConv, 5, 7, K=2), ["edge_weight"]),
+    "appnp": (partial(pyg.APPNP, 2, 0.2), []),
+    "heads": (partial(Heads, pyg.SAGEConv), []),
+    "own": (Own, []),
+}
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.parametrize("name", MODELS)
+def test_with_all_neighbours_a_batch_gives_the_whole_graphs_result(run, graph, name, workers):
+    make, edge_inputs = MODELS[name]
+
+    def check():
+        plain = make().double()
+        model = hg.parallelize(copy.deepcopy(plain))
+        expected = plain(DATA.x, DATA.edge_index, *(DATA[name] for name in edge_inputs))
+        # The second batch leaves two of three workers empty.
+        loader = hg.NeighborLoader(graph, num_neighbors=[-1, -1], batch_size=6, input_nodes=SEEDS)
+        for batch in loader:
+            out = model(batch.x, batch.edge_index, *(batch[name] for name in edge_inputs))
+            out, seeds = out[: batch.batch_size], batch.n_id[: batch.batch_size]
+            assert_equal(out, expected[seeds.cpu()])
+            if expected.requires_grad:
+                hg.sum(out.sin()).backward()
+        if expected.requires_grad:
+            expected[SEEDS].sin().sum().backward()
+        assert_equal(*([p.grad for p in m.parameters()] for m in (model, plain)))
+
+    run(check, workers=workers)
+
+
+def test_each_layer_runs_on_its_own_draws(graph):
+    plain = Two(pyg.SAGEConv).double()
+    (batch,) = hg.NeighborLoader(graph, num_neighbors=[2, 3], batch_size=9, input_nodes=SEEDS)
+    near, far = batch.edge_index.split(batch.num_sampled_edges, 1)
+    x = plain.first(batch.x, far).tanh()
+    out = hg.parallelize(copy.deepcopy(plain))(batch.x, batch.edge_index)
+    assert_equal(out[:7], (x + plain.second(x, near))[:7])
+
+
+def test_gcn_on_drawn_neighbours_is_right_on_average(graph):
+    torch.manual_seed(0)
+    conv = hg.parallelize(pyg.GCNConv(5, 7).double())
+    loader = hg.NeighborLoader(graph, num_neighbors=[2], batch_size=1, input_nodes=[4] * 300)
+    outs = torch.stack([conv(b.x, b.edge_index)[0] for b in loader])
+    errors = outs.mean(0) - conv(DATA.x, DATA.edge_index)[4]
+    assert (errors.abs() < 4 * outs.std(0) / len(outs) ** 0.5).all()
+
+
+def test_seeds_without_edges_come_back_in_order(tmp_path):
+    graph = hg.build(tmp_path / "store", [[0], [1]], x=DATA.x)
+    (batch,) = hg.NeighborLoader(graph, num_neighbors=[2, 2], batch_size=3, input_nodes=[9, 9, 8])
+    model = Two(pyg.GCNConv).double()
+    expected = model(DATA.x[[9, 9, 8]], torch.zeros(2, 0).long())
+    assert_equal(hg.parallelize(model)(batch.x, batch.edge_index), expected)
+
+
+@pytest.mark.parametrize("kind", [pyg.GCN, pyg.GAT])
+def test_one_seed_gives_one_loss_curve_and_a_model_that_runs_on_a_shard(run, graph, kind):
+    def losses():
+        model = hg.parallelize(kind(5, 7, 2, 7, dropout=0.3).double())
+        optimizer, curve = torch.optim.Adam(model.parameters(), lr=0.05), []
+        loader = hg.NeighborLoader(graph, num_neighbors=[3, 2], batch_size=29, shuffle=True)
+        for batch in (*loader, *loader):
+            optimizer.zero_grad()
+            out, y = model(batch.x, batch.edge_index), batch.y
+            loss = hg.mean(F.cross_entropy(out, y, reduction="none")[: batch.batch_size])
+            loss.backward()
+            optimizer.step()
+            curve.append(loss.item())
+        shard = hg.Shard(graph)
+        return curve, shard.gather(model.eval()(shard.x, shard.edge_index)).detach().cpu()
+
+    alone = run(losses, workers=1)
+    for workers in (2, 3):
+        assert_equal(run(losses, workers=workers), alone)
+
+
+def test_what_cannot_be_exact_on_a_batch_says_so(graph):
+    (batch,) = hg.NeighborLoader(graph, num_neighbors=[2, 2], batch_size=60)
+    inputs = (batch.x, batch.edge_index)
+    with pytest.raises(hg.HalographError, match=r"through hg\.parallelize"):
+        Two(pyg.SAGEConv).double()(*inputs)
+    with pytest.raises(hg.HalographError, match=r"layer 3 of this model.* has 2 numbers"):
+        hg.parallelize(pyg.GraphSAGE(5, 7, 3).double())(*inputs)
+    gcn = hg.parallelize(Two(pyg.GCNConv).double())
+    with pytest.raises(hg.HalographError, match=r"batch\.edge_weight as it is"):
+        gcn(*inputs, 2 * batch.edge_weight)
+    with pytest.raises(hg.HalographError, match="no loader"):
+        gcn(batch.x, batch.edge_index.clone())
+    for norm in ("batch", "graph"):
+        with pytest.warns(UserWarning, match="which seeds share a worker"):
+            hg.parallelize(pyg.GraphSAGE(5, 7, 2, norm=norm).double())(*inputs)

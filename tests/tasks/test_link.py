@@ -1,0 +1,71 @@
+"""The link task, against plain PyG and scikit-learn."""
+
+import json
+import pkgutil
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import torch
+from reference import assert_equal, awkward_graph
+from safetensors.torch import load_file
+from sklearn import metrics
+
+import halograph as hg
+from halograph.tasks import ranking
+from halograph.tasks.run import run_task
+from halograph.tasks.settings import Settings
+
+DATA = awkward_graph()
+IDS = [f"n{7 * i % 60}" for i in range(60)]
+SPLIT = np.random.default_rng(1).choice(3, DATA.num_edges, p=[0.8, 0.1, 0.1])
+
+
+@pytest.mark.parametrize("sampling", [{}, {"num_neighbors": "2,2", "batch_size": 90}], ids=str)
+def test_embeddings_see_no_held_out_pair_and_no_number_of_workers(run, tmp_path, sampling):
+    graph = hg.build(tmp_path / "store", DATA, ids=IDS, edge_split=SPLIT)
+    settings = Settings(task="link", hidden=7, epochs=3, negatives=2, **sampling)
+
+    def train(workers):
+        summary = run(
+            lambda: run_task(graph, settings, None if hg.rank() else tmp_path), workers=workers
+        )
+        lines = (tmp_path / "metrics.jsonl").read_text().splitlines()
+        return summary, [json.loads(line)["loss"] for line in lines]
+
+    (alone, losses), (summary, together) = train(1), train(3)
+    assert_equal((together, summary["splits"]), (losses, alone["splits"]))
+    assert summary["splits"]["test"]["edges"] == (SPLIT == 2).sum()
+
+    pairs = [frozenset(pair) for pair in DATA.edge_index.T.tolist()]
+    hidden = {pair for pair, code in zip(pairs, SPLIT, strict=True) if code}
+    kept = torch.tensor([pair not in hidden for pair in pairs])
+    model = pkgutil.resolve_name(summary["model"]["class"])(**summary["model"]["arguments"])
+    model.double().eval().load_state_dict(load_file(tmp_path / "model.safetensors"))
+    z = model(DATA.x, DATA.edge_index[:, kept], DATA.edge_weight[kept]).detach()
+    table = pq.read_table(tmp_path / "embeddings.parquet").to_pydict()
+    assert table["id"] == IDS
+    np.testing.assert_allclose(table["embedding"], z, atol=1e-9)
+
+
+def test_links_within_cliques_rank_first(run, tmp_path):
+    clique = np.arange(60) // 10
+    edges = np.stack(np.nonzero((clique[:, None] == clique) & ~np.eye(60, dtype=bool)))
+    graph = hg.build(tmp_path / "store", edges, x=np.eye(7)[clique])
+    test = run(run_task, graph, Settings(task="link", hidden=7, epochs=30), None, workers=1)
+    assert test["test"] == test["splits"]["test"]["mrr"] == test["splits"]["test"]["hits@1"] == 1
+
+
+def test_scores_with_ties_equal_scikit_learns():
+    rng = np.random.default_rng(0)
+    edges, others = np.sort(rng.integers(2, 9, 40)), np.sort(rng.integers(0, 7, 55))
+    truth, scores = np.arange(95) < 40, np.concatenate([edges, others])
+    assert ranking.roc_auc(edges, others) == pytest.approx(metrics.roc_auc_score(truth, scores))
+    precision = metrics.average_precision_score(truth, scores)
+    assert ranking.average_precision(edges, others) == pytest.approx(precision)
+
+
+def test_equal_scores_take_the_middle_rank():
+    ranks = ranking.ranks(torch.tensor([1.0, 1]), torch.tensor([[1.0, 1, 1, 1], [2, 0, 0, 0]]))
+    assert ranks.tolist() == [3, 2]
+    assert ranking.summarize(ranks.numpy(), [2]) == {"mrr": (1 / 3 + 1 / 2) / 2, "hits@2": 0.5}
