@@ -9,11 +9,15 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from halograph import optim
+    from halograph.checkpoint.saving import load, save
     from halograph.cluster.group import device, num_workers, rank
     from halograph.cluster.launch import launch
+    from halograph.embedding.table import ShardedEmbedding
     from halograph.errors import HalographError
     from halograph.nn.parallelize import parallelize
     from halograph.nn.verify import verify
+    from halograph.optim.clipping import clip_grad_norm_
     from halograph.sampling.loaders import LinkNeighborLoader, NeighborLoader
     from halograph.sharded.matrix import ShardedMatrix
     from halograph.sharded.reductions import mean, sum
@@ -30,15 +34,19 @@ _HOMES = {
     "NeighborLoader": "sampling.loaders",
     "NodeModel": "tasks.models",
     "Shard": "sharded.shard",
+    "ShardedEmbedding": "embedding.table",
     "ShardedMatrix": "sharded.matrix",
     "build": "store.build",
+    "clip_grad_norm_": "optim.clipping",
     "device": "cluster.group",
     "launch": "cluster.launch",
+    "load": "checkpoint.saving",
     "mean": "sharded.reductions",
     "num_workers": "cluster.group",
     "open": "store.graph",
     "parallelize": "nn.parallelize",
     "rank": "cluster.group",
+    "save": "checkpoint.saving",
     "sum": "sharded.reductions",
     "trace": "sharded.trace",
     "verify": "nn.verify",
@@ -51,15 +59,20 @@ __all__ = [
     "NeighborLoader",
     "NodeModel",
     "Shard",
+    "ShardedEmbedding",
     "ShardedMatrix",
     "build",
+    "clip_grad_norm_",
     "device",
     "launch",
+    "load",
     "mean",
     "num_workers",
     "open",
+    "optim",
     "parallelize",
     "rank",
+    "save",
     "sum",
     "trace",
     "verify",
@@ -67,6 +80,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name == "optim":
+        return import_module("halograph.optim")
     if name not in _HOMES:
         raise AttributeError(f"module 'halograph' has no attribute {name!r}")
     globals()[name] = getattr(import_module(f"halograph.{_HOMES[name]}"), name)

@@ -129,7 +129,7 @@ def test_overwrite_keeps_the_old_run_until_the_new_one_is_done(train, folder):
         (["edges.csv", "--demo"], "Give one graph"),
         (["missing.csv"], "missing.csv"),
         (["edges.csv"], "no labels"),
-        (["bare"], "no node features"),
+        (["--demo", "--storage", "device"], "Add --embed-dim"),
         (["bare", "--undirected"], "--undirected says how to read files, but bare is a store"),
         (["--demo", "--label", "kind"], "--label says how to read files"),
         (["--demo", "--model", "[gat]"], "gcn2, rgcn, not '[gat]'"),

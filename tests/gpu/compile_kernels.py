@@ -9,7 +9,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from halograph.kernels import attention, choice, csr, dots, dropout, maximum, product, relu
+from halograph.kernels import attention, choice, csr, dots, dropout, maximum, product, relu, update
 
 compiled = []
 
@@ -58,4 +58,7 @@ for k, extras, ids in (
     operands = {name: torch.ones(shape, requires_grad=True) for name, shape in shapes.items()}
     options = attention.Options(4, ids=ids, p=0.5, additive=k == 1)
     attention.attention(matrix, attention.Operands(**operands), options).sum().backward()
+for kind, widths in enumerate([[], [47], [1], [47, 47]]):
+    arrays = [torch.ones(40, width) for width in (47, *widths)]
+    update.update(arrays, torch.arange(40), torch.ones(40, 47), update.Rule(kind, 0.1))
 print(json.dumps(compiled))

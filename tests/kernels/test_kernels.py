@@ -20,6 +20,7 @@ from halograph.kernels import (
     relu,
     tall,
     threads,
+    update,
 )
 from halograph.kernels.cross_entropy import cross_entropy
 from halograph.kernels.csr import Csr, sum_dtype
@@ -284,3 +285,16 @@ def test_attention_takes_scores_whose_exponentials_would_overflow():
     out = attention.attention(matrix, operands, attention.Options(1))
     assert out.isfinite().all()
     torch.testing.assert_close(out, attention.reference(matrix, operands, attention.Options(1)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "widths"),
+    [(update.SGD, []), (update.ADAGRAD, [45]), (update.ROW_WISE, [1]), (update.ADAM, [45, 45])],
+)
+def test_an_update_of_some_rows(kind, widths):
+    ours = [torch.rand(70, width, dtype=torch.float64) for width in (45, *widths)]
+    theirs, rule = [array.clone() for array in ours], update.Rule(kind, 0.3, 0.1, 0.2, 0.4)
+    rows, grad = torch.randperm(70)[:33], torch.randn(33, 45, dtype=torch.float64)
+    update.update(ours, rows, grad, rule)
+    update.reference(theirs, rows, grad, rule)
+    torch.testing.assert_close(ours, theirs, rtol=1e-12, atol=1e-12)

@@ -131,6 +131,27 @@ def test_batches_of_all_neighbours_train_and_predict_as_the_whole_graph(train, m
         np.testing.assert_allclose(table["probabilities"], expected["probabilities"], atol=1e-7)
 
 
+@pytest.mark.parametrize("x", [None, X], ids=["alone", "beside features"])
+@pytest.mark.parametrize("sampling", [{}, {"num_neighbors": "2", "batch_size": 4}], ids=str)
+def test_learnt_vectors_are_those_of_the_best_epoch_on_any_workers(train, tmp_path, x, sampling):
+    options = {"x": x, "embed_dim": None if x is None else 3, "lr": 0.05, **sampling}
+    _, _, alone, _ = train(CLASSES, **options)
+    first = pq.read_table(tmp_path / "vectors.parquet")
+    summary, table, together, weights = train(CLASSES, workers=3, **options)
+    assert [e["loss"] for e in together] == pytest.approx([e["loss"] for e in alone], abs=1e-4)
+    assert first["id"].to_pylist() == IDS
+    learnt = np.array(pq.read_table(tmp_path / "vectors.parquet")["embedding"].to_pylist())
+    assert learnt.shape == (N, 64 if x is None else 3)
+    model = plain_model(summary).double().eval()
+    model.load_state_dict(weights)
+    out = model(torch.tensor(learnt if x is None else np.hstack([x, learnt])), torch.tensor(EDGES))
+    np.testing.assert_allclose(table["probabilities"], out.detach().softmax(1), atol=1e-5)
+    best = together[summary["best_epoch"] - 1]
+    assert best["valid_loss"] == pytest.approx(summary["splits"]["valid"]["loss"], abs=1e-5)
+    train(CLASSES, **options | {"epochs": 1, "lr": 1e-30, "warm_start": str(tmp_path)})
+    assert pq.read_table(tmp_path / "vectors.parquet")["embedding"].to_pylist() == learnt.tolist()
+
+
 def test_a_built_in_model_computes_only_the_rows_that_are_read(tmp_path):
     graph = hg.build(tmp_path / "store", EDGES, x=X)
     (batch,) = hg.NeighborLoader(graph, num_neighbors=[2, 2, 2], batch_size=2, input_nodes=[0, 5])

@@ -1,6 +1,5 @@
 """`halograph import`."""
 
-from dataclasses import fields
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +7,7 @@ import typer
 
 from halograph.cli import import_options as reading
 from halograph.cli.info import describe
+from halograph.cli.running import from_options
 
 
 def import_(
@@ -30,6 +30,7 @@ def import_(
     target: reading.Target = None,
     weight: reading.Weight = None,
     edge_type: reading.EdgeType = None,
+    triples: reading.Triples = False,
     undirected: reading.Undirected = False,
     header: reading.Header = None,
     unknown_nodes: reading.UnknownNodes = reading.UnknownNodesChoice.ERROR,
@@ -39,6 +40,6 @@ def import_(
     from halograph.store.importing import ImportOptions, import_files
     from halograph.store.summary import summarize
 
-    options = ImportOptions(**{field.name: given[field.name] for field in fields(ImportOptions)})
+    options = from_options(ImportOptions, given)
     graph = import_files(edges, out, options, overwrite=overwrite)
     print(describe(summarize(graph._store)))

@@ -49,6 +49,9 @@ Source = Annotated[str | None, _column("--source", "Edge column with the source 
 Target = Annotated[str | None, _column("--target", "Edge column with the target ids.")]
 Weight = Annotated[str | None, _column("--weight", "Edge column with the weights.")]
 EdgeType = Annotated[str | None, _column("--edge-type", "Edge column with the relations.")]
+Triples = Annotated[
+    bool, _option("--triples", "Head, relation and tail; or a folder with train, valid and test.")
+]
 Undirected = Annotated[bool, _option("--undirected", "Give each pair one edge each way.")]
 Header = Annotated[
     bool | None,

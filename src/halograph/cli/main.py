@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from halograph import __version__
+from halograph.cli.embed import embed
 from halograph.cli.import_ import import_
 from halograph.cli.info import info
 from halograph.cli.plan import plan
@@ -25,6 +26,7 @@ app.command("import")(import_)
 app.command()(info)
 app.command()(plan)
 app.command()(train)
+app.command()(embed)
 app.command()(sampler)
 
 

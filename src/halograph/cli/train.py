@@ -1,19 +1,13 @@
 """`halograph train`."""
 
-import signal
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import fields
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.console import Console
 
 from halograph.cli import import_options as reading
-from halograph.cli.info import describe
-from halograph.cluster.job import DEVICES
+from halograph.cli import running
 from halograph.errors import HalographError
 from halograph.tasks.settings import (
     BALANCES,
@@ -31,20 +25,8 @@ if TYPE_CHECKING:
     from halograph.tasks.train import Origin
 
 
-def _model(text: str, metavar: str | None = None) -> Any:
-    return typer.Option(help=text, metavar=metavar, rich_help_panel="Model")
-
-
-def _training(text: str) -> Any:
-    return typer.Option(help=text, rich_help_panel="Training")
-
-
-def _sampling(text: str, *names: str, metavar: str | None = None) -> Any:
-    return typer.Option(*names, help=text, metavar=metavar, rich_help_panel="Mini-batches")
-
-
-def _hardware(text: str, metavar: str | None = None) -> Any:
-    return typer.Option(help=text, metavar=metavar, rich_help_panel="Hardware")
+_model, _training = partial(running.option, "Model"), partial(running.option, "Training")
+_sampling, _hardware = partial(running.option, "Mini-batches"), partial(running.option, "Hardware")
 
 
 def train(
@@ -53,25 +35,25 @@ def train(
         typer.Argument(help="A store, or edges to import first.", metavar="[STORE|EDGES]"),
     ] = None,
     demo: Annotated[bool, typer.Option("--demo", help="Train on a synthetic graph.")] = False,
-    out: Annotated[
-        Path | None,
-        typer.Option(help="The run folder. By default a new one under ./runs.", metavar="RUN"),
-    ] = None,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace the run at --out, once this one is done.")
-    ] = False,
+    out: running.Out = None,
+    overwrite: running.Overwrite = False,
     task: Annotated[
         str, typer.Option(help="Predict labels of nodes, or links.", metavar="|".join(TASKS))
     ] = Settings.task,
-    model: Annotated[str, _model("The kind of layer.", "|".join(MODELS))] = Settings.model,
+    model: Annotated[str, _model("The kind of layer.", metavar="|".join(MODELS))] = Settings.model,
     layers: Annotated[
         int | None, _model("Graph layers. By default 2; 10 for appnp and 8 for gcn2.")
     ] = None,
     hidden: Annotated[int, _model("The width between layers.")] = Settings.hidden,
+    embed_dim: Annotated[
+        int | None, _model("Learn a vector for each node, beside any features. Without them, 64.")
+    ] = None,
     heads: Annotated[
         int | None, _model(f"Of attention, which share the width. By default {DEFAULT_HEADS}.")
     ] = None,
-    norm: Annotated[str, _model("After each hidden layer.", "|".join(NORMS))] = Settings.norm,
+    norm: Annotated[
+        str, _model("After each hidden layer.", metavar="|".join(NORMS))
+    ] = Settings.norm,
     residual: Annotated[
         bool,
         typer.Option("--residual", help="Add each layer to its input.", rich_help_panel="Model"),
@@ -89,7 +71,8 @@ def train(
     patience: Annotated[
         int, _training("Stop after this many epochs without a better validation. 0: never.")
     ] = Settings.patience,
-    seed: Annotated[int, _training("For weights, dropout and a drawn split.")] = Settings.seed,
+    seed: running.Seed = Settings.seed,
+    warm_start: running.WarmStart = None,
     negatives: Annotated[int, _training("For each edge of --task link.")] = Settings.negatives,
     num_neighbors: Annotated[
         str | None,
@@ -110,27 +93,26 @@ def train(
     sampler_timeout: Annotated[
         float, _sampling("Seconds for a batch to arrive, retries included.")
     ] = Settings.sampler_timeout,
-    workers: Annotated[
-        int | None, _hardware("Processes on all machines. By default 1, or torchrun's.")
-    ] = None,
-    threads: Annotated[
-        int | None, _hardware("For each worker. By default its share of the cores.")
-    ] = None,
-    device: Annotated[str, _hardware("Where to compute.", "|".join(DEVICES))] = Settings.device,
+    workers: running.Workers = None,
+    threads: running.Threads = None,
+    device: running.Device = Settings.device,
+    storage: running.Storage = Settings.storage,
     memory: Annotated[
-        str | None, _hardware("A budget for each worker, as in 8G. By default none.", "SIZE")
+        str | None,
+        _hardware("A budget for each worker, as in 8G. By default none.", metavar="SIZE"),
     ] = None,
     precision: Annotated[
-        str, _hardware("Of activations. Weights and sums keep 32 bits.", "|".join(PRECISIONS))
+        str,
+        _hardware("Of activations. Weights and sums keep 32 bits.", metavar="|".join(PRECISIONS)),
     ] = Settings.precision,
     balance: Annotated[
-        str, _hardware("Move nodes by measured times, or never.", "|".join(BALANCES))
+        str, _hardware("Move nodes by measured times, or never.", metavar="|".join(BALANCES))
     ] = Settings.balance,
     placement: Annotated[
-        str | None, _hardware("Start from the placement that this run ended with.", "RUN")
+        str | None, _hardware("Start from the placement that this run ended with.", metavar="RUN")
     ] = None,
     trace: Annotated[
-        str | None, _hardware("Write trace.json for these epochs, as in 3,10-12.", "EPOCHS")
+        str | None, _hardware("Write trace.json for these epochs, as in 3,10-12.", metavar="EPOCHS")
     ] = None,
     nodes: reading.Nodes = None,
     label: reading.Label = None,
@@ -143,89 +125,37 @@ def train(
     target: reading.Target = None,
     weight: reading.Weight = None,
     edge_type: reading.EdgeType = None,
+    triples: reading.Triples = False,
     undirected: reading.Undirected = False,
     header: reading.Header = None,
     unknown_nodes: reading.UnknownNodes = reading.UnknownNodesChoice.ERROR,
 ) -> None:
     """Train a model to predict labels or links, and write its results by the nodes' ids."""
     given = locals().copy()
-    settings = Settings(**{field.name: given[field.name] for field in fields(Settings)})
+    settings = running.from_options(Settings, given)
 
     from halograph.store.importing import ImportOptions
     from halograph.tasks import run_folder
-    from halograph.tasks.train import leads, train
 
-    options = ImportOptions(**{field.name: given[field.name] for field in fields(ImportOptions)})
-    only_samplers = sampler and graph is None and not demo and options == ImportOptions()
-    store = None if only_samplers else _choose_source(graph, demo, options)
-    if not leads():
-        train(store, settings, Path())
-        return
+    origin = _choose_origin(graph, demo, settings, running.from_options(ImportOptions, given))
     out = out or run_folder.fresh_path("demo" if demo else model)
-    inputs = [path for path in (graph, nodes) if path is not None]
-    with _tidy_exit():
-        summary = train(store, settings, out, overwrite=overwrite, inputs=inputs)
-    assert summary is not None
-    _print_result(summary, out)
+    running.run(origin, settings, out, overwrite, graph, nodes)
 
 
-def _choose_source(graph: Path | None, demo: bool, options: "ImportOptions") -> "Origin":
-    from halograph.store.importing import import_files, is_store
-    from halograph.store.summary import summarize
+def _choose_origin(
+    graph: Path | None, demo: bool, settings: Settings, options: "ImportOptions"
+) -> "Origin":
     from halograph.tasks.demo import build_demo
 
     def make_demo(path: Path) -> None:
         print("Demo: this graph is synthetic, with planted communities.", flush=True)
         build_demo(path)
 
-    def make_import(path: Path) -> None:
-        print(f"Importing {graph}", flush=True)
-        assert graph is not None
-        imported = import_files(graph, path, options, overwrite=False)
-        # The first line is the store's path, which changes when the run is done.
-        print(describe(summarize(imported._store)).partition("\n")[2], end="\n\n", flush=True)
-
-    if demo == (graph is not None):
+    if (demo and graph) or not (demo or graph or settings.sampler):
         raise HalographError(
             "Give one graph to train on: a store, a file of edges, --sampler or --demo."
         )
-    if graph is not None and not is_store(graph):
-        return make_import
-    if flags := options.given(*(field.name for field in fields(options))):
-        reason = f"{graph} is a store already" if graph else "--demo reads none"
-        raise HalographError(
-            f"{flags[0]} says how to read files, but {reason}. "
-            "Leave it out, or give the file of edges."
-        )
-    return graph or make_demo
-
-
-@contextmanager
-def _tidy_exit() -> Iterator[None]:
-    """Let SIGTERM clear up as Ctrl-C does, and undo what a killed worker left on the terminal."""
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        yield
-    except BaseException:
-        if sys.stdout.isatty():
-            Console().show_cursor()
-            print()
-        raise
-    finally:
-        signal.signal(signal.SIGTERM, previous)
-
-
-def _print_result(summary: dict[str, Any], out: Path) -> None:
-    seconds = summary["seconds"] + summary["balancing_seconds"]
-    print(
-        f"Trained {summary['epochs']} epochs in {seconds:.1f} s, "
-        f"and kept the weights of epoch {summary['best_epoch']}."
-    )
-    for name, split in summary["splits"].items():
-        if summary[name] is None:
-            print(f"{name:<5}  no {'edges' if 'edges' in split else 'labelled nodes'}")
-            continue
-        figures = {summary["metric"]: summary[name]} | split
-        shown = (f"{k} {v:#.4g}" for k, v in figures.items() if k not in ("nodes", "edges", "loss"))
-        print(f"{name:<5}  {'  '.join(shown)}")
-    print(f"Run folder: {out}")
+    if graph is not None:
+        return running.origin_of(graph, options)
+    running.refuse_reading(options, "--demo reads none" if demo else "samplers have a store")
+    return make_demo if demo else None

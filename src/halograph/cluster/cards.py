@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -43,6 +44,12 @@ def address(device: torch.device) -> str | None:
         return None
     card: Any = torch.cuda.get_device_properties(device)
     return f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
+
+
+@cache
+def copying_stream(device: torch.device) -> torch.cuda.Stream:
+    """For copies to a card that run beside its kernels."""
+    return torch.cuda.Stream(device)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -19,6 +19,8 @@ from torch import Tensor
 
 from halograph.errors import HalographError
 from halograph.kernels import timeline
+
+T = TypeVar("T")
 
 # Backends count a message's bytes in 32 bits.
 MESSAGE_BYTES = 2**30
@@ -121,6 +123,18 @@ def all_gather_json(value: Any) -> list[Any]:
     texts = text.new_empty(sum(counts))
     Transfer(text.repeat(num_workers()), [len(text)] * num_workers(), texts, counts).wait()
     return [json.loads(part.numpy().tobytes()) for part in texts.split(counts)]
+
+
+def on_first_worker(function: Callable[[], T]) -> T | None:
+    """Collective: `function()` on worker 0, and None elsewhere. All workers raise its refusal."""
+    value = message = None
+    try:
+        value = function() if rank() == 0 else None
+    except HalographError as error:
+        message = str(error)
+    if (message := all_gather_json(message)[0]) is not None:
+        raise HalographError(message)
+    return value
 
 
 def require_same(what: str, value: Any, advice: str = "Give all workers the same.") -> None:

@@ -78,14 +78,15 @@ def watch_pages(mapping: mmap.mmap) -> None:
         _mappings.add(mapping)
 
 
-def map_file(size: int) -> mmap.mmap:
-    with tempfile.TemporaryFile(dir=_folder()) as file:
+def map_file(size: int, folder: Path | None = None) -> mmap.mmap:
+    """Zeros, in a file without a name. By default in the budget's own folder."""
+    with tempfile.TemporaryFile(dir=folder or _folder()) as file:
         try:  # Space that is taken now cannot be lacking later, which would be a bus error.
             os.posix_fallocate(file.fileno(), 0, size)
         except OSError as error:
             raise HalographError(
-                f"The memory budget needs {size:,} more bytes in {_folder()}: {error.strerror}. "
-                "Set TMPDIR to a folder on a disk with more room."
+                f"Halograph needs {size:,} more bytes in {folder or _folder()}: {error.strerror}. "
+                f"Set {'the storage' if folder else 'TMPDIR'} to a folder on a disk with more room."
             ) from None
         mapping = mmap.mmap(file.fileno(), size)  # It holds a descriptor for as long as it lives.
     watch_pages(mapping)

@@ -37,6 +37,7 @@ class Edges:
     where: Where
     columns: dict[str, str]  # The column of each role.
     notes: list[str]
+    split: np.ndarray | None = None  # int8 [E]
 
 
 def read_edges(path: Path, options: ImportOptions, node_ids: pa.Array | None) -> Edges:
@@ -65,7 +66,7 @@ def read_edges(path: Path, options: ImportOptions, node_ids: pa.Array | None) ->
     for table in parts:
         if len(table.data) == 0:
             continue
-        source, target = (_read_end(table, columns[role]) for role in ("source", "target"))
+        source, target = (read_end(table, columns[role]) for role in ("source", "target"))
         check_spelling(source, target, table.where(columns["source"]))
         check_spelling(target, source, table.where(columns["target"]))
         sources.append(source)
@@ -173,7 +174,7 @@ def _choose_columns(table: Table, options: ImportOptions) -> dict[str, str]:
     return {role: name for role, name in roles.items() if name is not None}
 
 
-def _read_end(table: Table, name: str) -> pa.ChunkedArray:
+def read_end(table: Table, name: str) -> pa.ChunkedArray:
     ids = to_ids(table.data[name], table.where(name))
     if table.lines is None:
         return ids

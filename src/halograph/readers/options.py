@@ -22,6 +22,7 @@ class ImportOptions:
     target: str | None = None
     weight: str | None = None  # "" for none.
     edge_type: str | None = None
+    triples: bool = False
     undirected: bool = False
     header: bool | None = None
     unknown_nodes: str = "error"  # or "drop" or "add"

@@ -3,7 +3,6 @@
 import sys
 import traceback
 from collections.abc import Callable
-from functools import cache
 
 import numpy as np
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.nn import MessagePassing
 
+from halograph.cluster.cards import copying_stream
 from halograph.errors import HalographError
 from halograph.kernels import buffers
 from halograph.sampling.hop import Hop, Sample
@@ -78,14 +78,9 @@ def _to_device(rows: dict[str, Tensor], device: torch.device) -> dict[str, Tenso
     """On a stream of its own, so that the copy runs beside the last batch's kernels."""
     if device.type != "cuda":
         return rows
-    with torch.cuda.stream(_copying_stream(device)):
+    with torch.cuda.stream(copying_stream(device)):
         copies = {name: tensor.to(device, non_blocking=True) for name, tensor in rows.items()}
-    _copying_stream(device).synchronize()  # The pinned buffers are about to be freed.
+    copying_stream(device).synchronize()  # The pinned buffers are about to be freed.
     for copy in copies.values():
         copy.record_stream(torch.cuda.default_stream(device))
     return copies
-
-
-@cache
-def _copying_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)

@@ -40,7 +40,9 @@ class Sampler:
             for mapping in store.maps:  # Reading ahead would only push other rows out.
                 mapping.madvise(mmap.MADV_RANDOM)
         self._lock = RLock()
-        self.edge_split = self._per_seed(lambda seed: links.EdgeSplit(store, seed))
+        self.edge_split = self._per_seed(
+            lambda seed: links.EdgeSplit(store, links.link_codes(store, seed))
+        )
         self._node_split = self._per_seed(lambda seed: split_of(store, seed))
         self._degrees = self._per_seed(lambda seed: Degrees(store, self._weight, self._codes(seed)))
 

@@ -53,8 +53,13 @@ def mark_sharded(rows: Tensor | None) -> None:
     if rows is None or backward_pass() is not None:  # A leaf met then is checkpointing's own.
         return
     if rows.is_leaf and rows.requires_grad and _adopt(rows):
-        workers = group.num_workers()
+        workers, _known[rows] = group.num_workers(), "sharded"
         rows.register_hook(lambda grad: grad / workers)
+
+
+def is_sharded(leaf: Tensor) -> bool:
+    """Whether `leaf` is known to hold one of several workers' rows."""
+    return bool(_known.get(leaf) == "sharded")
 
 
 def mark_settled(tensor: Tensor) -> None:

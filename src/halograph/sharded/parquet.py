@@ -4,7 +4,10 @@ import math
 import os
 import uuid
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -44,12 +47,20 @@ def write_rows(
     for name, rows in columns.items():
         nodes.check(rows, f"shard.write's column {name!r}")
     slices = _slices(nodes, ids, columns)
+    is_first = group.rank() == 0
+    tables = (pa.table({"id": part, **encode(**rows)} if is_first else {}) for part, rows in slices)
+    write_tables(Path(path).expanduser(), tables)
+
+
+def write_tables(path: Path, tables: Iterator[pa.Table]) -> None:
+    """Collective, as making `tables` may be. Worker 0's are written."""
     if group.rank() == 0:
-        tables = (pa.table({"id": part, **encode(**rows)}) for part, rows in slices)
-        _write_atomically(Path(path).expanduser(), tables)
-    else:
-        for _ in slices:
-            pass
+        first = next(tables)
+        with replacing(path) as file, pq.ParquetWriter(file, first.schema) as writer:
+            for table in chain([first], tables):
+                writer.write_table(table)
+    for _ in tables:
+        pass
     group.anywhere(False)
 
 
@@ -76,14 +87,13 @@ def _to_arrow(rows: Tensor) -> pa.Array:
     return array
 
 
-def _write_atomically(path: Path, tables: Iterator[pa.Table]) -> None:
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that becomes `path` if the block succeeds."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
-        first = next(tables)
-        with draft.open("wb") as file, pq.ParquetWriter(file, first.schema) as writer:
-            writer.write_table(first)
-            for table in tables:
-                writer.write_table(table)
+        with draft.open("wb") as file:
+            yield file
         draft.replace(path)
     except OSError as error:
         raise HalographError(f"Cannot write {path}: {error.strerror or error}.") from None

@@ -15,6 +15,7 @@ from halograph.readers.ids import join_ids
 from halograph.readers.nodes import Nodes, read_nodes
 from halograph.readers.numpy_folder import is_numpy_folder, read_numpy_folder
 from halograph.readers.options import ImportOptions
+from halograph.readers.triples import read_triples
 from halograph.store.build import check_contents
 from halograph.store.folder import check_destination
 from halograph.store.format import Labels, is_store
@@ -60,12 +61,19 @@ def _read_tables(path: Path, options: ImportOptions) -> tuple[Contents, Where]:
     if not options.label and (flags := options.given("label_kind", "unlabelled")):
         raise HalographError(f"{flags[0]} needs a label column. Choose one with --label.")
     nodes = read_nodes(options.nodes, options) if options.nodes else None
-    edges = read_edges(path, options, nodes.ids if nodes else None)
+    if options.triples and (flags := options.given("source", "target", "weight", "edge_type")):
+        raise HalographError(f"--triples finds its own columns. Leave out it or {flags[0]}.")
+    if options.triples:
+        edges = read_triples(path, options.header)
+    else:
+        edges = read_edges(path, options, nodes.ids if nodes else None)
     if nodes is None and len(edges.source) == 0:
         raise HalographError(f"{path} has no edges.")
 
     ids, ends, notes = _number_nodes(edges, nodes, options)
     edge_arrays = {} if edges.weight is None else {"edge_weight": edges.weight}
+    if edges.split is not None:
+        edge_arrays["edge_split"] = edges.split
     values = {"ids": ids}
     if edges.types is not None:
         values["type_values"] = pc.unique(edges.types).sort()

@@ -19,27 +19,42 @@ _RUN = 256  # Edges between two running counts.
 _TRIES = 16  # To find two nodes that no edge joins.
 
 
-class EdgeSplit:
-    """The store's split, or else one drawn from `seed`."""
+def link_codes(store: Store, seed: int) -> np.ndarray:
+    """[edges]: an index into SPLITS, or -1. An edge with a positive code carries no message."""
+    if (given := store.edges("edge_split")) is None:
+        return _drawn_codes(store, seed)
+    store.check_positions("source", store.source)
+    codes = given.copy()
+    _mark_twins(store.indptr, store.source, codes)
+    return codes
 
-    def __init__(self, store: Store, seed: int) -> None:
-        self._store = store
-        store.check_positions("source", store.source)
-        if (given := store.edges("edge_split")) is None:
-            key = key_of(seed, "edge split")
-            codes = _draw_codes(store.indptr, store.source, store.n_id, key, np.cumsum(_SHARES))
-        else:
-            codes = given.copy()
-            _mark_twins(store.indptr, store.source, codes)
-        # [edges]: an index into SPLITS, or -1. An edge with a positive code carries no message.
-        self.codes: np.ndarray = codes
+
+def triple_codes(store: Store, seed: int) -> np.ndarray:
+    """[edges]: an index into SPLITS, or -1. A given split stands as it is."""
+    given = store.edges("edge_split")
+    return _drawn_codes(store, seed).clip(0) if given is None else given.copy()
+
+
+def _drawn_codes(store: Store, seed: int) -> np.ndarray:
+    store.check_positions("source", store.source)
+    key = key_of(seed, "edge split")
+    return _draw_codes(store.indptr, store.source, store.n_id, key, np.cumsum(_SHARES))
+
+
+class EdgeSplit:
+    """Numbers the edges of each split, without a list of them."""
+
+    def __init__(self, store: Store, codes: np.ndarray) -> None:
+        self._store, self.codes = store, codes
         self._counts = _running_counts(codes)
         self.sizes: list[int] = self._counts[:, -1].tolist()
 
+    def edges(self, code: int, numbers: np.ndarray) -> np.ndarray:
+        return _find(self.codes, self._counts[code], code, numbers)
+
     def pairs(self, code: int, numbers: np.ndarray) -> np.ndarray:
         """[2, n] ids: the source and the target of the split's edges with these numbers."""
-        store = self._store
-        edges = _find(self.codes, self._counts[code], code, numbers)
+        store, edges = self._store, self.edges(code, numbers)
         targets = np.searchsorted(store.indptr, edges, side="right") - 1
         return store.n_id[np.stack([store.source[edges], targets])]
 

@@ -20,7 +20,7 @@ from halograph.sharded.lookup import own_share
 from halograph.sharded.parquet import write_rows
 from halograph.store.format import SPLITS
 from halograph.tasks import ranking, run_folder
-from halograph.tasks.loop import Scores, descent
+from halograph.tasks.loop import Scores, adam, descent
 from halograph.tasks.models import NodeModel, on_batch
 from halograph.tasks.modes import Mode, Sampled, ids_of
 from halograph.tasks.settings import Settings
@@ -66,9 +66,9 @@ class LinkTask:
 
         if isinstance(mode, Sampled):
             loader = LinkNeighborLoader(negatives=settings.negatives, **mode.loading)
-            return descent(model, settings, loader, batch_losses)
+            return descent(adam(model, settings), lambda: loader, batch_losses)
         epochs = itertools.count()
-        return descent(model, settings, [None], graph_losses)
+        return descent(adam(model, settings), lambda: [None], graph_losses)
 
     def validate(self, model: NodeModel) -> Scores:
         return self._against_random_pairs(self._mode.outputs(model), "valid")

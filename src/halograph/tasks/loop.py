@@ -1,20 +1,24 @@
 """The training loop: timing, validation, early stopping and the best weights."""
 
+import copy
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
+from halograph.embedding.table import ShardedEmbedding, tables_in
 from halograph.errors import HalographError
+from halograph.optim import SparseAdam
 from halograph.sharded import reductions
 from halograph.sharded.trace import Trace
 from halograph.tasks.profile import Timings, timed
-from halograph.tasks.settings import Settings
+from halograph.tasks.settings import RunSettings, Settings
 
 Batch = TypeVar("Batch")
 
@@ -56,7 +60,7 @@ def fit(
     model: nn.Module,
     train_epoch: Callable[[], Tensor],
     validate: Callable[[], Scores] | None,
-    settings: Settings,
+    settings: RunSettings,
     report: Callable[[Epoch], None],
     *,
     rebalance: Callable[[int], bool] | None = None,
@@ -68,7 +72,7 @@ def fit(
     each decides by itself when to stop. Without `validate`, the last weights stay. `rebalance` is
     called between epochs, with the number left. `trace` records the epochs that `settings` names.
     """
-    best, best_epoch, best_weights = None, 0, None
+    best, best_epoch, best_weights = None, 0, _Best(model)
     total_seconds = balancing_seconds = 0.0
     for epoch in range(1, settings.epochs + 1):
         model.train()
@@ -89,35 +93,64 @@ def fit(
         report(Epoch(epoch, loss, timings, moved, scores.metric, scores.loss))
         if best is None or scores.beats(best):
             best, best_epoch = scores, epoch
-            best_weights = {name: value.clone() for name, value in model.state_dict().items()}
+            if epoch < settings.epochs:
+                best_weights.keep()
         elif 0 < settings.patience <= epoch - best_epoch:
             break
-    if best_weights is not None:
-        model.load_state_dict(best_weights)
+    if 0 < best_epoch < epoch:
+        best_weights.restore()
     model.eval()
     return Fit(epoch, best_epoch or epoch, total_seconds, balancing_seconds)
 
 
+def adam(model: nn.Module, settings: Settings) -> list[Optimizer]:
+    """For the parameters, and for any tables."""
+    options = {"lr": settings.lr, "weight_decay": settings.weight_decay, "fused": True}
+    tables = tables_in(model).values()
+    sparse = [SparseAdam(tables, lr=settings.lr)] if tables else []
+    return [torch.optim.Adam(model.parameters(), **options), *sparse]  # type: ignore[arg-type]
+
+
 def descent(
-    model: nn.Module,
-    settings: Settings,
-    batches: Iterable[Batch],
+    optimizers: Sequence[Optimizer],
+    batches: Callable[[], Iterable[Batch]],
     losses: Callable[[Batch], Tensor],
 ) -> Callable[[], Tensor]:
-    """A function that takes a step for each batch, and returns their mean loss without waiting
-    for a GPU. `losses` gives this worker's, one for each of its examples."""
-    optimizer = torch.optim.Adam(
-        model.parameters(), lr=settings.lr, weight_decay=settings.weight_decay, fused=True
-    )
+    """A function that takes a step for each of an epoch's batches, and returns their mean loss
+    without waiting for a GPU. `losses` gives this worker's, one for each of its examples."""
 
     def step(batch: Batch) -> Tensor:
-        optimizer.zero_grad()
+        for optimizer in optimizers:
+            optimizer.zero_grad()
         loss = reductions.mean(losses(batch))
         loss.backward()
-        optimizer.step()
+        for optimizer in optimizers:
+            optimizer.step()
         return loss.detach()
 
-    return lambda: torch.stack([*map(step, batches)]).mean()
+    return lambda: torch.stack([*map(step, batches())]).mean()
+
+
+class _Best:
+    """A copy of a model's weights, and of its tables in their own storage."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._weights: dict[str, Tensor] = {}
+        self._tables: dict[ShardedEmbedding, ShardedEmbedding] = {}
+
+    def keep(self) -> None:
+        self._weights = {name: value.clone() for name, value in self._model.state_dict().items()}
+        for table in tables_in(self._model).values():
+            if table in self._tables:
+                self._tables[table]._copy_rows(table)
+            else:
+                self._tables[table] = copy.deepcopy(table)
+
+    def restore(self) -> None:
+        self._model.load_state_dict(self._weights)
+        for table, kept in self._tables.items():
+            table._copy_rows(kept)
 
 
 def require_finite(value: float, what: str) -> None:

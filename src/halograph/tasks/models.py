@@ -10,6 +10,7 @@ import torch_geometric.nn as pyg
 from torch import Tensor, nn
 from torch_geometric.data import Data
 
+from halograph.embedding.table import ShardedEmbedding
 from halograph.errors import HalographError
 from halograph.kernels.attention import WIDEST_HEAD
 from halograph.kernels.dense import project_sum
@@ -61,6 +62,7 @@ class NodeModel(nn.Module):
         self._kind, self._residual, self._output_scale = kind, residual, output_scale
         self._dropout, self._input_dropout = dropout, input_dropout
         self._autocast: torch.dtype | None = None
+        self._vectors: ShardedEmbedding | None = None  # Learnt inputs, which `inputs_of` adds.
 
         # These keep one width throughout, between a linear layer at each end.
         framed = residual or MODELS[kind].one_width
@@ -145,11 +147,20 @@ class NodeModel(nn.Module):
         return fused(x, current.adjacency.inputs.index[: len(x)], current.next_key(), self._dropout)
 
 
+def inputs_of(model: NodeModel, x: Tensor | None, n_id: Tensor) -> Tensor:
+    """Collective: these nodes' features, and then their learnt vectors."""
+    parts = [] if x is None else [x.to(next(model.parameters()).dtype)]
+    parts += [] if model._vectors is None else [model._vectors(n_id)]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+
 def on_shard(model: NodeModel, shard: Shard, mask: Tensor | None = None) -> Tensor:
     """[nodes, outputs], or only the rows in `mask` [nodes], for less work."""
     edge_input = MODELS[model._kind].edge_input
     edges = ShardEdges(shard._adjacency, targets=mask)
-    out = model(shard.x, edges, edge_input and getattr(shard, edge_input))
+    out = model(
+        inputs_of(model, shard.x, shard.n_id), edges, edge_input and getattr(shard, edge_input)
+    )
     return out if mask is None else select(shard, out, mask)
 
 
@@ -163,8 +174,9 @@ def on_batch(model: NodeModel, batch: Data) -> Tensor:
             x = step_on_batch(model, layer, len(model.convs) - 1 - layer, x, first, batch)
         return model._decode(x, dtype)
 
-    with precision(model, batch.x.device):
-        return in_one_pass(model, layers, batch.x.to(dtype), batch.edge_index)
+    x = inputs_of(model, batch.x, batch.n_id)
+    with precision(model, x.device):
+        return in_one_pass(model, layers, x, batch.edge_index)
 
 
 def step_on_batch(

@@ -37,7 +37,8 @@ class FullGraph:
         self.source = source
         held_out = source.edge_split(settings.seed).codes if settings.task == "link" else None
         self.shard = Shard._without(held_out, graph, placement)
-        self.shard.x = self.shard.x.to(compute_dtype(source))
+        if self.shard.x is not None:
+            self.shard.x = self.shard.x.to(compute_dtype(source))
         if source.facts.weighted and MODELS[settings.model].edge_input == "edge_weight":
             _check_degrees(self.shard)
 
@@ -102,7 +103,7 @@ class Sampled:
             for own, data in self._chunks(model, layer, mask if layer == last else None):
                 with models.precision(model, data.n_id.device):
                     if x is None:
-                        rows = model._encode(data.x.to(dtype))
+                        rows = model._encode(models.inputs_of(model, data.x, data.n_id))
                         start = rows[: len(own)]
                     else:
                         rows = self.rows(x, data.n_id.cpu().numpy(), distinct=True).to(
@@ -128,7 +129,8 @@ class Sampled:
         self, model: NodeModel, layer: int, mask: Tensor | None
     ) -> Iterator[tuple[Tensor, Any]]:
         """Own rows, and the batch of all their neighbours. Every worker gets as many."""
-        width = self.source.facts.num_features if layer == 0 else self._settings.hidden
+        inputs = self.source.facts.num_features + (self._settings.embed_dim or 0)
+        width = inputs if layer == 0 else self._settings.hidden
         edges = min(CHUNK_BYTES // (8 * width + 64), requests.MOST_NODES // 2)
         total = self._edges_before[-1] if len(self.nodes) else 0
         count = int(group.table([total // edges + 1]).max())

@@ -15,7 +15,7 @@ from halograph.sampling.requests import Names
 from halograph.sharded.shard import Shard
 from halograph.store.format import SPLITS
 from halograph.tasks import export, run_folder
-from halograph.tasks.loop import Scores, descent
+from halograph.tasks.loop import Scores, adam, descent
 from halograph.tasks.models import NodeModel, on_batch, on_shard, select
 from halograph.tasks.modes import FullGraph, Mode, ids_of
 from halograph.tasks.objectives import Objective, choose_objective
@@ -77,7 +77,7 @@ def training_step(
         mask = shard.train_mask  # Read afresh: rows may move between epochs.
         return objective.losses(on_shard(model, shard, mask), select(shard, shard.y, mask))
 
-    return descent(model, settings, [None], losses)
+    return descent(adam(model, settings), lambda: [None], losses)
 
 
 def sampled_epoch(
@@ -86,4 +86,4 @@ def sampled_epoch(
     def losses(batch: Any) -> Tensor:
         return objective.losses(on_batch(model, batch), batch.y[: batch.batch_size])
 
-    return descent(model, settings, loader, losses)
+    return descent(adam(model, settings), lambda: loader, losses)

@@ -7,10 +7,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
+import torch
 from rich import progress
 from rich.console import Console
 
+from halograph.cluster import group
 from halograph.tasks.loop import Epoch
 from halograph.tasks.run_folder import METRICS
 
@@ -67,3 +70,11 @@ def _lines(epochs: int) -> Iterator[Callable[[int, str], None]]:
             due = time.monotonic() + QUIET_SECONDS
 
     yield show
+
+
+def resources() -> dict[str, Any]:
+    return {
+        "workers": group.num_workers(),
+        "threads": torch.get_num_threads(),
+        "device": group.device().type,
+    }

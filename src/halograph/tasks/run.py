@@ -1,6 +1,6 @@
 """One worker's part in a training run, whatever the task and the mode."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -8,37 +8,50 @@ import numpy as np
 import torch
 
 from halograph.cluster import group
+from halograph.embedding.table import ShardedEmbedding
+from halograph.errors import HalographError
 from halograph.kernels import choice
 from halograph.sampling.requests import Facts, Names
 from halograph.sampling.sources import open_source
 from halograph.sharded.trace import Trace
 from halograph.store.format import SPLITS
 from halograph.store.graph import Graph
-from halograph.tasks import export, recipe, run_folder
+from halograph.tasks import export, recipe, run_folder, vectors
 from halograph.tasks.link import LinkTask
 from halograph.tasks.loop import fit, require_finite
-from halograph.tasks.modes import FullGraph, Mode, Sampled, compute_dtype
+from halograph.tasks.modes import FullGraph, Mode, Sampled, compute_dtype, ids_of
 from halograph.tasks.node import NodeTask
-from halograph.tasks.progress import reporting
-from halograph.tasks.settings import MODELS, Settings
+from halograph.tasks.progress import reporting, resources
+from halograph.tasks.settings import EMBED_DIM, MODELS, Settings
 from halograph.tasks.train import check_trainable
+
+_VECTOR_STD = 0.1
 
 
 def run_task(graph: Graph | None, settings: Settings, folder: Path | None) -> dict[str, Any]:
     """Train as one of the workers, and return the summary. Only worker 0 is given a `folder`."""
     source = open_source(graph, settings.sampler, settings.sampler_timeout)
     facts = source.facts
-    check_trainable(facts.num_features, facts.labels is not None, settings)
+    check_trainable(facts.labels is not None, settings)
+    if not (facts.num_features or settings.embed_dim):
+        settings = replace(settings, embed_dim=EMBED_DIM)
+    if not settings.embed_dim and (settings.warm_start or settings.storage != Settings.storage):
+        raise HalographError("--warm-start and --storage are for learnt vectors. Add --embed-dim.")
     if graph is None or settings.fanouts:
         mode: Mode = Sampled(graph, source, settings)
     else:
         mode = FullGraph(graph, source, settings, _earlier_placement(facts, settings))
     shard = mode.shard if isinstance(mode, FullGraph) else None
     task = (LinkTask if settings.task == "link" else NodeTask)(mode, settings)
-    arguments = recipe.model_arguments(settings, facts.num_features, task.outputs, facts.relations)
-    model = recipe.make_model(arguments, settings, compute_dtype(source))
+    inputs = facts.num_features + (settings.embed_dim or 0)
+    arguments = recipe.model_arguments(settings, inputs, task.outputs, facts.relations)
+    model = recipe.make_model(arguments, settings, dtype := compute_dtype(source))
     if folder is not None:
         _announce(facts, settings, task)
+    if settings.embed_dim:
+        size, storage = (facts.num_nodes, settings.embed_dim), settings.storage
+        model._vectors = ShardedEmbedding(*size, storage=storage, std=_VECTOR_STD, dtype=dtype)
+        vectors.warm_start(model._vectors, settings, run_folder.VECTORS, ids_of(source))
 
     def rebalance(left: int) -> bool:
         return bool(shard and settings.balance == "profile" and shard.rebalance(steps_left=left))
@@ -55,6 +68,8 @@ def run_task(graph: Graph | None, settings: Settings, folder: Path | None) -> di
 
     if group.anywhere(folder is not None):
         task.write(folder or Path(), out)
+        if model._vectors is not None:
+            model._vectors.write((folder or Path()) / run_folder.VECTORS, ids_of(source))
         if any(map(settings.traces, range(1, result.epochs + 1))):
             trace.write((folder or Path()) / run_folder.TRACE)
         elif settings.trace and folder is not None:
@@ -80,7 +95,7 @@ def run_task(graph: Graph | None, settings: Settings, folder: Path | None) -> di
         **asdict(result),
         "moves": 0 if shard is None else shard.version,
         "kernels": group.all_gather_json(choice.summary()) if on_gpu else None,
-        "settings": asdict(settings) | _resources(),
+        "settings": asdict(settings) | resources(),
         "model": described,
         "graph": {
             "nodes": facts.num_nodes,
@@ -110,8 +125,10 @@ def _announce(facts: Facts, settings: Settings, task: NodeTask | LinkTask) -> No
         f"Graph: {graph}",
         "Split: " + ", ".join(f"{size:,} {name}" for name, size in task.sizes.items()) + drawn,
         f"Model: {settings.model}, layers {settings.layers}, hidden {settings.hidden}; "
-        + ", ".join(f"{name} {value}" for name, value in _resources().items()),
+        + ", ".join(f"{name} {value}" for name, value in resources().items()),
     ]
+    if settings.embed_dim:
+        lines.append(f"Vectors: {settings.embed_dim} learnt numbers for each node")
     if settings.fanouts:
         lines.append(f"Batches: {settings.batch_size:,} {task.unit}, neighbours {settings.fanouts}")
     uses_weights = MODELS[settings.model].edge_input == "edge_weight" or settings.draw_by_weight
@@ -122,11 +139,3 @@ def _announce(facts: Facts, settings: Settings, task: NodeTask | LinkTask) -> No
             f"Note: without validation {task.unit}, all epochs run and the last weights stay."
         )
     print("\n".join(lines), flush=True)
-
-
-def _resources() -> dict[str, Any]:
-    return {
-        "workers": group.num_workers(),
-        "threads": torch.get_num_threads(),
-        "device": group.device().type,
-    }

@@ -20,14 +20,18 @@ FORMAT = "halograph-run"
 VERSION = 1
 
 EMBEDDINGS = "embeddings.parquet"
+EMBEDDINGS_NPY = "embeddings.npy"
 METRICS = "metrics.jsonl"
 PLACEMENT = "placement.npy"
 PREDICTIONS = "predictions.parquet"
+RELATIONS = "relations.parquet"
 STORE = "store"
 SUMMARY = "summary.json"
 TRACE = "trace.json"
+VECTORS = "vectors.parquet"
 WEIGHTS = "model.safetensors"
 _FILES = {EMBEDDINGS, METRICS, PLACEMENT, PREDICTIONS, SUMMARY, TRACE, WEIGHTS, ".DS_Store"}
+_FILES |= {EMBEDDINGS_NPY, RELATIONS, VECTORS}
 
 
 def fresh_path(name: str) -> Path:

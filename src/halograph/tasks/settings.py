@@ -31,6 +31,7 @@ NORMS = ("none", "batch", "layer", "graph", "pair")
 METRICS = ("accuracy", "roc_auc")
 TASKS = ("node", "link")
 DEFAULT_HEADS = 4
+EMBED_DIM = 64  # For a graph without features.
 BATCH_SIZE = 1024
 LINKS_PER_EPOCH = 2**18  # On the whole graph, where an epoch is one step.
 _FANOUT = r" *(-1|[0-9]{1,10}) *"
@@ -40,13 +41,53 @@ PRECISIONS = ("full", "bf16")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class RunSettings:
+    """The options of every command that trains."""
+
+    lr: float = 0.01
+    epochs: int = 200
+    eval_every: int = 1
+    patience: int = 100
+    seed: int = 0
+    warm_start: str | None = None
+    workers: int | None = None
+    threads: int | None = None
+    device: str = "auto"
+    storage: str = "host"
+    memory: str | None = None
+
+    def __post_init__(self) -> None:
+        self._require_counts("epochs", "eval_every", "workers", "threads")
+        self._require("lr", 0 < self.lr <= 1e6, "above 0 and at most 1e6")
+        self._require("patience", self.patience >= 0, "at least 0")
+        self._require("seed", 0 <= self.seed < 2**63, "from 0 to 2**63 - 1")
+        self._require("device", self.device in DEVICES, f"one of {', '.join(DEVICES)}")
+        if self.memory is not None:
+            read_bytes(self.memory, "--memory")
+
+    def traces(self, epoch: int) -> bool:
+        return False
+
+    def _require_counts(self, *names: str) -> None:
+        for name in names:
+            count = getattr(self, name)
+            self._require(name, count is None or 1 <= count < 2**31, "from 1 to 2**31 - 1")
+
+    def _require(self, name: str, holds: bool, rule: str) -> None:
+        if not holds:
+            option = name.replace("_", "-")
+            raise HalographError(f"--{option} must be {rule}, not {getattr(self, name)!r}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(RunSettings):
     """Each field is the option of `halograph train` that has its name."""
 
     task: str = "node"
     model: str = "gcn"
     layers: int = None  # type: ignore[assignment]  # The model's own default.
     hidden: int = 64
+    embed_dim: int | None = None
     heads: int = None  # type: ignore[assignment]
     norm: str = "none"
     residual: bool = False
@@ -54,22 +95,13 @@ class Settings:
     input_dropout: float = 0.0
     attention_dropout: float = 0.0
     metric: str | None = None
-    lr: float = 0.01
     weight_decay: float = 5e-4
-    epochs: int = 200
-    eval_every: int = 1
-    patience: int = 100
-    seed: int = 0
     num_neighbors: str | None = None
     batch_size: int = None  # type: ignore[assignment]
     draw_by_weight: bool = False
     negatives: int = 1
     sampler: list[str] | None = None
     sampler_timeout: float = 60.0
-    workers: int | None = None
-    threads: int | None = None
-    device: str = "auto"
-    memory: str | None = None
     precision: str = "full"
     balance: str = "profile"
     placement: str | None = None
@@ -81,29 +113,13 @@ class Settings:
         self._check_sampling()
         self._check_model()
         self._require("metric", self.metric in (None, *METRICS), f"one of {', '.join(METRICS)}")
-        if self.memory is not None:
-            read_bytes(self.memory, "--memory")
-        self._require("device", self.device in DEVICES, f"one of {', '.join(DEVICES)}")
         self._require("precision", self.precision in PRECISIONS, f"one of {', '.join(PRECISIONS)}")
         self._require("balance", self.balance in BALANCES, f"one of {', '.join(BALANCES)}")
-        for name in (
-            "layers",
-            "hidden",
-            "epochs",
-            "eval_every",
-            "workers",
-            "threads",
-            "batch_size",
-            "negatives",
-        ):
-            count = getattr(self, name)
-            self._require(name, count is None or 1 <= count < 2**31, "from 1 to 2**31 - 1")
+        super().__post_init__()
+        self._require_counts("layers", "hidden", "embed_dim", "batch_size", "negatives")
         for name in ("dropout", "input_dropout", "attention_dropout"):
             self._require(name, 0 <= getattr(self, name) < 1, "at least 0 and below 1")
-        self._require("lr", 0 < self.lr <= 1e6, "above 0 and at most 1e6")
         self._require("weight_decay", 0 <= self.weight_decay <= 1e6, "from 0 to 1e6")
-        self._require("patience", self.patience >= 0, "at least 0")
-        self._require("seed", 0 <= self.seed < 2**63, "from 0 to 2**63 - 1")
         if self.trace is not None:
             rule = f"epochs from 1 to {self.epochs}, as in 3 or 3,10-12"
             self._require("trace", bool(re.fullmatch(rf"{_RANGE}(,{_RANGE})*", self.trace)), rule)
@@ -163,8 +179,3 @@ class Settings:
         return [
             (int(first), int(last or first)) for first, last in re.findall(_RANGE, self.trace or "")
         ]
-
-    def _require(self, name: str, holds: bool, rule: str) -> None:
-        if not holds:
-            option = name.replace("_", "-")
-            raise HalographError(f"--{option} must be {rule}, not {getattr(self, name)!r}.")

@@ -12,7 +12,8 @@ from halograph.cluster.launch import launch
 from halograph.errors import HalographError
 from halograph.store.graph import Graph
 from halograph.tasks import run_folder
-from halograph.tasks.settings import Settings
+from halograph.tasks.embed.settings import EmbedSettings
+from halograph.tasks.settings import RunSettings, Settings
 
 # A store, a function that writes one at the path that it is given, or None with samplers.
 Origin = Path | Callable[[Path], object] | None
@@ -26,7 +27,7 @@ def leads() -> bool:
 
 def train(
     source: Origin,
-    settings: Settings,
+    settings: RunSettings,
     out: Path,
     *,
     overwrite: bool = False,
@@ -44,7 +45,7 @@ def train(
             source(folder / run_folder.STORE)
         if store is not None:
             graph = Graph(store)
-            check_trainable(graph.num_features, graph.num_classes > 0, settings)
+            check_trainable(graph.num_classes > 0, settings)
             store = graph.path
         summary = _launch(store, settings, folder)
         summary["store"] = run_folder.STORE if callable(source) else store and str(store)
@@ -52,20 +53,15 @@ def train(
     return summary
 
 
-def check_trainable(features: int, has_labels: bool, settings: Settings) -> None:
-    if settings.task == "node" and not has_labels:
+def check_trainable(has_labels: bool, settings: RunSettings) -> None:
+    if isinstance(settings, Settings) and settings.task == "node" and not has_labels:
         raise HalographError(
             "The graph has no labels to learn. Import it with --nodes FILE --label COLUMN "
             "(y= in halograph.build), or use --task link."
         )
-    if not features:
-        raise HalographError(
-            "The graph has no node features to learn from. Import it with a --nodes table that "
-            "has numeric columns (x= in halograph.build)."
-        )
 
 
-def _launch(store: Path | None, settings: Settings, folder: Path | None) -> Any:
+def _launch(store: Path | None, settings: RunSettings, folder: Path | None) -> Any:
     return launch(
         _work,
         store,
@@ -79,11 +75,19 @@ def _launch(store: Path | None, settings: Settings, folder: Path | None) -> Any:
     )
 
 
-def _work(store: Path | None, settings: Settings, folder: Path | None) -> dict[str, Any]:
+def _work(store: Path | None, settings: RunSettings, folder: Path | None) -> dict[str, Any]:
     from halograph.cluster import group
-    from halograph.tasks.run import run_task
 
     # Under torchrun, only rank 0 knows where it has put a store that it made.
     leaders_store = group.all_gather_json(store and str(store))[0]
     graph = Graph(store or leaders_store) if leaders_store else None
-    return run_task(graph, settings, folder if group.rank() == 0 else None)
+    folder = folder if group.rank() == 0 else None
+    if isinstance(settings, Settings):
+        from halograph.tasks.run import run_task
+
+        return run_task(graph, settings, folder)
+    from halograph.tasks.embed.run import run_embedding
+
+    assert graph is not None
+    assert isinstance(settings, EmbedSettings)
+    return run_embedding(graph, settings, folder)

@@ -8,6 +8,7 @@ import torch
 from halograph.cluster import cores
 from halograph.cluster.launch import launch
 from halograph.cluster.memory import process_bytes
+from halograph.errors import HalographError
 from halograph.partition.costs import Costs
 from halograph.partition.placement import Placer
 from halograph.partition.plan import Pattern
@@ -23,7 +24,11 @@ from halograph.tasks.train import check_trainable
 
 def forecast(graph: Graph, settings: Settings, link: float) -> dict[str, Any]:
     """What `halograph train` would take on CPU workers joined by `link` bits a second."""
-    check_trainable(graph.num_features, graph.num_classes > 0, settings)
+    check_trainable(graph.num_classes > 0, settings)
+    if not graph.num_features:
+        raise HalographError(
+            "The graph has no node features, and learnt vectors cannot be planned."
+        )
     threads = settings.threads or cores.share(settings.workers or 1)
     result: dict[str, Any] = launch(
         lambda: _forecast(graph, settings, link, threads),

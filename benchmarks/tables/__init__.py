@@ -1,0 +1,1 @@
+"""Benchmarks of tables, knowledge graphs and walks."""

@@ -1,0 +1,1 @@
+"""`save` and `load`: models, tables and optimizers, on any number of workers."""

@@ -1,0 +1,75 @@
+"""What is kept of each kind of object: small state that all workers share, and tables' arrays."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from halograph.embedding.table import ShardedEmbedding, tables_in
+from halograph.errors import HalographError
+from halograph.nn.parallelize import Entry
+from halograph.optim.optimizers import TableOptimizer
+from halograph.sharded import gradients
+
+
+class Array(NamedTuple):
+    table: ShardedEmbedding
+    rows: Tensor  # This worker's.
+
+    def describe(self) -> list[Any]:
+        dtype = str(self.rows.dtype).removeprefix("torch.")
+        return [self.table.num_embeddings, self.rows.size(1), dtype]
+
+
+def has_state(thing: Any) -> bool:
+    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
+
+
+def arrays_of(thing: Any) -> dict[str, Array]:
+    if isinstance(thing, nn.Module):
+        return {f"{name}.weight": Array(t, t._weight) for name, t in tables_in(thing).items()}
+    if not isinstance(thing, TableOptimizer):
+        return {}
+    return {
+        f"{number}.{name}": Array(table, rows)
+        for number, (table, arrays) in enumerate(thing._arrays.items())
+        for name, rows in arrays.items()
+    }
+
+
+def state_of(name: str, thing: Any) -> Any:
+    if isinstance(thing, TableOptimizer):
+        return torch.optim.Optimizer.state_dict(thing)
+    leaves = [thing] if isinstance(thing, Tensor) else []
+    if isinstance(thing, torch.optim.Optimizer):
+        leaves = [leaf for options in thing.param_groups for leaf in options["params"]]
+    if any(map(gradients.is_sharded, leaves)):
+        raise HalographError(
+            f"hg.save cannot keep `{name}`, which holds one worker's rows of a shard. Use a "
+            "ShardedEmbedding for them, or save what shard.gather() gives."
+        )
+    if isinstance(thing, nn.Module):
+        draws = thing.forward.draws if isinstance(thing.forward, Entry) else None
+        return {"weights": thing.state_dict(), "draws": draws and (draws.seed, draws.passes)}
+    return thing.state_dict() if has_state(thing) else thing
+
+
+def outline(thing: Any) -> dict[str, Any]:
+    """What must be the same in the object that a state is loaded into."""
+    described: dict[str, Any] = {name: array.describe() for name, array in arrays_of(thing).items()}
+    if isinstance(thing, nn.Module):
+        tensors = {k: v for k, v in thing.state_dict().items() if isinstance(v, Tensor)}
+        lazy = nn.parameter.is_lazy
+        return described | {name: None if lazy(t) else list(t.shape) for name, t in tensors.items()}
+    if isinstance(thing, torch.optim.Optimizer):
+        described["parameters"] = [len(options["params"]) for options in thing.param_groups]
+    return described | {"class": type(thing).__name__ if has_state(thing) else "value"}
+
+
+def restore(thing: Any, state: Any) -> None:
+    if not isinstance(thing, nn.Module):
+        thing.load_state_dict(state)
+        return
+    thing.load_state_dict(state["weights"])
+    if state["draws"] and isinstance(thing.forward, Entry):  # Dropout goes on where it was.
+        thing.forward.draws.seed, thing.forward.draws.passes = state["draws"]

@@ -1,0 +1,119 @@
+"""`save` and `load`."""
+
+import json
+import os
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from halograph.checkpoint import folder, parts, trees
+from halograph.cluster import group
+from halograph.embedding import streams
+from halograph.errors import HalographError
+
+
+def save(path: str | os.PathLike[str], /, **objects: Any) -> None:
+    """Collective: write the folder `path`, whole or not at all, in place of an earlier checkpoint.
+
+    Objects are models with their tables, tables, optimizers, anything else with a `state_dict`,
+    and plain values. Of all but tables, worker 0's are kept. Only its machine needs the path.
+    """
+    tensors: dict[str, Tensor] = {}
+    arrays: list[parts.Array] = []
+    state = {}
+    for name, thing in sorted(objects.items()):
+        numbers = {}
+        for part, array in parts.arrays_of(thing).items():
+            # A table that is given twice, by itself and in its model, is written once.
+            known = (n for n, other in enumerate(arrays) if other.rows is array.rows)
+            numbers[part] = next(known, len(arrays))
+            arrays += [array] * (numbers[part] == len(arrays))
+        tree = trees.encode(parts.state_of(name, thing), tensors, name)
+        state[name] = {"outline": parts.outline(thing), "state": tree, "rows": numbers}
+    group.require_same("objects to save", {name: own["rows"] for name, own in state.items()})
+
+    size = sum(t.num_embeddings * rows.size(1) * rows.element_size() for t, rows in arrays)
+    draft = group.on_first_worker(lambda: folder.Draft(Path(path).expanduser(), size))
+
+    def finish() -> None:
+        assert draft is not None
+        with draft.file(folder.STATE) as file:
+            file.write(json.dumps(state).encode())
+        with draft.file(folder.TENSORS) as file:
+            file.write(safetensors.torch.save(tensors))
+        draft.finish()
+
+    try:
+        for number, array in enumerate(arrays):
+            with draft.file(folder.rows_file(number)) if draft else nullcontext() as file:
+                streams.write_npy(file, *array)
+        group.on_first_worker(finish)
+    finally:
+        if draft:
+            draft.discard()
+
+
+def load(path: str | os.PathLike[str], /, **objects: Any) -> dict[str, Any]:
+    """Collective: fill the objects from those of their names, and return the plain values.
+
+    The checkpoint may come from any number of workers. If it is damaged or does not fit, nothing
+    is changed.
+    """
+    path = Path(path).expanduser()
+    group.require_same("objects to load", sorted(objects))
+    group.on_first_worker(lambda: folder.verify(path))
+    state = json.loads(_shared_bytes(path / folder.STATE))
+    tensors = safetensors.torch.load(_shared_bytes(path / folder.TENSORS))
+    for name, thing in objects.items():
+        _check_fits(path, name, thing, state)
+
+    filled: set[int] = set()
+    for name, thing in sorted(objects.items()):
+        parts.restore(thing, trees.decode(state[name]["state"], tensors))
+        for part, array in parts.arrays_of(thing).items():
+            if id(array.rows) not in filled:
+                filled.add(id(array.rows))
+                _fill(array, path / folder.rows_file(state[name]["rows"][part]))
+    plain = (name for name, own in state.items() if own["outline"].get("class") == "value")
+    return {name: trees.decode(state[name]["state"], tensors) for name in plain}
+
+
+def _check_fits(path: Path, name: str, thing: Any, state: dict[str, Any]) -> None:
+    if not parts.has_state(thing):
+        raise HalographError(f"`{name}` has no state to fill. hg.load returns the plain values.")
+    if name not in state:
+        raise HalographError(f"The checkpoint {path} has no `{name}`, but {', '.join(state)}.")
+    ours, theirs = parts.outline(thing), state[name]["outline"]
+    for key in sorted(ours.keys() | theirs.keys()):
+        here, there = ours.get(key, "absent"), theirs.get(key, "absent")
+        if here != there and not (here is None and key in theirs):  # A lazy weight takes any shape.
+            raise HalographError(
+                f"`{name}` does not fit the checkpoint {path}: its {key.lstrip('.')} is {here} "
+                f"here, and {there} there."
+            )
+
+
+def _shared_bytes(path: Path) -> bytes:
+    data = group.on_first_worker(path.read_bytes) or b""
+    size = group.all_gather_json(len(data))[0]
+    shared = torch.frombuffer(bytearray(data or size), dtype=torch.uint8)
+    return group.broadcast(shared).numpy().tobytes()
+
+
+def _fill(array: parts.Array, path: Path) -> None:
+    def read(file: BinaryIO | None, count: int) -> Tensor:
+        rows = array.rows.new_empty((count, array.rows.size(1)), device="cpu")
+        assert file is not None
+        file.readinto(rows.numpy().data)  # type: ignore[attr-defined]
+        return rows
+
+    with path.open("rb") if group.rank() == 0 else nullcontext() as file:
+        if file is not None:
+            np.lib.format.read_magic(file)
+            np.lib.format.read_array_header_1_0(file)
+        streams.fill(*array, lambda count: read(file, count))

@@ -1,0 +1,1 @@
+"""Tables of trainable rows, spread over the workers."""

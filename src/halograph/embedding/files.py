@@ -1,0 +1,128 @@
+"""A table as users exchange it: `.npy` by row, and Parquet by id."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import torch
+
+from halograph.cluster import group
+from halograph.embedding import streams
+from halograph.embedding.groups import Groups
+from halograph.embedding.storage import block_rows
+from halograph.errors import HalographError
+from halograph.readers.ids import first_repeat, join_ids
+from halograph.sharded.parquet import as_they_are, replacing, write_tables
+from halograph.store.graph import Graph
+
+if TYPE_CHECKING:
+    from halograph.embedding.table import ShardedEmbedding
+
+
+def export(table: "ShardedEmbedding", path: str | os.PathLike[str], ids: Any) -> None:
+    path = Path(path).expanduser()
+    if path.suffix not in (".npy", ".parquet"):
+        raise HalographError(f"A table is written to a .npy or a .parquet file, not to {path}.")
+    if path.suffix == ".parquet":
+        names, first = as_ids(table, ids), 0
+
+        def tables() -> Iterator[pa.Table]:
+            nonlocal first
+            for rows in streams.read_out(table, table._weight):
+                yield pa.table({"id": names.slice(first, len(rows)), **as_they_are(embedding=rows)})
+                first += len(rows)
+
+        write_tables(path, tables())
+        return
+    if group.rank() == 0:
+        with replacing(path) as file:
+            streams.write_npy(file, table, table._weight)
+    else:
+        streams.write_npy(None, table, table._weight)
+    group.anywhere(False)
+
+
+def warm_start(
+    table: "ShardedEmbedding",
+    path: str | os.PathLike[str],
+    names: pa.Array,
+    column: str = "embedding",
+    first_row: int = 0,
+) -> int:
+    """`names` are the ids of the table's rows from `first_row` on."""
+    path, width = Path(path).expanduser(), table.embedding_dim
+    matched = group.on_first_worker(lambda: _match(path, names))
+    blocks = _read_blocks(path, column, block_rows(table._weight), width, matched)
+    nothing = (torch.empty(0, width), np.empty(0, np.int64))
+    table._forget_prefetched()
+    while True:
+        block = group.on_first_worker(lambda: next(blocks, None))
+        if not group.anywhere(block is not None):
+            return int(group.table([0 if matched is None else (matched >= 0).sum()]).sum())
+        rows, places = block or nothing
+        wanted = np.flatnonzero(places >= 0)
+        groups = Groups(table._owners.keys(first_row + places[wanted]))
+        exchange, keys = table._owners.send(groups.keys)
+        rows = exchange(rows[torch.from_numpy(wanted[groups.order])].to(table._weight.dtype))
+        own = torch.from_numpy(table._owners.places(keys)).to(table._weight.device)
+        for piece in table._storage.pieces(len(own)):
+            table._weight[own[piece]] = rows[piece].to(own.device)
+
+
+def as_ids(table: "ShardedEmbedding", ids: Any) -> pa.Array:
+    if isinstance(ids, Graph):
+        ids = ids._store.ids()
+    elif not isinstance(ids, pa.Array):
+        ids = np.arange(table.num_embeddings) if ids is None else ids
+        ids = pa.array(ids.cpu().numpy() if isinstance(ids, torch.Tensor) else ids)
+    if len(ids) != table.num_embeddings:
+        raise HalographError(
+            f"The table has {table.num_embeddings:,} rows, but got {len(ids):,} ids."
+        )
+    return ids
+
+
+def _match(path: Path, ids: pa.Array) -> np.ndarray:
+    """The table's row for each of the file's, or -1."""
+    try:
+        with pq.ParquetFile(path) as file:
+            if not {"id", "embedding"} <= set(file.schema_arrow.names):
+                raise HalographError(f"{path} needs the columns `id` and `embedding`.")
+            theirs = file.read(["id"])["id"]
+        # One new id that is a word turns all of a graph's ids into strings.
+        both = join_ids([theirs, ids])
+    except (OSError, pa.ArrowException) as error:
+        raise HalographError(f"Cannot read vectors from {path}: {error}") from None
+    theirs, ids = both[: len(theirs)].combine_chunks(), both[len(theirs) :].combine_chunks()
+    if repeat := first_repeat(theirs):
+        raise HalographError(f"{path} has the id {theirs[repeat[0]].as_py()!r} twice.")
+    places = pc.index_in(theirs, ids).fill_null(-1).to_numpy().astype(np.int64)
+    if not (places >= 0).any():
+        raise HalographError(f"{path} has none of these ids, such as {ids[0].as_py()!r}.")
+    return places
+
+
+def _read_blocks(
+    path: Path, column: str, step: int, width: int, places: Any
+) -> Iterator[tuple[torch.Tensor, np.ndarray]]:
+    first = 0
+    try:
+        with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            for batch in file.iter_batches(step, columns=[column]):
+                values = batch[0].cast(pa.list_(pa.float64(), width)).flatten()
+                rows = values.to_numpy(zero_copy_only=False, writable=True).reshape(
+                    len(batch), width
+                )
+                if not np.isfinite(rows).all():
+                    raise ValueError("some are missing or infinite")
+                yield torch.from_numpy(rows), places[first : first + len(batch)]
+                first += len(batch)
+    except (IndexError, OSError, ValueError, pa.ArrowException) as error:
+        raise HalographError(
+            f"Each `{column}` of {path} must be {width} numbers, as wide as the table: {error}"
+        ) from None

@@ -1,0 +1,40 @@
+"""Finding the distinct keys of a list, and adding up the rows of each."""
+
+from collections.abc import Hashable
+from functools import cached_property
+
+import numpy as np
+from torch import Tensor
+
+from halograph.kernels.csr import Csr
+from halograph.kernels.product import Terms, product
+
+_choices: dict[Hashable, bool] = {}  # A GPU's choice of kernel for one list serves all.
+
+
+class Groups:
+    """`keys` are the distinct ones of `given`, ascending."""
+
+    def __init__(self, given: np.ndarray) -> None:
+        bits = len(given).bit_length()
+        if int(given.max(initial=0)).bit_length() + bits < 63:  # NumPy sorts faster than it ranks.
+            packed = np.sort(given << bits | np.arange(len(given)))
+            self.order, ordered = packed & (1 << bits) - 1, packed >> bits
+        else:
+            self.order = np.argsort(given, kind="stable")
+            ordered = given[self.order]
+        self.bounds = np.append(np.flatnonzero(np.diff(ordered, prepend=-1)), len(given))
+        self.keys = ordered[self.bounds[:-1]]
+
+    @cached_property
+    def places(self) -> np.ndarray:
+        """[given]: the place of each among `keys`."""
+        places = np.empty_like(self.order)
+        places[self.order] = np.repeat(np.arange(len(self.keys)), np.diff(self.bounds))
+        return places
+
+    def sum(self, rows: Tensor) -> Tensor:
+        """[given, width] to [keys, width], in a fixed order."""
+        return product(
+            Csr(self.bounds, self.order, len(rows), rows.device, _choices), rows, Terms()
+        )

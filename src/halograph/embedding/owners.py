@@ -1,0 +1,102 @@
+"""Moving a table's rows between their owners and the workers that use them.
+
+Row r belongs to worker r % workers, so that a run of much-used rows is shared out. A row's key
+counts rows owner by owner, so sorted keys are ready to be sent.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from halograph.cluster import group
+from halograph.cluster.cards import copying_stream
+from halograph.embedding.groups import Groups
+from halograph.embedding.storage import Storage
+from halograph.sharded.exchange import Exchange
+
+
+class Gradient(NamedTuple):
+    keys: np.ndarray  # [n], distinct and ascending
+    rows: Tensor  # [n, width]
+
+
+def joined(parts: list[Gradient]) -> Gradient:
+    if len(parts) == 1:
+        return parts[0]
+    groups = Groups(np.concatenate([part.keys for part in parts]))
+    return Gradient(groups.keys, groups.sum(torch.cat([part.rows for part in parts])))
+
+
+class Owners:
+    def __init__(self, num_rows: int) -> None:
+        self.workers, self.rank = group.num_workers(), group.rank()
+        self._most = -(-num_rows // self.workers)
+        self.own = range(self.rank, num_rows, self.workers)
+
+    def keys(self, ids: np.ndarray) -> np.ndarray:
+        return ids if self.workers == 1 else ids % self.workers * self._most + ids // self.workers
+
+    def places(self, keys: np.ndarray) -> np.ndarray:
+        """Of this worker's own keys, among its rows."""
+        return keys - self.rank * self._most
+
+    def send(self, keys: np.ndarray) -> tuple[Exchange, np.ndarray]:
+        """Collective: the exchange that takes sorted keys to their owners, and those that came."""
+        bounds = np.searchsorted(keys, np.arange(self.workers + 1) * self._most)
+        exchange = Exchange.sending(np.diff(bounds).tolist())
+        return exchange, exchange.of_array(keys)
+
+    def push(self, gradient: Gradient, storage: Storage) -> Gradient:
+        """Collective: the whole gradient of this worker's own rows, where they are kept."""
+        keys, rows = gradient
+        if rows.device != storage.device:
+            rows = storage.buffer(*rows.shape).copy_(rows)
+        if self.workers == 1:
+            return Gradient(keys, rows)
+        exchange, arrived = self.send(keys)
+        groups = Groups(arrived)
+        # Every worker's backward pass starts from the same loss: see `sharded.gradients`.
+        return Gradient(groups.keys, groups.sum(exchange(rows)).div_(self.workers))
+
+
+class Pull:
+    """Collective: the rows of distinct, sorted `keys`, on their way to this worker's device."""
+
+    def __init__(self, keys: np.ndarray, weight: Tensor, storage: Storage, owners: Owners) -> None:
+        self.keys, self._weight, self._storage, self._owners = keys, weight, storage, owners
+        self.changed: list[np.ndarray] = []  # Own keys that were updated since.
+        self._transfer = None
+        if owners.workers == 1:
+            self._ask, self._asked = Exchange([len(keys)], [len(keys)]), keys
+            self._rows = _to_device(storage.gather(weight, keys))
+        else:
+            self._ask, self._asked = owners.send(keys)
+            own = storage.gather(weight, owners.places(self._asked))
+            out = storage.buffer(len(keys), weight.size(1))
+            self._transfer = self._ask.transposed.start(own, out)
+
+    def rows(self) -> Tensor:
+        """Collective: [keys, width], as they are now."""
+        rows = self._rows if self._transfer is None else _to_device(self._transfer.wait())
+        if rows.is_cuda:
+            torch.cuda.current_stream().wait_stream(copying_stream(rows.device))
+        if self.changed:  # All workers step together, so all agree on this.
+            stale = np.flatnonzero(np.isin(self._asked, np.concatenate(self.changed)))
+            bounds = np.searchsorted(stale, np.cumsum([0, *self._ask.receive_counts]))
+            back, keys = Exchange.sending(np.diff(bounds).tolist()), self._asked[stale]
+            fresh = back(self._storage.gather(self._weight, self._owners.places(keys)))
+            places = torch.from_numpy(np.searchsorted(self.keys, back.of_array(keys)))
+            rows[places.to(rows.device)] = fresh.to(rows.device, non_blocking=True)
+        return rows
+
+
+def _to_device(rows: Tensor) -> Tensor:
+    """From pinned memory, beside whatever the card is doing."""
+    if rows.device == group.device():
+        return rows
+    with torch.cuda.stream(copying_stream(group.device())):
+        copy = rows.to(group.device(), non_blocking=True)
+    copy.record_stream(torch.cuda.current_stream())
+    return copy

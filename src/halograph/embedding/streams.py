@@ -1,0 +1,66 @@
+"""A table's arrays in the order of their rows, a block at a time, through worker 0."""
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from halograph.cluster import group
+from halograph.embedding.storage import block_rows
+from halograph.sharded.exchange import Exchange
+
+if TYPE_CHECKING:
+    from halograph.embedding.table import ShardedEmbedding
+
+
+def _blocks(table: "ShardedEmbedding", array: Tensor) -> Iterator[tuple[slice, Exchange, int]]:
+    """For each block: this worker's rows of it, their way to worker 0, and its size."""
+    workers, storage = group.num_workers(), table._storage
+    step = max(1, block_rows(array) // workers)
+    for first in range(0, -(-table.num_embeddings // workers), step):
+        count = min(step * workers, table.num_embeddings - first * workers)
+        counts = [len(range(worker, count, workers)) for worker in range(workers)]
+        own, nothing = counts[group.rank()], [0] * workers
+        to_first = Exchange([own, *nothing[1:]], nothing if group.rank() else counts)
+        yield storage.reading(array, slice(first, first + own)), to_first, count
+        storage.settle()
+
+
+def _by_owner(count: int) -> Tensor:
+    workers = group.num_workers()
+    return torch.cat([torch.arange(min(w, count), count, workers) for w in range(workers)])
+
+
+def read_out(table: "ShardedEmbedding", array: Tensor) -> Iterator[Tensor]:
+    """Collective. Only worker 0's blocks have rows."""
+    for own, to_first, count in _blocks(table, array):
+        rows = array[own].cpu()
+        if group.num_workers() > 1:
+            rows = to_first(rows)
+            if group.rank() == 0:
+                rows = torch.empty_like(rows).index_copy_(0, _by_owner(count), rows)
+        yield rows
+
+
+def fill(table: "ShardedEmbedding", array: Tensor, read: Callable[[int], Tensor]) -> None:
+    """Collective. Worker 0 calls `read` for each block's number of rows."""
+    table._forget_prefetched()
+    for own, to_first, count in _blocks(table, array):
+        rows = array.new_empty(0, array.size(1), device="cpu") if group.rank() else read(count)
+        if group.num_workers() > 1:
+            rows = to_first.transposed(rows if group.rank() else rows[_by_owner(count)])
+        array[own] = rows
+
+
+def write_npy(file: BinaryIO | Any, table: "ShardedEmbedding", array: Tensor) -> None:
+    """Collective. Only worker 0 writes to its `file`."""
+    kind = array.new_empty(0, device="cpu").numpy().dtype
+    shape = (table.num_embeddings, array.size(1))
+    if group.rank() == 0:
+        header = {"descr": kind.str, "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(file, header)
+    for rows in read_out(table, array):
+        if group.rank() == 0:
+            file.write(rows.numpy().data)

@@ -1,0 +1,204 @@
+"""`ShardedEmbedding`."""
+
+import math
+import os
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from halograph.cluster import group
+from halograph.embedding import files
+from halograph.embedding.groups import Groups
+from halograph.embedding.owners import Gradient, Owners, Pull, joined
+from halograph.embedding.storage import Storage
+from halograph.errors import HalographError
+from halograph.kernels import buffers
+from halograph.kernels.first_order import first_order
+from halograph.kernels.normal import normal_rows
+from halograph.kernels.update import Rule, update
+from halograph.sharded import gradients
+
+_MOST_PENDING = 8  # Backward passes whose gradients are kept apart.
+
+
+class ShardedEmbedding(nn.Module):
+    """A `torch.nn.Embedding` whose rows are spread over the workers. All its calls are collective.
+
+    It is outside `parameters()`, `state_dict()` and `to()`. Train it with `hg.optim`, and keep it
+    with `hg.save`.
+
+    Args:
+        storage: "host", "device", or a folder for files that may be larger than memory.
+        std: Rows start normally distributed, from a seed that is drawn from torch's generator.
+        dtype: float32 or float64. By default torch's.
+    """
+
+    num_embeddings: int
+    embedding_dim: int
+    _owners: Owners
+    _storage: Storage
+    _weight: Tensor  # [own rows, embedding_dim]
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        *,
+        storage: str | os.PathLike[str] = "host",
+        std: float = 1.0,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        dtype = dtype or torch.get_default_dtype()
+        for name, count in (("num_embeddings", num_embeddings), ("embedding_dim", embedding_dim)):
+            if not (isinstance(count, Integral) and 1 <= count < 2**48):
+                raise HalographError(f"{name} must be from 1 to 2**48 - 1, not {count!r}.")
+        if dtype not in (torch.float32, torch.float64):
+            raise HalographError(f"A table holds float32 or float64, not {dtype}.")
+        if not (isinstance(std, Real) and 0 <= std < math.inf):
+            raise HalographError(f"std must be a number of at least 0, not {std!r}.")
+        self.num_embeddings, self.embedding_dim = int(num_embeddings), int(embedding_dim)
+        layout = [self.num_embeddings, self.embedding_dim, str(dtype), storage == "device", std]
+        group.require_same("tables", layout)
+        self._owners = Owners(self.num_embeddings)
+        self._storage = Storage(storage, len(self._owners.own), dtype)
+        self._weight = self._storage.new(self.embedding_dim, None)
+        key = int(group.broadcast(torch.randint(2**62, (1,), device="cpu")))
+        for block in self._storage.blocks(self._weight):
+            own = self._owners.own[block]
+            rows = normal_rows(np.arange(own.start, own.stop, own.step), embedding_dim, key, dtype)
+            self._weight[block] = rows.mul_(std)
+        # It gives look-ups a place in autograd, and the table one in an optimizer's groups.
+        self._anchor = torch.empty(0, requires_grad=True)
+        self._pending: list[Gradient] = []  # Of the rows that this worker has looked up.
+        self._pushed: Gradient | None = None  # Of its own.
+        self._prefetched: Pull | None = None
+
+    def forward(self, ids: Any) -> Tensor:
+        """[..., embedding_dim] on this worker's device, for its own `ids`, which may be empty."""
+        ids = torch.as_tensor(ids)
+        rows = _LookUp.apply(self._anchor, self, self._keys(ids))
+        return rows if ids.dim() == 1 else rows.view(*ids.shape, self.embedding_dim)
+
+    def prefetch(self, ids: Any) -> None:
+        """Start on the rows of the next look-up. Those that a step changes are sent again."""
+        keys = Groups(self._keys(torch.as_tensor(ids))).keys
+        self._forget_prefetched()
+        self._prefetched = Pull(keys, self._weight, self._storage, self._owners)
+
+    def write(self, path: str | os.PathLike[str], ids: Any = None) -> None:
+        """Write all rows to a `.npy` file, or to a Parquet file beside `ids`.
+
+        `ids` is a `Graph`, or an id for each row. By default rows are known by their numbers.
+        """
+        files.export(self, path, ids)
+
+    def warm_start(self, path: str | os.PathLike[str], ids: Any = None) -> int:
+        """Take the rows whose `ids` a Parquet file from `write` has, and say how many those are."""
+        return files.warm_start(self, path, files.as_ids(self, ids))
+
+    def requires_grad_(self, requires_grad: bool = True) -> "ShardedEmbedding":
+        self._anchor.requires_grad_(requires_grad)
+        return self
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._pending, self._pushed = [], None
+
+    def extra_repr(self) -> str:
+        return f"{self.num_embeddings}, {self.embedding_dim}, storage={self._storage.place!r}"
+
+    def __deepcopy__(self, memo: Any) -> "ShardedEmbedding":
+        copy = object.__new__(type(self))
+        nn.Module.__init__(copy)
+        for name in ("num_embeddings", "embedding_dim", "_owners", "_storage", "training"):
+            setattr(copy, name, getattr(self, name))
+        copy._anchor = torch.empty(0, requires_grad=self._anchor.requires_grad)
+        copy._pending, copy._pushed, copy._prefetched = [], None, None
+        copy._weight = self._storage.new(self.embedding_dim, None)
+        copy._copy_rows(self)
+        return copy
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise HalographError(
+            "A ShardedEmbedding cannot be pickled, since each worker has only its own rows. Make "
+            "it inside the launched function, and keep it with hg.save."
+        )
+
+    def _copy_rows(self, other: "ShardedEmbedding") -> None:
+        self._forget_prefetched()
+        for block in other._storage.blocks(other._weight):
+            self._weight[self._storage.reading(self._weight, block)] = other._weight[block]
+
+    def _keys(self, ids: Tensor) -> np.ndarray:
+        if self._owners.workers != group.num_workers():
+            raise HalographError("This table was made outside these workers. Make it in hg.launch.")
+        flat = ids.flatten().cpu().numpy()
+        if flat.size and (
+            flat.dtype.kind not in "iu" or flat.min() < 0 or flat.max() >= self.num_embeddings
+        ):
+            raise HalographError(
+                f"This table takes integer ids from 0 to {self.num_embeddings - 1:,}, but got "
+                f"{flat.dtype} values from {flat.min()} to {flat.max()}."
+            )
+        return self._owners.keys(flat.astype(np.int64))
+
+    def _pull(self, keys: np.ndarray, groups: Groups) -> Tensor:
+        pull, self._prefetched = self._prefetched, None
+        if pull is not None and group.anywhere(not np.array_equal(pull.keys, groups.keys)):
+            pull.rows()  # No transfer may be left under way.
+            pull = None
+        if pull is None and self._owners.workers == 1 and self._storage.device == group.device():
+            return self._storage.gather(self._weight, keys)  # Nothing travels.
+        rows = (pull or Pull(groups.keys, self._weight, self._storage, self._owners)).rows()
+        out = buffers.empty((len(keys), self.embedding_dim), rows.dtype, rows.device)
+        return torch.index_select(rows, 0, torch.from_numpy(groups.places).to(rows.device), out=out)
+
+    def _forget_prefetched(self) -> None:
+        if self._prefetched is not None:
+            self._prefetched.rows()
+            self._prefetched = None
+
+    def _gradient(self) -> Gradient | None:
+        """Of this worker's own rows, or None if no worker has one.
+
+        Gradients travel only now, so a worker whose backward pass misses the table stalls nobody.
+        """
+        if group.anywhere(bool(self._pending)):
+            nothing = Gradient(np.empty(0, np.int64), self._weight.new_empty(0, self.embedding_dim))
+            pushed = self._owners.push(joined(self._pending or [nothing]), self._storage)
+            self._pending = []
+            self._pushed = joined([pushed] if self._pushed is None else [self._pushed, pushed])
+        return self._pushed
+
+    def _update(self, gradient: Gradient, state: Sequence[Tensor], rule: Rule) -> None:
+        places = torch.from_numpy(self._owners.places(gradient.keys)).to(self._storage.device)
+        for piece in self._storage.pieces(len(places)):
+            update([self._weight, *state], places[piece], gradient.rows[piece], rule)
+        if self._prefetched is not None:
+            self._prefetched.changed.append(gradient.keys)
+        self.zero_grad()
+
+
+def tables_in(module: nn.Module) -> dict[str, ShardedEmbedding]:
+    return {name: m for name, m in module.named_modules() if isinstance(m, ShardedEmbedding)}
+
+
+class _LookUp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, table: ShardedEmbedding, keys: np.ndarray) -> Tensor:
+        ctx.table, ctx.groups = table, Groups(keys)
+        return table._pull(keys, ctx.groups)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
+        gradients.expect_joint_loss()
+        pending = ctx.table._pending
+        pending.append(Gradient(ctx.groups.keys, ctx.groups.sum(grad)))
+        if len(pending) > _MOST_PENDING:
+            pending[:] = [joined(pending)]
+        return None, None, None

@@ -1,0 +1,46 @@
+"""`clip_grad_norm_`."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from halograph.cluster import group
+from halograph.embedding.table import tables_in
+from halograph.errors import HalographError
+from halograph.sharded import gradients
+
+
+@torch.no_grad()
+def clip_grad_norm_(
+    model: nn.Module | Tensor | Iterable[nn.Module | Tensor], max_norm: float
+) -> Tensor:
+    """Collective: scale all gradients down to a joint 2-norm of `max_norm`, and return their norm.
+
+    `model` is a module, with any tables in it, or a list of modules, tables and trainable tensors.
+    """
+    given = [model] if isinstance(model, nn.Module | Tensor) else list(model)
+    if not all(isinstance(part, nn.Module | Tensor) for part in given):
+        raise HalographError("hg.clip_grad_norm_ takes modules, tables and tensors.")
+    modules = [part for part in given if isinstance(part, nn.Module)]
+    leaves = [part for part in given if isinstance(part, Tensor)]
+    leaves += [parameter for module in modules for parameter in module.parameters()]
+    tables = dict.fromkeys(table for module in modules for table in tables_in(module).values())
+
+    shared: list[Tensor] = []
+    own = [gradient.rows for table in tables if (gradient := table._gradient()) is not None]
+    for leaf in dict.fromkeys(leaves):
+        if leaf.grad is not None:
+            (own if gradients.is_sharded(leaf) else shared).append(leaf.grad)
+    norm = (group.all_reduce(_squares(own)) + _squares(shared)).sqrt()
+    factor = (max_norm / (norm + 1e-6)).clamp(max=1)
+    for grad in own + shared:
+        grad.mul_(factor.to(grad.device))
+    return norm
+
+
+def _squares(grads: list[Tensor]) -> Tensor:
+    total = torch.zeros((), dtype=torch.float64, device=group.device())
+    for grad in grads:
+        total += torch.linalg.vector_norm(grad).to(total).square()
+    return total

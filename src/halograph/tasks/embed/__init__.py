@@ -1,0 +1,1 @@
+"""`halograph embed`: vectors for the nodes of a knowledge graph, or from random walks."""

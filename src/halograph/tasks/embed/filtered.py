@@ -1,0 +1,74 @@
+"""Filtered ranks: each worker scores the entities that it owns, and the counts are added up."""
+
+import numpy as np
+import scipy.sparse
+import torch
+
+from halograph.cluster import group
+from halograph.errors import HalographError
+from halograph.store.format import Store
+from halograph.tasks.embed.scoring import KnowledgeModel
+
+QUERIES, CANDIDATES = 512, 8192  # Scored at a time.
+_EDGES = 2**22  # Searched at a time.
+
+
+class Queries:
+    """Both directions of `triples` [3, n], with the answers that any split of the store knows."""
+
+    def __init__(self, store: Store, triples: np.ndarray, relations: int) -> None:
+        self.entity, self.relation, self.answer = both_ways(triples, relations)
+        keys, place = np.unique(self.entity * 2 * relations + self.relation, return_inverse=True)
+        workers, rows, columns = group.num_workers(), [], []
+        for first in range(0, store.num_edges, _EDGES):
+            edges = np.arange(first, min(first + _EDGES, store.num_edges))
+            entity, relation, answer = both_ways(triples_at(store, edges), relations)
+            asked = entity * 2 * relations + relation
+            row = np.searchsorted(keys, asked).clip(max=len(keys) - 1)
+            kept = (keys[row] == asked) & (answer % workers == group.rank())
+            rows.append(row[kept])
+            columns.append(answer[kept] // workers)
+        row, column = np.concatenate(rows), np.concatenate(columns)
+        shape = (len(keys), store.num_nodes // workers + 1)
+        self._known = scipy.sparse.csr_array((np.ones(len(row), bool), (row, column)), shape)
+        self._place = place
+
+    @torch.no_grad()
+    def ranks(self, model: KnowledgeModel) -> np.ndarray:
+        """Collective: [2n], from 1. Among equal scores the answer takes the middle rank."""
+        table, found = model.entities, []
+        for first in range(0, len(self.entity), QUERIES):
+            part = slice(first, first + QUERIES)
+            entity, answer = table(np.stack([self.entity[part], self.answer[part]]))
+            query = model.query(entity, model.relations(self.relation[part]))
+            true = model.score_all(query, answer).diagonal()[:, None]  # Rounded as its rivals are.
+            known = self._known[self._place[part]].tocoo()
+            beaten = true.new_zeros(len(true), dtype=torch.float64)
+            for start in range(0, len(table._weight), CANDIDATES):
+                own = table._weight[start : start + CANDIDATES].to(query.device)
+                gaps = model.score_all(query, own).sub_(true)
+                beaten += 0 * gaps.sum(1)  # Keeps a NaN, whose sign is 0.
+                signs = gaps.sign_()
+                # A known answer, the true one included, is no rival.
+                inside = (known.col >= start) & (known.col < start + len(own))
+                signs[known.row[inside], known.col[inside] - start] = -1
+                beaten += (signs.sum(1) + len(own)) / 2
+                table._storage.settle()
+            found.append(group.all_reduce(beaten).cpu().numpy() + 1)
+        ranks = np.concatenate(found)
+        if np.isnan(ranks).any():
+            raise HalographError("Training diverged: some scores are not numbers. Lower --lr.")
+        return ranks
+
+
+def triples_at(store: Store, edges: np.ndarray) -> np.ndarray:
+    """[3, n]: the head, the relation and the tail of the edges at these positions."""
+    types, tails = store.edges("edge_type"), np.searchsorted(store.indptr, edges, side="right") - 1
+    relation = np.zeros_like(edges) if types is None else types[edges]
+    return np.stack([store.n_id[store.source[edges]], relation, store.n_id[tails]])
+
+
+def both_ways(triples: np.ndarray, relations: int) -> np.ndarray:
+    """[3, 2n]: the triples, and then their inverses."""
+    head, relation, tail = triples
+    return np.hstack([triples, [tail, relation + relations, head]])

@@ -1,0 +1,72 @@
+"""One worker's part in an embedding run."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from halograph.cluster import group
+from halograph.store.format import SPLITS
+from halograph.store.graph import Graph
+from halograph.tasks import run_folder, vectors
+from halograph.tasks.embed.settings import EmbedSettings
+from halograph.tasks.embed.triples import TriplesTask
+from halograph.tasks.embed.walks import WalksTask
+from halograph.tasks.loop import fit
+from halograph.tasks.progress import reporting, resources
+
+
+def run_embedding(graph: Graph, settings: EmbedSettings, folder: Path | None) -> dict[str, Any]:
+    """Train as one of the workers, and return the summary. Only worker 0 is given a `folder`."""
+    store = graph._store
+    group.require_same_graph(store.fingerprint)
+    store.check_structure()
+    store.check_positions("source", store.source)
+    task = WalksTask(store, settings) if settings.walks else TriplesTask(store, settings)
+    if folder is not None:
+        _announce(graph, settings, task)
+    vectors.warm_start(task.table, settings, run_folder.EMBEDDINGS, store.ids())
+    scored = task if isinstance(task, TriplesTask) else None
+    if scored:
+        scored.warm_start()
+
+    validate = scored.validate if scored and task.sizes["valid"] else None
+    with reporting(folder, settings.epochs, task.metric or "") as report:
+        result = fit(task.model, task.training_epoch(), validate, settings, report)
+    splits: dict[str, Any] = {name: {"edges": size} for name, size in task.sizes.items()}
+    scores = {name: scored.scores(name) for name in SPLITS[1:] if scored and task.sizes[name]}
+    for name, own in scores.items():
+        splits[name] |= own.details
+    if group.anywhere(folder is not None):
+        task.table.write((folder or Path()) / run_folder.EMBEDDINGS, graph)
+        if settings.npy:
+            task.table.write((folder or Path()) / run_folder.EMBEDDINGS_NPY)
+        if scored:
+            scored.write_relations(folder or Path())
+    return {
+        "task": "embed",
+        "metric": task.metric,
+        **{name: scores[name].metric if name in scores else None for name in SPLITS},
+        "splits": splits,
+        **asdict(result),
+        "settings": asdict(settings) | resources(),
+        "graph": {
+            "nodes": graph.num_nodes,
+            "edges": graph.num_edges,
+            "fingerprint": store.fingerprint,
+        },
+    }
+
+
+def _announce(graph: Graph, settings: EmbedSettings, task: TriplesTask | WalksTask) -> None:
+    store = graph._store
+    lines = [f"Graph: {graph.num_nodes:,} nodes, {graph.num_edges:,} edges"]
+    if isinstance(task, TriplesTask):
+        lines[0] += f", {task.model.num_relations:,} relations"
+        drawn = f", drawn from seed {settings.seed}" * (store.edges("edge_split") is None)
+        lines.append(
+            "Split: " + ", ".join(f"{n:,} {name}" for name, n in task.sizes.items()) + drawn
+        )
+    elif not store.origin.get("undirected"):
+        lines.append("Note: a walk goes from an edge's target to its source, and not back.")
+    used = ", ".join(f"{name} {value}" for name, value in resources().items())
+    print("\n".join([*lines, f"Model: {settings.model}, dim {settings.dim}; {used}"]), flush=True)

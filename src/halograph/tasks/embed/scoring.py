@@ -1,0 +1,108 @@
+"""Knowledge-graph models, each as a query that is compared with candidate entities.
+
+A relation has a second vector for its inverse, so that finding a head is finding a tail too.
+"""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from halograph.embedding.table import ShardedEmbedding
+from halograph.kernels import buffers
+from halograph.kernels.first_order import first_order
+from halograph.tasks.embed.settings import EmbedSettings
+
+_LEAST_SQUARE = 1e-8  # Of a distance, whose root has no gradient at zero.
+
+
+class KnowledgeModel(nn.Module):
+    def __init__(self, settings: EmbedSettings, entities: int, relations: int) -> None:
+        super().__init__()
+        self.kind, self.num_relations = settings.model, relations
+        self.by_distance = self.kind in ("transe", "rotate")
+        std = 0.1 if self.by_distance else 1e-3
+        self.entities = ShardedEmbedding(entities, settings.dim, storage=settings.storage, std=std)
+        # RotatE's relations are angles.
+        width, std = (settings.dim // 2, math.pi) if self.kind == "rotate" else (settings.dim, std)
+        self.relations = ShardedEmbedding(2 * relations, width, storage="device", std=std)
+
+    def query(self, entity: Tensor, relation: Tensor) -> Tensor:
+        """[n, dim]"""
+        if self.kind == "transe":
+            return entity + relation
+        if self.kind == "distmult":
+            return entity * relation
+        rotates = self.kind == "rotate"
+        factor = torch.complex(relation.cos(), relation.sin()) if rotates else _complex(relation)
+        return torch.view_as_real(_complex(entity) * factor).flatten(1)
+
+    def score(self, query: Tensor, answer: Tensor) -> Tensor:
+        """[n]: of each query with its own answer."""
+        if self.by_distance:
+            return -(query - answer).square().sum(1).clamp(min=_LEAST_SQUARE).sqrt()
+        return (query * answer).sum(1)
+
+    def score_all(self, query: Tensor, candidates: Tensor) -> Tensor:
+        """[n, candidates], by one matrix product."""
+        if not self.by_distance:
+            return query @ candidates.t()
+        squares = torch.addmm(candidates.square().sum(1), query, candidates.t(), alpha=-2)
+        return -squares.add_(query.square().sum(1, keepdim=True)).clamp_(min=_LEAST_SQUARE).sqrt()
+
+    def penalty(self, entity: Tensor, relation: Tensor) -> Tensor:
+        """[n]: N3, the sum of cubed magnitudes. Each entity is in two queries of its triple."""
+        pairs = self.kind in ("complex", "rotate")
+        penalty = 2 * _Cubes.apply(entity, pairs)
+        return penalty if self.kind == "rotate" else penalty + _Cubes.apply(relation, pairs)
+
+
+def softmax_losses(true: Tensor, others: Tensor, entities: int) -> Tensor:
+    """[n]: the cross-entropy over all entities, for which `others` [n, k] stand in."""
+    return F.softplus(_LogSumExp.apply(others) + math.log(entities / others.size(1)) - true)
+
+
+def adversarial_losses(true: Tensor, others: Tensor, margin: float) -> Tensor:
+    """[n]: logistic, with each negative weighted by the model's own belief in it."""
+    weights = others.detach().softmax(1)
+    return F.softplus(-margin - true) + (weights * F.softplus(margin + others)).sum(1)
+
+
+def _complex(rows: Tensor) -> Tensor:
+    return torch.view_as_complex(rows.unflatten(1, (-1, 2)))
+
+
+class _LogSumExp(torch.autograd.Function):
+    """Over each row. torch's takes exponentials in both passes, and makes four tensors."""
+
+    @staticmethod
+    def forward(ctx: Any, scores: Tensor) -> Tensor:
+        shares = torch._softmax(scores, 1, False, out=buffers.empty_like(scores))
+        ctx.save_for_backward(shares)
+        return scores.amax(1) - shares.amax(1).log()
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return ctx.saved_tensors[0].mul_(grad[:, None])
+
+
+class _Cubes(torch.autograd.Function):
+    """Each row's sum of cubed magnitudes, of its numbers or of its `pairs` of them."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, pairs: bool) -> Tensor:
+        squares = rows * rows
+        if pairs:
+            both = squares[:, ::2] + squares[:, 1::2]
+            squares = torch.view_as_real(torch.complex(both, both)).flatten(1)
+        slopes = squares.sqrt_().mul_(rows)
+        ctx.save_for_backward(slopes)
+        return (slopes * rows).sum(1)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.saved_tensors[0].mul_(3 * grad[:, None]), None

@@ -1,0 +1,140 @@
+"""Training a knowledge-graph model, with one set of negatives for each global batch."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from halograph.cluster import group
+from halograph.embedding import files
+from halograph.errors import HalographError
+from halograph.kernels.hashing import key_of, shuffled
+from halograph.optim import Adagrad
+from halograph.sharded.lookup import own_share
+from halograph.sharded.parquet import as_they_are, write_tables
+from halograph.store import links
+from halograph.store.format import SPLITS, Store
+from halograph.tasks import ranking, run_folder, vectors
+from halograph.tasks.embed import scoring
+from halograph.tasks.embed.filtered import Queries, both_ways, triples_at
+from halograph.tasks.embed.settings import EmbedSettings
+from halograph.tasks.loop import Scores, descent
+
+HITS = (1, 3, 10)
+MOST_VALIDATED = 2500  # Triples, between epochs.
+MOST_SCORED = 100_000  # Of a split, at the end.
+_ABSENT = -1e30  # The score of a negative that is the answer itself.
+_PREFETCH_FROM = 20  # Entities per row of a step. With fewer, most rows would be sent twice.
+
+
+class Step(NamedTuple):
+    queries: np.ndarray  # [3, 2n]
+    negatives: np.ndarray  # [k], ascending
+
+    @property
+    def ids(self) -> np.ndarray:
+        return np.concatenate([self.queries[0], self.negatives])
+
+
+class TriplesTask:
+    """Collective, as are its methods."""
+
+    metric = "mrr"
+
+    def __init__(self, store: Store, settings: EmbedSettings) -> None:
+        self._store, self._settings = store, settings
+        self._split = links.EdgeSplit(store, links.triple_codes(store, settings.seed))
+        self.sizes = dict(zip(SPLITS, self._split.sizes, strict=True))
+        if not self.sizes["train"]:
+            raise HalographError("No triple is in the train split.")
+        self.model = scoring.KnowledgeModel(settings, store.num_nodes, store.num_types or 1)
+        self.table = self.model.entities
+        self._queries = cache(self._choose_queries)
+
+    def warm_start(self) -> None:
+        """The relations of an earlier run, by name. A lone file of entities has none."""
+        path = vectors.earlier_file(self._settings, run_folder.RELATIONS)
+        if not group.anywhere(
+            group.rank() == 0 and path is not None and path.name == run_folder.RELATIONS
+        ):
+            return
+        assert path is not None
+        names, count = self._relation_names, self.model.num_relations
+        for half, column in enumerate(("embedding", "inverse")):
+            files.warm_start(self.model.relations, path, names, column, first_row=half * count)
+
+    @property
+    def _relation_names(self) -> pa.Array:
+        names = self._store.type_values()
+        return pa.array(np.arange(self.model.num_relations)) if names is None else names
+
+    def training_epoch(self) -> Callable[[], Tensor]:
+        optimizer = Adagrad([self.table, self.model.relations], lr=self._settings.lr)
+        epochs = itertools.count()
+
+        def steps() -> Iterator[tuple[Step, Step | None]]:
+            now, coming = itertools.tee(self._steps(next(epochs)))
+            return zip(now, itertools.chain(itertools.islice(coming, 1, None), [None]), strict=True)
+
+        return descent([optimizer], steps, lambda pair: self._losses(*pair))
+
+    def validate(self) -> Scores:
+        return self.scores("valid", MOST_VALIDATED)
+
+    def scores(self, split: str, most: int = MOST_SCORED) -> Scores:
+        ranks = self._queries(split, min(most, self.sizes[split])).ranks(self.model)
+        details = ranking.summarize(ranks, HITS)
+        return Scores(details.pop("mrr"), float(np.log(ranks).mean()), details)
+
+    def write_relations(self, folder: Path) -> None:
+        count, names = self.model.num_relations, self._relation_names
+        with torch.no_grad():
+            forward, inverse = self.model.relations(torch.arange(2 * count).view(2, count)).cpu()
+        table = pa.table({"id": names, **as_they_are(embedding=forward, inverse=inverse)})
+        write_tables(folder / run_folder.RELATIONS, iter([table]))
+
+    def _steps(self, epoch: int) -> Iterator[Step]:
+        settings, count, entities = self._settings, self.sizes["train"], self._store.num_nodes
+        order = key_of(settings.seed, "order", epoch)
+        for first in range(0, count, settings.batch_size):
+            own = own_share(min(settings.batch_size, count - first))
+            numbers = shuffled(first + own.start, first + own.stop, count, order)
+            triples = triples_at(self._store, self._split.edges(0, numbers))
+            key = key_of(settings.seed, "negatives", epoch, first)
+            negatives = np.sort(shuffled(0, min(settings.negatives, entities), entities, key))
+            yield Step(both_ways(triples, self.model.num_relations), negatives)
+
+    def _losses(self, step: Step, coming: Step | None) -> Tensor:
+        model, settings, (_, relations, answers) = self.model, self._settings, step.queries
+        entity, negative = self.table(step.ids).split([len(answers), len(step.negatives)])
+        rows_travel = group.num_workers() > 1 or entity.device != self.table._weight.device
+        per_step = 2 * settings.batch_size + settings.negatives
+        if coming and rows_travel and self._store.num_nodes > _PREFETCH_FROM * per_step:
+            self.table.prefetch(coming.ids)
+        relation = model.relations(relations)
+        query = model.query(entity, relation)
+        # Each query's answer is the entity of its inverse.
+        true = model.score(query, entity.roll(len(entity) // 2, 0))
+        others = model.score_all(query, negative)
+        column = np.searchsorted(step.negatives, answers).clip(max=len(negative) - 1)
+        row = np.flatnonzero(step.negatives[column] == answers)
+        with torch.no_grad():
+            others[row, column[row]] = _ABSENT
+        if settings.loss == "softmax":
+            losses = scoring.softmax_losses(true, others, self._store.num_nodes)
+        else:
+            losses = scoring.adversarial_losses(true, others, settings.margin or 0)
+        if settings.regularization:
+            losses = losses + settings.regularization * model.penalty(entity, relation)
+        return losses
+
+    def _choose_queries(self, split: str, count: int) -> Queries:
+        numbers = shuffled(0, count, self.sizes[split], key_of(self._settings.seed, "scored"))
+        triples = triples_at(self._store, self._split.edges(SPLITS.index(split), numbers))
+        return Queries(self._store, triples, self.model.num_relations)

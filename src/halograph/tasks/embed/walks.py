@@ -1,0 +1,111 @@
+"""DeepWalk and node2vec: skip-gram on random walks, which are made a batch at a time."""
+
+import itertools
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from halograph.cluster import group
+from halograph.embedding.groups import Groups
+from halograph.embedding.table import ShardedEmbedding
+from halograph.errors import HalographError
+from halograph.kernels.csr import Csr
+from halograph.kernels.dots import dots
+from halograph.kernels.first_order import first_order
+from halograph.kernels.hashing import key_of, shuffled
+from halograph.kernels.product import Terms, product
+from halograph.kernels.walk import pairs_of, walk
+from halograph.optim import RowWiseAdagrad
+from halograph.sampling.prefetch import prefetched
+from halograph.sharded.lookup import own_share
+from halograph.store.format import Store
+from halograph.tasks.embed.settings import EmbedSettings
+from halograph.tasks.loop import descent
+
+_choices: dict[Hashable, bool] = {}  # A GPU's choice of kernel for one batch serves all.
+
+
+class Pairs:
+    """A sparse matrix of distinct centres by distinct other nodes, with an entry for each pair."""
+
+    def __init__(self, centres: np.ndarray, others: np.ndarray, weights: np.ndarray) -> None:
+        rows, device = Groups(centres), group.device()
+        columns = Groups(others[rows.order])
+        self.centres, self.others = rows.keys, columns.keys
+        self.csr = Csr(rows.bounds, columns.places, len(self.others), device, _choices)
+        row_of = np.repeat(np.arange(len(self.centres)), np.diff(rows.bounds))[columns.order]
+        self.transposed = Csr(columns.bounds, row_of, len(self.centres), device, _choices)
+        self.by_column = torch.from_numpy(columns.order).to(device)
+        self.weights = torch.from_numpy(weights[rows.order]).to(device)
+
+
+class WalksTask:
+    """Collective, as are its methods. An epoch starts one walk at every node."""
+
+    metric = None
+
+    def __init__(self, store: Store, settings: EmbedSettings) -> None:
+        self._store, self._settings = store, settings
+        self.sizes = {"train": store.num_edges, "valid": 0, "test": 0}
+        weight = store.edges("edge_weight")
+        self._weight = (
+            np.empty(0, np.float32) if weight is None else weight.astype(np.float32, copy=False)
+        )
+        if store.num_edges == 0 or self._weight.min(initial=0) < 0:
+            raise HalographError("Random walks need edges, and no weight may be negative.")
+        size, storage = (store.num_nodes, settings.dim), settings.storage
+        self.table = ShardedEmbedding(*size, storage=storage, std=0.3 / settings.dim)
+        self._contexts = ShardedEmbedding(*size, storage=storage, std=0.3 / settings.dim)
+        self.model = nn.ModuleList([self.table, self._contexts])
+
+    def training_epoch(self) -> Callable[[], Tensor]:
+        optimizer = RowWiseAdagrad([self.table, self._contexts], lr=self._settings.lr)
+        epochs = itertools.count()
+        return descent([optimizer], lambda: self._batches(next(epochs)), self._losses)
+
+    def _batches(self, epoch: int) -> Iterator[Pairs]:
+        store, settings, count = self._store, self._settings, self._store.num_nodes
+        order, steps, noise = (key_of(settings.seed, what, epoch) for what in range(3))
+
+        def make(first: int) -> Pairs:
+            own = own_share(min(settings.batch_size, count - first))
+            starts = store.position[shuffled(first + own.start, first + own.stop, count, order)]
+            bias = (float(settings.p or 1), float(settings.q or 1))
+            walks = walk(
+                store.indptr, store.source, self._weight, starts, settings.walk_length, *bias, steps
+            )
+            return Pairs(
+                *pairs_of(walks, store.source, count, settings.window, settings.negatives, noise)
+            )
+
+        return prefetched(make, range(0, count, settings.batch_size), 1)
+
+    def _losses(self, pairs: Pairs) -> Tensor:
+        n_id = self._store.n_id
+        centres, others = self.table(n_id[pairs.centres]), self._contexts(n_id[pairs.others])
+        scores = _Scores.apply(centres, others, pairs)
+        losses = F.softplus(-pairs.weights.sign() * scores) * pairs.weights.abs()
+        return F.pad(losses, (0, int(group.rank() == 0)))  # A batch may have only dead ends.
+
+
+class _Scores(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, centres: Tensor, others: Tensor, pairs: Pairs) -> Tensor:
+        ctx.pairs = pairs
+        ctx.save_for_backward(centres, others)
+        return dots(pairs.csr, centres, others)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        pairs, (centres, others) = ctx.pairs, ctx.saved_tensors
+        by_row, by_column = Terms(grad.contiguous()), Terms(grad[pairs.by_column])
+        return (
+            product(pairs.csr, others, by_row),
+            product(pairs.transposed, centres, by_column),
+            None,
+        )

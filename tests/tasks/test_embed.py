@@ -1,0 +1,160 @@
+"""Knowledge graphs and walks, against plain arithmetic on the files that a run writes."""
+
+import json
+from collections import Counter
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import torch
+import torch.nn.functional as F
+from reference import assert_equal
+from scipy.stats import chisquare, rankdata
+from tables import whole
+
+import halograph as hg
+from halograph.kernels.walk import walk
+from halograph.tasks.embed import filtered
+from halograph.tasks.embed.run import run_embedding
+from halograph.tasks.embed.settings import EmbedSettings
+from halograph.tasks.embed.triples import TriplesTask
+
+RANDOM = np.random.default_rng(0)
+N = 17
+IDS = [f"n{7 * i % N}" for i in range(N)]
+TRIPLES = np.unique(RANDOM.integers([N, 3, N], size=(150, 3)), axis=0).T
+SPLIT = RANDOM.choice(3, TRIPLES.shape[1], p=[0.7, 0.15, 0.15])
+MODELS = ["transe", "distmult", "complex", "rotate"]
+
+
+@pytest.fixture(scope="module")
+def graph(tmp_path_factory):
+    path = tmp_path_factory.mktemp("embed") / "store"
+    return hg.build(path, TRIPLES[[0, 2]], ids=IDS, edge_type=TRIPLES[1], edge_split=SPLIT)
+
+
+@pytest.fixture
+def embed(run, tmp_path):
+    """The summary, the losses and the entities' vectors. It trains in float64."""
+
+    def embed(graph, workers=1, **options):
+        settings = EmbedSettings(**{"dim": 14, "epochs": 3} | options)
+
+        def work():
+            torch.set_default_dtype(torch.float64)
+            try:
+                with pytest.MonkeyPatch.context() as patch:
+                    patch.setattr(filtered, "CANDIDATES", 4)
+                    return run_embedding(graph, settings, None if hg.rank() else tmp_path)
+            finally:
+                torch.set_default_dtype(torch.float32)
+
+        summary = run(work, workers=workers)
+        lines = (tmp_path / "metrics.jsonl").read_text().splitlines()
+        table = pq.read_table(tmp_path / "embeddings.parquet").to_pydict()
+        assert table["id"] == graph.ids.tolist()
+        return summary, [json.loads(line)["loss"] for line in lines], np.array(table["embedding"])
+
+    return embed
+
+
+def scores(model, entities, entity, relation):
+    """[entities], as the models are defined. It takes tensors."""
+    if model in ("complex", "rotate"):
+        entities = torch.complex(entities[:, ::2], entities[:, 1::2])
+        is_angle = model == "rotate"
+        relation = (
+            (1j * relation).exp() if is_angle else torch.complex(relation[::2], relation[1::2])
+        )
+    query = entities[entity] + relation if model == "transe" else entities[entity] * relation
+    if model in ("transe", "rotate"):
+        return -torch.linalg.vector_norm(query - entities, dim=1)
+    return (query * entities.conj()).sum(1).real
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_filtered_ranks_are_those_of_the_written_vectors_on_any_workers(
+    embed, graph, tmp_path, model
+):
+    options = {"model": model, "batch_size": 32, "negatives": 6, "eval_every": 1}
+    options |= {"loss": "adversarial"} if model == "rotate" else {}
+    alone, (summary, *together) = embed(graph, **options), embed(graph, 3, **options)
+    assert_equal(together, list(alone[1:]), 1e-6)
+    entities = torch.tensor(together[1])
+    relations = pq.read_table(tmp_path / "relations.parquet").to_pydict()
+    ranks = []
+    for triple in TRIPLES.T[SPLIT == 2]:
+        for given, asked, column in ((0, 2, "embedding"), (2, 0, "inverse")):
+            relation = torch.tensor(relations[column][triple[1]], dtype=torch.float64)
+            found = scores(model, entities, triple[given], relation).numpy()
+            known = TRIPLES[asked, (TRIPLES[given] == triple[given]) & (TRIPLES[1] == triple[1])]
+            ranks.append(rankdata(-np.append(found[triple[asked]], np.delete(found, known)))[0])
+    assert summary["test"] == pytest.approx(np.mean(1 / np.array(ranks)))
+    assert summary["splits"]["test"]["hits@3"] == pytest.approx(np.mean(np.array(ranks) <= 3))
+
+
+@pytest.mark.parametrize("model", ["complex", "distmult"])
+def test_with_all_negatives_a_step_is_one_on_the_full_softmax_with_n3(graph, model):
+    task = TriplesTask(graph._store, EmbedSettings(model=model, dim=14, regularization=0.3))
+    tables = (task.table, task.model.relations)
+    for table in tables:
+        table._weight.normal_()
+    entities, relations = (whole(table).requires_grad_() for table in tables)
+    (step,) = task._steps(0)
+    loss = task._losses(step, None).mean()
+    loss.backward()
+
+    def cubes(row):
+        return (row.view(-1, 2).norm(dim=1) if model == "complex" else row.abs()).pow(3).sum()
+
+    expected = torch.stack(
+        [
+            F.cross_entropy(scores(model, entities, h, relations[r]), torch.tensor(t))
+            + 0.3 * (cubes(entities[h]) + cubes(relations[r]) + cubes(entities[t]))
+            for h, r, t in step.queries.T
+        ]
+    ).mean()
+    expected.backward()
+    assert_equal(loss, expected, 1e-4)
+    assert_equal(
+        [table._gradient().rows for table in tables], [entities.grad, relations.grad], 1e-4
+    )
+
+
+def test_equal_scores_take_the_middle_rank_and_nan_is_an_error(tmp_path):
+    graph = hg.build(tmp_path / "store", [[0, 0, 0], [1, 2, 3]], num_nodes=9, edge_split=[0, 1, 2])
+    task = TriplesTask(graph._store, EmbedSettings(dim=14))
+    task.table._weight.fill_(0.3)
+    # The tail has 6 rivals, since the other two splits know two more. The head has 8.
+    assert task.scores("test").metric == pytest.approx((1 / 4 + 1 / 5) / 2)
+    task.table._weight[7] = torch.nan
+    with pytest.raises(hg.HalographError, match="not numbers"):
+        task.scores("test")
+
+
+def test_node2vec_steps_by_weight_and_by_its_bias():
+    # From 0 to 1, whose neighbours are 0 itself, 2 beside 0, and 3 further away.
+    indptr, source = np.array([0, 2, 5, 5, 5]), np.array([1, 2, 0, 2, 3], np.int32)
+    weight, starts = np.array([1, 0, 1, 2, 3], np.float32), np.zeros(1, np.int64)
+    walks = np.concatenate(
+        [walk(indptr, source, weight, starts, 4, 0.25, 2.0, key) for key in range(2000)]
+    )
+    counts, expected = Counter(walks[:, 2]), np.array([1 / 0.25, 2, 3 / 2])
+    assert (
+        chisquare([counts[0], counts[2], counts[3]], 2000 * expected / expected.sum()).pvalue > 0.01
+    )
+    assert (walks[walks[:, 2] > 0, 3] == -1).all()
+
+
+@pytest.mark.parametrize(
+    "options", [{"model": "deepwalk"}, {"model": "node2vec", "q": 0.5}], ids=str
+)
+def test_walks_find_the_communities_on_any_workers(embed, tmp_path, options):
+    community = np.arange(40) // 10
+    joined = RANDOM.random((40, 40)) < np.where(community[:, None] == community, 0.5, 0.005)
+    graph = hg.build(tmp_path / "store", np.stack(np.nonzero(joined | joined.T)), num_nodes=41)
+    options = options | {"batch_size": 20, "walk_length": 10, "epochs": 8}
+    _, losses, vectors = embed(graph, **options)
+    assert_equal(embed(graph, 3, **options)[1:], (losses, vectors), 1e-6)
+    unit = vectors[:40] / np.linalg.norm(vectors[:40], axis=1, keepdims=True)
+    assert (community[(unit @ unit.T - 2 * np.eye(40)).argmax(1)] == community).mean() > 0.95
