@@ -48,6 +48,7 @@ class Process:
                     json.dumps([address, contender.job, contender.launch, device]),
                 ],
                 cwd=ROOT,
+                env=os.environ | contender.environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -10,6 +10,7 @@ import torch
 import halograph as hg
 from benchmarks.contenders.halograph_batches import OPTIONS
 from halograph.cluster import group
+from halograph.sampling.loaders import InPlaceLoader
 from halograph.tasks.node import sampled_epoch
 from halograph.tasks.objectives import Classes
 from halograph.tasks.recipe import make_model, model_arguments
@@ -33,7 +34,7 @@ def measure(graph: hg.Graph, batches: int) -> tuple[Counter, Counter]:
     model = make_model(arguments, settings, torch.float32)
     before = proportional_bytes(graph.path)
     seeds = torch.randperm(graph.num_nodes)[: batches * OPTIONS["batch_size"]]
-    loader = hg.NeighborLoader(graph, input_nodes=seeds, **OPTIONS)
+    loader = InPlaceLoader(graph, input_nodes=seeds, **OPTIONS)
     sampled_epoch(model, loader, Classes(None), settings)()
     return before, proportional_bytes(graph.path)
 

@@ -22,6 +22,7 @@ class Contender:
     baseline: bool = False  # The others' speed-ups are measured against each baseline.
     peer: str | None = None  # A package with an interpreter of its own.
     optional: bool = False  # Runs only when named in --only.
+    environment: dict = field(default_factory=dict)
     family: str | None = None  # In each row, a family's fastest member is a baseline too.
 
 
@@ -54,7 +55,10 @@ def _on_batches(job: str) -> Suite:
         _peer(name, f"dgl_batches.{job}", options={"graphbolt": name == "graphbolt"}, peer="dgl")
         for name in ("dgl", "graphbolt")
     ]
-    ours = Contender("halograph", f"halograph_batches.{job}", ("store",), launch=ONE_WORKER)
+    passive = {"OMP_WAIT_POLICY": "PASSIVE"}  # As `halograph train --num-neighbors` sets it.
+    ours = Contender(
+        "halograph", f"halograph_batches.{job}", ("store",), launch=ONE_WORKER, environment=passive
+    )
     return Suite(rows, [ours, *peers])
 
 

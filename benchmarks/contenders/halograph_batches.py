@@ -6,6 +6,7 @@ import halograph as hg
 from benchmarks.contenders.batches import BATCH_SIZE, DROPOUT, NUM_NEIGHBORS, WIDTH, seeds
 from benchmarks.contenders.epoch import LEARNING_RATE
 from benchmarks.contenders.job import Job
+from halograph.sampling.loaders import InPlaceLoader
 from halograph.tasks.node import sampled_epoch
 from halograph.tasks.objectives import Classes
 from halograph.tasks.recipe import make_model, model_arguments
@@ -32,7 +33,7 @@ class Sampling(Job):
 class Sage(Job):
     def __init__(self, inputs: dict, device: str, batches: int | None) -> None:
         graph = hg.open(inputs["store"])
-        loader = hg.NeighborLoader(graph, input_nodes=seeds(inputs, batches), **OPTIONS)
+        loader = InPlaceLoader(graph, input_nodes=seeds(inputs, batches), **OPTIONS)
         settings = Settings(
             model="sage", layers=3, hidden=WIDTH, dropout=DROPOUT, lr=LEARNING_RATE, weight_decay=0
         )

@@ -1,6 +1,7 @@
 """What the loaders draw, against the edges as they were given."""
 
 import itertools
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -59,12 +60,14 @@ def test_a_shuffle_is_a_permutation_in_any_pieces(count, key):
     assert sorted(np.concatenate(pieces)) == list(range(count))
 
 
-def test_a_small_batch_of_a_huge_graph_is_numbered_by_hashing():
-    sources = np.random.default_rng(0).integers(50, size=200).astype(np.int32) * 2**20
-    nodes = np.append([7, 0, 7], np.empty(200, np.int64))
-    places, count = number_sources(nodes, 3, sources, 2**31)
-    assert nodes[2:count].tolist() == [7, *(n for n in dict.fromkeys(sources.tolist()) if n)]
-    assert nodes[places].tolist() == sources.tolist()
+@pytest.mark.parametrize("num_nodes", [50, 2**31], ids=["by table", "by sorting"])
+def test_sources_are_numbered_after_the_known_nodes(num_nodes):
+    sources = np.random.default_rng(0).integers(50, size=60).astype(np.int32)
+    places, nodes = number_sources(
+        np.array([sources[0], 3, sources[0]], np.int64), sources, num_nodes
+    )
+    assert nodes[3:].tolist() == sorted(set(sources) - {sources[0], 3})
+    assert (nodes[places].tolist(), places[0]) == (sources.tolist(), 0)
 
 
 def stars(path, weights, copies=3000):
@@ -127,6 +130,8 @@ def test_a_split_is_the_one_that_a_shard_has(graph):
     (batch,) = hg.NeighborLoader(graph, num_neighbors=[0], batch_size=99, input_nodes="valid")
     shard = hg.Shard(graph)
     assert batch.n_id.tolist() == sorted(shard.n_id[shard.val_mask].tolist())
+    with pytest.raises(hg.HalographError, match="not in your order"):
+        hg.NeighborLoader(graph, num_neighbors=[0], batch_size=9, input_nodes=shard.val_mask)
 
 
 def pairs_of(edge_index):
@@ -178,16 +183,19 @@ def test_given_pairs_hide_their_reverse_and_their_duplicate(tmp_path):
     assert batch.n_id[batch.edge_label_index].tolist() == [[0], [1]]
 
 
-def test_two_jobs_share_the_stores_files_and_need_no_shared_memory(run, graph):
-    def one_epoch():
-        return [batch.x for batch in hg.NeighborLoader(graph, num_neighbors=[2], batch_size=20)]
-
-    before = set(Path("/dev/shm").glob("*"))
-    running = iter(hg.NeighborLoader(graph, num_neighbors=[2], batch_size=20))
+def test_one_jobs_end_leaves_another_alone_and_neither_maps_shared_memory(graph, serve):
+    other = serve(graph.path)
+    options = {"num_neighbors": [2], "batch_size": 20}
+    running = iter(hg.NeighborLoader(graph, **options))
     first = next(running).x
-    run(lambda: len(one_epoch()), workers=2)
-    assert set(Path("/dev/shm").glob("*")) <= before
-    assert_equal([first, *(batch.x for batch in running)], one_epoch())
+    expected = [batch.x for batch in hg.NeighborLoader(samplers=[other.address], **options)]
+    for process in ("self", other.pid):
+        maps = Path(f"/proc/{process}/maps").read_text()
+        assert re.search(rf" r--s .*{graph.path}/nodes.0.x.npy", maps)
+    assert "/dev/shm" not in maps
+    other.terminate()
+    assert other.wait(10) == 0
+    assert_equal([first, *(batch.x for batch in running)], expected)
 
 
 @pytest.mark.parametrize(

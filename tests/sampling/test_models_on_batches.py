@@ -7,8 +7,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch_geometric.nn as pyg
-from own_layers import Forces
+from own_layers import Counting, Forces
 from reference import assert_equal, awkward_graph
+from torch.utils.checkpoint import checkpoint
 
 import halograph as hg
 
@@ -96,13 +97,39 @@ def test_each_layer_runs_on_its_own_draws(graph):
     assert_equal(out[:7], (x + plain.second(x, near))[:7])
 
 
-def test_gcn_on_drawn_neighbours_is_right_on_average(graph):
+@pytest.mark.parametrize("weighted", [False, True])
+def test_gcn_on_drawn_neighbours_is_right_on_average(graph, weighted):
     torch.manual_seed(0)
     conv = hg.parallelize(pyg.GCNConv(5, 7).double())
-    loader = hg.NeighborLoader(graph, num_neighbors=[2], batch_size=1, input_nodes=[4] * 300)
-    outs = torch.stack([conv(b.x, b.edge_index)[0] for b in loader])
-    errors = outs.mean(0) - conv(DATA.x, DATA.edge_index)[4]
+    options = {"batch_size": 1, "input_nodes": [3] * 200, "weighted": weighted}
+    x = DATA.x.clone().index_add(0, DATA.edge_index[0], DATA.edge_weight[:, None] * torch.ones(5))
+    loader = hg.NeighborLoader(graph, num_neighbors=[20], **options)
+    outs = torch.stack([conv(x[b.n_id], b.edge_index, b.edge_weight)[0] for b in loader])
+    errors = outs.mean(0) - conv(x, DATA.edge_index, DATA.edge_weight)[3]
     assert (errors.abs() < 4 * outs.std(0) / len(outs) ** 0.5).all()
+
+
+def in_place(layers, x, edge_index):
+    x = x.clone()
+    for conv in layers:
+        x += conv(x, edge_index)
+    return x
+
+
+@pytest.mark.parametrize("call", [in_place, "two models"])
+@torch.no_grad()
+def test_layers_take_their_turns_however_they_are_called(graph, call):
+    layers = [pyg.SAGEConv(5, 5).double() for _ in range(2)]
+    if call == "two models":
+        layers = [pyg.GraphSAGE(5, 5, 1).double() for _ in range(2)]
+
+        def call(models, x, edge_index):
+            return models[1](models[0](x, edge_index).relu(), edge_index)
+
+    expected = call(layers, DATA.x, DATA.edge_index)[SEEDS]
+    (batch,) = hg.NeighborLoader(graph, num_neighbors=[-1, -1], batch_size=9, input_nodes=SEEDS)
+    for _ in range(2):
+        assert_equal(call([*map(hg.parallelize, layers)], batch.x, batch.edge_index)[:7], expected)
 
 
 def test_seeds_without_edges_come_back_in_order(tmp_path):
@@ -134,6 +161,14 @@ def test_one_seed_gives_one_loss_curve_and_a_model_that_runs_on_a_shard(run, gra
         assert_equal(run(losses, workers=workers), alone)
 
 
+def test_appnp_drops_edges_of_a_batch(graph):
+    (batch,) = hg.NeighborLoader(graph, num_neighbors=[2, 2], batch_size=60)
+    conv = hg.parallelize(pyg.APPNP(2, 0.2, dropout=0.5))
+    assert not torch.allclose(
+        conv(batch.x, batch.edge_index), conv.eval()(batch.x, batch.edge_index)
+    )
+
+
 def test_what_cannot_be_exact_on_a_batch_says_so(graph):
     (batch,) = hg.NeighborLoader(graph, num_neighbors=[2, 2], batch_size=60)
     inputs = (batch.x, batch.edge_index)
@@ -146,6 +181,11 @@ def test_what_cannot_be_exact_on_a_batch_says_so(graph):
         gcn(*inputs, 2 * batch.edge_weight)
     with pytest.raises(hg.HalographError, match="no loader"):
         gcn(batch.x, batch.edge_index.clone())
+    with pytest.raises(hg.HalographError, match="torch's checkpoint"):
+        checkpoint(gcn, *inputs, use_reentrant=False)
+    for layer, warning in ((pyg.GatedGraphConv(5, 2), "several times"), (Counting(), "degree")):
+        with pytest.warns(UserWarning, match=warning):
+            hg.parallelize(layer.double())(*inputs)
     for norm in ("batch", "graph"):
         with pytest.warns(UserWarning, match="which seeds share a worker"):
             hg.parallelize(pyg.GraphSAGE(5, 7, 2, norm=norm).double())(*inputs)

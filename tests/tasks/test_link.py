@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from sklearn import metrics
 
 import halograph as hg
+from halograph.store.links import EdgeSplit
 from halograph.tasks import ranking
 from halograph.tasks.run import run_task
 from halograph.tasks.settings import Settings
@@ -48,12 +49,34 @@ def test_embeddings_see_no_held_out_pair_and_no_number_of_workers(run, tmp_path,
     np.testing.assert_allclose(table["embedding"], z, atol=1e-9)
 
 
-def test_links_within_cliques_rank_first(run, tmp_path):
+@pytest.mark.parametrize("sampling", [None, "3,3"])
+def test_links_within_cliques_rank_first(run, tmp_path, sampling):
     clique = np.arange(60) // 10
     edges = np.stack(np.nonzero((clique[:, None] == clique) & ~np.eye(60, dtype=bool)))
     graph = hg.build(tmp_path / "store", edges, x=np.eye(7)[clique])
-    test = run(run_task, graph, Settings(task="link", hidden=7, epochs=30), None, workers=1)
+    test = run(
+        run_task,
+        graph,
+        Settings(task="link", hidden=7, epochs=30, num_neighbors=sampling),
+        None,
+        workers=1,
+    )
     assert test["test"] == test["splits"]["test"]["mrr"] == test["splits"]["test"]["hits@1"] == 1
+
+
+def test_held_out_edges_stay_out_when_nodes_move(run, tmp_path):
+    graph = hg.build(tmp_path / "store", DATA, edge_split=SPLIT)
+
+    def check():
+        shard = hg.Shard._without(EdgeSplit(graph._store, 0).codes, graph, None)
+        before = hg.sum(shard.edge_weight)
+        assert shard.rebalance(placement=np.arange(60) % 3)
+        assert not SPLIT[shard.e_id].any()
+        assert_equal(
+            (shard.edge_weight, hg.sum(shard.edge_weight)), (DATA.edge_weight[shard.e_id], before)
+        )
+
+    run(check)
 
 
 def test_scores_with_ties_equal_scikit_learns():

@@ -60,7 +60,7 @@ def add_product(out: Tensor, x: Tensor, right: Tensor) -> Tensor:
 
 
 def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
-    return tall.weight_gradient(grad, x) if tall.suits(x, grad.size(1)) else grad.t() @ x
+    return tall.weight_gradients(grad, [x])[0][0] if tall.suits(x, grad.size(1)) else grad.t() @ x
 
 
 class _AddBias(torch.autograd.Function):
@@ -89,6 +89,9 @@ class _ProjectSum(torch.autograd.Function):
             sum_of_products([grad], [weight], None) if need else None
             for weight, need in zip(tensors[count:], needed[:count], strict=True)
         ]
+        if all(needed[count:]) and all(tall.suits(x, grad.size(1)) for x in tensors[:count]):
+            of_weights, of_bias = tall.weight_gradients(grad, tensors[:count])
+            return of_bias if for_bias else None, *grad_xs, *of_weights
         grad_weights = [
             weight_gradient(grad, x) if need else None
             for x, need in zip(tensors[:count], needed[count:], strict=True)

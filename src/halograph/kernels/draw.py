@@ -13,6 +13,7 @@ from halograph.kernels.hashing import below, fraction, mix
 from halograph.kernels.jit import kernel
 
 _FEW = 32  # Up to this many draws, searching the earlier ones beats walking all edges.
+_TABLE_PER_SOURCE = 40  # With more nodes than this for each, sorting beats a table of all nodes.
 
 
 @kernel
@@ -26,12 +27,14 @@ def draw_edges(
     split: np.ndarray,
     barred: np.ndarray,
     edges: np.ndarray,
+    chances: np.ndarray,
 ) -> np.ndarray:
     """Fill `edges` with up to `fanout` distinct ones for each node, and return their bounds.
 
     Node i has the edges `starts[i]` to `stops[i]`, and its draws depend on `key` and `ids[i]`
     alone. None is drawn that has a positive `split`, no positive `weight`, or is in the sorted
-    `barred`. Each of those three may be empty.
+    `barred`. Each of those three may be empty. With weights, `chances` gets each edge's chance
+    of being drawn, given the other draws; it starts as ones.
     """
     bounds, filled = np.zeros(len(starts) + 1, np.int64), 0
     filters = weight.size > 0 or split.size > 0 or barred.size > 0
@@ -45,7 +48,7 @@ def draw_edges(
             for k in range(count):
                 drawn[k] = k
         elif weight.size:
-            _by_weight(own_key, weight, eligible[:count], drawn)
+            _by_weight(own_key, weight, eligible[:count], drawn, chances[filled:])
         else:
             _uniformly(own_key, count, drawn)
         for k in range(len(drawn)):
@@ -93,43 +96,52 @@ def _uniformly(key: int, count: int, out: np.ndarray) -> None:
 
 
 @njit
-def _by_weight(key: int, weight: np.ndarray, edges: np.ndarray, out: np.ndarray) -> None:
+def _by_weight(
+    key: int, weight: np.ndarray, edges: np.ndarray, out: np.ndarray, chances: np.ndarray
+) -> None:
     """As by drawing one at a time: the first arrivals of clocks whose rates are the weights."""
-    if len(out) == 0:
-        return
-    best = [(-np.inf, -1)] * len(out)  # A heap of minus the arrival time, and the item.
+    best = [(-np.inf, -1)] * (len(out) + 1)  # A heap of minus the arrival time, and the item.
     for item in range(len(edges)):
         entry = (np.log(fraction(mix(key, item))) / weight[edges[item]], item)
         if entry > best[0]:
             heapq.heapreplace(best, entry)
     for k in range(len(out)):
-        out[k] = best[k][1]
+        out[k] = best[k + 1][1]
+        chances[k] = -np.expm1(best[0][0] * weight[edges[out[k]]])  # To beat the first loser.
+
+
+def number_sources(
+    known: np.ndarray, sources: np.ndarray, num_nodes: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each source's place among the nodes, and those nodes: the `known` ones, and then the new.
+
+    Of a known node's repeats, the first counts. New nodes are ascending, so that all that is read
+    for them lies in order.
+    """
+    if num_nodes <= _TABLE_PER_SOURCE * len(sources):
+        return _number_by_table(known, sources, num_nodes)
+    distinct, first, inverse = np.unique(np.append(known, sources), True, True)
+    is_new = first >= len(known)
+    first[is_new] = len(known) + np.arange(is_new.sum())
+    return first[inverse[len(known) :]].astype(np.int32), np.append(known, distinct[is_new])
 
 
 @kernel
-def number_sources(
-    nodes: np.ndarray, known: int, sources: np.ndarray, num_nodes: int
-) -> tuple[np.ndarray, int]:
-    """Each source's place in `nodes`, and how many those are once the new ones are appended.
-
-    `nodes[:known]` may hold repeats, of which the first counts.
-    """
-    bits = 4
-    while 1 << bits < min(2 * len(nodes), num_nodes):
-        bits += 1
-    table, mask = np.full(1 << bits, -1, np.int32), (1 << bits) - 1
-    direct = 1 << bits >= num_nodes  # Every node has its own slot.
-    places, count = np.empty(len(sources), np.int32), known
-    for at in range(-known, len(sources)):
-        node = nodes[at + known] if at < 0 else np.int64(sources[at])
-        slot = node if direct else np.int64(mix(0, node) & np.uint64(mask))
-        while not direct and table[slot] >= 0 and nodes[table[slot]] != node:
-            slot = (slot + 1) & mask
-        if table[slot] < 0:
-            table[slot] = at + known if at < 0 else count
-            if at >= 0:
-                nodes[count] = node
-                count += 1
-        if at >= 0:
-            places[at] = table[slot]
-    return places, count
+def _number_by_table(
+    known: np.ndarray, sources: np.ndarray, num_nodes: int
+) -> tuple[np.ndarray, np.ndarray]:
+    table, count = np.zeros(num_nodes, np.int32), len(known)
+    for source in sources:
+        table[np.uint64(source)] = -1
+    nodes = np.empty(count + min(len(sources), num_nodes) + 1, np.int64)
+    for at in range(count - 1, -1, -1):
+        table[known[at]], nodes[at] = at, known[at]
+    for node in range(num_nodes):  # Without a branch, which would be a coin toss.
+        nodes[np.uint64(count)] = node
+        count += table[node] < 0
+    for at in range(len(known), count):
+        table[np.uint64(nodes[at])] = at
+    places = np.empty(len(sources), np.int32)
+    for at in range(len(sources)):
+        places[at] = table[np.uint64(sources[at])]
+    return places, nodes[:count]

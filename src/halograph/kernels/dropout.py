@@ -71,9 +71,15 @@ class _Dropout(torch.autograd.Function):
 class _ReluDropout(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, ids: Tensor, key: int, p: float) -> Tensor:
-        _drop(x, x, ids, key, p, relu=True)
+        if choice.on_numba(x.device) and x.dtype == sum_dtype(x.dtype):
+            array, mask = threads.as_array(x), (ids.numpy(), key, threshold(p))
+            numbers = map(array.dtype.type, (keep_scale(p), 0))
+            arguments = (None, array, *mask, *numbers)
+            signs = signs_of(x, lambda first, stop: _drop_on_cpu(first, stop, *arguments))
+        else:
+            signs = signs_of(_drop(x, x, ids, key, p, relu=True))
         ctx.mark_dirty(x)
-        ctx.save_for_backward(signs_of(x))
+        ctx.save_for_backward(signs)
         ctx.scale = keep_scale(p)
         return x
 

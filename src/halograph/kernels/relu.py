@@ -1,5 +1,6 @@
 """ReLU written into pooled buffers, and its backward pass with a scale."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -11,6 +12,7 @@ from halograph.kernels import buffers, choice, threads
 from halograph.kernels.csr import sum_dtype
 from halograph.kernels.jit import kernel
 
+_STRETCH = 2**18  # Numbers.
 _BITS = np.uint32(1) << np.arange(32, dtype=np.uint32)
 
 
@@ -23,13 +25,26 @@ def reference(grad: Tensor, result: Tensor, scale: float) -> Tensor:
     return torch.ops.aten.threshold_backward(grad, result, 0, grad_input=out).mul_(scale)
 
 
-def signs_of(result: Tensor) -> Tensor:
-    """What the backward pass needs of a contiguous result: on the CPU, one bit of each number."""
+def signs_of(result: Tensor, make: Callable[[int, int], None] | None = None) -> Tensor:
+    """What the backward pass needs of a contiguous result: on the CPU, one bit of each number.
+
+    There, `make(first, stop)` may fill in those rows just before, so that they are still in cache.
+    """
     if not choice.on_numba(result.device) or result.dtype != sum_dtype(result.dtype):
         return result  # Numba's plain loops know no half types.
     words = result.new_empty(-(-result.numel() // 32), dtype=torch.uint32)
     flat = threads.as_array(result).reshape(-1)
-    threads.run_rows(_signs_on_cpu, len(words), len(flat), flat, words.numpy())
+    rows = len(result) if make else len(flat)
+    width, array = len(flat) // max(rows, 1), words.numpy()
+    step = 32 * max(1, _STRETCH // (32 * max(width, 1)))  # Each stretch starts a word.
+
+    def run_part(part: int) -> None:
+        first, stop = part * step, min((part + 1) * step, rows)
+        if make:
+            make(first, stop)
+        _signs_on_cpu(first * width // 32, -(-stop * width // 32), flat, array)
+
+    threads.run_parts(-(-rows // step), run_part)
     return words
 
 

@@ -59,7 +59,7 @@ class _VectorModel(models.PrimitiveModel):
 @cache
 def lanes(count: int) -> np.ndarray:
     """A kernel argument whose type carries a vector length, so each length gets its own code."""
-    return np.empty(0, f"S{count}")
+    return np.empty(0, [("lanes", f"S{count}")])  # Numba looks a record's type up quickest.
 
 
 @cache
@@ -77,7 +77,7 @@ def tiles(width: int, limit: int) -> Iterator[tuple[int, np.ndarray]]:
 
 def _vector_of(matrix: Any, lanes: Any) -> Vector:
     dtype = types.float64 if matrix.dtype == types.float64 else types.float32
-    return Vector(dtype, lanes.dtype.count)
+    return Vector(dtype, lanes.dtype.size)
 
 
 def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -178,7 +178,7 @@ def _round_to_bfloat16(builder: Any, value: Any, count: int) -> Any:
 @intrinsic
 def prefetch(_: Any, matrix: Any, row: Any, column: Any, lanes: Any) -> Any:
     """Start fetching what `load` will read. Any address is safe."""
-    size = lanes.dtype.count * matrix.dtype.bitwidth // 8
+    size = lanes.dtype.size * matrix.dtype.bitwidth // 8
     offsets = list(range(0, size, _CACHE_LINE))
     if size % _CACHE_LINE:  # Such a run starts anywhere in a line, so it may reach one more.
         offsets.append(size - 1)

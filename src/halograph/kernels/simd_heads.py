@@ -58,7 +58,7 @@ def exp(_: Any, x: Any) -> Any:
 @intrinsic
 def spread(_: Any, heads: Any, lanes: Any) -> Any:
     """One number per head, repeated over that head's share of `lanes` columns."""
-    wide = Vector(heads.dtype, lanes.dtype.count)
+    wide = Vector(heads.dtype, lanes.dtype.size)
     columns = wide.columns + wide.columns[-1:] * (wide.count - len(wide.columns))
     sources = [heads.columns.index(column * heads.width // wide.width) for column in columns]
 
@@ -71,7 +71,7 @@ def spread(_: Any, heads: Any, lanes: Any) -> Any:
 @intrinsic
 def head_totals(_: Any, wide: Any, lanes: Any) -> Any:
     """The sum of the columns of each of `lanes` heads."""
-    heads = Vector(wide.dtype, lanes.dtype.count)
+    heads = Vector(wide.dtype, lanes.dtype.size)
     channels = wide.width // heads.width
     owned = [
         [wide.columns.index(head * channels + channel) for channel in range(channels)]

@@ -22,6 +22,7 @@ LEAST_ROWS = 4096
 _MOST_WEIGHTS = 2**17  # More would not stay in the second-level cache.
 _ROWS, _COLUMNS = 6, 16
 _CHUNK = 48  # Rows that add to a tile of the weights' gradient before it is stored.
+_STRETCH = 80 * _CHUNK
 
 
 def suits(x: Tensor, outputs: int) -> bool:
@@ -71,21 +72,36 @@ def sum_of_products(
     return out
 
 
-def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
-    """grad.T @ x, [outputs, inputs]."""
-    (rows, inputs), outputs = x.shape, grad.size(1)
-    tile_rows, tile_columns = _tile_columns(inputs, _ROWS), _tile_columns(outputs)
-    parts = threads.count_parts(x.numel() // 4)
-    sums = x.new_zeros(parts, tile_rows.numel(), tile_columns.numel())
-    arrays, lanes = [threads.as_array(tensor) for tensor in (x, grad)], simd.lanes(_COLUMNS)
+def weight_gradients(grad: Tensor, xs: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
+    """grad.T @ x, [outputs, inputs], for each x; and the sum of the rows of grad.
+
+    Each stretch of grad serves them all while it is in cache.
+    """
+    rows, tile_columns = len(grad), _tile_columns(grad.size(1))
+    tile_rows = [_tile_columns(x.size(1), _ROWS) for x in xs]
+    parts = threads.count_parts(xs[0].numel() // 4)
+    sums = [grad.new_zeros(parts, tiles.numel(), tile_columns.numel()) for tiles in tile_rows]
+    totals = grad.new_zeros(parts, 1, tile_columns.numel())
+    arrays = [(threads.as_array(x), own.numpy()) for x, own in zip(xs, sums, strict=True)]
+    grad_array, lanes = threads.as_array(grad), simd.lanes(_COLUMNS)
 
     def run_part(part: int) -> None:
-        panel = x.new_empty(len(tile_columns) * _CHUNK, _COLUMNS).numpy()
-        first, stop = rows * part // parts, rows * (part + 1) // parts
-        _gradient_on_cpu(first, stop, *arrays, panel, sums[part].numpy(), lanes)
+        panel = np.empty((len(tile_columns) * _CHUNK, _COLUMNS), np.float32)
+        total, stop = totals[part].numpy(), rows * (part + 1) // parts
+        for first in range(rows * part // parts, stop, _STRETCH):
+            for nth, (x, own) in enumerate(arrays):
+                outs = (own[part], total[: nth == 0])
+                _gradient_on_cpu(
+                    first, min(first + _STRETCH, stop), x, grad_array, panel, *outs, lanes
+                )
 
     threads.run_parts(parts, run_part)
-    return sums.sum(0)[_first_places(tile_rows)].t()[_first_places(tile_columns)].contiguous()
+    columns = _first_places(tile_columns)
+    found = [
+        own.sum(0)[_first_places(tiles)].t()[columns]
+        for own, tiles in zip(sums, tile_rows, strict=True)
+    ]
+    return [gradient.contiguous() for gradient in found], totals.sum(0)[0, columns]
 
 
 def _tile_columns(width: int, size: int = _COLUMNS) -> Tensor:
@@ -172,6 +188,7 @@ def _gradient_on_cpu(
     grad: np.ndarray,
     panel: np.ndarray,
     sums: np.ndarray,
+    total: np.ndarray,
     lanes: Any,
 ) -> None:
     flat, n, zero = x.reshape(-1), x.shape[1], full(x, lanes, 0)
@@ -182,6 +199,11 @@ def _gradient_on_cpu(
             for t in range(tiles):
                 column = min(t * _COLUMNS, grad.shape[1] - _COLUMNS)
                 store(panel, t * _CHUNK + k, 0, load(grad, row + k, column, lanes))
+        for t in range(tiles if total.size else 0):
+            running = zero
+            for k in range(count):
+                running = add(running, load(panel, t * _CHUNK + k, 0, lanes))
+            store(total, 0, t * _COLUMNS, add(running, load(total, 0, t * _COLUMNS, lanes)))
         for group in range(groups):
             i = group * _ROWS
             start = row * n + min(i, n - _ROWS)

@@ -16,10 +16,17 @@ from halograph.nn.on_batch import run_on_hops
 from halograph.nn.passes import Pass, current_pass
 from halograph.nn.recompute import recomputed
 from halograph.sampling.batch import BatchEdges
+from halograph.sampling.hop import Hop
 from halograph.sharded import gradients
 from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.edge_index import ShardEdges
 from halograph.sharded.rows import is_marked
+
+_SEVERAL_STEPS = (
+    "A layer of this model propagates several times, but gets one hop of a batch. If each step "
+    "reads the one before, the later ones lack neighbours, and the result depends on the number of "
+    "workers. Make each step a layer."
+)
 
 
 def run_forward(
@@ -90,6 +97,10 @@ def run_method(
     adjacency = current.layer_shard if edges is None else edges.adjacency
     if adjacency is None:
         return own(*args, **kwargs)
+    if method == "propagate" and isinstance(adjacency, Hop) and not current.repeats:
+        adjacency.propagations += 1
+        if adjacency.propagations > 1 and type(conv) not in layers.KERNELS:
+            current.warn_once(_SEVERAL_STEPS)
     return general.run(method, own, conv, adjacency, *args, **kwargs)
 
 

@@ -13,7 +13,7 @@ from halograph.sampling.hop import Hop
 from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.edge_index import ShardEdges
 from halograph.sharded.product import Product
-from halograph.sharded.rooted import rooted_product
+from halograph.sharded.rooted import rooted_product, sums_and_targets
 
 SUMS = ("add", "sum", "mean")
 EXTREMES = ("max", "min")
@@ -44,10 +44,14 @@ class NeighbourSum:
     ) -> Tensor:
         """self(x) @ weight.T + x @ root_weight.T + bias, summing at the narrower width."""
         weights = [weight] if root_weight is None else [weight, root_weight]
-        adjacency = self._edges.adjacency
-        # On a trimmed hop, there are far fewer sums than sources.
-        if self.is_constant(x) or x.size(1) < weight.size(0) or adjacency.is_trimmed:
-            return project_sum([self(x), adjacency.targets_of(x)][: len(weights)], weights, bias)
+        if self._edges.adjacency.is_trimmed:  # There are far fewer sums than sources.
+            if x.requires_grad and (product := self._product(None)).is_constant:
+                both = sums_and_targets(product, x)
+            else:
+                both = self(x), self._edges.adjacency.targets_of(x)
+            return project_sum(both[: len(weights)], weights, bias)
+        if self.is_constant(x) or x.size(1) < weight.size(0):
+            return project_sum([self(x), x][: len(weights)], weights, bias)
         product = self._product(self._edges.targets)
         if root_weight is not None and product.is_constant:
             return rooted_product(product, x, weight, root_weight, bias)

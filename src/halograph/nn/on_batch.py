@@ -5,7 +5,6 @@ and so not on which seeds share a worker.
 """
 
 import inspect
-import weakref
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -15,6 +14,7 @@ import torch_geometric.nn as pyg
 from torch import Tensor
 
 from halograph.errors import HalographError
+from halograph.nn.passes import is_checkpointed
 from halograph.nn.propagation import appnp
 from halograph.sampling.batch import BatchEdges
 from halograph.sampling.hop import Hop, Sample
@@ -23,10 +23,16 @@ from halograph.sharded.edge_index import ShardEdges
 
 def run_on_hops(conv: Any, own: Callable[..., Any], sample: Sample, args: Any, kwargs: Any) -> Any:
     """Call `conv.forward` again, with the next hop's edges and edge rows for the batch's."""
+    if is_checkpointed():  # The backward pass would call the layers in another order.
+        raise HalographError(
+            "On a batch, graph layers cannot run under torch's checkpoint. Use a smaller batch, or "
+            "a memory budget: hg.launch(memory=)."
+        )
     call = inspect.signature(own).bind(*args, **kwargs)
     if type(conv) in (pyg.APPNP, pyg.SGConv) and conv.K != 1 and conv.aggr in ("add", "sum"):
         return _in_steps(conv, sample, call.arguments)
-    hop = _hop_for(conv, sample, call.arguments.get("x", next(iter(call.arguments.values()))))
+    x = call.arguments.get("x", next(iter(call.arguments.values())))
+    hop = _hop_for(conv, sample, x, call.arguments)
 
     def for_hop(name: str, value: Any) -> Any:
         if isinstance(value, BatchEdges):
@@ -39,10 +45,7 @@ def run_on_hops(conv: Any, own: Callable[..., Any], sample: Sample, args: Any, k
         ):
             return value[hop.range]
         if name.startswith("edge"):
-            raise HalographError(
-                f"{type(conv).__name__} takes an {name} with one row for each of this batch's "
-                f"{len(sample.edges):,} edges, but got shape {list(value.shape)}."
-            )
+            raise _not_per_edge(conv, name, value, sample)
         return value
 
     names = [*inspect.signature(own).parameters, *[""] * len(args)]
@@ -50,11 +53,15 @@ def run_on_hops(conv: Any, own: Callable[..., Any], sample: Sample, args: Any, k
     return conv.forward(*args, **{name: for_hop(name, value) for name, value in kwargs.items()})
 
 
-def _hop_for(conv: Any, sample: Sample, x: Any) -> Hop:
+def _hop_for(conv: Any, sample: Sample, x: Any, given: Any) -> Hop:
     source, target = x if isinstance(x, tuple | list) else (x, None)
     inputs = source.size(conv.node_dim) if isinstance(source, Tensor) else len(sample.nodes)
     nodes = inputs if target is None else target.size(conv.node_dim)
-    number = _next_hop(conv, sample, source)
+    if (number := sample.turns.take(given)) < 0:
+        raise HalographError(
+            f"{type(conv).__name__} is graph layer {sample.turns.layers} of this model, but "
+            f"num_neighbors has {sample.num_hops} numbers. Give it one for each layer."
+        )
     least = sample.num_nodes[number : number + 2]
     if not (least[0] <= nodes <= inputs and least[1] <= inputs <= len(sample.nodes)):
         raise HalographError(
@@ -64,24 +71,12 @@ def _hop_for(conv: Any, sample: Sample, x: Any) -> Hop:
     return Hop(sample, number, inputs, nodes)
 
 
-def _next_hop(conv: Any, sample: Sample, x: Any) -> int:
-    """Layers that read the very same rows, such as two heads, share a hop."""
-    if not (sample.layers_run and x is not None and sample.last_input() is x):
-        sample.layers_run += 1
-    if isinstance(x, Tensor):
-        sample.last_input = weakref.ref(x)
-    if sample.layers_run > sample.num_hops:
-        raise HalographError(
-            f"{type(conv).__name__} is graph layer {sample.layers_run} of this model, but "
-            f"num_neighbors has {sample.num_hops} numbers. Give it one for each layer."
-        )
-    return sample.num_hops - sample.layers_run
-
-
 def _in_steps(conv: Any, sample: Sample, inputs: dict[str, Any]) -> Tensor:
     """A layer of K steps takes K hops."""
     x = out = inputs["x"]
     is_sg, weight = isinstance(conv, pyg.SGConv), inputs.get("edge_weight")
+    if weight is not None and weight.shape != (len(sample.edges),):
+        raise _not_per_edge(conv, "edge_weight", weight, sample)
     step = SimpleNamespace(
         K=1,
         alpha=0.0,
@@ -91,7 +86,14 @@ def _in_steps(conv: Any, sample: Sample, inputs: dict[str, Any]) -> Tensor:
         add_self_loops=conv.add_self_loops,
     )
     for _ in range(conv.K):
-        hop = _hop_for(conv, sample, out)
+        hop = _hop_for(conv, sample, out, [out])
         out = appnp(step, out, ShardEdges(hop), None if weight is None else weight[hop.range])
         out = out if is_sg else torch.lerp(out, x, conv.alpha)
     return conv.lin(out) if is_sg else out
+
+
+def _not_per_edge(conv: Any, name: str, value: Tensor, sample: Sample) -> HalographError:
+    return HalographError(
+        f"{type(conv).__name__} takes an {name} with one row for each of this batch's "
+        f"{len(sample.edges):,} edges, but got shape {list(value.shape)}."
+    )

@@ -76,15 +76,16 @@ class Entry:
 
     def open_pass(self, run: Callable[[], Any], inputs: list[Any]) -> Any:
         adjacency = _find_adjacency(inputs)
-        if isinstance(adjacency, Hop):
-            sample, is_layer = adjacency.sample, isinstance(self.module, MessagePassing)
-            # Layers that are called one by one, outside any model, go on from hop to hop.
-            if not is_layer or sample.layers_run == sample.num_hops:
-                sample.layers_run = 0
+        turns = adjacency.sample.turns if isinstance(adjacency, Hop) else None
+        if turns is not None:
+            turns.begin(None if isinstance(self.module, MessagePassing) else self.module, inputs)
         if torch.is_grad_enabled():  # A copy of the model, or a new parameter, is not known yet.
             gradients.replicate(p for p in self.module.parameters() if not is_lazy(p))
         with saving_to_host():
-            return Pass(self.draws, adjacency, inputs).run(run)
+            result = Pass(self.draws, adjacency, inputs).run(run)
+        if turns is not None and turns.layers:
+            turns.end(result)
+        return result
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         current = current_pass()

@@ -31,8 +31,8 @@ _OTHER_DRAWS = (
     "avoid that, draw for all nodes alike on every worker and take shard.scatter() of the draw."
 )
 _NUMBERS_READ = (
-    "This model reads edge_index outside `propagate`. On a shard that holds only the edges into "
-    "one worker's nodes, so a degree or a norm computed from it may be wrong. Check the model "
+    "This model reads edge_index outside `propagate`. On a shard or a batch that holds only some "
+    "of the graph's edges, so a degree or a norm computed from it may be wrong. Check the model "
     "with hg.verify."
 )
 _SAMPLED_NORM = (
@@ -106,9 +106,10 @@ class Pass(TorchFunctionMode):
         finally:
             self._draws.passes += self._calls > 0
         if not torch.equal(self._generator, _generator_state()):
-            self._warn_once(_OTHER_DRAWS)
-        if watched and watched.numbers_read != numbers_read and group.num_workers() > 1:
-            self._warn_once(_NUMBERS_READ)
+            self.warn_once(_OTHER_DRAWS)
+        is_part = group.num_workers() > 1 or isinstance(watched, Hop)
+        if watched and watched.numbers_read != numbers_read and is_part:
+            self.warn_once(_NUMBERS_READ)
         return result
 
     def next_key(self) -> int:
@@ -123,7 +124,7 @@ class Pass(TorchFunctionMode):
     def note_norm(self) -> None:
         """A norm is about to take statistics over the nodes."""
         if isinstance(self.adjacency, Hop):
-            self._warn_once(_SAMPLED_NORM)
+            self.warn_once(_SAMPLED_NORM)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (replacement := _REPLACEMENTS.get(func)) is not None:
@@ -155,6 +156,11 @@ class Pass(TorchFunctionMode):
             return None
         if x.device != adjacency.nodes.index.device or not x.is_floating_point():
             return None
+        if (
+            isinstance(self.layer_shard, Hop)
+            and len(adjacency.inputs) != len(x) == adjacency.num_edges
+        ):
+            return adjacency.edges.index  # A hop often has as many edges as targets.
         rows = adjacency.rows_like(x)
         return None if rows is None else rows.index
 
@@ -164,7 +170,7 @@ class Pass(TorchFunctionMode):
             return F.relu(input, inplace)
         return relu.relu(input)
 
-    def _warn_once(self, message: str) -> None:
+    def warn_once(self, message: str) -> None:
         if message not in self._draws.warned:
             self._draws.warned.add(message)
             warnings.warn(message, stacklevel=2)

@@ -13,6 +13,7 @@ from halograph.kernels.product import Terms
 from halograph.nn.linear import weight_of
 from halograph.nn.neighbours import NeighbourSum, gcn_sum, plain_sum
 from halograph.nn.passes import current_pass
+from halograph.sampling.hop import Hop
 from halograph.sharded.edge_index import ShardEdges
 
 
@@ -35,10 +36,13 @@ def appnp(
     conv: Any, x: Tensor, edge_index: ShardEdges, edge_weight: Tensor | None = None
 ) -> Tensor:
     adjacency, drops = edge_index.adjacency, conv.training and conv.dropout > 0
-    if drops and edge_weight is None:
-        edge_weight = x.new_ones(adjacency.num_edges, dtype=sum_dtype(x.dtype))
+    ones = x.new_ones(adjacency.num_edges, dtype=sum_dtype(x.dtype)) if drops else None
+    if edge_weight is None and not isinstance(adjacency, Hop):  # A hop takes only its own.
+        edge_weight = ones
     neighbours, out = _neighbours(conv, edge_index, x, edge_weight), x
     terms = neighbours.terms() if drops else None
+    if terms is not None and terms.values is None:
+        terms = replace(terms, values=ones)
     for _ in range(conv.K):
         if terms is not None:  # As in PyG, an edge that is dropped stays dropped.
             terms = _drop_edges(terms, edge_index, conv.dropout)

@@ -41,6 +41,7 @@ class BatchEdges(ShardEdges):
                 "each layer. Pass the model through hg.parallelize(), on one worker too."
             )
         sample = self.adjacency.sample
+        sample.numbers_read += 1
         return torch.from_numpy(np.stack([sample.source, sample.target()])).to(self.device)
 
 
@@ -57,11 +58,11 @@ def fetch(source: Source, request: Neighbourhood, device: torch.device) -> Calla
     rows = _to_device({k: torch.from_numpy(reply.pop(k)) for k in _ROWS if k in reply}, device)
 
     def assemble() -> Data:
-        sample = Sample(reply | rows, source.facts, request.weighted)
+        sample = Sample(reply | rows, source.facts)
         if "x" in rows:
             sample.nodes.mark(rows["x"])
         return Data(
-            edge_index=BatchEdges(Hop(sample, 0, len(sample.nodes), sample.num_nodes[0])),
+            edge_index=BatchEdges(Hop(sample, 0, len(sample.nodes), len(sample.nodes))),
             n_id=sample.nodes.index,
             e_id=sample.edges.index,
             batch_size=sample.num_nodes[0],

@@ -21,7 +21,7 @@ class Degrees:
 
     def of(self, nodes: np.ndarray) -> np.ndarray:
         """[nodes, columns], for positions in the store."""
-        new = nodes[~self._known[nodes]]
+        new = np.unique(nodes[~self._known[nodes]])
         self._table[new] = _count(*self._arrays, new)[:, : self._table.shape[1]]
         self._known[new] = True
         return self._table.take(nodes, axis=0)

@@ -1,8 +1,9 @@
 """The edges of one batch, hop by hop, as layers use them."""
 
+import copy
+import warnings
 from collections.abc import Hashable
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,10 +11,13 @@ from torch import Tensor
 
 from halograph.cluster import group
 from halograph.errors import HalographError
+from halograph.kernels import buffers, threads
 from halograph.kernels.csr import Csr
+from halograph.kernels.gather import gather
 from halograph.kernels.product import Terms
 from halograph.sampling import degrees
 from halograph.sampling.requests import Facts, Reply
+from halograph.sampling.turns import Turns
 from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.halo import NoHalo
 from halograph.sharded.kept import Kept
@@ -31,22 +35,23 @@ class Sample:
     The last hop serves the first layer, and hop 0 the last.
     """
 
-    def __init__(self, reply: Reply, facts: Facts, weighted: bool) -> None:
+    def __init__(self, reply: Reply, facts: Facts) -> None:
         self.num_nodes: list[int] = reply["num_nodes"].tolist()
-        self.num_hops, self.weighted = len(self.num_nodes) - 1, weighted
+        self.num_hops, self.chances = len(self.num_nodes) - 1, reply.get("chances")
         self.nodes = Rows(reply["n_id"], facts.num_nodes, "node")
         self.edges = Rows(reply["e_id"], facts.num_edges, "edge")
         self.degrees, self.edge_weight = reply["degrees"], reply.get("edge_weight")
         self.counts = np.split(reply["counts"], np.cumsum(self.num_nodes[:-2], dtype=np.int64))
         self.num_edges = [int(counts.sum()) for counts in self.counts]
+        self.position: np.ndarray | None = reply.get("position")
         self.source: np.ndarray = reply["source"]
         seeds = reply["n_id"][: self.num_nodes[0]]
         if len(np.unique(seeds)) < len(seeds):  # Each copy's loops must stay loops.
             target = self.target()
             is_loop = reply["n_id"][self.source] == reply["n_id"][target]
             self.source[is_loop] = target[is_loop]
-        self.layers_run = 0
-        self.last_input: Any = lambda: None  # A weak reference.
+        self.turns = Turns(self.num_hops, reply.get("x"))
+        self.numbers_read = 0
 
     def target(self) -> np.ndarray:
         return np.concatenate([np.repeat(np.arange(len(counts)), counts) for counts in self.counts])
@@ -63,7 +68,8 @@ class Hop(Adjacency):
     """From the sample's first `inputs` nodes to its first `nodes`. Nothing crosses workers."""
 
     def __init__(self, sample: Sample, hop: int, inputs: int, nodes: int) -> None:
-        self.sample, self.range = sample, sample.edge_range(hop)
+        self.sample, self.number, self.range = sample, hop, sample.edge_range(hop)
+        self.propagations = 0
         indptr = np.full(nodes + 1, sample.num_edges[hop])
         indptr[0] = 0
         np.cumsum(sample.counts[hop], out=indptr[1 : sample.num_nodes[hop] + 1])
@@ -71,6 +77,14 @@ class Hop(Adjacency):
         super().__init__(
             rows.part(slice(inputs)), rows.part(slice(nodes)), indptr, Kept(alone=True)
         )
+
+    @property
+    def numbers_read(self) -> int:
+        return self.sample.numbers_read
+
+    @numbers_read.setter
+    def numbers_read(self, count: int) -> None:
+        self.sample.numbers_read = count
 
     @cached_property
     def edges(self) -> Rows:
@@ -133,10 +147,10 @@ class Hop(Adjacency):
             if len(loops):
                 values = drawn.new_ones(self.num_edges) if values is None else values
                 values = values.index_fill(0, loops, 0)
-        if self.sample.weighted and edge_weight is not None and values is not None:
-            count = degree
-            drawn = torch.segment_reduce(values, "sum", lengths=self.in_degree, unsafe=True)
         gain = torch.where(drawn > 0, self.targets_of(count) / drawn, 1)
+        if self.sample.chances is not None:  # Drawn by weight: each edge has its own gain.
+            gains = 1 / _on_device(self.sample.chances[self.range]).to(dtype)
+            values, gain = gains if values is None else values * gains, torch.ones_like(gain)
         degree = degree if diagonal is None else degree + diagonal
         scale = degree.rsqrt().masked_fill(degree == 0, 0)
         diagonal = None if diagonal is None else self.targets_of(diagonal * scale * scale)
@@ -155,6 +169,43 @@ class Hop(Adjacency):
 
     def _csr(self, indptr: np.ndarray, columns: np.ndarray) -> Csr:
         return Csr(indptr, columns, len(self.inputs), group.device(), _choices)
+
+
+class StoreHop(Hop):
+    """The last hop, reading the rows of its sources where the store has them, with no copy.
+
+    It serves sums and means without a diagonal, on a CPU.
+    """
+
+    def __init__(self, sample: Sample, features: np.ndarray) -> None:
+        super().__init__(sample, sample.num_hops - 1, *sample.num_nodes[:-3:-1])
+        assert sample.position is not None
+        self._position, self._features = sample.position, features
+        with warnings.catch_warnings(
+            action="ignore"
+        ):  # That it is read-only: nothing writes to it.
+            self.x = torch.from_numpy(features)
+        self.inputs = copy.copy(self.inputs)
+        self.inputs.index = self.nodes.index.new_empty(1).expand(len(features))  # Only its length.
+
+    @property
+    def is_trimmed(self) -> bool:
+        return True
+
+    def targets_of(self, x: Tensor) -> Tensor:
+        out = buffers.empty((len(self.nodes), x.size(1)), x.dtype, x.device)
+        rows, array = self._position, out.numpy()
+
+        def part(first: int, stop: int) -> None:
+            gather(self._features, rows[first:stop], array[first:stop])
+
+        threads.run_rows(part, len(out), out.numel())
+        return out
+
+    def _csr(self, indptr: np.ndarray, columns: np.ndarray) -> Csr:
+        return super()._csr(
+            indptr, self._position.astype(np.int32 if len(self.x) < 2**31 else np.int64)[columns]
+        )
 
 
 def _on_device(array: np.ndarray) -> Tensor:

@@ -17,8 +17,10 @@ from halograph.kernels.hashing import key_of, shuffled
 from halograph.sampling import batch, requests
 from halograph.sampling.prefetch import prefetched
 from halograph.sampling.requests import Neighbourhood
+from halograph.sampling.sampler import Sampler
 from halograph.sampling.sources import open_source
 from halograph.sharded.lookup import own_share
+from halograph.sharded.rows import is_marked
 from halograph.store.format import SPLITS
 from halograph.store.graph import Graph
 
@@ -50,6 +52,8 @@ class _Loader(ABC):
         self._num_neighbors, self._batch_size = [*map(int, hops)], int(batch_size)
         self._shuffle, self._weighted, self._seed = shuffle, bool(weighted), group.seed()
         self._device = group.device()
+        options = [self._num_neighbors, self._batch_size, bool(shuffle), self._weighted]
+        group.require_same("options for a loader", options)
         self.epoch = 0  # The next one's number, on which its order and draws depend.
 
     @property
@@ -130,9 +134,7 @@ class NeighborLoader(_Loader):
         count = self._source.facts.num_nodes
         self._seeds = None if input_nodes is None else self._read_seeds(input_nodes)
         self._count = count if self._seeds is None else len(self._seeds)
-        group.require_same(
-            "input_nodes or batch sizes", [self._count, _checksum(self._seeds), self._batch_size]
-        )
+        group.require_same("input_nodes", [self._count, _checksum(self._seeds)])
 
     def _read_seeds(self, given: Any) -> np.ndarray:
         count = self._source.facts.num_nodes
@@ -143,6 +145,11 @@ class NeighborLoader(_Loader):
                 chosen = reply["labelled"] & (reply["split"] == SPLITS.index(given))
                 found.append(part[0] + np.flatnonzero(chosen))
             return np.concatenate(found)
+        if is_marked(given):
+            raise HalographError(
+                "input_nodes got a shard's rows, which are not in your order. Pass 'train', "
+                "'valid' or 'test', or shard.gather(mask)."
+            )
         seeds = _as_array(given)
         if seeds.dtype == bool and seeds.shape == (count,):
             return np.flatnonzero(seeds)
@@ -151,6 +158,19 @@ class NeighborLoader(_Loader):
     def _load(self, numbers: np.ndarray, key: int) -> Callable[[], Data]:
         own = numbers[own_share(len(numbers))]
         return self._fetch(own if self._seeds is None else self._seeds[own], key)
+
+
+class InPlaceLoader(NeighborLoader):
+    """Its batches lack `x`: their first layer reads `features` through a `StoreHop`."""
+
+    @property
+    def features(self) -> np.ndarray:
+        assert isinstance(self._source, Sampler)
+        assert self._source.features is not None
+        return self._source.features
+
+    def _fetch(self, seeds: np.ndarray, key: int, **filters: Any) -> Callable[[], Data]:
+        return super()._fetch(seeds, key, in_place=True)
 
 
 class LinkNeighborLoader(_Loader):
@@ -195,9 +215,7 @@ class LinkNeighborLoader(_Loader):
             self._count = self._pairs.shape[1]
         holds_out = self._pairs is None or self._source.facts.has_edge_split
         self._split_seed = self._seed if holds_out else None
-        group.require_same(
-            "edges or batch sizes", [self._count, _checksum(self._pairs), self._batch_size]
-        )
+        group.require_same("edges", [self._count, _checksum(self._pairs)])
 
     def _load(self, numbers: np.ndarray, key: int) -> Callable[[], Data]:
         ask, own = self._source.ask, own_share(len(numbers))
@@ -226,7 +244,10 @@ def _is_count(value: Any, least: int) -> bool:
 
 
 def _as_array(given: Any) -> np.ndarray:
-    return given.cpu().numpy() if isinstance(given, torch.Tensor) else np.asarray(given)
+    try:
+        return given.cpu().numpy() if isinstance(given, torch.Tensor) else np.asarray(given)
+    except ValueError:
+        raise HalographError(f"These lists of nodes differ in length: {given!r:.80}.") from None
 
 
 def _checksum(array: np.ndarray | None) -> int | None:

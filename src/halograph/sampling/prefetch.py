@@ -1,5 +1,6 @@
 """Making the next items in the background, while the caller works on the last."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,10 +10,18 @@ from typing import TypeVar
 T = TypeVar("T")
 Item = TypeVar("Item")
 
+_thread = threading.local()
+
+
+def is_abandoned() -> bool:
+    """Whether nobody waits any longer for the item that this thread is making."""
+    return hasattr(_thread, "ended") and _thread.ended.is_set()
+
 
 def prefetched(make: Callable[[T], Item], inputs: Iterable[T], threads: int) -> Iterator[Item]:
     """`map(make, inputs)`, with `threads` of them under way."""
-    pool, waiting = ThreadPoolExecutor(threads, "halograph-loader"), iter(inputs)
+    ended, waiting = threading.Event(), iter(inputs)
+    pool = ThreadPoolExecutor(threads, "halograph-loader", setattr, (_thread, "ended", ended))
     try:
         ahead: deque[Future[Item]] = deque(pool.submit(make, x) for x in islice(waiting, threads))
         while ahead:
@@ -20,4 +29,5 @@ def prefetched(make: Callable[[T], Item], inputs: Iterable[T], threads: int) -> 
             ahead.extend(pool.submit(make, x) for x in islice(waiting, 1))
             yield ahead.popleft().result()
     finally:
+        ended.set()
         pool.shutdown(wait=False, cancel_futures=True)

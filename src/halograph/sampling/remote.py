@@ -16,6 +16,7 @@ from pyarrow import flight
 from halograph.errors import HalographError
 from halograph.sampling import wire
 from halograph.sampling.address import TOKEN_VARIABLE, Address, token
+from halograph.sampling.prefetch import is_abandoned
 from halograph.sampling.requests import Allocate, Facts, Reply, Request
 
 T = TypeVar("T")
@@ -92,7 +93,7 @@ class Remote:
         message = wire.write_request(request, self.facts.fingerprint)
         deadline, failures = time.monotonic() + self._timeout, dict[_Peer, _Failure]()
         turn = next(self._turns)
-        while (left := deadline - time.monotonic()) > 0:
+        while (left := deadline - time.monotonic()) > 0 and not is_abandoned():
             now = time.monotonic()
             trusted = [peer for peer in self._peers if peer.shunned_until <= now]
             # Without a trusted one, the one that failed longest ago.
@@ -131,7 +132,7 @@ class Remote:
                 )
         for absent in failures:
             warnings.warn(f"The sampler {absent}. Going on with the others.", stacklevel=1)
-        return found[first]
+        return min(found.values(), key=lambda facts: facts.most_bytes)
 
 
 def _none_left(failures: list[_Failure], when: str) -> HalographError:

@@ -30,6 +30,8 @@ class Facts:
     labels: Labels | None
     weighted: bool
     relations: int | None  # The number of edge types.
+    edge_bytes: int  # What an edge adds to a reply.
+    most_bytes: float  # Of a reply.
     has_split: bool
     has_edge_split: bool
 
@@ -38,7 +40,7 @@ class Facts:
 class Neighbourhood:
     """The reply has `n_id`, `x`, `y` and `degrees`, with seeds first and `num_nodes[h]` within
     h hops. It has `source`, `e_id` and the store's edge arrays, hop after hop, and in `counts`
-    the edges into each target of each hop."""
+    the edges into each target of each hop. Weighted draws have their `chances`."""
 
     seeds: np.ndarray
     num_neighbors: list[int]
@@ -47,6 +49,7 @@ class Neighbourhood:
     split_seed: int | None = None  # With one, held-out edges are left out.
     barred: np.ndarray = field(default_factory=_NO_PAIRS)  # [2, n]: no edge joins these.
     features: bool = True
+    in_place: bool = False  # In place of `x`, each node's `position` in the store.
 
 
 @dataclass(frozen=True)

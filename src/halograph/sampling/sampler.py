@@ -13,6 +13,7 @@ import pyarrow as pa
 from halograph.cluster.memory import free_host_bytes
 from halograph.errors import HalographError
 from halograph.kernels.draw import draw_edges, number_sources
+from halograph.kernels.gather import gather
 from halograph.kernels.hashing import key_of
 from halograph.sampling import requests
 from halograph.sampling.degrees import Degrees
@@ -24,7 +25,8 @@ from halograph.store.split import labelled_nodes, split_of
 T = TypeVar("T")
 
 EDGE_ARRAYS = ("edge_weight", "edge_attr", "edge_type")
-_EDGE_BYTES = 32  # Held for each drawn edge, beside those arrays.
+_MOST_SEEDS = 16  # Whose drawn splits are kept.
+_EDGE_BYTES = 40  # Held for each drawn edge, beside those arrays.
 _MOST_EDGES = 2**31 - 2**21  # A batch numbers its nodes in 32 bits.
 
 
@@ -36,13 +38,13 @@ class Sampler:
     def __init__(self, store: Store, most_bytes: float = math.inf) -> None:
         store.check_structure()
         self._store, self._most_bytes = store, most_bytes
-        if store.num_bytes > free_host_bytes() and hasattr(mmap, "MADV_RANDOM"):
-            for mapping in store.maps:  # Reading ahead would only push other rows out.
-                mapping.madvise(mmap.MADV_RANDOM)
-        self._lock = RLock()
-        self.edge_split = self._per_seed(lambda seed: links.EdgeSplit(store, seed))
-        self._node_split = self._per_seed(lambda seed: split_of(store, seed))
-        self._degrees = self._per_seed(lambda seed: Degrees(store, self._weight, self._codes(seed)))
+        self._lock, self._has_sampled = RLock(), False
+        is_given = store.edges("edge_split") is not None
+        self.edge_split = self._per_seed(lambda seed: links.EdgeSplit(store, seed), is_given)
+        self._node_split = self._per_seed(lambda seed: split_of(store, seed), False)
+        self._degrees = self._per_seed(
+            lambda seed: Degrees(store, self._weight, self._codes(seed)), is_given
+        )
 
     @cached_property
     def facts(self) -> Facts:
@@ -56,9 +58,17 @@ class Sampler:
             labels=store.labels,
             weighted=store.edges("edge_weight") is not None,
             relations=store.num_types,
+            edge_bytes=_EDGE_BYTES
+            + sum(a[:1].nbytes for a in map(store.edges, EDGE_ARRAYS) if a is not None),
+            most_bytes=self._most_bytes,
             has_split=store.nodes("split") is not None,
             has_edge_split=store.edges("edge_split") is not None,
         )
+
+    @property
+    def features(self) -> np.ndarray | None:
+        """In store order."""
+        return self._store.nodes("x")
 
     def ask(self, request: requests.Request, allocate: Allocate = np.empty) -> Reply:
         match request:
@@ -80,11 +90,14 @@ class Sampler:
     def _neighbourhood(self, request: requests.Neighbourhood, allocate: Allocate) -> Reply:
         store, nodes = self._store, self._positions(request.seeds)
         weight = self._draw_weights if request.weighted else self._weight[:0]
-        pairs = self._positions(request.barred)
-        barred = np.unique(links.edges_between(store.indptr, store.source, pairs))
+        self._stop_reading_ahead()
+        pairs = np.unique(np.sort(self._positions(request.barred), axis=0), axis=1)
+        barred = np.unique(
+            links.edges_between(store.indptr, store.source, np.ascontiguousarray(pairs))
+        )
         filters = (weight, self._codes(request.split_seed), barred)
         of_edges = {k: array for k in EDGE_ARRAYS if (array := store.edges(k)) is not None}
-        edge_bytes = _EDGE_BYTES + sum(array[:1].nbytes for array in of_edges.values())
+        edge_bytes = self.facts.edge_bytes
 
         num_nodes, hops, total = [len(nodes)], [], 0
         for hop, wanted in enumerate(request.num_neighbors):
@@ -93,32 +106,44 @@ class Sampler:
             most = int(np.minimum(stops - starts, fanout).sum())
             total += most + len(nodes)
             self._afford(total * edge_bytes if total < _MOST_EDGES else math.inf)
-            edges, key = np.empty(most, np.int64), key_of(request.key, hop)
-            bounds = draw_edges(starts, stops, store.n_id[nodes], fanout, key, *filters, edges)
+            edges, key = allocate((most,), np.dtype(np.int64)), key_of(request.key, hop)
+            chances = np.ones(most * request.weighted)
+            bounds = draw_edges(
+                starts, stops, store.n_id[nodes], fanout, key, *filters, edges, chances
+            )
             edges = edges[: bounds[-1]]
-            sources = store.source.take(edges)
+            sources = _take(store.source, edges, allocate)
             store.check_positions("source", sources)
-            known, nodes = len(nodes), np.append(nodes, np.empty(len(edges), np.int64))
-            places, count = number_sources(nodes, known, sources, store.num_nodes)
-            nodes = nodes[:count]
-            num_nodes.append(count)
-            hops.append((edges, places, np.diff(bounds).astype(np.int32)))
+            places, nodes = number_sources(nodes, sources, store.num_nodes)
+            num_nodes.append(len(nodes))
+            hops.append((edges, places, np.diff(bounds).astype(np.int32), chances[: len(edges)]))
 
-        edges, places, counts = map(np.concatenate, zip(*hops, strict=True))
-        wanted_arrays = ("x", "y") if request.features else ()
+        edges, places, counts, chances = (
+            _join(parts, allocate) for parts in zip(*hops, strict=True)
+        )
+        wanted_arrays = ("y",) if request.in_place else ("x", "y") if request.features else ()
         of_nodes = {k: array for k in wanted_arrays if (array := store.nodes(k)) is not None}
         node_bytes = sum(array[:1].nbytes for array in of_nodes.values())
         self._afford(total * edge_bytes + len(nodes) * node_bytes)
         return {
             "num_nodes": np.array(num_nodes),
-            "n_id": _take(store.n_id, nodes, allocate),
+            "n_id": store.n_id.take(nodes),
             "degrees": self._degrees(request.split_seed).of(nodes),
+            **({"position": nodes} if request.in_place else {}),
             "counts": counts,
             "source": places,
-            "e_id": store.e_id.take(edges),
+            **({"chances": chances} if request.weighted else {}),
+            "e_id": _take(store.e_id, edges, allocate),
             **{name: _take(array, nodes, allocate) for name, array in of_nodes.items()},
             **{name: _take(array, edges, allocate) for name, array in of_edges.items()},
         }
+
+    def _stop_reading_ahead(self) -> None:
+        """From a store larger than memory, that would only push other rows out."""
+        if not self._has_sampled and self._store.num_bytes > free_host_bytes():
+            for mapping in self._store.maps:
+                mapping.madvise(mmap.MADV_RANDOM)
+        self._has_sampled = True
 
     def _node_range(self, request: requests.NodeRange) -> Reply:
         store, y = self._store, self._store.nodes("y")
@@ -175,13 +200,13 @@ class Sampler:
     def _codes(self, split_seed: int | None) -> np.ndarray:
         return np.empty(0, np.int8) if split_seed is None else self.edge_split(split_seed).codes
 
-    def _per_seed(self, make: Callable[[Any], T]) -> Callable[[int | None], T]:
-        """Threads that miss together would each make their own."""
-        cached = lru_cache(4)(make)
+    def _per_seed(self, make: Callable[[Any], T], is_given: bool) -> Callable[[int | None], T]:
+        """`is_given`: the store has the split, so all seeds get the same."""
+        cached = lru_cache(_MOST_SEEDS)(make)
 
         def get(seed: int | None) -> T:
-            with self._lock:
-                return cached(seed)
+            with self._lock:  # Threads that miss together would each make their own.
+                return cached(0 if is_given and seed else seed)
 
         return get
 
@@ -214,6 +239,9 @@ def _within(indices: np.ndarray, count: int) -> bool:
     return indices.size == 0 or bool(0 <= indices.min() <= indices.max() < count)
 
 
+def _join(parts: tuple[np.ndarray, ...], allocate: Allocate) -> np.ndarray:
+    return np.concatenate(parts, out=allocate((sum(map(len, parts)),), parts[0].dtype))
+
+
 def _take(array: np.ndarray, rows: np.ndarray, allocate: Allocate) -> np.ndarray:
-    out = allocate((len(rows), *array.shape[1:]), array.dtype)
-    return np.take(array, rows, axis=0, out=out, mode="clip")  # "raise" would buffer a copy.
+    return gather(array, rows, allocate((len(rows), *array.shape[1:]), array.dtype))

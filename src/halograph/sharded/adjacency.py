@@ -19,12 +19,13 @@ class Adjacency(ABC):
     `nodes` are the first of `inputs`, and on a shard all of them. Edges are sorted by target.
     """
 
+    numbers_read = 0  # How often anything but a sharded layer has read `edge_index`.
+
     def __init__(self, inputs: Rows, nodes: Rows, indptr: np.ndarray, kept: Kept) -> None:
         self.inputs, self.nodes, self.indptr, self.kept = inputs, nodes, indptr, kept
         self.num_edges = int(indptr[-1])
         self.features: Tensor | None = None  # A shard's x, whose aggregates are worth keeping.
         self.is_current = True  # Until the nodes move.
-        self.numbers_read = 0  # How often anything but a sharded layer has read `edge_index`.
 
     @property
     def is_trimmed(self) -> bool:

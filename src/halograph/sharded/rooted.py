@@ -25,6 +25,27 @@ def rooted_product(
     return _Rooted.apply(product, x, weight, root_weight, bias)
 
 
+def sums_and_targets(product: Product, x: Tensor) -> tuple[Tensor, Tensor]:
+    """product(x), and as many of the first rows of x, for a constant product."""
+    return _WithTargets.apply(product, x.contiguous())
+
+
+class _WithTargets(torch.autograd.Function):
+    """Autograd would pad the targets' gradient with zeros, and add up two tall matrices."""
+
+    @staticmethod
+    def forward(ctx: Any, product: Product, x: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.product, sums = product, product.run(x, None, lambda: None)[0]
+        return sums, x[: len(sums)]
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, of_sums: Tensor, of_targets: Tensor) -> tuple[None, Tensor]:
+        grad, _ = ctx.product.run_transposed(of_sums.contiguous(), lambda: None)
+        grad[: len(of_targets)] += of_targets
+        return None, grad
+
+
 class _Rooted(torch.autograd.Function):
     @staticmethod
     def forward(

@@ -23,7 +23,7 @@ class Rows:
     """This worker holds rows `index` of `total`, and every row has one holder."""
 
     def __init__(self, index: np.ndarray, total: int, noun: str) -> None:
-        self.index = torch.tensor(index, dtype=torch.int64, device=group.device())
+        self.index = torch.from_numpy(np.require(index, np.int64, ["C", "W"])).to(group.device())
         self.total, self._noun, self._token = total, noun, object()
 
     def __len__(self) -> int:

@@ -1,16 +1,20 @@
 """The built-in node models: stacks of PyG's layers, which run in plain PyG too."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 import torch_geometric.nn as pyg
 from torch import Tensor, nn
 from torch_geometric.data import Data
 
+from halograph.cluster import group
 from halograph.errors import HalographError
+from halograph.kernels import choice
 from halograph.kernels.attention import WIDEST_HEAD
 from halograph.kernels.dense import project_sum
 from halograph.kernels.dropout import relu_dropout_
@@ -18,7 +22,9 @@ from halograph.kernels.elu import elu_dropout_
 from halograph.kernels.take import take
 from halograph.nn.parallelize import in_one_pass
 from halograph.nn.passes import current_pass
-from halograph.sampling.hop import Hop
+from halograph.sampling.hop import Hop, StoreHop
+from halograph.sampling.requests import Source
+from halograph.sampling.sampler import Sampler
 from halograph.sharded.edge_index import ShardEdges
 from halograph.sharded.shard import Shard
 from halograph.tasks.settings import MODELS, NORMS
@@ -142,7 +148,7 @@ class NodeModel(nn.Module):
         if not (self.training and self._dropout and current and current.adjacency is not None):
             return F.dropout(F.elu_(x) if attends else x.relu_(), self._dropout, self.training)
         fused = elu_dropout_ if attends else relu_dropout_
-        return fused(x, current.adjacency.inputs.index[: len(x)], current.next_key(), self._dropout)
+        return fused(x, current.adjacency.nodes.index, current.next_key(), self._dropout)
 
 
 def on_shard(model: NodeModel, shard: Shard, mask: Tensor | None = None) -> Tensor:
@@ -153,32 +159,53 @@ def on_shard(model: NodeModel, shard: Shard, mask: Tensor | None = None) -> Tens
     return out if mask is None else select(shard, out, mask)
 
 
-def on_batch(model: NodeModel, batch: Data) -> Tensor:
-    """[seeds, outputs]. Each layer computes only the rows that the next one reads."""
+def reads_in_place(model: NodeModel, source: Source) -> bool:
+    """Whether the first layer can take its features straight from this source's store."""
+    weight = next(model.parameters())
+    return (
+        isinstance(source, Sampler)
+        and choice.on_numba(weight.device)
+        and f"torch.{source.facts.dtype}" == str(weight.dtype)
+        and model._kind in ("sage", "gin", "rgcn")
+        and not (model.first or model._input_dropout or group.membership().memory)
+    )
+
+
+def on_batch(model: NodeModel, batch: Data, features: np.ndarray | None = None) -> Tensor:
+    """[seeds, outputs]. Each layer computes only the rows that the next one reads.
+
+    With the store's `features`, the batch is one of an `InPlaceLoader`.
+    """
     dtype = next(model.parameters()).dtype
+
+    sample = batch.edge_index.adjacency.sample
+    outer = None if features is None else StoreHop(sample, features)
 
     def layers(x: Tensor, _: Tensor) -> Tensor:
         x = first = model._encode(x)
         for layer in range(len(model.convs)):
-            x = step_on_batch(model, layer, len(model.convs) - 1 - layer, x, first, batch)
+            number = len(model.convs) - 1 - layer
+            hop = outer if outer and layer == 0 else sample.trimmed(number)
+            x = step_on_batch(model, layer, hop, x, first, batch)
         return model._decode(x, dtype)
 
-    with precision(model, batch.x.device):
-        return in_one_pass(model, layers, batch.x.to(dtype), batch.edge_index)
+    x = outer.x if outer else batch.x.to(dtype)
+    with precision(model, x.device):
+        return in_one_pass(model, layers, x, batch.edge_index)
 
 
 def step_on_batch(
-    model: NodeModel, layer: int, number: int, x: Tensor, first: Tensor, batch: Data
+    model: NodeModel, layer: int, hop: Hop, x: Tensor, first: Tensor, batch: Data
 ) -> Tensor:
     """A layer on one hop: from the rows of its sources to those of its targets."""
-    sample, name = batch.edge_index.adjacency.sample, MODELS[model._kind].edge_input
-    hop, channels = sample.trimmed(number), getattr(model.convs[layer], "out_channels", 0)
+    name, targets = MODELS[model._kind].edge_input, len(hop.nodes)
+    channels = getattr(model.convs[layer], "out_channels", 0)
     if MODELS[model._kind].attends and channels > WIDEST_HEAD:  # On the general route.
-        hop = Hop(sample, number, len(x), len(x))
+        hop = Hop(hop.sample, hop.number, len(x), len(x))
     edge_input = batch[name][hop.range] if name and name in batch else None
     first = first[: len(hop.nodes)] if MODELS[model._kind].one_width else first
     out = model._step(layer, x, first, ShardEdges(hop), edge_input)
-    return out if hop.is_trimmed else out[: sample.num_nodes[number]]
+    return out if len(out) == targets else out[:targets]
 
 
 def precision(model: NodeModel, device: torch.device) -> torch.autocast:
@@ -217,7 +244,8 @@ def _conv(
 
 
 def _norm(name: str, width: int) -> nn.Module:
-    kinds = {"batch": nn.BatchNorm1d, "layer": nn.LayerNorm, "graph": pyg.GraphNorm}
+    batch = partial(pyg.BatchNorm, allow_single_element=True)  # A last batch may have one seed.
+    kinds = {"batch": batch, "layer": nn.LayerNorm, "graph": pyg.GraphNorm}
     return pyg.PairNorm() if name == "pair" else kinds.get(name, nn.Identity)(width)
 
 

@@ -109,7 +109,8 @@ class Sampled:
                             data.n_id.device
                         )
                         start = rows[: len(own)] if first is None else first[own].to(rows.device)
-                    out = models.step_on_batch(model, layer, 0, rows, start, data)
+                    hop = data.edge_index.adjacency.sample.trimmed(0)
+                    out = models.step_on_batch(model, layer, hop, rows, start, data)
                     results.put(own, model._decode(out, dtype) if layer == last else out)
                 if x is None and MODELS[model._kind].one_width:
                     firsts.put(own, start)
@@ -129,7 +130,9 @@ class Sampled:
     ) -> Iterator[tuple[Tensor, Any]]:
         """Own rows, and the batch of all their neighbours. Every worker gets as many."""
         width = self.source.facts.num_features if layer == 0 else self._settings.hidden
-        edges = min(CHUNK_BYTES // (8 * width + 64), requests.MOST_NODES // 2)
+        facts = self.source.facts
+        room = min(CHUNK_BYTES, facts.most_bytes / 2)  # A chunk's last node may go beyond it.
+        edges = min(int(room / (8 * width + facts.edge_bytes)) + 1, requests.MOST_NODES // 2)
         total = self._edges_before[-1] if len(self.nodes) else 0
         count = int(group.table([total // edges + 1]).max())
         cuts = np.searchsorted(self._edges_before, np.arange(1, count) * total // count)

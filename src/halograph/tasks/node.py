@@ -10,13 +10,13 @@ from torch import Tensor
 
 from halograph.cluster import group
 from halograph.errors import HalographError
-from halograph.sampling.loaders import NeighborLoader
+from halograph.sampling.loaders import InPlaceLoader, NeighborLoader
 from halograph.sampling.requests import Names
 from halograph.sharded.shard import Shard
 from halograph.store.format import SPLITS
 from halograph.tasks import export, run_folder
 from halograph.tasks.loop import Scores, descent
-from halograph.tasks.models import NodeModel, on_batch, on_shard, select
+from halograph.tasks.models import NodeModel, on_batch, on_shard, reads_in_place, select
 from halograph.tasks.modes import FullGraph, Mode, ids_of
 from halograph.tasks.objectives import Objective, choose_objective
 from halograph.tasks.settings import Settings
@@ -51,7 +51,8 @@ class NodeTask:
         mode, objective = self._mode, self._objective
         if isinstance(mode, FullGraph):
             return training_step(model, mode.shard, objective, self._settings)
-        loader = NeighborLoader(input_nodes="train", **mode.loading)
+        kind = InPlaceLoader if reads_in_place(model, mode.source) else NeighborLoader
+        loader = kind(input_nodes="train", **mode.loading)
         return sampled_epoch(model, loader, objective, self._settings)
 
     def validate(self, model: NodeModel) -> Scores:
@@ -83,7 +84,9 @@ def training_step(
 def sampled_epoch(
     model: NodeModel, loader: NeighborLoader, objective: Objective, settings: Settings
 ) -> Callable[[], Tensor]:
+    features = loader.features if isinstance(loader, InPlaceLoader) else None
+
     def losses(batch: Any) -> Tensor:
-        return objective.losses(on_batch(model, batch), batch.y[: batch.batch_size])
+        return objective.losses(on_batch(model, batch, features), batch.y[: batch.batch_size])
 
     return descent(model, settings, loader, losses)

@@ -3,6 +3,7 @@
 This runs in the process that starts the workers, and so leaves torch to them.
 """
 
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -66,6 +67,8 @@ def check_trainable(features: int, has_labels: bool, settings: Settings) -> None
 
 
 def _launch(store: Path | None, settings: Settings, folder: Path | None) -> Any:
+    if settings.fanouts:  # torch's idle threads would spin on the cores that the loader needs.
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     return launch(
         _work,
         store,
