@@ -57,7 +57,13 @@ def test_links_within_cliques_rank_first(run, tmp_path, sampling):
     test = run(
         run_task,
         graph,
-        Settings(task="link", hidden=7, epochs=30, num_neighbors=sampling),
+        Settings(
+            task="link",
+            hidden=7,
+            epochs=10 if sampling else 30,
+            num_neighbors=sampling,
+            batch_size=sampling and 64,
+        ),
         None,
         workers=1,
     )

@@ -83,7 +83,9 @@ def train(
         str | None, _training("For classes: accuracy, or roc_auc if there are two.")
     ] = None,
     lr: Annotated[float, _training("Adam's learning rate.")] = Settings.lr,
-    weight_decay: Annotated[float, _training("Adam's L2 penalty.")] = Settings.weight_decay,
+    weight_decay: Annotated[
+        float | None, _training("Adam's L2 penalty. By default 0.0005; 0 for links.")
+    ] = None,
     epochs: Annotated[int, _training("The most epochs to run.")] = Settings.epochs,
     eval_every: Annotated[int, _training("Epochs between validations.")] = Settings.eval_every,
     patience: Annotated[

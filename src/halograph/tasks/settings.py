@@ -55,7 +55,7 @@ class Settings:
     attention_dropout: float = 0.0
     metric: str | None = None
     lr: float = 0.01
-    weight_decay: float = 5e-4
+    weight_decay: float = None  # type: ignore[assignment]
     epochs: int = 200
     eval_every: int = 1
     patience: int = 100
@@ -78,6 +78,8 @@ class Settings:
     def __post_init__(self) -> None:
         self._require("model", self.model in MODELS, f"one of {', '.join(MODELS)}")
         self._require("task", self.task in TASKS, f"one of {', '.join(TASKS)}")
+        if self.weight_decay is None:  # Any would flatten the dot products that score links.
+            object.__setattr__(self, "weight_decay", 0.0 if self.task == "link" else 5e-4)
         self._check_sampling()
         self._check_model()
         self._require("metric", self.metric in (None, *METRICS), f"one of {', '.join(METRICS)}")
