@@ -95,7 +95,7 @@ class Settings(RunSettings):
     input_dropout: float = 0.0
     attention_dropout: float = 0.0
     metric: str | None = None
-    weight_decay: float = 5e-4
+    weight_decay: float = None  # type: ignore[assignment]
     num_neighbors: str | None = None
     batch_size: int = None  # type: ignore[assignment]
     draw_by_weight: bool = False
@@ -110,6 +110,8 @@ class Settings(RunSettings):
     def __post_init__(self) -> None:
         self._require("model", self.model in MODELS, f"one of {', '.join(MODELS)}")
         self._require("task", self.task in TASKS, f"one of {', '.join(TASKS)}")
+        if self.weight_decay is None:  # Any would flatten the dot products that score links.
+            object.__setattr__(self, "weight_decay", 0.0 if self.task == "link" else 5e-4)
         self._check_sampling()
         self._check_model()
         self._require("metric", self.metric in (None, *METRICS), f"one of {', '.join(METRICS)}")

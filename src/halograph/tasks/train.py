@@ -3,6 +3,7 @@
 This runs in the process that starts the workers, and so leaves torch to them.
 """
 
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -62,6 +63,9 @@ def check_trainable(has_labels: bool, settings: RunSettings) -> None:
 
 
 def _launch(store: Path | None, settings: RunSettings, folder: Path | None) -> Any:
+    # torch's idle threads would spin on the cores that a loader needs.
+    if isinstance(settings, Settings) and settings.fanouts:
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     return launch(
         _work,
         store,
