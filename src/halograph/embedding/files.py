@@ -95,7 +95,7 @@ def _match(path: Path, ids: pa.Array) -> np.ndarray:
                 raise HalographError(f"{path} needs the columns `id` and `embedding`.")
             theirs = file.read(["id"])["id"]
         # One new id that is a word turns all of a graph's ids into strings.
-        both = join_ids([theirs, ids])
+        both = join_ids([_widened(theirs), _widened(ids)])
     except (OSError, pa.ArrowException) as error:
         raise HalographError(f"Cannot read vectors from {path}: {error}") from None
     theirs, ids = both[: len(theirs)].combine_chunks(), both[len(theirs) :].combine_chunks()
@@ -105,6 +105,10 @@ def _match(path: Path, ids: pa.Array) -> np.ndarray:
     if not (places >= 0).any():
         raise HalographError(f"{path} has none of these ids, such as {ids[0].as_py()!r}.")
     return places
+
+
+def _widened(ids: Any) -> Any:
+    return ids if pa.types.is_integer(ids.type) else ids.cast(pa.large_string())
 
 
 def _read_blocks(

@@ -39,6 +39,7 @@ class ShardedEmbedding(nn.Module):
 
     num_embeddings: int
     embedding_dim: int
+    _anchor: Tensor
     _owners: Owners
     _storage: Storage
     _weight: Tensor  # [own rows, embedding_dim]

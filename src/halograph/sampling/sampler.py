@@ -40,7 +40,9 @@ class Sampler:
         self._store, self._most_bytes = store, most_bytes
         self._lock, self._has_sampled = RLock(), False
         is_given = store.edges("edge_split") is not None
-        self.edge_split = self._per_seed(lambda seed: links.EdgeSplit(store, links.link_codes(store, seed)), is_given)
+        self.edge_split = self._per_seed(
+            lambda seed: links.EdgeSplit(store, links.link_codes(store, seed)), is_given
+        )
         self._node_split = self._per_seed(lambda seed: split_of(store, seed), False)
         self._degrees = self._per_seed(
             lambda seed: Degrees(store, self._weight, self._codes(seed)), is_given

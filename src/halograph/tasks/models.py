@@ -12,8 +12,8 @@ import torch_geometric.nn as pyg
 from torch import Tensor, nn
 from torch_geometric.data import Data
 
-from halograph.embedding.table import ShardedEmbedding
 from halograph.cluster import group
+from halograph.embedding.table import ShardedEmbedding
 from halograph.errors import HalographError
 from halograph.kernels import choice
 from halograph.kernels.attention import WIDEST_HEAD

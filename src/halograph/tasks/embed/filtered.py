@@ -10,6 +10,7 @@ from halograph.store.format import Store
 from halograph.tasks.embed.scoring import KnowledgeModel
 
 QUERIES, CANDIDATES = 512, 8192  # Scored at a time.
+_ROUNDINGS = 8
 _EDGES = 2**22  # Searched at a time.
 
 
@@ -41,14 +42,17 @@ class Queries:
             part = slice(first, first + QUERIES)
             entity, answer = table(np.stack([self.entity[part], self.answer[part]]))
             query = model.query(entity, model.relations(self.relation[part]))
-            true = model.score_all(query, answer).diagonal()[:, None]  # Rounded as its rivals are.
+            true = model.score_all(query, answer).diagonal()[:, None]
+            # Products of different shapes may round equal scores differently.
+            kind = torch.finfo(true.dtype)
+            rounding = (_ROUNDINGS * kind.eps * true.abs()).clamp(min=kind.tiny)
             known = self._known[self._place[part]].tocoo()
             beaten = true.new_zeros(len(true), dtype=torch.float64)
             for start in range(0, len(table._weight), CANDIDATES):
                 own = table._weight[start : start + CANDIDATES].to(query.device)
                 gaps = model.score_all(query, own).sub_(true)
                 beaten += 0 * gaps.sum(1)  # Keeps a NaN, whose sign is 0.
-                signs = gaps.sign_()
+                signs = gaps.div_(rounding).trunc_().sign_()
                 # A known answer, the true one included, is no rival.
                 inside = (known.col >= start) & (known.col < start + len(own))
                 signs[known.row[inside], known.col[inside] - start] = -1

@@ -6,7 +6,13 @@ from typing import Any
 from halograph.errors import HalographError
 from halograph.tasks.settings import RunSettings
 
-_TRIPLES = {"dim": 256, "epochs": 60, "batch_size": 1024, "negatives": 1024, "lr": 0.1}
+_TRIPLES: dict[str, Any] = {
+    "dim": 256,
+    "epochs": 60,
+    "batch_size": 1024,
+    "negatives": 1024,
+    "lr": 0.1,
+}
 _TRIPLES |= {"loss": "softmax", "regularization": 0.05, "eval_every": 3, "patience": 6}
 _DISTANCES = _TRIPLES | {"regularization": 0.0, "margin": 6.0}
 _WALKS = {"dim": 128, "epochs": 10, "batch_size": 256, "negatives": 5, "lr": 0.1}
