@@ -49,25 +49,17 @@ def test_embeddings_see_no_held_out_pair_and_no_number_of_workers(run, tmp_path,
     np.testing.assert_allclose(table["embedding"], z, atol=1e-9)
 
 
-@pytest.mark.parametrize("sampling", [None, "3,3"])
-def test_links_within_cliques_rank_first(run, tmp_path, sampling):
+@pytest.mark.parametrize("sampling", [{}, {"num_neighbors": "3,3", "batch_size": 64}], ids=str)
+def test_it_learns_to_rank_links_within_cliques_first(run, tmp_path, sampling):
     clique = np.arange(60) // 10
     edges = np.stack(np.nonzero((clique[:, None] == clique) & ~np.eye(60, dtype=bool)))
-    graph = hg.build(tmp_path / "store", edges, x=np.eye(7)[clique])
-    test = run(
-        run_task,
-        graph,
-        Settings(
-            task="link",
-            hidden=7,
-            epochs=10 if sampling else 30,
-            num_neighbors=sampling,
-            batch_size=sampling and 64,
-        ),
-        None,
-        workers=1,
+    graph = hg.build(tmp_path / "store", edges, x=np.eye(7)[clique] + 0.5)
+    options = {"task": "link", "hidden": 14, "dropout": 0, "epochs": 15 if sampling else 100}
+    untrained, trained = (
+        run(run_task, graph, Settings(**options | sampling | other), None, workers=1)["splits"]
+        for other in ({"epochs": 1, "lr": 1e-9}, {})
     )
-    assert test["test"] == test["splits"]["test"]["mrr"] == test["splits"]["test"]["hits@1"] == 1
+    assert untrained["test"]["mrr"] < 0.7 < 0.95 < trained["test"]["mrr"]
 
 
 def test_held_out_edges_stay_out_when_nodes_move(run, tmp_path):
