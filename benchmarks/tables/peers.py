@@ -15,7 +15,7 @@ import numpy as np
 def biggraph(triples: str, work: str, epochs: str) -> float:
     """The quickest epoch of ComplEx, by its own log."""
     from torchbiggraph.config import parse_config
-    from torchbiggraph.converters.importers import TSVEdgelistReader, convert_input_data
+    from torchbiggraph.converters.import_from_tsv import convert_input_data
     from torchbiggraph.train import train
 
     relation = {"name": "all", "lhs": "all", "rhs": "all", "operator": "complex_diagonal"}
@@ -31,20 +31,17 @@ def biggraph(triples: str, work: str, epochs: str) -> float:
             "global_emb": False,
             "comparator": "dot",
             "loss_fn": "softmax",
-            "regularization_coef": 0.0,
             "lr": 0.1,
             "num_epochs": int(epochs),
             "batch_size": 1000,
-            # Chunks of 1,000 edges share 100 negatives a side, as a batch of Halograph's does.
-            "num_batch_negs": 0,
+            "num_batch_negs": 0,  # Quicker than taking the 100 from the batch.
             "num_uniform_negs": 100,
             "eval_fraction": 0,
             "workers": 1,
         }
     )
     paths = (config.entity_path, config.edge_paths, [Path(triples)])
-    reader = TSVEdgelistReader(lhs_col=0, rhs_col=2, rel_col=1)
-    convert_input_data(config.entities, config.relations, *paths, reader, dynamic_relations=True)
+    convert_input_data(config.entities, config.relations, *paths, 0, 2, 1, dynamic_relations=True)
     log = Path(work, "log")
     logging.basicConfig(filename=log, level=logging.INFO)
     train(config)

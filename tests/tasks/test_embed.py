@@ -93,7 +93,7 @@ def test_filtered_ranks_are_those_of_the_written_vectors_on_any_workers(
     assert summary["splits"]["test"]["hits@3"] == pytest.approx(np.mean(np.array(ranks) <= 3))
 
 
-@pytest.mark.parametrize("model", ["complex", "distmult"])
+@pytest.mark.parametrize("model", MODELS)
 def test_with_all_negatives_a_step_is_one_on_the_full_softmax_with_n3(graph, model):
     task = TriplesTask(graph._store, EmbedSettings(model=model, dim=14, regularization=0.3))
     tables = (task.table, task.model.relations)
@@ -105,12 +105,12 @@ def test_with_all_negatives_a_step_is_one_on_the_full_softmax_with_n3(graph, mod
     loss.backward()
 
     def cubes(row):
-        return (row.view(-1, 2).norm(dim=1) if model == "complex" else row.abs()).pow(3).sum()
+        return (row.view(-1, 2).norm(dim=1) if model in MODELS[2:] else row.abs()).pow(3).sum()
 
     expected = torch.stack(
         [
             F.cross_entropy(scores(model, entities, h, relations[r]), torch.tensor(t))
-            + 0.3 * (cubes(entities[h]) + cubes(relations[r]) + cubes(entities[t]))
+            + 0.3 * (cubes(entities[h]) + (model != "rotate") * cubes(relations[r].repeat(1 + (model == "rotate"))) + cubes(entities[t]))
             for h, r, t in step.queries.T
         ]
     ).mean()

@@ -18,7 +18,7 @@ from halograph.kernels import buffers, simd, threads
 from halograph.kernels.jit import kernel
 from halograph.kernels.simd import add, full, load, multiply, prefetch, store
 
-LEAST_ROWS = 4096
+LEAST_ROWS = 1024
 _MOST_WEIGHTS = 2**17  # More would not stay in the second-level cache.
 _ROWS, _COLUMNS = 6, 16
 _CHUNK = 48  # Rows that add to a tile of the weights' gradient before it is stored.

@@ -6,12 +6,15 @@ A relation has a second vector for its inverse, so that finding a head is findin
 import math
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from halograph.embedding.table import ShardedEmbedding
 from halograph.kernels import buffers
+from halograph.kernels.bilinear import bilinear
+from halograph.kernels.dense import project_each
 from halograph.kernels.first_order import first_order
 from halograph.tasks.embed.settings import EmbedSettings
 
@@ -39,24 +42,33 @@ class KnowledgeModel(nn.Module):
         factor = torch.complex(relation.cos(), relation.sin()) if rotates else _complex(relation)
         return torch.view_as_real(_complex(entity) * factor).flatten(1)
 
-    def score(self, query: Tensor, answer: Tensor) -> Tensor:
-        """[n]: of each query with its own answer."""
+    def ask(self, rows: Tensor, kinds: np.ndarray, penalty: float) -> tuple[Tensor, ...]:
+        """As `bilinear`, for any of the models, with these relations' numbers [n]."""
+        if rows.is_cpu and not self.by_distance:
+            distinct, kinds = np.unique(kinds, return_inverse=True)
+            return bilinear(rows, self.relations(distinct), kinds, self.kind == "complex", penalty)
+        entity, rest = rows.split([len(kinds), len(rows) - len(kinds)])
+        relation = self.relations(kinds)
+        query, answer = self.query(entity, relation), entity.roll(len(entity) // 2, 0)
         if self.by_distance:
-            return -(query - answer).square().sum(1).clamp(min=_LEAST_SQUARE).sqrt()
-        return (query * answer).sum(1)
+            true = -(query - answer).square().sum(1).clamp(min=_LEAST_SQUARE).sqrt()
+        else:
+            true = (query * answer).sum(1)
+        cubes = torch.zeros_like(true)
+        if penalty:  # Each entity is in two queries of its triple. Angles have no size.
+            cubes = 2 * self._cubes(entity) + (0 if self.kind == "rotate" else self._cubes(relation))
+        return query, true, penalty * cubes, rest
 
     def score_all(self, query: Tensor, candidates: Tensor) -> Tensor:
         """[n, candidates], by one matrix product."""
         if not self.by_distance:
-            return query @ candidates.t()
+            return project_each(query, [candidates])[0]
         squares = torch.addmm(candidates.square().sum(1), query, candidates.t(), alpha=-2)
         return -squares.add_(query.square().sum(1, keepdim=True)).clamp_(min=_LEAST_SQUARE).sqrt()
 
-    def penalty(self, entity: Tensor, relation: Tensor) -> Tensor:
-        """[n]: N3, the sum of cubed magnitudes. Each entity is in two queries of its triple."""
-        pairs = self.kind in ("complex", "rotate")
-        penalty = 2 * _Cubes.apply(entity, pairs)
-        return penalty if self.kind == "rotate" else penalty + _Cubes.apply(relation, pairs)
+    def _cubes(self, rows: Tensor) -> Tensor:
+        magnitudes = _complex(rows) if self.kind in ("complex", "rotate") else rows
+        return magnitudes.abs().pow(3).sum(1)
 
 
 def softmax_losses(true: Tensor, others: Tensor, entities: int) -> Tensor:
@@ -87,22 +99,3 @@ class _LogSumExp(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         return ctx.saved_tensors[0].mul_(grad[:, None])
-
-
-class _Cubes(torch.autograd.Function):
-    """Each row's sum of cubed magnitudes, of its numbers or of its `pairs` of them."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, pairs: bool) -> Tensor:
-        squares = rows * rows
-        if pairs:
-            both = squares[:, ::2] + squares[:, 1::2]
-            squares = torch.view_as_real(torch.complex(both, both)).flatten(1)
-        slopes = squares.sqrt_().mul_(rows)
-        ctx.save_for_backward(slopes)
-        return (slopes * rows).sum(1)
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.saved_tensors[0].mul_(3 * grad[:, None]), None

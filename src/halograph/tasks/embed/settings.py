@@ -10,7 +10,7 @@ _TRIPLES: dict[str, Any] = {
     "dim": 256,
     "epochs": 60,
     "batch_size": 1024,
-    "negatives": 1024,
+    "negatives": 512,
     "lr": 0.1,
 }
 _TRIPLES |= {"loss": "softmax", "regularization": 0.05, "eval_every": 3, "patience": 6}

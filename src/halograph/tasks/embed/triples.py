@@ -112,15 +112,12 @@ class TriplesTask:
 
     def _losses(self, step: Step, coming: Step | None) -> Tensor:
         model, settings, (_, relations, answers) = self.model, self._settings, step.queries
-        entity, negative = self.table(step.ids).split([len(answers), len(step.negatives)])
-        rows_travel = group.num_workers() > 1 or entity.device != self.table._weight.device
+        rows = self.table(step.ids)
+        rows_travel = group.num_workers() > 1 or rows.device != self.table._weight.device
         per_step = 2 * settings.batch_size + settings.negatives
         if coming and rows_travel and self._store.num_nodes > _PREFETCH_FROM * per_step:
             self.table.prefetch(coming.ids)
-        relation = model.relations(relations)
-        query = model.query(entity, relation)
-        # Each query's answer is the entity of its inverse.
-        true = model.score(query, entity.roll(len(entity) // 2, 0))
+        query, true, penalty, negative = model.ask(rows, relations, settings.regularization)
         others = model.score_all(query, negative)
         column = np.searchsorted(step.negatives, answers).clip(max=len(negative) - 1)
         row = np.flatnonzero(step.negatives[column] == answers)
@@ -130,9 +127,7 @@ class TriplesTask:
             losses = scoring.softmax_losses(true, others, self._store.num_nodes)
         else:
             losses = scoring.adversarial_losses(true, others, settings.margin or 0)
-        if settings.regularization:
-            losses = losses + settings.regularization * model.penalty(entity, relation)
-        return losses
+        return losses + penalty
 
     def _choose_queries(self, split: str, count: int) -> Queries:
         numbers = shuffled(0, count, self.sizes[split], key_of(self._settings.seed, "scored"))
