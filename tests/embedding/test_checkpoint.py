@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch_geometric.nn as pyg
 from reference import assert_equal, awkward_graph
-from tables import whole
+from table_rows import whole
 
 import halograph as hg
 from halograph.checkpoint import folder

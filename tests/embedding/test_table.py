@@ -10,7 +10,7 @@ import pytest
 import torch
 from reference import assert_equal
 from scipy.stats import kstest
-from tables import ROWS, batches, own_part, plain_twin, whole
+from table_rows import ROWS, batches, own_part, plain_twin, whole
 
 import halograph as hg
 from halograph.embedding import storage

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from reference import assert_equal
 from scipy.stats import chisquare, rankdata
-from tables import whole
+from table_rows import whole
 
 import halograph as hg
 from halograph.kernels.walk import walk

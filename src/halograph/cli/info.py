@@ -29,7 +29,8 @@ def info(
 
 def describe(summary: dict[str, Any]) -> str:
     """A store's summary, for people."""
-    origin, split = summary["origin"], summary["split"]
+    origin, split = summary["origin"], summary["split"] or summary["edge_split"]
+    unit = "" if summary["split"] else " edges"
     columns = origin.get("edge_columns", {}) | origin.get("node_columns", {})
     edges = "{edges:,} ({self_loops:,} self-loops, {duplicate_edges:,} duplicates)"
     features = origin.get("feature_columns")
@@ -41,7 +42,7 @@ def describe(summary: dict[str, Any]) -> str:
         ("Types", summary["edge_types"] and "{edge_types:,} of edges".format_map(summary)),
         ("Features", f"{summary['features']:,}" + (f" from {_some(features)}" if features else "")),
         ("Labels", _describe_labels(summary)),
-        ("Split", ", ".join(f"{n:,} {name}" for name, n in split.items()) if split else "none"),
+        ("Split", ", ".join(f"{n:,} {name}{unit}" for name, n in split.items()) if split else "none"),
         ("Columns", ", ".join(f"{role} = {name!r}" for role, name in columns.items())),
         *(("Note", note) for note in origin.get("notes", [])),
     ]

@@ -31,14 +31,19 @@ def summarize(store: Store) -> dict[str, Any]:
         "classes": store.labels.width if store.labels else 0,
         "label_values": None if values is None else values.to_pylist(),
         "labelled": labelled,
-        "split": None
-        if split is None
-        else {name: int((split == code).sum()) for code, name in enumerate(SPLITS)},
+        "split": _count_split(split),
+        "edge_split": _count_split(store.edges("edge_split")),
         "blocks": len(block_ptr) - 1,
         "bytes": store.num_bytes,
         "fingerprint": store.fingerprint,
         "origin": store.origin,
     }
+
+
+def _count_split(split: np.ndarray | None) -> dict[str, int] | None:
+    if split is None:
+        return None
+    return {name: int((split == code).sum()) for code, name in enumerate(SPLITS)}
 
 
 def _count_oddities(store: Store) -> dict[str, int]:

@@ -8,13 +8,13 @@ from halograph.tasks.settings import RunSettings
 
 _TRIPLES: dict[str, Any] = {
     "dim": 256,
-    "epochs": 60,
+    "epochs": 150,
     "batch_size": 1024,
     "negatives": 512,
-    "lr": 0.1,
+    "lr": 0.05,
 }
-_TRIPLES |= {"loss": "softmax", "regularization": 0.05, "eval_every": 3, "patience": 6}
-_DISTANCES = _TRIPLES | {"regularization": 0.0, "margin": 6.0}
+_TRIPLES |= {"loss": "softmax", "regularization": 0.01, "eval_every": 5, "patience": 20}
+_DISTANCES = _TRIPLES | {"lr": 0.1, "regularization": 0.0, "margin": 6.0}
 _WALKS = {"dim": 128, "epochs": 10, "batch_size": 256, "negatives": 5, "lr": 0.1}
 _WALKS |= {"walk_length": 40, "window": 5}
 
