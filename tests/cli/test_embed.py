@@ -49,6 +49,30 @@ def test_a_folder_of_splits_and_a_warm_start_on_a_changed_graph(halograph):
         assert before["likes"] == after["likes"]
 
 
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("source,target,relation_type\na,b,likes\n", []),
+        ("head_id\trelation_id\ttail_id\na\tlikes\tb\n", []),
+        ("# head\ttail\trelation\na\tb\tlikes\n", []),
+        ("y,x,when,how\nb,a,1,likes\n", ["--source=x", "--target=y", "--edge-type=how"]),
+        ("source,x,y\na,b,likes\n", None),
+    ],
+)
+def test_columns_are_found_or_asked_for(halograph, text, options):
+    Path("one").mkdir()
+    Path("one/kg-train.txt").write_text(text)
+    result = halograph(
+        "import", "one", "--triples", *options or [], "--out=s", fails=options is None
+    )
+    if options is None:
+        assert "may be column names" in result
+        return
+    store = hg.open("s")._store
+    assert (store.ids().to_pylist(), store.type_values().to_pylist()) == (["a", "b"], ["likes"])
+    assert (store.n_id[store.source].tolist(), store.edges("edge_split").tolist()) == ([0], [0])
+
+
 def test_walks_take_edges_both_ways(halograph):
     Path("edges.csv").write_text("source,target\na,b\nb,c\n")
     halograph("embed", "edges.csv", "--model", "node2vec", *QUICK, "--out", "run")

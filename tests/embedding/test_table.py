@@ -134,6 +134,8 @@ def test_export_and_a_warm_start_on_a_changed_graph(run, tmp_path):
         with mock.patch.object(storage, "BLOCK_BYTES", 60):
             old = hg.ShardedEmbedding(7, 7)
             old.write(tmp_path / "old.parquet", list("abcefgh"))
+            with pytest.raises(hg.HalographError, match="Cannot write"):  # On every worker.
+                old.write(tmp_path / "no folder/old.npy")
             old.write(tmp_path / "old.npy")
             new = hg.ShardedEmbedding(3, 7, storage=tmp_path)
             fresh = whole(new)

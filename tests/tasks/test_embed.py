@@ -14,6 +14,7 @@ from table_rows import whole
 
 import halograph as hg
 from halograph.kernels.walk import walk
+from halograph.store.links import triple_codes
 from halograph.tasks.embed import filtered
 from halograph.tasks.embed.run import run_embedding
 from halograph.tasks.embed.settings import EmbedSettings
@@ -110,7 +111,12 @@ def test_with_all_negatives_a_step_is_one_on_the_full_softmax_with_n3(graph, mod
     expected = torch.stack(
         [
             F.cross_entropy(scores(model, entities, h, relations[r]), torch.tensor(t))
-            + 0.3 * (cubes(entities[h]) + (model != "rotate") * cubes(relations[r].repeat(1 + (model == "rotate"))) + cubes(entities[t]))
+            + 0.3
+            * (
+                cubes(entities[h])
+                + (model != "rotate") * cubes(relations[r].repeat(1 + (model == "rotate")))
+                + cubes(entities[t])
+            )
             for h, r, t in step.queries.T
         ]
     ).mean()
@@ -130,6 +136,16 @@ def test_equal_scores_take_the_middle_rank_and_nan_is_an_error(tmp_path):
     task.table._weight[7] = torch.nan
     with pytest.raises(hg.HalographError, match="not numbers"):
         task.scores("test")
+
+
+def test_a_pair_keeps_its_drawn_split_when_the_graph_grows(tmp_path):
+    def codes(name, edges, ids):
+        store = hg.build(tmp_path / name, edges, ids=ids)._store
+        return triple_codes(store, 0)[np.argsort(store.e_id)].tolist()
+
+    before = codes("before", TRIPLES[[0, 2]], IDS)
+    assert set(before) == {0, 1, 2}
+    assert codes("after", TRIPLES[[0, 2]] + 1, ["a new one", *IDS]) == before
 
 
 def test_node2vec_steps_by_weight_and_by_its_bias():

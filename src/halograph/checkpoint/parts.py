@@ -62,7 +62,10 @@ def outline(thing: Any) -> dict[str, Any]:
         lazy = nn.parameter.is_lazy
         return described | {name: None if lazy(t) else list(t.shape) for name, t in tensors.items()}
     if isinstance(thing, torch.optim.Optimizer):
-        described["parameters"] = [len(options["params"]) for options in thing.param_groups]
+        described["parameters"] = [
+            [None if nn.parameter.is_lazy(p) else list(p.shape) for p in options["params"]]
+            for options in thing.param_groups
+        ]
     return described | {"class": type(thing).__name__ if has_state(thing) else "value"}
 
 

@@ -2,7 +2,8 @@
 
 import json
 import os
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -40,6 +41,10 @@ def save(path: str | os.PathLike[str], /, **objects: Any) -> None:
     size = sum(t.num_embeddings * rows.size(1) * rows.element_size() for t, rows in arrays)
     draft = group.on_first_worker(lambda: folder.Draft(Path(path).expanduser(), size))
 
+    def opening(name: str) -> AbstractContextManager[Any]:
+        assert draft is not None
+        return draft.file(name)
+
     def finish() -> None:
         assert draft is not None
         with draft.file(folder.STATE) as file:
@@ -50,8 +55,7 @@ def save(path: str | os.PathLike[str], /, **objects: Any) -> None:
 
     try:
         for number, array in enumerate(arrays):
-            with draft.file(folder.rows_file(number)) if draft else nullcontext() as file:
-                streams.write_npy(file, *array)
+            streams.write_npy(*array, partial(opening, folder.rows_file(number)))
         group.on_first_worker(finish)
     finally:
         if draft:

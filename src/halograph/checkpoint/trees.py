@@ -11,7 +11,7 @@ from halograph.errors import HalographError
 
 def encode(value: Any, tensors: dict[str, Tensor], where: str) -> Any:
     """It adds to `tensors`. All but plain values become {kind: content}."""
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_complex():
         # safetensors refuses tensors that share memory, as tied weights do.
         copy = value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
         tensors[name := f"{len(tensors)}:{where}"] = copy
@@ -30,7 +30,7 @@ def encode(value: Any, tensors: dict[str, Tensor], where: str) -> Any:
         return value
     raise HalographError(
         f"hg.save cannot keep `{where}`, a {type(value).__name__}. It takes tables, objects with a "
-        "state_dict, and tensors, numbers and strings in lists and dicts."
+        "state_dict, and dense real tensors, numbers and strings in lists and dicts."
     )
 
 

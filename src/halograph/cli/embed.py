@@ -85,8 +85,6 @@ def embed(
     from halograph.tasks import run_folder
 
     options = running.from_options(ImportOptions, given)
-    usual = {"undirected": True} if settings.walks else {}
-    if not (settings.walks or is_numpy_folder(graph) or source or target or edge_type or weight):
-        usual = {"triples": True}
+    usual = {"undirected": True} if settings.walks else {"triples": not is_numpy_folder(graph)}
     origin = running.origin_of(graph, options, **usual)
     running.run(origin, settings, out or run_folder.fresh_path(model), overwrite, graph)

@@ -42,7 +42,10 @@ def describe(summary: dict[str, Any]) -> str:
         ("Types", summary["edge_types"] and "{edge_types:,} of edges".format_map(summary)),
         ("Features", f"{summary['features']:,}" + (f" from {_some(features)}" if features else "")),
         ("Labels", _describe_labels(summary)),
-        ("Split", ", ".join(f"{n:,} {name}{unit}" for name, n in split.items()) if split else "none"),
+        (
+            "Split",
+            ", ".join(f"{n:,} {name}{unit}" for name, n in split.items()) if split else "none",
+        ),
         ("Columns", ", ".join(f"{role} = {name!r}" for role, name in columns.items())),
         *(("Note", note) for note in origin.get("notes", [])),
     ]

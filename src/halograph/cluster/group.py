@@ -4,6 +4,7 @@ Outside `launch`, a process is the only worker and each collective does nothing.
 """
 
 import json
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -135,6 +136,21 @@ def on_first_worker(function: Callable[[], T]) -> T | None:
     if (message := all_gather_json(message)[0]) is not None:
         raise HalographError(message)
     return value
+
+
+def write_on_first_worker(stream: Iterator[T], write: Callable[[Iterator[T]], Any]) -> None:
+    """Collective, as `stream` may be. It is run to its end even if worker 0 fails to write it."""
+
+    def write_all() -> None:
+        try:
+            write(stream)
+        except HalographError:
+            deque(stream, 0)
+            raise
+
+    if rank() > 0:
+        deque(stream, 0)
+    on_first_worker(write_all)
 
 
 def require_same(what: str, value: Any, advice: str = "Give all workers the same.") -> None:

@@ -38,13 +38,8 @@ def export(table: "ShardedEmbedding", path: str | os.PathLike[str], ids: Any) ->
                 first += len(rows)
 
         write_tables(path, tables())
-        return
-    if group.rank() == 0:
-        with replacing(path) as file:
-            streams.write_npy(file, table, table._weight)
     else:
-        streams.write_npy(None, table, table._weight)
-    group.anywhere(False)
+        streams.write_npy(table, table._weight, lambda: replacing(path))
 
 
 def warm_start(
@@ -60,6 +55,7 @@ def warm_start(
     blocks = _read_blocks(path, column, block_rows(table._weight), width, matched)
     nothing = (torch.empty(0, width), np.empty(0, np.int64))
     table._forget_prefetched()
+    table.zero_grad()
     while True:
         block = group.on_first_worker(lambda: next(blocks, None))
         if not group.anywhere(block is not None):
@@ -78,8 +74,13 @@ def as_ids(table: "ShardedEmbedding", ids: Any) -> pa.Array:
     if isinstance(ids, Graph):
         ids = ids._store.ids()
     elif not isinstance(ids, pa.Array):
-        ids = np.arange(table.num_embeddings) if ids is None else ids
-        ids = pa.array(ids.cpu().numpy() if isinstance(ids, torch.Tensor) else ids)
+        given, ids = ids, np.arange(table.num_embeddings) if ids is None else ids
+        try:
+            ids = pa.array(ids.cpu().numpy() if isinstance(ids, torch.Tensor) else ids)
+        except (pa.ArrowException, TypeError):
+            raise HalographError("A table's ids must be all integers, or all strings.") from None
+        if given is not None and (ids.null_count or first_repeat(ids)):
+            raise HalographError("Each row of a table needs an id of its own.")
     if len(ids) != table.num_embeddings:
         raise HalographError(
             f"The table has {table.num_embeddings:,} rows, but got {len(ids):,} ids."

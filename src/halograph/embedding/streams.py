@@ -1,7 +1,8 @@
 """A table's arrays in the order of their rows, a block at a time, through worker 0."""
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, BinaryIO
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -47,6 +48,7 @@ def read_out(table: "ShardedEmbedding", array: Tensor) -> Iterator[Tensor]:
 def fill(table: "ShardedEmbedding", array: Tensor, read: Callable[[int], Tensor]) -> None:
     """Collective. Worker 0 calls `read` for each block's number of rows."""
     table._forget_prefetched()
+    table.zero_grad()
     for own, to_first, count in _blocks(table, array):
         rows = array.new_empty(0, array.size(1), device="cpu") if group.rank() else read(count)
         if group.num_workers() > 1:
@@ -54,13 +56,18 @@ def fill(table: "ShardedEmbedding", array: Tensor, read: Callable[[int], Tensor]
         array[own] = rows
 
 
-def write_npy(file: BinaryIO | Any, table: "ShardedEmbedding", array: Tensor) -> None:
-    """Collective. Only worker 0 writes to its `file`."""
-    kind = array.new_empty(0, device="cpu").numpy().dtype
-    shape = (table.num_embeddings, array.size(1))
-    if group.rank() == 0:
-        header = {"descr": kind.str, "fortran_order": False, "shape": shape}
-        np.lib.format.write_array_header_1_0(file, header)
-    for rows in read_out(table, array):
-        if group.rank() == 0:
-            file.write(rows.numpy().data)
+def write_npy(
+    table: "ShardedEmbedding", array: Tensor, opening: Callable[[], AbstractContextManager[Any]]
+) -> None:
+    """Collective. Worker 0 alone calls `opening` for the file."""
+
+    def write(blocks: Iterator[Tensor]) -> None:
+        kind = array.new_empty(0, device="cpu").numpy().dtype
+        shape = (table.num_embeddings, array.size(1))
+        with opening() as file:
+            header = {"descr": kind.str, "fortran_order": False, "shape": shape}
+            np.lib.format.write_array_header_1_0(file, header)
+            for rows in blocks:
+                file.write(rows.numpy().data)
+
+    group.write_on_first_worker(read_out(table, array), write)

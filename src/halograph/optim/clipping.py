@@ -22,6 +22,8 @@ def clip_grad_norm_(
     given = [model] if isinstance(model, nn.Module | Tensor) else list(model)
     if not all(isinstance(part, nn.Module | Tensor) for part in given):
         raise HalographError("hg.clip_grad_norm_ takes modules, tables and tensors.")
+    if not max_norm >= 0:
+        raise HalographError(f"max_norm must be at least 0, not {max_norm!r}.")
     modules = [part for part in given if isinstance(part, nn.Module)]
     leaves = [part for part in given if isinstance(part, Tensor)]
     leaves += [parameter for module in modules for parameter in module.parameters()]

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -39,6 +40,10 @@ class TableOptimizer(torch.optim.Optimizer, ABC):
                 "a model's parameters to an optimizer of torch.optim."
             )
         options = self.defaults | param_group
+        if unknown := {"momentum", "weight_decay", "maximize"}.intersection(param_group):
+            raise HalographError(f"An optimizer of tables has no {min(unknown)}. Leave it out.")
+        if "betas" in self.defaults and np.shape(options["betas"]) != (2,):
+            raise HalographError(f"betas must be two numbers, not {options['betas']!r}.")
         for name in self.defaults:
             values, most = (options[name], 1) if name == "betas" else ([options[name]], math.inf)
             if not all(0 <= value < most for value in values):

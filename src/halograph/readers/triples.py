@@ -1,5 +1,7 @@
 """Knowledge graphs: files of head, relation and tail, alone or as train, valid and test."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -10,38 +12,47 @@ from halograph.errors import HalographError
 from halograph.readers.edges import Edges, read_end
 from halograph.readers.files import read_parts
 from halograph.readers.ids import as_integers, join_ids, to_ids
+from halograph.readers.options import ImportOptions
 from halograph.readers.table import Table, list_names, place_in_parts, plain_name
 
 _ROLES = {
-    "source": {"head", "subject", "source", "src", "from", "h", "s"},
-    "edge_type": {"relation", "predicate", "type", "edgetype", "rel", "label", "r", "p"},
-    "target": {"tail", "object", "target", "dst", "to", "t", "o"},
+    "source": "head|subject|source|src|from|entity1|node1|h|s",
+    "edge_type": "relation|predicate|type|edge|metaedge|rel|label|r|p",
+    "target": "tail|object|target|dst|to|entity2|node2|t|o",
 }
 _SPLITS = {"train": 0, "valid": 1, "validation": 1, "val": 1, "dev": 1, "test": 2}
+_ADVICE = "Name the columns with --source, --edge-type and --target"
 
 
-def read_triples(path: Path, header: bool | None) -> Edges:
-    """In a folder with a file named train, each file's name gives its split."""
+def read_triples(path: Path, options: ImportOptions) -> Edges:
+    """In a folder with a file that has `train` in its name, each file's name gives its split."""
+    chosen = [options.source, options.edge_type, options.target]
+    if options.weight or (any(chosen) and not all(chosen)):
+        raise HalographError(f"Triples have three columns, and no weight. {_ADVICE}, or none.")
     files, notes = _split_files(path)
     parts = [(table, code) for file, code in files for table in read_parts(file)]
-    named = [_name_columns(table, header) for table, _ in parts]
-    ends = {role: [read_end(table, role) for table in named] for role in ("source", "target")}
-    types = [
-        as_integers(to_ids(t.data["edge_type"], t.where("relation"), "relation")) for t in named
-    ]
+    named = [_name_columns(table, chosen, options.header) for table, _ in parts]
+    source, target = (join_ids([read_end(t, role) for t in named]) for role in ("source", "target"))
+    types = [to_ids(t.data["edge_type"], t.where("relation"), "relation") for t in named]
     split = None
     if files[0][1] is not None:
-        split = np.repeat([code for _, code in parts], [len(t.data) for t in named]).astype(np.int8)
-    source, target = (join_ids(ends[role]) for role in ("source", "target"))
-    return Edges(source, target, None, join_ids(types), place_in_parts(named), {}, notes, split)
+        codes = np.array([code for _, code in parts], np.int8)
+        split = codes.repeat([len(table.data) for table in named])
+    relations = join_ids([as_integers(column) for column in types])
+    return Edges(source, target, None, relations, place_in_parts(named), {}, notes, split)
 
 
 def _split_files(path: Path) -> tuple[list[tuple[Path, int | None]], list[str]]:
-    entries = sorted(path.glob("[!._]*")) if path.is_dir() else []
-    codes = {entry: _SPLITS.get(entry.name.partition(".")[0].lower()) for entry in entries}
+    def code_of(entry: Path) -> int | None:
+        words = re.findall("[a-z]+", entry.name.lower())
+        return next((_SPLITS[word] for word in words if word in _SPLITS), None)
+
+    codes = {
+        entry: code_of(entry) for entry in sorted(path.glob("[!._]*") if path.is_dir() else [])
+    }
     if 0 not in codes.values():
         return [(path, None)], []
-    files = [(entry, code) for code in range(3) for entry in entries if codes[entry] == code]
+    files = [(entry, code) for code in range(3) for entry in codes if codes[entry] == code]
     for (one, code), (other, next_code) in pairwise(files):
         if code == next_code:
             raise HalographError(f"{one} and {other} hold the same split. Move one away.")
@@ -49,26 +60,45 @@ def _split_files(path: Path) -> tuple[list[tuple[Path, int | None]], list[str]]:
     return list(files), [f"Files left out: {list_names(others)}."] if others else []
 
 
-def _name_columns(table: Table, header: bool | None) -> Table:
-    """With the columns `source`, `edge_type` and `target`."""
+def _name_columns(table: Table, chosen: list[str | None], header: bool | None) -> Table:
+    """With just the columns `source`, `edge_type` and `target`."""
+    if all(chosen):
+        by_number = header is False or all(str(name).isdigit() for name in chosen)
+        table = table if table.named or (by_number and not header) else table.with_header()
+        flags = ("--source", "--edge-type", "--target")
+        names = [table.require(str(name), flag) for name, flag in zip(chosen, flags, strict=True)]
+        return replace(table, data=table.data.select(names).rename_columns(list(_ROLES)))
     if table.data.num_columns != 3:
         raise HalographError(
             f"{table.path} has {table.data.num_columns} columns, but a triple has a head, a "
-            "relation and a tail. Separate them with tabs, or choose the columns with --source, "
-            "--edge-type and --target."
+            f"relation and a tail, with tabs between. {_ADVICE}."
         )
     first = table.names if table.named else table.row(0)
-    roles = [next((r for r, usual in _ROLES.items() if plain_name(n) in usual), "") for n in first]
-    is_header = set(roles) == set(_ROLES) and header is not False
-    if not table.named and (is_header or header):
-        table = table.with_header()
-    if (
-        not is_header
-        and any(roles[i] not in ("", role) for i, role in enumerate(_ROLES))
-        and table.named
-    ):
+    roles = _roles(first) if header is not False or table.named else [""] * 3
+    is_whole = set(roles) == set(_ROLES)
+    has_header = table.named or header or is_whole
+    # An entity may be called `s` and a relation `type`, but other such words hint at a header.
+    if has_header:
+        unclear = any(role not in ("", usual) for role, usual in zip(roles, _ROLES, strict=True))
+    else:
+        unclear = any(roles[end] and len(first[end]) > 1 for end in (0, 2))
+    if unclear and not is_whole:
         raise HalographError(
-            f"{table.path} has the columns {list_names(first)}. Choose them with --source, "
-            "--edge-type and --target."
+            f"{table.path} starts with {list_names(first)}, which may be column names. {_ADVICE}, "
+            "or add --no-header if that is a triple."
         )
-    return replace(table, data=table.data.rename_columns(roles if is_header else list(_ROLES)))
+    table = table.with_header() if has_header and not table.named else table
+    if not is_whole:
+        commented = _roles(table.commented_names)
+        roles = commented if set(commented) == set(_ROLES) else list(_ROLES)
+    return replace(table, data=table.data.rename_columns(roles))
+
+
+def _roles(names: Sequence[str]) -> list[str]:
+    patterns = {role: rf"({words})(id|name|type|entity|node)?" for role, words in _ROLES.items()}
+    return [
+        next(
+            (role for role, usual in patterns.items() if re.fullmatch(usual, plain_name(name))), ""
+        )
+        for name in names
+    ]

@@ -54,14 +54,14 @@ def write_rows(
 
 def write_tables(path: Path, tables: Iterator[pa.Table]) -> None:
     """Collective, as making `tables` may be. Worker 0's are written."""
-    if group.rank() == 0:
+
+    def write(tables: Iterator[pa.Table]) -> None:
         first = next(tables)
         with replacing(path) as file, pq.ParquetWriter(file, first.schema) as writer:
             for table in chain([first], tables):
                 writer.write_table(table)
-    for _ in tables:
-        pass
-    group.anywhere(False)
+
+    group.write_on_first_worker(tables, write)
 
 
 def _slices(

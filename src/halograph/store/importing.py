@@ -61,10 +61,8 @@ def _read_tables(path: Path, options: ImportOptions) -> tuple[Contents, Where]:
     if not options.label and (flags := options.given("label_kind", "unlabelled")):
         raise HalographError(f"{flags[0]} needs a label column. Choose one with --label.")
     nodes = read_nodes(options.nodes, options) if options.nodes else None
-    if options.triples and (flags := options.given("source", "target", "weight", "edge_type")):
-        raise HalographError(f"--triples finds its own columns. Leave out it or {flags[0]}.")
     if options.triples:
-        edges = read_triples(path, options.header)
+        edges = read_triples(path, options)
     else:
         edges = read_edges(path, options, nodes.ids if nodes else None)
     if nodes is None and len(edges.source) == 0:

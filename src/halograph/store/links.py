@@ -7,6 +7,7 @@ and edges are positions in the store, unless they are called ids.
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numba import njit
 
 from halograph.kernels.hashing import below, fraction, key_of, mix
@@ -38,7 +39,23 @@ def triple_codes(store: Store, seed: int) -> np.ndarray:
 def _drawn_codes(store: Store, seed: int) -> np.ndarray:
     store.check_positions("source", store.source)
     key = key_of(seed, "edge split")
-    return _draw_codes(store.indptr, store.source, store.n_id, key, np.cumsum(_SHARES))
+    ids = store.ids()  # Not their order, so that a pair keeps its split when the graph changes.
+    if pa.types.is_integer(ids.type):
+        numbers = ids.to_numpy().astype(np.int64)
+    else:
+        _, offsets, text = ids.cast(pa.large_string()).buffers()
+        bounds = np.frombuffer(offsets, np.int64, len(ids) + 1, 8 * ids.offset)
+        numbers = _hash_strings(bounds, np.frombuffer(text, np.uint8))
+    return _draw_codes(store.indptr, store.source, numbers[store.n_id], key, np.cumsum(_SHARES))
+
+
+@kernel
+def _hash_strings(bounds: np.ndarray, text: np.ndarray) -> np.ndarray:
+    hashes = np.zeros(len(bounds) - 1, np.int64)
+    for at in range(len(hashes)):
+        for byte in text[bounds[at] : bounds[at + 1]]:
+            hashes[at] = mix(hashes[at], byte)
+    return hashes
 
 
 class EdgeSplit:

@@ -51,7 +51,9 @@ def run_task(graph: Graph | None, settings: Settings, folder: Path | None) -> di
     if settings.embed_dim:
         size, storage = (facts.num_nodes, settings.embed_dim), settings.storage
         model._vectors = ShardedEmbedding(*size, storage=storage, std=_VECTOR_STD, dtype=dtype)
-        vectors.warm_start(model._vectors, settings, run_folder.VECTORS, ids_of(source))
+        vectors.warm_start(
+            model._vectors, settings, ids_of(source), not _has_split(facts, settings)
+        )
 
     def rebalance(left: int) -> bool:
         return bool(shard and settings.balance == "profile" and shard.rebalance(steps_left=left))
@@ -114,13 +116,16 @@ def _earlier_placement(facts: Facts, settings: Settings) -> np.ndarray | None:
     return run_folder.read_placement(run, facts.fingerprint, group.num_workers())
 
 
+def _has_split(facts: Facts, settings: Settings) -> bool:
+    return facts.has_edge_split if settings.task == "link" else facts.has_split
+
+
 def _announce(facts: Facts, settings: Settings, task: NodeTask | LinkTask) -> None:
     graph = f"{facts.num_nodes:,} nodes, {facts.num_edges:,} edges, {facts.num_features:,} features"
     if task.labels:
         outputs = {"class": "classes", "multilabel": "labels", "regression": "regression targets"}
         graph += f", {task.outputs:,} {outputs[task.labels['kind']]}"
-    is_given = facts.has_edge_split if settings.task == "link" else facts.has_split
-    drawn = "" if is_given else f", drawn from seed {settings.seed}"
+    drawn = "" if _has_split(facts, settings) else f", drawn from seed {settings.seed}"
     lines = [
         f"Graph: {graph}",
         "Split: " + ", ".join(f"{size:,} {name}" for name, size in task.sizes.items()) + drawn,

@@ -24,7 +24,8 @@ def run_embedding(graph: Graph, settings: EmbedSettings, folder: Path | None) ->
     task = WalksTask(store, settings) if settings.walks else TriplesTask(store, settings)
     if folder is not None:
         _announce(graph, settings, task)
-    vectors.warm_start(task.table, settings, run_folder.EMBEDDINGS, store.ids())
+    is_drawn = not settings.walks and store.edges("edge_split") is None
+    vectors.warm_start(task.table, settings, store.ids(), is_drawn)
     scored = task if isinstance(task, TriplesTask) else None
     if scored:
         scored.warm_start()

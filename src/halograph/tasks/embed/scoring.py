@@ -56,7 +56,9 @@ class KnowledgeModel(nn.Module):
             true = (query * answer).sum(1)
         cubes = torch.zeros_like(true)
         if penalty:  # Each entity is in two queries of its triple. Angles have no size.
-            cubes = 2 * self._cubes(entity) + (0 if self.kind == "rotate" else self._cubes(relation))
+            cubes = 2 * self._cubes(entity) + (
+                0 if self.kind == "rotate" else self._cubes(relation)
+            )
         return query, true, penalty * cubes, rest
 
     def score_all(self, query: Tensor, candidates: Tensor) -> Tensor:

@@ -58,16 +58,17 @@ class TriplesTask:
         self._queries = cache(self._choose_queries)
 
     def warm_start(self) -> None:
-        """The relations of an earlier run, by name. A lone file of entities has none."""
-        path = vectors.earlier_file(self._settings, run_folder.RELATIONS)
-        if not group.anywhere(
-            group.rank() == 0 and path is not None and path.name == run_folder.RELATIONS
-        ):
+        """The relations that an earlier run has too, by name. The others start afresh."""
+        if (run := vectors.earlier_run(self._settings)) is None:
             return
-        assert path is not None
         names, count = self._relation_names, self.model.num_relations
-        for half, column in enumerate(("embedding", "inverse")):
-            files.warm_start(self.model.relations, path, names, column, first_row=half * count)
+        try:
+            for half, column in enumerate(("embedding", "inverse")):
+                path = run / run_folder.RELATIONS
+                files.warm_start(self.model.relations, path, names, column, half * count)
+        except HalographError as error:
+            if group.rank() == 0:
+                print(f"Note: relations start afresh. {error}")
 
     @property
     def _relation_names(self) -> pa.Array:
