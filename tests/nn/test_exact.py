@@ -161,7 +161,7 @@ def test_built_in_models_skip_rows_without_changing_anything(
 def test_the_routes_that_only_large_graphs_take(run, graph, conv):
     def check():
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(buffers, "_LEAST_BYTES", 1)
+            patch.setattr(buffers, "LEAST_BYTES", 1)
             patch.setattr(passes, "_LEAST_POOLED", 1)
             patch.setattr(csr, "HUB_ENTRIES", 4)
             patch.setattr(csr, "GPU_HUB_ENTRIES", 4)
