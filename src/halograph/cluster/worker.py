@@ -25,8 +25,9 @@ def main(rank: int, workers: int, descriptor: int, folder: Path) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.set_inheritable(descriptor, False)
     # A worker may be killed at any time, and what it has printed should not die with it.
+    # Whole lines, even under PYTHONUNBUFFERED, so that no two workers' words mix.
     if sys.stdout is not None:
-        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+        sys.stdout.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
     pipe = Connection(descriptor)
     sys.argv = pickle.loads(_receive(pipe, folder))
     pickled = _receive(pipe, folder)
