@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import secrets
 import shutil
 import zlib
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ from typing import Any, BinaryIO
 
 from halograph import __version__
 from halograph.errors import HalographError
-from halograph.store.folder import swap
+from halograph.store.folder import staging_for, swap
 
 FORMAT = "halograph-checkpoint"
 VERSION = 1
@@ -44,7 +43,7 @@ class Draft:
     def __init__(self, path: Path, size: int) -> None:
         self._path, self._checksums = path.resolve(), dict[str, int]()
         self._check_destination()
-        self.folder = self._path.with_name(f".{self._path.name}.partial-{secrets.token_hex(4)}")
+        self.folder = staging_for(self._path)
         with self.explaining():
             self.folder.mkdir(parents=True)
         if size > (free := shutil.disk_usage(self.folder).free):

@@ -15,7 +15,7 @@ from halograph.kernels.attention import WIDEST_HEAD, Operands, Options, attentio
 from halograph.kernels.csr import Csr
 from halograph.kernels.dense import project_each, project_sum
 from halograph.kernels.take import take
-from halograph.nn.linear import weight_of
+from halograph.nn.linear import apply_linear, weight_of
 from halograph.nn.passes import current_pass
 from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.edge_index import ShardEdges
@@ -64,9 +64,9 @@ def gat(
 def gatv2(
     conv: Any, x: Tensor, edge_index: ShardEdges, edge_attr: Tensor | None = None, **_: Any
 ) -> Tensor:
-    left = _linear(conv.lin_l, x)
+    left = apply_linear(conv.lin_l, x)
     targets_of = edge_index.adjacency.targets_of
-    right = targets_of(left) if conv.share_weights else _linear(conv.lin_r, targets_of(x))
+    right = targets_of(left) if conv.share_weights else apply_linear(conv.lin_r, targets_of(x))
     left = edge_index.adjacency.halo.extend(left)
     operands = Operands(right, left, left, conv.att.flatten(1))
     operands = _with_features(conv, edge_index, operands, edge_attr, conv.add_self_loops)
@@ -77,13 +77,13 @@ def transformer(
     conv: Any, x: Tensor, edge_index: ShardEdges, edge_attr: Tensor | None = None, **_: Any
 ) -> Tensor:
     extend, target = edge_index.adjacency.halo.extend, edge_index.adjacency.targets_of(x)
-    query = _linear(conv.lin_query, target) / math.sqrt(conv.out_channels)
-    key, value = (extend(_linear(lin, x)) for lin in (conv.lin_key, conv.lin_value))
+    query = apply_linear(conv.lin_query, target) / math.sqrt(conv.out_channels)
+    key, value = (extend(apply_linear(lin, x)) for lin in (conv.lin_key, conv.lin_value))
     operands = _with_features(conv, edge_index, Operands(query, key, value), edge_attr, loops=False)
     out = _attend(conv, edge_index, operands, loops=False)
     if not conv.root_weight:
         return out
-    root = _linear(conv.lin_skip, target)
+    root = apply_linear(conv.lin_skip, target)
     if conv.lin_beta is None:
         return out.add_(root)
     gate = conv.lin_beta(torch.cat([out, root, out - root], dim=1)).sigmoid()
@@ -161,10 +161,6 @@ def _into_targets(
     fewer = kept.get(("attended", loops), [targets], rows)
     operands = operands._replace(bias=of(operands.bias), features=of(operands.features))
     return fewer, operands, options._replace(ids=of(options.ids))
-
-
-def _linear(lin: Any, x: Tensor) -> Tensor:
-    return project_sum([x], [weight_of(lin, x)], lin.bias)
 
 
 def _fold(att: Tensor, weight: Tensor) -> Tensor:

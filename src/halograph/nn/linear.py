@@ -81,6 +81,11 @@ def aggregate_and_project(
     return project_sum([aggregate, target], [weight, root_weight], lin.bias)
 
 
+def apply_linear(lin: Any, x: Tensor) -> Tensor:
+    """`lin(x)`, into a pooled buffer."""
+    return project_sum([x], [weight_of(lin, x)], lin.bias)
+
+
 def weight_of(lin: Any, x: Tensor) -> Tensor:
     """The weight of a `Linear`, which may have been waiting to learn the width of x."""
     if is_lazy(lin.weight):

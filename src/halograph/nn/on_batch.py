@@ -28,7 +28,8 @@ def run_on_hops(conv: Any, own: Callable[..., Any], sample: Sample, args: Any, k
             "On a batch, graph layers cannot run under torch's checkpoint. Use a smaller batch, or "
             "a memory budget: hg.launch(memory=)."
         )
-    call = inspect.signature(own).bind(*args, **kwargs)
+    signature = inspect.signature(own)
+    call = signature.bind(*args, **kwargs)
     if type(conv) in (pyg.APPNP, pyg.SGConv) and conv.K != 1 and conv.aggr in ("add", "sum"):
         return _in_steps(conv, sample, call.arguments)
     x = call.arguments.get("x", next(iter(call.arguments.values())))
@@ -48,7 +49,7 @@ def run_on_hops(conv: Any, own: Callable[..., Any], sample: Sample, args: Any, k
             raise _not_per_edge(conv, name, value, sample)
         return value
 
-    names = [*inspect.signature(own).parameters, *[""] * len(args)]
+    names = [*signature.parameters, *[""] * len(args)]
     args = [for_hop(name, value) for name, value in zip(names, args, strict=False)]
     return conv.forward(*args, **{name: for_hop(name, value) for name, value in kwargs.items()})
 

@@ -181,9 +181,7 @@ class StoreHop(Hop):
         super().__init__(sample, sample.num_hops - 1, *sample.num_nodes[:-3:-1])
         assert sample.position is not None
         self._position, self._features = sample.position, features
-        with warnings.catch_warnings(
-            action="ignore"
-        ):  # That it is read-only: nothing writes to it.
+        with warnings.catch_warnings(action="ignore"):  # It is read-only, and never written to.
             self.x = torch.from_numpy(features)
         self.inputs = copy.copy(self.inputs)
         self.inputs.index = self.nodes.index.new_empty(1).expand(len(features))  # Only its length.

@@ -43,7 +43,7 @@ def check_destination(path: str | os.PathLike[str], overwrite: bool) -> Path:
 @contextmanager
 def staged_folder(path: Path, *, overwrite: bool, num_bytes: int) -> Iterator[Path]:
     """Yield a hidden folder to fill with about `num_bytes`, which then becomes `path`."""
-    staging = path.with_name(f".{path.name}.partial-{secrets.token_hex(4)}")
+    staging = staging_for(path)
     try:
         staging.mkdir(parents=True)
         yield staging
@@ -59,6 +59,11 @@ def staged_folder(path: Path, *, overwrite: bool, num_bytes: int) -> Iterator[Pa
         raise HalographError(f"Cannot write the store {path}: {reason}. {advice}") from None
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def staging_for(path: Path) -> Path:
+    """A new hidden name beside `path`, of the form that `swap` takes."""
+    return path.with_name(f".{path.name}.partial-{secrets.token_hex(4)}")
 
 
 def swap(staging: Path, path: Path) -> None:

@@ -17,10 +17,10 @@ from halograph.embedding.table import ShardedEmbedding
 from halograph.errors import HalographError
 from halograph.kernels import choice
 from halograph.kernels.attention import WIDEST_HEAD
-from halograph.kernels.dense import project_sum
 from halograph.kernels.dropout import relu_dropout_
 from halograph.kernels.elu import elu_dropout_
 from halograph.kernels.take import take
+from halograph.nn.linear import apply_linear
 from halograph.nn.parallelize import in_one_pass
 from halograph.nn.passes import current_pass
 from halograph.sampling.hop import Hop, StoreHop
@@ -120,9 +120,9 @@ class NodeModel(nn.Module):
         x = F.dropout(x, self._input_dropout, self.training) if self._input_dropout else x
         if self.first is None:
             return x
-        x = _linear(self.first, x)
+        x = apply_linear(self.first, x)
         if self._kind == "appnp":  # It predicts first, and then spreads the predictions.
-            return _linear(self.last, self._activate(self.norms[0](x)))
+            return apply_linear(self.last, self._activate(self.norms[0](x)))
         return self._activate(x)
 
     def _step(
@@ -139,7 +139,9 @@ class NodeModel(nn.Module):
 
     def _decode(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         """What comes after the last graph layer, row by row."""
-        x = (x if self.last is None or self._kind == "appnp" else _linear(self.last, x)).to(dtype)
+        x = (x if self.last is None or self._kind == "appnp" else apply_linear(self.last, x)).to(
+            dtype
+        )
         if self._output_scale is None:
             return x
         factor, offset = x.new_tensor(self._output_scale)
@@ -259,7 +261,3 @@ def _norm(name: str, width: int) -> nn.Module:
     batch = partial(pyg.BatchNorm, allow_single_element=True)  # A last batch may have one seed.
     kinds = {"batch": batch, "layer": nn.LayerNorm, "graph": pyg.GraphNorm}
     return pyg.PairNorm() if name == "pair" else kinds.get(name, nn.Identity)(width)
-
-
-def _linear(linear: Any, x: Tensor) -> Tensor:
-    return project_sum([x], [linear.weight], linear.bias)

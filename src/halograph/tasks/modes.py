@@ -100,7 +100,7 @@ class Sampled:
         x = first = None
         for layer in range(last + 1):
             results, firsts = _Filling(len(self.nodes)), _Filling(len(self.nodes))
-            for own, data in self._chunks(model, layer, mask if layer == last else None):
+            for own, data in self._chunks(layer, mask if layer == last else None):
                 with models.precision(model, data.n_id.device):
                     if x is None:
                         rows = model._encode(models.inputs_of(model, data.x, data.n_id))
@@ -126,9 +126,7 @@ class Sampled:
         found = look_up(z, keys, owners, lambda own: own - self._own.start)
         return found if inverse is None else found[torch.from_numpy(inverse.reshape(n_id.shape))]
 
-    def _chunks(
-        self, model: NodeModel, layer: int, mask: Tensor | None
-    ) -> Iterator[tuple[Tensor, Any]]:
+    def _chunks(self, layer: int, mask: Tensor | None) -> Iterator[tuple[Tensor, Any]]:
         """Own rows, and the batch of all their neighbours. Every worker gets as many."""
         facts, settings = self.source.facts, self._settings
         width = settings.hidden if layer else facts.num_features + (settings.embed_dim or 0)

@@ -51,9 +51,9 @@ def run_task(graph: Graph | None, settings: Settings, folder: Path | None) -> di
     if settings.embed_dim:
         size, storage = (facts.num_nodes, settings.embed_dim), settings.storage
         model._vectors = ShardedEmbedding(*size, storage=storage, std=_VECTOR_STD, dtype=dtype)
-        vectors.warm_start(
-            model._vectors, settings, ids_of(source), not _has_split(facts, settings)
-        )
+        if settings.warm_start is not None:  # The ids may have to come from a sampler.
+            is_drawn = not _has_split(facts, settings)
+            vectors.warm_start(model._vectors, settings, ids_of(source), is_drawn)
 
     def rebalance(left: int) -> bool:
         return bool(shard and settings.balance == "profile" and shard.rebalance(steps_left=left))

@@ -68,7 +68,7 @@ def staged(path: Path, *, overwrite: bool, inputs: Sequence[Path] = ()) -> Itera
     """Yield a hidden folder to fill, which becomes `path` if the block succeeds."""
     path = path.expanduser().resolve()
     _check_destination(path, overwrite, inputs)
-    staging = path.with_name(f".{path.name}.partial-{secrets.token_hex(4)}")
+    staging = store_folder.staging_for(path)
     try:
         staging.mkdir(parents=True)
     except OSError as error:
