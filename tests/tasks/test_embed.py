@@ -13,6 +13,7 @@ from scipy.stats import chisquare, rankdata
 from table_rows import whole
 
 import halograph as hg
+from halograph.kernels.bilinear import Questions, total_loss
 from halograph.kernels.walk import walk
 from halograph.store.links import triple_codes
 from halograph.tasks.embed import filtered
@@ -95,8 +96,9 @@ def test_filtered_ranks_are_those_of_the_written_vectors_on_any_workers(
 
 
 @pytest.mark.parametrize("model", MODELS)
-def test_with_all_negatives_a_step_is_one_on_the_full_softmax_with_n3(graph, model):
-    task = TriplesTask(graph._store, EmbedSettings(model=model, dim=14, regularization=0.3))
+@pytest.mark.parametrize("dim", [14, 40])
+def test_with_all_negatives_a_step_is_one_on_the_full_softmax_with_n3(graph, model, dim):
+    task = TriplesTask(graph._store, EmbedSettings(model=model, dim=dim, regularization=0.3))
     tables = (task.table, task.model.relations)
     for table in tables:
         table._weight.normal_()
@@ -125,6 +127,18 @@ def test_with_all_negatives_a_step_is_one_on_the_full_softmax_with_n3(graph, mod
     assert_equal(
         [table._gradient().rows for table in tables], [entities.grad, relations.grad], 1e-4
     )
+
+
+def test_threads_share_a_step_without_changing_it():
+    rows, relations = (torch.randn(n, 20, dtype=torch.float64) for n in (1000 + 7, 5))
+    asked = Questions(RANDOM.integers(5, size=1000), RANDOM.integers(-1, 7, 1000), True, 0.1, 2.0)
+
+    def step():
+        leaves = [tensor.clone().requires_grad_() for tensor in (rows, relations)]
+        loss = total_loss(*leaves, asked)
+        return [loss.detach(), *torch.autograd.grad(loss, leaves)]
+
+    assert_equal(*(hg.launch(step, threads=threads, device="cpu") for threads in (2, 1)), 1e-9)
 
 
 def test_equal_scores_take_the_middle_rank_and_nan_is_an_error(tmp_path):

@@ -6,9 +6,13 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor
 
+from halograph.kernels import buffers
 from halograph.kernels.csr import Csr
+from halograph.kernels.gather import sum_runs
 from halograph.kernels.product import Terms, product
+from halograph.kernels.threads import as_array
 
+_MOST_PLAIN = 2**20  # Numbers. Fewer are added up in less time than a product takes to set up.
 _choices: dict[Hashable, bool] = {}  # A GPU's choice of kernel for one list serves all.
 
 
@@ -35,6 +39,9 @@ class Groups:
 
     def sum(self, rows: Tensor) -> Tensor:
         """[given, width] to [keys, width], in a fixed order."""
-        return product(
-            Csr(self.bounds, self.order, len(rows), rows.device, _choices), rows, Terms()
-        )
+        if rows.is_cpu and rows.numel() <= _MOST_PLAIN:
+            out = buffers.empty((len(self.keys), rows.size(1)), rows.dtype, rows.device)
+            sum_runs(as_array(rows.contiguous()), self.order, self.bounds, as_array(out))
+            return out
+        csr = Csr(self.bounds, self.order, len(rows), rows.device, _choices)
+        return product(csr, rows, Terms())

@@ -15,6 +15,7 @@ from halograph.cluster import group
 from halograph.cluster.memory import free_host_bytes
 from halograph.errors import HalographError
 from halograph.kernels import budget, buffers
+from halograph.kernels.gather import gather
 
 CACHED_ROWS = 4096  # Of files, mapped at a time. The system may map 64 KB around each.
 BLOCK_BYTES = 2**26  # Of rows that are streamed in order.
@@ -79,7 +80,10 @@ class Storage:
         """array[rows], pinned if it is bound for a GPU."""
         out, index = self.buffer(len(rows), array.size(1)), torch.from_numpy(rows).to(self.device)
         for piece in self.pieces(len(rows)):
-            torch.index_select(array, 0, index[piece], out=out[piece])
+            if array.is_cpu and torch.get_num_threads() == 1:  # Serial, but it prefetches.
+                gather(array.numpy(), rows[piece], out[piece].numpy())
+            else:
+                torch.index_select(array, 0, index[piece], out=out[piece])
         return out
 
     def buffer(self, rows: int, width: int) -> Tensor:

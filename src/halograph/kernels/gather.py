@@ -1,4 +1,4 @@
-"""Copying scattered rows of a mapped array, each fetched well before it is needed."""
+"""Copying scattered rows of an array, or adding them up."""
 
 import math
 
@@ -34,3 +34,16 @@ def _gather(words: np.ndarray, rows: np.ndarray, out: np.ndarray, width: int) ->
         source, target = words[rows[at] * width :], out[at * width :]
         for column in range(width):
             target[column] = source[column]
+
+
+@uncounted_kernel
+def sum_runs(array: np.ndarray, rows: np.ndarray, bounds: np.ndarray, out: np.ndarray) -> None:
+    """out[i] = array[rows[bounds[i] : bounds[i + 1]]].sum(0), where no run is empty."""
+    for run in range(len(out)):
+        target, source = out[run], array[rows[bounds[run]]]
+        for column in range(len(target)):
+            target[column] = source[column]
+        for at in range(bounds[run] + 1, bounds[run + 1]):
+            source = array[rows[at]]
+            for column in range(len(target)):
+                target[column] += source[column]

@@ -115,7 +115,7 @@ def _first_places(tiles: Tensor) -> Tensor:
 
 
 @njit(inline="always")
-def _add_tile(
+def add_tile(
     tile: Any, a: Any, start: int, across: int, along: int, b: Any, first: int, n: int, lanes: Any
 ) -> Any:
     """tile[i] += the sum over k < n of a[start + i * across + k * along] * b[first + k]."""
@@ -160,8 +160,8 @@ def _project_on_cpu(
             _prefetch_share(out, row, _ROWS, t, tiles, lanes)
             at = t * (1 + n + m)
             b = load(packed, at, 0, lanes)
-            tile = _add_tile((b, b, b, b, b, b), flat, row * n, n, 1, packed, at + 1, n, lanes)
-            t0, t1, t2, t3, t4, t5 = _add_tile(
+            tile = add_tile((b, b, b, b, b, b), flat, row * n, n, 1, packed, at + 1, n, lanes)
+            t0, t1, t2, t3, t4, t5 = add_tile(
                 tile, second_flat, row * m, m, 1, packed, at + 1 + n, m, lanes
             )
             column = min(t * _COLUMNS, out.shape[1] - _COLUMNS)
@@ -210,7 +210,7 @@ def _gradient_on_cpu(
             for t in range(tiles):
                 _prefetch_share(x, row, _CHUNK, group * tiles + t, groups * tiles, lanes)
                 _prefetch_share(grad, row, _CHUNK, group * tiles + t, groups * tiles, lanes)
-                t0, t1, t2, t3, t4, t5 = _add_tile(
+                t0, t1, t2, t3, t4, t5 = add_tile(
                     (zero, zero, zero, zero, zero, zero),
                     flat, start, 1, n, panel, t * _CHUNK, count, lanes,
                 )  # fmt: skip

@@ -70,8 +70,9 @@ def pairs_of(
     walks: np.ndarray, source: np.ndarray, num_nodes: int, window: int, negatives: int, key: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Centres, their other nodes, and weights: 1 for a node in the window, which has a random
-    size. A centre's contexts share its negatives, which so weigh minus their number."""
-    most = walks.size * (2 * min(window, walks.shape[1]) + negatives)
+    size. A centre's contexts share their negatives, which weigh -`negatives` for each context in
+    all. With fewer draws than contexts, their noise would drown the signal of a dense graph."""
+    most = walks.size * (4 * min(window, walks.shape[1]) + negatives)
     centres, others = np.empty(most, np.int64), np.empty(most, np.int64)
     weights, count = np.ones(most, np.float32), 0
     for nodes in walks:
@@ -84,13 +85,14 @@ def pairs_of(
                     others[count] = nodes[near]
                     count += 1
             contexts = count - first
-            for k in range(negatives):
+            draws = max(negatives, contexts)
+            for k in range(draws):
                 bits = mix(token_key, 2 * k + 1)
                 if fraction(mix(token_key, 2 * k + 2)) < _BY_DEGREE:
                     others[count] = source[below(bits, len(source))]
                 else:
                     others[count] = below(bits, num_nodes)
-                weights[count] = -contexts
+                weights[count] = -contexts * negatives / draws
                 count += 1
             centres[first:count] = nodes[at]
     return centres[:count], others[:count], weights[:count]

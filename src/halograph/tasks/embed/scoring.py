@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from halograph.embedding.table import ShardedEmbedding
 from halograph.kernels import buffers
-from halograph.kernels.bilinear import bilinear
 from halograph.kernels.dense import project_each
 from halograph.kernels.first_order import first_order
 from halograph.tasks.embed.settings import EmbedSettings
@@ -43,10 +42,8 @@ class KnowledgeModel(nn.Module):
         return torch.view_as_real(_complex(entity) * factor).flatten(1)
 
     def ask(self, rows: Tensor, kinds: np.ndarray, penalty: float) -> tuple[Tensor, ...]:
-        """As `bilinear`, for any of the models, with these relations' numbers [n]."""
-        if rows.is_cpu and not self.by_distance:
-            distinct, kinds = np.unique(kinds, return_inverse=True)
-            return bilinear(rows, self.relations(distinct), kinds, self.kind == "complex", penalty)
+        """The queries [n, dim], their true scores [n], `penalty` times their N3 [n], and the rest
+        of `rows`. Query i is of rows[i] and relation kinds[i]. Its answer is the row n / 2 away."""
         entity, rest = rows.split([len(kinds), len(rows) - len(kinds)])
         relation = self.relations(kinds)
         query, answer = self.query(entity, relation), entity.roll(len(entity) // 2, 0)
@@ -73,9 +70,9 @@ class KnowledgeModel(nn.Module):
         return magnitudes.abs().pow(3).sum(1)
 
 
-def softmax_losses(true: Tensor, others: Tensor, entities: int) -> Tensor:
-    """[n]: the cross-entropy over all entities, for which `others` [n, k] stand in."""
-    return F.softplus(_LogSumExp.apply(others) + math.log(entities / others.size(1)) - true)
+def softmax_losses(true: Tensor, others: Tensor, log_weight: float) -> Tensor:
+    """[n]: the cross-entropy over all entities. Each of `others` [n, k] stands for several."""
+    return F.softplus(_LogSumExp.apply(others) + log_weight - true)
 
 
 def adversarial_losses(true: Tensor, others: Tensor, margin: float) -> Tensor:

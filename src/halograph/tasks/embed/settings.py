@@ -13,9 +13,9 @@ _TRIPLES: dict[str, Any] = {
     "negatives": 512,
     "lr": 0.05,
 }
-_TRIPLES |= {"loss": "softmax", "regularization": 0.01, "eval_every": 5, "patience": 20}
+_TRIPLES |= {"loss": "softmax", "regularization": 0.005, "eval_every": 5, "patience": 30}
 _DISTANCES = _TRIPLES | {"lr": 0.1, "regularization": 0.0, "margin": 6.0}
-_WALKS = {"dim": 128, "epochs": 10, "batch_size": 256, "negatives": 5, "lr": 0.1}
+_WALKS = {"dim": 128, "epochs": 10, "batch_size": 256, "negatives": 5, "lr": 0.3}
 _WALKS |= {"walk_length": 40, "window": 5}
 
 # Each model's options, and their defaults.

@@ -1,6 +1,7 @@
 """Training a knowledge-graph model, with one set of negatives for each global batch."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
@@ -13,7 +14,9 @@ from torch import Tensor
 
 from halograph.cluster import group
 from halograph.embedding import files
+from halograph.embedding.groups import Groups
 from halograph.errors import HalographError
+from halograph.kernels.bilinear import Questions, total_loss
 from halograph.kernels.hashing import key_of, shuffled
 from halograph.optim import Adagrad
 from halograph.sharded.lookup import own_share
@@ -40,6 +43,13 @@ class Step(NamedTuple):
     @property
     def ids(self) -> np.ndarray:
         return np.concatenate([self.queries[0], self.negatives])
+
+    @property
+    def own_column(self) -> np.ndarray:
+        """[2n]: the place of each answer among the negatives, or -1."""
+        answers = self.queries[2]
+        column = np.searchsorted(self.negatives, answers).clip(max=len(self.negatives) - 1)
+        return np.where(self.negatives[column] == answers, column, -1)
 
 
 class TriplesTask:
@@ -105,30 +115,35 @@ class TriplesTask:
         order = key_of(settings.seed, "order", epoch)
         for first in range(0, count, settings.batch_size):
             own = own_share(min(settings.batch_size, count - first))
-            numbers = shuffled(first + own.start, first + own.stop, count, order)
+            numbers = np.sort(shuffled(first + own.start, first + own.stop, count, order))
             triples = triples_at(self._store, self._split.edges(0, numbers))
             key = key_of(settings.seed, "negatives", epoch, first)
             negatives = np.sort(shuffled(0, min(settings.negatives, entities), entities, key))
             yield Step(both_ways(triples, self.model.num_relations), negatives)
 
     def _losses(self, step: Step, coming: Step | None) -> Tensor:
-        model, settings, (_, relations, answers) = self.model, self._settings, step.queries
+        model, settings, relations = self.model, self._settings, step.queries[1]
         rows = self.table(step.ids)
         rows_travel = group.num_workers() > 1 or rows.device != self.table._weight.device
         per_step = 2 * settings.batch_size + settings.negatives
         if coming and rows_travel and self._store.num_nodes > _PREFETCH_FROM * per_step:
             self.table.prefetch(coming.ids)
-        query, true, penalty, negative = model.ask(rows, relations, settings.regularization)
-        others = model.score_all(query, negative)
-        column = np.searchsorted(step.negatives, answers).clip(max=len(negative) - 1)
-        row = np.flatnonzero(step.negatives[column] == answers)
+        penalty, own_column = settings.regularization, step.own_column
+        log_weight = math.log(self._store.num_nodes / len(step.negatives))
+        if rows.is_cpu and settings.loss == "softmax" and not model.by_distance:
+            kinds = Groups(relations)
+            asked = Questions(
+                kinds.places, own_column, model.kind == "complex", penalty, log_weight
+            )
+            total = total_loss(rows, model.relations(kinds.keys), asked)
+            return (total / max(1, len(relations))).expand(len(relations))
+        query, true, penalties, negative = model.ask(rows, relations, penalty)
+        others, row = model.score_all(query, negative), np.flatnonzero(own_column >= 0)
         with torch.no_grad():
-            others[row, column[row]] = _ABSENT
+            others[row, own_column[row]] = _ABSENT
         if settings.loss == "softmax":
-            losses = scoring.softmax_losses(true, others, self._store.num_nodes)
-        else:
-            losses = scoring.adversarial_losses(true, others, settings.margin or 0)
-        return losses + penalty
+            return scoring.softmax_losses(true, others, log_weight) + penalties
+        return scoring.adversarial_losses(true, others, settings.margin or 0) + penalties
 
     def _choose_queries(self, split: str, count: int) -> Queries:
         numbers = shuffled(0, count, self.sizes[split], key_of(self._settings.seed, "scored"))

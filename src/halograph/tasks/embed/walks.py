@@ -26,6 +26,7 @@ from halograph.store.format import Store
 from halograph.tasks.embed.settings import EmbedSettings
 from halograph.tasks.loop import descent
 
+_FIRST_RATE = 0.03  # On the gradient of one pair, until a row has met many.
 _choices: dict[Hashable, bool] = {}  # A GPU's choice of kernel for one batch serves all.
 
 
@@ -63,7 +64,13 @@ class WalksTask:
         self.model = nn.ModuleList([self.table, self._contexts])
 
     def training_epoch(self) -> Callable[[], Tensor]:
-        optimizer = RowWiseAdagrad([self.table, self._contexts], lr=self._settings.lr)
+        settings = self._settings
+        # From zero, Adagrad's first step on each row is a long one in a direction of noise.
+        walks, reach = min(settings.batch_size, self._store.num_nodes), settings.window + 1
+        pairs = walks * settings.walk_length * (reach + max(reach, settings.negatives))
+        start = (settings.lr / (_FIRST_RATE * pairs)) ** 2
+        tables = [self.table, self._contexts]
+        optimizer = RowWiseAdagrad(tables, lr=settings.lr, initial_accumulator_value=start)
         epochs = itertools.count()
         return descent([optimizer], lambda: self._batches(next(epochs)), self._losses)
 
