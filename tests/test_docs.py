@@ -25,7 +25,11 @@ def trained_run():
     return {"x": x, "edge_index": edge_index}
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda p: p.name)
+# tests/frameworks runs those that need a process of their own.
+WITH_EXAMPLES = [page for page in PAGES if examples(page) and page.name != "frameworks.md"]
+
+
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__", **(trained_run() if page.name == "training.md" else {})}

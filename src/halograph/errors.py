@@ -1,5 +1,16 @@
 """The error for everything that a user can put right."""
 
+from importlib.util import find_spec
+
 
 class HalographError(ValueError):
     """Says what is wrong, where, and how to fix it. The command line prints it as it is."""
+
+
+def require_extra(name: str) -> None:
+    """`name` is both the extra and the package that it brings."""
+    if find_spec(name) is None:
+        raise ModuleNotFoundError(
+            f"This needs {name}, which is not installed. Run: pip install 'halograph[{name}]'",
+            name=name,
+        )

@@ -44,7 +44,8 @@ def embed(
         int | None, _option("Training", "batch_size", "Triples or walks, on all workers together.")
     ] = None,
     negatives: Annotated[
-        int | None, _option("Training", "negatives", "For a batch of triples, or a step of a walk.")
+        int | None,
+        _option("Training", "negatives", "For a batch of triples, or a context in a walk."),
     ] = None,
     seed: running.Seed = 0,
     warm_start: running.WarmStart = None,

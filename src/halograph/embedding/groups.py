@@ -39,7 +39,7 @@ class Groups:
 
     def sum(self, rows: Tensor) -> Tensor:
         """[given, width] to [keys, width], in a fixed order."""
-        if rows.is_cpu and rows.numel() <= _MOST_PLAIN:
+        if rows.is_cpu and rows.itemsize >= 4 and rows.numel() <= _MOST_PLAIN:
             out = buffers.empty((len(self.keys), rows.size(1)), rows.dtype, rows.device)
             sum_runs(as_array(rows.contiguous()), self.order, self.bounds, as_array(out))
             return out

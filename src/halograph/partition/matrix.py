@@ -7,6 +7,7 @@ import numpy as np
 import scipy.sparse
 
 from halograph.partition.blocks import cut_blocks
+from halograph.partition.costs import NODE_COST
 from halograph.partition.placement import even_runs
 from halograph.partition.plan import Pattern
 from halograph.partition.selection import Selection
@@ -33,7 +34,13 @@ class MatrixLayout:
 
 
 def lay_out(
-    rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int], num_workers: int, *, share: Share
+    rows: np.ndarray,
+    columns: np.ndarray,
+    shape: tuple[int, int],
+    num_workers: int,
+    *,
+    share: Share,
+    row_cost: float = NODE_COST,
 ) -> MatrixLayout:
     """Order and place the matrix whose entries are at `rows` and `columns` [entries]."""
     # A rectangular matrix is cut as a bipartite graph, with a node per row and per column.
@@ -53,7 +60,7 @@ def lay_out(
 
     lengths = np.zeros(size + 1, np.int64)
     lengths[1:][is_row] = np.diff(pattern.indptr)
-    owner = even_runs(np.cumsum(lengths), num_workers)
+    owner = even_runs(np.cumsum(lengths), num_workers, row_cost)
     return MatrixLayout(
         pattern, by_column[by_row], row_order, column_order, owner[is_row], owner[is_column]
     )

@@ -23,10 +23,10 @@ def sizes(degree: np.ndarray) -> np.ndarray:
     return (degree + _NODE_SIZE).astype(np.float64)
 
 
-def even_runs(indptr: np.ndarray, num_workers: int) -> np.ndarray:
+def even_runs(indptr: np.ndarray, num_workers: int, node_cost: float = NODE_COST) -> np.ndarray:
     """[nodes]: each node's owner, as runs of equal guessed cost."""
     degree, zeros = np.diff(indptr), np.zeros(num_workers)
-    weights = np.stack([degree + NODE_COST, sizes(degree)])
+    weights = np.stack([degree + node_cost, sizes(degree)])
     return _runs(weights, zeros + 1, zeros, zeros + np.inf)[0]
 
 

@@ -15,6 +15,7 @@ from halograph.cluster import group
 from halograph.errors import HalographError
 from halograph.kernels.csr import sum_dtype
 from halograph.kernels.product import Terms
+from halograph.partition import operands
 from halograph.partition.matrix import MatrixLayout, lay_out
 from halograph.sharded.product import Product
 from halograph.sharded.routes import Routes
@@ -114,23 +115,13 @@ def _entries_of(matrix: Any) -> tuple[np.ndarray, np.ndarray, Callable[[], Tenso
             f"ShardedMatrix takes a scipy or torch sparse matrix, not {type(matrix).__name__}. "
             "Convert it with scipy.sparse.csr_array(matrix) or tensor.to_sparse()."
         )
-    if matrix.ndim != 2 or (is_torch and matrix.dense_dim()) or "complex" in str(matrix.dtype):
-        raise HalographError(
-            "ShardedMatrix takes a real matrix with two sparse dimensions, not one of shape "
-            f"{list(matrix.shape)} and type {matrix.dtype}."
-        )
-    if is_torch:
-        rows, columns, values = _entries_of_tensor(matrix)
-    else:
-        coo = matrix.tocoo()
-        data = np.require(coo.data, requirements=["C", "W"])
-        rows, columns, values = coo.row, coo.col, lambda: torch.from_numpy(data)
-    for index, size in zip((rows, columns), matrix.shape, strict=True):
-        if len(index) and not 0 <= index.min() <= index.max() < size:
-            raise HalographError(
-                f"The matrix has shape {list(matrix.shape)}, but an index from {index.min()} to "
-                f"{index.max()} on the side of size {size}. Give it a shape that holds them all."
-            )
+    if not is_torch:
+        rows, columns, data = operands.entries_of_scipy(matrix)
+        data = np.require(data, requirements=["C", "W"])
+        return rows, columns, lambda: torch.from_numpy(data)
+    operands.check_matrix(matrix.shape, matrix.dtype, matrix.sparse_dim())
+    rows, columns, values = _entries_of_tensor(matrix)
+    operands.check_indices(rows, columns, matrix.shape)
     return rows, columns, values
 
 

@@ -66,7 +66,8 @@ class WalksTask:
     def training_epoch(self) -> Callable[[], Tensor]:
         settings = self._settings
         # From zero, Adagrad's first step on each row is a long one in a direction of noise.
-        walks, reach = min(settings.batch_size, self._store.num_nodes), settings.window + 1
+        walks = min(settings.batch_size, self._store.num_nodes)
+        reach = min(settings.window + 1, settings.walk_length - 1)
         pairs = walks * settings.walk_length * (reach + max(reach, settings.negatives))
         start = (settings.lr / (_FIRST_RATE * pairs)) ** 2
         tables = [self.table, self._contexts]
