@@ -35,7 +35,9 @@ def test_import_says_what_it_understood_and_info_repeats_it(command):
     assert code == 0
     assert "2 classes on 3 nodes: '[/b]', 'x'" in printed
     assert "Edge columns left out: 'time'" in printed
-    assert command("info g --verify") == (0, printed)
+    code, info = command("info g --verify")
+    assert (code, info[: len(printed)]) == (0, printed)
+    assert "In-degree mean 0.8, median 0.5, largest 2" in info
 
 
 def test_info_as_json(command, monkeypatch):
@@ -47,6 +49,9 @@ def test_info_as_json(command, monkeypatch):
         "self_loops": 1,
         "duplicate_edges": 1,
         "isolated_nodes": 1,
+        "directed": True,
+        "in_degree": {"mean": 0.75, "median": 0.5, "max": 2, "counts": [2, 1, 1]},
+        "class_sizes": [1, 2],
         "weighted": True,
         "features": 1,
         "label_kind": "class",
@@ -61,7 +66,9 @@ def test_info_as_json(command, monkeypatch):
 def test_a_store_is_replaced_only_on_request(command):
     command("import e.csv --weight time --out g")
     assert "--overwrite" in command("import e.csv --out g")[0]
-    assert command("import e.csv --undirected --out g --overwrite")[0] == 0
+    assert (
+        "each edge has its reverse" in command("import e.csv --undirected --out g --overwrite")[1]
+    )
     assert hg.open("g")._store.edges("edge_weight") is None
 
 

@@ -3,13 +3,17 @@ import csv
 import gzip
 import io
 import lzma
+import os
+import pickle
 import random
 
+import pyarrow as pa
 import pytest
 from store.contents import edge_values, edges_by_id, node_values
 
+import halograph as hg
 from halograph import HalographError
-from halograph.readers import text
+from halograph.readers import lines, unpacking
 
 EDGES = [(1, 20), (20, 3), (3, 3)]
 PLAIN = b"1,20\n20,3\n3,3\n"
@@ -33,6 +37,14 @@ PLAIN = b"1,20\n20,3\n3,3\n"
         "% asym\n  1  20 \n20\t3\n\n#two words\n3 3\n",
         "#Nodes: 3\n#Edges: 3\n1 20\n20 3\n3 3\n",
         "#src dst\n1 20\n20 3\n3 3\n",
+        "My graph\nsource,target\n1,20\n20,3\n3,3\n",
+        "sep=;\nMy graph;\n;\nsource;target\n1;20\n20;3\n3;3\n",
+        ":START_ID(P),:END_ID(P),:TYPE\n1,20,A\n20,3,A\n3,3,A\n",
+        "~id,~from,~to\ne1,1,20\ne2,20,3\ne3,3,3\n",
+        '{"src": 1, "dst": 20}\n\n{"dst": 3, "src": 20}\r\n{"src": 3, "dst": 3}',
+        PLAIN.decode().encode("utf-16"),
+        PLAIN.decode().encode("utf-16-be"),
+        pa.compress(PLAIN, "zstd", asbytes=True),
         "1 20 999\n20 3 998\n3 3 997\n",
         {"target": [20, 3, 3], "source": [1.0, 20.0, 3.0]},
         ["target,source\n20,1\n", "", "3,20\n", "target,source\n", "source,target\n3,3\n"],
@@ -167,12 +179,17 @@ def test_undirected_gives_each_pair_one_edge_each_way(load):
         ({"src": [2.0**60], "dst": [1]}, "may have been rounded"),
         ("src,dst\n1,2.0\n2,1.0\n", "written like 2.0"),
         ("1,2\n3,4\n5\n", "line 3: '5' has 1 field"),
-        ("My graph\nsource,target\n1,2\n", "line 1: 'My graph'.* title"),
-        ("My graph,\nsource,target\n1,2\n", "line 1.* title"),
+        ("My graph\n1,2\n2,3\n", "line 1: 'My graph'.* title"),
         ("source,target\n1,2\nsource,target\n", "line 3 repeats the header"),
         ('src,dst\n1,"2\n3,4\n', "line 2: a quote is never closed"),
         ("1,2\n3,4 # note\n", "line 2.* comment"),
-        ("src;dst;weight\n1;2;1,5\n", "line 2, column 'weight': '1,5' is not a number"),
+        ("src;dst;weight\n1;2;1,500\n", "line 2, column 'weight': '1,500'.*--decimal"),
+        ("src;dst;weight\n1;2;1,5\n1;2;1.500\n", "line 3, column 'weight'.* thousands"),
+        (":START_ID(User),:END_ID(Film)\n1,1\n", "two kinds of node"),
+        ('{"src": 1, "dst": 2}\n\n{"src": "a", "dst": 2}\n', "line 3 is not JSON Lines"),
+        ('{"src": ' + "[" * 99_999, "nested too deeply"),
+        ("# Nodes: 1000000000000 Edges: 1\n1 2\n", "declares 1,000,000,000,000 nodes"),
+        (pickle.dumps([[0], [1]]), "a pickle"),
         ("src,dst,weight\n1,2,\n2,3,1\n", "line 2, column 'weight': the value is missing"),
         ("src,dst,weight\n1,2,1e60\n", "beyond float32"),
         ("a likes b\nb likes c\n", "--source and --target"),
@@ -180,8 +197,8 @@ def test_undirected_gives_each_pair_one_edge_each_way(load):
         ("1\n2\n", "one column"),
         ("source,target\n", "no edges"),
         ("", "no edges"),
-        ("src,dst\nZoë,b\n".encode("cp1252"), "line 2: byte 0xeb is not UTF-8"),
-        ("1,2\n".encode("utf-16"), "UTF-16"),
+        ("src,dst\né,b\n".encode() + b"\xeb,b\n", "line 3: the text is neither all UTF-8"),
+        ("1,2\n".encode("utf-16")[:-1], "cut short"),
         (gzip.compress(PLAIN, mtime=0)[:-9], "cut short"),
         (b"PAR1\x15 and no more", "Parquet"),
         ("%%MatrixMarket matrix\n3 3 1\n1 2 1\n", "Matrix Market"),
@@ -196,7 +213,24 @@ def test_what_cannot_be_read_safely_is_refused_with_its_place(load, tmp_path, co
 
 
 def test_an_overlong_line_is_refused(load, monkeypatch):
-    monkeypatch.setattr(text, "MAX_LINE_BYTES", 100)
+    monkeypatch.setattr(lines, "MAX_LINE_BYTES", 100)
     assert load("1,2\n" * 100).num_edges == 100
     with pytest.raises(HalographError, match="line 2 is longer than 100 bytes"):
         load("1,2\n1," + "2" * 100)
+
+
+def test_a_file_that_unpacks_too_far_is_refused(load, monkeypatch):
+    monkeypatch.setattr(unpacking, "FREE_EXPANSION_BYTES", 1000)
+    with pytest.raises(HalographError, match="over 500 times its size"):
+        load(bz2.compress(b"1,2\n" * 100_000))
+
+
+def test_a_pattern_and_a_pipe_are_read(tmp_path):
+    for name, content in {"a.csv": "1,20\n", "b.csv": "20,3\n3,3\n", "c.txt": "7,7\n"}.items():
+        (tmp_path / name).write_text(content)
+    assert edges_by_id(hg.build(tmp_path / "g", tmp_path / "*.csv")) == EDGES
+    reader, writer = os.pipe()
+    os.write(writer, PLAIN)
+    os.close(writer)
+    assert edges_by_id(hg.build(tmp_path / "h", f"/dev/fd/{reader}")) == EDGES
+    os.close(reader)

@@ -3,6 +3,7 @@ import pytest
 from store.contents import edges_by_id, node_values
 
 from halograph import HalographError
+from halograph.store.importing import ImportOptions, import_files
 
 EDGES = "source,target\n1,2\n"
 NAN = float("nan")
@@ -33,6 +34,45 @@ def test_ids_labels_splits_and_text_stay_out_of_the_features(load):
     assert load(EDGES, nodes, features="").num_features == 0
     with pytest.raises(HalographError, match="out of --features"):
         load(EDGES, nodes, label="topic", features="topic")
+
+
+MIXED = (
+    "id;age;v;colour;set;name of topic;topic\n"
+    "1;1,5;[1, 2];red;train;A;0\n2;;[3, 6];blue;test;B;1\n3;4,5;;red;train;B;1\n"
+    "4;3;[2, 4];;test;A;0\n5;3;[2, 4];blue;test;A;0\n"
+)
+
+
+def test_categories_are_one_hot_gaps_take_the_mean_and_no_answer_slips_in(load):
+    graph = load(EDGES, MIXED, label="topic")
+    rows = [[1.5, 1, 2, 0, 1], [3, 3, 6, 1, 0], [4.5, 2, 4, 0, 1], [3, 2, 4, 0, 0], [3, 2, 4, 1, 0]]
+    assert node_values(graph, "x") == rows
+    notes = " ".join(graph._store.origin["notes"])
+    assert all(part in notes for part in ["'set' (holds", "topic' (gives", "no category: 4"])
+    numbers = np.array(rows)[:, :3]
+    scaled = np.array(node_values(load(EDGES, MIXED, label="topic", scale=True), "x"))
+    np.testing.assert_allclose(scaled[:, :3], (numbers - numbers.mean(0)) / numbers.std(0), 1e-6)
+
+
+def test_a_stored_encoding_is_replayed_on_new_rows(load, tmp_path):
+    encodings = load(EDGES, MIXED, label="topic")._store.origin["encodings"]
+    (tmp_path / "new").write_text("colour,v,id,age\ngreen,,1,9\nred,,2,\n")
+    options = ImportOptions(nodes=tmp_path / "new")
+    graph = import_files(
+        tmp_path / "edges", tmp_path / "g", options, overwrite=False, encodings=encodings
+    )
+    assert node_values(graph, "x") == [[9, 2, 4, 0, 0], [3, 2, 4, 0, 1]]
+
+
+def test_neo4j_headers_and_tables_without_any(load):
+    graph = load(
+        EDGES, "v:float[],personId:ID(P),:LABEL,age:int\n1;2,1,A,5\n3;4,2,B,6\n", label="age"
+    )
+    assert (node_values(graph, "x"), node_values(graph, "y")) == ([[1, 2], [3, 4]], [0, 1])
+    graph = load(EDGES, "2 0.5 b\n1 1.5 a\n", label="last")
+    assert (node_values(graph, "x"), node_values(graph, "y")) == ([[0.5], [1.5]], [1, 0])
+    graph = load(EDGES, "2,7\n1,8\n2,8\n", label="2", label_kind="multilabel")
+    assert node_values(graph, "y") == [[1, 1], [0, 1]]
 
 
 def test_mask_columns_are_the_split(load):
@@ -94,12 +134,9 @@ def test_labels(load, written, options, kind, y, values):
     ("nodes", "options", "message"),
     [
         ("id\n1\n2\n1\n", {}, "line 4, column 'id': the id 1 is also at .*line 2"),
-        ("id,a\n1,1\n2,\n", {}, "line 3, column 'a': the value is missing"),
         ("id,a\n1,1\n2,?\n", {}, r"line 3, column 'a': '\?' is not a number"),
-        ("id;a\n1;1,5\n2;2,5\n", {}, "'1,5' is not a number"),
-        ("id;y\n1;1,5\n2;2,5\n", {"label": "y"}, "'1,5' is not a number"),
+        ('id,a\n1,"1,5"\n2,2\n', {}, "'1,5' is not a number"),
         ({"id": [1, 2], "v": [[1, 2], [3]]}, {}, "row 2, column 'v': the list has 1"),
-        ({"id": [1, 2], "v": [[1, 2], [None, 3]]}, {}, "row 2, column 'v': the value is missing"),
         ("id,split\n1,train\n2,holdout\n", {}, "line 3, column 'split': 'holdout'"),
         ("id,a\n1,1\n2,2\n", {"label": "b"}, "no column 'b'.*'id', 'a'"),
         ({"id": [1, 2], "y": [None, None]}, {"label": "y"}, "no node has a label"),

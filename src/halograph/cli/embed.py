@@ -81,11 +81,10 @@ def embed(
     given = locals().copy()
     settings = running.from_options(EmbedSettings, given)
 
-    from halograph.readers.numpy_folder import is_numpy_folder
-    from halograph.store.importing import ImportOptions
+    from halograph.store.importing import ImportOptions, holds_arrays
     from halograph.tasks import run_folder
 
     options = running.from_options(ImportOptions, given)
-    usual = {"undirected": True} if settings.walks else {"triples": not is_numpy_folder(graph)}
+    usual = {"undirected": True} if settings.walks else {"triples": not holds_arrays(graph)}
     origin = running.origin_of(graph, options, **usual)
     running.run(origin, settings, out or run_folder.fresh_path(model), overwrite, graph)

@@ -5,20 +5,26 @@ from typing import Annotated
 
 import typer
 
+from halograph.amounts import read_bytes
 from halograph.cli import import_options as reading
 from halograph.cli.info import describe
-from halograph.cli.running import from_options
+from halograph.cli.running import from_options, import_progress, tidy_exit
 
 
 def import_(
     edges: Annotated[
         Path,
         typer.Argument(
-            help="An edge file, a folder of parts, or a folder of NumPy arrays.", metavar="EDGES"
+            help="A graph's file or folder, a folder of parts, or a quoted pattern.",
+            metavar="EDGES",
         ),
     ],
     out: Annotated[Path, typer.Option(help="The store's folder.", metavar="STORE")],
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace that store.")] = False,
+    memory: Annotated[
+        str | None,
+        typer.Option(help="A budget, as in 4G. By default most that is free.", metavar="SIZE"),
+    ] = None,
     nodes: reading.Nodes = None,
     label: reading.Label = None,
     label_kind: reading.LabelKind = None,
@@ -34,6 +40,8 @@ def import_(
     undirected: reading.Undirected = False,
     header: reading.Header = None,
     unknown_nodes: reading.UnknownNodes = reading.UnknownNodesChoice.ERROR,
+    decimal: reading.Decimal = None,
+    scale: reading.Scale = False,
 ) -> None:
     """Turn a graph's files into a store, and say what was understood."""
     given = locals().copy()
@@ -41,5 +49,7 @@ def import_(
     from halograph.store.summary import summarize
 
     options = from_options(ImportOptions, given)
-    graph = import_files(edges, out, options, overwrite=overwrite)
+    budget = None if memory is None else read_bytes(memory, "--memory")
+    with tidy_exit(), import_progress():
+        graph = import_files(edges, out, options, overwrite=overwrite, memory=budget)
     print(describe(summarize(graph._store)))

@@ -41,9 +41,12 @@ Unlabelled = Annotated[
 ]
 Features = Annotated[
     str | None,
-    _option("--features", "Feature columns, with commas. By default all numeric ones.", "COLUMNS"),
+    _option("--features", "Feature columns, with commas. By default all that suit.", "COLUMNS"),
 ]
-Split = Annotated[str | None, _column("--split", "Node column with train, valid or test.")]
+Split = Annotated[
+    str | None,
+    _column("--split", "Node column with train, valid or test; or which of a data set's splits."),
+]
 Id = Annotated[str | None, _column("--id", "Node column with the ids.")]
 Source = Annotated[str | None, _column("--source", "Edge column with the source ids.")]
 Target = Annotated[str | None, _column("--target", "Edge column with the target ids.")]
@@ -61,3 +64,7 @@ UnknownNodes = Annotated[
     UnknownNodesChoice,
     _option("--unknown-nodes", "For an edge to a node that the node table lacks."),
 ]
+Decimal = Annotated[
+    str | None, _option("--decimal", "The decimal mark, where a file leaves it open.", ".|,")
+]
+Scale = Annotated[bool, _option("--scale", "Give numeric features mean 0 and variance 1.")]

@@ -24,7 +24,11 @@ def info(
     if verify:
         opened.verify()
     summary = summarize(opened)
-    print(json.dumps(summary, indent=2, default=str) if as_json else describe(summary))
+    print(
+        json.dumps(summary, indent=2, default=str)
+        if as_json
+        else describe(summary) + _degrees(summary)
+    )
 
 
 def describe(summary: dict[str, Any]) -> str:
@@ -39,8 +43,10 @@ def describe(summary: dict[str, Any]) -> str:
         ("Cut by", origin.get("partitioner")),
         ("Nodes", "{nodes:,} ({isolated_nodes:,} isolated)".format_map(summary)),
         ("Edges", edges.format_map(summary) + (", weighted" if summary["weighted"] else "")),
+        ("Direction", "directed" if summary["directed"] else "each edge has its reverse"),
         ("Types", summary["edge_types"] and "{edge_types:,} of edges".format_map(summary)),
         ("Features", f"{summary['features']:,}" + (f" from {_some(features)}" if features else "")),
+        ("Encoding", _describe_encodings(origin.get("encodings", []))),
         ("Labels", _describe_labels(summary)),
         (
             "Split",
@@ -50,6 +56,24 @@ def describe(summary: dict[str, Any]) -> str:
         *(("Note", note) for note in origin.get("notes", [])),
     ]
     return "\n".join(f"{name:<10}{text}" for name, text in rows if text)
+
+
+def _describe_encodings(encodings: list[dict[str, Any]]) -> str:
+    groups = {
+        "one-hot": [each["column"] for each in encodings if each["kind"] == "categories"],
+        "scaled": [each["column"] for each in encodings if each["scales"]],
+    }
+    return "; ".join(f"{how}: {_some(names)}" for how, names in groups.items() if names)
+
+
+def _degrees(summary: dict[str, Any]) -> str:
+    degree = summary["in_degree"]
+    lines = ["\nIn-degree mean {mean:,.1f}, median {median:,g}, largest {max:,}".format_map(degree)]
+    for bits, count in enumerate(degree["counts"]):
+        span = f"{2 ** (bits - 1):,} to {2**bits - 1:,}" if bits > 1 else str(bits)
+        bar = "#" * round(30 * count / max(degree["counts"]))
+        lines += [f"{span:>24}{count:>14,} {bar}".rstrip()] * bool(count)
+    return "\n".join(lines)
 
 
 def _describe_labels(summary: dict[str, Any]) -> str:

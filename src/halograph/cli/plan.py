@@ -11,8 +11,8 @@ from typing import Annotated, Any
 import typer
 
 from halograph.amounts import read_bytes, read_rate
-from halograph.cluster.memory import free_host_bytes
 from halograph.errors import HalographError
+from halograph.kernels.host_memory import free_host_bytes
 from halograph.tasks.settings import PRECISIONS, Settings
 
 _MOST_WORKERS = 2**15 - 1  # A placement holds 16 bits a node.

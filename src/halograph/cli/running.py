@@ -64,7 +64,8 @@ def origin_of(graph: Path, options: "ImportOptions", **usual: Any) -> "Origin":
 
     def make(path: Path) -> None:
         print(f"Importing {graph}", flush=True)
-        imported = import_files(graph, path, replace(options, **usual), overwrite=False)
+        with import_progress():
+            imported = import_files(graph, path, replace(options, **usual), overwrite=False)
         # The first line is the store's path, which changes when the run is done.
         print(describe(summarize(imported._store)).partition("\n")[2], end="\n\n", flush=True)
 
@@ -72,6 +73,32 @@ def origin_of(graph: Path, options: "ImportOptions", **usual: Any) -> "Origin":
         return make
     refuse_reading(options, f"{graph} is a store already")
     return graph
+
+
+@contextmanager
+def import_progress() -> Iterator[None]:
+    """A bar on the terminal, if there is one."""
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+    from halograph.readers.progress import watcher
+
+    stage = TextColumn("{task.description}", markup=False)
+    columns = (stage, BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
+    quiet = not sys.stderr.isatty()
+    with Progress(*columns, console=Console(stderr=True), transient=True, disable=quiet) as bar:
+
+        def draw(stage: str, done: int, total: int | None) -> None:
+            if not bar.tasks or bar.tasks[0].description != stage:
+                for task in bar.task_ids:
+                    bar.remove_task(task)
+                bar.add_task(stage, total=total)
+            bar.update(bar.task_ids[0], completed=done)
+
+        token = watcher.set(draw)
+        try:
+            yield
+        finally:
+            watcher.reset(token)
 
 
 def refuse_reading(options: "ImportOptions", reason: str) -> None:
@@ -90,14 +117,14 @@ def run(
     if not leads():
         train(origin, settings, Path())
         return
-    with _tidy_exit():
+    with tidy_exit():
         summary = train(origin, settings, out, overwrite=overwrite, inputs=[*filter(None, inputs)])
     assert summary is not None
     _print_result(summary, out)
 
 
 @contextmanager
-def _tidy_exit() -> Iterator[None]:
+def tidy_exit() -> Iterator[None]:
     """Let SIGTERM clear up as Ctrl-C does, and undo what a killed worker left on the terminal."""
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:

@@ -131,6 +131,8 @@ def train(
     undirected: reading.Undirected = False,
     header: reading.Header = None,
     unknown_nodes: reading.UnknownNodes = reading.UnknownNodesChoice.ERROR,
+    decimal: reading.Decimal = None,
+    scale: reading.Scale = False,
 ) -> None:
     """Train a model to predict labels or links, and write its results by the nodes' ids."""
     given = locals().copy()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from halograph.cluster import cores, group
-from halograph.cluster.memory import free_host_bytes, resident_bytes
+from halograph.kernels.host_memory import free_host_bytes, resident_bytes
 
 
 class Sharing(NamedTuple):

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from halograph.cluster import group
-from halograph.cluster.memory import free_host_bytes
 from halograph.errors import HalographError
 from halograph.kernels import budget, buffers
 from halograph.kernels.gather import gather
+from halograph.kernels.host_memory import free_host_bytes
 
 CACHED_ROWS = 4096  # Of files, mapped at a time. The system may map 64 KB around each.
 BLOCK_BYTES = 2**26  # Of rows that are streamed in order.

@@ -44,6 +44,19 @@ def propagate_blocks(indptr: np.ndarray, neighbours: np.ndarray, num_blocks: int
     return block
 
 
+def sweep(
+    indptr: np.ndarray,
+    neighbours: np.ndarray,
+    nodes: range,
+    block: np.ndarray,
+    sizes: np.ndarray,
+    cap: int,
+) -> None:
+    """Move each of `nodes` to its neighbours' commonest block that has fewer than `cap` nodes."""
+    members, each_alone = np.arange(nodes.start, nodes.stop), np.arange(len(nodes) + 1)
+    _sweep(indptr, neighbours, block, members, each_alone, block, sizes, cap)
+
+
 def _cluster(indptr: np.ndarray, neighbours: np.ndarray, unit: np.ndarray, cap: int) -> np.ndarray:
     """Each node's cluster of at most `cap` nodes. The nodes of one `unit` stay together."""
     label = unit.copy()

@@ -23,6 +23,8 @@ MASKS = ("train_mask", "val_mask", "test_mask")
 
 # Also 1,5 and $1 000 and (3%): a column of such values is refused, not taken for text.
 _NUMBER_LIKE = r"[(+\-\x{2212}\p{Sc} ]*[.,]?\d[\d.,' \x{a0}\x{202f}]*([eE][+-]?\d+)?[)%\p{Sc} -]*"
+_COMMA_NUMBER = r"[+-]?\d*,\d+([eE][+-]?\d+)?"
+_GROUPED = r"[+-]?[1-9]\d?\d?({}\d\d\d)+"
 _BOOLEAN = r"(?i)true|false"
 _LIST = r"(?s)\[.*\]"
 _SPLIT_NAMES = {
@@ -57,11 +59,53 @@ def matches(text: Column, pattern: str) -> np.ndarray:
     return found.to_numpy(zero_copy_only=False)
 
 
+def holds_any(text: Column, characters: bytes) -> bool:
+    """Whether any value has one of these bytes. It is far quicker than `matches`."""
+    for chunk in filter(len, getattr(text, "chunks", [text])):
+        _, offsets, data = chunk.buffers()
+        start, stop = np.frombuffer(offsets, np.int64)[[chunk.offset, chunk.offset + len(chunk)]]
+        values = data[start:stop].to_pybytes() if stop > start else b""
+        if any(character in values for character in characters):
+            return True
+    return False
+
+
+def shows_decimal_commas(text: Column) -> bool:
+    """1,5 does, but 1,500 may have thousands."""
+    if not holds_any(text, b","):
+        return False
+    return bool((matches(text, _COMMA_NUMBER) & ~matches(text, _GROUPED.format(","))).any())
+
+
+def with_decimal_points(column: Column, where: Where) -> Column:
+    """For a file with decimal commas, where 1.500 could be either number."""
+    if not is_text(column) or not holds_any(column, b",."):
+        return column
+    commas, grouped = matches(column, _COMMA_NUMBER), matches(column, _GROUPED.format(r"\."))
+    points = matches(column, NUMBER) & ~matches(column, INTEGER)
+    if grouped.any() and (commas.any() or not (points & ~grouped).any()):
+        row = int(grouped.argmax())
+        raise HalographError(
+            f"{where(row)}: the file has decimal commas, so {column[row].as_py()!r} may have "
+            "thousands. Save numbers without thousands separators, and with one decimal mark."
+        )
+    return pc.if_else(commas, pc.replace_substring(column, ",", "."), column)
+
+
+def count_numeric(column: Column) -> tuple[int, int]:
+    """The values that are not missing, and those of them that look like numbers or booleans."""
+    if not is_text(column):
+        filled = len(column) - column.null_count
+        return filled, filled * looks_numeric(column)
+    numeric = matches(column, f"{_NUMBER_LIKE}|{_BOOLEAN}").sum()
+    return int(np.count_nonzero(~matches(column, MISSING))), int(numeric)
+
+
 def looks_numeric(column: Column) -> bool:
     """Whether a column is meant to hold numbers or booleans, even if a few values do not."""
     if is_text(column):
-        filled = np.count_nonzero(~matches(column, MISSING))
-        return bool(0 < filled <= 2 * matches(column, f"{_NUMBER_LIKE}|{_BOOLEAN}").sum())
+        filled, numeric = count_numeric(column)
+        return 0 < filled <= 2 * numeric
     kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean)
     return any(kind(column.type) for kind in kinds)
 
@@ -83,8 +127,25 @@ def to_numbers(column: Column, where: Where, *, allow_missing: bool = False) -> 
     return numbers
 
 
+def to_indices(text: Column, where: Where, first: int, count: int) -> np.ndarray:
+    """int64 [n] from 0, for the numbers of `count` things that are counted from `first`."""
+    try:
+        indices = text.cast(pa.int64()).to_numpy() - first
+    except pa.ArrowInvalid:
+        bad = ~matches(text, r"\d{1,18}")
+    else:
+        if not (bad := (indices < 0) | (indices >= count)).any():
+            return indices
+    row = int(bad.argmax())
+    raise HalographError(
+        f"{where(row)}: {str(text[row])[:60]!r} is not a whole number from {first} to "
+        f"{first + count - 1:,}, as the header requires."
+    )
+
+
 def _parse_numbers(text: Column, where: Where) -> Column:
     try:
+        text[:100].cast(pa.float64())  # A cast is slow to fail.
         return text.cast(pa.float64())
     except pa.ArrowInvalid:
         pass
@@ -94,7 +155,7 @@ def _parse_numbers(text: Column, where: Where) -> Column:
         row = int(bad.argmax())
         raise HalographError(
             f"{where(row)}: {text[row].as_py()[:60]!r} is not a number. Write numbers as in "
-            "-1234.5, with a decimal point and no units or thousands separators."
+            "-1234.5, with no units or thousands separators. For 1,234 as 1.234, add --decimal ','."
         )
     text = pc.replace_substring(
         pc.replace_substring(pc.utf8_lower(text), "true", "1"), "false", "0"
@@ -104,7 +165,7 @@ def _parse_numbers(text: Column, where: Where) -> Column:
 
 def parse_lists(column: Column, separators: str = r"[,\s]+", *, always: bool = False) -> Column:
     """Text such as `[1, 2]` as lists of strings; any other column as it is, unless `always`."""
-    if not is_text(column):
+    if not is_text(column) or not (always or holds_any(column, b"[")):
         return column
     missing = matches(column, "")
     if not always and (missing.all() or not (missing | matches(column, _LIST)).all()):

@@ -1,95 +1,129 @@
 """Edge tables: which line is a header, and which columns are the ends and the weight."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from halograph.errors import HalographError
-from halograph.readers.columns import NUMBER, Where, looks_numeric, matches, to_numbers
+from halograph.readers import names
+from halograph.readers.columns import (
+    NUMBER,
+    Column,
+    Where,
+    holds_any,
+    is_text,
+    looks_numeric,
+    matches,
+    to_numbers,
+)
 from halograph.readers.files import read_parts
-from halograph.readers.ids import as_integers, check_spelling, join_ids, to_ids
+from halograph.readers.ids import as_integers, check_declared, check_spelling, prefixed, to_ids
+from halograph.readers.names import list_names, plain_name
 from halograph.readers.options import ImportOptions
-from halograph.readers.table import Table, list_names, place_in_parts, plain_name
+from halograph.readers.table import Table
 
-
-def _spellings(*stems: str) -> set[str]:
-    return {stem + ending for stem in stems for ending in ("", "id", "node", "nodeid")}
-
-
-_SOURCE = _spellings("source", "src", "from") | {"startid", "node1", "id1", "head"}
-_TARGET = _spellings("target", "dst", "dest", "destination", "tgt", "to")
-_TARGET |= {"endid", "node2", "id2", "tail"}
-_WEIGHT = {"weight", "weights", "edgeweight"}
 _INDEX = {"", "index", "indexlevel0", "unnamed0"}
 _HEADER_SAMPLE = 1_000
 
+IsNode = Callable[[str], bool]
 
-@dataclass(frozen=True)
-class Edges:
-    source: pa.ChunkedArray  # [E] ids
-    target: pa.ChunkedArray  # [E]
-    weight: np.ndarray | None  # float32 [E]
-    types: pa.ChunkedArray | None  # [E], as written
+
+class Edges(NamedTuple):
+    """A batch of them."""
+
+    source: Column  # [e] ids
+    target: Column
     where: Where
-    columns: dict[str, str]  # The column of each role.
-    notes: list[str]
-    split: np.ndarray | None = None  # int8 [E]
+    weight: np.ndarray | None = None  # float32 [e]
+    types: Column | None = None  # As written.
+    split: np.ndarray | None = None  # int8 [e]
 
 
-def read_edges(path: Path, options: ImportOptions, node_ids: pa.Array | None) -> Edges:
-    """Read a file or a folder of parts. `node_ids` help to tell a header from an edge."""
-    parts: list[Table] = []
-    for table in read_parts(path, skip=options.nodes):
-        if table.data.num_columns < 2:
+@dataclass
+class Findings:
+    """What a reader of edges has learnt by the time it is done."""
+
+    columns: dict[str, str] = field(default_factory=dict)  # The column of each role.
+    notes: dict[str, None] = field(default_factory=dict)
+    undirected: bool = False
+    declared: Iterator[Column] = field(default_factory=lambda: iter(()))  # Ids, with edges or not.
+
+    def note(self, *notes: str) -> None:
+        self.notes |= dict.fromkeys(notes)
+
+
+def read_edges(
+    path: Any, options: ImportOptions, found: Findings, is_node: IsNode
+) -> Iterator[Edges]:
+    """Read a table or its parts. `is_node` helps to tell a header from an edge."""
+    first_part, count, dialect = None, 0, _Dialect([])
+    for first, rest in read_parts(path, "edges", skip=options.nodes):
+        if first.data.num_columns < 2:
             raise HalographError(
-                f"{table.path} has one column, but an edge needs a source and a target. "
+                f"{first.path} has one column, but an edge needs a source and a target. "
                 "Separate them with a comma, a tab or blanks."
             )
-        if not table.named:
-            table = _name_columns(table, options, node_ids, parts[0] if parts else None)
-        if parts and set(table.names) != set(parts[0].names):
+        if not first.named:
+            first = _name_columns(first, options, is_node, first_part)
+        if first_part is None:
+            first_part, dialect = first, _Dialect(first.comments)
+            found.columns = _choose_columns(first, options, dialect)
+            found.undirected = dialect.undirected
+            found.note(*_notes(first, found.columns, options, dialect))
+            check_declared(first.path, dialect.nodes or 0)
+        elif set(first.names) != set(first_part.names):
             raise HalographError(
-                f"{table.path} has the columns {list_names(table.names)}, but {parts[0].path} has "
-                f"{list_names(parts[0].names)}. A folder must hold parts of one table: "
+                f"{first.path} has the columns {list_names(first.names)}, but {first_part.path} "
+                f"has {list_names(first_part.names)}. A folder must hold parts of one table: "
                 "name the edge file itself, and give a node table with --nodes."
             )
-        parts.append(table)
-    if not parts:
-        return Edges(join_ids([]), join_ids([]), None, None, place_in_parts(parts), {}, [])
+        for table in first.followed_by(rest):
+            found.note(*table.notes)
+            if len(table.data):
+                count += len(table.data)
+                yield _edges_of(table, found.columns, options, dialect)
+    if dialect.edges is not None and dialect.edges not in (count, count / 2):
+        found.note(f"The file declares {dialect.edges:,} edges, but has {count:,}. Is it whole?")
 
-    columns = _choose_columns(parts[0], options)
-    sources, targets, weights, types = [], [], [], []
-    for table in parts:
-        if len(table.data) == 0:
-            continue
-        source, target = (read_end(table, columns[role]) for role in ("source", "target"))
-        check_spelling(source, target, table.where(columns["source"]))
-        check_spelling(target, source, table.where(columns["target"]))
-        sources.append(source)
-        targets.append(target)
-        if name := columns.get("weight"):
-            weights.append(to_numbers(table.data[name], table.where(name)))
-        if name := columns.get("edge_type"):
-            types.append(as_integers(to_ids(table.data[name], table.where(name), "type")))
-    weight = np.concatenate(weights) if weights else None
-    notes = _notes(parts[0], columns, options)
-    return Edges(
-        join_ids(sources),
-        join_ids(targets),
-        weight,
-        join_ids(types) if types else None,
-        place_in_parts(parts),
-        columns,
-        notes,
-    )
+
+class _Dialect:
+    """What the comments of SNAP and KONECT say."""
+
+    def __init__(self, comments: Sequence[str]) -> None:
+        says = "\n".join(comments).lower()
+        konect = re.match(r"%\s*(sym|asym|bip)\s+(\w+)(?:\s*%\s*(\d{1,30}) +(\d{1,30}) )?", says)
+        snap = re.search(r"nodes: (\d{1,30})\s+edges: (\d{1,30})", says)
+        self.undirected = bool(konect and konect[1] == "sym")
+        self.bipartite = bool(konect and konect[1] == "bip")
+        self.weighted = bool(konect and re.fullmatch(r"(multi|pos)*(weighted|signed)", konect[2]))
+        self.is_called_undirected = "undirected" in says
+        counts = snap.groups() if snap else (konect[4], konect[3]) if konect else (None, None)
+        self.nodes, self.edges = (None if count is None else int(count) for count in counts)
+
+
+def _edges_of(
+    table: Table, columns: dict[str, str], options: ImportOptions, dialect: _Dialect
+) -> Edges:
+    source, target = (read_end(table, columns[role]) for role in ("source", "target"))
+    check_spelling(source, target, table.where(columns["source"]))
+    check_spelling(target, source, table.where(columns["target"]))
+    if dialect.bipartite:
+        source, target = prefixed("left ", source), prefixed("right ", target)
+    weight = types = None
+    if name := columns.get("weight"):
+        weight = to_numbers(table.pointed(name, options.decimal), table.where(name))
+    if name := columns.get("edge_type"):
+        types = as_integers(to_ids(table.data[name], table.where(name), "type"))
+    return Edges(source, target, table.place, weight, types)
 
 
 def _name_columns(
-    table: Table, options: ImportOptions, node_ids: pa.Array | None, first_part: Table | None
+    table: Table, options: ImportOptions, is_node: IsNode, first_part: Table | None
 ) -> Table:
     row = table.row(0)
     header = options.header
@@ -98,11 +132,11 @@ def _name_columns(
     elif header is None and first_part:
         # Any other header marks another table, such as the nodes', which is then refused.
         repeated = first_part.named and row == first_part.names
-        header = repeated or plain_name(row[0]) == "id" or bool(_guess_header(table, node_ids))
+        header = repeated or plain_name(row[0]) == "id" or bool(_guess_header(table, is_node))
     elif header is None and _names_ends(table.commented_names, options):
         header = False
     elif header is None:
-        header = _guess_header(table, node_ids)
+        header = _guess_header(table, is_node)
     if header is None:
         raise HalographError(
             f"{table.place(0)}: {list_names(row)} could be column names or an edge. "
@@ -122,11 +156,10 @@ def _names_ends(row: Sequence[str], options: ImportOptions) -> bool:
     chosen = {name.lower() for name in (options.source, options.target) if name}
     if any(name.lower() in chosen and not name.isdigit() for name in row):
         return True
-    names = {plain_name(name) for name in row}
-    return bool(names & _SOURCE and names & _TARGET)
+    return names.names_ends(row)
 
 
-def _guess_header(table: Table, node_ids: pa.Array | None) -> bool | None:
+def _guess_header(table: Table, is_node: IsNode) -> bool | None:
     """Whether the values show the first row to be a header; None if they show nothing."""
     row = table.row(0)
     numeric = [matches(column[:_HEADER_SAMPLE], NUMBER) for column in table.data.columns]
@@ -138,16 +171,18 @@ def _guess_header(table: Table, node_ids: pa.Array | None) -> bool | None:
         return True
     if not any(words):
         ends = [column[1:] for column in table.data.columns[:2]]
-        ids = ends if node_ids is None else [*ends, node_ids.cast(pa.large_string())]
-        if any(pc.index(column, value).as_py() >= 0 for column in ids for value in row[:2]):
+        recurs = any(pc.index(column, value).as_py() >= 0 for column in ends for value in row[:2])
+        if recurs or any(map(is_node, row[:2])):
             return False
     return None
 
 
-def _choose_columns(table: Table, options: ImportOptions) -> dict[str, str]:
-    source = table.find(_SOURCE, "--source", options.source)
-    target = table.find(_TARGET, "--target", options.target)
-    weight = table.find(_WEIGHT, "--weight", options.weight)
+def _choose_columns(table: Table, options: ImportOptions, dialect: _Dialect) -> dict[str, str]:
+    source = table.find(names.SOURCE, "--source", options.source)
+    target = table.find(names.TARGET, "--target", options.target)
+    weight = table.find(names.WEIGHT, "--weight", options.weight)
+    if dialect.weighted and options.weight is None and "3" in table.names:
+        weight = "3"
     edge_type = table.find((), "--edge-type", options.edge_type)
     if source is None or target is None:
         taken = (source, target, weight, edge_type)
@@ -161,12 +196,17 @@ def _choose_columns(table: Table, options: ImportOptions) -> dict[str, str]:
         if len(free) < missing or (len(free) > missing and not in_order):
             raise HalographError(
                 f"{table.path} has the columns {list_names(table.names)}. "
-                "Name the two ends of an edge with --source and --target."
+                "Name the two ends of an edge with --source and --target, or add --triples."
             )
         source = free.pop(0) if source is None else source
         target = free.pop(0) if target is None else target
     if source == target:
         raise HalographError(f"--source and --target are both the column {source!r}.")
+    if names.id_space(source) != names.id_space(target):
+        raise HalographError(
+            f"{table.path}: {source!r} and {target!r} are ids of two kinds of node, which could "
+            "clash. If no id is in both, take the kinds out of the header."
+        )
     if edge_type is not None and edge_type in (source, target, options.weight):
         raise HalographError(f"--edge-type {edge_type!r} is a column with another role.")
     weight = None if weight == edge_type else weight
@@ -176,7 +216,7 @@ def _choose_columns(table: Table, options: ImportOptions) -> dict[str, str]:
 
 def read_end(table: Table, name: str) -> pa.ChunkedArray:
     ids = to_ids(table.data[name], table.where(name))
-    if table.lines is None:
+    if not table.from_text:
         return ids
     ids = as_integers(ids)
     if pa.types.is_integer(ids.type):
@@ -185,7 +225,7 @@ def read_end(table: Table, name: str) -> pa.ChunkedArray:
     row = pc.index(ids, name).as_py() if table.named else -1
     if row >= 0 and table.row(row) == table.names:
         raise HalographError(f"{table.place(row)} repeats the header. Remove that line.")
-    if (stray := matches(ids, r"(?s).*\n.*|\d+\s+#.*")).any():
+    if holds_any(ids, b"\n#") and (stray := matches(ids, r"(?s).*\n.*|\d+\s+#.*")).any():
         row = int(stray.argmax())
         raise HalographError(
             f"{table.where(name)(row)}: the id {ids[row].as_py()[:60]!r} holds a line break or a "
@@ -194,12 +234,17 @@ def read_end(table: Table, name: str) -> pa.ChunkedArray:
     return ids
 
 
-def _notes(table: Table, columns: dict[str, str], options: ImportOptions) -> list[str]:
+def _notes(
+    table: Table, columns: dict[str, str], options: ImportOptions, dialect: _Dialect
+) -> list[str]:
     notes = []
     if unused := [name for name in table.names if name not in columns.values()]:
         hint = "" if "weight" in columns else " Choose weights with --weight."
         notes.append(f"Edge columns left out: {list_names(unused)}.{hint}")
-    says = " ".join(table.comments).lower()
-    if not options.undirected and ("undirected" in says or says.startswith("% sym")):
+    if dialect.bipartite:
+        notes.append("The graph is bipartite, so its nodes are 'left 1', ... and 'right 1', ....")
+    kinds = [table.data[name] for name in unused if plain_name(name) == "type"]  # Gephi's.
+    says = any(is_text(kind) and matches(kind, "(?i)undirected").any() for kind in kinds)
+    if not (options.undirected or dialect.undirected) and (says or dialect.is_called_undirected):
         notes.append("The file calls its graph undirected. Add --undirected for edges both ways.")
     return notes

@@ -1,5 +1,7 @@
 """Ids, which come back exactly as they were written."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -7,6 +9,8 @@ import pyarrow.compute as pc
 from halograph.errors import HalographError
 from halograph.readers.columns import Column, Where, is_text, matches
 
+MAX_NODES = 2**35
+MAX_BARE_NODES = 2**24  # More nodes than this need an edge for every 32.
 _ID_TYPES = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
 
 
@@ -42,6 +46,7 @@ def as_integers(text: Column) -> Column:
     if not is_text(text):
         return text
     try:
+        text[:100].cast(pa.int64())  # A cast is slow to fail.
         integers = text.cast(pa.int64())
     except pa.ArrowInvalid:
         return text
@@ -65,8 +70,32 @@ def first_repeat(ids: pa.Array) -> tuple[int, int] | None:
 
 def check_spelling(ids: Column, other: Column, where: Where) -> None:
     """Refuse `7.0` throughout one end of the edges against `7` in the other: pandas writes that."""
-    if is_text(ids) and not is_text(other) and len(ids) and matches(ids, r"-?\d+\.0+").all():
+    if is_text(ids) and not is_text(other) and len(ids) and matches(ids, r"-?\d+[.,]0+").all():
         raise HalographError(
             f"{where(0)}: the ids here are written like {ids[0].as_py()}, and would never equal "
             "the integers at the edges' other end. Write both as integers."
         )
+
+
+def check_declared(source: object, nodes: int, edges: int | None = None) -> None:
+    """Refuse a header's count of nodes before anything is made of that size."""
+    most = MAX_NODES if edges is None else min(MAX_NODES, max(MAX_BARE_NODES, 32 * edges))
+    if nodes > most:
+        beside = "" if edges is None else f" for {edges:,} edges"
+        raise HalographError(
+            f"{source} declares {nodes:,} nodes, over the limit of {most:,}{beside}. "
+            "Check its header."
+        )
+
+
+def prefixed(prefix: str, ids: Column) -> Column:
+    if not prefix:
+        return ids
+    text = pa.large_string()
+    return pc.binary_join_element_wise(pa.scalar(prefix, text), ids.cast(text), pa.scalar("", text))
+
+
+def counted_ids(count: int, prefix: str = "") -> Iterator[Column]:
+    """From 1, in batches."""
+    for start in range(0, count, 2**20):
+        yield prefixed(prefix, pa.array(np.arange(start, min(start + 2**20, count)) + 1))

@@ -1,7 +1,7 @@
-"""One file's rows, which know where they came from."""
+"""A run of a file's rows, which know where they came from."""
 
-import re
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,7 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from halograph.errors import HalographError
-from halograph.readers.columns import Where
+from halograph.readers.columns import Column, Where, with_decimal_points
+from halograph.readers.names import list_names, plain_name, without_type
+
+MAX_COLUMNS = 100_000
 
 
 @dataclass(frozen=True)
@@ -18,19 +21,20 @@ class Table:
 
     path: Path
     data: pa.Table
-    named: bool
-    lines: np.ndarray | None = None  # [rows], the line of each in a text file
+    lines: np.ndarray | range  # [rows]: the line of each, or its row in a file without lines
+    named: bool = True
+    from_text: bool = False
     comments: Sequence[str] = ()  # Those above the first row.
     commented_names: Sequence[str] = ()  # The last comment, if it has a field for each column.
+    decimal_commas: bool = False  # Whether the file has shown any.
+    notes: Sequence[str] = ()
 
     @property
     def names(self) -> list[str]:
         return self.data.column_names
 
     def place(self, row: int) -> str:
-        if self.lines is None:
-            return f"{self.path}, row {row + 1}"
-        return f"{self.path}, line {self.lines[row]}"
+        return place(self.path, self.lines, row)
 
     def where(self, column: str) -> Where:
         return lambda row: f"{self.place(row)}, column {column!r}"
@@ -38,15 +42,20 @@ class Table:
     def row(self, row: int) -> list[str]:
         return [column[row].as_py() for column in self.data.columns]
 
+    def pointed(self, name: str, decimal: str | None) -> Column:
+        """A column that may hold numbers, with points for any decimal commas."""
+        if decimal == "," or (decimal is None and self.decimal_commas):
+            return with_decimal_points(self.data[name], self.where(name))
+        return self.data[name]
+
     def with_names(self, names: Sequence[str]) -> "Table":
-        for index, name in enumerate(names):
-            if name in names[:index]:
+        for name, count in Counter(names).items():
+            if count > 1:
                 raise HalographError(f"{self.path} has two columns named {name!r}. Rename one.")
         return replace(self, data=self.data.rename_columns(list(names)), named=True)
 
     def with_header(self) -> "Table":
         """Take the first row as the names of the columns."""
-        assert self.lines is not None
         names = self.row(0)
         if "" in names[1:]:  # pandas leaves its index, the first column, unnamed.
             raise HalographError(
@@ -54,6 +63,12 @@ class Table:
                 "Name it, or if this line is a title, start it with '# '."
             )
         return replace(self, data=self.data.slice(1), lines=self.lines[1:]).with_names(names)
+
+    def followed_by(self, rest: Iterator["Table"]) -> Iterator["Table"]:
+        """This, and then the rest of its file under the same names."""
+        yield self
+        for table in rest:
+            yield table.with_names(self.names) if self.named else table
 
     def find(self, usual: Collection[str], flag: str, chosen: str | None) -> str | None:
         """The column that the user chose with `flag`, or else the one with a usual name."""
@@ -69,7 +84,9 @@ class Table:
     def require(self, name: str, flag: str) -> str:
         if name in self.names:
             return name
-        alike = [other for other in self.names if other.lower() == name.lower()]
+        if name == "last" and not self.named:
+            return self.names[-1]
+        alike = [n for n in self.names if name.lower() in (n.lower(), without_type(n).lower())]
         if len(alike) != 1:
             raise HalographError(
                 f"{self.path} has no column {name!r} ({flag}). "
@@ -78,23 +95,15 @@ class Table:
         return alike[0]
 
 
-def plain_name(name: str) -> str:
-    """Lower-case letters and digits only, so that `Node_ID` and `node id` are one name."""
-    return re.sub(r"[\W_]", "", name).lower()
+def place(path: Path, lines: np.ndarray | range, row: int) -> str:
+    if isinstance(lines, range):
+        return f"{path}, row {lines.start + row}"
+    return f"{path}, line {lines[row]}"
 
 
-def list_names(names: Sequence[object], limit: int = 12) -> str:
-    shown = ", ".join(repr(name)[:60] for name in names[:limit])
-    return f"{shown} and {len(names) - limit:,} more" if len(names) > limit else shown
-
-
-def place_in_parts(parts: Sequence[Table]) -> Where:
-    """Names the place of a row that is counted through all of `parts`, without holding them."""
-    starts = np.cumsum([0, *(len(part.data) for part in parts)])
-    places = [replace(part, data=pa.table({})).place for part in parts]
-
-    def where(row: int) -> str:
-        part = int(np.searchsorted(starts, row, side="right")) - 1
-        return places[part](row - int(starts[part]))
-
-    return where
+def check_width(path: Path, width: int) -> None:
+    if width > MAX_COLUMNS:
+        raise HalographError(
+            f"{path} has {width:,} columns, over the limit of {MAX_COLUMNS:,}. "
+            "Put wide features in a list column of a Parquet file."
+        )

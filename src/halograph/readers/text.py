@@ -1,10 +1,11 @@
 """Text tables: CSV, TSV and blank-separated edge lists."""
 
-import codecs
 import re
 from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import reduce
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -13,89 +14,111 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from halograph.errors import HalographError
-from halograph.readers.columns import INTEGER, matches
-from halograph.readers.table import Table
-
-MAX_LINE_BYTES = 16 << 20
-MAX_COLUMNS = 100_000
+from halograph.readers import lines as text_lines
+from halograph.readers.columns import INTEGER, NUMBER, holds_any, matches, shows_decimal_commas
+from halograph.readers.lines import Lines
+from halograph.readers.names import list_names, names_ends, names_ids
+from halograph.readers.table import Table, check_width
 
 # In order of preference: a file with semicolons may also have a decimal comma on each line.
 _SEPARATORS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", " ": "blanks"}
 _SAMPLE_LINES = 50
+_MOST_TITLES = 10
+_MOST_COMMENTS = 1000  # That are kept.
 _MARKERS = "#%"
-_LEADING_COMMENTS = re.compile(rb"(?:[ \t,;]*\n|[ \t]*[#%]+(?:[ \t][^\n]*)?\n)*+")
+_LEADING_COMMENTS = re.compile(rb"(?:[ \t,;]*+\n|[ \t]*+[#%]++(?:[ \t][^\n]*+)?\n)*+")
+_MAYBE_BLANKS = bytes([*range(9, 14), *range(28, 33), 0xC2, 0xE1, 0xE2, 0xE3])  # First bytes.
 
 
-def read_text(path: Path, data: bytes) -> Table:
-    """Split UTF-8 `data` into columns of trimmed strings, without comments and empty rows."""
-    data = data.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-    data += b"" if data.endswith(b"\n") else b"\n"
-    _check_text(path, data)
-    leading = _LEADING_COMMENTS.match(data)
-    assert leading is not None
-    comments = [line for line in leading[0].decode().split("\n") if line.strip(" \t,;")]
-    body = data[leading.end() :]
-    if not body:
-        return Table(path, pa.table({}), named=False, lines=np.empty(0, np.int64))
-
-    separator, width = _find_separator(body)
-    if width > MAX_COLUMNS:
-        raise HalographError(
-            f"{path} has {width:,} columns, over the limit of {MAX_COLUMNS:,}. "
-            "Put wide features in a list column of a Parquet file."
-        )
-    if separator == " ":
-        body = _single_blanks(body)
-    columns, lines = _parse(path, body, separator, width, leading[0].count(b"\n") + 1)
-    columns = [pc.utf8_trim_whitespace(column) for column in columns]
-
-    keep = reduce(np.logical_or, (pc.not_equal(column, "").to_numpy() for column in columns))
-    commented = _commented(columns[0], keep, separator)
-    keep = keep & ~commented
-    for row in np.flatnonzero(commented[: keep.argmax()]):
-        comments.append(separator.join(column[row].as_py() for column in columns))
-    while len(columns) > 1 and not pc.any(pc.not_equal(columns[-1], "")).as_py():
-        columns.pop()  # Every line ends in a separator.
-    table = pa.table({str(index + 1): column for index, column in enumerate(columns)})
-    if not keep.all():
-        table, lines = table.filter(keep), lines[keep]
-
-    last = comments[-1].strip().lstrip(_MARKERS) if comments else ""
-    names = [name.strip() for name in last.split(separator if separator in ",;|" else None)]
-    return Table(path, table, False, lines, comments, names if len(names) == len(columns) else ())
-
-
-def _check_text(path: Path, data: bytes) -> None:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raise HalographError(f"{path} is encoded as UTF-16. Save it as UTF-8.")
-    if b"\0" in data:
-        raise HalographError(f"{path} is neither UTF-8 text nor Parquet. Save it as one of those.")
-    try:
-        if not data.isascii():
-            data.decode()
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise HalographError(
-            f"{path}, line {line}: byte {data[error.start]:#x} is not UTF-8. Save it as UTF-8."
-        ) from None
-    start = 0
-    while start < len(data):
-        end = data.rfind(b"\n", start, start + MAX_LINE_BYTES)
-        if end < 0:
-            line = data.count(b"\n", 0, start) + 1
+def read_text(path: Path, blocks: Iterator[Lines]) -> Iterator[Table]:
+    """Columns of trimmed strings, without comments, titles and empty rows."""
+    comments: list[str] = []
+    for block in blocks:
+        leading = _LEADING_COMMENTS.match(block.data)
+        assert leading is not None
+        found = (m[0].decode() for m in re.finditer(rb"[#%][^\n]*", leading[0]))
+        comments += islice(found, _MOST_COMMENTS - len(comments))
+        if (block := block.after(leading.end())).data:
+            break
+    else:
+        return
+    block, separator, width = _find_layout(block)
+    check_width(path, width)
+    used, commas = None, False
+    for table in read_rows(path, chain([block], blocks), separator, width):
+        commas = commas or (separator != "," and any(map(shows_decimal_commas, table.data.columns)))
+        filled = [pc.any(pc.not_equal(column, "")).as_py() for column in table.data.columns]
+        if used is None:  # Every line may end in a separator.
+            used = width - filled[::-1].index(True)
+            comments += table.comments
+            last = comments[-1].strip().lstrip(_MARKERS) if comments else ""
+            names = [name.strip() for name in last.split(separator if separator in ",;|" else None)]
+            table = replace(table, comments=comments, commented_names=names * (len(names) == used))
+        elif any(filled[used:]):
+            name = table.names[filled.index(True, used)]
+            row = pc.index(pc.not_equal(table.data[name], ""), True).as_py()
             raise HalographError(
-                f"{path}, line {line} is longer than {MAX_LINE_BYTES:,} bytes. "
-                "Write one edge or node a line."
+                f"{table.where(name)(row)} has a value, but no name. Add a header."
             )
-        start = end + 1
+        yield replace(table, data=table.data.select(range(used)), decimal_commas=commas)
 
 
-def _find_separator(body: bytes) -> tuple[str, int]:
-    """The separator that gives most of the first lines one number of fields, and that number."""
-    head = re.sub(rb'"[^"]*"', b"_", body[:MAX_LINE_BYTES].rpartition(b"\n")[0][: 1 << 22])
-    matched = islice(re.finditer(rb"[^\n]*[^\s,;][^\n]*", head), _SAMPLE_LINES)
-    lines = [match[0].decode(errors="replace") for match in matched]
+def read_rows(path: Path, blocks: Iterator[Lines], separator: str, width: int) -> Iterator[Table]:
+    """As `read_text`, for a layout that is known. No table is empty."""
+    comments: list[str] = []
+    for block in _whole_records(path, blocks, separator):
+        columns, lines = _parse(path, block.data, separator, width, block.first)
+        if not len(lines):
+            continue
+        columns = [
+            pc.utf8_trim_whitespace(c) if holds_any(c, _MAYBE_BLANKS) else c for c in columns
+        ]
+        keep = reduce(np.logical_or, (pc.not_equal(column, "").to_numpy() for column in columns))
+        commented = _commented(columns[0], keep, separator)
+        keep = keep & ~commented
+        for row in np.flatnonzero(commented[: keep.argmax()])[-_MOST_COMMENTS:]:
+            comments.append(separator.join(column[row].as_py() for column in columns))
+        data = pa.table({str(index + 1): column for index, column in enumerate(columns)})
+        if not keep.all():
+            data, lines = data.filter(keep), lines[keep]
+        if len(lines):
+            yield Table(path, data, lines, False, True, comments, notes=block.notes)
+            comments = []
+
+
+def _find_layout(block: Lines) -> tuple[Lines, str, int]:
+    """The block without its titles, the separator, and the number of fields."""
+    head = re.sub(rb'"[^"]*"', b"_", block.data)
+    matched = islice(re.finditer(rb"[^\n]+", head), 20 * _SAMPLE_LINES)
+    lines = [line for m in matched if (line := m[0].decode(errors="replace")).strip(" \t,;")]
     lines = [line for line in lines if line.lstrip()[:1] not in _MARKERS] or lines or [""]
+    separator, width = _find_separator(lines[:_SAMPLE_LINES])
+
+    # What stands above a usual header is a title, unless it looks like data.
+    titles: list[str] = []
+    for line in islice(re.finditer(rb"([^\n]*)\n", block.data), _MOST_TITLES + 1):
+        text = line[1].decode()
+        for own in [separator, *_SEPARATORS]:
+            fields = text.split(own.strip(" ") or None)
+            is_fitting = own == separator or (own != " " and _find_separator(lines[-1:])[0] == own)
+            if is_fitting and len(fields) > 1 and (names_ends(fields) or names_ids(fields)):
+                if not titles or any(_is_row(title, own, len(fields)) for title in titles):
+                    return block, separator, width
+                note = f"Title lines left out: {list_names(titles)}."
+                block = block.after(line.start())._replace(notes=(*block.notes, note))
+                return _find_layout(block)
+        if text.strip(" \t,;") and text.lstrip()[:1] not in _MARKERS:
+            titles.append(text.strip(" \t,;"))
+    return block, separator, width
+
+
+def _is_row(line: str, separator: str, width: int) -> bool:
+    fields = line.split(separator.strip(" ") or None)
+    return len(fields) == width or bool(re.fullmatch(NUMBER, fields[0].strip()))
+
+
+def _find_separator(lines: list[str]) -> tuple[str, int]:
+    """The separator that gives most of the lines one number of fields, and that number."""
     best, most = (",", 1), 0
     for separator in _SEPARATORS:
         widths = Counter(len(line.split(separator.strip(" ") or None)) for line in lines)
@@ -105,6 +128,27 @@ def _find_separator(body: bytes) -> tuple[str, int]:
         if width > 1 and count > most:
             best, most = (separator, width), count
     return best
+
+
+def _whole_records(path: Path, blocks: Iterator[Lines], separator: str) -> Iterator[Lines]:
+    """No block ends inside quotes. As for Arrow, only a quote that starts a field opens any."""
+    inside = b"[^\n" + re.escape(separator.encode()) + b"]"
+    records = re.compile(
+        rb'(?:(?:[^"\n]++|(?<=%s)"|(?<!%s)"(?:[^"]++|"")*+")*+\n)*+' % (inside, inside)
+    )
+    rest = Lines(b"", 0)
+    for block in blocks:
+        data = _single_blanks(block.data) if separator == " " else block.data
+        block = Lines(rest.data + data, rest.first if rest.data else block.first, block.notes)
+        whole = records.match(block.data) if b'"' in block.data else None
+        end = whole.end() if whole else len(block.data)
+        rest = block.after(end) if end < len(block.data) else Lines(b"", 0)
+        if end:
+            yield block._replace(data=block.data[:end])
+        if len(rest.data) > text_lines.MAX_LINE_BYTES:
+            break
+    if rest.data:
+        raise HalographError(f"{path}, line {rest.first}: a quote is never closed.")
 
 
 def _single_blanks(body: bytes) -> bytes:
@@ -135,7 +179,7 @@ def _parse(
         table = csv.read_csv(
             pa.py_buffer(body),
             # Rows have numbers only on one thread.
-            csv.ReadOptions(column_names=names, use_threads=False, block_size=MAX_LINE_BYTES),
+            csv.ReadOptions(column_names=names, use_threads=False, block_size=len(body) + 1),
             csv.ParseOptions(
                 delimiter=separator,
                 newlines_in_values=quoted,
@@ -162,10 +206,6 @@ def _parse(
     if quoted:
         breaks = sum(pc.count_substring(column, "\n").to_numpy() for column in columns)
         lines += np.cumsum(breaks) - breaks
-        if np.any(breaks) and body.count(b'"') % 2:
-            raise HalographError(
-                f"{path}, line {lines[np.flatnonzero(breaks)[-1]]}: a quote is never closed."
-            )
         if f'{separator} "'.encode() in body:  # Arrow takes a quote after a blank literally.
             columns = [pc.replace_substring_regex(c, r'^ +"([^"]*)" *$', r"\1") for c in columns]
     return columns, lines
@@ -173,6 +213,8 @@ def _parse(
 
 def _commented(first: pa.ChunkedArray, filled: np.ndarray, separator: str) -> np.ndarray:
     """The comments that happen to have a field for each column. `#tag` may be an id."""
+    if not holds_any(first, _MARKERS.encode()):
+        return np.zeros(len(first), bool)
     marked = reduce(np.logical_or, (pc.starts_with(first, m).to_numpy() for m in _MARKERS))
     marked[0] &= len(first[0].as_py()) > 1 or separator == " "  # A column may be named "#".
     if not marked.any():

@@ -1,19 +1,20 @@
 """Knowledge graphs: files of head, relation and tail, alone or as train, valid and test."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from halograph.errors import HalographError
-from halograph.readers.edges import Edges, read_end
+from halograph.readers.edges import Edges, Findings, read_end
 from halograph.readers.files import read_parts
-from halograph.readers.ids import as_integers, join_ids, to_ids
+from halograph.readers.ids import as_integers, to_ids
+from halograph.readers.names import list_names, plain_name
 from halograph.readers.options import ImportOptions
-from halograph.readers.table import Table, list_names, place_in_parts, plain_name
+from halograph.readers.table import Table
 
 _ROLES = {
     "source": "head|subject|source|src|from|entity1|node1|h|s",
@@ -24,22 +25,23 @@ _SPLITS = {"train": 0, "valid": 1, "validation": 1, "val": 1, "dev": 1, "test": 
 _ADVICE = "Name the columns with --source, --edge-type and --target"
 
 
-def read_triples(path: Path, options: ImportOptions) -> Edges:
+def read_triples(path: Any, options: ImportOptions, found: Findings) -> Iterator[Edges]:
     """In a folder with a file that has `train` in its name, each file's name gives its split."""
     chosen = [options.source, options.edge_type, options.target]
     if options.weight or (any(chosen) and not all(chosen)):
         raise HalographError(f"Triples have three columns, and no weight. {_ADVICE}, or none.")
-    files, notes = _split_files(path)
-    parts = [(table, code) for file, code in files for table in read_parts(file)]
-    named = [_name_columns(table, chosen, options.header) for table, _ in parts]
-    source, target = (join_ids([read_end(t, role) for t in named]) for role in ("source", "target"))
-    types = [to_ids(t.data["edge_type"], t.where("relation"), "relation") for t in named]
-    split = None
-    if files[0][1] is not None:
-        codes = np.array([code for _, code in parts], np.int8)
-        split = codes.repeat([len(table.data) for table in named])
-    relations = join_ids([as_integers(column) for column in types])
-    return Edges(source, target, None, relations, place_in_parts(named), {}, notes, split)
+    files, notes = _split_files(path) if isinstance(path, Path) else ([(path, None)], [])
+    found.note(*notes)
+    for file, code in files:
+        for first, rest in read_parts(file, "edges"):
+            first, (head, relation, tail) = _name_columns(first, chosen, options.header)
+            for table in filter(lambda table: len(table.data), first.followed_by(rest)):
+                found.note(*table.notes)
+                types = as_integers(to_ids(table.data[relation], table.where(relation), "relation"))
+                split = None if code is None else np.full(len(types), code, np.int8)
+                yield Edges(
+                    read_end(table, head), read_end(table, tail), table.place, None, types, split
+                )
 
 
 def _split_files(path: Path) -> tuple[list[tuple[Path, int | None]], list[str]]:
@@ -60,14 +62,16 @@ def _split_files(path: Path) -> tuple[list[tuple[Path, int | None]], list[str]]:
     return list(files), [f"Files left out: {list_names(others)}."] if others else []
 
 
-def _name_columns(table: Table, chosen: list[str | None], header: bool | None) -> Table:
-    """With just the columns `source`, `edge_type` and `target`."""
+def _name_columns(
+    table: Table, chosen: list[str | None], header: bool | None
+) -> tuple[Table, list[str]]:
+    """The table without its header, and its columns of the head, the relation and the tail."""
     if all(chosen):
         by_number = header is False or all(str(name).isdigit() for name in chosen)
         table = table if table.named or (by_number and not header) else table.with_header()
         flags = ("--source", "--edge-type", "--target")
         names = [table.require(str(name), flag) for name, flag in zip(chosen, flags, strict=True)]
-        return replace(table, data=table.data.select(names).rename_columns(list(_ROLES)))
+        return table, names
     if table.data.num_columns != 3:
         raise HalographError(
             f"{table.path} has {table.data.num_columns} columns, but a triple has a head, a "
@@ -91,7 +95,7 @@ def _name_columns(table: Table, chosen: list[str | None], header: bool | None) -
     if not is_whole:
         commented = _roles(table.commented_names)
         roles = commented if set(commented) == set(_ROLES) else list(_ROLES)
-    return replace(table, data=table.data.rename_columns(roles))
+    return table, [table.names[roles.index(role)] for role in _ROLES]
 
 
 def _roles(names: Sequence[str]) -> list[str]:

@@ -11,10 +11,10 @@ import scipy.sparse as sp
 from halograph.errors import HalographError
 from halograph.readers.columns import plain_type, split_codes
 from halograph.readers.ids import first_repeat
+from halograph.readers.scratch import Scratch, pieces
 from halograph.store.format import Labels
 
 MAX_CLASSES = 1 << 24
-_CHUNK_VALUES = 1 << 22
 
 
 def as_array(name: str, value: Any, rows: int | None = None, per: str = "node") -> np.ndarray:
@@ -43,8 +43,8 @@ def as_array(name: str, value: Any, rows: int | None = None, per: str = "node") 
 
 def check_edge_index(value: Any) -> np.ndarray:
     """Integers [2, E]."""
-    if sp.issparse(value) or getattr(value, "is_sparse", False):
-        raise HalographError("edge_index must be [2, num_edges], not a sparse adjacency matrix.")
+    if getattr(value, "is_sparse", False):
+        raise HalographError("edge_index must be [2, num_edges] or scipy's, not a sparse tensor.")
     array = as_array("edge_index", value)
     if array.size == 0:
         return np.empty((2, 0), np.int64)
@@ -60,27 +60,31 @@ def check_edge_index(value: Any) -> np.ndarray:
     return array
 
 
-def check_floats(name: str, array: np.ndarray, *, allow_nan: bool = False) -> np.ndarray:
-    """Finite floats of the given precision; integers and booleans become float32."""
+def check_floats(name: str, array: np.ndarray, scratch: Scratch | None) -> np.ndarray:
+    """Finite floats of the given precision; integers and booleans become float32.
+
+    Labels, which may be NaN and stay in memory, come without `scratch`.
+    """
     if array.dtype.kind not in "biuf" or array.itemsize > 8:
         raise HalographError(f"{name} must hold real numbers, not {array.dtype}.")
     if array.dtype.kind != "f":
-        return array.astype(np.float32)
-    step = max(1, _CHUNK_VALUES // max(1, array[:1].size))
-    for start in range(0, len(array), step):
-        chunk = array[start : start + step]
-        bad = np.isinf(chunk) if allow_nan else ~np.isfinite(chunk)
-        if bad.any():
-            row = start + np.argwhere(bad)[0, 0]
-            raise HalographError(f"Row {row} of {name} holds {chunk[bad][0]}. Give finite numbers.")
+        assert scratch is not None
+        parts = (part.astype(np.float32) for (part,) in pieces(array))
+        return scratch.keep(parts, array[:0].astype(np.float32))
+    done = 0
+    for (part,) in pieces(array):
+        if (bad := ~np.isfinite(part) if scratch else np.isinf(part)).any():
+            row = done + np.argwhere(bad)[0, 0]
+            raise HalographError(f"Row {row} of {name} holds {part[bad][0]}. Give finite numbers.")
+        done += len(part)
     return array
 
 
-def check_features(array: np.ndarray) -> np.ndarray:
+def check_features(array: np.ndarray, scratch: Scratch) -> np.ndarray:
     """Floats [N, F]."""
     if array.ndim > 2:
         raise HalographError(f"x must be [num_nodes, num_features], not {list(array.shape)}.")
-    return check_floats("x", array[:, None] if array.ndim == 1 else array)
+    return check_floats("x", array[:, None] if array.ndim == 1 else array, scratch)
 
 
 def check_vector(name: str, array: np.ndarray) -> np.ndarray:
@@ -142,7 +146,7 @@ def check_labels(y: np.ndarray) -> tuple[np.ndarray, Labels, pa.Array | None]:
         classes = pc.index_in(names, values).fill_null(-1).to_numpy().astype(np.int64)
         return classes, Labels("class", len(values)), values
     if y.dtype.kind not in "biu":
-        y = check_floats("y", y, allow_nan=True)
+        y = check_floats("y", y, None)
         # PyG's multi-label data sets hold their 0 and 1 as floats.
         if width == 1 or not ((y == 0) | (y == 1)).all():
             return y, Labels("regression", width), None

@@ -1,20 +1,23 @@
-"""Building a store from arrays in memory."""
+"""Building a store from Python."""
 
-import operator
 import os
+from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
-import numpy as np
+import scipy.sparse
 
+from halograph.amounts import read_bytes
 from halograph.errors import HalographError
-from halograph.readers.columns import MASKS, split_from_masks
+from halograph.readers.arrays import edges_of_matrix
+from halograph.readers.columns import MASKS, Where, split_from_masks
+from halograph.readers.scratch import Scratch
 from halograph.store import arrays
-from halograph.store.folder import check_destination
+from halograph.store.contents import Contents, check_contents
 from halograph.store.graph import Graph
-from halograph.store.write import Contents, write_store
+from halograph.store.importing import ImportOptions, create, import_files
 
 _DATA_FIELDS = ("num_nodes", "x", "y", "edge_weight", "edge_attr", "edge_type")
-_MAX_BARE_NODES = 1 << 24
 
 
 def build(
@@ -31,13 +34,18 @@ def build(
     edge_type: Any = None,
     edge_split: Any = None,
     overwrite: bool = False,
+    undirected: bool = False,
+    memory: str | int | None = None,
+    **reading: Any,
 ) -> Graph:
     """Write a store at `path` and open it. Arrays may be lists, NumPy arrays or tensors.
 
     Args:
         path: The folder to create.
         edge_index: [2, E] node indices, source to target, kept as given. Or a PyG `Data`, which
-            supplies the arguments that are left out; its three masks become the split.
+            supplies the arguments that are left out; its three masks become the split. Or a
+            square scipy matrix. Or a pandas or Arrow table of edges, or a path, as `halograph
+            import` takes them.
         num_nodes: By default the length of a node array, or else the largest index plus one.
         ids: [N] distinct integers or strings, by which results are keyed.
         x: [N, F] features.
@@ -49,8 +57,12 @@ def build(
         edge_type: [E] integers from 0.
         edge_split: [E], as `split`.
         overwrite: Whether to replace a store at `path`. Nothing else is ever replaced.
+        undirected: Whether to give each joined pair one edge each way.
+        memory: A budget such as "4G". By default most of what is free.
+        reading: For a table or a path, the options of `halograph import`, such as `nodes` and
+            `label`. `split` and `edge_type` then name columns.
     """
-    path = check_destination(path, overwrite)
+    budget = None if memory is None else read_bytes(memory, "memory")
     given = {
         "num_nodes": num_nodes,
         "ids": ids,
@@ -63,80 +75,49 @@ def build(
         "edge_split": edge_split,
     }
     given = {name: value for name, value in given.items() if value is not None}
+    if _is_table(edge_index):
+        options = _options(given | reading | {"undirected": undirected})
+        edges = _as_source(edge_index)
+        return import_files(edges, Path(path), options, overwrite=overwrite, memory=budget)
+    if reading:
+        raise TypeError(
+            f"build() takes no {min(reading)!r} with arrays, only with a table of edges"
+        )
     if hasattr(edge_index, "node_stores"):
         edge_index, given = _unpack_data(edge_index, given)
-    write_store(path, check_contents(edge_index, given), overwrite=overwrite)
-    return Graph(path)
+    elif scipy.sparse.issparse(edge_index):
+        given = edges_of_matrix("The matrix", edge_index) | given
+        edge_index = given.pop("edge_index")
+
+    def read(scratch: Scratch) -> tuple[Contents, Where]:
+        return check_contents(edge_index, given, scratch), lambda edge: f"edge {edge}"
+
+    return create(path, read, {"undirected": True} if undirected else {}, overwrite, budget)
 
 
-def check_contents(edge_index: Any, given: dict[str, Any]) -> Contents:
-    """Check `edge_index` and the keyword arguments of `build` that are in `given`."""
-    edge_index = arrays.check_edge_index(edge_index)
-    values = {"ids": arrays.check_ids(given["ids"])} if "ids" in given else {}
-    nodes = {k: arrays.as_array(k, v) for k, v in sorted(given.items()) if k in ("x", "y", "split")}
-    lengths = {name: len(array) for name, array in (values | nodes).items()}
-    num_nodes = _count_nodes(edge_index, given.get("num_nodes"), lengths)
-
-    labels = None
-    if "x" in nodes:
-        nodes["x"] = arrays.check_features(nodes["x"])
-    if "split" in nodes:
-        nodes["split"] = arrays.check_split("split", nodes["split"])
-    if "y" in nodes:
-        nodes["y"], labels, label_values = arrays.check_labels(nodes["y"])
-        if labels.width == 0:
-            raise HalographError("No node has a label in y. Leave y out.")
-        if label_values is not None:
-            values["label_values"] = label_values
-
-    checks = {
-        "edge_weight": lambda a: arrays.check_floats(
-            "edge_weight", arrays.check_vector("edge_weight", a)
-        ),
-        "edge_attr": lambda a: arrays.check_floats("edge_attr", a),
-        "edge_type": arrays.check_edge_type,
-        "edge_split": lambda a: arrays.check_split("edge_split", a),
-    }
-    edges = {
-        name: check(arrays.as_array(name, given[name], edge_index.shape[1], "edge"))
-        for name, check in checks.items()
-        if name in given
-    }
-    return Contents(num_nodes, edge_index[0], edge_index[1], nodes, edges, values, labels)
-
-
-def _count_nodes(edge_index: np.ndarray, stated: Any, lengths: dict[str, int]) -> int:
-    low, high = (int(edge_index.min()), int(edge_index.max())) if edge_index.size else (0, -1)
-    if stated is not None:
-        try:
-            num_nodes, reason = operator.index(stated), "num_nodes"
-        except TypeError:
-            raise HalographError(f"num_nodes must be an integer, not {stated!r}.") from None
-    elif lengths:
-        name, num_nodes = next(iter(lengths.items()))
-        reason = f"the length of {name}"
-    else:
-        num_nodes, reason = high + 1, "the largest index"
-        if num_nodes > max(_MAX_BARE_NODES, 16 * edge_index.size):
-            raise HalographError(
-                f"edge_index holds {high:,}, which looks like an id, not an index. Number the "
-                "nodes from 0 and pass their `ids`, or confirm the count with `num_nodes`."
-            )
-    if low < 0 or high >= max(num_nodes, 0):
-        bad = low if low < 0 else high
-        raise HalographError(
-            f"Edge {(edge_index == bad).any(0).argmax()} of edge_index names node {bad}, but "
-            f"indices count from 0 and the graph has {num_nodes:,} nodes (by {reason})."
+def _is_table(edges: Any) -> bool:
+    if hasattr(edges, "iloc"):  # A DataFrame of two rows with numbered columns is [2, E].
+        return not (
+            len(edges) == 2 and all(isinstance(n, int) for n in getattr(edges, "columns", ()))
         )
-    if num_nodes < 1:
-        raise HalographError("The graph has no nodes. Give edges, or `num_nodes`.")
-    for name, length in lengths.items():
-        if length != num_nodes:
+    return isinstance(edges, str | os.PathLike) or hasattr(edges, "__arrow_c_stream__")
+
+
+def _as_source(table: Any) -> Any:
+    return Path(table).expanduser() if isinstance(table, str | os.PathLike) else table
+
+
+def _options(given: dict[str, Any]) -> ImportOptions:
+    if isinstance(given.get("features"), list | tuple):
+        given["features"] = ",".join(given["features"])
+    kinds = {field.name: field.type for field in fields(ImportOptions)}
+    for name, value in given.items():
+        if name != "nodes" and not (name in kinds and isinstance(value, kinds[name])):  # type: ignore[arg-type]
             raise HalographError(
-                f"{name} has {length:,} rows, but the graph has {num_nodes:,} nodes "
-                f"(by {reason}). Give one row per node."
+                f"With a table of edges, build takes the options of `halograph import`, and "
+                f"{name}={type(value).__name__} is none. Give node data as a table, by nodes=."
             )
-    return num_nodes
+    return ImportOptions(**given | {"nodes": _as_source(given.get("nodes"))})
 
 
 def _unpack_data(data: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

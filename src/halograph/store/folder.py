@@ -7,6 +7,7 @@ import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from halograph.errors import HalographError
@@ -40,19 +41,28 @@ def check_destination(path: str | os.PathLike[str], overwrite: bool) -> Path:
     return path
 
 
+@dataclass
+class Staging:
+    folder: Path
+    num_bytes: int = 0  # Of the store, once that is known.
+
+
 @contextmanager
-def staged_folder(path: Path, *, overwrite: bool, num_bytes: int) -> Iterator[Path]:
-    """Yield a hidden folder to fill with about `num_bytes`, which then becomes `path`."""
-    staging = staging_for(path)
+def staged_folder(path: Path, *, overwrite: bool) -> Iterator[Staging]:
+    """Yield a hidden folder to fill, which then becomes `path`."""
+    state = Staging(staging := staging_for(path))
     try:
         staging.mkdir(parents=True)
-        yield staging
+        yield state
         for file in staging.iterdir():
             _sync(file)
         swap(staging, check_destination(path, overwrite))
     except OSError as error:
+        if error.filename and staging.exists() and not str(error.filename).startswith(str(staging)):
+            raise  # An input's.
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            advice = f"It needs about {num_bytes:,} bytes. Free some space, or choose another disk."
+            size = f"about {3 * state.num_bytes:,} bytes" if state.num_bytes else "more room"
+            advice = f"It needs {size} while it is made. Free some space, or choose another disk."
         else:
             advice = "Choose another path."
         reason = os.strerror(error.errno) if error.errno else error

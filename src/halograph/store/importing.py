@@ -1,143 +1,131 @@
-"""Building a store from the user's files."""
+"""Building a store from the user's files, tables or arrays."""
 
+import re
+import shutil
+from collections.abc import Callable
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from halograph.errors import HalographError
+from halograph.readers.arrays import is_numpy_folder, read_numpy_file, read_numpy_folder
 from halograph.readers.columns import Where
-from halograph.readers.edges import Edges, read_edges
-from halograph.readers.ids import join_ids
-from halograph.readers.nodes import Nodes, read_nodes
-from halograph.readers.numpy_folder import is_numpy_folder, read_numpy_folder
+from halograph.readers.features import Encoding
+from halograph.readers.files import format_of
+from halograph.readers.ogb import raw_folder, read_ogb
 from halograph.readers.options import ImportOptions
-from halograph.readers.triples import read_triples
-from halograph.store.build import check_contents
-from halograph.store.folder import check_destination
-from halograph.store.format import Labels, is_store
+from halograph.readers.scratch import Scratch
+from halograph.store.contents import Contents, check_contents
+from halograph.store.folder import check_destination, staged_folder
+from halograph.store.format import is_store
 from halograph.store.graph import Graph
+from halograph.store.tables import Tables
 from halograph.store.undirected import make_undirected
-from halograph.store.write import Contents, write_store
+from halograph.store.write import write_store
 
-__all__ = ["ImportOptions", "import_files", "is_store"]
-
-_NODE_OPTIONS = ("label", "label_kind", "unlabelled", "features", "split", "id", "unknown_nodes")
+__all__ = ["ImportOptions", "holds_arrays", "import_files", "is_store"]
 
 
-def import_files(edges: Path, out: Path, options: ImportOptions, *, overwrite: bool) -> Graph:
-    """Write the store `out` from an edge file, a folder of parts or a folder of NumPy arrays."""
-    if is_store(edges):
+def import_files(
+    edges: Any,
+    out: Path,
+    options: ImportOptions,
+    *,
+    overwrite: bool,
+    memory: int | None = None,
+    encodings: list[dict[str, Any]] | None = None,
+) -> Graph:
+    """Write the store `out` from a path or a table. `encodings` are an earlier store's."""
+    is_path = isinstance(edges, Path)
+    if is_path and is_store(edges):
         raise HalographError(f"{edges} is a store already. Import the files that it was made from.")
+
+    def read(scratch: Scratch) -> tuple[Contents, Where]:
+        source = _rereadable(edges, scratch)
+        if is_path and holds_arrays(source):
+            return _read_arrays(source, options, scratch)
+        source, nodes = _pair_in(source) if is_path and options.nodes is None else (source, None)
+        own = replace(options, nodes=nodes or _rereadable(options.nodes, scratch))
+        replayed = None if encodings is None else [Encoding(**each) for each in encodings]
+        tables = Tables(source, own, scratch, replayed)
+        return tables.contents(), tables.where
+
+    origin = {"edges": edges.resolve().name} if is_path else {}
+    return create(out, read, origin | {"undirected": options.undirected}, overwrite, memory)
+
+
+def create(
+    out: Any,
+    read: Callable[[Scratch], tuple[Contents, Where]],
+    origin: dict[str, Any],
+    overwrite: bool,
+    memory: int | None,
+) -> Graph:
+    """Write what `read` gives as the store `out`, whole or not at all."""
     out = check_destination(out, overwrite)
-    read = _read_arrays if is_numpy_folder(edges) else _read_tables
-    contents, where = read(edges, options)
-    if options.undirected:
-        contents = make_undirected(contents, where)
-    del where
-    pa.default_memory_pool().release_unused()  # The partitioner cannot reuse what Arrow keeps.
-    origin = {"edges": edges.resolve().name, "undirected": options.undirected, **contents.origin}
-    write_store(out, replace(contents, origin=origin), overwrite=overwrite)
+    with staged_folder(out, overwrite=overwrite) as staging:
+        scratch = Scratch(staging.folder / "scratch", memory)
+        scratch.folder.mkdir()
+        contents, where = read(scratch)
+        contents = replace(contents, origin=origin | contents.origin)
+        ids = contents.values.get("ids")
+        scratch.reserve(contents.num_nodes, 0 if ids is None else ids.nbytes)
+        if contents.origin.get("undirected"):
+            contents = make_undirected(contents, where, scratch)
+        del where
+        pa.default_memory_pool().release_unused()  # The partitioner cannot reuse what Arrow keeps.
+        staging.num_bytes = contents.num_bytes
+        write_store(staging.folder, contents, scratch)
+        shutil.rmtree(scratch.folder)
     return Graph(out)
 
 
-def _read_arrays(folder: Path, options: ImportOptions) -> tuple[Contents, Where]:
-    if flags := options.given(*(f.name for f in fields(options) if f.name != "undirected")):
-        raise HalographError(f"{folder} holds NumPy arrays, not tables. Leave out {flags[0]}.")
-    arrays, notes = read_numpy_folder(folder)
-    try:
-        contents = check_contents(arrays.pop("edge_index"), arrays)
-    except HalographError as error:
-        raise HalographError(f"{folder}: {error}") from None
-    return replace(contents, origin={"notes": notes}), lambda row: f"{folder}, edge {row}"
+def holds_arrays(path: Path) -> bool:
+    """Whether its nodes are numbered already, with no tables to choose columns from."""
+    is_numpy = format_of(path) == "NumPy" if path.is_file() else is_numpy_folder(path)
+    return is_numpy or raw_folder(path) is not None
 
 
-def _read_tables(path: Path, options: ImportOptions) -> tuple[Contents, Where]:
-    if options.nodes is None and (flags := options.given(*_NODE_OPTIONS)):
-        raise HalographError(f"{flags[0]} needs a node table. Give one with --nodes.")
-    if not options.label and (flags := options.given("label_kind", "unlabelled")):
-        raise HalographError(f"{flags[0]} needs a label column. Choose one with --label.")
-    nodes = read_nodes(options.nodes, options) if options.nodes else None
-    if options.triples:
-        edges = read_triples(path, options)
+def _read_arrays(path: Path, options: ImportOptions, scratch: Scratch) -> tuple[Contents, Where]:
+    allowed = ("undirected",) if is_numpy_folder(path) else ("undirected", "split")
+    if flags := options.given(*(f.name for f in fields(options) if f.name not in allowed)):
+        raise HalographError(f"{path} holds arrays, not tables. Leave out {flags[0]}.")
+    if is_numpy_folder(path):
+        arrays, notes = read_numpy_folder(path)
+    elif raw := raw_folder(path):
+        arrays, notes = read_ogb(raw, options.split, scratch)
     else:
-        edges = read_edges(path, options, nodes.ids if nodes else None)
-    if nodes is None and len(edges.source) == 0:
-        raise HalographError(f"{path} has no edges.")
-
-    ids, ends, notes = _number_nodes(edges, nodes, options)
-    edge_arrays = {} if edges.weight is None else {"edge_weight": edges.weight}
-    if edges.split is not None:
-        edge_arrays["edge_split"] = edges.split
-    values = {"ids": ids}
-    if edges.types is not None:
-        values["type_values"] = pc.unique(edges.types).sort()
-        codes = pc.index_in(edges.types, values["type_values"]).to_numpy()
-        edge_arrays["edge_type"] = codes.astype(np.int64)
-    where = place = edges.where
-    if (ends < 0).any():
-        kept = np.flatnonzero((ends >= 0).all(axis=0))
-        notes.append(f"Edges dropped for naming unknown nodes: {ends.shape[1] - len(kept):,}.")
-        ends, edge_arrays = ends[:, kept], {k: v[kept] for k, v in edge_arrays.items()}
-        where = lambda row: place(kept[row])  # noqa: E731
-
-    origin: dict[str, Any] = {"edge_columns": edges.columns, "notes": edges.notes + notes}
-    contents = Contents(len(ids), ends[0], ends[1], {}, edge_arrays, values, None, origin)
-    return (_with_nodes(contents, nodes) if nodes else contents), where
+        arrays, notes = read_numpy_file(path, options.split, scratch)
+    try:
+        contents = check_contents(arrays.pop("edge_index"), arrays, scratch)
+    except HalographError as error:
+        raise HalographError(f"{path}: {error}") from None
+    return replace(contents, origin={"notes": notes}), lambda row: f"{path}, edge {row}"
 
 
-def _number_nodes(
-    edges: Edges, nodes: Nodes | None, options: ImportOptions
-) -> tuple[pa.Array, np.ndarray, list[str]]:
-    """The ids [N], the edges as indices into them [2, E] (-1: to be dropped), and notes."""
-    num_listed = len(nodes.ids) if nodes else 0
-    joined = join_ids([*([nodes.ids] if nodes else []), edges.source, edges.target])
-    ids, ends = joined[:num_listed].combine_chunks(), joined[num_listed:]
-    if nodes is None:
-        ids = pc.unique(ends).sort()
-    index = pc.index_in(ends, ids)
-
-    notes = []
-    if nodes and index.null_count and options.unknown_nodes != "add":
-        ids = nodes.ids  # One stray word among the edges must not turn these into strings.
-        if options.unknown_nodes == "error":
-            unknown = index.is_null().to_numpy().reshape(2, -1)
-            row = int(unknown.any(axis=0).argmax())
-            stray = (edges.source if unknown[0, row] else edges.target)[row].as_py()
-            raise HalographError(
-                f"{edges.where(row)}: the node {stray!r} is not in column {nodes.columns['id']!r} "
-                f"of {options.nodes} (edges with unknown nodes: {unknown.any(axis=0).sum():,}). "
-                "Check the ids and --id, or choose --unknown-nodes drop or add."
-            )
-    elif index.null_count:
-        added = pc.unique(ends.filter(index.is_null())).sort()
-        notes.append(f"Nodes added from the edges, with zeros for features: {len(added):,}.")
-        ids = pa.concat_arrays([ids, added])
-        index = pc.index_in(ends, ids)
-    return ids, index.fill_null(-1).to_numpy().reshape(2, -1), notes
+def _pair_in(path: Path) -> tuple[Path, Path | None]:
+    """The edges and the nodes, if a folder has just the two, named so."""
+    entries = sorted(path.glob("[!._]*")) if path.is_dir() else []
+    edges, nodes = (
+        [entry for entry in entries if re.search(rf"(?i)(^|[\W_])({words})(\.|$)", entry.name)]
+        for words in ("edges|relationships", "nodes|vertices")
+    )
+    return (
+        (edges[0], nodes[0])
+        if (len(entries), len(edges), len(nodes)) == (2, 1, 1)
+        else (path, None)
+    )
 
 
-def _with_nodes(contents: Contents, nodes: Nodes) -> Contents:
-    def padded(array: np.ndarray, value: float) -> np.ndarray:
-        shape = (contents.num_nodes - len(array), *array.shape[1:])
-        return np.concatenate([array, np.full(shape, value, array.dtype)]) if shape[0] else array
-
-    arrays, values, labels = {}, dict(contents.values), None
-    if nodes.x is not None:
-        arrays["x"] = padded(nodes.x, 0)
-    if nodes.split is not None:
-        arrays["split"] = padded(nodes.split, -1)
-    if found := nodes.labels:
-        arrays["y"] = padded(found.y, np.nan if found.kind == "regression" else -1)
-        labels = Labels(found.kind, found.width)
-        if found.values is not None:
-            values["label_values"] = found.values
-    origin = contents.origin | {
-        "node_columns": nodes.columns,
-        "feature_columns": nodes.features,
-        "notes": contents.origin["notes"] + nodes.notes,
-    }
-    return replace(contents, nodes=arrays, values=values, labels=labels, origin=origin)
+def _rereadable(source: Any, scratch: Scratch) -> Any:
+    """A copy of a pipe."""
+    if not isinstance(source, Path) or not (source.is_fifo() or source.is_char_device()):
+        return source
+    if source.is_char_device():
+        raise HalographError(f"{source} is a device. Give a file, or a pipe.")
+    copy = scratch.new_file().with_suffix(f".{source.name}")
+    with source.open("rb") as pipe, copy.open("wb") as file:
+        shutil.copyfileobj(pipe, file)
+    return copy

@@ -7,7 +7,7 @@ import numpy as np
 
 from halograph.store.format import SPLITS, Store
 
-_CHUNK_EDGES = 1 << 22
+_CHUNK_EDGES = 1 << 21
 
 
 def summarize(store: Store) -> dict[str, Any]:
@@ -15,7 +15,10 @@ def summarize(store: Store) -> dict[str, Any]:
     x, y, split = (store.nodes(name) for name in ("x", "y", "split"))
     block_ptr, values = store.nodes("block_ptr"), store.label_values()
     assert block_ptr is not None
-    labelled = 0
+    labelled, width = 0, store.labels.width if store.labels else 0
+    class_sizes = None
+    if y is not None and store.labels and store.labels.kind == "class":
+        class_sizes = np.bincount(y[y >= 0], minlength=width).tolist()
     if y is not None:
         known = ~np.isnan(y) if y.dtype.kind == "f" else y >= 0
         labelled = int(known.reshape(len(y), -1).any(axis=1).sum())
@@ -24,11 +27,13 @@ def summarize(store: Store) -> dict[str, Any]:
         "nodes": store.num_nodes,
         "edges": store.num_edges,
         **_count_oddities(store),
+        "in_degree": _degrees(np.diff(store.indptr)),
         "weighted": store.edges("edge_weight") is not None,
         "edge_types": store.num_types,
         "features": 0 if x is None else x.shape[1],
+        "class_sizes": class_sizes,
         "label_kind": store.labels.kind if store.labels else None,
-        "classes": store.labels.width if store.labels else 0,
+        "classes": width,
         "label_values": None if values is None else values.to_pylist(),
         "labelled": labelled,
         "split": _count_split(split),
@@ -38,6 +43,13 @@ def summarize(store: Store) -> dict[str, Any]:
         "fingerprint": store.fingerprint,
         "origin": store.origin,
     }
+
+
+def _degrees(degree: np.ndarray) -> dict[str, Any]:
+    """`counts` are of the nodes with 0, 1, 2 to 3, 4 to 7, ... edges."""
+    figures = {"mean": degree.mean(), "median": np.median(degree), "max": degree.max()}
+    counts = np.bincount(np.frexp(degree)[1]).tolist()
+    return {name: value.item() for name, value in figures.items()} | {"counts": counts}
 
 
 def _count_split(split: np.ndarray | None) -> dict[str, int] | None:
@@ -53,6 +65,9 @@ def _count_oddities(store: Store) -> dict[str, int]:
     degree = np.diff(indptr)
     touched = degree > 0
     loops = duplicates = 0
+    # Edges and their reverses have the same sum of these products only if they are the same.
+    left, right = np.random.default_rng(0).integers(2**64, size=(2, len(degree)), dtype=np.uint64)
+    imbalance = 0
     # Whole rows at a time, so that duplicates are neighbours within a chunk.
     bounds = [*np.searchsorted(indptr, range(0, store.num_edges, _CHUNK_EDGES)), store.num_nodes]
     for start, stop in pairwise(bounds):
@@ -61,7 +76,10 @@ def _count_oddities(store: Store) -> dict[str, int]:
         touched[source] = True
         loops += int(np.sum(source == target))
         duplicates += int(np.sum((source[1:] == source[:-1]) & (target[1:] == target[:-1])))
+        imbalance += int(left[source] @ right[target]) - int(right[source] @ left[target])
+        store.drop_pages()
     return {
+        "directed": imbalance % 2**64 != 0,
         "self_loops": loops,
         "duplicate_edges": duplicates,
         "isolated_nodes": int(np.count_nonzero(~touched)),

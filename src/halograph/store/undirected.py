@@ -1,42 +1,69 @@
 """Giving each joined pair of nodes one edge each way."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from halograph.errors import HalographError
 from halograph.readers.columns import Where
-from halograph.store.write import Contents
+from halograph.readers.scratch import Scratch, Spool, pieces, row_bytes
+from halograph.store.contents import Contents
+from halograph.store.sorting import Columns, indptr_of, runs
 
 
-def make_undirected(contents: Contents, where: Where) -> Contents:
+def make_undirected(contents: Contents, where: Where, scratch: Scratch) -> Contents:
     """Each pair's first edge, in the order given, and then their reverses. A loop stays single."""
-    source, target = contents.source, contents.target
-    shape = (contents.num_nodes, contents.num_nodes)
-    pair = np.ravel_multi_index((np.minimum(source, target), np.maximum(source, target)), shape)
-    types = contents.edges.get("edge_type")  # A pair may be joined once by each.
-    order = np.argsort(pair, kind="stable") if types is None else np.lexsort((types, pair))
-    repeated = np.diff(pair[order], prepend=-1) == 0
-    if types is not None:
-        repeated &= np.diff(types[order], prepend=-1) == 0
-    del pair
+    repeats = _find_repeats(contents, where, scratch)
+    arrays = (contents.source, contents.target, *contents.edges.values())
+    spools = [Spool(scratch) for _ in arrays]
+    for is_reversed in (False, True):
+        done = 0
+        for source, target, *others in pieces(*arrays):
+            edges, done = np.arange(done, done + len(source)), done + len(source)
+            kept = repeats[edges >> 3] >> (edges & 7) & 1 == 0
+            if is_reversed:
+                source, target, kept = target, source, kept & (source != target)
+            for spool, column in zip(spools, (source, target, *others), strict=True):
+                spool.add(column[kept])
+    source, target, *others = (s.finish(like) for s, like in zip(spools, arrays, strict=True))
+    edges = dict(zip(contents.edges, others, strict=True))
+    return replace(contents, source=source, target=target, edges=edges)
 
-    for name, values in contents.edges.items():
+
+def _find_repeats(contents: Contents, where: Where, scratch: Scratch) -> np.ndarray:
+    """A bit for each edge: whether an earlier one joins the same nodes."""
+
+    def pairs() -> Iterator[Columns]:
+        done = 0
+        for source, target, *others in pieces(contents.source, contents.target, *given.values()):
+            edges, done = np.arange(done, done + len(source)), done + len(source)
+            low, high = np.minimum(source, target), np.maximum(source, target)
+            yield low.astype(np.int64), high.astype(np.int64), edges, *others
+
+    given, nodes = contents.edges, contents.num_nodes
+    lows = (np.minimum(*ends) for ends in pieces(contents.source, contents.target))
+    size = 100 + 4 * sum(map(row_bytes, given.values()))
+    repeats = np.zeros(len(contents.source) // 8 + 1, np.uint8)
+    stage = "Pairing edges"
+    for _, (low, high, edges, *others) in runs(
+        scratch, pairs(), indptr_of(lows, nodes), size, stage
+    ):
+        arrays, pair = dict(zip(given, others, strict=True)), low * nodes + high
+        types = arrays.get("edge_type")  # A pair may be joined once by each.
+        order = np.argsort(pair, kind="stable") if types is None else np.lexsort((types, pair))
+        repeated = np.diff(pair[order], prepend=-1) == 0
+        if types is not None:
+            repeated &= np.diff(types[order], prepend=-1) == 0
         earlier, later = order[np.flatnonzero(repeated) - 1], order[repeated]
-        differs = (values[earlier] != values[later]).any(axis=tuple(range(1, values.ndim)))
-        if differs.any():
-            one, other = int(earlier[differs][0]), int(later[differs][0])
-            raise HalographError(
-                f"{where(one)} and {where(other)} join the same nodes, but with {name} "
-                f"{values[one]} and {values[other]}. Merge them, or leave out --undirected."
-            )
-
-    forward = np.sort(order[~repeated])
-    backward = forward[source[forward] != target[forward]]
-    kept = np.concatenate([forward, backward])
-    return replace(
-        contents,
-        source=np.concatenate([source[forward], target[backward]]),
-        target=np.concatenate([target[forward], source[backward]]),
-        edges={name: values[kept] for name, values in contents.edges.items()},
-    )
+        for name, values in arrays.items():
+            differs = (values[earlier] != values[later]).any(axis=tuple(range(1, values.ndim)))
+            if differs.any():
+                one, other = earlier[differs][0], later[differs][0]
+                raise HalographError(
+                    f"{where(edges[one])} and {where(edges[other])} join the same nodes, but with "
+                    f"{name} {values[one]} and {values[other]}. Merge them, or leave out "
+                    "--undirected."
+                )
+        np.bitwise_or.at(repeats, edges[later] >> 3, (1 << (edges[later] & 7)).astype(np.uint8))
+    return repeats

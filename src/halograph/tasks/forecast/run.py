@@ -7,8 +7,8 @@ import torch
 
 from halograph.cluster import cores
 from halograph.cluster.launch import launch
-from halograph.cluster.memory import process_bytes
 from halograph.errors import HalographError
+from halograph.kernels.host_memory import process_bytes
 from halograph.partition.costs import Costs
 from halograph.partition.placement import Placer
 from halograph.partition.plan import Pattern

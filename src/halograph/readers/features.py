@@ -1,0 +1,165 @@
+"""Node columns as features. One pass over the table surveys a column, and a second encodes it."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from halograph.errors import HalographError
+from halograph.readers import columns
+from halograph.readers.columns import Column, Where
+
+MAX_CATEGORIES = 100  # Unasked.
+MAX_ASKED_CATEGORIES = 10_000
+_MAX_CATEGORY_BYTES = 60  # Unasked. Longer values are free text.
+_DATE = r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}([ T].*)?|\d{1,2}:\d\d(:.*)?"
+_SPLIT_WORDS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """How one column becomes features. A store keeps these, as JSON."""
+
+    column: str
+    kind: Literal["numbers", "categories"]
+    values: list[Any]  # For each feature, what fills a gap, or its category.
+    scales: list[float] | None = None  # What divides a number after its mean is taken off.
+
+    def encode(self, column: Column, where: Where) -> np.ndarray:
+        """float32 [n, len(values)]. A category that is missing or new has only zeros."""
+        if self.kind == "categories":
+            found = pc.index_in(_as_text(column), pa.array(self.values, pa.large_string()))
+            codes = found.fill_null(-1).to_numpy()
+            return (codes[:, None] == np.arange(len(self.values))).astype(np.float32)
+        numbers, means = _as_matrix(column, self.column, where), np.array(self.values)
+        if numbers is None:
+            numbers = np.full((len(column), len(means)), np.nan, np.float32)
+        if numbers.shape[1] != len(means):
+            raise HalographError(
+                f"{where(0)}: the lists from here have {numbers.shape[1]} items, not {len(means)}. "
+                "Give all the same length."
+            )
+        if (gaps := np.isnan(numbers)).any():
+            numbers = np.where(gaps, means, numbers)
+        if self.scales is not None:
+            numbers = (numbers - means) / self.scales
+        return numbers.astype(np.float32, copy=False)
+
+
+class Survey:
+    """What a column holds. `is_asked` is whether the user named it as a feature."""
+
+    def __init__(self, name: str, is_asked: bool) -> None:
+        self.name, self._is_asked = name, is_asked
+        self.gaps = self._rows = self._filled = self._numeric = 0
+        self._error: HalographError | None = None  # The first value that is no number.
+        self._moments: np.ndarray | None = None  # [3, width]: counts, means, squared deviations
+        self._are_flags = True
+        self._labels_of: dict[str, set[Any]] | None = {}  # By category; None if too many.
+        self._empty = 0
+
+    def add(self, column: Column, where: Where, labels: Column | None) -> None:
+        self._rows += len(column)
+        try:
+            numbers = _as_matrix(column, self.name, where)
+        except HalographError as error:
+            self._error = self._error or error
+            items = _parsed(column, self.name)
+            items = columns.flatten(items, where)[0] if columns.is_list(items) else items
+            filled, numeric = columns.count_numeric(items)
+        else:
+            filled = numeric = 0 if numbers is None else self._add_numbers(numbers, where)
+        self._filled, self._numeric = self._filled + filled, self._numeric + numeric
+        self._add_categories(column, labels)
+
+    def encoding(self, scale: bool) -> Encoding | str:
+        """Or why it is left out."""
+        if not self._filled:
+            return "no values"
+        if 2 * self._numeric >= self._filled:
+            if self._error:
+                raise HalographError(f"{self._error} Or leave the column out, with --features.")
+            assert self._moments is not None
+            counts, means, squares = self._moments
+            self.gaps = int(self._rows * len(counts) - counts.sum())
+            spread = np.sqrt(squares / self._rows)
+            scales = np.where(spread > 1e-7 * abs(means), spread, 1).tolist()
+            is_scaled = scale and not self._are_flags
+            return Encoding(self.name, "numbers", means.tolist(), scales if is_scaled else None)
+        if not self._labels_of:
+            return "neither numbers nor a few categories"
+        values, self.gaps = sorted(self._labels_of), self._empty
+        doubt = None if self._is_asked else self._doubt(values, [*self._labels_of.values()])
+        return doubt or Encoding(self.name, "categories", values)
+
+    def _doubt(self, values: list[str], labels: list[set[Any]]) -> str | None:
+        is_long = max(len(value.encode()) for value in values) > _MAX_CATEGORY_BYTES
+        is_date = columns.matches(pa.array(values), _DATE).any()
+        if is_long or is_date or not 1 < len(values) <= (self._rows - self._empty) / 2:
+            return "neither numbers nor a few categories"
+        if {value.lower() for value in values} <= _SPLIT_WORDS:
+            return "holds a split; see --split and --features"
+        if all(len(own) <= 1 for own in labels) and len(set().union(*labels)) > 1:
+            return "gives the label away; see --features"
+        return None
+
+    def _add_numbers(self, numbers: np.ndarray, where: Where) -> int:
+        known = ~np.isnan(numbers)
+        counts = known.sum(0)
+        means = numbers.sum(0, np.float64, where=known) / np.maximum(counts, 1)
+        squares = np.square(numbers - means).sum(0, where=known)
+        self._are_flags = self._are_flags and bool(((numbers == 0) | (numbers == 1))[known].all())
+        if self._moments is None:
+            self._moments = np.stack([counts, means, squares])
+        elif len(counts) != self._moments.shape[1]:
+            self._error = self._error or HalographError(
+                f"{where(0)}: the lists from here have {len(counts)} items, but the first has "
+                f"{self._moments.shape[1]}. Give all the same length."
+            )
+        else:
+            before, step = self._moments[0], means - self._moments[1]
+            share = counts / np.maximum(before + counts, 1)
+            self._moments += np.stack([counts, step * share, squares + step**2 * before * share])
+        return int(counts.sum())
+
+    def _add_categories(self, column: Column, labels: Column | None) -> None:
+        most = MAX_ASKED_CATEGORIES if self._is_asked else MAX_CATEGORIES
+        if self._labels_of is None or column.null_count == len(column):
+            self._empty += len(column)
+            return
+        if not columns.is_text(column) or len(pc.unique(column)) > most + 2:
+            self._labels_of = None
+            return
+        column = _as_text(column)
+        self._empty += column.null_count
+        is_plain = labels is not None and not pa.types.is_nested(labels.type)
+        pairs = pa.table({"value": column, "label": labels if is_plain else pa.nulls(len(column))})
+        distinct = pairs.group_by(pairs.column_names, use_threads=False).aggregate([])
+        for value, label in zip(*distinct.to_pydict().values(), strict=True):
+            if value is not None and len(own := self._labels_of.setdefault(value, set())) < 2:
+                own |= {label} - {None, ""}
+        if len(self._labels_of) > most:
+            self._labels_of = None
+
+
+def _as_text(column: Column) -> Column:
+    text = column.cast(pa.large_string())
+    return pc.if_else(pc.equal(text, ""), None, text)
+
+
+def _parsed(column: Column, name: str) -> Column:
+    """Neo4j and Neptune mark a column of lists in its name, and write them as `1;2`."""
+    return columns.parse_lists(column, r"[,;\s]+", always=name.endswith("[]"))
+
+
+def _as_matrix(column: Column, name: str, where: Where) -> np.ndarray | None:
+    """float32 [n, width] with NaN for gaps, or None if there are only gaps."""
+    if (column := _parsed(column, name)).null_count == len(column):
+        return None
+    if columns.is_list(column):
+        numbers = columns.to_matrix(column, where, allow_missing=True)
+    else:
+        numbers = columns.to_numbers(column, where, allow_missing=True)[:, None]
+    return None if np.isnan(numbers).all() else numbers

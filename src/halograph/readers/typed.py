@@ -1,0 +1,138 @@
+"""Tables whose columns have types: Parquet, Arrow, JSON Lines, and those in memory."""
+
+import re
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pyarrow import json
+
+from halograph.errors import HalographError
+from halograph.readers import progress
+from halograph.readers.columns import plain_type
+from halograph.readers.lines import Lines
+from halograph.readers.table import Table, check_width
+from halograph.readers.unpacking import check_expansion, read_blocks
+
+PARQUET, ARROW_FILE, ARROW_STREAM = b"PAR1\x15", b"ARROW1\0\0", b"\xff\xff\xff\xff"
+_VALUES = 1 << 21  # In a batch.
+_MAX_DEPTH = 100  # Arrow's JSON reader recurses.
+
+
+def read_parquet(path: Path) -> Iterator[Table]:
+    with _seekable(path, PARQUET[:4], "Parquet") as file:
+        parquet = pq.ParquetFile(file, buffer_size=1 << 16, pre_buffer=False)
+        facts = parquet.metadata
+        check_width(path, facts.num_columns)
+        groups = [facts.row_group(group) for group in range(facts.num_row_groups)]
+        values = sum(g.column(c).num_values for g in groups for c in range(facts.num_columns))
+        check_expansion(path, values // 64, path.stat().st_size)  # Runs of zeros take no room.
+        rows = max(1, _VALUES * facts.num_rows // max(1, values))
+        batches = parquet.iter_batches(rows, use_threads=False)
+        yield from _tables(path, parquet.schema_arrow, batches, facts.num_rows)
+
+
+def read_arrow(path: Path, magic: bytes) -> Iterator[Table]:
+    with _seekable(path, magic, "Arrow") as file:
+        if magic == ARROW_STREAM:
+            reader = batches = pa.ipc.open_stream(file)
+        else:
+            reader = pa.ipc.open_file(file)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        yield from _tables(path, reader.schema, batches, None)
+
+
+def read_object(name: str, table: Any) -> Iterator[Table]:
+    """A pandas DataFrame, or anything that Arrow makes a table of."""
+    try:
+        table = pa.table(table)
+    except (pa.ArrowException, TypeError, ValueError) as error:
+        raise HalographError(f"{name} is no table with one type a column: {error}") from None
+    return _tables(Path(name), table.schema, table.to_batches(), len(table))
+
+
+def read_json_lines(path: Path, blocks: Iterator[Lines]) -> Iterator[Table]:
+    names: list[str] = []
+    for block in blocks:
+        is_filled = [bool(line.strip()) for line in block.data.split(b"\n")]
+        lines = block.first + np.flatnonzero(is_filled)
+        if not len(lines):
+            continue
+        data = _parse_json(path, block.data, lines)
+        check_width(path, data.num_columns)
+        names = names or data.column_names
+        if late := set(data.column_names) - set(names):
+            raise HalographError(
+                f"{path}, from line {block.first}: the key {min(late)!r} is new. Give the first "
+                "line every key, with null where it has no value."
+            )
+        found = dict(zip(data.column_names, data.columns, strict=True))
+        columns = {name: plain_type(found.get(name, pa.nulls(len(data)))) for name in names}
+        yield Table(path, pa.table(columns), lines, notes=block.notes)
+
+
+def _parse_json(path: Path, text: bytes, lines: np.ndarray) -> pa.Table:
+    def parse(schema: pa.Schema | None) -> pa.Table:
+        reading = json.ReadOptions(use_threads=False, block_size=len(text) + 1)
+        return json.read_json(pa.BufferReader(text), reading, json.ParseOptions(schema))
+
+    marks = np.frombuffer(re.sub(rb'"(?:[^"\\\n]++|\\.)*+"?|[^][{}"]++', b"", text), np.uint8)
+    place, problem = f"{path}, from line {lines[0]}", "it is nested too deeply"
+    try:
+        if np.cumsum(np.where(np.isin(marks, list(b"[{")), 1, -1)).max(initial=0) <= _MAX_DEPTH:
+            data = parse(None)
+            # Arrow takes a string such as 2020-01-01 for a time, which would change an id.
+            if times := [f.name for f in data.schema if pa.types.is_timestamp(f.type)]:
+                texts = pa.schema(dict.fromkeys(times, pa.string()))
+                data = parse(texts).select(data.column_names)
+            if len(data) == len(lines) and data.num_columns:
+                return data
+            problem = "its lines are not one object each"
+    except (pa.ArrowException, UnicodeDecodeError) as error:
+        problem, _, row = str(error).partition(" in row ")
+        place = f"{path}, line {lines[min(int(row), len(lines) - 1)]}" if row.isdigit() else place
+    raise HalographError(
+        f"{place} is not JSON Lines: {problem.rstrip('.')}. Write one object a line, with one type "
+        "for each key."
+    )
+
+
+def _tables(
+    path: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch], rows: int | None
+) -> Iterator[Table]:
+    """At least one, so that the columns are known."""
+
+    def table(batch: Any, done: int) -> Table:
+        batch.validate(full=True)
+        data = pa.table([plain_type(column) for column in batch.columns], names=schema.names)
+        return Table(path, data, range(done + 1, done + 1 + len(data))).with_names(schema.names)
+
+    check_width(path, len(schema))
+    done = 0
+    for batch in batches:
+        step = max(1, 8 * _VALUES * len(batch) // max(1, batch.nbytes))
+        for start in range(0, len(batch), step):
+            yield table(batch.slice(start, step), done + start)
+        done += len(batch)
+        progress.report(f"Reading {path.name}", done, rows)
+    if not done:
+        yield table(schema.empty_table(), 0)
+
+
+@contextmanager
+def _seekable(path: Path, magic: bytes, kind: str) -> Iterator[IO[bytes]]:
+    with path.open("rb") as file, tempfile.TemporaryFile() as unpacked:
+        is_packed = not file.peek(len(magic)).startswith(magic)
+        unpacked.writelines(read_blocks(path) if is_packed else [])
+        unpacked.seek(0)
+        try:
+            yield unpacked if is_packed else file
+        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+            raise HalographError(
+                f"{path} is a damaged or unfinished {kind} file: {error}"
+            ) from None
