@@ -50,14 +50,48 @@ def test_values_and_gradients_equal_scipys(matrix, devices):
 
 @pytest.mark.parametrize("inside", [True, False], ids=["inside run", "outside run"])
 @pytest.mark.parametrize("compiled", [True, False], ids=["function", "eager"])
-def test_a_vector_in_each_context(inside, compiled):
+def test_each_device_runs_its_share_of_a_vector_in_each_context(inside, compiled):
     given, expected = posed(SQUARE)
     a = ShardedMatrix(SQUARE, mirrored(2))
 
     def step(*given):
         return on_replicas(mirrored(2), a, *given) if inside else with_gradients(a, *given)
 
-    assert_close((tf.function(step) if compiled else step)(*given), expected)
+    with context.collect_graphs(optimized=True) as graphs:  # As placed, just before they run.
+        assert_close((tf.function(step) if compiled else step)(*given), expected)
+    if compiled:
+        nodes = max((graph.node for graph in graphs), key=len)
+        calls = [n for n in nodes if n.op.endswith("PartitionedCall") or n.op == "_XlaRun"]
+        devices = sorted(node.device[-5:] for node in calls)
+        assert devices == ["CPU:0"] * 9 + ["CPU:1"] * 9  # 3 matrices, 3 passes.
+
+
+@pytest.mark.parametrize("kind", [tf.Variable, tf.keras.Variable])
+def test_mirrored_variables_get_their_whole_gradient_outside_run(kind):
+    (x, values, weight), expected = posed(SQUARE)
+    a = ShardedMatrix(SQUARE, mirrored(2))
+    with mirrored(2).scope():
+        x, values = (kind(each, dtype="float64") for each in (x, values))
+    with tf.GradientTape() as tape:
+        y = a.gather(a.with_values(values) @ a.scatter(x))
+    assert_close([y, *tape.gradient(y, [x, values], weight)], expected)
+
+
+def test_the_gradient_of_the_values_has_a_gradient():
+    (x, values, weight), expected = posed(SQUARE)
+    with tf.GradientTape() as tape:
+        tape.watch([x, weight])
+        of_values = with_gradients(ShardedMatrix(SQUARE, mirrored(2)), x, values, weight)[2]
+    assert_close(tape.gradient(of_values, [weight, x], values), expected[:2])
+
+
+def test_a_signature_may_leave_sizes_open():
+    given, expected = posed(SQUARE, 1)
+    a, unknown = ShardedMatrix(SQUARE, mirrored(2)), tf.TensorSpec([None, None], tf.float64)
+    step = tf.function(lambda x: with_gradients(a, x, *given[1:]), input_signature=[unknown])
+    assert_close(step(given[0]), expected)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="300"):
+        step(tf.zeros([301, 1], tf.float64))
 
 
 @pytest.mark.parametrize(
@@ -92,14 +126,9 @@ def test_half_precision_is_summed_in_full():
     assert (y.dtype, y.numpy().tolist()) == (tf.float16, [4096])
 
 
-def test_each_device_runs_its_own_share_with_no_buffer_of_entries_by_width():
+def test_each_device_holds_its_own_share_and_no_buffer_of_entries_by_width():
     matrix, strategy = random(1000, 1000, 200_000), mirrored(4)
     a, (given, _) = ShardedMatrix(matrix, strategy), posed(matrix, 64)
-    with context.collect_graphs(optimized=True) as graphs:  # As placed, just before they run.
-        tf.function(lambda *given: on_replicas(strategy, a, *given))(*given)
-    calls = [n for n in graphs[-1].node if n.op.endswith("PartitionedCall") or n.op == "_XlaRun"]
-    devices = [node.device[-5:] for node in calls]
-    assert sorted(devices) == sorted([f"CPU:{i}" for i in range(4)] * 9)  # 3 matrices, 3 passes.
     for entries in a._stages[:3]:
         parts = strategy.experimental_local_results(entries.values)
         assert [part.device[-5:] for part in parts] == [f"CPU:{i}" for i in range(4)]
@@ -138,7 +167,16 @@ def test_mistakes_are_named():
     a = ShardedMatrix(SQUARE, strategy)
     x, central = np.ones(300), tf.distribute.experimental.CentralStorageStrategy(["CPU:0"])
     compiled = tf.function(lambda x: a @ a.scatter(x), jit_compile=True, autograph=False)
+    workers = object.__new__(tf.distribute.MultiWorkerMirroredStrategy)  # It starts no server.
+
+    def tape_outside():
+        inside = tf.function(lambda x: strategy.run(lambda: a.gather(a.scatter(x))))
+        with tf.GradientTape():
+            inside(tf.Variable(x))
+
     for mistake, message in [
+        (lambda: ShardedMatrix(SQUARE, workers), "MultiWorkerMirroredStrategy"),
+        (tape_outside, "GradientTape inside"),
         (lambda: ShardedMatrix(SQUARE, central), "CentralStorageStrategy"),
         (lambda: ShardedMatrix(np.eye(2), strategy), "not ndarray"),
         (lambda: strategy.run(lambda: ShardedMatrix(SQUARE, strategy)), "outside strategy.run"),

@@ -66,13 +66,14 @@ class ShardedMatrix:
         """
         other = copy.copy(self)
         other._trained = values if tf.is_tensor(values) else tf.constant(values)
-        operands.check_values(other._trained.shape, other._trained.dtype.name, self._entries)
+        dtype = tf.as_dtype(other._trained.dtype)  # That of a Keras variable is a string.
+        operands.check_values(other._trained.shape, dtype.name, self._entries)
         return other
 
     @_plain
     def scatter(self, x: Any) -> Any:
         """Each replica's rows of x [columns, ...], padded with zeros."""
-        x, replicas = tf.convert_to_tensor(x), self._replicas
+        x, replicas = _with_rows(x, self.shape[1]), self._replicas
         operands.check_whole(x.shape, self.shape[1])
         padded = tf.pad(x, [[0, 1]] + [[0, 0]] * (len(x.shape) - 1))
         if replicas.are_running:
@@ -98,11 +99,15 @@ class ShardedMatrix:
         dtype = tf.float64 if given.dtype == tf.float64 else tf.float32
         is_vector, height, stages = len(given.shape) == 1, self._orders[0].shape[1], self._stages
 
+        def start(x: tf.Tensor) -> tf.Tensor:
+            x = _with_rows(x, given.shape[0])
+            return tf.cast(x[:, None] if is_vector else x, dtype)
+
         def finish(*terms: tf.Tensor) -> tf.Tensor:
             y = tf.cast(tf.add_n(terms), given.dtype)
             return y[:, 0] if is_vector else y
 
-        x = each(lambda x: tf.cast(x[:, None] if is_vector else x, dtype), x)
+        x = each(start, x)
         if self._replicas.count == 1:
             return each(finish, self._times(stages.local, x, height))
         received = self._replicas.exchange(self._times(stages.send, x, self._messages))
@@ -115,18 +120,28 @@ class ShardedMatrix:
     def _times(self, entries: Entries, x: Any, height: int) -> Any:
         each, values = self._replicas.each, entries.values
         if self._trained is not None:
-            values = each(_own_values, self._trained, entries.source)
+            # One read: outside strategy.run, a tape sees only a mirrored variable's first copy.
+            values = each(_own_values, tf.convert_to_tensor(self._trained), entries.source)
         multiply = partial(product, height, self._trained is not None)
         return each(multiply, entries.rows, entries.columns, values, x)
 
     def _parts(self, call: str, x: Any, rows: int) -> list[tf.Tensor]:
         """The tensors of x that the caller acts on."""
         replicas = self._replicas
-        parts = [*map(tf.convert_to_tensor, [x] if replicas.are_running else replicas.parts(x))]
+        parts = [
+            _with_rows(own, rows) for own in ([x] if replicas.are_running else replicas.parts(x))
+        ]
         operands.check_scattered(call, parts[0].shape, rows)
         if not replicas.are_running and len(parts) != replicas.count:
             raise HalographError(f"Outside strategy.run, {call} takes the rows of all replicas.")
         return parts
+
+
+def _with_rows(x: Any, rows: int) -> tf.Tensor:
+    """x as a tensor. If its number of rows is unknown, that is checked when the graph runs."""
+    x = tf.convert_to_tensor(x)
+    is_unknown = x.shape.rank and x.shape[0] is None
+    return tf.ensure_shape(x, [rows, *x.shape[1:]]) if is_unknown else x
 
 
 def _take(array: tf.Tensor, index: Any) -> tf.Tensor:
@@ -136,9 +151,13 @@ def _take(array: tf.Tensor, index: Any) -> tf.Tensor:
     @tf.custom_gradient
     def take(array: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
         def backward(grad: tf.Tensor) -> tf.Tensor:
-            return tf.math.unsorted_segment_sum(tf.convert_to_tensor(grad), index, array.shape[0])
+            with tf.device(device):
+                grad = tf.convert_to_tensor(grad)
+                return tf.math.unsorted_segment_sum(grad, index, array.shape[0])
 
-        return tf.gather(array, index), backward
+        taken = tf.gather(array, index)
+        device = taken.device
+        return taken, backward
 
     return take(array)
 

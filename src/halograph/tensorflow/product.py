@@ -17,14 +17,36 @@ def product(
     @tf.custom_gradient
     def multiply(x: tf.Tensor, *trained: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
         def backward(grad: tf.Tensor) -> list[tf.Tensor]:
-            grad = tf.convert_to_tensor(grad)
-            of_x = product(x.shape[0], trains, columns, rows, values, grad)
-            return [of_x, _dots(rows, columns, grad, x)] if trains else [of_x]
+            with tf.device(device):  # Outside strategy.run, nothing else would place it.
+                grad = tf.convert_to_tensor(grad)
+                of_x = product(x.shape[0], trains, columns, rows, values, grad)
+                return [of_x, _sampled(rows, columns, grad, x)] if trains else [of_x]
 
         # Or a tape would have the compiled loop keep every chunk's rows.
-        return _multiply(height, rows, columns, *map(tf.stop_gradient, (values, x))), backward
+        y = _multiply(height, rows, columns, *map(tf.stop_gradient, (values, x)))
+        device = y.device
+        return y, backward
 
     return multiply(x, values) if trains else multiply(x)
+
+
+def _sampled(rows: tf.Tensor, columns: tf.Tensor, left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
+    """left @ right.T at the entries, as [chunks, chunk]."""
+
+    @tf.custom_gradient
+    def dots(left: tf.Tensor, right: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
+        def backward(grad: tf.Tensor) -> list[tf.Tensor]:
+            with tf.device(device):
+                return [
+                    product(left.shape[0], True, rows, columns, grad, right),
+                    product(right.shape[0], True, columns, rows, grad, left),
+                ]
+
+        found = _dots(rows, columns, *map(tf.stop_gradient, (left, right)))
+        device = found.device
+        return found, backward
+
+    return dots(left, right)
 
 
 @_compiled
