@@ -1,4 +1,6 @@
 import os
+import subprocess
+import uuid
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -16,6 +18,11 @@ def pytest_addoption(parser):
         default="cpu",
         help="where tests marked `device` run; `interpreter` is Triton's, on the CPU",
     )
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("long") and not os.environ.get("HALOGRAPH_TEST_ALL"):
+        pytest.skip("takes minutes; HALOGRAPH_TEST_ALL=1 runs it")
 
 
 def pytest_configure(config):
@@ -67,3 +74,29 @@ def test_data():
     if not folder:
         pytest.skip("HALOGRAPH_TEST_DATA is not set")
     return Path(folder)
+
+
+@pytest.fixture
+def machines():
+    """The prefixes that run a command in each of three network namespaces, which reach only each
+    other. Machine n is 10.66.0.n+1 on its interface `lan`."""
+    switch, *names = (f"halograph-{uuid.uuid4().hex[:8]}" for _ in range(4))
+
+    def ip(line):
+        subprocess.run(["ip", *line.split()], check=True, capture_output=True)
+
+    with ExitStack() as made:
+        try:
+            for name in (switch, *names):
+                ip(f"netns add {name}")
+                made.callback(ip, f"netns delete {name}")
+        except (OSError, subprocess.CalledProcessError):
+            pytest.skip("needs root and iproute2 to make network namespaces")
+        ip(f"-n {switch} link add switch up type bridge")
+        for n, name in enumerate(names):
+            ip(f"link add lan netns {name} type veth peer name port{n} netns {switch}")
+            ip(f"-n {switch} link set port{n} master switch up")
+            ip(f"-n {name} address add 10.66.0.{n + 1}/24 dev lan")
+            for interface in ("lan", "lo"):
+                ip(f"-n {name} link set {interface} up")
+        yield [["ip", "netns", "exec", name] for name in names]

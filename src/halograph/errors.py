@@ -7,10 +7,14 @@ class HalographError(ValueError):
     """Says what is wrong, where, and how to fix it. The command line prints it as it is."""
 
 
+class MissingExtra(ModuleNotFoundError):
+    """Its message has the command that installs it."""
+
+
 def require_extra(name: str) -> None:
     """`name` is both the extra and the package that it brings."""
     if find_spec(name) is None:
-        raise ModuleNotFoundError(
+        raise MissingExtra(
             f"This needs {name}, which is not installed. Run: pip install 'halograph[{name}]'",
             name=name,
         )

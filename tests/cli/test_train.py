@@ -3,7 +3,6 @@
 import json
 import os
 import pty
-import signal
 import socket
 import subprocess
 import sys
@@ -21,10 +20,12 @@ from halograph.tasks.settings import Settings
 
 COMMAND = [sys.executable, "-m", "halograph", "train"]
 RUN_FILES = [
+    "checkpoint",
     "metrics.jsonl",
     "model.safetensors",
     "placement.npy",
     "predictions.parquet",
+    "report.html",
     "store",
     "summary.json",
 ]
@@ -157,8 +158,7 @@ def test_bad_input_ends_in_a_message_and_leaves_nothing(train, folder, arguments
     assert set(folder.iterdir()) == before
 
 
-def test_sigterm_leaves_no_worker_and_no_file(folder):
-    before = set(folder.iterdir())
+def test_sigterm_leaves_a_checkpoint_and_no_worker(folder):
     endless = ["--epochs", "1000000", "--patience", "0", "--workers", "2", "--out", "run"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([*COMMAND, *FILES, *endless], **pipes) as process:
@@ -168,8 +168,8 @@ def test_sigterm_leaves_no_worker_and_no_file(folder):
             _, errors = process.communicate(timeout=20)  # The workers hold the pipes too.
         finally:
             process.kill()
-    assert (process.returncode, errors) == (128 + signal.SIGTERM, "")
-    assert set(folder.iterdir()) == before
+    assert (process.returncode, errors) == (143, "Stopped by SIGTERM. Go on with --resume.\n")
+    assert [path.name for path in folder.glob("run/checkpoint/*")] == ["000001"]
 
 
 def test_torchrun_gives_the_one_worker_result(train, folder):

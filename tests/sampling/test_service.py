@@ -191,39 +191,16 @@ def test_a_token_and_tls(graph, tmp_path, monkeypatch):
                 hg.NeighborLoader(**options)
 
 
-@pytest.fixture
-def namespaces():
-    """A trainer's, with a link to each of two samplers'. Sampler n is 10.66.n.2."""
-    names = [f"halograph-{uuid.uuid4().hex[:8]}" for _ in range(3)]
-
-    def ip(line):
-        subprocess.run(["ip", *line.split()], check=True, capture_output=True)
-
-    with ExitStack() as made:
-        try:
-            for name in names:
-                ip(f"netns add {name}")
-                made.callback(ip, f"netns delete {name}")
-        except (OSError, subprocess.CalledProcessError):
-            pytest.skip("needs root and iproute2 to make network namespaces")
-        for n in (1, 2):
-            ip(f"link add link{n} netns {names[0]} type veth peer name link{n} netns {names[n]}")
-            for name, host in ((names[0], 1), (names[n], 2)):
-                ip(f"-n {name} address add 10.66.{n}.{host}/24 dev link{n}")
-                ip(f"-n {name} link set link{n} up")
-        yield [["ip", "netns", "exec", name] for name in names]
-
-
 def test_a_trainer_without_the_store_trains_from_two_other_machines(
-    run, graph, namespaces, serve, tmp_path, monkeypatch
+    run, graph, machines, serve, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("HALOGRAPH_TOKEN", uuid.uuid4().hex)
-    samplers = [serve(graph.path, within=namespaces[n], listen=f"10.66.{n}.2:0") for n in (1, 2)]
+    samplers = [serve(graph.path, within=machines[n], listen=f"10.66.0.{n + 1}:0") for n in (1, 2)]
     options = [f"--{name.replace('_', '-')}={value}" for name, value in SETTINGS.items()]
     options += [f"--sampler={sampler.address}" for sampler in samplers]
     # `ip netns exec` gives it mounts of its own, in which the store's folder is empty.
     hiding = ["sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', graph.path]
     command = [sys.executable, "-m", "halograph", "train", "--out", tmp_path / "run", *options]
-    done = subprocess.run([*namespaces[0], *hiding, *command], capture_output=True, text=True)
+    done = subprocess.run([*machines[0], *hiding, *command], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert_equal(read_run(tmp_path / "run"), trained(run, graph, tmp_path))

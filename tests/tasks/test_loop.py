@@ -2,7 +2,8 @@ import pytest
 import torch
 
 import halograph as hg
-from halograph.tasks.loop import Scores, fit
+from halograph.tasks.loop import Loop, Scores
+from halograph.tasks.resuming import Checkpoints
 from halograph.tasks.settings import Settings
 
 
@@ -12,7 +13,7 @@ def scripted(history, loss=1.0, **settings):
     torch.nn.init.zeros_(model.weight)
     epochs = []
 
-    def train_epoch():
+    def train_epoch(between):
         assert model.training
         model.weight.data += 1
         return loss
@@ -22,7 +23,9 @@ def scripted(history, loss=1.0, **settings):
         return Scores(*history[int(model.weight.item()) - 1], {})
 
     settings = Settings(**{"epochs": len(history)} | settings)
-    result = fit(model, train_epoch, validate if history else None, settings, epochs.append)
+    checkpoints = Checkpoints(None, settings, {})
+    loop = Loop(model, train_epoch, validate if history else None, settings, checkpoints)
+    result = loop.run(epochs.append)
     assert (model.weight.item(), len(epochs)) == (result.best_epoch, result.epochs)
     return result, epochs
 

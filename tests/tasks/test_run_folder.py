@@ -55,10 +55,18 @@ def test_other_things_are_never_replaced(tmp_path, monkeypatch):
 
 def test_a_finished_run_survives_losing_its_place(tmp_path):
     def race():
-        with run_folder.staged(tmp_path / "run", overwrite=False) as folder:
-            (folder / "metrics.jsonl").write_text("slow")
-            write_run(tmp_path / "run", "quick")
+        with run_folder.staged(tmp_path / "run", overwrite=True) as folder:
+            (folder / "metrics.jsonl").write_text("new")
+            (tmp_path / "run/notes.txt").touch()
 
+    write_run(tmp_path / "run", "old")
     with pytest.raises(hg.HalographError, match="The finished run is in"):
         race()
-    assert sorted(p.read_text() for p in tmp_path.glob("*/metrics.jsonl")) == ["quick", "slow"]
+    assert sorted(p.read_text() for p in tmp_path.glob("*/metrics.jsonl")) == ["new", "old"]
+
+
+def test_two_processes_never_write_one_run(tmp_path):
+    with run_folder.staged(tmp_path / "run", overwrite=False):
+        with pytest.raises(hg.HalographError, match="Another process is writing"):
+            write_run(tmp_path / "run", "second", resume=True)
+        assert (tmp_path / "run/unfinished").exists()

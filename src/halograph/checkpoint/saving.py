@@ -68,23 +68,36 @@ def load(path: str | os.PathLike[str], /, **objects: Any) -> dict[str, Any]:
     The checkpoint may come from any number of workers. If it is damaged or does not fit, nothing
     is changed.
     """
-    path = Path(path).expanduser()
-    group.require_same("objects to load", sorted(objects))
-    group.on_first_worker(lambda: folder.verify(path))
-    state = json.loads(_shared_bytes(path / folder.STATE))
-    tensors = safetensors.torch.load(_shared_bytes(path / folder.TENSORS))
-    for name, thing in objects.items():
-        _check_fits(path, name, thing, state)
+    checkpoint = Checkpoint(Path(path).expanduser())
+    checkpoint.fill(**objects)
+    return checkpoint.values
 
-    filled: set[int] = set()
-    for name, thing in sorted(objects.items()):
-        parts.restore(thing, trees.decode(state[name]["state"], tensors))
-        for part, array in parts.arrays_of(thing).items():
-            if id(array.rows) not in filled:
-                filled.add(id(array.rows))
-                _fill(array, path / folder.rows_file(state[name]["rows"][part]))
-    plain = (name for name, own in state.items() if own["outline"].get("class") == "value")
-    return {name: trees.decode(state[name]["state"], tensors) for name in plain}
+
+class Checkpoint:
+    """Collective: one that has been read, and found whole. `values` are its plain ones."""
+
+    def __init__(self, path: Path) -> None:
+        group.on_first_worker(lambda: folder.verify(path))
+        self._path, self._state = path, json.loads(_shared_bytes(path / folder.STATE))
+        self._tensors = safetensors.torch.load(_shared_bytes(path / folder.TENSORS))
+        self.values = {
+            name: trees.decode(own["state"], self._tensors)
+            for name, own in self._state.items()
+            if own["outline"].get("class") == "value"
+        }
+
+    def fill(self, /, **objects: Any) -> None:
+        path, state = self._path, self._state
+        group.require_same("objects to load", sorted(objects))
+        for name, thing in objects.items():
+            _check_fits(path, name, thing, state)
+        filled: set[int] = set()
+        for name, thing in sorted(objects.items()):
+            parts.restore(thing, trees.decode(state[name]["state"], self._tensors))
+            for part, array in parts.arrays_of(thing).items():
+                if id(array.rows) not in filled:
+                    filled.add(id(array.rows))
+                    _fill(array, path / folder.rows_file(state[name]["rows"][part]))
 
 
 def _check_fits(path: Path, name: str, thing: Any, state: dict[str, Any]) -> None:

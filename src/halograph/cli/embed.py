@@ -34,6 +34,11 @@ def embed(
     ] = EmbedSettings.model,
     out: running.Out = None,
     overwrite: running.Overwrite = False,
+    resume: running.Resume = False,
+    checkpoints: running.Checkpoints = True,
+    checkpoint_seconds: running.CheckpointSeconds = None,
+    timeout: running.Timeout = None,
+    tensorboard: running.Tensorboard = False,
     npy: Annotated[bool, typer.Option("--npy", help="Also write embeddings.npy.")] = False,
     dim: Annotated[int | None, _option("Training", "dim", "Numbers for each node.")] = None,
     epochs: Annotated[
@@ -82,9 +87,8 @@ def embed(
     settings = running.from_options(EmbedSettings, given)
 
     from halograph.store.importing import ImportOptions, holds_arrays
-    from halograph.tasks import run_folder
 
     options = running.from_options(ImportOptions, given)
     usual = {"undirected": True} if settings.walks else {"triples": not holds_arrays(graph)}
     origin = running.origin_of(graph, options, **usual)
-    running.run(origin, settings, out or run_folder.fresh_path(model), overwrite, graph)
+    running.run(origin, settings, out, overwrite, graph)

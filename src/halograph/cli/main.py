@@ -1,6 +1,7 @@
 """The `halograph` command. Commands import what they need when they run, so --help is quick."""
 
 import io
+import signal
 import sys
 from typing import Annotated
 
@@ -11,9 +12,12 @@ from halograph.cli.embed import embed
 from halograph.cli.import_ import import_
 from halograph.cli.info import info
 from halograph.cli.plan import plan
+from halograph.cli.predict import predict
+from halograph.cli.report import report
 from halograph.cli.sampler import sampler
 from halograph.cli.train import train
-from halograph.errors import HalographError
+from halograph.cluster.stopping import Stopped
+from halograph.errors import HalographError, MissingExtra
 
 app = typer.Typer(
     help="Train graph neural networks on graphs that outgrow one device.",
@@ -27,6 +31,8 @@ app.command()(info)
 app.command()(plan)
 app.command()(train)
 app.command()(embed)
+app.command()(predict)
+app.command()(report)
 app.command()(sampler)
 
 
@@ -54,7 +60,10 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="halograph")
-    except HalographError as error:
+    except Stopped as stop:
+        print(stop, file=sys.stderr)
+        sys.exit(128 + signal.SIGTERM)
+    except (HalographError, MissingExtra) as error:
         sys.exit(f"Error: {error}")
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""

@@ -34,6 +34,21 @@ Out = Annotated[
 Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace the run at --out, once this one is done.")
 ]
+Resume = Annotated[
+    bool, typer.Option("--resume", help="Go on from the last checkpoint at --out, if there is one.")
+]
+Checkpoints = Annotated[
+    bool, option("Failures", "Keep what --resume needs.", "--checkpoints/--no-checkpoints")
+]
+CheckpointSeconds = Annotated[
+    float | None,
+    option("Failures", "Between checkpoints. By default 60, or more if they are slow."),
+]
+Timeout = Annotated[
+    float | None,
+    option("Failures", "Seconds that a worker may be silent (300) or keep others waiting (1800)."),
+]
+Tensorboard = Annotated[bool, typer.Option("--tensorboard", help="Also log to RUN/tensorboard.")]
 Seed = Annotated[int, option("Training", "For first weights, all draws and a drawn split.")]
 WarmStart = Annotated[
     str | None,
@@ -110,15 +125,27 @@ def refuse_reading(options: "ImportOptions", reason: str) -> None:
 
 
 def run(
-    origin: "Origin", settings: RunSettings, out: Path, overwrite: bool, *inputs: Path | None
+    origin: "Origin", settings: RunSettings, out: Path | None, overwrite: bool, *inputs: Path | None
 ) -> None:
+    from halograph.report.page import write_report
+    from halograph.tasks.run_folder import fresh_path
     from halograph.tasks.train import leads, train
 
+    if settings.resume and out is None:
+        raise HalographError("--resume needs the run's folder. Give it with --out.")
+    out = out or fresh_path(settings.model)  # type: ignore[attr-defined]
     if not leads():
         train(origin, settings, Path())
         return
     with tidy_exit():
-        summary = train(origin, settings, out, overwrite=overwrite, inputs=[*filter(None, inputs)])
+        summary = train(
+            origin,
+            settings,
+            out,
+            overwrite=overwrite,
+            inputs=[*filter(None, inputs)],
+            finish=write_report,
+        )
     assert summary is not None
     _print_result(summary, out)
 

@@ -37,6 +37,11 @@ def train(
     demo: Annotated[bool, typer.Option("--demo", help="Train on a synthetic graph.")] = False,
     out: running.Out = None,
     overwrite: running.Overwrite = False,
+    resume: running.Resume = False,
+    checkpoints: running.Checkpoints = True,
+    checkpoint_seconds: running.CheckpointSeconds = None,
+    timeout: running.Timeout = None,
+    tensorboard: running.Tensorboard = False,
     task: Annotated[
         str, typer.Option(help="Predict labels of nodes, or links.", metavar="|".join(TASKS))
     ] = Settings.task,
@@ -139,10 +144,8 @@ def train(
     settings = running.from_options(Settings, given)
 
     from halograph.store.importing import ImportOptions
-    from halograph.tasks import run_folder
 
     origin = _choose_origin(graph, demo, settings, running.from_options(ImportOptions, given))
-    out = out or run_folder.fresh_path("demo" if demo else model)
     running.run(origin, settings, out, overwrite, graph, nodes)
 
 

@@ -1,9 +1,9 @@
 """The parent's side of a local launch: start the workers, watch them, and end them all.
 
-Each child has one private pipe. The parent sends the job, and the child answers with its outcome.
-A child that has failed keeps its connections open until it is killed, so that its peers cannot
-report a closed connection ahead of the real cause. A child whose pipe closes has lost its
-parent, and exits.
+Each child has one private pipe. The parent sends the job, and the child answers with pulses and
+then its outcome. A child that has failed keeps its connections open until it is killed, so that its
+peers cannot report a closed connection ahead of the real cause. A child whose pipe closes has lost
+its parent, and exits.
 """
 
 import os
@@ -17,9 +17,10 @@ from contextlib import ExitStack, suppress
 from multiprocessing.connection import Pipe, wait
 from typing import Any
 
-from halograph.cluster import cores, pickling
+from halograph.cluster import cores, pickling, pulse, stopping
 from halograph.cluster.job import Job
 from halograph.cluster.outcome import Raised, Returned
+from halograph.cluster.pulse import Observer, Pulse
 from halograph.errors import HalographError
 
 POLL_SECONDS = 0.2
@@ -35,6 +36,7 @@ class Child:
     def __init__(self, rank: int, workers: int, folder: str, environment: dict[str, str]) -> None:
         self.rank = rank
         self.outcome: Returned | Raised | None = None
+        self.pulse: Pulse | None = None
         self.died = False
         self.pipe, theirs = Pipe()
         with theirs:
@@ -55,10 +57,12 @@ class Child:
         # The pipe alone would not tell: a process that the child forked can hold it open.
         exited = self.process.poll() is not None
         try:
-            if self.pipe.poll():
-                self.outcome = self.pipe.recv()
-            else:
-                self.died = exited
+            while self.outcome is None and self.pipe.poll():
+                if isinstance(message := self.pipe.recv(), Pulse):
+                    self.pulse = message
+                else:
+                    self.outcome, self.pulse = message, Pulse(0, None, is_done=True)
+            self.died = exited and self.outcome is None
         except (EOFError, OSError):
             self.died = True
 
@@ -101,7 +105,7 @@ def run_children(job: Job, workers: int) -> Any:
             child.send(pickle.dumps(sys.argv))
             child.send(pickled)
         del pickled
-        _watch(children)
+        _watch(children, Observer(workers, job.timeout))
         _release(children)
     assert isinstance(children[0].outcome, Returned)
     return pickle.loads(children[0].outcome.pickled)
@@ -123,14 +127,24 @@ def _environment(threads: int, workers: int) -> dict[str, str]:
     return environment
 
 
-def _watch(children: list[Child]) -> None:
+def _watch(children: list[Child], observer: Observer) -> None:
     """Return once all children have returned, or raise the first cause of a failure."""
     echo: tuple[int, Raised] | None = None
-    deadline = float("inf")
+    deadline, next_look, is_told = float("inf"), 0.0, False
     while time.monotonic() < deadline and (running := [c for c in children if not c.outcome]):
         wait([child.pipe for child in running], POLL_SECONDS)
+        if stopping.requested() and not is_told:
+            is_told = True
+            for child in running:
+                child.process.terminate()
+        if time.monotonic() >= next_look:
+            next_look = time.monotonic() + pulse.SECONDS - POLL_SECONDS / 2
+            if fault := observer.look([child.pulse for child in children]):
+                raise HalographError(fault)
         for child in running:
             child.check()
+            if child.died and stopping.requested():  # It had yet to begin its work.
+                raise stopping.Stopped("Stopped by SIGTERM.")
             if child.died:
                 raise child.cause_of_death()
             if isinstance(child.outcome, Raised):

@@ -4,6 +4,8 @@ import math
 import os
 from pathlib import Path
 
+from halograph.cluster import slurm
+
 CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 
@@ -18,6 +20,8 @@ def usable_cores() -> int:
 def share(local_workers: int) -> int:
     """The threads for each of a machine's workers. OMP_NUM_THREADS can only lower the count."""
     threads = usable_cores() // local_workers
+    if slurm.variables() and (own := os.environ.get("SLURM_CPUS_PER_TASK", "")).isdecimal():
+        threads = min(usable_cores(), int(own))  # The mask may be this task's alone.
     limit = os.environ.get("OMP_NUM_THREADS", "")
     # torchrun sets the variable to 1 by itself, which says nothing of the user's wishes.
     if limit.isdecimal() and "TORCHELASTIC_RUN_ID" not in os.environ:

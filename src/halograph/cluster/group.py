@@ -4,7 +4,7 @@ Outside `launch`, a process is the only worker and each collective does nothing.
 """
 
 import json
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from halograph.cluster import pulse
 from halograph.errors import HalographError
 from halograph.kernels import timeline
 
@@ -39,6 +40,7 @@ class Membership:
 
 
 _membership = Membership()
+bytes_sent: Counter[int] = Counter()  # By a `Transfer` to each worker, so far.
 
 
 @contextmanager
@@ -107,7 +109,7 @@ def broadcast(tensor: Tensor) -> Tensor:
 def _in_place(tensor: Tensor, collective: Callable[..., Any]) -> Tensor:
     if num_workers() > 1:
         carried = _staged(tensor).copy_(tensor) if _needs_staging(tensor) else tensor
-        with timeline.span("wait", device()):
+        with timeline.span("wait", device()), pulse.waiting():
             for piece in _pieces(carried):
                 collective(piece, group=_group_for(carried))
         if carried is not tensor:
@@ -157,6 +159,9 @@ def require_same(what: str, value: Any, advice: str = "Give all workers the same
     values = all_gather_json(value)
     for worker, other in enumerate(values):
         if other != values[0]:
+            if isinstance(other, dict) and other.keys() == values[0].keys():
+                name = next(name for name in other if other[name] != values[0][name])
+                what += f" ({name}: {values[0][name]} and {other[name]})"
             raise HalographError(f"Workers 0 and {worker} have different {what}. {advice}")
 
 
@@ -186,6 +191,7 @@ class Transfer:
             send, self._arriving = _staged(send).copy_(send), _staged(receive)
         outgoing = _by_worker(send.contiguous(), send_counts)
         incoming = _by_worker(self._arriving, receive_counts)
+        bytes_sent.update({peer: len(own) for peer, own in enumerate(outgoing) if peer != rank()})
         incoming[rank()].copy_(outgoing[rank()])
         # Both ends of a pair know its size, so they cut it alike without asking anyone else.
         operations = [
@@ -207,7 +213,7 @@ class Transfer:
     def wait(self) -> Tensor:
         """The received rows."""
         if self._pending:
-            with timeline.span("arrival", device()):
+            with timeline.span("arrival", device()), pulse.waiting():
                 end = self._finish() if self._ending is None else self._ending.result()
             timeline.record("transfer", self._start, end)
         self._operations, self._pending = [], []

@@ -6,9 +6,11 @@ torch is imported late here: a parent that only starts children never needs it.
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
+
+from halograph.cluster import slurm
 
 DEVICES = ("auto", "cpu", "cuda")
 
@@ -32,6 +34,7 @@ class Job:
     seed: int
     threads: int
     memory: int | None = None
+    timeout: float | None = None
 
 
 def working() -> bool:
@@ -51,7 +54,9 @@ def claimed() -> Iterator[None]:
 
 
 def outside_place() -> Place | None:
-    """This process's place in a group that torchrun or the user's own code has set up."""
+    """This process's place in a group that an engine or the user's own code has set up."""
+    if "RANK" not in os.environ and not _working:
+        os.environ.update(slurm.variables())
     dist = sys.modules.get("torch.distributed")
     if dist is not None and dist.is_available() and dist.is_initialized():
         rank, size = dist.get_rank(), dist.get_world_size()
@@ -67,7 +72,7 @@ def work(job: Job, place: Place, rendezvous: str | None = None) -> Any:
     """Run the job as the worker at `place`. Workers meet through the file `rendezvous`, if any."""
     import torch
 
-    from halograph.cluster import cards, connection, group, limit, numa
+    from halograph.cluster import cards, connection, group, limit, numa, watch
 
     outer_threads = torch.get_num_threads()
     try:
@@ -77,10 +82,16 @@ def work(job: Job, place: Place, rendezvous: str | None = None) -> Any:
             cores = numa.cores_for(place.local_rank, place.local_workers, cards.address(device))
             with numa.pinned(cores):
                 if place.num_workers > 1:
-                    member = connection.connect(member, rendezvous)
+                    member = connection.connect(member, rendezvous, job.timeout)
                 torch.set_num_threads(min(job.threads, len(cores)) if cores else job.threads)
                 torch.manual_seed(job.seed)
-                with claimed(), group.joined(member), limit.limited(job.memory, device):
+                is_watched = place.num_workers > 1 and rendezvous is None  # Or else a parent does.
+                with (
+                    claimed(),
+                    group.joined(member),
+                    watch.watched(job.timeout) if is_watched else nullcontext(),
+                    limit.limited(job.memory, device),
+                ):
                     return job.call()
     finally:
         torch.set_num_threads(outer_threads)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 from halograph.amounts import read_bytes
@@ -21,13 +21,14 @@ def launch(
     seed: int = 0,
     threads: int | None = None,
     memory: int | str | None = None,
+    timeout: float | None = None,
 ) -> Any:
     """Call `function(*args)` on every worker, and return worker 0's value.
 
     One worker is this process. Several are new processes on this machine, which get a copy of
     the function and its arguments. If one fails, all end, and its exception is raised here.
 
-    Under torchrun, or with a `torch.distributed` group already up, this process becomes its
+    Under torchrun or srun, or with a `torch.distributed` group already up, this process becomes its
     rank's worker, and ranks other than 0 get `None`.
 
     Args:
@@ -36,6 +37,8 @@ def launch(
         seed: Seeds torch, and dropout, alike on every worker.
         threads: For each worker. By default an equal share of the machine's usable cores.
         memory: A budget for each worker's device, in bytes or as in "8G".
+        timeout: The seconds that a worker may be silent, or keep the others waiting, before the
+            job ends. By default 300 and 1,800.
     """
     if working():
         raise HalographError(
@@ -55,6 +58,8 @@ def launch(
             raise HalographError(f"{name} must be a whole number of at least 1, not {count!r}.")
     if not (isinstance(seed, Integral) and 0 <= seed < 2**63):
         raise HalographError(f"seed must be a whole number from 0 to 2**63 - 1, not {seed!r}.")
+    if timeout is not None and not (isinstance(timeout, Real) and 5 <= timeout <= 10**7):
+        raise HalographError(f"timeout must be from 5 to 10,000,000 seconds, not {timeout!r}.")
 
     place = outside_place()
     if place is not None and workers not in (None, place.num_workers):
@@ -65,7 +70,7 @@ def launch(
     local_workers = place.local_workers if place else int(workers or 1)
     threads = int(threads or cores.share(local_workers))
     budget = None if memory is None else read_bytes(memory, "memory")
-    job = Job(partial(function, *args), device, int(seed), threads, budget)
+    job = Job(partial(function, *args), device, int(seed), threads, budget, timeout)
     if place is None and local_workers > 1:
         return run_children(job, local_workers)
     place = place or Place()

@@ -13,6 +13,10 @@ from halograph.errors import HalographError
 _LOST_PEER = re.compile(r"(?i)(gloo|nccl).*(closed|reset|refused|broken pipe|remote process)", re.S)
 
 
+def has_lost_peer(message: str) -> bool:
+    return _LOST_PEER.search(message) is not None
+
+
 class WorkerTraceback(Exception):
     """Carries a worker's traceback, as the cause of the exception that the parent raises."""
 
@@ -51,7 +55,7 @@ class Raised:
     @property
     def lost_peer(self) -> bool:
         """Whether this only echoes the end of another worker."""
-        return _LOST_PEER.search(self.summary) is not None
+        return has_lost_peer(self.summary)
 
     def exception(self, rank: int) -> BaseException:
         """The exception again, with the worker's number and traceback attached."""

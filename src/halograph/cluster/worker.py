@@ -6,12 +6,13 @@ import shutil
 import signal
 import sys
 import threading
+import time
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NoReturn
 
-from halograph.cluster import job
+from halograph.cluster import job, pulse
 from halograph.cluster.outcome import Raised, Returned
 from halograph.errors import HalographError
 
@@ -29,6 +30,8 @@ def main(rank: int, workers: int, descriptor: int, folder: Path) -> None:
     if sys.stdout is not None:
         sys.stdout.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
     pipe = Connection(descriptor)
+    sending = threading.Lock()
+    threading.Thread(target=_beat, args=(pipe, sending), daemon=True).start()
     sys.argv = pickle.loads(_receive(pipe, folder))
     pickled = _receive(pipe, folder)
     released = threading.Thread(target=_receive, args=(pipe, folder), daemon=True)
@@ -51,6 +54,7 @@ def main(rank: int, workers: int, descriptor: int, folder: Path) -> None:
         outcome = Raised.of(error)
     with suppress(OSError, ValueError, AttributeError):
         sys.stdout.flush()
+    sending.acquire()  # For good: the parent reads no pulse after the outcome.
     try:
         pipe.send(outcome)
     except OSError:
@@ -59,6 +63,14 @@ def main(rank: int, workers: int, descriptor: int, folder: Path) -> None:
     from halograph.cluster.connection import disconnect
 
     disconnect()
+
+
+def _beat(pipe: Connection, sending: "threading.Lock") -> None:
+    with suppress(OSError):
+        while True:
+            with sending:
+                pipe.send(pulse.now())
+            time.sleep(pulse.SECONDS)
 
 
 def _receive(pipe: Connection, folder: Path) -> bytes:

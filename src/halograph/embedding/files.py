@@ -29,17 +29,17 @@ def export(table: "ShardedEmbedding", path: str | os.PathLike[str], ids: Any) ->
     if path.suffix not in (".npy", ".parquet"):
         raise HalographError(f"A table is written to a .npy or a .parquet file, not to {path}.")
     if path.suffix == ".parquet":
-        names, first = as_ids(table, ids), 0
-
-        def tables() -> Iterator[pa.Table]:
-            nonlocal first
-            for rows in streams.read_out(table, table._weight):
-                yield pa.table({"id": names.slice(first, len(rows)), **as_they_are(embedding=rows)})
-                first += len(rows)
-
-        write_tables(path, tables())
+        write_tables(path, as_tables(table, as_ids(table, ids)))
     else:
         streams.write_npy(table, table._weight, lambda: replacing(path))
+
+
+def as_tables(table: "ShardedEmbedding", ids: pa.Array) -> Iterator[pa.Table]:
+    """Collective. Only worker 0's have rows."""
+    first = 0
+    for rows in streams.read_out(table, table._weight):
+        yield pa.table({"id": ids.slice(first, len(rows)), **as_they_are(embedding=rows)})
+        first += len(rows)
 
 
 def warm_start(

@@ -71,9 +71,12 @@ class _Loader(ABC):
         return -(-self._count // self._batch_size)
 
     def __iter__(self) -> Iterator[Data]:
-        load = partial(self._load_step, int(self.epoch))
         self.epoch += 1
-        return (assemble() for assemble in prefetched(load, range(len(self)), self._source.threads))
+        return self._batches(int(self.epoch) - 1, 0)
+
+    def _batches(self, epoch: int, first: int) -> Iterator[Data]:
+        load, steps = partial(self._load_step, epoch), range(first, len(self))
+        return (assemble() for assemble in prefetched(load, steps, self._source.threads))
 
     def _load_step(self, epoch: int, step: int) -> Callable[[], Data]:
         first, stop = step * self._batch_size, min((step + 1) * self._batch_size, self._count)

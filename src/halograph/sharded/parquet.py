@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -37,6 +37,7 @@ def write_rows(
     ids: pa.Array,
     columns: dict[str, Tensor],
     encode: Encode = as_they_are,
+    writer_of: Any = pq.ParquetWriter,
 ) -> None:
     """Collective: worker 0 writes `id`, and `encode(**columns)` of each slice.
 
@@ -49,15 +50,15 @@ def write_rows(
     slices = _slices(nodes, ids, columns)
     is_first = group.rank() == 0
     tables = (pa.table({"id": part, **encode(**rows)} if is_first else {}) for part, rows in slices)
-    write_tables(Path(path).expanduser(), tables)
+    write_tables(Path(path).expanduser(), tables, writer_of)
 
 
-def write_tables(path: Path, tables: Iterator[pa.Table]) -> None:
-    """Collective, as making `tables` may be. Worker 0's are written."""
+def write_tables(path: Path, tables: Iterator[pa.Table], writer_of: Any = pq.ParquetWriter) -> None:
+    """Collective, as making `tables` may be. Worker 0's go to `writer_of(file, schema)`."""
 
     def write(tables: Iterator[pa.Table]) -> None:
         first = next(tables)
-        with replacing(path) as file, pq.ParquetWriter(file, first.schema) as writer:
+        with replacing(path) as file, writer_of(file, first.schema) as writer:
             for table in chain([first], tables):
                 writer.write_table(table)
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 import safetensors.torch
 from torch import Tensor
 
-from halograph.sharded.parquet import write_rows
+from halograph.sharded.parquet import replacing, write_rows
 from halograph.sharded.rows import Rows
 from halograph.store.format import SPLITS
 
@@ -32,4 +32,5 @@ def write_predictions(
 def write_weights(path: Path, weights: dict[str, Tensor]) -> None:
     # `save_file` would make the file private whatever the umask, and hide a full disk's errno.
     tensors = {name: value.detach().cpu().contiguous() for name, value in weights.items()}
-    path.write_bytes(safetensors.torch.save(tensors))
+    with replacing(path) as file:
+        file.write(safetensors.torch.save(tensors))

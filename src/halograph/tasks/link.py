@@ -1,7 +1,5 @@
 """Predicting which nodes are joined: a pair's score is the dot product of their embeddings."""
 
-import itertools
-from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -20,7 +18,8 @@ from halograph.sharded.lookup import own_share
 from halograph.sharded.parquet import write_rows
 from halograph.store.format import SPLITS
 from halograph.tasks import ranking, run_folder
-from halograph.tasks.loop import Scores, adam, descent
+from halograph.tasks.descent import Descent, adam
+from halograph.tasks.loop import Scores
 from halograph.tasks.models import NodeModel, on_batch
 from halograph.tasks.modes import Mode, Sampled, ids_of
 from halograph.tasks.settings import Settings
@@ -49,15 +48,15 @@ class LinkTask:
             )
         self._scored = cache(self._choose_scored)
 
-    def training_epoch(self, model: NodeModel) -> Callable[[], Tensor]:
+    def training_epoch(self, model: NodeModel) -> Descent:
         mode, settings = self._mode, self._settings
 
         def batch_losses(batch: Any) -> Tensor:
             ends = on_batch(model, batch)[batch.edge_label_index]
             return _losses(_dots(ends), len(batch.edge_label) // (1 + settings.negatives))
 
-        def graph_losses(_: None) -> Tensor:
-            key = key_of(settings.seed, "links", next(epochs))
+        def graph_losses(epoch: int) -> Tensor:
+            key = key_of(settings.seed, "links", epoch)
             numbers, pairs = self._draw("train", settings.batch_size, key)
             targets = self._strangers(pairs[0], numbers, settings.negatives, key)
             negatives = np.stack([pairs[0].repeat(settings.negatives), targets.ravel()])
@@ -66,9 +65,8 @@ class LinkTask:
 
         if isinstance(mode, Sampled):
             loader = LinkNeighborLoader(negatives=settings.negatives, **mode.loading)
-            return descent(adam(model, settings), lambda: loader, batch_losses)
-        epochs = itertools.count()
-        return descent(adam(model, settings), lambda: [None], graph_losses)
+            return Descent(adam(model, settings), loader._batches, batch_losses)
+        return Descent(adam(model, settings), lambda epoch, _: [epoch], graph_losses)
 
     def validate(self, model: NodeModel) -> Scores:
         return self._against_random_pairs(self._mode.outputs(model), "valid")

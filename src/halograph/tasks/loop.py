@@ -1,26 +1,27 @@
-"""The training loop: timing, validation, early stopping and the best weights."""
+"""The training loop: timing, validation, early stopping, the best weights and checkpoints."""
 
 import copy
 import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
-from halograph.embedding.table import ShardedEmbedding, tables_in
+from halograph.checkpoint.saving import Checkpoint
+from halograph.cluster import group
+from halograph.cluster.stopping import Stopped
+from halograph.embedding.table import tables_in
 from halograph.errors import HalographError
-from halograph.optim import SparseAdam
-from halograph.sharded import reductions
+from halograph.sharded.shard import Shard
 from halograph.sharded.trace import Trace
+from halograph.tasks.descent import Descent
 from halograph.tasks.profile import Timings, timed
-from halograph.tasks.settings import RunSettings, Settings
-
-Batch = TypeVar("Batch")
+from halograph.tasks.resuming import Checkpoints
+from halograph.tasks.settings import RunSettings
 
 
 @dataclass(frozen=True)
@@ -48,87 +49,117 @@ class Epoch:
     valid_loss: float | None = None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Fit:
-    epochs: int
-    best_epoch: int
-    seconds: float
-    balancing_seconds: float  # Deciding on moves, and making them.
+    epochs: int = 0
+    best_epoch: int = 0
+    seconds: float = 0.0
+    balancing_seconds: float = 0.0  # Deciding on moves, and making them.
 
 
-def fit(
-    model: nn.Module,
-    train_epoch: Callable[[], Tensor],
-    validate: Callable[[], Scores] | None,
-    settings: RunSettings,
-    report: Callable[[Epoch], None],
-    *,
-    rebalance: Callable[[int], bool] | None = None,
-    trace: Trace | None = None,
-) -> Fit:
-    """Train, and leave `model` in evaluation mode with the weights that validated best.
+class Loop:
+    """Collective. `validate` must give all workers the same scores, since each decides by itself
+    when to stop. Without it, the last weights stay. A `shard` is rebalanced between epochs."""
 
-    `train_epoch` returns its loss. It and `validate` must give all workers the same values, since
-    each decides by itself when to stop. Without `validate`, the last weights stay. `rebalance` is
-    called between epochs, with the number left. `trace` records the epochs that `settings` names.
-    """
-    best, best_epoch, best_weights = None, 0, _Best(model)
-    total_seconds = balancing_seconds = 0.0
-    for epoch in range(1, settings.epochs + 1):
-        model.train()
-        start = time.perf_counter()
-        moved = epoch > 1 and rebalance is not None and rebalance(settings.epochs - epoch + 1)
-        balancing_seconds += time.perf_counter() - start
-        with trace.section(f"epoch {epoch}") if trace and settings.traces(epoch) else nullcontext():
-            loss, timings = timed(train_epoch)
+    def __init__(
+        self,
+        model: nn.Module,
+        descent: Descent,
+        validate: Callable[[], Scores] | None,
+        settings: RunSettings,
+        checkpoints: Checkpoints,
+        shard: Shard | None = None,
+    ) -> None:
+        self._model, self._descent, self._validate = model, descent, validate
+        self._settings, self._checkpoints, self._shard = settings, checkpoints, shard
+        self.fit, self.trace, self._best = Fit(), Trace(), _Best(model)
+        self._has_converged, self._is_saved = False, checkpoints.latest is not None
+        if checkpoints.latest is not None:
+            self._resume(checkpoints.latest)
+            checkpoints.latest = None
+
+    def run(self, report: Callable[[Epoch], None]) -> Fit:
+        """Train, and leave the model in evaluation mode with the weights that validated best."""
+        fit = self.fit
+        while self._goes_on():
+            if self._best.scores is not None and self._best.is_current:
+                self._best.keep()
+            self._is_saved = False
+            report(self._epoch(fit.epochs + 1))
+            if self._goes_on():
+                self._pause()
+        if self._checkpoints.enabled and not self._is_saved:
+            self._save()
+        if self._best.scores is not None and not self._best.is_current:
+            self._best.restore()
+        self._model.eval()
+        return replace(fit, best_epoch=fit.best_epoch or fit.epochs)
+
+    def _goes_on(self) -> bool:
+        return self.fit.epochs < self._settings.epochs and not self._has_converged
+
+    def _epoch(self, epoch: int) -> Epoch:
+        settings, fit, start = self._settings, self.fit, time.perf_counter()
+        self._model.train()
+        moved = False
+        if epoch > 1 and self._shard is not None and settings.rebalances:
+            moved = self._shard.rebalance(steps_left=settings.epochs - epoch + 1)
+        fit.balancing_seconds += time.perf_counter() - start
+        with self.trace.section(f"epoch {epoch}") if settings.traces(epoch) else nullcontext():
+            loss, timings = timed(lambda: self._descent(self._pause))
         require_finite(loss, f"training loss of epoch {epoch}")
-        total_seconds += timings.seconds
-        if validate is None or (epoch % settings.eval_every and epoch < settings.epochs):
-            report(Epoch(epoch, loss, timings, moved))
-            continue
-        model.eval()
+        fit.epochs, fit.seconds = epoch, fit.seconds + timings.seconds
+        if self._validate is None or (epoch % settings.eval_every and epoch < settings.epochs):
+            return Epoch(epoch, loss, timings, moved)
+        self._model.eval()
         with torch.no_grad():
-            scores = validate()
+            scores = self._validate()
         require_finite(scores.loss, f"validation loss of epoch {epoch}")
-        report(Epoch(epoch, loss, timings, moved, scores.metric, scores.loss))
-        if best is None or scores.beats(best):
-            best, best_epoch = scores, epoch
-            if epoch < settings.epochs:
-                best_weights.keep()
-        elif 0 < settings.patience <= epoch - best_epoch:
-            break
-    if 0 < best_epoch < epoch:
-        best_weights.restore()
-    model.eval()
-    return Fit(epoch, best_epoch or epoch, total_seconds, balancing_seconds)
+        if self._best.scores is None or scores.beats(self._best.scores):
+            self._best.scores, self._best.is_current, fit.best_epoch = scores, True, epoch
+        self._has_converged = 0 < settings.patience <= epoch - fit.best_epoch
+        return Epoch(epoch, loss, timings, moved, scores.metric, scores.loss)
 
+    def _pause(self) -> None:
+        is_due, stops = self._checkpoints.is_due()
+        if is_due:
+            require_finite(float(self._descent.position["loss"]), "training loss")
+            self._save()
+        if stops:
+            raise Stopped("Stopped by SIGTERM." + " Go on with --resume." * is_due)
 
-def adam(model: nn.Module, settings: Settings) -> list[Optimizer]:
-    """For the parameters, and for any tables."""
-    options = {"lr": settings.lr, "weight_decay": settings.weight_decay, "fused": True}
-    tables = tables_in(model).values()
-    sparse = [SparseAdam(tables, lr=settings.lr)] if tables else []
-    return [torch.optim.Adam(model.parameters(), **options), *sparse]  # type: ignore[arg-type]
+    def _objects(self) -> dict[str, Any]:
+        optimizers = {f"optimizer{n}": each for n, each in enumerate(self._descent.optimizers)}
+        return {"model": self._model, **optimizers}
 
+    def _save(self) -> None:
+        best, shard = self._best, self._shard
+        is_kept = best.scores is not None and not best.is_current
+        self._checkpoints.write(
+            **self._objects(),
+            **({"best_weights": best.weights, "best_tables": best.tables} if is_kept else {}),
+            position=self._descent.position,
+            fit=asdict(self.fit),
+            best_scores=best.scores and asdict(best.scores),
+            has_converged=self._has_converged,
+            placement=shard and (group.num_workers(), torch.from_numpy(shard.placement)),
+        )
 
-def descent(
-    optimizers: Sequence[Optimizer],
-    batches: Callable[[], Iterable[Batch]],
-    losses: Callable[[Batch], Tensor],
-) -> Callable[[], Tensor]:
-    """A function that takes a step for each of an epoch's batches, and returns their mean loss
-    without waiting for a GPU. `losses` gives this worker's, one for each of its examples."""
-
-    def step(batch: Batch) -> Tensor:
-        for optimizer in optimizers:
-            optimizer.zero_grad()
-        loss = reductions.mean(losses(batch))
-        loss.backward()
-        for optimizer in optimizers:
-            optimizer.step()
-        return loss.detach()
-
-    return lambda: torch.stack([*map(step, batches())]).mean()
+    def _resume(self, checkpoint: Checkpoint) -> None:
+        values, best = checkpoint.values, self._best
+        self.fit, self._descent.position = Fit(**values["fit"]), values["position"]
+        if self.fit.epochs + bool(values["position"]["step"]) > self._settings.epochs:
+            raise HalographError(f"The run is past {self._settings.epochs} epochs. Raise --epochs.")
+        waited = self.fit.epochs - self.fit.best_epoch
+        self._has_converged = values["has_converged"] and 0 < self._settings.patience <= waited
+        checkpoint.fill(**self._objects())
+        best.scores = values["best_scores"] and Scores(**values["best_scores"])
+        if "best_weights" in values:
+            best.keep()
+            best.weights = values["best_weights"]
+            checkpoint.fill(best_tables=best.tables)
+        if self._shard is not None and values["placement"][0] == group.num_workers():
+            self._shard.rebalance(placement=values["placement"][1])
 
 
 class _Best:
@@ -136,21 +167,24 @@ class _Best:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._weights: dict[str, Tensor] = {}
-        self._tables: dict[ShardedEmbedding, ShardedEmbedding] = {}
+        self.scores: Scores | None = None
+        self.is_current = True  # The model itself has them, and the copy is made before it moves.
+        self.weights: dict[str, Tensor] = {}
+        self.tables = nn.ModuleList()
 
     def keep(self) -> None:
-        self._weights = {name: value.clone() for name, value in self._model.state_dict().items()}
-        for table in tables_in(self._model).values():
-            if table in self._tables:
-                self._tables[table]._copy_rows(table)
+        self.weights = {name: value.clone() for name, value in self._model.state_dict().items()}
+        for number, table in enumerate(tables_in(self._model).values()):
+            if number < len(self.tables):
+                self.tables[number]._copy_rows(table)  # type: ignore[operator]
             else:
-                self._tables[table] = copy.deepcopy(table)
+                self.tables.append(copy.deepcopy(table))
+        self.is_current = False
 
     def restore(self) -> None:
-        self._model.load_state_dict(self._weights)
-        for table, kept in self._tables.items():
-            table._copy_rows(kept)
+        self._model.load_state_dict(self.weights)
+        for table, kept in zip(tables_in(self._model).values(), self.tables, strict=True):
+            table._copy_rows(kept)  # type: ignore[arg-type]
 
 
 def require_finite(value: float, what: str) -> None:

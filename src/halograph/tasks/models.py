@@ -147,6 +147,14 @@ class NodeModel(nn.Module):
         factor, offset = x.new_tensor(self._output_scale)
         return x * factor + offset
 
+    def _drop_last_layer(self) -> None:
+        """The model then gives the rows that its last layer read."""
+        if self._kind == "appnp" or (self.last is None and len(self.convs) == 1):
+            raise HalographError("This model has no hidden layer that sees the graph's edges.")
+        if self.last is None:
+            del self.convs[-1]
+        self.last = self._output_scale = None
+
     def _activate(self, x: Tensor) -> Tensor:
         current, attends = current_pass(), MODELS[self._kind].attends
         if not (self.training and self._dropout and current and current.adjacency is not None):

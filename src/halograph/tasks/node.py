@@ -1,6 +1,5 @@
 """Predicting the labels of nodes."""
 
-from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,8 @@ from halograph.sampling.requests import Names
 from halograph.sharded.shard import Shard
 from halograph.store.format import SPLITS
 from halograph.tasks import export, run_folder
-from halograph.tasks.loop import Scores, adam, descent
+from halograph.tasks.descent import Descent, adam
+from halograph.tasks.loop import Scores
 from halograph.tasks.models import NodeModel, on_batch, on_shard, reads_in_place, select
 from halograph.tasks.modes import FullGraph, Mode, ids_of
 from halograph.tasks.objectives import Objective, choose_objective
@@ -47,7 +47,7 @@ class NodeTask:
         self.labels: dict[str, Any] = asdict(labels)
         self.labels["values"] = None if values is None else values.to_pylist()
 
-    def training_epoch(self, model: NodeModel) -> Callable[[], Tensor]:
+    def training_epoch(self, model: NodeModel) -> Descent:
         mode, objective = self._mode, self._objective
         if isinstance(mode, FullGraph):
             return training_step(model, mode.shard, objective, self._settings)
@@ -71,22 +71,22 @@ class NodeTask:
 
 def training_step(
     model: NodeModel, shard: Shard, objective: Objective, settings: Settings
-) -> Callable[[], Tensor]:
+) -> Descent:
     """An epoch on the whole graph."""
 
     def losses(_: None) -> Tensor:
         mask = shard.train_mask  # Read afresh: rows may move between epochs.
         return objective.losses(on_shard(model, shard, mask), select(shard, shard.y, mask))
 
-    return descent(adam(model, settings), lambda: [None], losses)
+    return Descent(adam(model, settings), lambda *_: [None], losses)
 
 
 def sampled_epoch(
     model: NodeModel, loader: NeighborLoader, objective: Objective, settings: Settings
-) -> Callable[[], Tensor]:
+) -> Descent:
     features = loader.features if isinstance(loader, InPlaceLoader) else None
 
     def losses(batch: Any) -> Tensor:
         return objective.losses(on_batch(model, batch, features), batch.y[: batch.batch_size])
 
-    return descent(adam(model, settings), lambda: loader, losses)
+    return Descent(adam(model, settings), loader._batches, losses)

@@ -107,8 +107,11 @@ class Regression(Objective):
 
     metric = "r2"
 
-    def __init__(self, train_y: Tensor) -> None:
-        """Collective."""
+    def __init__(self, train_y: Tensor | None) -> None:
+        """Collective. Without `train_y`, outputs are in the user's units."""
+        if train_y is None:
+            self._offset, self._deviation = torch.zeros(1), torch.ones(1)
+            return
         self._offset, variance = _moments(_as_matrix(train_y))
         self._deviation = torch.where(variance > 0, variance.sqrt(), 1)
 
@@ -139,7 +142,7 @@ class Regression(Objective):
 
 
 def choose_objective(
-    labels: Labels, values: pa.Array | None, train_y: Tensor, metric: str | None
+    labels: Labels, values: pa.Array | None, train_y: Tensor | None, metric: str | None
 ) -> Objective:
     """Collective. `values` are the labels as the user wrote them."""
     classes = labels.width if labels.kind == "class" else 0

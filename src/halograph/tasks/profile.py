@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 from torch import Tensor
 
-from halograph.cluster import group
+from halograph.cluster import group, machine
 from halograph.kernels import clock, timeline
 
 _COLUMNS = ("compute", "transfer", "waiting")
@@ -20,11 +21,14 @@ class Timings:
     cpu: list[float]
     forward: dict[str, list[float]]  # With the loss and the update.
     backward: dict[str, list[float]]
+    memory: list[int]  # Bytes on its device, at the end.
+    sent: list[list[int]]  # Bytes of rows, to each other worker.
 
 
 def timed(step: Callable[[], Tensor]) -> tuple[float, Timings]:
     """Collective: the loss of `step()`, and where the workers' time went."""
     before, start = timeline.totals(), timeline.mark(group.device())
+    sent_before = group.bytes_sent.copy()
     loss = step()
     stop = timeline.mark(group.device())
     seconds, spent = clock.seconds(start.moment, stop.moment), timeline.since(before)
@@ -35,10 +39,15 @@ def timed(step: Callable[[], Tensor]) -> tuple[float, Timings]:
 
     in_backward = spent["backward", "pass"][0]
     own = columns(seconds - in_backward, "forward", "between") + columns(in_backward, "backward")
-    everyone, cpu, *rest = group.table([seconds, stop.cpu - start.cpu, *own]).round(6)
+    sent = [group.bytes_sent[peer] - sent_before[peer] for peer in range(group.num_workers())]
+    table = group.table([seconds, stop.cpu - start.cpu, *own, machine.used_bytes(), *sent])
+    (everyone, cpu, *rest), (memory, *to_each) = table[:8].round(6), table[8:].astype(int)
     forward, backward = (
         {name: column.tolist() for name, column in zip(_COLUMNS, part, strict=True)}
         for part in (rest[:3], rest[3:])
     )
     busy = (everyone - rest[2] - rest[5]).round(6).tolist()
-    return float(loss), Timings(float(everyone.max()), busy, cpu.tolist(), forward, backward)
+    sizes = memory.tolist(), np.transpose(to_each).tolist()
+    return float(loss), Timings(
+        float(everyone.max()), busy, cpu.tolist(), forward, backward, *sizes
+    )

@@ -4,8 +4,9 @@ import json
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,8 @@ from rich.console import Console
 
 from halograph.cluster import group
 from halograph.tasks.loop import Epoch
-from halograph.tasks.run_folder import METRICS
+from halograph.tasks.run_folder import METRICS, TENSORBOARD
+from halograph.tasks.settings import RunSettings
 
 LINES = 10
 QUIET_SECONDS = 30.0
@@ -24,13 +26,21 @@ Report = Callable[[Epoch], None]
 
 
 @contextmanager
-def reporting(folder: Path | None, epochs: int, metric: str) -> Iterator[Report]:
-    """Yield the function to call after each epoch. Without a folder it does nothing."""
+def reporting(
+    folder: Path | None, settings: RunSettings, metric: str, done: int
+) -> Iterator[Report]:
+    """Yield the function to call after each epoch past `done`. Without a folder it does nothing."""
     if folder is None:
         yield lambda epoch: None
         return
     display = _bar if sys.stdout.isatty() and Console().is_interactive else _lines
-    with (folder / METRICS).open("w", buffering=1) as log, display(epochs) as show:
+    with (
+        (folder / METRICS).open("a", buffering=1) as log,
+        display(settings.epochs) as show,
+        _board(folder / TENSORBOARD, done) if settings.tensorboard else nullcontext() as board,
+    ):
+        with (folder / METRICS).open("rb") as earlier:  # Epochs after the checkpoint run again.
+            log.truncate(sum(map(len, islice(earlier, done))))
         valid = ""
 
         def report(epoch: Epoch) -> None:
@@ -38,11 +48,20 @@ def reporting(folder: Path | None, epochs: int, metric: str) -> Iterator[Report]
             line = asdict(epoch)
             timings = line.pop("timings")
             log.write(json.dumps(line | timings) + "\n")
+            for name in ("loss", "valid", "valid_loss", "seconds") if board else ():
+                if (value := (line | timings)[name]) is not None:
+                    board.add_scalar(name, value, epoch.epoch)
             if epoch.valid is not None:
                 valid = f"  valid {metric} {epoch.valid:.4f}"
             show(epoch.epoch, f"loss {epoch.loss:.4f}{valid}  {epoch.timings.seconds:.3f} s")
 
         yield report
+
+
+def _board(folder: Path, done: int) -> Any:
+    from torch.utils.tensorboard import SummaryWriter
+
+    return SummaryWriter(str(folder), purge_step=done + 1, flush_secs=10)
 
 
 @contextmanager

@@ -13,15 +13,16 @@ from halograph.errors import HalographError
 from halograph.kernels import choice
 from halograph.sampling.requests import Facts, Names
 from halograph.sampling.sources import open_source
-from halograph.sharded.trace import Trace
+from halograph.sharded.parquet import replacing
 from halograph.store.format import SPLITS
 from halograph.store.graph import Graph
 from halograph.tasks import export, recipe, run_folder, vectors
 from halograph.tasks.link import LinkTask
-from halograph.tasks.loop import fit, require_finite
+from halograph.tasks.loop import Loop, require_finite
 from halograph.tasks.modes import FullGraph, Mode, Sampled, compute_dtype, ids_of
 from halograph.tasks.node import NodeTask
 from halograph.tasks.progress import reporting, resources
+from halograph.tasks.resuming import Checkpoints
 from halograph.tasks.settings import EMBED_DIM, MODELS, Settings
 from halograph.tasks.train import check_trainable
 
@@ -37,6 +38,8 @@ def run_task(graph: Graph | None, settings: Settings, folder: Path | None) -> di
         settings = replace(settings, embed_dim=EMBED_DIM)
     if not settings.embed_dim and (settings.warm_start or settings.storage != Settings.storage):
         raise HalographError("--warm-start and --storage are for learnt vectors. Add --embed-dim.")
+    identity = run_folder.identify(facts)
+    checkpoints = Checkpoints(folder, settings, identity)
     if graph is None or settings.fanouts:
         mode: Mode = Sampled(graph, source, settings)
     else:
@@ -51,18 +54,15 @@ def run_task(graph: Graph | None, settings: Settings, folder: Path | None) -> di
     if settings.embed_dim:
         size, storage = (facts.num_nodes, settings.embed_dim), settings.storage
         model._vectors = ShardedEmbedding(*size, storage=storage, std=_VECTOR_STD, dtype=dtype)
-        if settings.warm_start is not None:  # The ids may have to come from a sampler.
+        if settings.warm_start is not None and not checkpoints.latest:
             is_drawn = not _has_split(facts, settings)
             vectors.warm_start(model._vectors, settings, ids_of(source), is_drawn)
 
-    def rebalance(left: int) -> bool:
-        return bool(shard and settings.balance == "profile" and shard.rebalance(steps_left=left))
-
     validate = (lambda: task.validate(model)) if task.sizes["valid"] else None
-    trace = Trace()
-    with reporting(folder, settings.epochs, task.metric) as report:
-        epoch = task.training_epoch(model)
-        result = fit(model, epoch, validate, settings, report, rebalance=rebalance, trace=trace)
+    loop = Loop(model, task.training_epoch(model), validate, settings, checkpoints, shard)
+    first_epoch = loop.fit.epochs + 1
+    with reporting(folder, settings, task.metric, loop.fit.epochs) as report:
+        result = loop.run(report)
     with torch.no_grad():
         out = mode.outputs(model)
     require_finite(group.all_reduce(out.sum(dtype=torch.float64)).item(), "final output")
@@ -72,15 +72,16 @@ def run_task(graph: Graph | None, settings: Settings, folder: Path | None) -> di
         task.write(folder or Path(), out)
         if model._vectors is not None:
             model._vectors.write((folder or Path()) / run_folder.VECTORS, ids_of(source))
-        if any(map(settings.traces, range(1, result.epochs + 1))):
-            trace.write((folder or Path()) / run_folder.TRACE)
+        if any(map(settings.traces, range(first_epoch, result.epochs + 1))):
+            loop.trace.write((folder or Path()) / run_folder.TRACE)
         elif settings.trace and folder is not None:
-            print(f"Note: training stopped before epoch {settings.trace}, so there is no trace.")
+            print(f"Note: epoch {settings.trace} did not run, so there is no trace.")
     described, weights = recipe.portable(model, arguments, task.output_scale)
     if folder is not None:
         export.write_weights(folder / run_folder.WEIGHTS, weights)
         if shard is not None:
-            np.save(folder / run_folder.PLACEMENT, shard.placement)
+            with replacing(folder / run_folder.PLACEMENT) as file:
+                np.save(file, shard.placement)
 
     splits: dict[str, Any] = {name: {task.unit: size} for name, size in task.sizes.items()}
     for name, own in scores.items():
@@ -99,11 +100,7 @@ def run_task(graph: Graph | None, settings: Settings, folder: Path | None) -> di
         "kernels": group.all_gather_json(choice.summary()) if on_gpu else None,
         "settings": asdict(settings) | resources(),
         "model": described,
-        "graph": {
-            "nodes": facts.num_nodes,
-            "edges": facts.num_edges,
-            "fingerprint": facts.fingerprint,
-        },
+        "graph": identity,
         "edge_types": None if types is None else types.to_pylist(),
         "labels": task.labels,
     }

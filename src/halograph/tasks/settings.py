@@ -2,10 +2,11 @@
 
 import re
 from dataclasses import dataclass
+from typing import Any
 
 from halograph.amounts import read_bytes
 from halograph.cluster.job import DEVICES
-from halograph.errors import HalographError
+from halograph.errors import HalographError, require_extra
 
 
 @dataclass(frozen=True)
@@ -55,8 +56,16 @@ class RunSettings:
     device: str = "auto"
     storage: str = "host"
     memory: str | None = None
+    timeout: float | None = None
+    resume: bool = False
+    checkpoints: bool = True
+    checkpoint_seconds: float | None = None
+    tensorboard: bool = False
 
     def __post_init__(self) -> None:
+        self._require("checkpoint_seconds", (self.checkpoint_seconds or 0) >= 0, "at least 0")
+        if self.tensorboard:
+            require_extra("tensorboard")
         self._require_counts("epochs", "eval_every", "workers", "threads")
         self._require("lr", 0 < self.lr <= 1e6, "above 0 and at most 1e6")
         self._require("patience", self.patience >= 0, "at least 0")
@@ -64,6 +73,16 @@ class RunSettings:
         self._require("device", self.device in DEVICES, f"one of {', '.join(DEVICES)}")
         if self.memory is not None:
             read_bytes(self.memory, "--memory")
+
+    @property
+    def launching(self) -> dict[str, Any]:
+        """The options of `launch`."""
+        names = ("workers", "device", "seed", "threads", "memory", "timeout")
+        return {name: getattr(self, name) for name in names}
+
+    @property
+    def rebalances(self) -> bool:
+        return False
 
     def traces(self, epoch: int) -> bool:
         return False
@@ -173,6 +192,10 @@ class Settings(RunSettings):
             raise HalographError("--heads and --attention-dropout need --model gat or gatv2.")
         if self.residual and self.model == "appnp":
             raise HalographError("appnp has no hidden layers to add up. Leave out --residual.")
+
+    @property
+    def rebalances(self) -> bool:
+        return self.balance == "profile"
 
     def traces(self, epoch: int) -> bool:
         return any(first <= epoch <= last for first, last in self._traced())

@@ -11,8 +11,9 @@ from halograph.tasks import run_folder, vectors
 from halograph.tasks.embed.settings import EmbedSettings
 from halograph.tasks.embed.triples import TriplesTask
 from halograph.tasks.embed.walks import WalksTask
-from halograph.tasks.loop import fit
+from halograph.tasks.loop import Loop
 from halograph.tasks.progress import reporting, resources
+from halograph.tasks.resuming import Checkpoints
 
 
 def run_embedding(graph: Graph, settings: EmbedSettings, folder: Path | None) -> dict[str, Any]:
@@ -21,18 +22,22 @@ def run_embedding(graph: Graph, settings: EmbedSettings, folder: Path | None) ->
     group.require_same_graph(store.fingerprint)
     store.check_structure()
     store.check_positions("source", store.source)
+    identity = run_folder.identify(store)
+    checkpoints = Checkpoints(folder, settings, identity)
     task = WalksTask(store, settings) if settings.walks else TriplesTask(store, settings)
     if folder is not None:
         _announce(graph, settings, task)
     is_drawn = not settings.walks and store.edges("edge_split") is None
-    vectors.warm_start(task.table, settings, store.ids(), is_drawn)
     scored = task if isinstance(task, TriplesTask) else None
-    if scored:
-        scored.warm_start()
+    if not checkpoints.latest:
+        vectors.warm_start(task.table, settings, store.ids(), is_drawn)
+        if scored:
+            scored.warm_start()
 
     validate = scored.validate if scored and task.sizes["valid"] else None
-    with reporting(folder, settings.epochs, task.metric or "") as report:
-        result = fit(task.model, task.training_epoch(), validate, settings, report)
+    loop = Loop(task.model, task.training_epoch(), validate, settings, checkpoints)
+    with reporting(folder, settings, task.metric or "", loop.fit.epochs) as report:
+        result = loop.run(report)
     splits: dict[str, Any] = {name: {"edges": size} for name, size in task.sizes.items()}
     scores = {name: scored.scores(name) for name in SPLITS[1:] if scored and task.sizes[name]}
     for name, own in scores.items():
@@ -50,11 +55,7 @@ def run_embedding(graph: Graph, settings: EmbedSettings, folder: Path | None) ->
         "splits": splits,
         **asdict(result),
         "settings": asdict(settings) | resources(),
-        "graph": {
-            "nodes": graph.num_nodes,
-            "edges": graph.num_edges,
-            "fingerprint": store.fingerprint,
-        },
+        "graph": identity,
     }
 
 

@@ -47,16 +47,19 @@ class KnowledgeModel(nn.Module):
         entity, rest = rows.split([len(kinds), len(rows) - len(kinds)])
         relation = self.relations(kinds)
         query, answer = self.query(entity, relation), entity.roll(len(entity) // 2, 0)
-        if self.by_distance:
-            true = -(query - answer).square().sum(1).clamp(min=_LEAST_SQUARE).sqrt()
-        else:
-            true = (query * answer).sum(1)
+        true = self.score_each(query, answer)
         cubes = torch.zeros_like(true)
         if penalty:  # Each entity is in two queries of its triple. Angles have no size.
             cubes = 2 * self._cubes(entity) + (
                 0 if self.kind == "rotate" else self._cubes(relation)
             )
         return query, true, penalty * cubes, rest
+
+    def score_each(self, query: Tensor, answer: Tensor) -> Tensor:
+        """[n]"""
+        if self.by_distance:
+            return -(query - answer).square().sum(1).clamp(min=_LEAST_SQUARE).sqrt()
+        return (query * answer).sum(1)
 
     def score_all(self, query: Tensor, candidates: Tensor) -> Tensor:
         """[n, candidates], by one matrix product."""

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -24,10 +24,11 @@ from halograph.sharded.parquet import as_they_are, write_tables
 from halograph.store import links
 from halograph.store.format import SPLITS, Store
 from halograph.tasks import ranking, run_folder, vectors
+from halograph.tasks.descent import Descent
 from halograph.tasks.embed import scoring
 from halograph.tasks.embed.filtered import Queries, both_ways, triples_at
 from halograph.tasks.embed.settings import EmbedSettings
-from halograph.tasks.loop import Scores, descent
+from halograph.tasks.loop import Scores
 
 HITS = (1, 3, 10)
 MOST_VALIDATED = 2500  # Triples, between epochs.
@@ -85,15 +86,14 @@ class TriplesTask:
         names = self._store.type_values()
         return pa.array(np.arange(self.model.num_relations)) if names is None else names
 
-    def training_epoch(self) -> Callable[[], Tensor]:
+    def training_epoch(self) -> Descent:
         optimizer = Adagrad([self.table, self.model.relations], lr=self._settings.lr)
-        epochs = itertools.count()
 
-        def steps() -> Iterator[tuple[Step, Step | None]]:
-            now, coming = itertools.tee(self._steps(next(epochs)))
+        def steps(epoch: int, first: int) -> Iterator[tuple[Step, Step | None]]:
+            now, coming = itertools.tee(self._steps(epoch, first))
             return zip(now, itertools.chain(itertools.islice(coming, 1, None), [None]), strict=True)
 
-        return descent([optimizer], steps, lambda pair: self._losses(*pair))
+        return Descent([optimizer], steps, lambda pair: self._losses(*pair))
 
     def validate(self) -> Scores:
         return self.scores("valid", MOST_VALIDATED)
@@ -110,10 +110,10 @@ class TriplesTask:
         table = pa.table({"id": names, **as_they_are(embedding=forward, inverse=inverse)})
         write_tables(folder / run_folder.RELATIONS, iter([table]))
 
-    def _steps(self, epoch: int) -> Iterator[Step]:
+    def _steps(self, epoch: int, step: int = 0) -> Iterator[Step]:
         settings, count, entities = self._settings, self.sizes["train"], self._store.num_nodes
         order = key_of(settings.seed, "order", epoch)
-        for first in range(0, count, settings.batch_size):
+        for first in range(0, count, settings.batch_size)[step:]:
             own = own_share(min(settings.batch_size, count - first))
             numbers = np.sort(shuffled(first + own.start, first + own.stop, count, order))
             triples = triples_at(self._store, self._split.edges(0, numbers))

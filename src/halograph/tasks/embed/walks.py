@@ -1,7 +1,6 @@
 """DeepWalk and node2vec: skip-gram on random walks, which are made a batch at a time."""
 
-import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -23,8 +22,8 @@ from halograph.optim import RowWiseAdagrad
 from halograph.sampling.prefetch import prefetched
 from halograph.sharded.lookup import own_share
 from halograph.store.format import Store
+from halograph.tasks.descent import Descent
 from halograph.tasks.embed.settings import EmbedSettings
-from halograph.tasks.loop import descent
 
 _FIRST_RATE = 0.03  # On the gradient of one pair, until a row has met many.
 _choices: dict[Hashable, bool] = {}  # A GPU's choice of kernel for one batch serves all.
@@ -63,7 +62,7 @@ class WalksTask:
         self._contexts = ShardedEmbedding(*size, storage=storage, std=0.3 / settings.dim)
         self.model = nn.ModuleList([self.table, self._contexts])
 
-    def training_epoch(self) -> Callable[[], Tensor]:
+    def training_epoch(self) -> Descent:
         settings = self._settings
         # From zero, Adagrad's first step on each row is a long one in a direction of noise.
         walks = min(settings.batch_size, self._store.num_nodes)
@@ -72,10 +71,9 @@ class WalksTask:
         start = (settings.lr / (_FIRST_RATE * pairs)) ** 2
         tables = [self.table, self._contexts]
         optimizer = RowWiseAdagrad(tables, lr=settings.lr, initial_accumulator_value=start)
-        epochs = itertools.count()
-        return descent([optimizer], lambda: self._batches(next(epochs)), self._losses)
+        return Descent([optimizer], self._batches, self._losses)
 
-    def _batches(self, epoch: int) -> Iterator[Pairs]:
+    def _batches(self, epoch: int, step: int) -> Iterator[Pairs]:
         store, settings, count = self._store, self._settings, self._store.num_nodes
         order, steps, noise = (key_of(settings.seed, what, epoch) for what in range(3))
 
@@ -90,7 +88,7 @@ class WalksTask:
                 *pairs_of(walks, store.source, count, settings.window, settings.negatives, noise)
             )
 
-        return prefetched(make, range(0, count, settings.batch_size), 1)
+        return prefetched(make, range(0, count, settings.batch_size)[step:], 1)
 
     def _losses(self, pairs: Pairs) -> Tensor:
         n_id = self._store.n_id

@@ -1,0 +1,38 @@
+"""SIGTERM as a request to stop at the next safe point."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from halograph.errors import HalographError
+
+_requested = False
+
+
+class Stopped(HalographError):
+    """The request has been met."""
+
+
+def requested() -> bool:
+    return _requested
+
+
+@contextmanager
+def deferred() -> Iterator[None]:
+    """Within it, the signal only makes `requested` true. `launch` passes it on to its children."""
+    global _requested
+    if threading.current_thread() is not threading.main_thread():  # As under Ray.
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, _request)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+        _requested = _requested and previous is _request
+
+
+def _request(*_: object) -> None:
+    global _requested
+    _requested = True

@@ -1,0 +1,55 @@
+"""An epoch's steps, and how far they have come."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from halograph.embedding.table import tables_in
+from halograph.optim import SparseAdam
+from halograph.sharded import reductions
+from halograph.tasks.settings import Settings
+
+
+class Descent:
+    """A call takes a step for each batch that is left of an epoch, and returns the epoch's mean
+    loss without waiting for a GPU.
+
+    `batches(epoch, step)` gives those from a step on, both counted from 0. `losses(batch)` gives
+    this worker's, one for each of its examples.
+    """
+
+    def __init__(
+        self,
+        optimizers: Sequence[Optimizer],
+        batches: Callable[[int, int], Iterable[Any]],
+        losses: Callable[[Any], Tensor],
+    ) -> None:
+        self.optimizers, self._batches, self._losses = optimizers, batches, losses
+        self.position: dict[str, Any] = {"epoch": 0, "step": 0, "loss": 0.0}
+
+    def __call__(self, between: Callable[[], None] = lambda: None) -> Tensor:
+        """`between` is called between two steps."""
+        at = self.position
+        for nth, batch in enumerate(self._batches(at["epoch"], at["step"])):
+            if nth:
+                between()
+            for optimizer in self.optimizers:
+                optimizer.zero_grad()
+            loss = reductions.mean(self._losses(batch))
+            loss.backward()
+            for optimizer in self.optimizers:
+                optimizer.step()
+            at["step"], at["loss"] = at["step"] + 1, loss.detach().double() + at["loss"]
+        self.position = {"epoch": at["epoch"] + 1, "step": 0, "loss": 0.0}
+        return at["loss"] / at["step"]
+
+
+def adam(model: nn.Module, settings: Settings) -> list[Optimizer]:
+    """For the parameters, and for any tables."""
+    options = {"lr": settings.lr, "weight_decay": settings.weight_decay, "fused": True}
+    tables = tables_in(model).values()
+    sparse = [SparseAdam(tables, lr=settings.lr)] if tables else []
+    return [torch.optim.Adam(model.parameters(), **options), *sparse]  # type: ignore[arg-type]

@@ -1,0 +1,1 @@
+"""`halograph predict`: a finished run, applied to a graph or to given links."""

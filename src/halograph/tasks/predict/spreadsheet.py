@@ -1,0 +1,36 @@
+"""Predictions as CSV, which has no lists and which a spreadsheet may open."""
+
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from pyarrow import csv
+
+
+def writer_for(path: Path) -> Any:
+    return _CsvWriter if path.suffix.lower() == ".csv" else pq.ParquetWriter
+
+
+class _CsvWriter(csv.CSVWriter):
+    def __init__(self, file: BinaryIO, schema: pa.Schema) -> None:
+        super().__init__(file, _flat(schema.empty_table()).schema)
+
+    def write_table(self, table: pa.Table) -> None:
+        super().write_table(_flat(table))
+
+
+def _flat(table: pa.Table) -> pa.Table:
+    columns = {}
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if pa.types.is_fixed_size_list(column.type):
+            width = column.type.list_size
+            columns |= {f"{name}_{nth}": pc.list_element(column, nth) for nth in range(width)}
+            continue
+        if pa.types.is_list(column.type):
+            column = pc.binary_join(column.cast(pa.list_(pa.string())), ";")
+        if column.type in (pa.string(), pa.large_string()):  # Text must not run as a formula.
+            column = pc.replace_substring_regex(column, r"^([-=+@\t\r])", r"'\1")
+        columns[name] = column
+    return pa.table(columns)
