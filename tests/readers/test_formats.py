@@ -14,6 +14,7 @@ import scipy.sparse
 from store.contents import edge_index, edge_values, edges_by_id, node_values
 
 import halograph as hg
+from halograph.readers import typed
 
 MATRIX = scipy.sparse.coo_array(([0.5, 2.0, 3.0], ([0, 1, 2], [1, 2, 0])), (4, 4))
 BANNER = "%%MatrixMarket matrix coordinate real general\n"
@@ -85,6 +86,22 @@ def test_ogb_with_its_split(build):
     assert [node_values(graph, name) for name in ("y", "split")] == [[1, 0, -1, 2], [1, 2, -1, 0]]
 
 
+def test_ogb_labels_too_large_for_classes_are_regression(build):
+    graph = build("a", OGB | {"raw/node-label.csv.gz": "1\n0\n1e20\n2\n"})
+    assert graph._store.labels.kind == "regression"
+
+
+def test_a_folder_named_raw_need_not_be_ogbs(build):
+    assert edges_by_id(build("raw", {"data.csv": "1,2\n2,3\x1a"})) == [(1, 2), (2, 3)]
+
+
+def test_long_text_shortens_parquets_batches(tmp_path, monkeypatch):
+    pd.DataFrame({"text": [f"{n:01000}" for n in range(100)]}).to_parquet(tmp_path / "a")
+    monkeypatch.setattr(typed, "_VALUES", 1000)
+    monkeypatch.setattr(typed, "_tables", lambda path, schema, batches, rows: batches)
+    assert max(map(len, typed.read_parquet(tmp_path / "a"))) <= 8
+
+
 def test_an_archive_with_several_splits(build):
     masks = {"train_masks": np.eye(2, 4, dtype=bool), "test_masks": np.eye(2, 4, 2, dtype=bool)}
     content = written(np.savez, edges=[[0, 1], [1, 2], [2, 3]], notes=np.array([{}]), **masks)
@@ -117,6 +134,9 @@ def test_typed_tables(build, tmp_path, form):
     ("name", "content", "message"),
     [
         ("a.mtx", f"{BANNER}{10**12} {10**12} 1\n1 1 1\n", "declares 1,000,000,000,000 nodes"),
+        ("a.mtx", f"%%MatrixMarket matrix array real general\n0 {10**10}\n", "declares 10,000"),
+        ("a.csv", "1," * 10**6, "over the limit of 100,000"),
+        ("a", "% sym multisigned\n1 2 1\n1 2 -1\n", "drop weights with --weight"),
         ("a.graph", f"{10**12} 1\n2\n1\n", "declares 1,000,000,000,000 nodes"),
         ("a", OGB | {"raw/num-node-list.csv.gz": str(10**12)}, "declares 1,000,000,000,000 nodes"),
         ("a.mtx", f"{BANNER}2 2 2\n1 1 1\n", "ends after 1"),

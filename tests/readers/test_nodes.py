@@ -1,8 +1,9 @@
 import numpy as np
+import pyarrow as pa
 import pytest
 from store.contents import edges_by_id, node_values
 
-from halograph import HalographError
+from halograph import HalographError, build
 from halograph.store.importing import ImportOptions, import_files
 
 EDGES = "source,target\n1,2\n"
@@ -73,6 +74,48 @@ def test_neo4j_headers_and_tables_without_any(load):
     assert (node_values(graph, "x"), node_values(graph, "y")) == ([[0.5], [1.5]], [1, 0])
     graph = load(EDGES, "2,7\n1,8\n2,8\n", label="2", label_kind="multilabel")
     assert node_values(graph, "y") == [[1, 1], [0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "label", "x"),
+    [
+        ("1,0\n2,1\n", "2", None),
+        ("country,2019,2020\n1,3,0\n2,5,1\n", "2020", [[3], [5]]),
+        ("name,1,2\n1,3,0\n2,5,1\n", "2", [[3], [5]]),
+        (["id,a,b\n1,3,0\n", "2,5,1\n"], "b", [[3], [5]]),
+        (["id,a,b\n", "1,3,0\n", "b,a,id\n1,5,2\n"], "b", [[3], [5]]),
+        (",node,split_0,train_mask_0,a,b\n1,2,0,1,3,0\n2,1,2,0,5,1\n", "b", [[3], [5]]),
+    ],
+)
+def test_no_row_is_taken_for_a_header_nor_a_header_for_a_row(load, nodes, label, x):
+    graph = load(EDGES, nodes, label=label)
+    assert (graph.ids.tolist(), node_values(graph, "y")) == ([1, 2], [0, 1])
+    assert (node_values(graph, "x") if graph.num_features else None) == x
+
+
+@pytest.mark.parametrize(
+    ("nodes", "options", "note"),
+    [
+        ("id,c,y\n1,A,0\n2,A,-1\n3,B,1\n4,B,NA\n", {"unlabelled": "-1"}, "'c' (gives the label"),
+        ({"id": [1, 2, 3, 4], "c": [7, 7, 8, 8], "y": [*"aabb"]}, {}, "the label away: 'c'"),
+        ("id,c,y\n1,a,p\n2,a,q\n3,a,p\n4,A,p\n", {}, "'A', 'a' are separate categories"),
+        ("id\ty\n1\t1,2\n2\t3\n", {}, "1,5 was read as 1.5"),
+        ("id,y\n1,1\n#tag,1\n2,2\n", {}, "taken for comments"),
+        ("id,a,y\n1,1,p\n2,2,q\nTotal,3,\n", {}, "The last node is 'Total'"),
+    ],
+)
+def test_what_is_doubtful_has_a_note(load, nodes, options, note):
+    assert note in " ".join(load(EDGES, nodes, label="y", **options)._store.origin["notes"])
+
+
+def test_many_labels_count_against_the_budget(tmp_path):
+    nodes = pa.table({"id": range(10_000), "y": [[n] for n in range(10_000)]})
+    with pytest.raises(HalographError, match="Raise --memory"):
+        build(tmp_path / "g", pa.table({"a": [1], "b": [2]}), nodes=nodes, label="y", memory="512M")
+
+
+def test_a_long_run_of_digits_is_not_searched_twice_over(load):
+    assert load(EDGES, "1" * 100_000 + "x,a\n1,2\n2,3\n").num_features == 1
 
 
 def test_mask_columns_are_the_split(load):

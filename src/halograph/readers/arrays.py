@@ -89,13 +89,14 @@ def edges_of_matrix(name: str, matrix: Any) -> dict[str, Any]:
 
 def unpack_archive(path: Path, scratch: Scratch) -> dict[str, Any]:
     """An array of Python objects is a pickle, so it is left unread, as None under another name."""
-    arrays = {}
+    arrays: dict[str, Any] = {}
     with unpacking(path), zipfile.ZipFile(path) as archive:
         check_expansion(path, sum(m.file_size for m in archive.infolist()), path.stat().st_size)
         for member in archive.infolist():
             name, copy = member.filename.removesuffix(".npy"), scratch.new_file()
             with archive.open(member) as source, copy.open("wb") as target:
-                is_pickle = b"'descr': '|O'" in source.peek(128)[:128]
+                target.write(header := source.read(128))
+                is_pickle = b"'descr': '|O'" in header
                 shutil.copyfileobj(source, target)
             if is_pickle and name not in ("edges", "edge_index", "x", "y", "labels", "features"):
                 arrays[f"{name} (a pickle)"] = None

@@ -17,7 +17,7 @@ Where = Callable[[int], str]  # Names the place of a row, for an error message.
 Column: TypeAlias = pa.Array | pa.ChunkedArray
 
 INTEGER = r"[+-]?\d+"
-NUMBER = r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?"
+NUMBER = r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?"
 MISSING = r"(?i)|na|n/a|#n/a|nan|null|none"
 MASKS = ("train_mask", "val_mask", "test_mask")
 
@@ -87,7 +87,7 @@ def with_decimal_points(column: Column, where: Where) -> Column:
         row = int(grouped.argmax())
         raise HalographError(
             f"{where(row)}: the file has decimal commas, so {column[row].as_py()!r} may have "
-            "thousands. Save numbers without thousands separators, and with one decimal mark."
+            "thousands. Save numbers without thousands separators, or add --decimal '.'."
         )
     return pc.if_else(commas, pc.replace_substring(column, ",", "."), column)
 

@@ -83,7 +83,7 @@ def read_edges(
                 "name the edge file itself, and give a node table with --nodes."
             )
         for table in first.followed_by(rest):
-            found.note(*table.notes)
+            found.note(*table.notes_given(options.decimal))
             if len(table.data):
                 count += len(table.data)
                 yield _edges_of(table, found.columns, options, dialect)
@@ -243,6 +243,8 @@ def _notes(
         notes.append(f"Edge columns left out: {list_names(unused)}.{hint}")
     if dialect.bipartite:
         notes.append("The graph is bipartite, so its nodes are 'left 1', ... and 'right 1', ....")
+    if dialect.undirected:
+        notes.append("The file is marked 'sym', so it was read as with --undirected.")
     kinds = [table.data[name] for name in unused if plain_name(name) == "type"]  # Gephi's.
     says = any(is_text(kind) and matches(kind, "(?i)undirected").any() for kind in kinds)
     if not (options.undirected or dialect.undirected) and (says or dialect.is_called_undirected):

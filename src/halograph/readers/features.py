@@ -59,6 +59,7 @@ class Survey:
         self._are_flags = True
         self._labels_of: dict[str, set[Any]] | None = {}  # By category; None if too many.
         self._empty = 0
+        self._is_mixed = False  # Whether some value has two labels.
 
     def add(self, column: Column, where: Where, labels: Column | None) -> None:
         self._rows += len(column)
@@ -91,19 +92,24 @@ class Survey:
         if not self._labels_of:
             return "neither numbers nor a few categories"
         values, self.gaps = sorted(self._labels_of), self._empty
-        doubt = None if self._is_asked else self._doubt(values, [*self._labels_of.values()])
+        doubt = None if self._is_asked else self._doubt(values)
         return doubt or Encoding(self.name, "categories", values)
 
-    def _doubt(self, values: list[str], labels: list[set[Any]]) -> str | None:
+    def gives_label_away(self) -> bool:
+        """Whether it has a few values, each with one label, and nobody asked for it."""
+        labels = [*(self._labels_of or {}).values()]
+        if self._is_asked or self._is_mixed or 2 * len(labels) > self._rows - self._empty:
+            return False
+        return len(set().union(*labels)) > 1
+
+    def _doubt(self, values: list[str]) -> str | None:
         is_long = max(len(value.encode()) for value in values) > _MAX_CATEGORY_BYTES
         is_date = columns.matches(pa.array(values), _DATE).any()
         if is_long or is_date or not 1 < len(values) <= (self._rows - self._empty) / 2:
             return "neither numbers nor a few categories"
         if {value.lower() for value in values} <= _SPLIT_WORDS:
             return "holds a split; see --split and --features"
-        if all(len(own) <= 1 for own in labels) and len(set().union(*labels)) > 1:
-            return "gives the label away; see --features"
-        return None
+        return "gives the label away; see --features" if self.gives_label_away() else None
 
     def _add_numbers(self, numbers: np.ndarray, where: Where) -> int:
         known = ~np.isnan(numbers)
@@ -129,17 +135,22 @@ class Survey:
         if self._labels_of is None or column.null_count == len(column):
             self._empty += len(column)
             return
-        if not columns.is_text(column) or len(pc.unique(column)) > most + 2:
+        is_few = columns.is_text(column) or pa.types.is_integer(column.type)
+        if not is_few or len(distinct := pc.unique(column)) > most + 2:
             self._labels_of = None
             return
-        column = _as_text(column)
-        self._empty += column.null_count
-        is_plain = labels is not None and not pa.types.is_nested(labels.type)
-        pairs = pa.table({"value": column, "label": labels if is_plain else pa.nulls(len(column))})
-        distinct = pairs.group_by(pairs.column_names, use_threads=False).aggregate([])
-        for value, label in zip(*distinct.to_pydict().values(), strict=True):
-            if value is not None and len(own := self._labels_of.setdefault(value, set())) < 2:
-                own |= {label} - {None, ""}
+        for value in distinct.cast(pa.large_string()).to_pylist():
+            if value:
+                self._labels_of.setdefault(value, set())
+        if distinct.null_count or "" in distinct.to_pylist():
+            self._empty += _as_text(column).null_count
+        if labels is not None and not pa.types.is_nested(labels.type) and not self._is_mixed:
+            pairs = pa.table({"value": _as_text(column), "label": labels}).drop_null()
+            pairs = pairs.group_by(pairs.column_names, use_threads=False).aggregate([])
+            # More pairs than values are mixed already.
+            for value, label in zip(*pairs[: most + 3].to_pydict().values(), strict=True):
+                self._labels_of[value].add(label)
+            self._is_mixed = any(len(own) > 1 for own in self._labels_of.values())
         if len(self._labels_of) > most:
             self._labels_of = None
 

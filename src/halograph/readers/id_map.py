@@ -17,6 +17,11 @@ _AHEAD = 16
 
 
 class IdMap:
+    _count: int
+    _slots: np.ndarray
+    _offsets: np.ndarray
+    _bytes: np.ndarray
+
     def __init__(self) -> None:
         self._clear(is_text=False)
 
@@ -58,8 +63,9 @@ class IdMap:
         self._offsets, self._bytes = _grown(self._offsets, count + 1), _grown(self._bytes, size)
         if 3 * count > 2 * len(self._slots):
             self._slots = np.zeros(2 << count.bit_length(), np.int64)
-            known = (self._offsets[: self._count + 1].copy(), self._bytes[: self.id_bytes].copy())
-            _look_up(*map(_frozen, known), self._slots, self._offsets, self._bytes, 0, True)
+            offsets = _frozen(self._offsets[: self._count + 1].copy())
+            data = _frozen(self._bytes[: self.id_bytes].copy())
+            _look_up(offsets, data, self._slots, self._offsets, self._bytes, 0, True)
 
 
 def _grown(array: np.ndarray, size: int) -> np.ndarray:

@@ -1,5 +1,6 @@
 """A label column: classes, several labels a node, or regression targets."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,10 +29,16 @@ class NodeLabels:
 
 
 def read_labels(
-    column: Column, where: Where, *, kind: str | None, unlabelled: str | None, from_text: bool
+    column: Column,
+    where: Where,
+    check_room: Callable[[int], None],
+    *,
+    kind: str | None,
+    unlabelled: str | None,
+    from_text: bool,
 ) -> NodeLabels:
     """`kind` overrides the guess. The strings of a typed file are never taken for numbers."""
-    column = _blank_to_null(column, unlabelled, from_text)
+    column = blank_to_null(column, unlabelled, from_text)
     # Blanks separate numbers, but may be part of a name.
     words = columns.is_text(column) and not columns.matches(column, r"[\d\W eE]*").all()
     separators = r"\s*[,;|]\s*|'\s+'" if words else r"[,;|\s]+"
@@ -39,7 +46,7 @@ def read_labels(
     if column.null_count == len(column):
         raise HalographError(f"{where(0)}: no node has a label. Choose another --label.")
     if columns.is_list(column):
-        return _from_lists(column, where, kind)
+        return _from_lists(column, where, kind, check_room)
     if kind == "multilabel":
         raise HalographError(f"{where(0)}: several labels need lists or text, not {column.type}.")
     if kind == "regression" or (kind is None and _holds_floats(column, from_text)):
@@ -60,7 +67,7 @@ def read_labels(
     return NodeLabels("class", classes, values, note)
 
 
-def _blank_to_null(column: Column, unlabelled: str | None, from_text: bool) -> Column:
+def blank_to_null(column: Column, unlabelled: str | None, from_text: bool) -> Column:
     if columns.is_list(column) or pa.types.is_nested(column.type):
         return column
     if columns.is_text(column):
@@ -93,7 +100,9 @@ def _encode(column: Column, where: Where) -> tuple[np.ndarray, pa.Array]:
         ) from None
 
 
-def _from_lists(lists: Column, where: Where, kind: str | None) -> NodeLabels:
+def _from_lists(
+    lists: Column, where: Where, kind: str | None, check_room: Callable[[int], None]
+) -> NodeLabels:
     if kind == "class":
         raise HalographError(f"{where(0)}: a list is not one class. Leave out --label-kind.")
     items, lengths, item_where = columns.flatten(lists, where)
@@ -109,13 +118,14 @@ def _from_lists(lists: Column, where: Where, kind: str | None) -> NodeLabels:
     if kind == "regression" or (kind is None and _holds_floats(items, written)):
         return NodeLabels("regression", columns.to_matrix(lists, where, allow_missing=True), None)
 
-    items = _blank_to_null(items, None, from_text=False)
+    items = blank_to_null(items, None, from_text=False)
     label, values = _encode(items, item_where)
     if not 0 < len(values) * len(lists) <= MAX_LABEL_CELLS:
         raise HalographError(
             f"{where(0)}: the lists name {len(values):,} labels for {len(lists):,} nodes, but the "
             f"product must be from 1 to {MAX_LABEL_CELLS:,}. Check --label, or drop rare labels."
         )
+    check_room(2 * len(lists) * len(values))  # With a copy.
     y = np.zeros((len(lists), len(values)), np.int8)
     node = np.repeat(np.arange(len(lists)), np.maximum(lengths, 0))
     y[node[label >= 0], label[label >= 0]] = 1

@@ -11,7 +11,7 @@ from halograph.errors import HalographError
 from halograph.readers.unpacking import read_blocks
 
 MAX_LINE_BYTES = 16 << 20
-_MARKS = {
+_MARKS: dict[bytes | tuple[bytes, ...], str] = {
     codecs.BOM_UTF8: "utf-8-sig",
     (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
     (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
@@ -78,7 +78,7 @@ def _whole_lines(path: Path) -> Iterator[tuple[bytes, int]]:
         if start:
             yield rest[:start], first
             rest, first = rest[start:], first + rest.count(b"\n", 0, start)
-    if rest.strip(b"\x1a"):  # DOS ends a file with this.
+    if rest := rest.rstrip(b"\x1a"):  # DOS ends a file with this.
         yield rest + b"\n", first
 
 

@@ -41,10 +41,10 @@ def read_matrix_market(path: Path, found: Findings) -> Iterator[Edges]:
     height, width = sizes[:2]
     if (symmetry != "general" and height != width) or (is_dense and kind == "pattern"):
         raise HalographError(f"{path}: no {height} x {width} {layout} is {kind} and {symmetry}.")
-    check_declared(path, height + width * (height != width), None if is_dense else sizes[2])
     # A dense matrix is listed by columns, and only from the diagonal down if it has a symmetry.
     triangle = height * (height + 1) // 2 - is_skew * height
     expected = sizes[2] if not is_dense else height * width if symmetry == "general" else triangle
+    check_declared(path, height + width * (height != width), expected)
     sides = ("", "") if height == width else ("row ", "column ")
 
     def ids(side: int, indices: np.ndarray) -> Column:

@@ -1,6 +1,7 @@
 """Node tables: ids, features, labels and the split."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,7 @@ from halograph.readers.features import Encoding, Survey
 from halograph.readers.files import read_parts
 from halograph.readers.id_map import IdMap
 from halograph.readers.ids import as_integers, to_ids
-from halograph.readers.labels import NodeLabels, read_labels
+from halograph.readers.labels import NodeLabels, blank_to_null, read_labels
 from halograph.readers.names import list_names, plain_name
 from halograph.readers.options import ImportOptions
 from halograph.readers.table import Table
@@ -23,10 +24,11 @@ from halograph.readers.table import Table
 _SPLIT = {"split"}
 # Features that leak the answer give a fine score and a useless model.
 _LABEL_LIKE = {"label", "labels", "class", "target", "y"}
-_SPLIT_LIKE = re.compile(r"split|fold|(is)?(train|val|valid|test)(mask)?")
+_SPLIT_LIKE = re.compile(r"(split|fold)s?\d*|(is|in)?(train|val|valid|test)(masks?\d*)?")
 _ID_LIKE = re.compile(
-    r"(?i:(.*[\W_])?(id|idx)|index|__index_level_\d+__|unnamed: \d+|)|.*[a-z]I[dD]"
+    r"(?i:(.*[\W_])?(id|idx)|node|vertex|index|__index_level_\d+__|unnamed: \d+|)|.*[a-z]I[dD]"
 )
+_TOTAL = r"(?i)(grand )?totals?:?"
 _ENCODED_VALUES = 1 << 22  # At a time.
 
 
@@ -57,18 +59,23 @@ def read_nodes(
     surveys, left_out = _choose_features(first, options, set(roles.values()), encodings)
     # A table such as BlogCatalog's has a row for each of a node's labels.
     is_pairs = options.label_kind == "multilabel" and len(first.names) == 2
-    numbers, labels, splits, notes = [], [], [], {}
+    numbers, labels, splits, known = [], [], [], None
+    notes: dict[str, None] = {}
     for table in rows:
-        notes |= dict.fromkeys(table.notes)
+        notes |= dict.fromkeys(table.notes_given(options.decimal))
         numbers.append(_number(table, roles["id"], id_map, None if is_pairs else rows))
-        splits.append(_read_split(table, roles))
+        if (split := _read_split(table, roles)) is not None:
+            splits.append(split)
         if name := roles.get("label"):
             is_listed = options.label_kind in ("class", "multilabel")
             labels.append(table.data[name] if is_listed else table.pointed(name, options.decimal))
+            known = blank_to_null(labels[-1], options.unlabelled, table.from_text)
         for survey in surveys:
             column, where = table.pointed(survey.name, options.decimal), table.where(survey.name)
-            survey.add(column, where, labels[-1] if labels else None)
+            survey.add(column, where, known)
         check_room(sum(column.nbytes for column in labels))
+    if re.fullmatch(_TOTAL, last := str(table.data[roles["id"]][-1])):
+        notes[f"The last node is {last!r}. If that row is a sum of the others, remove it."] = None
 
     found = None
     if name := roles.get("label"):
@@ -78,6 +85,7 @@ def read_nodes(
         found = read_labels(
             column,
             lambda row: f"{rows.place(row)}, column {name!r}",
+            check_room,
             kind=options.label_kind,
             unlabelled=options.unlabelled,
             from_text=first.from_text,
@@ -86,7 +94,7 @@ def read_nodes(
     if encodings is None:
         encodings = _settle(surveys, options, left_out, notes)
     said = [f"Node columns left out: {list_names(n)} ({why})." for why, n in left_out.items()]
-    split = None if splits[0] is None else np.concatenate(splits)  # type: ignore[arg-type]
+    split = np.concatenate(splits) if splits else None
     x = _encode(rows, encodings, options)
     return Nodes(id_map.ids(), x, found, split, roles, encodings, [*said, *notes])
 
@@ -98,9 +106,11 @@ class _Rows:
         self._options = options
 
     def __iter__(self) -> Iterator[Table]:
-        start = None
+        start = model = None
         for first, rest in read_parts(self._options.nodes, "nodes"):
-            first = first if first.named else _name_columns(first, self._options)
+            if not first.named:
+                first = _name_part(first, model) if model else _name_columns(first, self._options)
+            model = model or first
             for table in filter(lambda table: len(table.data), first.followed_by(rest)):
                 start = start or table
                 if set(table.names) != set(start.names):
@@ -126,21 +136,37 @@ def _name_columns(table: Table, options: ImportOptions) -> Table:
     if names.names_ids(table.commented_names):
         return table.with_names(table.commented_names)
     row = table.row(0)
-    asked = [name for name in (options.id, options.label) if name] or [options.features or ""]
-    by_number = all(re.fullmatch(r"[\d, ]+|last", name) for name in asked)
+    asked = [name for name in (options.id, options.label) if name]
+    asked = asked or [name.strip() for name in (options.features or "").split(",")]
+    by_number = set(asked) <= {*table.names, "last"}
     has_numbers = any(re.fullmatch(columns.NUMBER, name) for name in row)
     if names.names_ids(row) or (options.header and by_number):
         return table.with_header()
-    is_counting = row[-len(row) + 1 :] == [str(number) for number in range(len(row) - 1)]
-    if by_number and (options.header is False or (has_numbers and not is_counting)):
+    starts_with_number = bool(re.fullmatch(columns.NUMBER, row[0]))
+    # As in pandas' ",0,1". But "ann,0" is a row.
+    is_counting = row[1:] in (table.names[:-1], ["0", *table.names[:-2]]) and not starts_with_number
+    is_header = not row[0] or (is_counting and len(row) > 2)
+    if by_number and (options.header is False or (has_numbers and not is_header)):
         return table
-    if re.fullmatch(columns.NUMBER, row[0]):
+    if starts_with_number:
         raise HalographError(
             f"{table.place(0)}: a node table starts with a header, not with {list_names(row, 4)}. "
             "Add one, such as id,label, or name a column by its number, as in --label 3 or "
             "--label last."
         )
     return table.with_header()
+
+
+def _name_part(table: Table, model: Table) -> Table:
+    """A later part may lack the header."""
+    row = table.row(0)
+    if names.names_ids(table.commented_names):
+        return table.with_names(table.commented_names)
+    words = {name for name in model.names if name and not re.fullmatch(columns.NUMBER, name)}
+    is_named = row == model.names or words & set(row) or len(row) != len(model.names)
+    if (model.named and is_named) or names.names_ids(row) or names.names_ends(row):
+        return table.with_header()
+    return table.with_names(model.names) if model.named else table
 
 
 def _number(table: Table, name: str, id_map: IdMap, rows: _Rows | None) -> np.ndarray:
@@ -234,11 +260,14 @@ def _choose_features(
 def _settle(
     surveys: list[Survey], options: ImportOptions, left_out: dict[str, list[str]], notes: Any
 ) -> list[Encoding]:
-    encodings, gaps = [], []
+    encodings, gaps, telling = [], [], []
     for survey in surveys:
         if isinstance(encoding := survey.encoding(options.scale), Encoding):
             encodings.append(encoding)
             gaps += [survey] * bool(survey.gaps)
+            if encoding.kind == "categories" and (alike := _spelt_alike(encoding.values)):
+                notes[f"In {survey.name!r}, {list_names(alike)} are separate categories."] = None
+            telling += [survey.name] * survey.gives_label_away()
         elif options.features is None:
             left_out.setdefault(encoding, []).append(survey.name)
         else:
@@ -246,10 +275,22 @@ def _settle(
                 f"{options.nodes_name}, column {survey.name!r} has {encoding}. Take it out of "
                 "--features."
             )
+    if telling:
+        notes[f"Features that give the label away: {list_names(telling)}; see --features."] = None
     if gaps:
         count, where = sum(each.gaps for each in gaps), list_names([each.name for each in gaps])
         notes[f"Gaps filled with the mean, or with no category: {count:,}, in {where}."] = None
     return encodings
+
+
+def _spelt_alike(values: list[str]) -> list[str]:
+    """The first two that differ only in letter case, Unicode form or a final point."""
+    seen: dict[str, str] = {}
+    for value in values:
+        plain = unicodedata.normalize("NFKC", value).casefold().rstrip(".")
+        if seen.setdefault(plain, value) != value:
+            return [seen[plain], value]
+    return []
 
 
 def _encode(rows: _Rows, encodings: list[Encoding], options: ImportOptions) -> Iterator[np.ndarray]:

@@ -28,9 +28,8 @@ def raw_folder(path: Path) -> Path | None:
     """If `path` is such a data set, or its `raw/`."""
     for raw in (path / "raw", path):
         names = _files(raw) if raw.is_dir() else {}
-        if names.keys() & {"num-node-list", *_OTHER_KINDS} or (
-            raw.name == "raw" and "data" in names
-        ):
+        is_packed = raw.name == "raw" and (raw / "data.npz").is_file()
+        if is_packed or names.keys() & {"num-node-list", *_OTHER_KINDS}:
             return raw
     return None
 
@@ -42,7 +41,8 @@ def read_ogb(raw: Path, split: str | None, scratch: Scratch) -> Arrays:
     arrays = _read_packed(files, scratch) if "data" in files else _read_text(raw, files, scratch)
     if (y := arrays.get("y")) is not None and y.ndim == 2 and y.shape[1] == 1:
         known = np.nan_to_num(y[:, 0], nan=-1)
-        arrays["y"] = known.astype(np.int64) if (known == known.round()).all() else y
+        are_classes = ((known == known.round()) & (known >= -1) & (known < 2**24)).all()
+        arrays["y"] = known.astype(np.int64) if are_classes else y
     folders = sorted(path for path in raw.resolve().parent.glob("split/*") if path.is_dir())
     chosen = [folder for folder in folders if split in (None, folder.name)]
     if len(chosen) > 1 or (split and not chosen):

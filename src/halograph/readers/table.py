@@ -48,6 +48,11 @@ class Table:
             return with_decimal_points(self.data[name], self.where(name))
         return self.data[name]
 
+    def notes_given(self, decimal: str | None) -> list[str]:
+        """`notes`, and any guess that `pointed` makes."""
+        guess = f"In {self.path.name}, a number such as 1,5 was read as 1.5; see --decimal."
+        return [*self.notes, *[guess] * (decimal is None and self.decimal_commas)]
+
     def with_names(self, names: Sequence[str]) -> "Table":
         for name, count in Counter(names).items():
             if count > 1:

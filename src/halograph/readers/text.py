@@ -18,7 +18,7 @@ from halograph.readers import lines as text_lines
 from halograph.readers.columns import INTEGER, NUMBER, holds_any, matches, shows_decimal_commas
 from halograph.readers.lines import Lines
 from halograph.readers.names import list_names, names_ends, names_ids
-from halograph.readers.table import Table, check_width
+from halograph.readers.table import MAX_COLUMNS, Table, check_width
 
 # In order of preference: a file with semicolons may also have a decimal comma on each line.
 _SEPARATORS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", " ": "blanks"}
@@ -74,7 +74,9 @@ def read_rows(path: Path, blocks: Iterator[Lines], separator: str, width: int) -
             pc.utf8_trim_whitespace(c) if holds_any(c, _MAYBE_BLANKS) else c for c in columns
         ]
         keep = reduce(np.logical_or, (pc.not_equal(column, "").to_numpy() for column in columns))
-        commented = _commented(columns[0], keep, separator)
+        commented, notes = _commented(columns[0], keep, separator), block.notes
+        if commented.any() and (commented & matches(columns[0], r"[#%]+[^#%\s]\S*")).any():
+            notes += (f"In {path.name}, lines that start like '#word' were taken for comments.",)
         keep = keep & ~commented
         for row in np.flatnonzero(commented[: keep.argmax()])[-_MOST_COMMENTS:]:
             comments.append(separator.join(column[row].as_py() for column in columns))
@@ -82,7 +84,7 @@ def read_rows(path: Path, blocks: Iterator[Lines], separator: str, width: int) -
         if not keep.all():
             data, lines = data.filter(keep), lines[keep]
         if len(lines):
-            yield Table(path, data, lines, False, True, comments, notes=block.notes)
+            yield Table(path, data, lines, False, True, comments, notes=notes)
             comments = []
 
 
@@ -90,18 +92,18 @@ def _find_layout(block: Lines) -> tuple[Lines, str, int]:
     """The block without its titles, the separator, and the number of fields."""
     head = re.sub(rb'"[^"]*"', b"_", block.data)
     matched = islice(re.finditer(rb"[^\n]+", head), 20 * _SAMPLE_LINES)
-    lines = [line for m in matched if (line := m[0].decode(errors="replace")).strip(" \t,;")]
+    lines = [text for m in matched if (text := m[0].decode(errors="replace")).strip(" \t,;")]
     lines = [line for line in lines if line.lstrip()[:1] not in _MARKERS] or lines or [""]
     separator, width = _find_separator(lines[:_SAMPLE_LINES])
 
     # What stands above a usual header is a title, unless it looks like data.
     titles: list[str] = []
+    fitting = dict.fromkeys([separator, _find_separator(lines[-1:])[0].strip(" ") or separator])
     for line in islice(re.finditer(rb"([^\n]*)\n", block.data), _MOST_TITLES + 1):
         text = line[1].decode()
-        for own in [separator, *_SEPARATORS]:
+        for own in fitting:
             fields = text.split(own.strip(" ") or None)
-            is_fitting = own == separator or (own != " " and _find_separator(lines[-1:])[0] == own)
-            if is_fitting and len(fields) > 1 and (names_ends(fields) or names_ids(fields)):
+            if 1 < len(fields) <= MAX_COLUMNS and (names_ends(fields) or names_ids(fields)):
                 if not titles or any(_is_row(title, own, len(fields)) for title in titles):
                     return block, separator, width
                 note = f"Title lines left out: {list_names(titles)}."

@@ -32,7 +32,8 @@ def read_parquet(path: Path) -> Iterator[Table]:
         groups = [facts.row_group(group) for group in range(facts.num_row_groups)]
         values = sum(g.column(c).num_values for g in groups for c in range(facts.num_columns))
         check_expansion(path, values // 64, path.stat().st_size)  # Runs of zeros take no room.
-        rows = max(1, _VALUES * facts.num_rows // max(1, values))
+        words = sum(group.total_byte_size for group in groups) // 8  # Text may be long.
+        rows = max(1, _VALUES * facts.num_rows // max(1, values, words))
         batches = parquet.iter_batches(rows, use_threads=False)
         yield from _tables(path, parquet.schema_arrow, batches, facts.num_rows)
 

@@ -70,8 +70,9 @@ def create(
         scratch.folder.mkdir()
         contents, where = read(scratch)
         contents = replace(contents, origin=origin | contents.origin)
-        ids = contents.values.get("ids")
-        scratch.reserve(contents.num_nodes, 0 if ids is None else ids.nbytes)
+        ids, y = contents.values.get("ids"), contents.nodes.get("y")
+        wide_labels = y.nbytes if y is not None and y.ndim > 1 else 0
+        scratch.reserve(contents.num_nodes, 0 if ids is None else ids.nbytes, wide_labels)
         if contents.origin.get("undirected"):
             contents = make_undirected(contents, where, scratch)
         del where

@@ -83,8 +83,8 @@ class Tables:
             self._found.note(f"Edges dropped for naming unknown nodes: {self._dropped:,}.")
         origin = {"edge_columns": self._found.columns, "notes": [*self._found.notes]}
         origin |= {"undirected": True} if self._found.undirected else {}  # type: ignore[dict-item]
-        ends = arrays.pop("source"), arrays.pop("target")
-        contents = Contents(len(self._ids), *ends, {}, arrays, values, None, origin)
+        source, target = arrays.pop("source"), arrays.pop("target")
+        contents = Contents(len(self._ids), source, target, {}, arrays, values, None, origin)
         return self._with_nodes(contents, self._nodes) if self._nodes else contents
 
     def where(self, edge: int) -> str:
@@ -110,10 +110,9 @@ class Tables:
         return read_edges(path, options, found, self._is_listed)
 
     def _is_listed(self, word: str) -> bool:
-        return (
-            bool(self._nodes)
-            and pc.index(self._nodes.ids.cast(pa.large_string()), word).as_py() >= 0
-        )  # type: ignore[union-attr]
+        if self._nodes is None:
+            return False
+        return pc.index(self._nodes.ids.cast(pa.large_string()), word).as_py() >= 0
 
     def _numbered(self, found: Findings) -> Iterator[tuple[Edges, list[np.ndarray], Any]]:
         """Each batch, the numbers of its sources and targets, and which of its rows are kept."""

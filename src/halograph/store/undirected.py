@@ -27,8 +27,8 @@ def make_undirected(contents: Contents, where: Where, scratch: Scratch) -> Conte
             for spool, column in zip(spools, (source, target, *others), strict=True):
                 spool.add(column[kept])
     source, target, *others = (s.finish(like) for s, like in zip(spools, arrays, strict=True))
-    edges = dict(zip(contents.edges, others, strict=True))
-    return replace(contents, source=source, target=target, edges=edges)
+    values = dict(zip(contents.edges, others, strict=True))
+    return replace(contents, source=source, target=target, edges=values)
 
 
 def _find_repeats(contents: Contents, where: Where, scratch: Scratch) -> np.ndarray:
@@ -62,8 +62,9 @@ def _find_repeats(contents: Contents, where: Where, scratch: Scratch) -> np.ndar
                 one, other = earlier[differs][0], later[differs][0]
                 raise HalographError(
                     f"{where(edges[one])} and {where(edges[other])} join the same nodes, but with "
-                    f"{name} {values[one]} and {values[other]}. Merge them, or leave out "
-                    "--undirected."
+                    f"{name} {values[one]} and {values[other]}. An undirected graph has one "
+                    "for each pair. Merge them, leave out --undirected, or drop weights with "
+                    "--weight ''."
                 )
         np.bitwise_or.at(repeats, edges[later] >> 3, (1 << (edges[later] & 7)).astype(np.uint8))
     return repeats
