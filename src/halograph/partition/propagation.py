@@ -51,10 +51,13 @@ def sweep(
     block: np.ndarray,
     sizes: np.ndarray,
     cap: int,
-) -> None:
-    """Move each of `nodes` to its neighbours' commonest block that has fewer than `cap` nodes."""
+) -> int:
+    """Move each of `nodes` to its neighbours' commonest block that has fewer than `cap` nodes.
+
+    Counts the moves.
+    """
     members, each_alone = np.arange(nodes.start, nodes.stop), np.arange(len(nodes) + 1)
-    _sweep(indptr, neighbours, block, members, each_alone, block, sizes, cap)
+    return _sweep(indptr, neighbours, block, members, each_alone, block, sizes, cap)
 
 
 def _cluster(indptr: np.ndarray, neighbours: np.ndarray, unit: np.ndarray, cap: int) -> np.ndarray:

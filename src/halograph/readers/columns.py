@@ -59,6 +59,11 @@ def matches(text: Column, pattern: str) -> np.ndarray:
     return found.to_numpy(zero_copy_only=False)
 
 
+def is_filled(text: Column) -> np.ndarray:
+    """bool [n], for text without nulls. Arrow is slow to take a Python string to compare with."""
+    return pc.binary_length(text).to_numpy() > 0
+
+
 def holds_any(text: Column, characters: bytes) -> bool:
     """Whether any value has one of these bytes. It is far quicker than `matches`."""
     for chunk in filter(len, getattr(text, "chunks", [text])):

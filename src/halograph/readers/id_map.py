@@ -61,7 +61,7 @@ class IdMap:
 
     def _make_room(self, count: int, size: int) -> None:
         self._offsets, self._bytes = _grown(self._offsets, count + 1), _grown(self._bytes, size)
-        if 3 * count > 2 * len(self._slots):
+        if 2 * count > len(self._slots):
             self._slots = np.zeros(2 << count.bit_length(), np.int64)
             offsets = _frozen(self._offsets[: self._count + 1].copy())
             data = _frozen(self._bytes[: self.id_bytes].copy())

@@ -15,7 +15,14 @@ from pyarrow import csv
 
 from halograph.errors import HalographError
 from halograph.readers import lines as text_lines
-from halograph.readers.columns import INTEGER, NUMBER, holds_any, matches, shows_decimal_commas
+from halograph.readers.columns import (
+    INTEGER,
+    NUMBER,
+    holds_any,
+    is_filled,
+    matches,
+    shows_decimal_commas,
+)
 from halograph.readers.lines import Lines
 from halograph.readers.names import list_names, names_ends, names_ids
 from halograph.readers.table import MAX_COLUMNS, Table, check_width
@@ -47,7 +54,7 @@ def read_text(path: Path, blocks: Iterator[Lines]) -> Iterator[Table]:
     used, commas = None, False
     for table in read_rows(path, chain([block], blocks), separator, width):
         commas = commas or (separator != "," and any(map(shows_decimal_commas, table.data.columns)))
-        filled = [pc.any(pc.not_equal(column, "")).as_py() for column in table.data.columns]
+        filled = [is_filled(column).any() for column in table.data.columns]
         if used is None:  # Every line may end in a separator.
             used = width - filled[::-1].index(True)
             comments += table.comments
@@ -56,7 +63,7 @@ def read_text(path: Path, blocks: Iterator[Lines]) -> Iterator[Table]:
             table = replace(table, comments=comments, commented_names=names * (len(names) == used))
         elif any(filled[used:]):
             name = table.names[filled.index(True, used)]
-            row = pc.index(pc.not_equal(table.data[name], ""), True).as_py()
+            row = int(is_filled(table.data[name]).argmax())
             raise HalographError(
                 f"{table.where(name)(row)} has a value, but no name. Add a header."
             )
@@ -73,7 +80,7 @@ def read_rows(path: Path, blocks: Iterator[Lines], separator: str, width: int) -
         columns = [
             pc.utf8_trim_whitespace(c) if holds_any(c, _MAYBE_BLANKS) else c for c in columns
         ]
-        keep = reduce(np.logical_or, (pc.not_equal(column, "").to_numpy() for column in columns))
+        keep = reduce(np.logical_or, map(is_filled, columns))
         commented, notes = _commented(columns[0], keep, separator), block.notes
         if commented.any() and (commented & matches(columns[0], r"[#%]+[^#%\s]\S*")).any():
             notes += (f"In {path.name}, lines that start like '#word' were taken for comments.",)

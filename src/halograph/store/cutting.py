@@ -17,6 +17,7 @@ from halograph.store.sorting import group, indptr_of, runs
 
 _EDGE_BYTES = 80  # That the partitioner takes, with the copies that lead up to it.
 _SWEEPS = 3
+_SETTLED = 0.1  # Sweeps end early when so small a share moves.
 _SLACK = 1.05
 
 
@@ -30,11 +31,13 @@ def cut(contents: Contents, scratch: Scratch) -> tuple[np.ndarray, np.ndarray, s
         return *cut_blocks(*edges), partitioner()
 
     indptr = indptr_of((keys for keys, _ in _both_ways(contents)), nodes)
-    edges = _by_target(*np.hstack([*_sample(contents, np.diff(indptr), fitting)]), nodes)
+    source, target = np.hstack([*_sample(contents, np.diff(indptr), fitting)])
+    edges = _by_target(source, target, nodes)
+    del source, target
     progress.report("Cutting a sample into blocks")
     order, block_ptr = cut_blocks(*edges)
     del edges
-    block = np.empty(nodes, np.int64)
+    block = np.empty(nodes, np.int16 if len(block_ptr) < 2**15 else np.int64)  # For the cache.
     block[order] = np.repeat(np.arange(len(block_ptr) - 1), np.diff(block_ptr))
     _refine(contents, indptr, block, scratch)
     starts, order = group(block, len(block_ptr) - 1)
@@ -73,10 +76,12 @@ def _refine(contents: Contents, indptr: np.ndarray, block: np.ndarray, scratch: 
         ranges.append(nodes)
     del keys, others
     neighbours, sizes = spool.finish(), np.bincount(block)
+    cap = int(_SLACK * sizes.mean())
     for sweep in range(_SWEEPS):
+        moves = 0
         for nodes in ranges:
-            propagation.sweep(indptr, neighbours, nodes, block, sizes, int(_SLACK * sizes.mean()))
+            moves += propagation.sweep(indptr, neighbours, nodes, block, sizes, cap)
             let_go(neighbours)
-            progress.report(
-                "Refining the cut", sweep * len(block) + nodes.stop, _SWEEPS * len(block)
-            )
+            progress.report(f"Refining the cut, sweep {sweep + 1}", nodes.stop, len(block))
+        if moves < _SETTLED * len(block):
+            break
