@@ -15,10 +15,17 @@ from pyarrow import csv
 
 from halograph.errors import HalographError
 from halograph.readers import lines as text_lines
-from halograph.readers.columns import INTEGER, NUMBER, holds_any, matches, shows_decimal_commas
+from halograph.readers.columns import (
+    INTEGER,
+    NUMBER,
+    holds_any,
+    is_filled,
+    matches,
+    shows_decimal_commas,
+)
 from halograph.readers.lines import Lines
 from halograph.readers.names import list_names, names_ends, names_ids
-from halograph.readers.table import Table, check_width
+from halograph.readers.table import MAX_COLUMNS, Table, check_width
 
 # In order of preference: a file with semicolons may also have a decimal comma on each line.
 _SEPARATORS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", " ": "blanks"}
@@ -47,7 +54,7 @@ def read_text(path: Path, blocks: Iterator[Lines]) -> Iterator[Table]:
     used, commas = None, False
     for table in read_rows(path, chain([block], blocks), separator, width):
         commas = commas or (separator != "," and any(map(shows_decimal_commas, table.data.columns)))
-        filled = [pc.any(pc.not_equal(column, "")).as_py() for column in table.data.columns]
+        filled = [is_filled(column).any() for column in table.data.columns]
         if used is None:  # Every line may end in a separator.
             used = width - filled[::-1].index(True)
             comments += table.comments
@@ -56,7 +63,7 @@ def read_text(path: Path, blocks: Iterator[Lines]) -> Iterator[Table]:
             table = replace(table, comments=comments, commented_names=names * (len(names) == used))
         elif any(filled[used:]):
             name = table.names[filled.index(True, used)]
-            row = pc.index(pc.not_equal(table.data[name], ""), True).as_py()
+            row = int(is_filled(table.data[name]).argmax())
             raise HalographError(
                 f"{table.where(name)(row)} has a value, but no name. Add a header."
             )
@@ -73,8 +80,10 @@ def read_rows(path: Path, blocks: Iterator[Lines], separator: str, width: int) -
         columns = [
             pc.utf8_trim_whitespace(c) if holds_any(c, _MAYBE_BLANKS) else c for c in columns
         ]
-        keep = reduce(np.logical_or, (pc.not_equal(column, "").to_numpy() for column in columns))
-        commented = _commented(columns[0], keep, separator)
+        keep = reduce(np.logical_or, map(is_filled, columns))
+        commented, notes = _commented(columns[0], keep, separator), block.notes
+        if commented.any() and (commented & matches(columns[0], r"[#%]+[^#%\s]\S*")).any():
+            notes += (f"In {path.name}, lines that start like '#word' were taken for comments.",)
         keep = keep & ~commented
         for row in np.flatnonzero(commented[: keep.argmax()])[-_MOST_COMMENTS:]:
             comments.append(separator.join(column[row].as_py() for column in columns))
@@ -82,7 +91,7 @@ def read_rows(path: Path, blocks: Iterator[Lines], separator: str, width: int) -
         if not keep.all():
             data, lines = data.filter(keep), lines[keep]
         if len(lines):
-            yield Table(path, data, lines, False, True, comments, notes=block.notes)
+            yield Table(path, data, lines, False, True, comments, notes=notes)
             comments = []
 
 
@@ -90,18 +99,18 @@ def _find_layout(block: Lines) -> tuple[Lines, str, int]:
     """The block without its titles, the separator, and the number of fields."""
     head = re.sub(rb'"[^"]*"', b"_", block.data)
     matched = islice(re.finditer(rb"[^\n]+", head), 20 * _SAMPLE_LINES)
-    lines = [line for m in matched if (line := m[0].decode(errors="replace")).strip(" \t,;")]
+    lines = [text for m in matched if (text := m[0].decode(errors="replace")).strip(" \t,;")]
     lines = [line for line in lines if line.lstrip()[:1] not in _MARKERS] or lines or [""]
     separator, width = _find_separator(lines[:_SAMPLE_LINES])
 
     # What stands above a usual header is a title, unless it looks like data.
     titles: list[str] = []
+    fitting = dict.fromkeys([separator, _find_separator(lines[-1:])[0].strip(" ") or separator])
     for line in islice(re.finditer(rb"([^\n]*)\n", block.data), _MOST_TITLES + 1):
         text = line[1].decode()
-        for own in [separator, *_SEPARATORS]:
+        for own in fitting:
             fields = text.split(own.strip(" ") or None)
-            is_fitting = own == separator or (own != " " and _find_separator(lines[-1:])[0] == own)
-            if is_fitting and len(fields) > 1 and (names_ends(fields) or names_ids(fields)):
+            if 1 < len(fields) <= MAX_COLUMNS and (names_ends(fields) or names_ids(fields)):
                 if not titles or any(_is_row(title, own, len(fields)) for title in titles):
                     return block, separator, width
                 note = f"Title lines left out: {list_names(titles)}."
