@@ -53,8 +53,8 @@ def bottleneck(epochs: Epochs) -> str:
     uneven, least_wait = compute.max() / max(compute.mean(), 1e-9), waiting.min() / epoch
     if least_wait > max(_WAITING, (compute.max() - compute.mean()) / epoch):
         return (
-            f"The bottleneck is communication: all workers wait for at least {least_wait:.0%} of "
-            "an epoch. Fewer workers, larger batches or a faster link would help."
+            f"The bottleneck is communication: all workers wait for at least {least_wait:.0%} "
+            "of an epoch. Fewer workers, larger batches or a faster link would help."
         )
     if uneven > _UNEVEN:
         return (
