@@ -55,6 +55,9 @@ def test_an_elastic_job_on_three_machines_survives_a_killed_worker(machines, tra
 @pytest.mark.long
 def test_a_cut_link_ends_every_machines_job(machines, store, tmp_path):
     endless = ["--epochs", 10**6, "--patience", 0, "--timeout", 10, "--out", tmp_path / "run"]
+    # Or a torchrun that is cut off waits for 15 minutes, until the system gives its socket up.
+    patience = ["sh", "-c", "echo 5 > /proc/sys/net/ipv4/tcp_retries2"]
+    subprocess.run([*machines[2], *patience], check=True)
     with torchruns(machines, tmp_path, "train", store, *endless) as agents:
         until(lambda: epochs_of(tmp_path / "run") >= 5)
         workers = [agent.children()[0] for agent in agents]

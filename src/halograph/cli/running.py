@@ -1,6 +1,5 @@
 """What the commands that train have in common: their options, their graph and their report."""
 
-import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ import typer
 from rich.console import Console
 
 from halograph.cli.info import describe
+from halograph.cluster import stopping
 from halograph.cluster.job import DEVICES
 from halograph.errors import HalographError
 from halograph.tasks.settings import RunSettings
@@ -153,16 +153,14 @@ def run(
 @contextmanager
 def tidy_exit() -> Iterator[None]:
     """Let SIGTERM clear up as Ctrl-C does, and undo what a killed worker left on the terminal."""
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        yield
+        with stopping.handling(lambda number, _: sys.exit(128 + number)):
+            yield
     except BaseException:
         if sys.stdout.isatty():
             Console().show_cursor()
             print()
         raise
-    finally:
-        signal.signal(signal.SIGTERM, previous)
 
 
 def _print_result(summary: dict[str, Any], out: Path) -> None:

@@ -60,7 +60,7 @@ def _start(member: Membership, rendezvous: str | None, timeout: timedelta) -> No
             store: dist.Store = dist.FileStore(rendezvous, workers)
         else:
             store = next(dist.rendezvous("env://", rank, workers, timeout=timeout))[0]
-            store = _own_attempt(store, rank, workers)
+            store = _own_attempt(store, rank, workers, timeout)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=workers, timeout=timeout)
     except RuntimeError as error:
         if rendezvous:  # The parent knows more.
@@ -71,7 +71,7 @@ def _start(member: Membership, rendezvous: str | None, timeout: timedelta) -> No
         ) from None
 
 
-def _own_attempt(store: dist.Store, rank: int, workers: int) -> dist.Store:
+def _own_attempt(store: dist.Store, rank: int, workers: int, timeout: timedelta) -> dist.Store:
     """torchrun's store outlives a restart, with the dead workers' addresses in it. Its count of
     restarts differs between machines, so each worker asks worker 0 for a name for this attempt."""
     own = secrets.token_hex(8)
@@ -79,7 +79,7 @@ def _own_attempt(store: dist.Store, rank: int, workers: int) -> dist.Store:
         store.set(f"halograph/asks/{rank}", own)
         own = store.get(f"halograph/answers/{own}").decode()
         store.add(f"halograph/answered/{own}", 1)
-    deadline = time.monotonic() + store.timeout.total_seconds()
+    deadline = time.monotonic() + timeout.total_seconds()
     while rank == 0 and store.add(f"halograph/answered/{own}", 0) < workers - 1:
         for asker in store.multi_get([f"halograph/asks/{peer}" for peer in range(1, workers)]):
             store.set(f"halograph/answers/{asker.decode()}", own)

@@ -2,7 +2,7 @@
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from halograph.errors import HalographError
@@ -22,15 +22,24 @@ def requested() -> bool:
 def deferred() -> Iterator[None]:
     """Within it, the signal only makes `requested` true. `launch` passes it on to its children."""
     global _requested
+    is_nested = signal.getsignal(signal.SIGTERM) is _request
+    try:
+        with handling(_request):
+            yield
+    finally:
+        _requested = _requested and is_nested
+
+
+@contextmanager
+def handling(handler: Callable[..., object]) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():  # As under Ray.
         yield
         return
-    previous = signal.signal(signal.SIGTERM, _request)
+    previous = signal.signal(signal.SIGTERM, handler)
     try:
         yield
     finally:
         signal.signal(signal.SIGTERM, previous)
-        _requested = _requested and previous is _request
 
 
 def _request(*_: object) -> None:

@@ -47,7 +47,7 @@ class _Watch:
         self._hosts, (job, *_) = zip(*group.all_gather_json(own), strict=True)
         self._keys = [f"halograph/{job}/{name}" for name in [*range(len(self._hosts)), "fault"]]
         # The group's own connection is busy while it waits for a key.
-        self._store = dist.distributed_c10d._get_default_store().clone()
+        self._store = dist.distributed_c10d._get_default_store().clone()  # type: ignore[attr-defined]
         self._store.multi_set([self._keys[self._rank], self._keys[-1]], ["null", ""])
         group.anywhere(False)  # Reading a key waits until it is there.
         self._observer, self._ended = Observer(len(self._hosts), timeout), threading.Event()

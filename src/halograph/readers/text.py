@@ -54,7 +54,7 @@ def read_text(path: Path, blocks: Iterator[Lines]) -> Iterator[Table]:
     used, commas = None, False
     for table in read_rows(path, chain([block], blocks), separator, width):
         commas = commas or (separator != "," and any(map(shows_decimal_commas, table.data.columns)))
-        filled = [is_filled(column).any() for column in table.data.columns]
+        filled = [bool(is_filled(column).any()) for column in table.data.columns]
         if used is None:  # Every line may end in a separator.
             used = width - filled[::-1].index(True)
             comments += table.comments

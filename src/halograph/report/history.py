@@ -62,6 +62,6 @@ def bottleneck(epochs: Epochs) -> str:
             "as the mean, and the others wait. Look for other work on its machine."
         )
     return (
-        f"The bottleneck is computation, which takes {compute.mean() / epoch:.0%} of an epoch. More "
-        "workers, faster devices or a smaller model would help."
+        f"The bottleneck is computation, which takes {compute.mean() / epoch:.0%} of an epoch. "
+        "More workers, faster devices or a smaller model would help."
     )

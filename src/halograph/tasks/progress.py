@@ -48,8 +48,8 @@ def reporting(
             line = asdict(epoch)
             timings = line.pop("timings")
             log.write(json.dumps(line | timings) + "\n")
-            for name in ("loss", "valid", "valid_loss", "seconds") if board else ():
-                if (value := (line | timings)[name]) is not None:
+            for name in ("loss", "valid", "valid_loss", "seconds"):
+                if board and (value := (line | timings)[name]) is not None:
                     board.add_scalar(name, value, epoch.epoch)
             if epoch.valid is not None:
                 valid = f"  valid {metric} {epoch.valid:.4f}"

@@ -36,7 +36,7 @@ class Checkpoints:
     def is_due(self) -> tuple[bool, bool]:
         """Whether to write one now, and whether to stop then."""
         own = [time.monotonic() >= self._due, stopping.requested()]
-        is_due, stops = group.table(own).any(1) if group.num_workers() > 1 else own
+        is_due, stops = group.table(own).sum(1) if group.num_workers() > 1 else own
         return self.enabled and bool(is_due or stops), bool(stops)
 
     def write(self, **objects: Any) -> None:

@@ -38,7 +38,7 @@ def train(
     *,
     overwrite: bool = False,
     inputs: Sequence[Path] = (),
-    finish: Callable[[Path, dict[str, Any]], None] = lambda *_: None,
+    finish: Callable[[Path, dict[str, Any]], object] = lambda *_: None,
 ) -> dict[str, Any] | None:
     """Train, write the run folder `out`, and return its summary; None unless this process leads.
 

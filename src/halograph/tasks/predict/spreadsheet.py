@@ -22,7 +22,7 @@ class _CsvWriter(csv.CSVWriter):
 
 
 def _flat(table: pa.Table) -> pa.Table:
-    columns = {}
+    columns: dict[str, Any] = {}
     for name, column in zip(table.column_names, table.columns, strict=True):
         if pa.types.is_fixed_size_list(column.type):
             width = column.type.list_size
