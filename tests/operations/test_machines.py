@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 
 import pytest
-from jobs import COMMAND, assert_same_result, epochs_of, started, until
+from jobs import COMMAND, assert_same_result, epochs_of, is_gone, started, until
 
 import halograph as hg
 from halograph.cluster import group, slurm
@@ -63,7 +63,7 @@ def test_a_cut_link_ends_every_machines_job(machines, store, tmp_path):
         workers = [agent.children()[0] for agent in agents]
         rank, start = workers[2].environ()["RANK"], time.monotonic()
         subprocess.run([*machines[2], "ip", "link", "set", "lan", "down"], check=True)
-        until(lambda: not any(worker.is_running() for worker in workers), 10 + 15)
+        until(lambda: all(map(is_gone, workers)), 10 + 15)
         ended = time.monotonic() - start
         assert all(agent.wait(120) for agent in agents)
     print(f"Workers ended after {ended:.0f} s, and torchrun after {time.monotonic() - start:.0f} s")
@@ -156,6 +156,7 @@ PartitionName=all Nodes=ALL Default=YES State=UP
 def test_srun_gives_the_one_worker_result(machines, train, tmp_path):
     host, key = os.uname().nodename.partition(".")[0], tmp_path / "key"
     (tmp_path / "slurm.conf").write_text(SLURM_CONF.format(host=host, folder=tmp_path))
+    (tmp_path / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1")  # Unused; v2 needs systemd.
     key.write_bytes(os.urandom(64))
     files = [f"--{name}-file={tmp_path}/{name}" for name in ("key", "pid", "seed")]
     munge = ["munged", "--foreground", "--force", f"--socket={tmp_path}/munge", *files]
