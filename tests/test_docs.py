@@ -1,6 +1,8 @@
 """The manual's Python examples run as they stand."""
 
 import re
+import runpy
+import sys
 from pathlib import Path
 
 import pytest
@@ -41,3 +43,18 @@ def test_examples_run(page, tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def example(name, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [name])
+    names = runpy.run_path(str(ROOT / "examples" / name))
+    return names["loss"], names["accuracy"]
+
+
+def test_the_port_from_pyg_gives_pygs_result(monkeypatch):
+    before, after = (example(f"from_pyg/{name}.py", monkeypatch) for name in ("before", "after"))
+    assert after == pytest.approx(before, abs=1e-4)
+
+
+def test_the_port_from_dgl_learns(monkeypatch):
+    assert example("from_dgl/after.py", monkeypatch)[1] > 0.9
