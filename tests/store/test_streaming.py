@@ -34,7 +34,7 @@ def test_neither_pieces_nor_the_way_of_saving_change_a_store(tmp_path, monkeypat
         options["nodes"] = path
     monkeypatch.setattr(unpacking, "BLOCK_BYTES", 301)
     monkeypatch.setattr(scratch, "PIECE_BYTES", 1000)
-    monkeypatch.setattr(sorting, "_MOST_RUN_BYTES", 1000)
+    monkeypatch.setattr(sorting, "_RUN_BYTES", 1000)
     pieced = hg.build(tmp_path / "pieced", tmp_path / "edges.csv.gz", **options)
     assert pieced._store.fingerprint == whole._store.fingerprint
     assert not [path for path in pieced.path.iterdir() if "scratch" in path.name]
@@ -45,7 +45,7 @@ def test_a_topology_too_large_for_the_partitioner_is_cut_by_streaming(tmp_path, 
     community = rng.permutation(6400).reshape(64, 100)
     edges = community[rng.integers(64, size=90_000), rng.integers(100, size=(2, 90_000))]
     monkeypatch.setattr(cutting, "_EDGE_BYTES", 10_000)
-    monkeypatch.setattr(sorting, "_MOST_RUN_BYTES", 2**20)
+    monkeypatch.setattr(sorting, "_RUN_BYTES", 2**20)
     graph = hg.build(tmp_path / "g", edges, x=np.arange(6400), memory="512M")
     store = graph._store
     assert store.origin["partitioner"].startswith("streaming")
@@ -53,6 +53,12 @@ def test_a_topology_too_large_for_the_partitioner_is_cut_by_streaming(tmp_path, 
     assert node_values(graph, "x") == np.arange(6400)[:, None].tolist()
     source, target = np.searchsorted(store.block_ptr, store.position[edges], "right")
     assert (source == target).mean() > 0.9
+
+
+@pytest.mark.parametrize("scale", [1, 2**40])
+def test_pairs_are_ordered_stably_whether_or_not_they_fit_one_word(scale):
+    pairs = np.random.default_rng(0).integers(5, size=(2, 99)) * scale
+    assert sorting.order_of(*pairs).tolist() == sorted(range(99), key=lambda n: [*pairs[:, n]])
 
 
 def test_more_nodes_than_the_budget_holds_are_refused(tmp_path):
@@ -64,7 +70,7 @@ def test_more_nodes_than_the_budget_holds_are_refused(tmp_path):
 def test_the_id_map_numbers_as_a_dict_does():
     rng, ids, expected = np.random.default_rng(0), IdMap(), {}
     for batch in range(20):
-        given = rng.integers(-300, 300, 100).tolist()
+        given = rng.integers(-300 * (batch % 3 == 2), 300, 100).tolist()
         given = [str(n) + "x" * (n % 3) for n in given] if batch % 7 == 6 else given
         column = pa.array(given, pa.large_string() if batch % 7 == 6 else pa.int64())
         assert ids.numbers(column, add=False).tolist() == [expected.get(str(n), -1) for n in given]

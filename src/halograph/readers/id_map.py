@@ -13,10 +13,12 @@ from halograph.kernels.simd import prefetch_item
 from halograph.readers.columns import Column, is_text
 
 _NUMBER_BITS = 40  # Of a slot. The rest are from the hash.
+_DIRECT_SPAN = 4  # Integers below so many times the count are also found by indexing.
 _AHEAD = 16
 
 
 class IdMap:
+    _direct: np.ndarray  # By integer id: its number plus one, or 0 until it has been looked up.
     _count: int
     _slots: np.ndarray
     _offsets: np.ndarray
@@ -42,6 +44,21 @@ class IdMap:
         """int64 [n]. An id that is new gets the next number, or -1 without `add`."""
         if not len(ids):
             return np.empty(0, np.int64)
+        if self._is_text or is_text(ids):
+            return self._hashed(ids, add)
+        integers = np.asarray(ids)
+        if integers.min() < 0 or (most := integers.max()) >= _DIRECT_SPAN * max(self._count, 2**17):
+            return self._hashed(ids, add)
+        if most >= len(self._direct):
+            self._direct = np.zeros(2 ** int(most).bit_length(), np.int64)
+        numbers = self._direct[integers] - 1
+        new = np.flatnonzero(numbers < 0)
+        if len(new):
+            numbers[new] = self._hashed(pa.array(integers[new]), add)
+            self._direct[integers[new]] = numbers[new] + 1
+        return numbers
+
+    def _hashed(self, ids: Column, add: bool) -> np.ndarray:
         if is_text(ids) and not self._is_text:
             known = self.ids().cast(pa.large_string())
             self._clear(is_text=True)
@@ -57,7 +74,7 @@ class IdMap:
     def _clear(self, *, is_text: bool) -> None:
         self._is_text, self._count = is_text, 0
         self._slots, self._offsets = np.zeros(2, np.int64), np.zeros(1, np.int64)
-        self._bytes = np.empty(8, np.uint8)
+        self._bytes, self._direct = np.empty(8, np.uint8), np.zeros(0, np.int64)
 
     def _make_room(self, count: int, size: int) -> None:
         self._offsets, self._bytes = _grown(self._offsets, count + 1), _grown(self._bytes, size)

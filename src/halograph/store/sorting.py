@@ -15,7 +15,8 @@ from halograph.readers.scratch import Scratch, Spool, let_go
 
 Columns = tuple[np.ndarray, ...]  # Of one length. The first holds the keys.
 
-_MOST_RUN_BYTES = 1 << 30  # Longer runs are no quicker to sort.
+_RUN_BYTES = 64 << 20  # Short runs are sorted in cache,
+_MOST_RUNS = 256  # but many make for small writes.
 
 
 def runs(
@@ -28,7 +29,8 @@ def runs(
     """
     total, most = int(indptr[-1]), int(np.diff(indptr).max(initial=0))
     scratch.require(most * row_bytes, f"A node with {most:,} edges")
-    fitting, bounds = max(most, min(scratch.room, _MOST_RUN_BYTES) // row_bytes), [0]
+    wanted = max(_RUN_BYTES, total * row_bytes // _MOST_RUNS)
+    fitting, bounds = max(most, min(scratch.room, wanted) // row_bytes), [0]
     while indptr[bounds[-1]] < total:
         bounds.append(int(np.searchsorted(indptr, indptr[bounds[-1]] + fitting, "right")) - 1)
     if len(bounds) == 2:
@@ -59,6 +61,16 @@ def group(keys: np.ndarray, num_keys: int) -> tuple[np.ndarray, np.ndarray]:
     order = np.empty(len(keys), np.int32 if len(keys) < 2**31 else np.int64)
     _place(keys, starts[:-1].copy(), order)
     return starts, order
+
+
+def order_of(major: np.ndarray, minor: np.ndarray) -> np.ndarray:
+    """The stable order that sorts pairs of numbers from 0."""
+    high, middle, low = (int(n).bit_length() for n in (major.max(), minor.max(), len(major)))
+    if high + middle + low > 63:
+        return np.lexsort((minor, major))
+    packed = (major.astype(np.int64) << middle | minor) << low | np.arange(len(major))
+    packed.sort()  # NumPy sorts several times as fast as it ranks.
+    return packed & (1 << low) - 1
 
 
 def indptr_of(parts: Iterable[np.ndarray], num_keys: int) -> np.ndarray:

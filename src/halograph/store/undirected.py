@@ -9,7 +9,7 @@ from halograph.errors import HalographError
 from halograph.readers.columns import Where
 from halograph.readers.scratch import Scratch, Spool, pieces, row_bytes
 from halograph.store.contents import Contents
-from halograph.store.sorting import Columns, indptr_of, runs
+from halograph.store.sorting import Columns, indptr_of, order_of, runs
 
 
 def make_undirected(contents: Contents, where: Where, scratch: Scratch) -> Contents:
@@ -51,7 +51,7 @@ def _find_repeats(contents: Contents, where: Where, scratch: Scratch) -> np.ndar
     ):
         arrays, pair = dict(zip(given, others, strict=True)), low * nodes + high
         types = arrays.get("edge_type")  # A pair may be joined once by each.
-        order = np.argsort(pair, kind="stable") if types is None else np.lexsort((types, pair))
+        order = order_of(low, high) if types is None else np.lexsort((types, pair))
         repeated = np.diff(pair[order], prepend=-1) == 0
         if types is not None:
             repeated &= np.diff(types[order], prepend=-1) == 0

@@ -15,7 +15,7 @@ from halograph.readers.scratch import Scratch, pieces, row_bytes
 from halograph.store import format as fmt
 from halograph.store.contents import Contents
 from halograph.store.cutting import cut
-from halograph.store.sorting import Columns, group, indptr_of, runs
+from halograph.store.sorting import Columns, group, indptr_of, order_of, runs
 
 INT32_LIMIT = 2**31 - 1
 
@@ -92,9 +92,8 @@ def _save_edges(
 
     def ordered() -> Iterator[Columns]:
         size = 64 + 3 * sum(map(row_bytes, given.values()))
-        for targets, (keys, *columns) in runs(scratch, placed(), indptr, size, "Sorting edges"):
-            order = group(np.require(columns[0], requirements="W"), nodes)[1]  # A radix sort.
-            order = order[group(keys[order], len(targets))[1]]
+        for _, (keys, *columns) in runs(scratch, placed(), indptr, size, "Sorting edges"):
+            order = order_of(keys, columns[0])
             yield tuple(column[order] for column in columns)
 
     blank = np.zeros((), position.dtype), np.zeros((), index_dtype(count))
