@@ -40,6 +40,10 @@ def test_a_browser_draws_the_charts_offline_and_shows_markup_as_text(halograph, 
     graph = hg.build(tmp_path / "store", [[0], [1]], ids=ids, x=np.eye(12), y=MARKUP * 4)
     halograph("train", graph.path, "--epochs", 3, "--out", run)
     (run / "report.html").unlink()
+    second = epoch([1, 1], [0, 0]) | {"memory": [1, 2], "sent": [[0, 3], [4, 0]]}
+    lines = (run / "metrics.jsonl").read_text().splitlines()
+    as_of_two = (json.dumps(json.loads(line) | second) + "\n" for line in lines)
+    (run / "metrics.jsonl").write_text("".join(as_of_two))
     assert "bottleneck" in halograph("report", run).out
     flags = ["--headless", "--disable-gpu", "--no-first-run", "--disable-background-networking"]
     flags += [
@@ -49,7 +53,9 @@ def test_a_browser_draws_the_charts_offline_and_shows_markup_as_text(halograph, 
     ]
     command = [*machines[0], "chromium", *flags, (run / "report.html").as_uri()]
     page = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
-    assert len(re.findall(r'id="figure\d" class="js-plotly-plot', page)) == 4
+    assert len(re.findall(r'id="figure\d" class="js-plotly-plot', page)) == 5
+    assert ">worker 1</text>" in page  # In the last chart, which a fault in any other leaves out.
+    assert re.search(r'class="hm"[^>]*><image', page)
     assert "<title>gcn: a Halograph run</title>" in page
     assert all(f"<td>{escape(text, quote=False)}</td>" in page for text in MARKUP)
 

@@ -21,10 +21,12 @@ def figures(epochs: Epochs) -> Iterator[tuple[str, Figure]]:
     if validated:
         yield "Validation metric", _figure([_curve("valid", validated, "valid")], "Epoch", "Metric")
 
+    workers = [*map(str, range(len(epochs[-1]["busy"])))]  # An axis of categories needs them all.
     parts = {name: seconds(own) for name, own in phases(epochs).items()}
     most = 1100 * max(each.max() for spent in parts.values() for each in spent.values())
     for name, spent in parts.items():
-        bars = [{"type": "bar", "name": k, "y": (1000 * spent[k]).tolist()} for k in KINDS]
+        bar = {"type": "bar", "x": workers}
+        bars = [bar | {"name": kind, "y": (1000 * spent[kind]).tolist()} for kind in KINDS]
         figure = _figure(bars, "Worker", "Milliseconds an epoch")
         figure["layout"]["xaxis"]["type"], figure["layout"]["yaxis"]["range"] = (
             "category",
@@ -35,6 +37,8 @@ def figures(epochs: Epochs) -> Iterator[tuple[str, Figure]]:
     if len(sent := epochs[-1].get("sent", [])) > 1:
         cells = {"type": "heatmap", "z": (np.array(sent) / 1e6).tolist(), "zmin": 0}
         cells |= {
+            "x": workers,
+            "y": workers,
             "colorscale": [[0, "#f3f6fb"], [1, "#1f77b4"]],
             "colorbar": {"title": {"text": "MB"}},
         }
