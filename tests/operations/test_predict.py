@@ -113,3 +113,28 @@ def test_what_does_not_fit_is_refused(halograph, tmp_path):
     ]:
         assert message in halograph("predict", *arguments.split(), fails=True)
     assert not [*tmp_path.glob("*o.*")]
+
+
+@pytest.mark.parametrize(
+    ("name", "top", "line", "option"),
+    [
+        ("triples.tsv", "", "{}\t1\t{}\n", "--triples"),
+        (
+            "g.mtx",
+            "%%MatrixMarket matrix coordinate real general\n30 30 150\n",
+            "{} {} 2\n",
+            "--weight=",
+        ),
+    ],
+    ids=["triples", "unweighted"],
+)
+def test_files_without_column_names_are_read_as_the_run_did(
+    halograph, predict, tmp_path, name, top, line, option
+):
+    (tmp_path / name).write_text(top + "".join(map(line.format, *(EDGES + 1).tolist())))
+    rows = (f"{i + 1},{x},{int(x > 0)}\n" for i, x in enumerate(X[:, 0].tolist()))
+    (tmp_path / "nodes.csv").write_text("id,x,y\n" + "".join(rows))
+    files = [name, "--nodes", "nodes.csv"]
+    halograph("train", *files, option, "--label", "y", "--epochs", 1, "--out", "run")
+    expected = pq.read_table("run/predictions.parquet")["probabilities"].to_pylist()
+    np.testing.assert_allclose(predict(*files)["probabilities"], expected, 1e-5)

@@ -103,20 +103,25 @@ def _store_of(
     else:
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.partial-") as folder:
             encodings = None if options.features is not None else reading.get("encodings")
-            replayed = _replayed(graph, options, reading)
+            replayed = _replayed(graph, options, summary, reading)
             path = Path(folder, "store")
             store = import_files(graph, path, replayed, overwrite=False, encodings=encodings)._store
             _check_fits(store, summary, reading)
             yield store.path
 
 
-def _replayed(graph: Path, options: ImportOptions, reading: dict[str, Any]) -> ImportOptions:
+def _replayed(
+    graph: Path, options: ImportOptions, summary: dict[str, Any], reading: dict[str, Any]
+) -> ImportOptions:
     """The run's own choices, where the user makes none."""
     options = replace(options, undirected=options.undirected or reading.get("undirected", False))
     if holds_arrays(graph):
         return options
-    columns = reading.get("edge_columns", {})
+    columns = reading.get("edge_columns")
     chosen = {"weight": "", **columns} if columns else {}
+    if columns == {}:  # Triples, Matrix Market or METIS, of which only the first have types.
+        options = replace(options, triples=summary.get("edge_types") is not None)
+        chosen = {} if summary["model"].get("edge_weight") else {"weight": ""}
     if options.nodes is not None:
         chosen |= {"id": reading.get("node_columns", {}).get("id"), "split": ""}
         if "encodings" not in reading and "feature_columns" in reading:
