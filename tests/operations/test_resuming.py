@@ -15,6 +15,7 @@ from jobs import COMMAND, RUNS, assert_same_result, epochs_of, is_gone, started,
 
 import halograph as hg
 from halograph.checkpoint import folder as checkpoint_folder
+from halograph.tasks import run_folder
 from halograph.tasks.resuming import Checkpoints
 
 
@@ -51,6 +52,47 @@ def test_a_finished_run_goes_on_but_not_with_another_graph_or_model(halograph, s
     for _ in range(2):
         train("run", "--epochs", 6)
         assert_same_result(tmp_path / "run", tmp_path / "unbroken", 0)
+
+
+def finish(run, name, **options):
+    with run_folder.staged(run, **{"overwrite": False} | options) as folder:
+        run_folder.write_summary(folder, {"name": name})
+
+
+def test_resume_alone_never_starts_afresh_over_a_finished_run(tmp_path):
+    finish(run := tmp_path / "run", "old")
+    with pytest.raises(hg.HalographError, match="no checkpoint to go on from"):
+        finish(run, "new", resume=True)
+    (killed_early := tmp_path / ".run.partial-next").mkdir()
+    (killed_early / "unfinished").touch()
+    (run / "checkpoint/000001").mkdir(parents=True)
+    with run_folder.staged(run, overwrite=False, resume=True) as folder:
+        assert [folder] == [run] == [*tmp_path.iterdir()]
+
+
+def test_a_run_is_replaced_after_a_killed_swap_but_not_while_it_is_written(tmp_path):
+    with run_folder.staged(run := tmp_path / "run", overwrite=False):
+        with pytest.raises(hg.HalographError, match="Another process is writing"):
+            finish(run, "new", overwrite=True)
+        run_folder.write_summary(run, {})
+    (tmp_path / ".run.replaced-next/checkpoint").mkdir(parents=True)
+    finish(run, "new", overwrite=True)
+    assert (run_folder.read_summary(run)["name"], [*tmp_path.iterdir()]) == ("new", [run])
+
+
+def test_an_early_failure_spares_the_users_files(tmp_path):
+    with suppress(KeyboardInterrupt), run_folder.staged(tmp_path / "run", overwrite=False) as run:
+        (run / "notes.txt").touch()
+        raise KeyboardInterrupt
+    assert [*run.iterdir()] == [run / "notes.txt"]
+
+
+def test_a_run_that_goes_on_leaves_no_stale_vectors(halograph, store, tmp_path):
+    command = [*RUNS["walks"], store, "--out", tmp_path, "--resume", "--epochs"]
+    halograph(*command, 1, "--npy")
+    halograph(*command, 2)
+    expected = pq.read_table(tmp_path / "embeddings.parquet")["embedding"].to_pylist()
+    np.testing.assert_array_equal(np.load(tmp_path / "embeddings.npy"), expected)
 
 
 def test_a_full_disk_and_then_a_damaged_checkpoint_lose_nothing(halograph, store, tmp_path):

@@ -7,7 +7,7 @@ import secrets
 import shutil
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -132,13 +132,21 @@ def staged(
         raise HalographError(f"--out {path} holds the current folder. Give the run its own.")
     is_taken, is_unfinished = _is_run(path), (path / UNFINISHED).is_file()
     in_place = not is_taken or (resume and (is_unfinished or not overwrite))
-    folder = path if in_place and not (resume and beside.is_dir()) else beside
+    folder = path if in_place and not (resume and checkpoint_numbers(beside)) else beside
     if folder == beside:
         _check_replaceable(path, overwrite or resume, inputs)
-    existed = folder.exists()
-    with _locked(folder, path):
+    elif read_summary(path) is not None and not checkpoint_numbers(path):
+        raise HalographError(
+            f"The run at {path} is finished, and has no checkpoint to go on from. "
+            "Replace it with --overwrite, or choose another --out."
+        )
+    existed, replaces = folder.exists(), is_taken and folder == beside
+    with _locked(path, path) if replaces else nullcontext(), _locked(folder, path):
         if folder == beside and not resume:
             _remove(*folder.iterdir())
+        elif folder == path and (beside / UNFINISHED).is_file():  # A replacement, given up.
+            with _locked(beside, path):
+                _remove(beside)
         _remove(*folder.glob(".*.partial*"), *folder.glob(f"{CHECKPOINTS}/.*"))
         try:
             (folder / UNFINISHED).write_text("Go on with --resume.\n")
@@ -150,12 +158,16 @@ def staged(
             if (folder / SUMMARY).exists():
                 _remove(folder / UNFINISHED)
             elif not checkpoint_numbers(folder) and not (is_taken and folder == path):
-                _remove(*(folder.iterdir() if existed and folder == path else [folder]))
+                _remove(*(folder / name for name in {*_FILES, STORE}))
+                if folder == beside or not existed:
+                    with suppress(OSError):  # The user has put something there.
+                        folder.rmdir()
             raise
         (folder / UNFINISHED).unlink()
         try:
             if folder == beside:
                 _check_replaceable(path, True, inputs)  # Hours may have passed.
+                _remove(path.with_name(f".{path.name}.replaced-next"))  # Of a swap that was killed.
                 store_folder.swap(beside, path)
         except (HalographError, OSError) as error:
             raise HalographError(f"{error}\nThe finished run is in {beside} instead.") from None

@@ -44,7 +44,9 @@ def run_embedding(graph: Graph, settings: EmbedSettings, folder: Path | None) ->
         splits[name] |= own.details
     if group.anywhere(folder is not None):
         task.table.write((folder or Path()) / run_folder.EMBEDDINGS, graph)
-        if settings.npy:
+        # A run that goes on must not keep the vectors that it first ended with.
+        has_npy = folder is not None and (folder / run_folder.EMBEDDINGS_NPY).exists()
+        if group.anywhere(settings.npy or has_npy):
             task.table.write((folder or Path()) / run_folder.EMBEDDINGS_NPY)
         if scored:
             scored.write_relations(folder or Path())
