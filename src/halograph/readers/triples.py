@@ -32,6 +32,7 @@ def read_triples(path: Any, options: ImportOptions, found: Findings) -> Iterator
         raise HalographError(f"Triples have three columns, and no weight. {_ADVICE}, or none.")
     files, notes = _split_files(path) if isinstance(path, Path) else ([(path, None)], [])
     found.note(*notes)
+    found.columns = {role: name for role, name in zip(_ROLES, chosen, strict=True) if name}
     for file, code in files:
         for first, rest in read_parts(file, "edges"):
             first, (head, relation, tail) = _name_columns(first, chosen, options.header)
