@@ -9,10 +9,12 @@ import torch_geometric.nn as pyg
 from reference import assert_equal, awkward_graph, compare_with_plain
 from torch.utils.checkpoint import checkpoint
 from torch_geometric.data import Data
+from torch_geometric.nn import GCN, GraphSAGE
 
 import halograph as hg
 from halograph.kernels import buffers, csr
 from halograph.nn import passes
+from halograph.nn.sparse_features import as_sparse
 from halograph.tasks.models import on_shard
 
 pytestmark = pytest.mark.device
@@ -192,5 +194,20 @@ def test_torchs_checkpoint(run, graph, reentrant):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "None of the inputs")  # torch's, when evaluating.
             compare_with_plain(graph, DATA, lambda: Checkpointed(pyg.GCNConv, torch.nn.LayerNorm))
+
+    run(check)
+
+
+@pytest.mark.parametrize("kind", [GCN, GraphSAGE])
+def test_features_that_are_mostly_zeros_take_the_sparse_route(run, tmp_path, kind):
+    data = awkward_graph()
+    noise = torch.randn(60, 1000, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    data.x = noise * (noise > 2)
+    graph = hg.build(tmp_path / "store", data)
+
+    def check():
+        shard = hg.Shard(graph)
+        assert (as_sparse(shard._adjacency, shard.x) is not None) == shard.x.is_cpu
+        compare_with_plain(graph, data, lambda: kind(1000, 7, 2))
 
     run(check)

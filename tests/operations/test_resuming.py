@@ -168,7 +168,7 @@ def test_a_users_day(halograph, tmp_path, monkeypatch):
 @pytest.mark.timeout(3000)
 @pytest.mark.parametrize(("kind", "kills"), [("full", 17), ("sampled", 17), ("triples", 16)])
 def test_fifty_kills_at_random_moments(halograph, store, tmp_path, kind, kills):
-    """A checkpoint follows every step, so that many kills hit one that is being written."""
+    """A checkpoint follows every step, so that some kills hit one that is being written."""
     rng, run, drafts = random.Random(kind), tmp_path / "runs/run", 0
     command = [*RUNS[kind], store, "--epochs", 200 if kind == "full" else 60, "--patience", 0]
     halograph(*command, "--out", tmp_path / "unbroken")

@@ -9,6 +9,7 @@ from halograph.kernels.csr import sum_dtype
 from halograph.kernels.dense import project_each, project_sum
 from halograph.kernels.maximum import maximum
 from halograph.kernels.product import Terms
+from halograph.nn.sparse_features import as_sparse
 from halograph.sampling.hop import Hop
 from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.edge_index import ShardEdges
@@ -50,6 +51,11 @@ class NeighbourSum:
             else:
                 both = self(x), self._edges.adjacency.targets_of(x)
             return project_sum(both[: len(weights)], weights, bias)
+        narrows = self.is_constant(x) and weight.size(0) <= x.size(1)
+        if narrows and (sparse := as_sparse(self._edges.adjacency, x)) is not None:
+            projected, *root = (sparse(each.t()) for each in weights)
+            product = self._product(self._edges.targets)
+            return product(projected, add_to=root[0] if root else None, bias=bias)
         if self.is_constant(x) or x.size(1) < weight.size(0):
             return project_sum([self(x), x][: len(weights)], weights, bias)
         product = self._product(self._edges.targets)
