@@ -1,6 +1,7 @@
 """One unchanged command under torchrun, srun and Ray, and workers that hold up the job."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -69,6 +70,34 @@ def test_a_cut_link_ends_every_machines_job(machines, store, tmp_path):
     print(f"Workers ended after {ended:.0f} s, and torchrun after {time.monotonic() - start:.0f} s")
     for n, said in enumerate(["has given no sign", "has given no sign", "has not reached"]):
         assert f"Worker {rank} {said}" in (tmp_path / f"log{n}").read_text()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("victim", "number", "said"),
+    [
+        (2, signal.SIGKILL, "has died or failed"),
+        (0, signal.SIGKILL, "has died or failed"),
+        (1, signal.SIGSTOP, "has given no sign"),
+    ],
+)
+def test_workers_without_a_parent_name_the_one_that_is_gone(
+    machines, store, tmp_path, victim, number, said
+):
+    endless = ["--epochs", 10**6, "--patience", 0, "--timeout", 10, "--out", tmp_path / "run"]
+    meeting = ENVIRONMENT | {"WORLD_SIZE": "3", "MASTER_ADDR": "10.66.0.1", "MASTER_PORT": "29400"}
+    with ExitStack() as running:
+        workers = []
+        for rank, machine in enumerate(machines):
+            options = {"log": tmp_path / f"log{rank}", "env": meeting | {"RANK": str(rank)}}
+            worker = started(*machine, *COMMAND, "train", store, *endless, **options)
+            workers.append(running.enter_context(worker))
+        until(lambda: epochs_of(tmp_path / "run") >= 5)
+        workers[victim].send_signal(number)
+        for rank in {0, 1, 2} - {victim}:
+            assert workers[rank].wait(30) == 1
+            log = (tmp_path / f"log{rank}").read_text()
+            assert re.search(rf"Error: Worker {victim} .*{said}", log), log
 
 
 def test_a_frozen_worker_is_named():

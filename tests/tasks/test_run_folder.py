@@ -2,10 +2,11 @@ import pytest
 
 import halograph as hg
 from halograph.tasks import run_folder
+from halograph.tasks.staging import staged
 
 
 def write_run(path, text, *, fail=False, **options):
-    with run_folder.staged(path, **{"overwrite": True} | options) as folder:
+    with staged(path, **{"overwrite": True} | options) as folder:
         (folder / "metrics.jsonl").write_text(text)
         hg.build(folder / "store", [[0], [1]])
         run_folder.write_summary(folder, {"store": "store"})
@@ -55,7 +56,7 @@ def test_other_things_are_never_replaced(tmp_path, monkeypatch):
 
 def test_a_finished_run_survives_losing_its_place(tmp_path):
     def race():
-        with run_folder.staged(tmp_path / "run", overwrite=True) as folder:
+        with staged(tmp_path / "run", overwrite=True) as folder:
             (folder / "metrics.jsonl").write_text("new")
             (tmp_path / "run/notes.txt").touch()
 
@@ -66,7 +67,7 @@ def test_a_finished_run_survives_losing_its_place(tmp_path):
 
 
 def test_two_processes_never_write_one_run(tmp_path):
-    with run_folder.staged(tmp_path / "run", overwrite=False):
+    with staged(tmp_path / "run", overwrite=False):
         with pytest.raises(hg.HalographError, match="Another process is writing"):
             write_run(tmp_path / "run", "second", resume=True)
         assert (tmp_path / "run/unfinished").exists()

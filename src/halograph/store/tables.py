@@ -81,8 +81,11 @@ class Tables:
             values["type_values"] = self._sort(types.ids(), 0, arrays, "edge_type")
         if self._dropped:
             self._found.note(f"Edges dropped for naming unknown nodes: {self._dropped:,}.")
-        origin = {"edge_columns": self._found.columns, "notes": [*self._found.notes]}
-        origin |= {"undirected": True} if self._found.undirected else {}  # type: ignore[dict-item]
+        origin: dict[str, Any] = {
+            "edge_columns": self._found.columns,
+            "notes": [*self._found.notes],
+        }
+        origin |= {"undirected": True} if self._found.undirected else {}
         source, target = arrays.pop("source"), arrays.pop("target")
         contents = Contents(len(self._ids), source, target, {}, arrays, values, None, origin)
         return self._with_nodes(contents, self._nodes) if self._nodes else contents

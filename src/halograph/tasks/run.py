@@ -1,6 +1,6 @@
 """One worker's part in a training run, whatever the task and the mode."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from halograph.tasks.node import NodeTask
 from halograph.tasks.progress import reporting, resources
 from halograph.tasks.resuming import Checkpoints
 from halograph.tasks.settings import EMBED_DIM, MODELS, Settings
+from halograph.tasks.summary import summarize
 from halograph.tasks.train import check_trainable
 
 _VECTOR_STD = 0.1
@@ -83,22 +84,15 @@ def run_task(graph: Graph | None, settings: Settings, folder: Path | None) -> di
             with replacing(folder / run_folder.PLACEMENT) as file:
                 np.save(file, shard.placement)
 
-    splits: dict[str, Any] = {name: {task.unit: size} for name, size in task.sizes.items()}
-    for name, own in scores.items():
-        splits[name] |= {"loss": own.loss, **own.details}
     edge_input, on_gpu = MODELS[settings.model].edge_input, not choice.on_numba(group.device())
     types = source.ask(Names(0, 0)).get("type_values")
     described["edge_weight"] = facts.weighted and edge_input == "edge_weight"
     described["edge_type"] = edge_input == "edge_type"
     return {
         "task": settings.task,
-        "metric": task.metric,
-        **{name: scores[name].metric if name in scores else None for name in SPLITS},
-        "splits": splits,
-        **asdict(result),
+        **summarize(task, scores, result, settings),
         "moves": 0 if shard is None else shard.version,
         "kernels": group.all_gather_json(choice.summary()) if on_gpu else None,
-        "settings": asdict(settings) | resources(),
         "model": described,
         "graph": identity,
         "edge_types": None if types is None else types.to_pylist(),

@@ -19,6 +19,7 @@ from halograph.store.graph import Graph
 from halograph.tasks import run_folder
 from halograph.tasks.embed.settings import EmbedSettings
 from halograph.tasks.settings import RunSettings, Settings
+from halograph.tasks.staging import staged
 
 # A store, a function that writes one at the path that it is given, or None with samplers.
 Origin = Path | Callable[[Path], object] | None
@@ -47,9 +48,7 @@ def train(
     """
     if not leads():
         return _launch(source if isinstance(source, Path) else None, settings, None)
-    with run_folder.staged(
-        out, overwrite=overwrite, resume=settings.resume, inputs=inputs
-    ) as folder:
+    with staged(out, overwrite=overwrite, resume=settings.resume, inputs=inputs) as folder:
         store = _import(source, folder) if callable(source) else source
         graph = None if store is None else Graph(store)
         if graph is not None:

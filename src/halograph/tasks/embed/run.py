@@ -1,6 +1,5 @@
 """One worker's part in an embedding run."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from halograph.tasks.embed.walks import WalksTask
 from halograph.tasks.loop import Loop
 from halograph.tasks.progress import reporting, resources
 from halograph.tasks.resuming import Checkpoints
+from halograph.tasks.summary import summarize
 
 
 def run_embedding(graph: Graph, settings: EmbedSettings, folder: Path | None) -> dict[str, Any]:
@@ -38,10 +38,7 @@ def run_embedding(graph: Graph, settings: EmbedSettings, folder: Path | None) ->
     loop = Loop(task.model, task.training_epoch(), validate, settings, checkpoints)
     with reporting(folder, settings, task.metric or "", loop.fit.epochs) as report:
         result = loop.run(report)
-    splits: dict[str, Any] = {name: {"edges": size} for name, size in task.sizes.items()}
     scores = {name: scored.scores(name) for name in SPLITS[1:] if scored and task.sizes[name]}
-    for name, own in scores.items():
-        splits[name] |= own.details
     if group.anywhere(folder is not None):
         task.table.write((folder or Path()) / run_folder.EMBEDDINGS, graph)
         # A run that goes on must not keep the vectors that it first ended with.
@@ -50,15 +47,7 @@ def run_embedding(graph: Graph, settings: EmbedSettings, folder: Path | None) ->
             task.table.write((folder or Path()) / run_folder.EMBEDDINGS_NPY)
         if scored:
             scored.write_relations(folder or Path())
-    return {
-        "task": "embed",
-        "metric": task.metric,
-        **{name: scores[name].metric if name in scores else None for name in SPLITS},
-        "splits": splits,
-        **asdict(result),
-        "settings": asdict(settings) | resources(),
-        "graph": identity,
-    }
+    return {"task": "embed", **summarize(task, scores, result, settings), "graph": identity}
 
 
 def _announce(graph: Graph, settings: EmbedSettings, task: TriplesTask | WalksTask) -> None:

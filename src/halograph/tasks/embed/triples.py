@@ -56,7 +56,7 @@ class Step(NamedTuple):
 class TriplesTask:
     """Collective, as are its methods."""
 
-    metric = "mrr"
+    unit, metric = "edges", "mrr"
 
     def __init__(self, store: Store, settings: EmbedSettings) -> None:
         self._store, self._settings = store, settings

@@ -46,7 +46,7 @@ class Pairs:
 class WalksTask:
     """Collective, as are its methods. An epoch starts one walk at every node."""
 
-    metric = None
+    unit, metric = "edges", None
 
     def __init__(self, store: Store, settings: EmbedSettings) -> None:
         self._store, self._settings = store, settings
