@@ -17,6 +17,7 @@ import halograph as hg
 from halograph.checkpoint import folder as checkpoint_folder
 from halograph.tasks import run_folder
 from halograph.tasks.resuming import Checkpoints
+from halograph.tasks.staging import staged
 
 
 def stop_at_pause(patch, number):
@@ -55,7 +56,7 @@ def test_a_finished_run_goes_on_but_not_with_another_graph_or_model(halograph, s
 
 
 def finish(run, name, **options):
-    with run_folder.staged(run, **{"overwrite": False} | options) as folder:
+    with staged(run, **{"overwrite": False} | options) as folder:
         run_folder.write_summary(folder, {"name": name})
 
 
@@ -66,12 +67,12 @@ def test_resume_alone_never_starts_afresh_over_a_finished_run(tmp_path):
     (killed_early := tmp_path / ".run.partial-next").mkdir()
     (killed_early / "unfinished").touch()
     (run / "checkpoint/000001").mkdir(parents=True)
-    with run_folder.staged(run, overwrite=False, resume=True) as folder:
+    with staged(run, overwrite=False, resume=True) as folder:
         assert [folder] == [run] == [*tmp_path.iterdir()]
 
 
 def test_a_run_is_replaced_after_a_killed_swap_but_not_while_it_is_written(tmp_path):
-    with run_folder.staged(run := tmp_path / "run", overwrite=False):
+    with staged(run := tmp_path / "run", overwrite=False):
         with pytest.raises(hg.HalographError, match="Another process is writing"):
             finish(run, "new", overwrite=True)
         run_folder.write_summary(run, {})
@@ -81,7 +82,7 @@ def test_a_run_is_replaced_after_a_killed_swap_but_not_while_it_is_written(tmp_p
 
 
 def test_an_early_failure_spares_the_users_files(tmp_path):
-    with suppress(KeyboardInterrupt), run_folder.staged(tmp_path / "run", overwrite=False) as run:
+    with suppress(KeyboardInterrupt), staged(tmp_path / "run", overwrite=False) as run:
         (run / "notes.txt").touch()
         raise KeyboardInterrupt
     assert [*run.iterdir()] == [run / "notes.txt"]
