@@ -22,7 +22,7 @@ def pytest_addoption(parser):
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("long") and not os.environ.get("HALOGRAPH_TEST_ALL"):
-        pytest.skip("takes minutes; HALOGRAPH_TEST_ALL=1 runs it")
+        pytest.skip("is slow; HALOGRAPH_TEST_ALL=1 runs it")
 
 
 def pytest_configure(config):

@@ -72,6 +72,7 @@ def work(tmp_path_factory):
     return tmp_path_factory.mktemp("work")
 
 
+@pytest.mark.long
 def test_the_gpu_script_in_rehearsal(work, tmp_path):
     test = "assert pytestconfig.getoption('device') == 'cpu'"
     only = "32,64,gcn,user-model,pyg-csr,pyg-edge-index"
@@ -121,6 +122,7 @@ def test_without_a_gpu_the_script_says_so(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.long
 def test_every_suite_is_recorded(work):
     finished = run(work, "product epoch scaling --only 16,gcn,embedding-bag,torch-csr,dgl")
     assert finished.returncode == 0, finished.stderr

@@ -50,7 +50,7 @@ def cases():
     if os.environ.get("HALOGRAPH_TEST_ALL"):
         chosen = [(*pair, n) for pair in (GENERATED | real).items() for n in DEVICES]
     else:
-        chosen = [(*pair, n) for pair, n in zip(GENERATED.items(), [4, 8, 1, 2], strict=True)]
+        chosen = [(*pair, n) for pair, n in zip(GENERATED.items(), [4, 2, 1, 2], strict=True)]
         chosen += [("published", sp.block_diag(list(real.values())), 2)] if real else []
     return [pytest.param(matrix, n, id=f"{name}-{n}") for name, matrix, n in chosen]
 

@@ -45,7 +45,7 @@ def test_kernels_and_workers_under_the_interpreter():
     assert int(re.search(r"(\d+) passed", output)[1]) > 35
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("architecture", [pytest.param(80, marks=pytest.mark.long), 90])
 def test_every_kernel_compiles_without_atomics(architecture, tmp_path):
     script = TESTS / "gpu/compile_kernels.py"
     compiled = json.loads(python(script, architecture, TRITON_CACHE_DIR=str(tmp_path)))

@@ -246,6 +246,7 @@ def test_the_manuals_tables_are_the_codes():
     assert listed("Norms") == {kind.__name__ for kind in layers.NORMS}
 
 
+@pytest.mark.long
 def test_a_layer_defined_in_the_script_itself_reaches_new_workers(tmp_path, device):
     if device != "cpu":
         pytest.skip("verify starts CPU workers")

@@ -44,6 +44,7 @@ def torchruns(machines, folder, *arguments, restarts=0):
         yield agents
 
 
+@pytest.mark.long
 def test_an_elastic_job_on_three_machines_survives_a_killed_worker(machines, train, tmp_path):
     with torchruns(machines, tmp_path, *train, "--checkpoint-seconds", 0, restarts=3) as agents:
         until(lambda: epochs_of(tmp_path / "run") >= 5)
