@@ -55,7 +55,7 @@ def staged_folder(path: Path, *, overwrite: bool) -> Iterator[Staging]:
         staging.mkdir(parents=True)
         yield state
         for file in staging.iterdir():
-            _sync(file)
+            sync(file)
         swap(staging, check_destination(path, overwrite))
     except OSError as error:
         if error.filename and staging.exists() and not str(error.filename).startswith(str(staging)):
@@ -89,7 +89,7 @@ def swap(staging: Path, path: Path) -> None:
     shutil.rmtree(old, ignore_errors=True)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     """Without this, a power cut could keep the rename and lose the bytes."""
     with path.open("rb+") as file:
         os.fsync(file.fileno())

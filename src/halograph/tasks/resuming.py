@@ -9,6 +9,7 @@ from typing import Any
 from halograph.checkpoint.saving import Checkpoint, save
 from halograph.cluster import group, stopping
 from halograph.errors import HalographError
+from halograph.store.folder import sync
 from halograph.tasks import run_folder
 from halograph.tasks.settings import RunSettings
 
@@ -43,7 +44,7 @@ class Checkpoints:
         start, numbers = time.monotonic(), self._numbers()
         if self._folder is not None:  # The run is unfinished again, and its log must last as well.
             (self._folder / run_folder.SUMMARY).unlink(missing_ok=True)
-            run_folder.sync(self._folder / run_folder.METRICS)
+            sync(self._folder / run_folder.METRICS)
         save(self._path(max(numbers, default=0) + 1), identity=self._identity, **objects)
         whole = [number for number in numbers if number not in self._damaged]
         for number in set(numbers) - set(whole[: _KEPT - 1]) if self._folder else ():

@@ -50,7 +50,7 @@ def write_text(path: Path, text: str) -> None:
     draft = store_folder.staging_for(path)
     try:
         draft.write_text(text, "utf-8")
-        sync(draft)
+        store_folder.sync(draft)
         draft.replace(path)
     except OSError as error:
         raise HalographError(f"Cannot write {path}: {error.strerror}.") from None
@@ -106,11 +106,6 @@ def checkpoint_numbers(folder: Path) -> list[int]:
     """The newest first."""
     names = (path.name for path in (folder / CHECKPOINTS).glob("*"))
     return sorted((int(name) for name in names if name.isdecimal()), reverse=True)
-
-
-def sync(path: Path) -> None:
-    with path.open("ab") as file:
-        os.fsync(file.fileno())
 
 
 def read_summary(folder: Path) -> dict[str, Any] | None:

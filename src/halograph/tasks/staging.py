@@ -17,7 +17,6 @@ from halograph.tasks.run_folder import (
     UNFINISHED,
     checkpoint_numbers,
     read_summary,
-    sync,
 )
 
 
@@ -56,7 +55,7 @@ def staged(
             (folder / UNFINISHED).write_text("Go on with --resume.\n")
             yield folder
             for file in filter(Path.is_file, folder.iterdir()):
-                sync(file)
+                store_folder.sync(file)
         except BaseException:
             _remove(*folder.glob(".*.partial*"), *folder.glob(f"{CHECKPOINTS}/.*"))
             if (folder / SUMMARY).exists():

@@ -1,7 +1,7 @@
 """One worker's part in a prediction."""
 
 from collections.abc import Callable
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
@@ -40,9 +40,7 @@ def run_prediction(request: Request) -> int:
         return _from_vectors(request)
     leaders_store = group.all_gather_json(request.store and str(request.store))[0]
     graph, summary = Graph(request.store or leaders_store), request.summary
-    settings = _settings(Settings, summary)
-    # No edge is held out any longer.
-    settings = replace(settings, task="node", negatives=1, batch_size=None)
+    settings = _settings(summary)
     source, ids = open_source(graph, None, settings.sampler_timeout), graph._store.ids()
     mode: Mode = (
         Sampled(graph, source, settings)
@@ -63,14 +61,13 @@ def run_prediction(request: Request) -> int:
     return len(ids)
 
 
-def _settings(kind: Any, summary: dict[str, Any]) -> Any:
-    """The run's, without those of its hardware."""
-    known = {field.name for field in fields(kind)}
+def _settings(summary: dict[str, Any]) -> Settings:
+    """The run's, without those of its hardware and its task."""
+    known = {field.name for field in fields(Settings)}
     known -= {"sampler", "storage", "tensorboard", "trace", "placement"}
+    known -= {"task", "negatives", "batch_size"}  # No edge is held out any longer.
     given = {name: value for name, value in summary["settings"].items() if name in known}
-    if kind is EmbedSettings:
-        given = {name: given[name] for name in ("model", "dim")}
-    return kind(**given)
+    return Settings(**given)
 
 
 def _load_model(
@@ -112,7 +109,8 @@ def _relations(summary: dict[str, Any], store: Store) -> list[int]:
 
 
 def _from_vectors(request: Request) -> int:
-    settings, path = _settings(EmbedSettings, request.summary), request.run / run_folder.EMBEDDINGS
+    given, path = request.summary["settings"], request.run / run_folder.EMBEDDINGS
+    settings = EmbedSettings(model=given["model"], dim=given["dim"])
     ids = _ids_in(path)
     names = None if settings.walks else _ids_in(request.run / run_folder.RELATIONS)
     model = None if names is None else KnowledgeModel(settings, len(ids), len(names))
