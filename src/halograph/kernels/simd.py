@@ -14,7 +14,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
@@ -60,13 +60,6 @@ class _VectorModel(models.PrimitiveModel):
 def lanes(count: int) -> np.ndarray:
     """A kernel argument whose type carries a vector length, so each length gets its own code."""
     return np.empty(0, [("lanes", f"S{count}")])  # Numba looks a record's type up quickest.
-
-
-@cache
-def register_bytes() -> int:
-    """The size of one of this CPU's vector registers."""
-    features = binding.get_host_cpu_features()
-    return 64 if features.get("avx512f") else 32 if features.get("avx") else 16
 
 
 def tiles(width: int, limit: int) -> Iterator[tuple[int, np.ndarray]]:

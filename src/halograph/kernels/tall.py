@@ -1,16 +1,18 @@
-"""Products of tall float32 matrices with small weights, for CPUs with AVX2.
+"""Products of tall float32 matrices with small weights, for x86 CPUs.
 
 A general BLAS copies both operands into panels, which does not pay when each row is used only a
-few times. Here the weights stay in cache and the rows stream past once. Twelve of the sixteen
+few times. Here the weights stay in cache and the rows stream past once. Twelve of AVX2's sixteen
 registers hold a 6 x 16 tile of the result. Ragged ends are met by moving the last tile back, so
 that it overlaps the one before.
 """
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
+from llvmlite import binding
 from numba import njit
 from torch import Tensor
 
@@ -34,8 +36,17 @@ def suits(x: Tensor, outputs: int) -> bool:
         and x.is_contiguous()
         and min(x.size(1), outputs) >= _COLUMNS
         and x.size(1) * outputs <= _MOST_WEIGHTS
-        and simd.register_bytes() == 32
+        and _beats_blas()
     )
+
+
+@cache
+def _beats_blas() -> bool:
+    """With AVX-512 the tile fills AMD's one unit, but is too small for Intel's two."""
+    features = binding.get_host_cpu_features()
+    if features.get("avx512f"):
+        return binding.get_host_cpu_name().startswith("znver")
+    return bool(features.get("avx"))
 
 
 def add_product(out: Tensor, x: Tensor, right: Tensor) -> Tensor:
