@@ -1,17 +1,17 @@
-"""Race Halograph against its peers, print a Markdown table and write JSON."""
+"""Race Halograph against its peers, print Markdown tables, and write JSON and a chart."""
 
 import argparse
 import os
 import sys
 from pathlib import Path
 
-from benchmarks import card, markdown
-from benchmarks.graphs import RECIPES
+from benchmarks import card, chart, markdown
+from benchmarks.graphs import RECIPES, adopt
 from benchmarks.lineup import Lineup
 from benchmarks.process import BenchmarkError
 from benchmarks.record import Record
 from benchmarks.rules import GPU_TURN_SECONDS, Rules
-from benchmarks.suites import GPU_SUITES, SUITES, names, narrow
+from benchmarks.suites import GPU_SUITES, SUITES, WHOLE_TABLE, names, narrow
 
 CATALOGUES = {"cpu": SUITES, "cuda": GPU_SUITES}
 
@@ -19,9 +19,10 @@ CATALOGUES = {"cpu": SUITES, "cuda": GPU_SUITES}
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("suites", nargs="+", choices=SUITES)
+    add("suites", nargs="*", help=f"of {', '.join(SUITES)}; default: the whole table")
     add("--device", choices=CATALOGUES, default="cpu", help="default: %(default)s")
-    add("--graphs", type=_names, default="small,medium", help="default: %(default)s")
+    add("--graphs", type=_names, help="default: each suite's own")
+    add("--data", type=Path, help="a folder that has cnr-2000/edges.txt.gz")
     add("--dgl-python", type=_program, metavar="PATH", help="an interpreter that has DGL")
     add("--rounds", type=int, default=7, help="timed turns each (default: %(default)s)")
     add("--warmup", type=int, default=2, help="turns each before those (default: %(default)s)")
@@ -33,10 +34,22 @@ def parse() -> argparse.Namespace:
 
     if args.rounds < 1 or args.warmup < 0:
         parser.error("--rounds must be at least 1, and --warmup at least 0")
-    for graph in args.graphs:
-        if graph not in RECIPES and not (args.work / graph).is_dir():
-            parser.error(f"graph {graph!r} is not under --work, nor one of {', '.join(RECIPES)}")
-    known = names([CATALOGUES[args.device][name] for name in args.suites])
+    catalogue = CATALOGUES[args.device]
+    args.suites = args.suites or [name for name in WHOLE_TABLE if name in catalogue]
+    for name in args.suites:
+        if name not in catalogue:
+            parser.error(f"suite {name!r} is not one of {', '.join(catalogue)}")
+    suites = [catalogue[name] for name in args.suites]
+    for graph in args.graphs or {graph for suite in suites for graph in suite.graphs}:
+        if graph in RECIPES or (args.work / graph).is_dir():
+            continue
+        if not (args.data and (edge_list := args.data / graph / "edges.txt.gz").is_file()):
+            parser.error(
+                f"graph {graph!r} is not under --work or --data, nor one of {', '.join(RECIPES)}. "
+                "Pass --data, or name other --graphs."
+            )
+        adopt(edge_list, args.work / graph)
+    known = names(suites)
     for name in args.only:
         if name not in known:
             parser.error(f"--only: {name!r} is not one of {', '.join(known)}")
@@ -75,12 +88,13 @@ def main() -> None:
         for name in args.suites:
             suite = record.begin(name, narrow(CATALOGUES[args.device][name], set(args.only)))
             with Lineup(suite.contenders, rules) as lineup:
-                for graph in args.graphs if suite.contenders else []:
+                for graph in (args.graphs or suite.graphs) if suite.contenders else []:
                     record.measure(name, suite, lineup, args.work / graph)
     except BenchmarkError as error:
         sys.exit(str(error))
     finally:
         record.save()
+        args.out.with_suffix(".svg").write_text(chart.render(record.data))
         print(markdown.render(record.data))
 
 

@@ -39,14 +39,29 @@ def generate(recipe: Recipe, folder: Path) -> None:
     centres = rng.normal(scale=0.1, size=(recipe.classes, recipe.features)).astype(np.float32)
     x = centres[y] + rng.standard_normal((recipe.nodes, recipe.features), dtype=np.float32)
     split = _draw(np.array([5, 2, 3]), recipe.nodes, rng).astype(np.int8)
+    _save(folder, edge_index=_edges(recipe, community, rng), x=x, y=y, split=split)
 
+
+def adopt(edge_list: Path, folder: Path) -> None:
+    """The same files for a SNAP edge list, with 128 random features, 16 classes and a split."""
+    pairs = np.loadtxt(edge_list, np.int64, usecols=(0, 1), ndmin=2)
+    ids, ends = np.unique(pairs.ravel(), return_inverse=True)
+    rng = np.random.default_rng(0)
+    _save(
+        folder,
+        edge_index=np.ascontiguousarray(ends.reshape(-1, 2).T),
+        x=rng.standard_normal((len(ids), 128), np.float32),
+        y=rng.integers(16, size=len(ids)),
+        split=rng.choice(3, len(ids), p=[0.5, 0.2, 0.3]).astype(np.int8),
+    )
+
+
+def _save(folder: Path, **arrays: np.ndarray) -> None:
     # An interrupted run must not leave a folder that passes for a graph.
     draft = folder.with_name(f"{folder.name}.draft")
     draft.mkdir(parents=True, exist_ok=True)
-    np.save(draft / "edge_index.npy", _edges(recipe, community, rng))
-    np.save(draft / "x.npy", x)
-    np.save(draft / "y.npy", y)
-    np.save(draft / "split.npy", split)
+    for name, array in arrays.items():
+        np.save(draft / f"{name}.npy", array)
     draft.rename(folder)
 
 

@@ -9,10 +9,15 @@ import shutil
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
 import scipy.sparse
+from pyarrow import csv
 
 from benchmarks.graphs import RECIPES, generate
 
@@ -22,9 +27,11 @@ def ensure_graph(folder: Path) -> dict:
     if not folder.exists():
         _in_own_process(generate, RECIPES[folder.name], folder)
     nodes, features = np.load(folder / "x.npy", mmap_mode="r").shape
+    target = np.load(folder / "edge_index.npy", mmap_mode="r")[1]
     return {
         "nodes": nodes,
-        "edges": np.load(folder / "edge_index.npy", mmap_mode="r").shape[1],
+        "edges": len(target),
+        "train_edges": int(np.count_nonzero((np.load(folder / "split.npy") == 0)[target])),
         "features": features,
         "classes": int(np.load(folder / "y.npy").max()) + 1,
     }
@@ -77,7 +84,33 @@ def _write_looped_csr(graph: Path, out: Path) -> None:
     _write_csr(graph, out, loops=True)
 
 
-FORMS = {"store": _write_store, "csr": _write_csr, "looped-csr": _write_looped_csr}
+def _write_tables(graph: Path, out: Path, suffix: str = "parquet") -> None:
+    """The edges, and the nodes with a column for each feature. In CSV, the ids are strings."""
+    ends, x, y, split = (
+        np.load(graph / f"{name}.npy", mmap_mode="r") for name in ("edge_index", "x", "y", "split")
+    )
+    ids, write = pa.array(np.arange(len(x))), pq.write_table
+    if suffix == "csv":
+        ids = pc.binary_join_element_wise("node-", ids.cast(pa.string()), "").cast(
+            pa.large_string()
+        )
+        write = partial(csv.write_csv, write_options=csv.WriteOptions(quoting_style="none"))
+    out.mkdir()
+    write(
+        pa.table({"source": ids.take(ends[0]), "target": ids.take(ends[1])}),
+        out / f"edges.{suffix}",
+    )
+    features = {f"f{column}": values for column, values in enumerate(np.ascontiguousarray(x.T))}
+    write(pa.table({"id": ids, "label": y, "split": split, **features}), out / f"nodes.{suffix}")
+
+
+FORMS = {
+    "store": _write_store,
+    "csr": _write_csr,
+    "looped-csr": _write_looped_csr,
+    "parquet": _write_tables,
+    "csv": partial(_write_tables, suffix="csv"),
+}
 
 
 def _in_own_process(function: Callable, *args: object) -> float:

@@ -1,5 +1,6 @@
 """A record of measurements as Markdown."""
 
+from benchmarks import summary
 from benchmarks.ratios import peak
 
 FLOOR = (
@@ -25,7 +26,8 @@ def render(record: dict) -> str:
         lines.append(f"- {name}: {graph['nodes']:,} nodes, {graph['edges']:,} edges")
     for name, suite in record["suites"].items():
         lines += ["", f"## {name}", "", *_table(suite["rows"], record), *_notes(suite)]
-    return "\n".join(lines)
+    lines += ["", "## Summary", "", *_as_table([*map(summary.cells, summary.lines(record))]), ""]
+    return "\n".join(lines + [f"- {note}" for note in summary.notes(record)])
 
 
 def _table(rows: list[dict], record: dict) -> list[str]:
@@ -35,6 +37,10 @@ def _table(rows: list[dict], record: dict) -> list[str]:
         for row in rows
         for contender in (*row["results"], *row["out_of_memory"])
     ]
+    return _as_table(lines)
+
+
+def _as_table(lines: list[dict[str, str]]) -> list[str]:
     if not lines:
         return ["Nothing was measured."]
     columns = list(dict.fromkeys(column for line in lines for column in line))
@@ -49,7 +55,7 @@ def _measurements(row: dict, contender: str, record: dict) -> dict[str, str]:
     median, q1, q3 = (f"{result[key] * 1e3:,.{digits}f}" for key in ("median", "q1", "q3"))
     cells = {"Median, ms": median, "Quartiles, ms": f"{q1} to {q3}"}
     if "floor" in row:
-        cells["Floor, ms"] = f"{row['floor']['seconds'] * 1e3:,.3f}"
+        cells["Floor, ms"] = f"{row['floor']['seconds'] * 1e3:,.{digits}f}"
     if not record["hurry"]:
         cells["Preparation, s"] = f"{result['prepare_seconds']:.2f}"
     memory = "Device peak, MB" if record["device"] == "cuda" else "Peak, MB"
@@ -73,7 +79,13 @@ def _notes(suite: dict) -> list[str]:
     notes += dict.fromkeys(f"Warning: {text}" for r in results for text in r["warnings"])
     if used := {result["partitioner"] for result in results} - {None}:
         notes.append(f"Halograph's blocks were cut by {', '.join(sorted(used))}.")
-    if any("floor" in row for row in rows):
+    if rates := [row["rates"] for row in rows if "rates" in row]:
+        flops, moved = (sorted(each[unit] / 1e9 for each in rates) for unit in ("flops", "bytes"))
+        notes.append(
+            f"The floors use {flops[0]:.0f} to {flops[-1]:.0f} GFLOP/s and {moved[0]:.0f} to "
+            f"{moved[-1]:.0f} GB/s, as measured during each row."
+        )
+    elif any("floor" in row for row in rows):
         notes.append(FLOOR)
     return ["", *(f"- {note}" for note in notes)] if notes else []
 

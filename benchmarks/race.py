@@ -90,7 +90,7 @@ def _result(prepared: list[dict], turns: list[list[dict]], final: list[dict], wa
     seconds = [_slowest(turn) for turn in turns]
     quantiles = np.quantile(seconds[warmup:], [0, 0.25, 0.5, 0.75, 1]).tolist()
     device_peaks = [worker["peak_device_bytes"] for worker in final]
-    shared = ("threads", "checksum", "kernels", "warnings", "partitioner", "versions")
+    shared = ("threads", "checksum", "rates", "kernels", "warnings", "partitioner", "versions")
     return {
         **dict(zip(("min", "q1", "median", "q3", "max"), quantiles, strict=True)),
         "seconds": seconds[warmup:],

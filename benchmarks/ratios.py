@@ -21,7 +21,7 @@ def compare(contenders: list[Contender], results: dict[str, dict]) -> list[dict]
             "memory": peak(results[ours.name]) / peak(base),
         }
         for ours in contenders
-        if not ours.baseline
+        if not ours.baseline and ours.name in results
         for name, base in baselines.items()
     ]
 

@@ -2,16 +2,17 @@
 
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 
-from benchmarks import machine
+from benchmarks import floors, machine
 from benchmarks.inputs import ensure_form, ensure_graph
 from benchmarks.lineup import Lineup
 from benchmarks.process import why_missing
 from benchmarks.race import race
 from benchmarks.ratios import compare, geometric_means
 from benchmarks.rules import Rules
-from benchmarks.suites import Suite
+from benchmarks.suites import GAUGE, Suite
 
 
 class Record:
@@ -35,16 +36,22 @@ class Record:
             if c.peer and (reason := why_missing(c.peer, self._rules.pythons[c.peer]))
         }
         self.data["suites"][name] = {"rows": [], "geometric_means": [], "skipped": skipped}
-        return Suite(suite.rows, [c for c in suite.contenders if c.name not in skipped])
+        left = [c for c in suite.contenders if c.name not in skipped]
+        return replace(suite, contenders=left + [GAUGE] * bool(left and suite.gauged))
 
     def measure(self, name: str, suite: Suite, lineup: Lineup, graph: Path) -> None:
         entry, card = self.data["suites"][name], self.data["card"]
         for row, results in race(suite, lineup, self._inputs(suite, graph), self._rules):
             about = {"graph": graph.name, "name": row.name, **row.setup, **row.case}
+            size = self.data["graphs"][graph.name]
             if card and name == "product":
-                count = compulsory_bytes(self.data["graphs"][graph.name], row.case["width"])
-                about["floor"] = {"bytes": count, "seconds": count / card["copy_bytes_per_second"]}
+                about["floor"] = floors.of_product(
+                    size, row.case["width"], card["copy_bytes_per_second"]
+                )
             about["out_of_memory"] = [c.name for c in suite.contenders if c.name not in results]
+            if gauge := results.pop(GAUGE.name, None):
+                about["rates"] = gauge["rates"]
+                about["floor"] = floors.of_epoch(size, row.setup, gauge["rates"])
             ratios = compare(suite.contenders, results)
             entry["rows"].append({**about, "results": results, "ratios": ratios})
             self.save()
@@ -66,8 +73,3 @@ class Record:
                 folder, about["conversion_seconds"][form] = ensure_form(graph, form)
                 inputs[form] = str(folder)
         return inputs
-
-
-def compulsory_bytes(graph: dict, width: int) -> int:
-    """32-bit row pointers and columns and a float32 operand read once, the result written once."""
-    return 4 * (graph["nodes"] + 1 + graph["edges"] + 2 * graph["nodes"] * width)

@@ -1,6 +1,6 @@
 """What is measured: each suite's rows, and who runs them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,15 @@ class Contender:
 class Suite:
     rows: list[Row]
     contenders: list[Contender]
+    graphs: tuple[str, ...] = ("medium",)  # Unless others are named.
+    gauged: bool = False  # Whether the machine's rates are measured too, for an epoch's floor.
 
 
 def _peer(name: str, job: str, forms: tuple[str, ...] = ("csr",), **rest) -> Contender:
     return Contender(name, job, forms, baseline=True, **rest)
 
 
+GAUGE = Contender("machine", "gauge.Gauge", ())
 ONE_WORKER = {"workers": 1}
 INT64 = {"index_dtype": "int64"}
 MODELS = [
@@ -76,6 +79,7 @@ SUITES = {
             _peer("torch-csr", "torch_product.Csr"),
             _peer("torch-csr-int64", "torch_product.Csr", options=INT64, optional=True),
         ],
+        graphs=("small", "medium"),
     ),
     "epoch": Suite(
         [*MODELS, GAT],
@@ -84,6 +88,29 @@ SUITES = {
             Contender("user-model", "halograph_epoch.UserModel", ("store",), launch=ONE_WORKER),
             _peer("dgl", "dgl_epoch.Dgl", ("csr", "looped-csr"), peer="dgl"),
             _peer("pyg", "pyg_epoch.Pyg", optional=True),
+        ],
+        graphs=("small", "medium", "dense", "cnr-2000"),
+        gauged=True,
+    ),
+    "table": Suite(
+        [Row("adam")],
+        [
+            Contender("halograph", "table.Sharded", (), launch=ONE_WORKER),
+            _peer("torch", "table.Torch", ()),
+        ],
+    ),
+    "import": Suite(
+        [Row("parquet")],
+        [
+            Contender("halograph", "commands.Import", ("parquet",)),
+            _peer("dgl", "commands.DglImport", ("parquet",), peer="dgl"),
+        ],
+    ),
+    "first-epoch": Suite(
+        MODELS[1:],
+        [
+            Contender("halograph", "commands.FirstEpoch", ("store",)),
+            _peer("dgl", "commands.DglFirstEpoch", peer="dgl"),
         ],
     ),
     "scaling": Suite(
@@ -101,6 +128,8 @@ SUITES = {
     ),
 }
 
+WHOLE_TABLE = ["product", "epoch", "sampled-epoch", "table", "import", "first-epoch"]
+
 GPU_SUITES = {
     "product": Suite(
         [Row(str(width), case={"width": width}) for width in (32, 64, 128, 256)],
@@ -111,7 +140,7 @@ GPU_SUITES = {
         ],
     ),
     "epoch": Suite(
-        MODELS,
+        [*MODELS, GAT],
         [
             *SUITES["epoch"].contenders[:2],
             _peer("pyg-csr", "pyg_epoch.Pyg", family="pyg"),
@@ -133,4 +162,5 @@ def narrow(suite: Suite, only: set[str]) -> Suite:
     rows = [row for row in suite.rows if row.name in only]
     contenders = [contender for contender in suite.contenders if contender.name in only]
     usual = [contender for contender in suite.contenders if not contender.optional]
-    return Suite(rows or [row for row in suite.rows if not row.optional], contenders or usual)
+    rows = rows or [row for row in suite.rows if not row.optional]
+    return replace(suite, rows=rows, contenders=contenders or usual)

@@ -13,7 +13,6 @@ import time
 import warnings
 from collections.abc import Callable
 from importlib import import_module
-from pathlib import Path
 
 import torch
 
@@ -41,7 +40,7 @@ class Worker:
         self._job = None  # A process may serve one graph after another.
         gc.collect()
         self._job, seconds = self._timed(lambda: self._job_type(**arguments))
-        return {"seconds": seconds, "peak_bytes": _peak_bytes()}
+        return {"seconds": seconds, "peak_bytes": self._job.peak_bytes()}
 
     def load(self, **case) -> None:
         self._job.load(**case)
@@ -54,12 +53,13 @@ class Worker:
         """The mean time of `repeats` steps, after `lead_in` steps off the clock."""
         self._steps(lead_in)
         loss, seconds = self._timed(lambda: self._steps(repeats))
+        self._job.rest()
         loss = None if loss is None else float(loss)
         return {"seconds": seconds / repeats, "repeats": repeats, "loss": loss}
 
     def finish(self) -> dict:
         # Before the checksum adds to them.
-        peak = _peak_bytes()
+        peak = self._job.peak_bytes()
         device_peak = torch.cuda.max_memory_allocated() if self._cuda else None
         if choice := sys.modules.get("halograph.kernels.choice"):
             self._kernels |= choice.summary()  # What an earlier row chose for good still holds.
@@ -68,6 +68,7 @@ class Worker:
             "peak_bytes": peak,
             "peak_device_bytes": device_peak,
             "checksum": self._job.checksum(),
+            "rates": self._job.rates(),
             "kernels": self._kernels,
             # They tell a kernel that failed from one that lost its race.
             "warnings": [text for text in self._warnings if text.startswith("Halograph")],
@@ -121,11 +122,6 @@ def _fall_idle() -> None:
         time.sleep(0.02)
         if time.process_time() - before < 0.002:
             return
-
-
-def _peak_bytes() -> int:
-    # Unlike getrusage, this does not inherit the parent's peak.
-    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
 def main(address: str, job: str, launch: dict | None, device: str) -> None:

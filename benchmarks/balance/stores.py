@@ -3,13 +3,9 @@
 import sys
 from pathlib import Path
 
-import numpy as np
-
 import halograph as hg
-from benchmarks.graphs import RECIPES
+from benchmarks.graphs import RECIPES, adopt
 from benchmarks.inputs import ensure_form, ensure_graph
-
-FEATURES, CLASSES = 128, 16  # For a bare edge list.
 
 
 def ensure_store(graph: str, work: Path) -> Path:
@@ -37,16 +33,7 @@ def require_features(store: Path) -> None:
 def _from_edge_list(path: Path, work: Path) -> Path:
     name = path.name.split(".")[0]
     # Where each data set has a folder, the files in them tend to share one name.
-    store = work / f"{path.resolve().parent.name if name == 'edges' else name}.store"
-    if not store.exists():
-        pairs = np.loadtxt(path, np.int64, usecols=(0, 1), ndmin=2)
-        ids, ends = np.unique(pairs.ravel(), return_inverse=True)
-        rng = np.random.default_rng(0)
-        hg.build(
-            store,
-            ends.reshape(-1, 2).T,
-            x=rng.standard_normal((len(ids), FEATURES), np.float32),
-            y=rng.integers(CLASSES, size=len(ids)),
-            split=rng.choice(3, len(ids), p=[0.5, 0.2, 0.3]).astype(np.int8),
-        )
-    return store
+    folder = work / (path.resolve().parent.name if name == "edges" else name)
+    if not folder.exists():
+        adopt(path, folder)
+    return ensure_form(folder, "store")[0]

@@ -1,5 +1,6 @@
 """What the harness asks of a contender."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,17 @@ class Job:
     def step(self) -> Tensor | None:
         """The work that is timed. Returns the loss, if there is one, without waiting for a GPU."""
         raise NotImplementedError
+
+    def rest(self) -> None:
+        """Follows each turn, off the clock."""
+
+    def peak_bytes(self) -> int:
+        # Unlike getrusage, this does not inherit the parent's peak.
+        return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+    def rates(self) -> dict[str, float] | None:
+        """What a gauge has measured, per second."""
+        return None
 
     def checksum(self) -> int | None:
         """A number on which all contenders of a row must agree."""

@@ -1,0 +1,76 @@
+"""The whole record in one table: Halograph beside the fastest peer of each row."""
+
+from collections.abc import Iterator
+from statistics import geometric_mean
+from typing import NamedTuple
+
+from benchmarks.ratios import peak
+
+
+class Line(NamedTuple):
+    suite: str
+    row: dict
+    contender: str
+    peer: str
+
+    @property
+    def ours(self) -> dict:
+        return self.row["results"][self.contender]
+
+    @property
+    def theirs(self) -> dict:
+        return self.row["results"][self.peer]
+
+    @property
+    def speedup(self) -> float:
+        return self.theirs["median"] / self.ours["median"]
+
+
+def lines(record: dict) -> Iterator[Line]:
+    for suite, entry in record["suites"].items():
+        for row in entry["rows"]:
+            # A family's best is one of its members under another name.
+            ratios = [ratio for ratio in row["ratios"] if ratio["baseline"] in row["results"]]
+            for ours in dict.fromkeys(ratio["contender"] for ratio in ratios):
+                own = [ratio for ratio in ratios if ratio["contender"] == ours]
+                yield Line(suite, row, ours, min(own, key=lambda r: r["speedup"])["baseline"])
+
+
+def cells(line: Line) -> dict[str, str]:
+    floor = line.row.get("floor", {}).get("seconds")
+    return {
+        "Suite": line.suite,
+        "Graph": line.row["graph"],
+        "Row": line.row["name"] + ("" if line.contender == "halograph" else f", {line.contender}"),
+        "Halograph": _time(line.ours["median"]),
+        "Fastest peer": f"{_time(line.theirs['median'])}, {line.peer}",
+        "Speed-up": f"{line.speedup:.2f}",
+        "Floor": f"{_time(floor)} ({line.ours['median'] / floor:.2f})" if floor else "",
+        "Peak MB, and the peer's": f"{peak(line.ours) / 1e6:,.0f} / {peak(line.theirs) / 1e6:,.0f}",
+    }
+
+
+def notes(record: dict) -> Iterator[str]:
+    epochs = [line for line in lines(record) if line.suite == "epoch"]
+    for name in dict.fromkeys(line.contender for line in epochs):
+        speedups = [line.speedup for line in epochs if line.contender == name]
+        yield f"Epochs, {name}: a geometric mean of {geometric_mean(speedups):.2f}x."
+    yield from _growth(record)
+
+
+def _growth(record: dict) -> Iterator[str]:
+    rows = {(r["graph"], r["name"]): r for r in record["suites"].get("epoch", {}).get("rows", [])}
+    for (graph, name), large in rows.items():
+        if graph == "large" and (medium := rows.get(("medium", name))):
+            edges = record["graphs"]["large"]["edges"] / record["graphs"]["medium"]["edges"]
+            for who in large["results"].keys() & medium["results"].keys():
+                after, before = large["results"][who], medium["results"][who]
+                time, memory = after["median"] / before["median"], peak(after) / peak(before)
+                yield (
+                    f"From medium to large, per edge, {name}, {who}: "
+                    f"time {time / edges - 1:+.0%}, memory {memory / edges - 1:+.0%}."
+                )
+
+
+def _time(seconds: float) -> str:
+    return f"{seconds:.3g} s" if seconds >= 0.9995 else f"{seconds * 1e3:.3g} ms"
