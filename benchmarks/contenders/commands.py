@@ -11,7 +11,14 @@ from benchmarks.contenders.job import Job
 # What DGL needs before it can train on two workers.
 DGL_IMPORT = """
 import sys
-import dgl, pandas as pd, torch
+import dgl, pandas as pd, pymetis, torch
+
+def by_pymetis(graph, parts, **_):  # conda-forge's DGL refuses the 32-bit METIS that it links to.
+    indptr, indices, _ = graph.adj_tensors("csr")
+    adjacency = pymetis.CSRAdjacency(indptr.numpy(), indices.numpy())
+    return torch.tensor(pymetis.part_graph(parts, adjacency, recursive=False).vertex_part)
+
+dgl.distributed.partition.metis_partition_assignment = by_pymetis
 
 edges, nodes = (pd.read_parquet(f"{sys.argv[1]}/{name}.parquet") for name in ("edges", "nodes"))
 ids = pd.Index(nodes.pop("id"))

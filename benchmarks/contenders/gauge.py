@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 
 from benchmarks.contenders.job import Job
+from halograph.kernels.dense import sum_of_products
 
 SIDE = 2048
 NUMBERS = 2**27  # Far more than a cache holds.
@@ -16,12 +17,14 @@ NUMBERS = 2**27  # Far more than a cache holds.
 class Gauge(Job):
     def __init__(self, **_: object) -> None:
         square, source, target = torch.randn(SIDE, SIDE), torch.ones(NUMBERS), torch.ones(NUMBERS)
-        array = square.numpy()
-        # NumPy's comes last, since its threads go on spinning.
+        array, narrow = square.numpy(), torch.randn(512, 128)
+        rows = torch.randn(2**16, 512)
+        # Each rate is the best of these. NumPy's comes last, since its threads go on spinning.
         self._probes: list[tuple[str, int, Callable]] = [
             ("bytes", 2 * source.nbytes, lambda: target.copy_(source)),
             ("bytes", source.nbytes, source.sum),
             ("flops", 2 * SIDE**3, lambda: square @ square),
+            ("flops", 2 * 128 * rows.numel(), lambda: sum_of_products([rows], [narrow], None)),
             ("flops", 2 * SIDE**3, lambda: array @ array),
         ]
         self._seconds = defaultdict(list)

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from halograph.kernels import buffers, simd, threads
 from halograph.kernels.jit import kernel
-from halograph.kernels.simd import add, full, load, multiply, prefetch, store
+from halograph.kernels.simd import add, full, load, multiply, prefetch, prefetch_item, store
 
 LEAST_ROWS = 1024
 _MOST_WEIGHTS = 2**17  # More would not stay in the second-level cache.
@@ -127,11 +127,18 @@ def _first_places(tiles: Tensor) -> Tensor:
 
 @njit(inline="always")
 def add_tile(
-    tile: Any, a: Any, start: int, across: int, along: int, b: Any, first: int, n: int, lanes: Any
-) -> Any:
-    """tile[i] += the sum over k < n of a[start + i * across + k * along] * b[first + k]."""
+    tile: Any, a: Any, start: int, across: int, along: int, b: Any, first: int, n: int, lanes: Any,
+    coming: Any = None,
+) -> Any:  # fmt: skip
+    """tile[i] += the sum over k < n of a[start + i * across + k * along] * b[first + k].
+
+    `coming` is an array, a place in it and a step, both in sixteenths of a number. Fetched a little
+    with each k it arrives behind the arithmetic, whereas a burst would stall the core.
+    """
     t0, t1, t2, t3, t4, t5 = tile
     for k in range(n):
+        if coming is not None:
+            prefetch_item(coming[0], (coming[1] + k * coming[2]) >> 4)
         row, at = load(b, first + k, 0, lanes), start + k * along
         t0 = add(t0, multiply(row, a[np.uint64(at)]))
         t1 = add(t1, multiply(row, a[np.uint64(at + across)]))
@@ -140,14 +147,6 @@ def add_tile(
         t4 = add(t4, multiply(row, a[np.uint64(at + 4 * across)]))
         t5 = add(t5, multiply(row, a[np.uint64(at + 5 * across)]))
     return t0, t1, t2, t3, t4, t5
-
-
-@njit(inline="always")
-def _prefetch_share(matrix: Any, row: int, rows: int, step: int, steps: int, lanes: Any) -> None:
-    """Fetch the `step`-th of `steps` shares of the rows that come next."""
-    lines = rows * matrix.shape[1] // _COLUMNS // steps + 1
-    for line in range(step * lines, (step + 1) * lines):
-        prefetch(matrix, row + rows, line * _COLUMNS, lanes)
 
 
 @kernel
@@ -163,19 +162,24 @@ def _project_on_cpu(
 ) -> None:
     flat, second_flat, n, m = x.reshape(-1), second.reshape(-1), x.shape[1], second.shape[1]
     tiles = len(packed) // (1 + n + m)
+    step = -(-16 * _ROWS // tiles)
     for group in range(first, stop):
         row = min(group * _ROWS, len(x) - _ROWS)
         for t in range(tiles):
-            _prefetch_share(x, row, _ROWS, t, tiles, lanes)
-            _prefetch_share(second, row, _ROWS, t, tiles, lanes)
-            _prefetch_share(out, row, _ROWS, t, tiles, lanes)
+            column = min(t * _COLUMNS, out.shape[1] - _COLUMNS)
+            for i in range(_ROWS):
+                prefetch(out, row + _ROWS + i, column, lanes)
+            ahead = 16 * (row + 2 * _ROWS) + t * step
             at = t * (1 + n + m)
             b = load(packed, at, 0, lanes)
-            tile = add_tile((b, b, b, b, b, b), flat, row * n, n, 1, packed, at + 1, n, lanes)
+            tile = add_tile(
+                (b, b, b, b, b, b), flat, row * n, n, 1, packed, at + 1, n, lanes,
+                (flat, ahead * n, step),
+            )  # fmt: skip
             t0, t1, t2, t3, t4, t5 = add_tile(
-                tile, second_flat, row * m, m, 1, packed, at + 1 + n, m, lanes
-            )
-            column = min(t * _COLUMNS, out.shape[1] - _COLUMNS)
+                tile, second_flat, row * m, m, 1, packed, at + 1 + n, m, lanes,
+                (second_flat, ahead * m, step),
+            )  # fmt: skip
             if accumulate:
                 t0 = add(t0, load(out, row, column, lanes))
                 t1 = add(t1, load(out, row + 1, column, lanes))
@@ -204,6 +208,7 @@ def _gradient_on_cpu(
 ) -> None:
     flat, n, zero = x.reshape(-1), x.shape[1], full(x, lanes, 0)
     groups, tiles = len(sums) // _ROWS, len(panel) // _CHUNK
+    step, lines = -(-16 * n // (groups * tiles)), -(-_CHUNK // groups)
     for row in range(first, stop, _CHUNK):
         count = min(_CHUNK, stop - row)
         for k in range(count):
@@ -219,11 +224,13 @@ def _gradient_on_cpu(
             i = group * _ROWS
             start = row * n + min(i, n - _ROWS)
             for t in range(tiles):
-                _prefetch_share(x, row, _CHUNK, group * tiles + t, groups * tiles, lanes)
-                _prefetch_share(grad, row, _CHUNK, group * tiles + t, groups * tiles, lanes)
+                nth = group * tiles + t
+                for line in range(nth * lines, (nth + 1) * lines):
+                    prefetch(grad, row + _CHUNK, line * _COLUMNS, lanes)
                 t0, t1, t2, t3, t4, t5 = add_tile(
                     (zero, zero, zero, zero, zero, zero),
                     flat, start, 1, n, panel, t * _CHUNK, count, lanes,
+                    (flat, 16 * (row + _CHUNK) * n + nth * _CHUNK * step, step),
                 )  # fmt: skip
                 j = t * _COLUMNS
                 store(sums, i, j, add(t0, load(sums, i, j, lanes)))

@@ -1,13 +1,15 @@
 """Running a CPU kernel on all of this worker's threads.
 
-Kernels are serial and release the GIL, and plain Python threads take parts from one queue.
-Unlike Numba's own threading this survives a fork, can be entered from several threads, leaves
-torch's thread count alone and compiles in a third of the time.
+Kernels are serial and release the GIL, and torch's own OpenMP threads take parts from one queue.
+Those spin for milliseconds after each of torch's operations, so any others would have to fight
+them for the cores. Unlike Numba's own threading this survives a fork, can be entered from several
+threads, leaves torch's thread count alone and compiles in a third of the time.
 """
 
+import ctypes
 import os
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 from typing import Any
 
@@ -20,6 +22,8 @@ _PARTS_PER_THREAD = 16
 _LEAST_WORK = 500_000
 
 _HALF_VIEWS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
+_TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_forked = False  # OpenMP's threads do not follow a fork, and a child would wait for them for ever.
 
 
 def as_array(tensor: Tensor) -> np.ndarray:
@@ -36,19 +40,28 @@ def count_parts(work: int) -> int:
 
 def run_parts(parts: int, run: Callable[[int], Any]) -> None:
     """Call `run(part)` once for each part."""
-    queue = iter(range(parts))
+    queue, errors = iter(range(parts)), []
 
-    def drain() -> None:
-        for part in queue:
-            run(part)
+    def drain(_: object = None) -> None:
+        try:
+            for part in queue:
+                run(part)
+        except BaseException as error:  # None may unwind through OpenMP's frames.
+            errors.append(error)
+            deque(queue, maxlen=0)
 
-    helpers = [_pool().submit(drain) for _ in range(min(torch.get_num_threads(), parts) - 1)]
-    try:
+    threads, openmp = torch.get_num_threads(), _openmp()
+    if openmp is None or _forked or min(threads, parts) <= 1:
         drain()
-    finally:
-        wait(helpers)  # They write to buffers that the caller is about to release.
-    for helper in helpers:
-        helper.result()
+    else:
+        task = _TASK(drain)
+        try:
+            openmp.GOMP_parallel_start(task, None, threads)
+            drain()
+        finally:
+            openmp.GOMP_parallel_end()  # Waits for the other threads.
+    if errors:
+        raise errors.pop(0)
 
 
 def run_rows(kernel: Callable[..., None], rows: int, work: int, *args: Any) -> None:
@@ -58,8 +71,15 @@ def run_rows(kernel: Callable[..., None], rows: int, work: int, *args: Any) -> N
 
 
 @cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="halograph")
+def _openmp() -> ctypes.CDLL | None:
+    """The runtime that torch is linked to. LLVM's and Intel's have GNU's entry points too."""
+    library = ctypes.CDLL(torch._C.__file__)
+    return library if hasattr(library, "GOMP_parallel_start") else None
 
 
-os.register_at_fork(after_in_child=_pool.cache_clear)
+def _note_fork() -> None:
+    global _forked
+    _forked = True
+
+
+os.register_at_fork(after_in_child=_note_fork)
