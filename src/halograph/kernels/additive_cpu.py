@@ -22,11 +22,12 @@ from halograph.kernels.simd import (
     prefetch,
     slope_at,
     store,
+    stream,
     subtract,
 )
 from halograph.kernels.simd_heads import exp, head_totals, scale_column, spread
 
-_AHEAD = 16
+_AHEAD = 40
 _NARROW_AHEAD = 48
 
 
@@ -114,7 +115,7 @@ def forward(
             running = add(running, multiply(load(values, j, column, lanes), spread(weight, lanes)))
         if not rows.size:  # A hub gets it once, after its segments are summed.
             running = add(running, load(offset, 0, column, lanes))
-        store(out, span, column, running)
+        stream(out, span, column, running)
 
 
 @uncounted_kernel
@@ -153,7 +154,7 @@ def backward(
             running = add(running, multiply(grad_row, spread(weight, lanes)))
             dots = head_totals(multiply(grad_row, load(values, j, column, lanes)), heads)
             store(by_entry, entry, head, multiply(dots, weight))
-        store(out, span, column, running)
+        stream(out, span, column, running)
 
 
 @uncounted_kernel

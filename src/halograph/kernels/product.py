@@ -11,9 +11,9 @@ from torch import Tensor
 from halograph.kernels import budget, buffers, choice, cusparse, timeline
 from halograph.kernels.csr import Csr, Spans, sample_matrix, sum_dtype
 from halograph.kernels.jit import kernel
-from halograph.kernels.simd import add, full, load, multiply, prefetch, prefetch_item, store
+from halograph.kernels.simd import add, full, load, multiply, prefetch, prefetch_item, store, stream
 
-AHEAD = 24  # A row is fetched this many entries before it is needed.
+AHEAD = 48  # A row is fetched this many entries before it is needed.
 _LEAST_STRIP = 8  # Columns.
 _STRIP_SHARE = 0.95  # Of a budget's room, which may shrink before the kernel starts.
 
@@ -186,6 +186,10 @@ def _sum_on_cpu(
         if only_entries and starts[row] == stops[row]:
             continue
         total = full(x, lanes, 0)
+        if accumulate:
+            prefetch(out, row + 4, column, lanes)
+        if diagonal.size:
+            prefetch(x, row + 4, column, lanes)
         for entry in range(starts[row], stops[row]):
             # Unsigned indices skip Numba's test for negative ones.
             coming = columns[np.uint64(min(entry + AHEAD, last))]
@@ -205,5 +209,6 @@ def _sum_on_cpu(
         if bias.size:
             total = add(total, load(bias, 0, column, lanes))
         if accumulate:
-            total = add(total, load(out, row, column, lanes))
-        store(out, row, column, total)
+            store(out, row, column, add(total, load(out, row, column, lanes)))
+        else:
+            stream(out, row, column, total)

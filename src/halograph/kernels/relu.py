@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from halograph.kernels import buffers, choice, threads
+from halograph.kernels import buffers, choice, simd, threads
 from halograph.kernels.csr import sum_dtype
 from halograph.kernels.jit import kernel
+from halograph.kernels.simd import load, multiply, positive_bits, stream, where_bits
 
-_STRETCH = 2**18  # Numbers.
-_BITS = np.uint32(1) << np.arange(32, dtype=np.uint32)
+_STRETCH = 2**17  # Numbers.
+_WORD = simd.lanes(32)
 
 
 def relu(x: Tensor) -> Tensor:
@@ -33,16 +34,16 @@ def signs_of(result: Tensor, make: Callable[[int, int], None] | None = None) -> 
     if not choice.on_numba(result.device) or result.dtype != sum_dtype(result.dtype):
         return result  # Numba's plain loops know no half types.
     words = result.new_empty(-(-result.numel() // 32), dtype=torch.uint32)
-    flat = threads.as_array(result).reshape(-1)
-    rows = len(result) if make else len(flat)
-    width, array = len(flat) // max(rows, 1), words.numpy()
+    flat = threads.as_array(result).reshape(1, result.numel())
+    rows = len(result) if make else flat.size
+    width, array = flat.size // max(rows, 1), words.numpy()
     step = 32 * max(1, _STRETCH // (32 * max(width, 1)))  # Each stretch starts a word.
 
     def run_part(part: int) -> None:
         first, stop = part * step, min((part + 1) * step, rows)
         if make:
             make(first, stop)
-        _signs_on_cpu(first * width // 32, -(-stop * width // 32), flat, array)
+        _signs_on_cpu(first * width // 32, -(-stop * width // 32), flat, array, _WORD)
 
     threads.run_parts(-(-rows // step), run_part)
     return words
@@ -56,9 +57,9 @@ def pass_where_positive(grad: Tensor, signs: Tensor, scale: float) -> Tensor:
         route = _by_triton if on_gpu and _triton_works(grad.dtype, grad.device) else reference
         return route(grad, signs, scale)
     out = buffers.empty_like(grad)
-    source, target = (threads.as_array(tensor).reshape(-1) for tensor in (grad, out))
-    factor = source.dtype.type(scale)
-    threads.run_rows(_pass_on_cpu, len(signs), len(source), source, signs.numpy(), target, factor)
+    source, target = (threads.as_array(tensor).reshape(1, out.numel()) for tensor in (grad, out))
+    arguments = (source, signs.numpy(), target, source.dtype.type(scale), _WORD)
+    threads.run_rows(_pass_on_cpu, len(signs), source.size, *arguments)
     return out
 
 
@@ -103,21 +104,28 @@ class _Gate(torch.autograd.Function):
 
 
 @kernel
-def _signs_on_cpu(first: int, stop: int, result: np.ndarray, words: np.ndarray) -> None:
-    for word in range(first, stop):
-        bits = np.uint32(0)
-        for bit in range(min(32, len(result) - 32 * word)):
-            passes = not result[np.uint64(32 * word + bit)] <= 0  # NaN passes, as in torch.
-            bits = np.uint32(bits | (_BITS[bit] if passes else np.uint32(0)))
-        words[word] = bits
+def _signs_on_cpu(first: int, stop: int, result: np.ndarray, words: np.ndarray, lanes: Any) -> None:
+    """`result` is one long row, as are the matrices below. Only its last word can be ragged."""
+    for word in range(first, min(stop, result.size // 32)):
+        words[word] = positive_bits(load(result, 0, 32 * word, lanes))
+    if result.size < 32 * stop:
+        words[-1] = 0
+        for bit in range(result.size % 32):
+            words[-1] |= (not result[0, 32 * (stop - 1) + bit] <= 0) << bit
 
 
 @kernel
 def _pass_on_cpu(
-    first: int, stop: int, grad: np.ndarray, words: np.ndarray, out: np.ndarray, scale: float
+    first: int,
+    stop: int,
+    grad: np.ndarray,
+    words: np.ndarray,
+    out: np.ndarray,
+    scale: float,
+    lanes: Any,
 ) -> None:
-    for word in range(first, stop):
-        bits = words[word]
-        for bit in range(min(32, len(grad) - 32 * word)):
-            passed = grad[np.uint64(32 * word + bit)] * scale
-            out[np.uint64(32 * word + bit)] = passed if bits & _BITS[bit] else np.float32(0)
+    for word in range(first, min(stop, grad.size // 32)):
+        passed = multiply(load(grad, 0, 32 * word, lanes), scale)
+        stream(out, 0, 32 * word, where_bits(words[word], passed))
+    for at in range(max(32 * first, grad.size // 32 * 32), min(32 * stop, grad.size)):
+        out[0, at] = grad[0, at] * scale if words[-1] >> at % 32 & 1 else 0

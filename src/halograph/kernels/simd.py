@@ -21,6 +21,7 @@ from numba.extending import intrinsic, models, register_model
 
 BFLOAT16, FLOAT16 = types.uint16, types.int16
 _CACHE_LINE = 64
+_CACHED_BYTES = 2**24  # A larger result would be out of the caches before it is read.
 _GROUP = 8
 _I32 = ir.IntType(32)
 
@@ -139,20 +140,42 @@ def load(_: Any, matrix: Any, row: Any, column: Any, lanes: Any) -> Any:
 @intrinsic
 def store(_: Any, matrix: Any, row: Any, column: Any, vector: Any) -> Any:
     """matrix[row, column : column + lanes] = vector, unchecked."""
+    return types.void(matrix, row, column, vector), _store
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        value, count = args[3], vector.count
-        if matrix.dtype == BFLOAT16:
-            value = _round_to_bfloat16(builder, value, count)
-        elif matrix.dtype == FLOAT16:
-            value = builder.fptrunc(value, ir.VectorType(ir.HalfType(), count))
-        start = _address(context, builder, signature, args)
-        for lane, column, length in vector.runs():
-            run = pick(builder, value, value, range(lane, lane + length))
-            address = builder.bitcast(builder.gep(start, [_I32(column)]), run.type.as_pointer())
-            builder.store(run, address, align=1)
 
-    return types.void(matrix, row, column, vector), generate
+@intrinsic
+def stream(_: Any, matrix: Any, row: Any, column: Any, vector: Any) -> Any:
+    """As `store`, but whole lines of a large matrix pass the caches by, and are not read first."""
+    itemsize = matrix.dtype.bitwidth // 8
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        count = context.make_array(matrix)(context, builder, args[0]).nitems
+        place = builder.ptrtoint(_address(context, builder, signature, args), count.type)
+        aligned = cgutils.is_null(builder, builder.and_(place, count.type(_CACHE_LINE - 1)))
+        large = builder.icmp_signed(">", count, count.type(_CACHED_BYTES // itemsize))
+        with builder.if_else(builder.and_(aligned, large)) as (streamed, cached):
+            with streamed:
+                _store(context, builder, signature, args, streamed=True)
+            with cached:
+                _store(context, builder, signature, args)
+
+    whole_lines = vector.width * itemsize % _CACHE_LINE == 0
+    return types.void(matrix, row, column, vector), generate if whole_lines else _store
+
+
+def _store(context: Any, builder: Any, signature: Any, args: Any, streamed: bool = False) -> None:
+    matrix, vector, value = signature.args[0], signature.args[3], args[3]
+    if matrix.dtype == BFLOAT16:
+        value = _round_to_bfloat16(builder, value, vector.count)
+    elif matrix.dtype == FLOAT16:
+        value = builder.fptrunc(value, ir.VectorType(ir.HalfType(), vector.count))
+    start = _address(context, builder, signature, args)
+    for lane, column, length in vector.runs():
+        run = pick(builder, value, value, range(lane, lane + length))
+        address = builder.bitcast(builder.gep(start, [_I32(column)]), run.type.as_pointer())
+        written = builder.store(run, address, align=_CACHE_LINE if streamed else 1)
+        if streamed:
+            written.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
 
 
 def _round_to_bfloat16(builder: Any, value: Any, count: int) -> Any:
@@ -170,14 +193,17 @@ def _round_to_bfloat16(builder: Any, value: Any, count: int) -> Any:
 
 @intrinsic
 def prefetch(_: Any, matrix: Any, row: Any, column: Any, lanes: Any) -> Any:
-    """Start fetching what `load` will read. Any address is safe."""
+    """Start fetching what `load` will read. Any address is safe.
+
+    It goes to the second-level cache, which can wait for several times as many lines as the first.
+    """
     size = lanes.dtype.size * matrix.dtype.bitwidth // 8
     offsets = list(range(0, size, _CACHE_LINE))
     if size % _CACHE_LINE:  # Such a run starts anywhere in a line, so it may reach one more.
         offsets.append(size - 1)
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        _fetch(builder, _address(context, builder, signature, args), offsets)
+        _fetch(builder, _address(context, builder, signature, args), offsets, level=2)
 
     return types.void(matrix, row, column, lanes), generate
 
@@ -186,17 +212,17 @@ def prefetch(_: Any, matrix: Any, row: Any, column: Any, lanes: Any) -> Any:
 def prefetch_item(_: Any, array: Any, index: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         data = context.make_array(array)(context, builder, args[0]).data
-        _fetch(builder, builder.gep(data, [args[1]]), [0])
+        _fetch(builder, builder.gep(data, [args[1]]), [0], level=1)
 
     return types.void(array, index), generate
 
 
-def _fetch(builder: Any, address: Any, offsets: list[int]) -> None:
+def _fetch(builder: Any, address: Any, offsets: list[int], level: int) -> None:
     start = builder.bitcast(address, cgutils.voidptr_t)
     kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
     fetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
     for offset in offsets:
-        builder.call(fetch, [builder.gep(start, [_I32(offset)]), _I32(0), _I32(3), _I32(1)])
+        builder.call(fetch, [builder.gep(start, [_I32(offset)]), _I32(0), _I32(4 - level), _I32(1)])
 
 
 def _lanewise(emit: Callable[[Any, Any, Any], Any]) -> Any:
@@ -231,6 +257,27 @@ slope_at = _lanewise(
     )
 )
 equal = _lanewise(lambda builder, a, b: builder.uitofp(builder.fcmp_ordered("==", a, b), a.type))
+
+
+@intrinsic
+def positive_bits(_: Any, vector: Any) -> Any:
+    """A bit for each of 32 columns, set unless it is at most zero. So NaN passes, as in torch."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(builder.fcmp_unordered(">", args[0], args[0].type(None)), _I32)
+
+    return types.uint32(vector), generate
+
+
+@intrinsic
+def where_bits(_: Any, bits: Any, vector: Any) -> Any:
+    """Those of 32 columns whose bit is set, and zero elsewhere."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        mask = builder.bitcast(args[0], ir.VectorType(ir.IntType(1), 32))
+        return builder.select(mask, args[1], args[1].type(None))
+
+    return vector(types.uint32, vector), generate
 
 
 @intrinsic

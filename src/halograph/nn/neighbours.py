@@ -56,7 +56,9 @@ class NeighbourSum:
             projected, *root = (sparse(each.t()) for each in weights)
             product = self._product(self._edges.targets)
             return product(projected, add_to=root[0] if root else None, bias=bias)
-        if self.is_constant(x) or x.size(1) < weight.size(0):
+        # In a tie the bias goes with the dense product, which gives its gradient for nothing.
+        tied = x.size(1) == weight.size(0) and root_weight is None
+        if self.is_constant(x) or tied or x.size(1) < weight.size(0):
             return project_sum([self(x), x][: len(weights)], weights, bias)
         product = self._product(self._edges.targets)
         if root_weight is not None and product.is_constant:
