@@ -10,9 +10,11 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
+from numba.np.arrayobj import populate_array
 
 from halograph.kernels.simd import Vector, pick, splat
 
+BLOCK = 32  # The rows of `scratch`.
 _LEAST_EXPONENT = -80.0  # Below it, products with the result would be slow subnormal numbers.
 _ROUNDER = 1.5 * 2**23 + 127  # Adding it leaves a float32's biased integer part in the low bits.
 _LOG_2 = (0.693359375, math.log(2) - 0.693359375)  # The first part's multiples are exact.
@@ -53,6 +55,38 @@ def exp(_: Any, x: Any) -> Any:
         return builder.select(vanishes, each(0.0), result)
 
     return x(x), generate
+
+
+@intrinsic
+def scratch(_: Any, matrix: Any, lanes: Any) -> Any:
+    """Zeros [BLOCK, lanes] of the matrix's type, on the stack."""
+    kind = types.Array(matrix.dtype, 2, "C")
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        width, element = lanes.dtype.size, context.get_data_type(matrix.dtype)
+        data = cgutils.alloca_once(builder, ir.ArrayType(element, BLOCK * width), zfill=True)
+        data.align, size = 64, context.get_abi_sizeof(element)
+        array = context.make_array(kind)(context, builder)
+        numbers = [context.get_constant(types.intp, n) for n in (BLOCK, width, width * size, size)]
+        start = builder.bitcast(data, element.as_pointer())
+        populate_array(array, start, numbers[:2], numbers[2:], numbers[3], meminfo=None)
+        return array._getvalue()
+
+    return kind(matrix, lanes), generate
+
+
+@intrinsic
+def any_above(_: Any, vector: Any, limit: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        # Only the lanes that hold columns: the idle ones may hold anything.
+        held = pick(builder, args[0], args[0], range(len(vector.columns)))
+        limits = splat(
+            builder, context.cast(builder, args[1], limit, vector.dtype), held.type.count
+        )
+        bits = builder.bitcast(builder.fcmp_ordered(">", held, limits), ir.IntType(held.type.count))
+        return cgutils.is_not_null(builder, bits)
+
+    return types.boolean(vector, limit), generate
 
 
 @intrinsic

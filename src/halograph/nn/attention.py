@@ -51,7 +51,7 @@ def gat(
     if tall.suits(x, len(weight)):  # Too narrow a weight would send both products to torch.
         scoring = F.pad(scoring, (0, 0, 0, max(0, _LEAST_SCORES - len(scoring))))
     value, scores = project_each(x, [weight, scoring])
-    query, key, _unused = scores.tensor_split([conv.heads, 2 * conv.heads], dim=1)
+    query, key, _unused = scores.split([conv.heads, conv.heads, len(scoring) - 2 * conv.heads], 1)
     bias = None
     if edge_attr is not None and conv.lin_edge is not None:
         edge_attr = _edge_features(conv, edge_index.adjacency, edge_attr, conv.add_self_loops)
