@@ -9,6 +9,7 @@ import typer
 
 from halograph import __version__
 from halograph.cli.embed import embed
+from halograph.cli.flags import Command
 from halograph.cli.import_ import import_
 from halograph.cli.info import info
 from halograph.cli.plan import plan
@@ -23,17 +24,13 @@ app = typer.Typer(
     help="Train graph neural networks on graphs that outgrow one device.",
     no_args_is_help=True,
     add_completion=False,
+    rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command("import")(import_)
-app.command()(info)
-app.command()(plan)
-app.command()(train)
-app.command()(embed)
-app.command()(predict)
-app.command()(report)
-app.command()(sampler)
+for command in (import_, info, plan, train, embed, predict, report, sampler):
+    # Without `short_help`, the list of commands cuts each summary off at the end of its line.
+    app.command(command.__name__.rstrip("_"), cls=Command, short_help=command.__doc__)(command)
 
 
 def _print_version(wanted: bool) -> None:

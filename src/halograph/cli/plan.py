@@ -11,30 +11,25 @@ from typing import Annotated, Any
 import typer
 
 from halograph.amounts import read_bytes, read_rate
+from halograph.cli.flags import flags_of
 from halograph.errors import HalographError
 from halograph.kernels.host_memory import free_host_bytes
-from halograph.tasks.settings import PRECISIONS, Settings
+from halograph.tasks.settings import Settings
 
 _MOST_WORKERS = 2**15 - 1  # A placement holds 16 bits a node.
 _LISTED, _WORST = 16, 3
 _MODELS = ("gcn", "sage")
 
 
+@flags_of(Settings, only=["hidden", "precision", "seed", "threads"])
 def plan(
     store: Annotated[Path, typer.Argument(help="A store's folder.", metavar="STORE")],
     workers: Annotated[int, typer.Option(help="Processes on all machines.")],
     model: Annotated[
-        str, typer.Option(help="The kind of layer.", metavar="|".join(_MODELS))
+        str,
+        typer.Option(help="The kind of layer.", metavar="|".join(_MODELS), rich_help_panel="Model"),
     ] = Settings.model,
-    layers: Annotated[int, typer.Option(help="The number of layers.")] = 2,
-    hidden: Annotated[int, typer.Option(help="The width between layers.")] = Settings.hidden,
-    precision: Annotated[
-        str, typer.Option(help="Of activations.", metavar="|".join(PRECISIONS))
-    ] = Settings.precision,
-    seed: Annotated[int, typer.Option(help="For a drawn split.")] = Settings.seed,
-    threads: Annotated[
-        int | None, typer.Option(help="For each worker. By default its share of the cores.")
-    ] = None,
+    layers: Annotated[int, typer.Option(help="Graph layers.", rich_help_panel="Model")] = 2,
     link: Annotated[
         str,
         typer.Option(help="Each worker's bits a second, each way. 1G is 10^9.", metavar="RATE"),
@@ -47,21 +42,14 @@ def plan(
         ),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    **given: Any,
 ) -> None:
     """Count a run's traffic, and predict its memory and time, without starting it."""
     if not 1 <= workers <= _MOST_WORKERS:
         raise HalographError(f"--workers must be from 1 to {_MOST_WORKERS}, not {workers}.")
     if model not in _MODELS:
         raise HalographError(f"--model must be one of {', '.join(_MODELS)}, not {model!r}.")
-    settings = Settings(
-        model=model,
-        layers=layers,
-        hidden=hidden,
-        precision=precision,
-        seed=seed,
-        workers=workers,
-        threads=threads,
-    )
+    settings = Settings(model=model, layers=layers, workers=workers, **given)
     rate = read_rate(link, "--link")
     room = free_host_bytes() / workers
     if memory is not None:

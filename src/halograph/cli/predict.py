@@ -1,18 +1,22 @@
 """`halograph predict`."""
 
-from dataclasses import fields
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from halograph.cli import import_options as reading
 from halograph.cli import running
+from halograph.cli.flags import flags_of, from_flags
 from halograph.errors import HalographError
+from halograph.readers.options import ImportOptions
+from halograph.tasks.settings import RunSettings
 
 _OF_LINKS = ("source", "target", "edge_type", "header")
+_OF_LAUNCH = ("workers", "threads", "device", "timeout")
 
 
+@flags_of(RunSettings, only=_OF_LAUNCH)
+@flags_of(ImportOptions, but=["label", "label_kind", "unlabelled", "split", "triples", "scale"])
 def predict(
     run: Annotated[Path, typer.Argument(help="A finished run's folder.", metavar="RUN")],
     out: Annotated[Path, typer.Option(help="A .parquet or .csv file.", metavar="FILE")],
@@ -27,33 +31,27 @@ def predict(
         Path | None, typer.Option(help="Score these links or triples.", metavar="FILE")
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace that file.")] = False,
-    workers: running.Workers = None,
-    threads: running.Threads = None,
-    device: running.Device = "auto",
-    timeout: running.Timeout = None,
-    nodes: reading.Nodes = None,
-    features: reading.Features = None,
-    id: reading.Id = None,
-    source: reading.Source = None,
-    target: reading.Target = None,
-    weight: reading.Weight = None,
-    edge_type: reading.EdgeType = None,
-    undirected: reading.Undirected = False,
-    header: reading.Header = None,
-    unknown_nodes: reading.UnknownNodes = reading.UnknownNodesChoice.ERROR,
-    decimal: reading.Decimal = None,
+    **given: Any,
 ) -> None:
     """Apply a run to its own graph or a newer one, and write the results by the nodes' ids."""
-    given = locals().copy()
-    from halograph.store.importing import ImportOptions, is_store
+    from halograph.store.importing import is_store
     from halograph.tasks.predict import request
 
-    options = running.from_options(ImportOptions, given)
-    unused = [f.name for f in fields(options) if not (links and f.name in _OF_LINKS)]
-    if (graph is None or is_store(graph)) and (flags := options.given(*unused)):
+    options = from_flags(ImportOptions, given)
+    allowed = _OF_LINKS if links else ()
+    if (graph is None or is_store(graph)) and (flags := options.given_except(*allowed)):
         raise HalographError(f"{flags[0]} says how to read a graph's files. Give its edges too.")
-    named = ("embeddings", "links", "overwrite", "workers", "threads", "device", "timeout")
+    launching = {name: given[name] for name in _OF_LAUNCH}
     with running.tidy_exit():
-        rows = request.predict(run, graph, out, options, **{name: given[name] for name in named})
+        rows = request.predict(
+            run,
+            graph,
+            out,
+            options,
+            embeddings=embeddings,
+            links=links,
+            overwrite=overwrite,
+            **launching,
+        )
     if rows is not None:
         print(f"Wrote {rows:,} rows to {out}")

@@ -3,29 +3,20 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from rich.console import Console
 
 from halograph.cli.info import describe
 from halograph.cluster import stopping
-from halograph.cluster.job import DEVICES
 from halograph.errors import HalographError
+from halograph.readers.options import ImportOptions
 from halograph.tasks.settings import RunSettings
 
 if TYPE_CHECKING:
-    from halograph.store.importing import ImportOptions
     from halograph.tasks.train import Origin
-
-T = TypeVar("T")
-
-
-def option(panel: str, text: str, *names: str, metavar: str | None = None) -> Any:
-    return typer.Option(*names, help=text, metavar=metavar, rich_help_panel=panel)
-
 
 Out = Annotated[
     Path | None,
@@ -34,45 +25,9 @@ Out = Annotated[
 Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace the run at --out, once this one is done.")
 ]
-Resume = Annotated[
-    bool, typer.Option("--resume", help="Go on from the last checkpoint at --out, if there is one.")
-]
-Checkpoints = Annotated[
-    bool, option("Failures", "Keep what --resume needs.", "--checkpoints/--no-checkpoints")
-]
-CheckpointSeconds = Annotated[
-    float | None,
-    option("Failures", "Between checkpoints. By default 60, or more if they are slow."),
-]
-Timeout = Annotated[
-    float | None,
-    option("Failures", "Seconds that a worker may be silent (300) or keep others waiting (1800)."),
-]
-Tensorboard = Annotated[bool, typer.Option("--tensorboard", help="Also log to RUN/tensorboard.")]
-Seed = Annotated[int, option("Training", "For first weights, all draws and a drawn split.")]
-WarmStart = Annotated[
-    str | None,
-    option("Training", "Start learnt vectors from an earlier run's, by id.", metavar="RUN|FILE"),
-]
-Workers = Annotated[
-    int | None, option("Hardware", "Processes on all machines. By default 1, or torchrun's.")
-]
-Threads = Annotated[
-    int | None, option("Hardware", "For each worker. By default its share of the cores.")
-]
-Device = Annotated[str, option("Hardware", "Where to compute.", metavar="|".join(DEVICES))]
-Storage = Annotated[
-    str, option("Hardware", "Where learnt vectors are kept.", metavar="host|device|FOLDER")
-]
 
 
-def from_options(kind: type[T], given: dict[str, Any]) -> T:
-    """A dataclass, from the options that have its fields' names."""
-    names = (field.name for field in fields(kind))  # type: ignore[arg-type]
-    return kind(**{name: given[name] for name in names if name in given})
-
-
-def origin_of(graph: Path, options: "ImportOptions", **usual: Any) -> "Origin":
+def origin_of(graph: Path, options: ImportOptions, **usual: Any) -> "Origin":
     """A store, or the function that imports one. `usual` are further options for that."""
     from halograph.store.importing import import_files, is_store
     from halograph.store.summary import summarize
@@ -93,6 +48,7 @@ def origin_of(graph: Path, options: "ImportOptions", **usual: Any) -> "Origin":
 @contextmanager
 def import_progress() -> Iterator[None]:
     """A bar on the terminal, if there is one."""
+    from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
     from halograph.readers.progress import watcher
@@ -116,8 +72,8 @@ def import_progress() -> Iterator[None]:
             watcher.reset(token)
 
 
-def refuse_reading(options: "ImportOptions", reason: str) -> None:
-    if flags := options.given(*(field.name for field in fields(options))):
+def refuse_reading(options: ImportOptions, reason: str) -> None:
+    if flags := options.given_except():
         raise HalographError(
             f"{flags[0]} says how to read files, but {reason}. "
             "Leave it out, or give the file of edges."
@@ -158,6 +114,8 @@ def tidy_exit() -> Iterator[None]:
             yield
     except BaseException:
         if sys.stdout.isatty():
+            from rich.console import Console
+
             Console().show_cursor()
             print()
         raise

@@ -1,48 +1,60 @@
 """What the user says about their files."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from halograph.errors import HalographError
+from halograph.options import Rule, check, flag, one_of, option
 
 LabelKind = Literal["class", "multilabel", "regression"]
+
+_DECIMAL = Rule("'.' or ','", lambda mark: mark in (".", ","), ".|,")
+_reading = partial(option, "Reading files")
+_column = partial(_reading, None, metavar="COLUMN")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ImportOptions:
-    """The reading options of `halograph import`, by their names there. See docs/data.md."""
+    """The reading options of `halograph import` and `build`.
 
-    nodes: Any = None  # A path, or a table in memory.
-    label: str | None = None
-    label_kind: str | None = None  # "class", "multilabel" or "regression"
-    unlabelled: str | None = None
-    features: str | None = None  # Column names with commas between; "" for none.
-    split: str | None = None
-    id: str | None = None
-    source: str | None = None
-    target: str | None = None
-    weight: str | None = None  # "" for none.
-    edge_type: str | None = None
-    triples: bool = False
-    undirected: bool = False
-    header: bool | None = None
-    unknown_nodes: str = "error"  # or "drop" or "add"
-    decimal: str | None = None  # "." or ","
-    scale: bool = False
+    `nodes` is a path, or a table in memory. "" as `features`, `split` or `weight` means none.
+    """
+
+    nodes: Any = _reading(None, "Node table: ids, features, labels and split.", metavar="FILE")  # noqa: RUF009
+    label: str | None = _column("Node column to predict.")
+    label_kind: str | None = _reading(
+        None,
+        "By default floats are regression, lists multilabel, the rest class.",
+        one_of(get_args(LabelKind)),
+    )
+    unlabelled: str | None = _reading(None, "A label that means none, such as -1.", metavar="VALUE")
+    features: str | None = _reading(
+        None, "Feature columns, with commas. By default all that suit.", metavar="COLUMNS"
+    )
+    split: str | None = _column(
+        "Node column with train, valid or test; or which of a data set's splits."
+    )
+    id: str | None = _column("Node column with the ids.")
+    source: str | None = _column("Edge column with the source ids.")
+    target: str | None = _column("Edge column with the target ids.")
+    weight: str | None = _column("Edge column with the weights.")
+    edge_type: str | None = _column("Edge column with the relations.")
+    triples: bool = _reading(
+        False, "Head, relation and tail; or a folder with train, valid and test."
+    )
+    undirected: bool = _reading(False, "Give each pair one edge each way.")
+    header: bool | None = _reading(None, "Whether a text file of edges starts with column names.")
+    unknown_nodes: str = _reading(
+        "error",
+        "For an edge to a node that the node table lacks.",
+        one_of(["error", "drop", "add"]),
+    )
+    decimal: str | None = _reading(None, "The decimal mark, where a file leaves it open.", _DECIMAL)
+    scale: bool = _reading(False, "Give numeric features mean 0 and variance 1.")
 
     def __post_init__(self) -> None:
-        choices = {
-            "label_kind": (None, *get_args(LabelKind)),
-            "unknown_nodes": ("error", "drop", "add"),
-            "decimal": (None, ".", ","),
-        }
-        for name, allowed in choices.items():
-            if (value := getattr(self, name)) not in allowed:
-                names = ", ".join(repr(each) for each in allowed if each)
-                raise HalographError(
-                    f"--{name.replace('_', '-')} is one of {names}, not {value!r}."
-                )
+        check(self)
 
     @property
     def nodes_name(self) -> str:
@@ -52,4 +64,7 @@ class ImportOptions:
         """The flags of those among `names` that are not at their default."""
         values = {name: (getattr(self, name), getattr(ImportOptions, name)) for name in names}
         changed = [n for n, (a, b) in values.items() if (a is not None if b is None else a != b)]
-        return [f"--{name.replace('_', '-')}" for name in changed]
+        return [flag(name) for name in changed]
+
+    def given_except(self, *names: str) -> list[str]:
+        return self.given(*(field.name for field in fields(self) if field.name not in names))

@@ -3,7 +3,7 @@
 import re
 import shutil
 from collections.abc import Callable
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -91,7 +91,7 @@ def holds_arrays(path: Path) -> bool:
 
 def _read_arrays(path: Path, options: ImportOptions, scratch: Scratch) -> tuple[Contents, Where]:
     allowed = ("undirected",) if is_numpy_folder(path) else ("undirected", "split")
-    if flags := options.given(*(f.name for f in fields(options) if f.name not in allowed)):
+    if flags := options.given_except(*allowed):
         raise HalographError(f"{path} holds arrays, not tables. Leave out {flags[0]}.")
     if is_numpy_folder(path):
         arrays, notes = read_numpy_folder(path)

@@ -9,6 +9,7 @@ from typing import Any
 from halograph.checkpoint.saving import Checkpoint, save
 from halograph.cluster import group, stopping
 from halograph.errors import HalographError
+from halograph.options import flag
 from halograph.store.folder import sync
 from halograph.tasks import run_folder
 from halograph.tasks.settings import RunSettings
@@ -87,7 +88,7 @@ class Checkpoints:
         run_folder.check_same_graph(ours["graph"], theirs["graph"])
         # An option that is newer than the checkpoint has nothing to differ from.
         differences = [
-            f"--{name.replace('_', '-')} is {ours['settings'].get(name)}, but was {value}"
+            f"{flag(name)} is {ours['settings'].get(name)}, but was {value}"
             for name, value in theirs["settings"].items()
             if ours["settings"].get(name) != value
         ]

@@ -2,11 +2,25 @@
 
 import re
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from halograph.amounts import read_bytes
 from halograph.cluster.job import DEVICES
 from halograph.errors import HalographError, require_extra
+from halograph.options import (
+    COUNT,
+    FRACTION,
+    NOT_NEGATIVE,
+    POSITIVE,
+    WEIGHT,
+    Rule,
+    check,
+    flag,
+    one_of,
+    option,
+    require,
+)
 
 
 @dataclass(frozen=True)
@@ -29,48 +43,66 @@ MODELS = {
     "rgcn": BuiltInModel("edge_type"),
 }
 NORMS = ("none", "batch", "layer", "graph", "pair")
-METRICS = ("accuracy", "roc_auc")
-TASKS = ("node", "link")
-DEFAULT_HEADS = 4
 EMBED_DIM = 64  # For a graph without features.
-BATCH_SIZE = 1024
-LINKS_PER_EPOCH = 2**18  # On the whole graph, where an epoch is one step.
+_HEADS = 4
+_BATCH_SIZE = 1024
+_LINKS_PER_EPOCH = 2**18  # On the whole graph, where an epoch is one step.
 _FANOUT = r" *(-1|[0-9]{1,10}) *"
 _RANGE = r"([0-9]{1,10})(?:-([0-9]{1,10}))?"
-BALANCES = ("profile", "static")
-PRECISIONS = ("full", "bf16")
+_FANOUTS = Rule(
+    "a number for each layer, as in 15,10,5; -1 for all",
+    lambda text: bool(re.fullmatch(rf"{_FANOUT}(,{_FANOUT})*", text)),
+    "15,10,5",
+)
+_SEED = Rule("from 0 to 2**63 - 1", lambda seed: 0 <= seed < 2**63)
+
+_general, _model = partial(option, "Options"), partial(option, "Model")
+_training, _batches = partial(option, "Training"), partial(option, "Mini-batches")
+_hardware, _failures = partial(option, "Hardware"), partial(option, "Failures")
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunSettings:
     """The options of every command that trains."""
 
-    lr: float = 0.01
-    epochs: int = 200
-    eval_every: int = 1
-    patience: int = 100
-    seed: int = 0
-    warm_start: str | None = None
-    workers: int | None = None
-    threads: int | None = None
-    device: str = "auto"
-    storage: str = "host"
-    memory: str | None = None
-    timeout: float | None = None
-    resume: bool = False
-    checkpoints: bool = True
-    checkpoint_seconds: float | None = None
-    tensorboard: bool = False
+    resume: bool = _general(False, "Go on from the last checkpoint at --out, if there is one.")
+    tensorboard: bool = _general(False, "Also log to RUN/tensorboard.")
+
+    lr: float = _training(0.01, "Adam's learning rate.", POSITIVE)
+    epochs: int = _training(200, "The most epochs to run.", COUNT)
+    eval_every: int = _training(1, "Epochs between validations.", COUNT)
+    patience: int = _training(
+        100, "Stop after this many epochs without a better validation. 0: never.", NOT_NEGATIVE
+    )
+    seed: int = _training(0, "For first weights, all draws and a drawn split.", _SEED)
+    warm_start: str | None = _training(
+        None, "Start learnt vectors from an earlier run's, by id.", metavar="RUN|FILE"
+    )
+
+    workers: int | None = _hardware(
+        None, "Processes on all machines. By default 1, or torchrun's.", COUNT
+    )
+    threads: int | None = _hardware(
+        None, "For each worker. By default its share of the cores.", COUNT
+    )
+    device: str = _hardware("auto", "Where to compute.", one_of(DEVICES))
+    storage: str = _hardware("host", "Where learnt vectors are kept.", metavar="host|device|FOLDER")
+    memory: str | None = _hardware(
+        None, "A budget for each worker, as in 8G. By default none.", metavar="SIZE"
+    )
+
+    checkpoints: bool = _failures(True, "Keep what --resume needs.")
+    checkpoint_seconds: float | None = _failures(
+        None, "Between checkpoints. By default 60, or more if they are slow.", NOT_NEGATIVE
+    )
+    timeout: float | None = _failures(
+        None, "Seconds that a worker may be silent (300) or keep others waiting (1800)."
+    )
 
     def __post_init__(self) -> None:
-        self._require("checkpoint_seconds", (self.checkpoint_seconds or 0) >= 0, "at least 0")
+        check(self)
         if self.tensorboard:
             require_extra("tensorboard")
-        self._require_counts("epochs", "eval_every", "workers", "threads")
-        self._require("lr", 0 < self.lr <= 1e6, "above 0 and at most 1e6")
-        self._require("patience", self.patience >= 0, "at least 0")
-        self._require("seed", 0 <= self.seed < 2**63, "from 0 to 2**63 - 1")
-        self._require("device", self.device in DEVICES, f"one of {', '.join(DEVICES)}")
         if self.memory is not None:
             read_bytes(self.memory, "--memory")
 
@@ -87,65 +119,79 @@ class RunSettings:
     def traces(self, epoch: int) -> bool:
         return False
 
-    def _require_counts(self, *names: str) -> None:
-        for name in names:
-            count = getattr(self, name)
-            self._require(name, count is None or 1 <= count < 2**31, "from 1 to 2**31 - 1")
-
-    def _require(self, name: str, holds: bool, rule: str) -> None:
-        if not holds:
-            option = name.replace("_", "-")
-            raise HalographError(f"--{option} must be {rule}, not {getattr(self, name)!r}.")
+    def _fill(self, name: str, default: Any) -> None:
+        """For a default that depends on other options."""
+        if getattr(self, name) is None:
+            object.__setattr__(self, name, default)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(RunSettings):
-    """Each field is the option of `halograph train` that has its name."""
+    """The options of `halograph train`."""
 
-    task: str = "node"
-    model: str = "gcn"
-    layers: int = None  # type: ignore[assignment]  # The model's own default.
-    hidden: int = 64
-    embed_dim: int | None = None
-    heads: int = None  # type: ignore[assignment]
-    norm: str = "none"
-    residual: bool = False
-    dropout: float = 0.5
-    input_dropout: float = 0.0
-    attention_dropout: float = 0.0
-    metric: str | None = None
-    weight_decay: float = None  # type: ignore[assignment]
-    num_neighbors: str | None = None
-    batch_size: int = None  # type: ignore[assignment]
-    draw_by_weight: bool = False
-    negatives: int = 1
-    sampler: list[str] | None = None
-    sampler_timeout: float = 60.0
-    precision: str = "full"
-    balance: str = "profile"
-    placement: str | None = None
-    trace: str | None = None
+    task: str = _general("node", "Predict labels of nodes, or links.", one_of(["node", "link"]))
+
+    model: str = _model("gcn", "The kind of layer.", one_of(MODELS))
+    layers: int = _model(None, "Graph layers. By default 2; 10 for appnp and 8 for gcn2.", COUNT)
+    hidden: int = _model(64, "The width between layers.", COUNT)
+    embed_dim: int | None = _model(
+        None,
+        f"Learn a vector for each node, beside any features. Without them, {EMBED_DIM}.",
+        COUNT,
+    )
+    heads: int = _model(None, f"Of attention, which share the width. By default {_HEADS}.")
+    norm: str = _model("none", "After each hidden layer.", one_of(NORMS))
+    residual: bool = _model(False, "Add each layer to its input.")
+    dropout: float = _model(0.5, "Dropout between layers.", FRACTION)
+    input_dropout: float = _model(0.0, "Dropout on the features.", FRACTION)
+    attention_dropout: float = _model(0.0, "Dropout on attention weights.", FRACTION)
+
+    metric: str | None = _training(
+        None, "For classes. roc_auc needs exactly two.", one_of(["accuracy", "roc_auc"])
+    )
+    weight_decay: float = _training(
+        None, "Adam's L2 penalty. By default 0.0005; 0 for links.", WEIGHT
+    )
+    negatives: int = _training(1, "For each edge of --task link.", COUNT)
+
+    num_neighbors: str | None = _batches(
+        None, "Train on batches, with so many neighbours per layer. -1: all.", _FANOUTS
+    )
+    batch_size: int = _batches(
+        None, f"Nodes or edges, on all workers together. By default {_BATCH_SIZE}.", COUNT
+    )
+    draw_by_weight: bool = _batches(False, "Draw neighbours by edge weight.")
+    sampler: list[str] | None = _batches(  # noqa: RUF009
+        None, "A `halograph sampler` to ask. Repeat it for several.", metavar="HOST:PORT"
+    )
+    sampler_timeout: float = _batches(
+        60.0, "Seconds for a batch to arrive, retries included.", POSITIVE
+    )
+
+    precision: str = _hardware(
+        "full", "Of activations. Weights and sums keep 32 bits.", one_of(["full", "bf16"])
+    )
+    balance: str = _hardware(
+        "profile", "Move nodes by measured times, or never.", one_of(["profile", "static"])
+    )
+    placement: str | None = _hardware(
+        None, "Start from the placement that this run ended with.", metavar="RUN"
+    )
+    trace: str | None = _hardware(
+        None, "Write trace.json for these epochs, as in 3,10-12.", metavar="EPOCHS"
+    )
 
     def __post_init__(self) -> None:
-        self._require("model", self.model in MODELS, f"one of {', '.join(MODELS)}")
-        self._require("task", self.task in TASKS, f"one of {', '.join(TASKS)}")
-        if self.weight_decay is None:  # Any would flatten the dot products that score links.
-            object.__setattr__(self, "weight_decay", 0.0 if self.task == "link" else 5e-4)
+        super().__post_init__()
+        # Any penalty would flatten the dot products that score links.
+        self._fill("weight_decay", 0.0 if self.task == "link" else 5e-4)
         self._check_sampling()
         self._check_model()
-        self._require("metric", self.metric in (None, *METRICS), f"one of {', '.join(METRICS)}")
-        self._require("precision", self.precision in PRECISIONS, f"one of {', '.join(PRECISIONS)}")
-        self._require("balance", self.balance in BALANCES, f"one of {', '.join(BALANCES)}")
-        super().__post_init__()
-        self._require_counts("layers", "hidden", "embed_dim", "batch_size", "negatives")
-        for name in ("dropout", "input_dropout", "attention_dropout"):
-            self._require(name, 0 <= getattr(self, name) < 1, "at least 0 and below 1")
-        self._require("weight_decay", 0 <= self.weight_decay <= 1e6, "from 0 to 1e6")
         if self.trace is not None:
+            is_list = bool(re.fullmatch(rf"{_RANGE}(,{_RANGE})*", self.trace))
+            fits = all(1 <= first <= last <= self.epochs for first, last in self._traced())
             rule = f"epochs from 1 to {self.epochs}, as in 3 or 3,10-12"
-            self._require("trace", bool(re.fullmatch(rf"{_RANGE}(,{_RANGE})*", self.trace)), rule)
-            valid = all(1 <= first <= last <= self.epochs for first, last in self._traced())
-            self._require("trace", valid, rule)
+            require(self, "trace", is_list and fits, rule)
 
     @property
     def fanouts(self) -> list[int]:
@@ -164,30 +210,25 @@ class Settings(RunSettings):
             ("placement", "training on the whole graph", not is_sampled),
         ):
             if not is_met and getattr(self, name) not in (getattr(Settings, name), []):
-                raise HalographError(f"--{name.replace('_', '-')} needs {needs}.")
-        if self.batch_size is None and (is_sampled or is_link):
-            object.__setattr__(self, "batch_size", BATCH_SIZE if is_sampled else LINKS_PER_EPOCH)
-        self._require("sampler_timeout", 0 < self.sampler_timeout <= 1e6, "above 0 and at most 1e6")
+                raise HalographError(f"{flag(name)} needs {needs}.")
+        if is_sampled or is_link:
+            self._fill("batch_size", _BATCH_SIZE if is_sampled else _LINKS_PER_EPOCH)
         if self.num_neighbors is None:
             return
-        valid = bool(re.fullmatch(rf"{_FANOUT}(,{_FANOUT})*", self.num_neighbors))
-        self._require("num_neighbors", valid, "a number for each layer, as in 15,10,5; -1 for all")
         if "," in self.num_neighbors:
-            object.__setattr__(self, "layers", self.layers or len(self.fanouts))
+            self._fill("layers", len(self.fanouts))
             rule = f"one number, or one for each of the {self.layers} --layers"
-            self._require("num_neighbors", len(self.fanouts) == self.layers, rule)
-        self._require("layers", (self.layers or 1) <= 64, "at most 64 with --num-neighbors")
+            require(self, "num_neighbors", len(self.fanouts) == self.layers, rule)
+        require(self, "layers", (self.layers or 1) <= 64, "at most 64 with --num-neighbors")
         rule = "none, layer or batch with --num-neighbors"
-        self._require("norm", self.norm not in ("graph", "pair"), rule)
+        require(self, "norm", self.norm not in ("graph", "pair"), rule)
 
     def _check_model(self) -> None:
         kind = MODELS[self.model]
-        for name, usual in ("layers", kind.layers), ("heads", DEFAULT_HEADS if kind.attends else 1):
-            if getattr(self, name) is None:
-                object.__setattr__(self, name, usual)
-        self._require("norm", self.norm in NORMS, f"one of {', '.join(NORMS)}")
+        self._fill("layers", kind.layers)
+        self._fill("heads", _HEADS if kind.attends else 1)
         divides = self.heads >= 1 and self.hidden % self.heads == 0
-        self._require("heads", divides, f"a divisor of --hidden {self.hidden}")
+        require(self, "heads", divides, f"a divisor of --hidden {self.hidden}")
         if not kind.attends and (self.heads > 1 or self.attention_dropout):
             raise HalographError("--heads and --attention-dropout need --model gat or gatv2.")
         if self.residual and self.model == "appnp":

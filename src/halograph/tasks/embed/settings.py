@@ -1,9 +1,21 @@
 """Everything that a user can choose about an embedding run."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from halograph.errors import HalographError
+from halograph.options import (
+    COUNT,
+    NOT_NEGATIVE,
+    POSITIVE,
+    WEIGHT,
+    Rule,
+    flag,
+    one_of,
+    option,
+    require,
+)
 from halograph.tasks.settings import RunSettings
 
 _TRIPLES: dict[str, Any] = {
@@ -27,56 +39,65 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "deepwalk": _WALKS,
     "node2vec": _WALKS | {"p": 1.0, "q": 1.0},
 }
-LOSSES = ("softmax", "adversarial")
 _OPTIONS = sorted({name for options in DEFAULTS.values() for name in options})
-_UNSET: Any = None
+_WALK_LENGTH = Rule("from 2 to 10,000", lambda length: 2 <= length <= 10**4)
+_BIAS = Rule("from 0.01 to 100", lambda bias: 0.01 <= bias <= 100)
+
+
+def _by_model(heading: str, name: str, text: str, rule: Rule) -> Any:
+    """An option whose defaults are in DEFAULTS. Its help ends with them."""
+    models: dict[Any, list[str]] = {}
+    for model, options in DEFAULTS.items():
+        if name in options:
+            models.setdefault(options[name], []).append(model)
+    usual = "; ".join(f"{value} for {', '.join(names)}" for value, names in models.items())
+    usual = str(*models) if len(models) == 1 else usual
+    return option(heading, None, f"{text} By default {usual}.", rule)
+
+
+_training, _triples = partial(_by_model, "Training"), partial(_by_model, "Triples")
+_walks = partial(_by_model, "Walks")
 
 
 @dataclass(frozen=True, kw_only=True)
 class EmbedSettings(RunSettings):
-    """Each field is the option of `halograph embed` that has its name."""
+    """The options of `halograph embed`."""
 
-    model: str = "complex"
-    dim: int = _UNSET
-    lr: float = _UNSET
-    epochs: int = _UNSET
-    eval_every: int = _UNSET
-    patience: int = _UNSET
-    batch_size: int = _UNSET
-    negatives: int = _UNSET
-    loss: str = _UNSET
-    regularization: float = _UNSET
-    margin: float = _UNSET
-    walk_length: int = _UNSET
-    window: int = _UNSET
-    p: float = _UNSET
-    q: float = _UNSET
-    npy: bool = False
+    model: str = option("Model", "complex", "Of triples, or of walks.", one_of(DEFAULTS))
+    dim: int = _by_model("Model", "dim", "Numbers for each node.", COUNT)
+    npy: bool = option("Options", False, "Also write embeddings.npy.")
+
+    lr: float = _training("lr", "Adagrad's learning rate.", POSITIVE)
+    epochs: int = _training("epochs", "The most passes, or the walks from each node.", COUNT)
+    batch_size: int = _training("batch_size", "Triples or walks, on all workers together.", COUNT)
+    negatives: int = _training(
+        "negatives", "For a batch of triples, or a context in a walk.", COUNT
+    )
+
+    eval_every: int = _triples("eval_every", "Epochs between validations.", COUNT)
+    patience: int = _triples(
+        "patience", "Epochs without a better validation. 0: no end.", NOT_NEGATIVE
+    )
+    loss: str = _triples("loss", "The loss.", one_of(["softmax", "adversarial"]))
+    regularization: float = _triples("regularization", "The weight of the N3 penalty.", WEIGHT)
+    margin: float = _triples("margin", "Of --loss adversarial.", WEIGHT)
+
+    walk_length: int = _walks("walk_length", "Nodes in a walk.", _WALK_LENGTH)
+    window: int = _walks("window", "The most steps to a context.", COUNT)
+    p: float = _walks("p", "node2vec returns by 1/p.", _BIAS)
+    q: float = _walks("q", "node2vec moves away by 1/q.", _BIAS)
 
     def __post_init__(self) -> None:
-        self._require("model", self.model in DEFAULTS, f"one of {', '.join(DEFAULTS)}")
+        super().__post_init__()
         own = DEFAULTS[self.model]
         for name in _OPTIONS:
-            if getattr(self, name) is None:
-                unused = {"eval_every": 1, "patience": 0}.get(name)
-                object.__setattr__(self, name, own.get(name, unused))
-            elif name not in own:
-                raise HalographError(f"--{name.replace('_', '-')} is no option of {self.model}.")
-        super().__post_init__()
-        self._require_counts("dim", "batch_size", "negatives", "window")
-        self._require(
-            "walk_length",
-            self.walk_length is None or 2 <= self.walk_length <= 10**4,
-            "from 2 to 10,000",
-        )
-        self._require("loss", self.loss in (None, *LOSSES), f"one of {', '.join(LOSSES)}")
-        for name in ("regularization", "margin"):
-            self._require(name, 0 <= (getattr(self, name) or 0) <= 1e6, "from 0 to 1e6")
-        for name in ("p", "q"):
-            value = getattr(self, name)
-            self._require(name, value is None or 0.01 <= value <= 100, "from 0.01 to 100")
+            if name not in own and getattr(self, name) is not None:
+                raise HalographError(f"{flag(name)} is no option of {self.model}.")
+        # Walks are never validated, but the loop reads these two.
+        for name, default in ({"eval_every": 1, "patience": 0} | own).items():
+            self._fill(name, default)
         is_complex = self.model in ("complex", "rotate")
-        self._require("dim", not (is_complex and self.dim % 2), "even: a complex number takes two")
+        require(self, "dim", not (is_complex and self.dim % 2), "even: a complex number takes two")
 
     @property
     def walks(self) -> bool:

@@ -1,0 +1,68 @@
+"""Flags from the fields of a dataclass of options, and the help that lists them."""
+
+import inspect
+from collections.abc import Callable, Collection
+from dataclasses import Field, fields
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import typer
+from typer.core import TyperCommand
+
+from halograph.options import flag
+
+T = TypeVar("T")
+
+_HEADINGS = ["Arguments", "Options", "Model", "Training", "Mini-batches", "Triples", "Walks"]
+_HEADINGS += ["Hardware", "Failures", "Reading files"]
+
+
+def flags_of(
+    kind: type, *, only: Collection[str] | None = None, but: Collection[str] = ()
+) -> Callable[[Any], Any]:
+    """Give a command a flag for each field of `kind`. Their values arrive in its `**given`."""
+
+    def add(command: Any) -> Any:
+        signature = inspect.signature(command)
+        own = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
+        chosen = [f for f in fields(kind) if (only is None or f.name in only) and f.name not in but]
+        command.__signature__ = signature.replace(parameters=[*own, *map(_parameter, chosen)])
+        return command
+
+    return add
+
+
+def from_flags(kind: type[T], given: dict[str, Any]) -> T:
+    """The options of `kind` among a command's `given`."""
+    names = (field.name for field in fields(kind))  # type: ignore[arg-type]
+    return kind(**{name: given[name] for name in names if name in given})
+
+
+def _parameter(field: Field) -> inspect.Parameter:
+    about = field.metadata
+    # Typer adds a --no-... to each switch, which one that is off by default does not need.
+    names = [flag(field.name)] if field.default is False else []
+    shown = typer.Option(
+        *names, help=about["help"], metavar=about["metavar"], rich_help_panel=about["heading"]
+    )
+    kind = Path if field.type is Any else field.type  # A table, which only `build` takes in memory.
+    return inspect.Parameter(
+        field.name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=field.default,
+        annotation=Annotated[kind, shown],
+    )
+
+
+class Command(TyperCommand):
+    """Plain help under headings. Typer has them only with Rich, which triples the time to help."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        rows: dict[str, list[tuple[str, str]]] = {heading: [] for heading in _HEADINGS}
+        for each in self.get_params(ctx):
+            usual = "Arguments" if each.param_type_name == "argument" else "Options"
+            if row := each.get_help_record(ctx):
+                rows[getattr(each, "rich_help_panel", None) or usual].append(row)
+        for heading in filter(rows.get, rows):
+            with formatter.section(heading):
+                formatter.write_dl(rows[heading])
