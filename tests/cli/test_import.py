@@ -9,8 +9,8 @@ import pytest
 import halograph as hg
 from halograph.cli.import_ import import_
 from halograph.cli.main import main
+from halograph.readers.options import ImportOptions
 from halograph.store import summary
-from halograph.store.importing import ImportOptions
 
 
 @pytest.fixture

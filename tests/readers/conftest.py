@@ -2,7 +2,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from halograph.store.importing import ImportOptions, import_files
+from halograph.readers.options import ImportOptions
+from halograph.store.importing import import_files
 
 
 @pytest.fixture

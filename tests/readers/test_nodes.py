@@ -4,7 +4,8 @@ import pytest
 from store.contents import edges_by_id, node_values
 
 from halograph import HalographError, build
-from halograph.store.importing import ImportOptions, import_files
+from halograph.readers.options import ImportOptions
+from halograph.store.importing import import_files
 
 EDGES = "source,target\n1,2\n"
 NAN = float("nan")

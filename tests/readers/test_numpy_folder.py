@@ -3,7 +3,8 @@ import pytest
 from store.contents import edge_index, edge_values, node_values
 
 from halograph import HalographError
-from halograph.store.importing import ImportOptions, import_files
+from halograph.readers.options import ImportOptions
+from halograph.store.importing import import_files
 
 
 def load_arrays(folder, options, **arrays):

@@ -62,7 +62,8 @@ class Command(TyperCommand):
         for each in self.get_params(ctx):
             usual = "Arguments" if each.param_type_name == "argument" else "Options"
             if row := each.get_help_record(ctx):
-                rows[getattr(each, "rich_help_panel", None) or usual].append(row)
+                text = row[1].replace("\\[", "[")  # Older Typers escape it for Rich all the same.
+                rows[getattr(each, "rich_help_panel", None) or usual].append((row[0], text))
         for heading in filter(rows.get, rows):
             with formatter.section(heading):
                 formatter.write_dl(rows[heading])

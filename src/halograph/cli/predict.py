@@ -34,7 +34,7 @@ def predict(
     **given: Any,
 ) -> None:
     """Apply a run to its own graph or a newer one, and write the results by the nodes' ids."""
-    from halograph.store.importing import is_store
+    from halograph.store.format import is_store
     from halograph.tasks.predict import request
 
     options = from_flags(ImportOptions, given)

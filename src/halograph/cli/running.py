@@ -29,7 +29,8 @@ Overwrite = Annotated[
 
 def origin_of(graph: Path, options: ImportOptions, **usual: Any) -> "Origin":
     """A store, or the function that imports one. `usual` are further options for that."""
-    from halograph.store.importing import import_files, is_store
+    from halograph.store.format import is_store
+    from halograph.store.importing import import_files
     from halograph.store.summary import summarize
 
     def make(path: Path) -> None:

@@ -11,11 +11,12 @@ from halograph.amounts import read_bytes
 from halograph.errors import HalographError
 from halograph.readers.arrays import edges_of_matrix
 from halograph.readers.columns import MASKS, Where, split_from_masks
+from halograph.readers.options import ImportOptions
 from halograph.readers.scratch import Scratch
 from halograph.store import arrays
 from halograph.store.contents import Contents, check_contents
 from halograph.store.graph import Graph
-from halograph.store.importing import ImportOptions, create, import_files
+from halograph.store.importing import create, import_files
 
 _DATA_FIELDS = ("num_nodes", "x", "y", "edge_weight", "edge_attr", "edge_type")
 

@@ -25,8 +25,6 @@ from halograph.store.tables import Tables
 from halograph.store.undirected import make_undirected
 from halograph.store.write import write_store
 
-__all__ = ["ImportOptions", "holds_arrays", "import_files", "is_store"]
-
 
 def import_files(
     edges: Any,

@@ -12,9 +12,8 @@ from halograph.errors import HalographError
 from halograph.options import flag
 from halograph.store.folder import sync
 from halograph.tasks import run_folder
-from halograph.tasks.settings import RunSettings
+from halograph.tasks.settings import CHECKPOINT_SECONDS, RunSettings
 
-SECONDS = 60.0  # Between checkpoints, by default.
 _LEAST_GAP = 20  # By default, in the times that the last one took.
 _KEPT = 2
 # These may change when a run resumes.
@@ -54,7 +53,7 @@ class Checkpoints:
 
     def _schedule(self, last_seconds: float) -> None:
         given = self._settings.checkpoint_seconds
-        gap = max(SECONDS, _LEAST_GAP * last_seconds) if given is None else given
+        gap = max(CHECKPOINT_SECONDS, _LEAST_GAP * last_seconds) if given is None else given
         self._due = time.monotonic() + gap
 
     def _path(self, number: int) -> Path:

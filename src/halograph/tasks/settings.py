@@ -7,6 +7,7 @@ from typing import Any
 
 from halograph.amounts import read_bytes
 from halograph.cluster.job import DEVICES
+from halograph.cluster.pulse import SILENT_SECONDS, WAITING_SECONDS
 from halograph.errors import HalographError, require_extra
 from halograph.options import (
     COUNT,
@@ -44,7 +45,9 @@ MODELS = {
 }
 NORMS = ("none", "batch", "layer", "graph", "pair")
 EMBED_DIM = 64  # For a graph without features.
+CHECKPOINT_SECONDS = 60
 _HEADS = 4
+_WEIGHT_DECAY = 5e-4
 _BATCH_SIZE = 1024
 _LINKS_PER_EPOCH = 2**18  # On the whole graph, where an epoch is one step.
 _FANOUT = r" *(-1|[0-9]{1,10}) *"
@@ -93,10 +96,14 @@ class RunSettings:
 
     checkpoints: bool = _failures(True, "Keep what --resume needs.")
     checkpoint_seconds: float | None = _failures(
-        None, "Between checkpoints. By default 60, or more if they are slow.", NOT_NEGATIVE
+        None,
+        f"Between checkpoints. By default {CHECKPOINT_SECONDS}, or more if they are slow.",
+        NOT_NEGATIVE,
     )
     timeout: float | None = _failures(
-        None, "Seconds that a worker may be silent (300) or keep others waiting (1800)."
+        None,
+        f"Seconds that a worker may be silent ({SILENT_SECONDS:g}) "
+        f"or keep others waiting ({WAITING_SECONDS:g}).",
     )
 
     def __post_init__(self) -> None:
@@ -150,7 +157,7 @@ class Settings(RunSettings):
         None, "For classes. roc_auc needs exactly two.", one_of(["accuracy", "roc_auc"])
     )
     weight_decay: float = _training(
-        None, "Adam's L2 penalty. By default 0.0005; 0 for links.", WEIGHT
+        None, f"Adam's L2 penalty. By default {_WEIGHT_DECAY}; 0 for links.", WEIGHT
     )
     negatives: int = _training(1, "For each edge of --task link.", COUNT)
 
@@ -184,7 +191,7 @@ class Settings(RunSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         # Any penalty would flatten the dot products that score links.
-        self._fill("weight_decay", 0.0 if self.task == "link" else 5e-4)
+        self._fill("weight_decay", 0.0 if self.task == "link" else _WEIGHT_DECAY)
         self._check_sampling()
         self._check_model()
         if self.trace is not None:

@@ -10,8 +10,9 @@ from typing import Any
 from halograph.cluster.launch import launch
 from halograph.errors import HalographError
 from halograph.readers.names import list_names
-from halograph.store.format import Store
-from halograph.store.importing import ImportOptions, holds_arrays, import_files, is_store
+from halograph.readers.options import ImportOptions
+from halograph.store.format import Store, is_store
+from halograph.store.importing import holds_arrays, import_files
 from halograph.tasks import run_folder
 from halograph.tasks.settings import MODELS
 from halograph.tasks.train import leads
