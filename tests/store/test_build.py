@@ -8,7 +8,7 @@ import pytest
 from store.contents import edge_index, edge_values, edges_by_id, node_values
 
 import halograph as hg
-from halograph.store import write
+from halograph import indices
 from halograph.store.format import Labels
 
 PATH = [[0, 1], [1, 2]]
@@ -58,7 +58,7 @@ def test_32_bit_indices_do_not_overflow(tmp_path):
 def test_indices_widen_past_the_32_bit_limit(tmp_path, monkeypatch):
     edges = np.random.default_rng(0).integers(0, 50, (2, 300))
     for limit, source, e_id in [(300, "i4", "i4"), (299, "i4", "i8"), (49, "i8", "i8")]:
-        monkeypatch.setattr(write, "INT32_LIMIT", limit)
+        monkeypatch.setattr(indices, "INT32_LIMIT", limit)
         graph = hg.build(tmp_path / str(limit), edges, num_nodes=50)
         assert graph._store.edges("source").dtype == source
         assert graph._store.edges("e_id").dtype == e_id

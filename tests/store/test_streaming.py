@@ -7,6 +7,7 @@ import pytest
 from store.contents import edges_by_id, node_values
 
 import halograph as hg
+from halograph.indices import order_of
 from halograph.readers import scratch, unpacking
 from halograph.readers.id_map import IdMap
 from halograph.store import cutting, sorting
@@ -58,7 +59,7 @@ def test_a_topology_too_large_for_the_partitioner_is_cut_by_streaming(tmp_path, 
 @pytest.mark.parametrize("scale", [1, 2**40])
 def test_pairs_are_ordered_stably_whether_or_not_they_fit_one_word(scale):
     pairs = np.random.default_rng(0).integers(5, size=(2, 99)) * scale
-    assert sorting.order_of(*pairs).tolist() == sorted(range(99), key=lambda n: [*pairs[:, n]])
+    assert order_of(*pairs).tolist() == sorted(range(99), key=lambda n: [*pairs[:, n]])
 
 
 def test_more_nodes_than_the_budget_holds_are_refused(tmp_path):

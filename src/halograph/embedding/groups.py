@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor
 
+from halograph.indices import order_of
 from halograph.kernels import buffers
 from halograph.kernels.csr import Csr
 from halograph.kernels.gather import sum_runs
@@ -20,13 +21,8 @@ class Groups:
     """`keys` are the distinct ones of `given`, ascending."""
 
     def __init__(self, given: np.ndarray) -> None:
-        bits = len(given).bit_length()
-        if int(given.max(initial=0)).bit_length() + bits < 63:  # NumPy sorts faster than it ranks.
-            packed = np.sort(given << bits | np.arange(len(given)))
-            self.order, ordered = packed & (1 << bits) - 1, packed >> bits
-        else:
-            self.order = np.argsort(given, kind="stable")
-            ordered = given[self.order]
+        self.order = order_of(given)
+        ordered = given[self.order]
         self.bounds = np.append(np.flatnonzero(np.diff(ordered, prepend=-1)), len(given))
         self.keys = ordered[self.bounds[:-1]]
 

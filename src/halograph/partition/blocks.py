@@ -12,6 +12,8 @@ from pathlib import Path
 import numpy as np
 import scipy.sparse as sp
 
+from halograph.indices import index_dtype
+
 BLOCK_NODES = 2_000  # The rows of so many nodes stay in a core's cache.
 MIN_BLOCKS = 64  # Small graphs still need enough pieces to place on workers.
 MIN_BLOCK_NODES = 8
@@ -67,7 +69,7 @@ def _count_blocks(num_nodes: int) -> int:
 def _clean_symmetric(indptr: np.ndarray, sources: np.ndarray) -> sp.csr_array:
     """Each joined pair once in each direction, without loops: partitioners crash on all else."""
     num_nodes = len(indptr) - 1
-    index = np.int32 if max(num_nodes, len(sources)) < 2**31 else np.int64
+    index = index_dtype(max(num_nodes, len(sources)))
     not_loop = np.repeat(np.arange(num_nodes, dtype=index), np.diff(indptr)) != sources
     entries = (not_loop, sources.astype(index, copy=False), indptr.astype(index))
     # Two transposes sort each row in linear time. The sum then drops the false entries.

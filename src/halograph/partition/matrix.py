@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.sparse
 
+from halograph.indices import index_dtype
 from halograph.partition.blocks import cut_blocks
 from halograph.partition.costs import NODE_COST
 from halograph.partition.placement import even_runs
@@ -48,7 +49,7 @@ def lay_out(
     size = offset + shape[1]
 
     def block_order() -> np.ndarray:
-        graph, _ = _by_row(rows, columns.astype(_index_dtype(size)) + offset, size)
+        graph, _ = _by_row(rows, columns.astype(index_dtype(size)) + offset, size)
         return cut_blocks(*graph)[0]
 
     order = share(size, block_order)
@@ -69,16 +70,12 @@ def lay_out(
 def _by_row(rows: np.ndarray, columns: np.ndarray, num_rows: int) -> tuple[Pattern, np.ndarray]:
     """Sort entries by row, stably and keeping duplicates. Also gives where each came from."""
     # Transposing a matrix with one entry per column is scipy's counting sort.
-    steps = np.arange(len(rows) + 1, dtype=_index_dtype(len(rows) + 1))
+    steps = np.arange(len(rows) + 1, dtype=index_dtype(len(rows) + 1))
     by_row = scipy.sparse.csc_matrix((columns, rows, steps), (num_rows, len(rows))).tocsr()
     return Pattern(by_row.indptr.astype(np.int64), by_row.data), by_row.indices
 
 
 def _inverse(order: np.ndarray) -> np.ndarray:
-    inverse = np.empty(len(order), _index_dtype(len(order)))
+    inverse = np.empty(len(order), index_dtype(len(order)))
     inverse[order] = np.arange(len(order))
     return inverse
-
-
-def _index_dtype(size: int) -> np.dtype:
-    return np.dtype(np.int32 if size < 2**31 else np.int64)

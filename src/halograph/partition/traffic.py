@@ -11,6 +11,7 @@ import numpy as np
 import scipy.sparse
 from scipy.sparse.csgraph import maximum_bipartite_matching
 
+from halograph.indices import index_dtype
 from halograph.kernels.jit import kernel
 from halograph.partition.plan import Pattern
 
@@ -60,7 +61,7 @@ def _count_worker(
     graph: Pattern, owner: np.ndarray, num_workers: int, rows: np.ndarray, edges: int
 ) -> tuple[np.ndarray, np.ndarray, int]:
     """The cut edges [workers] and the messages [workers] from each peer, and the halo's size."""
-    left, right, peers = np.empty((3, edges), np.int32 if edges < 2**31 else np.int64)
+    left, right, peers = np.empty((3, edges), index_dtype(edges))
     numbers = np.zeros(len(owner), left.dtype)
     cut, halo, sums = _number_cut(*graph, owner, num_workers, rows, numbers, left, right, peers)
     left, right, peers = left[:cut], right[:cut], peers[:sums]

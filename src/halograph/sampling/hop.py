@@ -11,6 +11,7 @@ from torch import Tensor
 
 from halograph.cluster import group
 from halograph.errors import HalographError
+from halograph.indices import index_dtype
 from halograph.kernels import buffers, threads
 from halograph.kernels.csr import Csr
 from halograph.kernels.gather import gather
@@ -201,9 +202,7 @@ class StoreHop(Hop):
         return out
 
     def _csr(self, indptr: np.ndarray, columns: np.ndarray) -> Csr:
-        return super()._csr(
-            indptr, self._position.astype(np.int32 if len(self.x) < 2**31 else np.int64)[columns]
-        )
+        return super()._csr(indptr, self._position.astype(index_dtype(len(self.x)))[columns])
 
 
 def _on_device(array: np.ndarray) -> Tensor:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from halograph.indices import index_dtype
 from halograph.partition import propagation
 from halograph.partition.blocks import cut_blocks, partitioner
 from halograph.readers import progress
@@ -48,11 +49,11 @@ def cut(contents: Contents, scratch: Scratch) -> tuple[np.ndarray, np.ndarray, s
 
 def _by_target(source: np.ndarray, target: np.ndarray, nodes: int) -> tuple[np.ndarray, np.ndarray]:
     indptr, order = group(np.require(target, np.int64, ["C", "W"]), nodes)
-    return indptr, source[order].astype(np.int32 if nodes < 2**31 else np.int64, copy=False)
+    return indptr, source[order].astype(index_dtype(nodes), copy=False)
 
 
 def _both_ways(contents: Contents) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    index = np.int32 if contents.num_nodes < 2**31 else np.int64
+    index = index_dtype(contents.num_nodes)
     for source, target in pieces(contents.source, contents.target):
         source, target = source.astype(index), target.astype(index)
         yield from ((source, target), (target, source))

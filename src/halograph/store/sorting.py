@@ -9,6 +9,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from halograph.indices import index_dtype
 from halograph.kernels.jit import kernel
 from halograph.readers import progress
 from halograph.readers.scratch import Scratch, Spool, let_go
@@ -58,19 +59,9 @@ def runs(
 def group(keys: np.ndarray, num_keys: int) -> tuple[np.ndarray, np.ndarray]:
     """Where each key's rows start [num_keys + 1], and the stable order that sorts `keys`."""
     starts = indptr_of([keys], num_keys)
-    order = np.empty(len(keys), np.int32 if len(keys) < 2**31 else np.int64)
+    order = np.empty(len(keys), index_dtype(len(keys)))
     _place(keys, starts[:-1].copy(), order)
     return starts, order
-
-
-def order_of(major: np.ndarray, minor: np.ndarray) -> np.ndarray:
-    """The stable order that sorts pairs of numbers from 0."""
-    high, middle, low = (int(n).bit_length() for n in (major.max(), minor.max(), len(major)))
-    if high + middle + low > 63:
-        return np.lexsort((minor, major))
-    packed = (major.astype(np.int64) << middle | minor) << low | np.arange(len(major))
-    packed.sort()  # NumPy sorts several times as fast as it ranks.
-    return packed & (1 << low) - 1
 
 
 def indptr_of(parts: Iterable[np.ndarray], num_keys: int) -> np.ndarray:

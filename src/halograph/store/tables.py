@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from halograph.errors import HalographError
+from halograph.indices import index_dtype
 from halograph.readers.edges import Edges, Findings, read_edges
 from halograph.readers.features import Encoding
 from halograph.readers.files import format_of
@@ -23,7 +24,6 @@ from halograph.readers.scratch import Scratch, Spool, pieces
 from halograph.readers.triples import read_triples
 from halograph.store.contents import Contents
 from halograph.store.format import Labels
-from halograph.store.write import index_dtype
 
 _GRAPH_FORMATS = {"Matrix Market": read_matrix_market, "METIS": read_metis}
 _NODE_OPTIONS = ("label", "label_kind", "unlabelled", "features", "split", "id", "scale")

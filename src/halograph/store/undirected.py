@@ -6,10 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from halograph.errors import HalographError
+from halograph.indices import order_of
 from halograph.readers.columns import Where
 from halograph.readers.scratch import Scratch, Spool, pieces, row_bytes
 from halograph.store.contents import Contents
-from halograph.store.sorting import Columns, indptr_of, order_of, runs
+from halograph.store.sorting import Columns, indptr_of, runs
 
 
 def make_undirected(contents: Contents, where: Where, scratch: Scratch) -> Contents:

@@ -10,14 +10,13 @@ import numpy as np
 import pyarrow as pa
 
 from halograph import __version__
+from halograph.indices import index_dtype, order_of
 from halograph.readers import progress
 from halograph.readers.scratch import Scratch, pieces, row_bytes
 from halograph.store import format as fmt
 from halograph.store.contents import Contents
 from halograph.store.cutting import cut
-from halograph.store.sorting import Columns, group, indptr_of, order_of, runs
-
-INT32_LIMIT = 2**31 - 1
+from halograph.store.sorting import Columns, group, indptr_of, runs
 
 _Kind = Literal["nodes", "edges"]
 
@@ -59,11 +58,6 @@ def write_store(folder: Path, contents: Contents, scratch: Scratch) -> None:
     }
     manifest["fingerprint"] = fmt.fingerprint(manifest)
     (folder / fmt.MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
-
-
-def index_dtype(count: int) -> type[np.signedinteger]:
-    """The narrowest type that indexes `count` things."""
-    return np.int32 if count <= INT32_LIMIT else np.int64
 
 
 def _in_order(array: np.ndarray, position: np.ndarray, scratch: Scratch) -> Iterator[Columns]:
