@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from halograph import __version__
+from halograph.drafts import staging_for, swap
 from halograph.errors import HalographError
-from halograph.store.folder import staging_for, swap
 
 FORMAT = "halograph-checkpoint"
 VERSION = 1

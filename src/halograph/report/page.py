@@ -9,6 +9,7 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
+from halograph.drafts import replacing
 from halograph.report.figures import figures
 from halograph.report.history import bottleneck, read_epochs
 from halograph.tasks import run_folder
@@ -59,7 +60,8 @@ def write_report(run: Path, summary: dict[str, Any] | None) -> str:
         library=(files("plotly") / "package_data/plotly.min.js").read_text("utf-8"),
         figures=json.dumps(drawn),
     )
-    run_folder.write_text(run / run_folder.REPORT, page)
+    with replacing(run / run_folder.REPORT) as file:
+        file.write(page.encode())
     return verdict
 
 

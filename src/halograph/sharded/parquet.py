@@ -2,12 +2,10 @@
 
 import math
 import os
-import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +14,7 @@ import torch
 from torch import Tensor
 
 from halograph.cluster import group
+from halograph.drafts import replacing
 from halograph.errors import HalographError
 from halograph.kernels.csr import sum_dtype
 from halograph.sharded.exchange import Exchange
@@ -86,17 +85,3 @@ def _to_arrow(rows: Tensor) -> pa.Array:
     for size in reversed(values.shape[1:]):
         array = pa.FixedSizeListArray.from_arrays(array, size)
     return array
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that becomes `path` if the block succeeds."""
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
-    try:
-        with draft.open("wb") as file:
-            yield file
-        draft.replace(path)
-    except OSError as error:
-        raise HalographError(f"Cannot write {path}: {error.strerror or error}.") from None
-    finally:
-        draft.unlink(missing_ok=True)

@@ -3,13 +3,13 @@
 import errno
 import os
 import re
-import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from halograph.drafts import staging_for, swap, sync
 from halograph.errors import HalographError
 from halograph.store.format import MANIFEST, is_store
 
@@ -69,27 +69,3 @@ def staged_folder(path: Path, *, overwrite: bool) -> Iterator[Staging]:
         raise HalographError(f"Cannot write the store {path}: {reason}. {advice}") from None
     finally:
         shutil.rmtree(staging, ignore_errors=True)
-
-
-def staging_for(path: Path) -> Path:
-    """A new hidden name beside `path`, of the form that `swap` takes."""
-    return path.with_name(f".{path.name}.partial-{secrets.token_hex(4)}")
-
-
-def swap(staging: Path, path: Path) -> None:
-    """Rename `staging` to `path`. What was there goes only once that has worked."""
-    old = staging.with_name(staging.name.replace(".partial-", ".replaced-"))
-    try:
-        if path.exists():
-            path.rename(old)
-        staging.rename(path)
-    finally:
-        if old.exists() and not path.exists():
-            old.rename(path)
-    shutil.rmtree(old, ignore_errors=True)
-
-
-def sync(path: Path) -> None:
-    """Without this, a power cut could keep the rename and lose the bytes."""
-    with path.open("rb+") as file:
-        os.fsync(file.fileno())

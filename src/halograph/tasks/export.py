@@ -7,7 +7,8 @@ import pyarrow as pa
 import safetensors.torch
 from torch import Tensor
 
-from halograph.sharded.parquet import replacing, write_rows
+from halograph.drafts import replacing
+from halograph.sharded.parquet import write_rows
 from halograph.sharded.rows import Rows
 from halograph.store.format import SPLITS
 

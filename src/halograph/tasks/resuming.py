@@ -8,9 +8,9 @@ from typing import Any
 
 from halograph.checkpoint.saving import Checkpoint, save
 from halograph.cluster import group, stopping
+from halograph.drafts import sync
 from halograph.errors import HalographError
 from halograph.options import flag
-from halograph.store.folder import sync
 from halograph.tasks import run_folder
 from halograph.tasks.settings import CHECKPOINT_SECONDS, RunSettings
 

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from halograph.cluster import group
+from halograph.drafts import replacing
 from halograph.embedding.table import ShardedEmbedding
 from halograph.errors import HalographError
 from halograph.kernels import choice
 from halograph.sampling.requests import Facts, Names
 from halograph.sampling.sources import open_source
-from halograph.sharded.parquet import replacing
 from halograph.store.format import SPLITS
 from halograph.store.graph import Graph
 from halograph.tasks import export, recipe, run_folder, vectors

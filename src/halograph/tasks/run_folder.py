@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from halograph import __version__
+from halograph.drafts import replacing
 from halograph.errors import HalographError
-from halograph.store import folder as store_folder
 
 FORMAT = "halograph-run"
 VERSION = 1
@@ -42,20 +42,8 @@ def fresh_path(name: str) -> Path:
 
 def write_summary(folder: Path, summary: dict[str, Any]) -> None:
     header = {"format": FORMAT, "version": VERSION, "halograph": __version__}
-    write_text(folder / SUMMARY, json.dumps(header | summary, indent=2, default=str) + "\n")
-
-
-def write_text(path: Path, text: str) -> None:
-    """Whole or not at all."""
-    draft = store_folder.staging_for(path)
-    try:
-        draft.write_text(text, "utf-8")
-        store_folder.sync(draft)
-        draft.replace(path)
-    except OSError as error:
-        raise HalographError(f"Cannot write {path}: {error.strerror}.") from None
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(folder / SUMMARY) as file:
+        file.write(json.dumps(header | summary, indent=2, default=str).encode() + b"\n")
 
 
 def finished_summary(run: Path) -> dict[str, Any]:

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
+from halograph.drafts import swap, sync
 from halograph.errors import HalographError
-from halograph.store import folder as store_folder
+from halograph.store.folder import check_destination
 from halograph.tasks.run_folder import (
     CHECKPOINTS,
     FILES,
@@ -55,7 +56,7 @@ def staged(
             (folder / UNFINISHED).write_text("Go on with --resume.\n")
             yield folder
             for file in filter(Path.is_file, folder.iterdir()):
-                store_folder.sync(file)
+                sync(file)
         except BaseException:
             _remove(*folder.glob(".*.partial*"), *folder.glob(f"{CHECKPOINTS}/.*"))
             if (folder / SUMMARY).exists():
@@ -71,7 +72,7 @@ def staged(
             if folder == beside:
                 _check_replaceable(path, True, inputs)  # Hours may have passed.
                 _remove(path.with_name(f".{path.name}.replaced-next"))  # Of a swap that was killed.
-                store_folder.swap(beside, path)
+                swap(beside, path)
         except (HalographError, OSError) as error:
             raise HalographError(f"{error}\nThe finished run is in {beside} instead.") from None
 
@@ -122,7 +123,7 @@ def _check_replaceable(path: Path, overwrite: bool, inputs: Sequence[Path]) -> N
     for entry in [*path.iterdir(), *path.glob(f"{CHECKPOINTS}/*")]:
         is_checkpoint = entry.parent != path and entry.name.isdecimal()
         if entry.name == STORE == summary.get("store"):
-            store_folder.check_destination(entry, overwrite=True)
+            check_destination(entry, overwrite=True)
         elif not (entry.name in FILES or is_checkpoint or entry.match(".*.partial*")):
             raise HalographError(
                 f"Replacing the run would delete {entry}, which is no part of it. "

@@ -13,8 +13,8 @@ from typing import Any
 from halograph.cluster import stopping
 from halograph.cluster.job import outside_place
 from halograph.cluster.launch import launch
+from halograph.drafts import staging_for
 from halograph.errors import HalographError
-from halograph.store.folder import staging_for
 from halograph.store.graph import Graph
 from halograph.tasks import run_folder
 from halograph.tasks.embed.settings import EmbedSettings
