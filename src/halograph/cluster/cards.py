@@ -52,6 +52,16 @@ def copying_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+def start_copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """From pinned memory, if it is not there yet. Wait for `copying_stream` before reading it."""
+    if tensor.device == device:
+        return tensor
+    with torch.cuda.stream(copying_stream(device)):
+        copy = tensor.to(device, non_blocking=True)
+    copy.record_stream(torch.cuda.current_stream(device))
+    return copy
+
+
 @contextmanager
 def explaining_out_of_memory(rank: int) -> Iterator[None]:
     try:

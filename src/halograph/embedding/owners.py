@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from halograph.cluster import group
-from halograph.cluster.cards import copying_stream
+from halograph.cluster.cards import copying_stream, start_copy
 from halograph.embedding.groups import Groups
 from halograph.embedding.storage import Storage
 from halograph.sharded.exchange import Exchange
@@ -70,7 +70,7 @@ class Pull:
         self._transfer = None
         if owners.workers == 1:
             self._ask, self._asked = Exchange([len(keys)], [len(keys)]), keys
-            self._rows = _to_device(storage.gather(weight, keys))
+            self._rows = start_copy(storage.gather(weight, keys), group.device())
         else:
             self._ask, self._asked = owners.send(keys)
             own = storage.gather(weight, owners.places(self._asked))
@@ -79,7 +79,8 @@ class Pull:
 
     def rows(self) -> Tensor:
         """Collective: [keys, width], as they are now."""
-        rows = self._rows if self._transfer is None else _to_device(self._transfer.wait())
+        transfer = self._transfer
+        rows = self._rows if transfer is None else start_copy(transfer.wait(), group.device())
         if rows.is_cuda:
             torch.cuda.current_stream().wait_stream(copying_stream(rows.device))
         if self.changed:  # All workers step together, so all agree on this.
@@ -90,13 +91,3 @@ class Pull:
             places = torch.from_numpy(np.searchsorted(self.keys, back.of_array(keys)))
             rows[places.to(rows.device)] = fresh.to(rows.device, non_blocking=True)
         return rows
-
-
-def _to_device(rows: Tensor) -> Tensor:
-    """From pinned memory, beside whatever the card is doing."""
-    if rows.device == group.device():
-        return rows
-    with torch.cuda.stream(copying_stream(group.device())):
-        copy = rows.to(group.device(), non_blocking=True)
-    copy.record_stream(torch.cuda.current_stream())
-    return copy

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.nn import MessagePassing
 
-from halograph.cluster.cards import copying_stream
+from halograph.cluster.cards import copying_stream, start_copy
 from halograph.errors import HalographError
 from halograph.kernels import buffers
 from halograph.sampling.hop import Hop, Sample
@@ -55,7 +55,10 @@ def fetch(source: Source, request: Neighbourhood, device: torch.device) -> Calla
         return buffers.empty(shape, kind, device).numpy()
 
     reply = source.ask(request, allocate)
-    rows = _to_device({k: torch.from_numpy(reply.pop(k)) for k in _ROWS if k in reply}, device)
+    on_host = {name: torch.from_numpy(reply.pop(name)) for name in _ROWS if name in reply}
+    rows = {name: start_copy(tensor, device) for name, tensor in on_host.items()}
+    if device.type == "cuda":
+        copying_stream(device).synchronize()  # The pinned buffers are about to be freed.
 
     def assemble() -> Data:
         sample = Sample(reply | rows, source.facts)
@@ -73,15 +76,3 @@ def fetch(source: Source, request: Neighbourhood, device: torch.device) -> Calla
         )
 
     return assemble
-
-
-def _to_device(rows: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
-    """On a stream of its own, so that the copy runs beside the last batch's kernels."""
-    if device.type != "cuda":
-        return rows
-    with torch.cuda.stream(copying_stream(device)):
-        copies = {name: tensor.to(device, non_blocking=True) for name, tensor in rows.items()}
-    copying_stream(device).synchronize()  # The pinned buffers are about to be freed.
-    for copy in copies.values():
-        copy.record_stream(torch.cuda.default_stream(device))
-    return copies
