@@ -117,7 +117,7 @@ def _check_fits(path: Path, name: str, thing: Any, state: dict[str, Any]) -> Non
 
 def _shared_bytes(path: Path) -> bytes:
     data = group.on_first_worker(path.read_bytes) or b""
-    size = group.all_gather_json(len(data))[0]
+    size = group.from_first_worker(len(data))
     shared = torch.frombuffer(bytearray(data or size), dtype=torch.uint8)
     return group.broadcast(shared).numpy().tobytes()
 

@@ -128,6 +128,11 @@ def all_gather_json(value: Any) -> list[Any]:
     return [json.loads(part.numpy().tobytes()) for part in texts.split(counts)]
 
 
+def from_first_worker(value: Any) -> Any:
+    """Collective: worker 0's small value."""
+    return all_gather_json(value)[0]
+
+
 def on_first_worker(function: Callable[[], T]) -> T | None:
     """Collective: `function()` on worker 0, and None elsewhere. All workers raise its refusal."""
     value = message = None
@@ -135,9 +140,18 @@ def on_first_worker(function: Callable[[], T]) -> T | None:
         value = function() if rank() == 0 else None
     except HalographError as error:
         message = str(error)
-    if (message := all_gather_json(message)[0]) is not None:
+    if (message := from_first_worker(message)) is not None:
         raise HalographError(message)
     return value
+
+
+def read_on_first_worker(stream: Iterator[T], nothing: T) -> Iterator[T]:
+    """Collective: worker 0 reads `stream`, and the others get `nothing` for each of its items."""
+    while True:
+        item = on_first_worker(lambda: next(stream, None))
+        if not anywhere(item is not None):
+            return
+        yield nothing if item is None else item
 
 
 def write_on_first_worker(stream: Iterator[T], write: Callable[[Iterator[T]], Any]) -> None:

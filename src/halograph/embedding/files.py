@@ -57,11 +57,7 @@ def warm_start(
     nothing = (torch.empty(0, width), np.empty(0, np.int64))
     table._forget_prefetched()
     table.zero_grad()
-    while True:
-        block = group.on_first_worker(lambda: next(blocks, None))
-        if not group.anywhere(block is not None):
-            return int(group.table([0 if matched is None else (matched >= 0).sum()]).sum())
-        rows, places = block or nothing
+    for rows, places in group.read_on_first_worker(blocks, nothing):
         wanted = np.flatnonzero(places >= 0)
         groups = Groups(table._owners.keys(first_row + places[wanted]))
         exchange, keys = table._owners.send(groups.keys)
@@ -69,6 +65,7 @@ def warm_start(
         own = torch.from_numpy(table._owners.places(keys)).to(table._weight.device)
         for piece in table._storage.pieces(len(own)):
             table._weight[own[piece]] = rows[piece].to(own.device)
+    return group.from_first_worker(0 if matched is None else int((matched >= 0).sum()))
 
 
 def as_ids(table: "ShardedEmbedding", ids: Any) -> pa.Array:

@@ -62,7 +62,7 @@ class Checkpoints:
     def _numbers(self) -> list[int]:
         """The newest first."""
         own = [] if self._folder is None else run_folder.checkpoint_numbers(self._folder)
-        return group.all_gather_json(own)[0]
+        return group.from_first_worker(own)
 
     def _open_latest(self) -> Checkpoint | None:
         for number in self._numbers():

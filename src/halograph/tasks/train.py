@@ -101,7 +101,7 @@ def _work(store: Path | None, settings: RunSettings, folder: Path | None) -> dic
     shared = {name: value for name, value in asdict(settings).items() if name not in _LOCAL}
     group.require_same("options", shared, "Give every machine the same command.")
     # Under torchrun, only rank 0 knows where it has put a store that it made.
-    leaders_store = group.all_gather_json(store and str(store))[0]
+    leaders_store = group.from_first_worker(store and str(store))
     graph = Graph(store or leaders_store) if leaders_store else None
     folder = folder if group.rank() == 0 else None
     if isinstance(settings, Settings):

@@ -31,11 +31,7 @@ def write_scores(
 
     def tables() -> Iterator[pa.Table]:
         nonlocal count
-        while True:
-            piece = group.on_first_worker(lambda: next(pieces, None))
-            if not group.anywhere(piece is not None):
-                return
-            numbers = np.empty((3, 0), np.int64) if piece is None else piece
+        for numbers in group.read_on_first_worker(pieces, np.empty((3, 0), np.int64)):
             scores, count = score(numbers[:2], numbers[2]).cpu(), count + numbers.shape[1]
             source, target = (ids.take(end) for end in numbers[:2])
             columns = {"source": source, "target": target}

@@ -38,7 +38,7 @@ def run_prediction(request: Request) -> int:
     """Returns the rows that worker 0 wrote."""
     if request.summary["task"] == "embed":
         return _from_vectors(request)
-    leaders_store = group.all_gather_json(request.store and str(request.store))[0]
+    leaders_store = group.from_first_worker(request.store and str(request.store))
     graph, summary = Graph(request.store or leaders_store), request.summary
     settings = _settings(summary)
     source, ids = open_source(graph, None, settings.sampler_timeout), graph._store.ids()
