@@ -71,9 +71,13 @@ class EdgeSplit:
 
     def pairs(self, code: int, numbers: np.ndarray) -> np.ndarray:
         """[2, n] ids: the source and the target of the split's edges with these numbers."""
-        store, edges = self._store, self.edges(code, numbers)
-        targets = np.searchsorted(store.indptr, edges, side="right") - 1
-        return store.n_id[np.stack([store.source[edges], targets])]
+        return ends_of(self._store, self.edges(code, numbers))
+
+
+def ends_of(store: Store, edges: np.ndarray) -> np.ndarray:
+    """[2, n] ids: the source and the target of each."""
+    targets = np.searchsorted(store.indptr, edges, side="right") - 1
+    return store.n_id[np.stack([store.source[edges], targets])]
 
 
 def strangers(

@@ -34,6 +34,8 @@ def runs(
     fitting, bounds = max(most, min(scratch.room, wanted) // row_bytes), [0]
     while indptr[bounds[-1]] < total:
         bounds.append(int(np.searchsorted(indptr, indptr[bounds[-1]] + fitting, "right")) - 1)
+    if total == 0:
+        return
     if len(bounds) == 2:
         yield range(bounds[1]), tuple(map(np.concatenate, zip(*parts, strict=True)))
         return
@@ -48,7 +50,7 @@ def runs(
                 spool.add(column[order[starts[run] : starts[run + 1]]], int(ends[run]))
         ends, done = ends + np.diff(starts), done + len(order)
         progress.report(stage, done, 2 * total)
-    keys, *others = (spool.finish() for spool in spools) if spools else [np.empty(0)]
+    keys, *others = (spool.finish() for spool in spools)
     for first, stop in pairwise(bounds):
         rows = slice(indptr[first], indptr[stop])
         yield range(first, stop), (keys[rows] - first, *(column[rows] for column in others))

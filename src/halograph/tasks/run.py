@@ -21,7 +21,7 @@ from halograph.tasks.link import LinkTask
 from halograph.tasks.loop import Loop, require_finite
 from halograph.tasks.modes import FullGraph, Mode, Sampled, compute_dtype, ids_of
 from halograph.tasks.node import NodeTask
-from halograph.tasks.progress import reporting, resources
+from halograph.tasks.progress import describe_resources, describe_split, reporting
 from halograph.tasks.resuming import Checkpoints
 from halograph.tasks.settings import EMBED_DIM, MODELS, Settings
 from halograph.tasks.summary import summarize
@@ -70,11 +70,12 @@ def run_task(graph: Graph | None, settings: Settings, folder: Path | None) -> di
     scores = {name: task.scores(out, name) for name in SPLITS if task.sizes[name]}
 
     if group.anywhere(folder is not None):
-        task.write(folder or Path(), out)
+        place = folder or Path()  # All workers take part in writing, but only one opens files.
+        task.write(place, out)
         if model._vectors is not None:
-            model._vectors.write((folder or Path()) / run_folder.VECTORS, ids_of(source))
+            model._vectors.write(place / run_folder.VECTORS, ids_of(source))
         if any(map(settings.traces, range(first_epoch, result.epochs + 1))):
-            loop.trace.write((folder or Path()) / run_folder.TRACE)
+            loop.trace.write(place / run_folder.TRACE)
         elif settings.trace and folder is not None:
             print(f"Note: epoch {settings.trace} did not run, so there is no trace.")
     described, weights = recipe.portable(model, arguments, task.output_scale)
@@ -116,12 +117,11 @@ def _announce(facts: Facts, settings: Settings, task: NodeTask | LinkTask) -> No
     if task.labels:
         outputs = {"class": "classes", "multilabel": "labels", "regression": "regression targets"}
         graph += f", {task.outputs:,} {outputs[task.labels['kind']]}"
-    drawn = "" if _has_split(facts, settings) else f", drawn from seed {settings.seed}"
     lines = [
         f"Graph: {graph}",
-        "Split: " + ", ".join(f"{size:,} {name}" for name, size in task.sizes.items()) + drawn,
+        describe_split(task.sizes, not _has_split(facts, settings), settings.seed),
         f"Model: {settings.model}, layers {settings.layers}, hidden {settings.hidden}; "
-        + ", ".join(f"{name} {value}" for name, value in resources().items()),
+        + describe_resources(),
     ]
     if settings.embed_dim:
         lines.append(f"Vectors: {settings.embed_dim} learnt numbers for each node")

@@ -7,6 +7,7 @@ import torch
 from halograph.cluster import group
 from halograph.errors import HalographError
 from halograph.store.format import Store
+from halograph.store.links import ends_of
 from halograph.tasks.embed.scoring import KnowledgeModel
 
 QUERIES, CANDIDATES = 512, 8192  # Scored at a time.
@@ -67,9 +68,8 @@ class Queries:
 
 def triples_at(store: Store, edges: np.ndarray) -> np.ndarray:
     """[3, n]: the head, the relation and the tail of the edges at these positions."""
-    types, tails = store.edges("edge_type"), np.searchsorted(store.indptr, edges, side="right") - 1
-    relation = np.zeros_like(edges) if types is None else types[edges]
-    return np.stack([store.n_id[store.source[edges]], relation, store.n_id[tails]])
+    (head, tail), types = ends_of(store, edges), store.edges("edge_type")
+    return np.stack([head, np.zeros_like(edges) if types is None else types[edges], tail])
 
 
 def both_ways(triples: np.ndarray, relations: int) -> np.ndarray:

@@ -11,7 +11,7 @@ from halograph.tasks.embed.settings import EmbedSettings
 from halograph.tasks.embed.triples import TriplesTask
 from halograph.tasks.embed.walks import WalksTask
 from halograph.tasks.loop import Loop
-from halograph.tasks.progress import reporting, resources
+from halograph.tasks.progress import describe_resources, describe_split, reporting
 from halograph.tasks.resuming import Checkpoints
 from halograph.tasks.summary import summarize
 
@@ -40,13 +40,14 @@ def run_embedding(graph: Graph, settings: EmbedSettings, folder: Path | None) ->
         result = loop.run(report)
     scores = {name: scored.scores(name) for name in SPLITS[1:] if scored and task.sizes[name]}
     if group.anywhere(folder is not None):
-        task.table.write((folder or Path()) / run_folder.EMBEDDINGS, graph)
+        place = folder or Path()  # All workers take part in writing, but only one opens files.
+        task.table.write(place / run_folder.EMBEDDINGS, graph)
         # A run that goes on must not keep the vectors that it first ended with.
         has_npy = folder is not None and (folder / run_folder.EMBEDDINGS_NPY).exists()
         if group.anywhere(settings.npy or has_npy):
-            task.table.write((folder or Path()) / run_folder.EMBEDDINGS_NPY)
+            task.table.write(place / run_folder.EMBEDDINGS_NPY)
         if scored:
-            scored.write_relations(folder or Path())
+            scored.write_relations(place)
     return {"task": "embed", **summarize(task, scores, result, settings), "graph": identity}
 
 
@@ -55,11 +56,9 @@ def _announce(graph: Graph, settings: EmbedSettings, task: TriplesTask | WalksTa
     lines = [f"Graph: {graph.num_nodes:,} nodes, {graph.num_edges:,} edges"]
     if isinstance(task, TriplesTask):
         lines[0] += f", {task.model.num_relations:,} relations"
-        drawn = f", drawn from seed {settings.seed}" * (store.edges("edge_split") is None)
-        lines.append(
-            "Split: " + ", ".join(f"{n:,} {name}" for name, n in task.sizes.items()) + drawn
-        )
+        is_drawn = store.edges("edge_split") is None
+        lines.append(describe_split(task.sizes, is_drawn, settings.seed))
     elif not store.origin.get("undirected"):
         lines.append("Note: a walk goes from an edge's target to its source, and not back.")
-    used = ", ".join(f"{name} {value}" for name, value in resources().items())
-    print("\n".join([*lines, f"Model: {settings.model}, dim {settings.dim}; {used}"]), flush=True)
+    lines.append(f"Model: {settings.model}, dim {settings.dim}; {describe_resources()}")
+    print("\n".join(lines), flush=True)
