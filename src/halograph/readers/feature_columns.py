@@ -23,6 +23,7 @@ _ID_LIKE = re.compile(
     r"(?i:(.*[\W_])?(id|idx)|node|vertex|index|__index_level_\d+__|unnamed: \d+|)|.*[a-z]I[dD]"
 )
 _ENCODED_VALUES = 1 << 22  # At a time.
+_GAPS = "Gaps filled"  # Released stores record their gaps by this note alone, so it must stay.
 
 
 def choose_features(
@@ -77,8 +78,13 @@ def settle(
         notes[f"Features that give the label away: {list_names(telling)}; see --features."] = None
     if gaps:
         count, where = sum(each.gaps for each in gaps), list_names([each.name for each in gaps])
-        notes[f"Gaps filled with the mean, or with no category: {count:,}, in {where}."] = None
+        notes[f"{_GAPS} with the mean, or with no category: {count:,}, in {where}."] = None
     return encodings
+
+
+def has_gaps(notes: list[str]) -> bool:
+    """Whether the import that left these notes filled any gap in the features."""
+    return any(note.startswith(_GAPS) for note in notes)
 
 
 def _spelt_alike(values: list[str]) -> list[str]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from halograph.cluster.launch import launch
 from halograph.errors import HalographError
+from halograph.readers.feature_columns import has_gaps
 from halograph.readers.names import list_names
 from halograph.readers.options import ImportOptions
 from halograph.store.format import Store, is_store
@@ -143,12 +144,12 @@ def _check_fits(store: Store, summary: dict[str, Any], reading: dict[str, Any]) 
         raise HalographError(
             f"The run's features are {list_names([*theirs])}, not {list_names([*ours])}. {again}"
         )
-    has_gaps = any(note.startswith("Gaps") for note in store.origin.get("notes", []))
+    is_filled = has_gaps(store.origin.get("notes", []))
     for own, other in zip(
         store.origin.get("encodings", []), reading.get("encodings", []), strict=False
     ):
         is_plain = all(e["kind"] == "numbers" and not e["scales"] for e in (own, other))
-        if own != other and (has_gaps or not is_plain):
+        if own != other and (is_filled or not is_plain):
             raise HalographError(
                 f"The column {own['column']!r} is not encoded as the run's. {again}"
             )
