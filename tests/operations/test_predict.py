@@ -138,3 +138,13 @@ def test_files_without_column_names_are_read_as_the_run_did(
     halograph("train", *files, option, "--label", "y", "--epochs", 1, "--out", "run")
     expected = pq.read_table("run/predictions.parquet")["probabilities"].to_pylist()
     np.testing.assert_allclose(predict(*files)["probabilities"], expected, 1e-5)
+
+
+def test_a_store_whose_gaps_were_filled_with_other_means_is_refused(halograph, predict, tmp_path):
+    (tmp_path / "edges.csv").write_text("source,target\n0,1\n1,2\n")
+    for name, last in [("first", "0.5"), ("whole", "7.5"), ("gappy", "")]:
+        (tmp_path / "nodes.csv").write_text(f"id,x,y\n0,1.5,a\n1,2.5,b\n2,{last},a\n")
+        hg.build(name, "edges.csv", nodes="nodes.csv", label="y")
+    halograph("train", "first", "--epochs", 1, "--out", "run")
+    assert predict("whole")["id"] == [0, 1, 2]
+    assert "not encoded as" in halograph("predict", "run", "gappy", "--out", "o.csv", fails=True)
