@@ -56,7 +56,7 @@ def test_a_topology_too_large_for_the_partitioner_is_cut_by_streaming(tmp_path, 
     assert (source == target).mean() > 0.9
 
 
-@pytest.mark.parametrize("scale", [1, 2**40])
+@pytest.mark.parametrize("scale", [1, 2**27, 2**40])
 def test_pairs_are_ordered_stably_whether_or_not_they_fit_one_word(scale):
     pairs = np.random.default_rng(0).integers(5, size=(2, 99)) * scale
     assert order_of(*pairs).tolist() == sorted(range(99), key=lambda n: [*pairs[:, n]])

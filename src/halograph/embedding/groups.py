@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor
 
-from halograph.indices import order_of
+from halograph.indices import sort_stably
 from halograph.kernels import buffers
 from halograph.kernels.csr import Csr
 from halograph.kernels.gather import sum_runs
@@ -21,8 +21,7 @@ class Groups:
     """`keys` are the distinct ones of `given`, ascending."""
 
     def __init__(self, given: np.ndarray) -> None:
-        self.order = order_of(given)
-        ordered = given[self.order]
+        self.order, ordered = sort_stably(given)
         self.bounds = np.append(np.flatnonzero(np.diff(ordered, prepend=-1)), len(given))
         self.keys = ordered[self.bounds[:-1]]
 
