@@ -8,12 +8,12 @@ from typing import Any
 
 from halograph.checkpoint.saving import Checkpoint, save
 from halograph.cluster import group, stopping
+from halograph.drafts import sync
 from halograph.errors import HalographError
-from halograph.store.folder import sync
+from halograph.options import flag
 from halograph.tasks import run_folder
-from halograph.tasks.settings import RunSettings
+from halograph.tasks.settings import CHECKPOINT_SECONDS, RunSettings
 
-SECONDS = 60.0  # Between checkpoints, by default.
 _LEAST_GAP = 20  # By default, in the times that the last one took.
 _KEPT = 2
 # These may change when a run resumes.
@@ -53,7 +53,7 @@ class Checkpoints:
 
     def _schedule(self, last_seconds: float) -> None:
         given = self._settings.checkpoint_seconds
-        gap = max(SECONDS, _LEAST_GAP * last_seconds) if given is None else given
+        gap = max(CHECKPOINT_SECONDS, _LEAST_GAP * last_seconds) if given is None else given
         self._due = time.monotonic() + gap
 
     def _path(self, number: int) -> Path:
@@ -62,7 +62,7 @@ class Checkpoints:
     def _numbers(self) -> list[int]:
         """The newest first."""
         own = [] if self._folder is None else run_folder.checkpoint_numbers(self._folder)
-        return group.all_gather_json(own)[0]
+        return group.from_first_worker(own)
 
     def _open_latest(self) -> Checkpoint | None:
         for number in self._numbers():
@@ -87,7 +87,7 @@ class Checkpoints:
         run_folder.check_same_graph(ours["graph"], theirs["graph"])
         # An option that is newer than the checkpoint has nothing to differ from.
         differences = [
-            f"--{name.replace('_', '-')} is {ours['settings'].get(name)}, but was {value}"
+            f"{flag(name)} is {ours['settings'].get(name)}, but was {value}"
             for name, value in theirs["settings"].items()
             if ours["settings"].get(name) != value
         ]
