@@ -71,11 +71,11 @@ def assert_close(found, expected, tolerance=1e-9):
 
 
 def run_examples(heading):
-    page = (Path(__file__).parents[2] / "docs/frameworks.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/sparse.md").read_text()
     pattern, names = r"^```python\n(.*?)^```", {}
     parts = (page.split("\n## ")[0], page.split(f"\n## {heading}\n")[1].split("\n## ")[0])
     for example in re.findall(pattern, "\n".join(parts), re.DOTALL | re.MULTILINE):
-        exec(compile(example, "frameworks.md", "exec"), names)
+        exec(compile(example, "sparse.md", "exec"), names)
     return names
 
 

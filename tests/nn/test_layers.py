@@ -1,4 +1,4 @@
-"""Each layer of docs/layers.md, and users' own, against plain PyG in float64."""
+"""Each layer of docs/models.md, and users' own, against plain PyG in float64."""
 
 import inspect
 import re
@@ -235,7 +235,7 @@ def test_indexing_node_rows_by_hand_is_an_error_with_its_place(run, device):
 
 
 def test_the_manuals_tables_are_the_codes():
-    page = (Path(__file__).parents[2] / "docs/layers.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/models.md").read_text()
     sections = dict(re.findall(r"^## (.*)\n((?:(?!^## ).*\n)*)", page, re.MULTILINE))
 
     def listed(section):

@@ -1,4 +1,4 @@
-"""Which modules can run on a shard, and by which route. docs/layers.md has the same table."""
+"""Which modules can run on a shard, and by which route. docs/models.md has the same table."""
 
 import inspect
 import re

@@ -1,4 +1,4 @@
-"""The store's format on disk, and reading it. docs/data.md specifies it."""
+"""The store's format on disk, and reading it. docs/reference.md specifies it."""
 
 import hashlib
 import json
