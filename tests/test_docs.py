@@ -2,11 +2,13 @@
 
 import re
 import runpy
+import shlex
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+import typer
 
 import halograph as hg
 from halograph.cli.main import app
@@ -48,6 +50,15 @@ def test_examples_run(page, tmp_path, monkeypatch):
     names = {"__name__": "__main__", **(trained_run() if page.name == "start.md" else {})}
     for example in examples(page):
         exec(compile(example, page.name, "exec"), names)
+
+
+def test_the_commands_shown_parse():
+    commands = typer.main.get_command(app).commands
+    scripts = re.findall(r"(?ms)^```(?:ba)?sh\n(.*?)^```", "".join(p.read_text() for p in PAGES))
+    lines = re.findall(r"\bhalograph ([^&\n]+)", "".join(scripts).replace("\\\n", ""))
+    assert lines
+    for name, *arguments in (shlex.split(line, comments=True) for line in lines):
+        commands[name].make_context(name, arguments)
 
 
 @pytest.mark.parametrize("page", MARKDOWN, ids=lambda page: str(page.relative_to(ROOT)))
