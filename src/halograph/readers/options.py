@@ -11,7 +11,7 @@ LabelKind = Literal["class", "multilabel", "regression"]
 
 @dataclass(frozen=True, kw_only=True)
 class ImportOptions:
-    """The reading options of `halograph import`, by their names there. See docs/reference.md."""
+    """The reading options of `halograph import`, by their names there. See docs/data.md."""
 
     nodes: Any = None  # A path, or a table in memory.
     label: str | None = None
