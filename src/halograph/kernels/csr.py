@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from halograph.indices import index_dtype
 from halograph.kernels import budget, buffers, choice, simd, threads
 
 # A row with more entries than this is a hub, and is cut into segments of this length.
@@ -97,7 +98,7 @@ class Csr:
         choices: dict[Hashable, bool] | None = None,
     ) -> None:
         indptr = np.require(indptr, np.int64, ["C", "W"])
-        columns = np.require(columns, np.int32 if num_columns < 2**31 else np.int64, ["C", "W"])
+        columns = np.require(columns, index_dtype(num_columns), ["C", "W"])
         self.shape = (len(indptr) - 1, num_columns)
         self.device = device
         self.indptr = torch.from_numpy(indptr).to(device)
@@ -119,7 +120,7 @@ class Csr:
     def transposed_entries(self) -> Tensor:
         """[entries]: where each entry of `transposed` stands in this matrix."""
         count = len(self.columns)
-        entries = np.arange(count, dtype=np.int32 if count < 2**31 else np.int64)
+        entries = np.arange(count, dtype=index_dtype(count))
         return buffers.adopt(self._to_scipy(entries).tocsc().data, self.device)
 
     def entry_rows(self) -> Tensor:

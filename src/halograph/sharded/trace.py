@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from halograph.cluster import group
-from halograph.errors import HalographError
+from halograph.drafts import replacing
 from halograph.kernels import clock, timeline
 
 _COMPUTE, _LINK = 0, 1
@@ -64,7 +64,5 @@ class Trace:
         ]
         events = [event for own in group.all_gather_json(lanes + self._events) for event in own]
         if rank == 0:
-            try:
-                path.write_text(json.dumps({"traceEvents": events}))
-            except OSError as error:
-                raise HalographError(f"Cannot write {path}: {error.strerror}.") from None
+            with replacing(path) as file:
+                file.write(json.dumps({"traceEvents": events}).encode())
