@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 
 import halograph as hg
-from halograph.store.importing import ImportOptions, import_files
+from halograph.readers.options import ImportOptions
+from halograph.store.importing import import_files
 from halograph.tasks.settings import Settings
 from halograph.tasks.train import train
 

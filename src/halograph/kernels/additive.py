@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from halograph.kernels import additive_cpu, budget, buffers, dropout, simd, timeline
+from halograph.kernels.column_sums import column_sums
 from halograph.kernels.csr import Csr, Hubs
 from halograph.kernels.first_order import first_order
 
@@ -101,7 +102,7 @@ class _Additive(torch.autograd.Function):
         if (hubs := csr.transposed.hubs) is not None:
             for whole, segments in zip(grads, partial, strict=True):
                 whole[hubs.rows] = hubs.combine(segments, "sum")
-        grad_offset = grad.sum(0) if for_offset else None
+        grad_offset = column_sums(grad) if for_offset else None
         return None, None, grad_query, *grads, grad_bias if for_bias else None, grad_offset
 
 

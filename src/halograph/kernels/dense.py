@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from halograph.kernels import buffers, tall
+from halograph.kernels.column_sums import column_sums
 from halograph.kernels.first_order import first_order
 
 
@@ -96,7 +97,7 @@ class _ProjectSum(torch.autograd.Function):
             weight_gradient(grad, x) if need else None
             for x, need in zip(tensors[:count], needed[count:], strict=True)
         ]
-        return grad.sum(0) if for_bias else None, *grad_xs, *grad_weights
+        return column_sums(grad) if for_bias else None, *grad_xs, *grad_weights
 
 
 class _ProjectEach(torch.autograd.Function):

@@ -17,6 +17,7 @@ from halograph.kernels.csr import sum_dtype
 from halograph.kernels.first_order import first_order
 from halograph.kernels.jit import kernel
 from halograph.kernels.relu import pass_where_positive, signs_of
+from halograph.kernels.simd import prefetch_row
 
 # The constants of C. Wellons's lowbias32 mixer, and 2^32 over the golden ratio.
 MIX_1, MIX_2, STRIDE = 0x7FEB352D, 0x846CA68B, 0x9E3779B9
@@ -160,6 +161,9 @@ def _drop_on_cpu(
 ) -> None:
     for row in range(first, stop):
         at, id = np.uint64(row), ids[row]
+        prefetch_row(out, row + 16)
+        if x is not None:
+            prefetch_row(x, row + 16)
         for column in range(out.shape[1]):
             value = out[at, column] if x is None else x[at, column]
             keep = is_kept(id, column, key, least) & (not value < floor)

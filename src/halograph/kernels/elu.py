@@ -12,6 +12,7 @@ from halograph.kernels.csr import sum_dtype
 from halograph.kernels.dropout import dropout, is_kept, keep_scale, threshold
 from halograph.kernels.first_order import first_order
 from halograph.kernels.jit import kernel
+from halograph.kernels.simd import prefetch_row
 from halograph.kernels.simd_heads import exp
 
 
@@ -48,6 +49,7 @@ def _forward(
 ) -> None:
     for row in range(first, stop):
         at, id = np.uint64(row), ids[row]
+        prefetch_row(x, row + 16)
         for column in range(x.shape[1]):
             value = x[at, column]
             value = value if value > 0 else exp(value) - np.float32(1)
@@ -68,6 +70,9 @@ def _backward(
 ) -> None:
     for row in range(first, stop):
         at, id = np.uint64(row), ids[row]
+        prefetch_row(grad, row + 16)
+        prefetch_row(result, row + 16)
+        prefetch_row(out, row + 16)
         for column in range(out.shape[1]):
             value = result[at, column]
             passed = grad[at, column] * (scale if value > 0 else value + scale)

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
@@ -61,6 +61,9 @@ class _VectorModel(models.PrimitiveModel):
 def lanes(count: int) -> np.ndarray:
     """A kernel argument whose type carries a vector length, so each length gets its own code."""
     return np.empty(0, [("lanes", f"S{count}")])  # Numba looks a record's type up quickest.
+
+
+_LINE = lanes(_CACHE_LINE // 4)
 
 
 def tiles(width: int, limit: int) -> Iterator[tuple[int, np.ndarray]]:
@@ -295,3 +298,25 @@ def total(_: Any, vector: Any) -> Any:
         return builder.call(reduce, [element(0), value], fastmath=["reassoc"])
 
     return vector.dtype(vector), generate
+
+
+@intrinsic
+def greatest(_: Any, vector: Any) -> Any:
+    """The largest of a vector's columns. It may miss a NaN."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        count = vector.count
+        value = pick(builder, args[0], args[0], (i % len(vector.columns) for i in range(count)))
+        while count := count // 2:
+            low, high = (pick(builder, value, value, range(at, at + count)) for at in (0, count))
+            value = builder.select(builder.fcmp_ordered(">", low, high), low, high)
+        return builder.extract_element(value, _I32(0))
+
+    return vector.dtype(vector), generate
+
+
+@njit(inline="always")
+def prefetch_row(matrix: np.ndarray, row: int) -> None:
+    """For loops that LLVM vectorises by itself. The hardware alone looks less far ahead."""
+    for column in range(0, matrix.shape[1], _LINE.itemsize):
+        prefetch(matrix, row, column, _LINE)

@@ -23,8 +23,8 @@ from halograph.kernels.simd import add, full, load, multiply, prefetch, prefetch
 LEAST_ROWS = 1024
 _MOST_WEIGHTS = 2**17  # More would not stay in the second-level cache.
 _ROWS, _COLUMNS = 6, 16
-_CHUNK = 48  # Rows that add to a tile of the weights' gradient before it is stored.
-_STRETCH = 80 * _CHUNK
+_CHUNK = 96  # Rows that add to a tile of the weights' gradient before it is stored.
+_STRETCH = 40 * _CHUNK
 
 
 def suits(x: Tensor, outputs: int) -> bool:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from halograph.kernels import timeline
+from halograph.kernels.column_sums import column_sums
 from halograph.kernels.csr import sum_dtype
 from halograph.kernels.dots import dots
 from halograph.kernels.first_order import first_order
@@ -152,5 +153,5 @@ class _Multiply(torch.autograd.Function):
             if not stages.is_local:
                 grad_values[0] = dots(stages.send, grad_messages, x)
                 grad_values[2] = dots(stages.remote, grad, received)
-        grad_bias = grad.sum(0, dtype=sum_dtype(grad.dtype)) if for_bias else None
+        grad_bias = column_sums(grad) if for_bias else None
         return grad if for_addend else None, None, grad_x, grad_bias, *grad_values

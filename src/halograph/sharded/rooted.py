@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halograph.kernels.column_sums import column_sums
 from halograph.kernels.csr import sum_dtype
 from halograph.kernels.dense import add_product, as_autocast, sum_of_products, weight_gradient
 from halograph.kernels.first_order import first_order
@@ -69,7 +70,7 @@ class _Rooted(torch.autograd.Function):
             nonlocal grad_x, grad_root, grad_bias
             grad_x = sum_of_products([grad], [root], None) if for_x else None
             grad_root = weight_gradient(grad, x) if for_root else None
-            grad_bias = grad.sum(0, dtype=sum_dtype(grad.dtype)) if for_bias else None
+            grad_bias = column_sums(grad) if for_bias else None
 
         grad_projected, _ = ctx.product.run_transposed(grad, meanwhile)
         if grad_x is not None:
