@@ -22,9 +22,11 @@ from halograph.kernels import (
     threads,
     update,
 )
+from halograph.kernels.column_sums import column_sums
 from halograph.kernels.cross_entropy import cross_entropy
 from halograph.kernels.csr import Csr, sum_dtype
 from halograph.kernels.product import Terms
+from halograph.kernels.take import take
 
 pytestmark = pytest.mark.device
 
@@ -169,13 +171,33 @@ def test_dropout_masks_are_fair_and_independent():
         assert abs(torch.corrcoef(torch.stack([a.flatten(), b.flatten()]))[0, 1]) < 0.012
 
 
-def test_cross_entropy_and_its_gradient():
-    logits, classes = (torch.randn(50, 7).double() * 30).requires_grad_(), torch.randint(7, (50,))
-    grad = torch.randn(50).double()
-    ours = cross_entropy(logits, classes)
-    theirs = torch.nn.functional.cross_entropy(logits, classes, reduction="none")
-    close(ours, theirs, torch.float64)
-    close(*(torch.autograd.grad(loss, logits, grad)[0] for loss in (ours, theirs)), torch.float64)
+@pytest.mark.parametrize(("dtype", "width"), [(torch.float64, 7), (torch.float32, 47)])
+def test_the_loss_of_many_chosen_rows_and_its_gradient(dtype, width):
+    rows = buffers.LEAST_BYTES // (4 * width) + 3
+    logits = (torch.randn(2 * rows, width, dtype=dtype) * 30 - 200).requires_grad_()
+    chosen, classes = torch.randperm(2 * rows)[:rows], torch.randint(width, (rows,))
+    grad = torch.randn(rows, dtype=dtype)
+    ours = cross_entropy(take(logits, chosen), classes)
+    theirs = F.cross_entropy(logits[chosen], classes, reduction="none")
+    close(ours, theirs, dtype)
+    close(*(torch.autograd.grad(loss, logits, grad)[0] for loss in (ours, theirs)), dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_column_sums(dtype):
+    x = torch.randint(-9, 10, (4001, 133)).to(dtype)
+    assert torch.equal(column_sums(x), x.double().sum(0).float())
+
+
+def test_results_too_large_for_the_caches():
+    rows = 2**15 + 3
+    columns = np.random.default_rng(0).integers(rows, size=2 * rows)
+    matrix = Csr(np.arange(rows + 1) * 2, columns, rows, CPU)
+    x = torch.randn(rows, 128, device=CPU, requires_grad=True)
+    assert torch.equal(
+        product.product(matrix, x, product.Terms()), x[columns[::2]] + x[columns[1::2]]
+    )
+    assert torch.equal(torch.autograd.grad(relu.relu(x), x, x)[0], x.relu())
 
 
 def test_live_buffers_never_overlap_and_idle_ones_join_again():

@@ -3,6 +3,7 @@
 import io
 import signal
 import sys
+import warnings
 from typing import Annotated
 
 import typer
@@ -55,6 +56,8 @@ def main() -> None:
     """Run the command line. What the user can put right ends in a message, not a traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # Labels may not fit the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
+    # PyG calls it on import, which the user can do nothing about.
+    warnings.filterwarnings("ignore", "`torch.jit.script` is", FutureWarning)
     try:
         app(prog_name="halograph")
     except Stopped as stop:

@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 import time
+import warnings
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -29,6 +30,8 @@ def main(rank: int, workers: int, descriptor: int, folder: Path) -> None:
     # Whole lines, even under PYTHONUNBUFFERED, so that no two workers' words mix.
     if sys.stdout is not None:
         sys.stdout.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
+    # PyG calls it on import, which the user can do nothing about.
+    warnings.filterwarnings("ignore", "`torch.jit.script` is", FutureWarning)
     pipe = Connection(descriptor)
     sending = threading.Lock()
     threading.Thread(target=_beat, args=(pipe, sending), daemon=True).start()

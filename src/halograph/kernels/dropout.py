@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import njit
+from numba import njit, types
+from numba.extending import intrinsic
 from torch import Tensor
 
 from halograph.kernels import buffers, choice, threads
@@ -129,22 +130,26 @@ def _triton_works(width: int, dtype: torch.dtype, device: torch.device, relu: bo
     )
 
 
-@njit(inline="always")
-def _mix_on_cpu(h: Any) -> Any:
-    # Numba widens each step to 64 bits. Narrowing again keeps eight hashes to an AVX2 register.
-    h = np.uint32(h)
-    h = np.uint32(np.uint32(h ^ h >> np.uint32(16)) * np.uint32(MIX_1))
-    h = np.uint32(np.uint32(h ^ h >> np.uint32(15)) * np.uint32(MIX_2))
-    return np.uint32(h ^ h >> np.uint32(16))
+@intrinsic
+def _mix_on_cpu(_: Any, start: Any, column: Any, twist: Any) -> Any:
+    """The mix of (start + column * STRIDE) ^ twist. Numba would work in 64 bits."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        word = args[0].type
+        h = builder.xor(builder.add(args[0], builder.mul(args[1], word(STRIDE))), args[2])
+        for shift, factor in ((16, MIX_1), (15, MIX_2), (16, 1)):
+            h = builder.mul(builder.xor(h, builder.lshr(h, word(shift))), word(factor))
+        return h
+
+    return types.uint32(types.uint32, types.uint32, types.uint32), generate
 
 
 @njit(inline="always")
 def is_kept(id: int, column: int, key: int, least: int) -> bool:
     """For kernels. In a loop over columns, LLVM lifts out what depends on the id alone."""
-    start = _mix_on_cpu(id ^ key)
-    twist = _mix_on_cpu(start + (id >> 32) + (key >> 32))
-    hashed = _mix_on_cpu(np.uint32(start + column * STRIDE) ^ twist)
-    return bool(np.int32(hashed >> np.uint32(1)) >= np.int32(least))
+    start = _mix_on_cpu(id, 0, key)
+    twist = _mix_on_cpu(start + (id >> 32) + (key >> 32), 0, 0)
+    return bool(_mix_on_cpu(start, column, twist) >= np.uint32(2 * least))
 
 
 @kernel
