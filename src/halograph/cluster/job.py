@@ -10,7 +10,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from halograph.cluster import slurm
+from halograph.cluster import collector, slurm
 
 DEVICES = ("auto", "cpu", "cuda")
 
@@ -70,9 +70,10 @@ def outside_place() -> Place | None:
 
 def work(job: Job, place: Place, rendezvous: str | None = None) -> Any:
     """Run the job as the worker at `place`. Workers meet through the file `rendezvous`, if any."""
-    import torch
+    with collector.paused():
+        import torch
 
-    from halograph.cluster import cards, connection, group, limit, numa, watch
+        from halograph.cluster import cards, connection, group, limit, numa, watch
 
     outer_threads = torch.get_num_threads()
     try:

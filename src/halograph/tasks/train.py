@@ -10,7 +10,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from halograph.cluster import stopping
+from halograph.cluster import collector, stopping
 from halograph.cluster.job import outside_place
 from halograph.cluster.launch import launch
 from halograph.drafts import staging_for
@@ -105,7 +105,8 @@ def _work(store: Path | None, settings: RunSettings, folder: Path | None) -> dic
     graph = Graph(store or leaders_store) if leaders_store else None
     folder = folder if group.rank() == 0 else None
     if isinstance(settings, Settings):
-        from halograph.tasks.run import run_task
+        with collector.paused():
+            from halograph.tasks.run import run_task
 
         return run_task(graph, settings, folder)
     from halograph.tasks.embed.run import run_embedding

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from halograph.cluster import collector
 from halograph.cluster.launch import launch
 from halograph.errors import HalographError
 from halograph.readers.feature_columns import has_gaps
@@ -52,7 +53,8 @@ def predict(
 
 
 def _work(request: Request) -> int:
-    from halograph.tasks.predict.run import run_prediction
+    with collector.paused():
+        from halograph.tasks.predict.run import run_prediction
 
     return run_prediction(request)
 
