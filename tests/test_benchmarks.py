@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 from statistics import geometric_mean
+from xml.etree import ElementTree
 
 import psutil
 import pytest
@@ -173,3 +174,33 @@ def test_the_cover_of_two_joined_stars(tmp_path):
     assert finished.returncode == 0, finished.stderr
     assert "| METIS, equal nodes | 6 | 2 | 2 | 0.333 |" in finished.stdout
     assert "| Halograph, static |" in finished.stdout
+
+
+@pytest.mark.long
+def test_the_summary_has_the_fastest_peer_and_the_floor(work):
+    finished = run(work, "epoch table import first-epoch --only gcn,built-in,pyg")
+    assert finished.returncode == 0, finished.stderr
+    suites = json.loads((work / "results.json").read_text())["suites"]
+    (epoch,) = suites["epoch"]["rows"]
+    ours, theirs = (result["median"] for result in epoch["results"].values())
+    line = next(line for line in finished.stdout.splitlines() if line.startswith("| epoch | tiny"))
+    assert f", pyg | {theirs / ours:.2f} |" in line
+    assert f"({ours / epoch['floor']['seconds']:.2f})" in line
+    assert (
+        ElementTree.parse(work / "results.svg").findall(".//{*}text")[1].text == "epoch, tiny, gcn"
+    )
+    for name in ("table", "import", "first-epoch"):
+        assert suites[name]["rows"][0]["results"]["halograph"]["peak_bytes"] > 10**7
+
+
+def test_the_floor_of_an_epoch(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks import floors
+
+    graph = {"nodes": 10, "edges": 100, "train_edges": 40, "features": 5, "classes": 3}
+    row, rates = {"model": "sage", "width": 8, "layers": 2}, {"flops": 10, "bytes": 2}
+    floor = floors.of_epoch(graph, row, rates)
+    # Two weights a layer. The first layer has no gradient of its input, and keeps its sum.
+    assert floor["flops"] == 2 * (2 * 800 + 3 * 480)
+    assert floor["bytes"] == 2 * (40 * 16 + 10 * 12)
+    assert floor["seconds"] == 608 + 760
