@@ -41,20 +41,25 @@ def parse() -> argparse.Namespace:
             parser.error(f"suite {name!r} is not one of {', '.join(catalogue)}")
     suites = [catalogue[name] for name in args.suites]
     for graph in args.graphs or {graph for suite in suites for graph in suite.graphs}:
-        if graph in RECIPES or (args.work / graph).is_dir():
+        if graph in RECIPES or (args.work / graph / "edge_index.npy").is_file():
             continue
         if not (args.data and (edge_list := args.data / graph / "edges.txt.gz").is_file()):
             parser.error(
                 f"graph {graph!r} is not under --work or --data, nor one of {', '.join(RECIPES)}. "
                 "Pass --data, or name other --graphs."
             )
-        adopt(edge_list, args.work / graph)
+        try:
+            adopt(edge_list, args.work / graph)
+        except (OSError, ValueError, EOFError) as error:
+            parser.error(f"{edge_list} is no gzipped list of pairs of numbers: {error}")
     known = names(suites)
     for name in args.only:
         if name not in known:
             parser.error(f"--only: {name!r} is not one of {', '.join(known)}")
     args.work = args.work.resolve()
     args.out = args.out or args.work / "results.json"
+    if args.out.suffix != ".json":
+        parser.error("--out must end in .json. The chart is written beside it.")
     return args
 
 

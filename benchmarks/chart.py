@@ -9,7 +9,7 @@ LABELS, BARS, PITCH, TOP = 290, 420, 16, 44  # Pixels.
 
 
 def render(record: dict) -> str:
-    rows = [line for line in lines(record) if line.contender != "user-model"]
+    rows = [line for line in lines(record) if line.peer and line.contender != "user-model"]
     most = math.ceil(max((line.speedup for line in rows), default=1))
     unit, bottom = BARS / most, TOP + PITCH * len(rows)
     parts = [

@@ -7,19 +7,21 @@ def of_epoch(graph: dict, row: dict, rates: dict) -> dict:
     """Dense products at the measured rate, plus the sums' bytes at the measured bandwidth.
 
     Only the least work counts. A first sum over constant features is kept, each other one runs at
-    the narrower width, and the last serves only the training nodes. A sum reads an index and a
-    row for each edge, and writes each result once. All else is free, attention's scores too.
+    the narrower width, and the last sum and root weight serve only the training nodes. A sum reads
+    an index and a row for each edge, and writes each result once. All else is free, attention's
+    scores too.
     """
     nodes, attends = graph["nodes"], row["model"] == "gat"
     widths = [graph["features"], *[row["width"]] * (row["layers"] - 1), graph["classes"]]
-    weights = 2 if row["model"] == "sage" else 1
     flops = count = 0
     for layer, (inputs, outputs) in enumerate(pairwise(widths)):
-        flops += (3 if layer else 2) * weights * 2 * nodes * inputs * outputs
+        last = layer == row["layers"] - 1
+        targets, edges = (graph[f"train_{key}" if last else key] for key in ("nodes", "edges"))
+        rows = nodes + (targets if row["model"] == "sage" else 0)
+        flops += (3 if layer else 2) * 2 * rows * inputs * outputs
         if layer or attends:
-            edges = graph["train_edges" if layer == row["layers"] - 1 else "edges"]
             width = outputs if attends else min(inputs, outputs)
-            count += 2 * 4 * (edges * (width + 1) + nodes * width)
+            count += 4 * (2 * edges * (width + 1) + (targets + nodes) * width)
     dense, sparse = flops / rates["flops"], count / rates["bytes"]
     return {"flops": flops, "bytes": count, "dense": dense, "seconds": dense + sparse}
 

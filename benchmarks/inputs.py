@@ -28,10 +28,12 @@ def ensure_graph(folder: Path) -> dict:
         _in_own_process(generate, RECIPES[folder.name], folder)
     nodes, features = np.load(folder / "x.npy", mmap_mode="r").shape
     target = np.load(folder / "edge_index.npy", mmap_mode="r")[1]
+    trains = np.load(folder / "split.npy") == 0
     return {
         "nodes": nodes,
+        "train_nodes": int(trains.sum()),
         "edges": len(target),
-        "train_edges": int(np.count_nonzero((np.load(folder / "split.npy") == 0)[target])),
+        "train_edges": int(np.count_nonzero(trains[target])),
         "features": features,
         "classes": int(np.load(folder / "y.npy").max()) + 1,
     }

@@ -35,7 +35,8 @@ class Record:
             for c in suite.contenders
             if c.peer and (reason := why_missing(c.peer, self._rules.pythons[c.peer]))
         }
-        self.data["suites"][name] = {"rows": [], "geometric_means": [], "skipped": skipped}
+        baselines = [c.name for c in suite.contenders if c.baseline]
+        self.data["suites"][name] = {"rows": [], "baselines": baselines, "skipped": skipped}
         left = [c for c in suite.contenders if c.name not in skipped]
         return replace(suite, contenders=left + [GAUGE] * bool(left and suite.gauged))
 

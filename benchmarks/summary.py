@@ -11,7 +11,7 @@ class Line(NamedTuple):
     suite: str
     row: dict
     contender: str
-    peer: str
+    peer: str | None
 
     @property
     def ours(self) -> dict:
@@ -29,29 +29,29 @@ class Line(NamedTuple):
 def lines(record: dict) -> Iterator[Line]:
     for suite, entry in record["suites"].items():
         for row in entry["rows"]:
-            # A family's best is one of its members under another name.
-            ratios = [ratio for ratio in row["ratios"] if ratio["baseline"] in row["results"]]
-            for ours in dict.fromkeys(ratio["contender"] for ratio in ratios):
-                own = [ratio for ratio in ratios if ratio["contender"] == ours]
-                yield Line(suite, row, ours, min(own, key=lambda r: r["speedup"])["baseline"])
+            times = {name: result["median"] for name, result in row["results"].items()}
+            peers = [name for name in times if name in entry["baselines"]]
+            for ours in (name for name in times if name not in peers):
+                yield Line(suite, row, ours, min(peers, key=times.get, default=None))
 
 
 def cells(line: Line) -> dict[str, str]:
     floor = line.row.get("floor", {}).get("seconds")
+    results = [line.ours, line.theirs] if line.peer else [line.ours]
     return {
         "Suite": line.suite,
         "Graph": line.row["graph"],
         "Row": line.row["name"] + ("" if line.contender == "halograph" else f", {line.contender}"),
         "Halograph": _time(line.ours["median"]),
-        "Fastest peer": f"{_time(line.theirs['median'])}, {line.peer}",
-        "Speed-up": f"{line.speedup:.2f}",
+        "Fastest peer": f"{_time(line.theirs['median'])}, {line.peer}" if line.peer else "none ran",
+        "Speed-up": f"{line.speedup:.2f}" if line.peer else "",
         "Floor": f"{_time(floor)} ({line.ours['median'] / floor:.2f})" if floor else "",
-        "Peak MB, and the peer's": f"{peak(line.ours) / 1e6:,.0f} / {peak(line.theirs) / 1e6:,.0f}",
+        "Peak MB, and the peer's": " / ".join(f"{peak(result) / 1e6:,.0f}" for result in results),
     }
 
 
 def notes(record: dict) -> Iterator[str]:
-    epochs = [line for line in lines(record) if line.suite == "epoch"]
+    epochs = [line for line in lines(record) if line.suite == "epoch" and line.peer]
     for name in dict.fromkeys(line.contender for line in epochs):
         speedups = [line.speedup for line in epochs if line.contender == name]
         yield f"Epochs, {name}: a geometric mean of {geometric_mean(speedups):.2f}x."
@@ -63,7 +63,7 @@ def _growth(record: dict) -> Iterator[str]:
     for (graph, name), large in rows.items():
         if graph == "large" and (medium := rows.get(("medium", name))):
             edges = record["graphs"]["large"]["edges"] / record["graphs"]["medium"]["edges"]
-            for who in large["results"].keys() & medium["results"].keys():
+            for who in sorted(large["results"].keys() & medium["results"].keys()):
                 after, before = large["results"][who], medium["results"][who]
                 time, memory = after["median"] / before["median"], peak(after) / peak(before)
                 yield (

@@ -197,10 +197,11 @@ def test_the_floor_of_an_epoch(monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
     from benchmarks import floors
 
-    graph = {"nodes": 10, "edges": 100, "train_edges": 40, "features": 5, "classes": 3}
+    graph = {"nodes": 10, "edges": 100, "features": 5, "classes": 3}
+    graph |= {"train_nodes": 5, "train_edges": 40}
     row, rates = {"model": "sage", "width": 8, "layers": 2}, {"flops": 10, "bytes": 2}
     floor = floors.of_epoch(graph, row, rates)
     # Two weights a layer. The first layer has no gradient of its input, and keeps its sum.
-    assert floor["flops"] == 2 * (2 * 800 + 3 * 480)
-    assert floor["bytes"] == 2 * (40 * 16 + 10 * 12)
-    assert floor["seconds"] == 608 + 760
+    assert floor["flops"] == 2 * 2 * 800 + 3 * (480 + 240)
+    assert floor["bytes"] == 2 * 40 * 16 + (5 + 10) * 12
+    assert floor["seconds"] == 536 + 730

@@ -14,6 +14,7 @@ import sys
 import dgl, pandas as pd, pymetis, torch
 
 def by_pymetis(graph, parts, **_):  # conda-forge's DGL refuses the 32-bit METIS that it links to.
+    # Only for undirected graphs. DGL itself would first spend time to make any graph so.
     indptr, indices, _ = graph.adj_tensors("csr")
     adjacency = pymetis.CSRAdjacency(indptr.numpy(), indices.numpy())
     return torch.tensor(pymetis.part_graph(parts, adjacency, recursive=False).vertex_part)

@@ -1,7 +1,5 @@
 """The `halograph` command. Commands import what they need when they run, so --help is quick."""
 
-import atexit
-import gc
 import io
 import signal
 import sys
@@ -60,7 +58,6 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     # PyG calls it on import, which the user can do nothing about.
     warnings.filterwarnings("ignore", "`torch.jit.script` is", FutureWarning)
-    atexit.register(gc.freeze)  # Spares the exit a second's search for cycles in torch's objects.
     try:
         app(prog_name="halograph")
     except Stopped as stop:
