@@ -190,6 +190,8 @@ def test_column_sums(dtype):
 
 
 def test_results_too_large_for_the_caches():
+    if choice.INTERPRETED:
+        pytest.skip("only the CPU's kernels write them differently")
     rows = 2**15 + 3
     columns = np.random.default_rng(0).integers(rows, size=2 * rows)
     matrix = Csr(np.arange(rows + 1) * 2, columns, rows, CPU)
