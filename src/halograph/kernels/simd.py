@@ -228,6 +228,19 @@ def _fetch(builder: Any, address: Any, offsets: list[int], level: int) -> None:
         builder.call(fetch, [builder.gep(start, [_I32(offset)]), _I32(0), _I32(4 - level), _I32(1)])
 
 
+@intrinsic
+def keep_order(_: Any) -> Any:
+    """No instruction, but LLVM moves no load across it.
+
+    It would load for two rounds of an unrolled loop at once, and spill the running sums for that.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+
+    return types.void(), generate
+
+
 def _lanewise(emit: Callable[[Any, Any, Any], Any]) -> Any:
     """An operation on a vector and a second vector or a scalar."""
 

@@ -18,7 +18,16 @@ from torch import Tensor
 
 from halograph.kernels import buffers, simd, threads
 from halograph.kernels.jit import kernel
-from halograph.kernels.simd import add, full, load, multiply, prefetch, prefetch_item, store
+from halograph.kernels.simd import (
+    add,
+    full,
+    keep_order,
+    load,
+    multiply,
+    prefetch,
+    prefetch_item,
+    store,
+)
 
 LEAST_ROWS = 1024
 _MOST_WEIGHTS = 2**17  # More would not stay in the second-level cache.
@@ -146,6 +155,7 @@ def add_tile(
         t3 = add(t3, multiply(row, a[np.uint64(at + 3 * across)]))
         t4 = add(t4, multiply(row, a[np.uint64(at + 4 * across)]))
         t5 = add(t5, multiply(row, a[np.uint64(at + 5 * across)]))
+        keep_order()
     return t0, t1, t2, t3, t4, t5
 
 
