@@ -1,11 +1,19 @@
 """Compiling CPU kernels with Numba, once per machine."""
 
-from collections.abc import Callable
+import hashlib
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numba
+import numpy as np
 from filelock import FileLock
+
+_PLAIN = (int, float, complex, str, bytes, type(None), np.generic, np.dtype, numba.types.Type)
 
 
 def uncounted_kernel(function: Callable[..., Any]) -> Any:
@@ -30,8 +38,62 @@ def kernel(function: Callable[..., Any], **options: Any) -> Any:
     compile_alone = dispatcher.compile
 
     def compile_in_turn(signature: Any) -> Any:
+        # Numba's own stamp covers only the kernel's file, and it has no public way to add to it.
+        dispatcher._cache._cache_file._source_stamp = _stamp(function)
         with FileLock(lock):
             return compile_alone(signature)
 
     dispatcher.compile = compile_in_turn
     return dispatcher
+
+
+@cache
+def _stamp(function: Callable[..., Any]) -> bytes:
+    """A hash of the helpers and constants that `function` names, at any depth, in its package."""
+    package = function.__module__.partition(".")[0]
+    seen = set()
+
+    def is_ours(module: str | None) -> bool:
+        return (module or "").partition(".")[0] == package
+
+    def describe(value: Any) -> Iterator[Any]:
+        if isinstance(value, _PLAIN):
+            yield value
+        elif isinstance(value, np.ndarray):
+            yield value.dtype, value.shape, value.tobytes()
+        elif isinstance(value, tuple):
+            for item in value:
+                yield from describe(item)
+        elif isinstance(value, CodeType):
+            # The files alone would not do: they may have been replaced since the import.
+            yield value.co_code, value.co_names
+            yield from describe(value.co_consts)
+        elif callable(value) and is_ours(getattr(value, "__module__", None)) and value not in seen:
+            seen.add(value)
+            yield _file_hash(value.__module__)  # For decorators' options and registered types.
+            if isinstance(plain := inspect.unwrap(value), FunctionType):
+                cells = tuple(cell.cell_contents for cell in plain.__closure__ or ())
+                yield from describe((plain.__code__, plain.__defaults__, cells))
+                yield from look_up(sorted(_names(plain.__code__)), plain.__globals__, ())
+
+    def look_up(names: list[str], scope: dict[str, Any], outer: tuple[Any, ...]) -> Iterator[Any]:
+        for value in (scope[name] for name in names if name in scope):
+            if not isinstance(value, ModuleType):
+                yield from describe(value)
+            elif is_ours(value.__name__) and value not in outer:
+                yield from look_up(names, vars(value), (*outer, value))
+
+    # This file sets the options of every kernel.
+    return hashlib.sha256(repr([_file_hash(__name__), *describe(function)]).encode()).digest()
+
+
+def _names(code: CodeType) -> set[str]:
+    """The globals and attributes that `code` and the functions inside it use."""
+    inner = (_names(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    return set(code.co_names).union(*inner)
+
+
+@cache
+def _file_hash(module: str) -> bytes:
+    loaded: Any = sys.modules[module]
+    return hashlib.sha256(loaded.__loader__.get_data(loaded.__file__)).digest()
