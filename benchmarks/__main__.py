@@ -94,13 +94,13 @@ def main() -> None:
             suite = record.begin(name, narrow(CATALOGUES[args.device][name], set(args.only)))
             with Lineup(suite.contenders, rules) as lineup:
                 for graph in (args.graphs or suite.graphs) if suite.contenders else []:
-                    record.measure(name, suite, lineup, args.work / graph)
-    except BenchmarkError as error:
-        sys.exit(str(error))
+                    for row in record.measure(name, suite, lineup, args.work / graph):
+                        print(markdown.progress(name, row), file=sys.stderr)
     finally:
         record.save()
         args.out.with_suffix(".svg").write_text(chart.render(record.data))
         print(markdown.render(record.data))
+    sys.exit(0 if record.is_sound() else 1)
 
 
 if __name__ == "__main__":

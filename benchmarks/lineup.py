@@ -29,12 +29,12 @@ class Lineup:
                 process = Process(contender, python, rules.device, rules.timeout)
                 self._processes[contender.name] = process
 
-    def ready(self) -> dict[str, Process]:
-        """The processes by name, once their imports are over."""
-        self.start()
-        for process in self._processes.values():
-            process.ask("greet")
-        return dict(self._processes)
+    def __getitem__(self, name: str) -> Process:
+        return self._processes[name]
+
+    def drop(self, name: str) -> None:
+        """End one at once. The next `start` replaces it."""
+        self._processes.pop(name).close(patient=False)
 
     def close(self, *, patient: bool = True) -> None:
         for process in self._processes.values():

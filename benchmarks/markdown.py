@@ -1,6 +1,7 @@
 """A record of measurements as Markdown."""
 
 from benchmarks import summary
+from benchmarks.process import OUT_OF_MEMORY
 from benchmarks.ratios import peak
 
 FLOOR = (
@@ -26,8 +27,23 @@ def render(record: dict) -> str:
         lines.append(f"- {name}: {graph['nodes']:,} nodes, {graph['edges']:,} edges")
     for name, suite in record["suites"].items():
         lines += ["", f"## {name}", "", *_table(suite["rows"], record), *_notes(suite)]
-    lines += ["", "## Summary", "", *_as_table([*map(summary.cells, summary.lines(record))]), ""]
+    if best := [*map(summary.cells, summary.lines(record))]:
+        lines += ["", "## Summary", "", *_as_table(best), ""]
     return "\n".join(lines + [f"- {note}" for note in summary.notes(record)])
+
+
+def progress(suite: str, row: dict) -> str:
+    """One row in one line."""
+    parts = [f"{name} {result['median'] * 1e3:,.3f} ms" for name, result in row["results"].items()]
+    if "floor" in row:
+        parts.append(f"floor {row['floor']['seconds'] * 1e3:,.3f} ms")
+    parts += [
+        f"{ratio['contender']} {ratio['speedup']:.2f}x {ratio['baseline']}"
+        for ratio in row["ratios"]
+        if ratio["baseline"].startswith("best ")
+    ]
+    parts += [f"{name} failed: {reason}" for name, reason in row["failed"].items()]
+    return f"{suite} {row['graph']} {row['name']}: {', '.join(parts)}"
 
 
 def _table(rows: list[dict], record: dict) -> list[str]:
@@ -35,7 +51,7 @@ def _table(rows: list[dict], record: dict) -> list[str]:
         {"Graph": row["graph"], "Row": row["name"], "Contender": contender}
         | _measurements(row, contender, record)
         for row in rows
-        for contender in (*row["results"], *row["out_of_memory"])
+        for contender in (*row["results"], *row["failed"])
     ]
     return _as_table(lines)
 
@@ -49,8 +65,8 @@ def _as_table(lines: list[dict[str, str]]) -> list[str]:
 
 
 def _measurements(row: dict, contender: str, record: dict) -> dict[str, str]:
-    if contender in row["out_of_memory"]:
-        return {"Median, ms": "out of device memory"}
+    if reason := row["failed"].get(contender):
+        return {"Median, ms": reason if reason == OUT_OF_MEMORY else "failed"}
     result, digits = row["results"][contender], 3 if record["card"] else 1
     median, q1, q3 = (f"{result[key] * 1e3:,.{digits}f}" for key in ("median", "q1", "q3"))
     cells = {"Median, ms": median, "Quartiles, ms": f"{q1} to {q3}"}
@@ -75,6 +91,12 @@ def _notes(suite: dict) -> list[str]:
         for mean in suite["geometric_means"]
     ]
     notes += [f"Skipped {peer}: {reason}" for peer, reason in suite["skipped"].items()]
+    notes += [
+        f"{name} failed in {row['graph']} {row['name']}: {reason}"
+        for row in rows
+        for name, reason in row["failed"].items()
+        if reason != OUT_OF_MEMORY
+    ]
     results = [result for row in rows for result in row["results"].values()]
     notes += dict.fromkeys(f"Warning: {text}" for r in results for text in r["warnings"])
     if used := {result["partitioner"] for result in results} - {None}:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import select
 import signal
 import socket
@@ -14,14 +15,31 @@ from benchmarks.suites import Contender
 
 ROOT = Path(__file__).resolve().parent.parent
 ENTRY = "import json, sys, benchmarks.worker as w; w.main(*json.loads(sys.argv[1]))"
+OUT_OF_MEMORY = "out of device memory"
 
 
 class BenchmarkError(Exception):
     """A measurement could not be made, or cannot be trusted."""
 
 
-class OutOfDeviceMemory(BenchmarkError):
-    """The contender is still alive, and can take other requests."""
+def cause(output: str) -> str:
+    """Why a program failed, in one line. CUDA's advice follows the exception, and is left out."""
+    lines = output.strip().splitlines() or [""]
+    errors = [line for line in lines if re.match(r"[\w.]*(Error|Exception)\b", line)]
+    line = (errors or lines)[-1]
+    # cuSPARSE and cuBLAS report a lack of memory in their own words.
+    if re.search("CUDA.*out of memory|_ALLOC_FAILED|insufficient.resources", line, re.IGNORECASE):
+        return OUT_OF_MEMORY
+    return line[:300]
+
+
+class ContenderError(BenchmarkError):
+    """It died or hung. The message ends with its last output, and `reason` is one line."""
+
+    def __init__(self, name: str, what: str, output: str) -> None:
+        super().__init__(f"Contender {name!r} {what}.\n{output}".strip())
+        why = cause(output)
+        self.reason = why if why == OUT_OF_MEMORY else f"{what}. {why}".strip()
 
 
 class Process:
@@ -55,11 +73,6 @@ class Process:
                 start_new_session=True,  # So that its workers can be ended with it.
             )
 
-    def ask(self, request: str, **arguments) -> list:
-        """Every worker's reply."""
-        self.send(request, **arguments)
-        return self.receive()
-
     def send(self, request: str, **arguments) -> None:
         self._request = request
         while len(self._links) < self._workers:
@@ -72,15 +85,11 @@ class Process:
             raise self._died(request) from None
 
     def receive(self) -> list:
-        request, replies = self._request, []
-        for link in self._links:
-            try:
-                replies.append(self._reply(link, request))
-            except ConnectionError:
-                raise self._died(request) from None
-            if replies[-1] == "out of memory":  # Its other workers would wait for this one.
-                self._request = None
-                raise OutOfDeviceMemory(f"Contender {self._name!r} ran out of device memory.")
+        """Every worker's reply."""
+        try:
+            replies = [self._reply(link, self._request) for link in self._links]
+        except ConnectionError:
+            raise self._died(self._request) from None
         self._request = None
         return replies
 
@@ -120,15 +129,15 @@ class Process:
             self._process.wait(5)
         return self._process.returncode is not None
 
-    def _died(self, request: str) -> BenchmarkError:
+    def _died(self, request: str) -> ContenderError:
         self._exits_soon()  # Lets it finish writing the cause.
         code = self._process.returncode
         hint = ", perhaps out of memory" if code == -signal.SIGKILL else ""
         return self._error(f"died during {request!r} (exit code {code}{hint})")
 
-    def _error(self, what: str) -> BenchmarkError:
+    def _error(self, what: str) -> ContenderError:
         output = "\n".join(self._log.read_text(errors="replace").splitlines()[-30:])
-        return BenchmarkError(f"Contender {self._name!r} {what}.\n{output}".strip())
+        return ContenderError(self._name, what, output)
 
 
 def why_missing(package: str, python: str | None) -> str | None:

@@ -1,13 +1,15 @@
 """Contenders take turns, so that a machine's changing speed hits all alike."""
 
 import math
+import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import groupby
 
 import numpy as np
 
 from benchmarks.lineup import Lineup
-from benchmarks.process import BenchmarkError, OutOfDeviceMemory, Process
+from benchmarks.process import ContenderError
 from benchmarks.rules import Rules
 from benchmarks.suites import Row, Suite
 
@@ -15,57 +17,64 @@ LEAD_IN = 2  # Steps that wake the card and refill torch's allocator before a re
 
 
 class Field:
-    """The contenders still in a race. A baseline that runs out of device memory drops out."""
+    """The contenders of one row. One that dies or hangs drops out, and the others go on."""
 
-    def __init__(self, suite: Suite, processes: dict[str, Process]) -> None:
-        self._may_drop = {c.name for c in suite.contenders if c.baseline and not c.launch}
-        self.processes = dict(processes)
+    def __init__(self, lineup: Lineup) -> None:
+        self._lineup = lineup
+        self.failed: dict[str, str] = {}
 
     def ask(self, request: str, arguments: dict[str, dict]) -> dict[str, list]:
         """The replies of the contenders in `arguments`, who work at the same time."""
-        asked = [name for name in arguments if name in self.processes]
-        for name in asked:
-            self.processes[name].send(request, **arguments[name])
+        for name in [name for name in arguments if name not in self.failed]:
+            with self._surviving(name):
+                self._lineup[name].send(request, **arguments[name])
         replies = {}
-        for name in asked:
-            try:
-                replies[name] = self.processes[name].receive()
-            except OutOfDeviceMemory:
-                if name not in self._may_drop:
-                    raise
-                del self.processes[name]
+        for name in [name for name in arguments if name not in self.failed]:
+            with self._surviving(name):
+                replies[name] = self._lineup[name].receive()
         return replies
+
+    @contextmanager
+    def _surviving(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except ContenderError as error:
+            print(error, file=sys.stderr)
+            self.failed[name] = error.reason
+            self._lineup.drop(name)
 
 
 def race(
     suite: Suite, lineup: Lineup, inputs: dict[str, str], rules: Rules
-) -> Iterator[tuple[Row, dict]]:
-    """Each row, with its measurements by contender. `inputs` names the graph's folders.
+) -> Iterator[tuple[Row, dict[str, dict], dict[str, str]]]:
+    """Each row, its measurements by contender, and why the other contenders have none.
 
-    A baseline that ran out of device memory has none.
+    `inputs` names the graph's folders. A contender that died or hung starts anew for the next row.
     """
+    names = [c.name for c in suite.contenders]
     for setup, rows in groupby(suite.rows, lambda row: row.setup):
-        entered, prepared = Field(suite, lineup.ready()), {}
-        common = {"inputs": inputs, "device": rules.device, **setup}
-        for group in [suite.contenders] if rules.hurry else [[c] for c in suite.contenders]:
-            prepared |= entered.ask("prepare", {c.name: common | c.options for c in group})
+        common, prepared = {"inputs": inputs, "device": rules.device, **setup}, {}
         for row in rows:
-            field = Field(suite, entered.processes)
-            field.ask("load", dict.fromkeys(prepared, row.case))
-            turns = _take_turns(field, rules)
+            lineup.start()
+            field, new = Field(lineup), [c for c in suite.contenders if c.name not in prepared]
+            field.ask("greet", {c.name: {} for c in new})
+            for group in [new] if rules.hurry else [[c] for c in new]:
+                prepared |= field.ask("prepare", {c.name: common | c.options for c in group})
+            field.ask("load", dict.fromkeys(names, row.case))
+            turns = _take_turns(field, names, rules)
             results = {
                 name: _result(prepared[name], turns[name], final, rules.warmup)
-                for name, final in field.ask("finish", {name: {} for name in turns}).items()
+                for name, final in field.ask("finish", {name: {} for name in names}).items()
             }
-            _check_agreement(row, results)
-            yield row, results
+            prepared = {name: prepared[name] for name in results}
+            wrong = _wrong(suite, results)
+            yield row, {n: r for n, r in results.items() if n not in wrong}, field.failed | wrong
         if not rules.hurry:
             lineup.close()
 
 
-def _take_turns(field: Field, rules: Rules) -> dict[str, list]:
-    turns = {name: [] for name in field.processes}
-    order = list(turns)
+def _take_turns(field: Field, order: list[str], rules: Rules) -> dict[str, list]:
+    turns = {name: [] for name in order}
     for _ in range(rules.warmup + rules.rounds):
         for name in order:
             if replies := field.ask("step", {name: _plan_turn(turns[name], rules)}):
@@ -106,10 +115,13 @@ def _result(prepared: list[dict], turns: list[list[dict]], final: list[dict], wa
     }
 
 
-def _check_agreement(row: Row, results: dict[str, dict]) -> None:
-    checksums = {name: result["checksum"] for name, result in results.items()}
-    if len(set(checksums.values())) > 1:
-        raise BenchmarkError(f"The results of row {row.name!r} disagree. Checksums: {checksums}")
+def _wrong(suite: Suite, results: dict[str, dict]) -> dict[str, str]:
+    """Whose times cannot be trusted, and why. The first baseline's checksum counts as right."""
+    judge = next((c.name for c in suite.contenders if c.baseline and c.name in results), None)
+    wrong = {}
     for name, result in results.items():
-        if not np.isfinite(result["losses"]).all():
-            raise BenchmarkError(f"The loss of {name!r} in row {row.name!r} is not finite.")
+        if judge and result["checksum"] != results[judge]["checksum"]:
+            wrong[name] = f"its result differs from that of {judge}"
+        elif not np.isfinite(result["losses"]).all():
+            wrong[name] = "its loss is not finite"
+    return wrong

@@ -40,6 +40,7 @@ def _peer(name: str, job: str, forms: tuple[str, ...] = ("csr",), **rest) -> Con
 
 GAUGE = Contender("machine", "gauge.Gauge", ())
 ONE_WORKER = {"workers": 1}
+BOTH_CSR = ("csr", "looped-csr")
 INT64 = {"index_dtype": "int64"}
 MODELS = [
     Row(model, setup={"model": model, "layers": 3, "width": 128, "dropout": 0.5})
@@ -86,8 +87,8 @@ SUITES = {
         [
             Contender("built-in", "halograph_epoch.BuiltIn", ("store",), launch=ONE_WORKER),
             Contender("user-model", "halograph_epoch.UserModel", ("store",), launch=ONE_WORKER),
-            _peer("dgl", "dgl_epoch.Dgl", ("csr", "looped-csr"), peer="dgl"),
-            _peer("pyg", "pyg_epoch.Pyg", optional=True),
+            _peer("dgl", "dgl_epoch.Dgl", BOTH_CSR, peer="dgl"),
+            _peer("pyg", "pyg_epoch.Pyg", BOTH_CSR, optional=True),
         ],
         graphs=("small", "medium", "dense", "cnr-2000"),
         gauged=True,
@@ -135,16 +136,17 @@ GPU_SUITES = {
         [Row(str(width), case={"width": width}) for width in (32, 64, 128, 256)],
         [
             SUITES["product"].contenders[0],
-            _peer("cusparse-int32", "torch_product.Csr", family="cusparse"),
-            _peer("cusparse-int64", "torch_product.Csr", options=INT64, family="cusparse"),
+            _peer("cusparse-int32", "torch_product.CsrInPlace", family="cusparse"),
+            _peer("cusparse-int64", "torch_product.CsrInPlace", options=INT64, family="cusparse"),
         ],
     ),
     "epoch": Suite(
         [*MODELS, GAT],
         [
             *SUITES["epoch"].contenders[:2],
-            _peer("pyg-csr", "pyg_epoch.Pyg", family="pyg"),
-            _peer("pyg-edge-index", "pyg_epoch.PygEdgeIndex", family="pyg"),
+            _peer("pyg-csr", "pyg_epoch.Pyg", BOTH_CSR, family="pyg"),
+            _peer("pyg-edge-index", "pyg_epoch.PygEdgeIndex", BOTH_CSR, family="pyg"),
+            _peer("pyg-compiled", "pyg_epoch.PygCompiled", BOTH_CSR, family="pyg"),
         ],
     ),
     **{name: SUITES[name] for name in ("scaling", "sampling", "sampled-epoch")},

@@ -6,7 +6,6 @@ because the workers that `hg.launch` starts inherit no pipe from it.
 
 import gc
 import json
-import re
 import socket
 import sys
 import time
@@ -17,8 +16,6 @@ from importlib import import_module
 import torch
 
 PACKAGES = ("halograph", "dgl", "torch", "torch_geometric", "triton", "numba", "numpy", "scipy")
-# cuSPARSE and cuBLAS report a lack of memory in their own words.
-OUT_OF_MEMORY = re.compile("out of memory|_ALLOC_FAILED|insufficient.resources", re.IGNORECASE)
 
 
 class Worker:
@@ -103,12 +100,7 @@ def serve(address: str, job: str, device: str) -> None:
         link.connect(address)
         for line in link.makefile():
             request, arguments = json.loads(line)
-            try:
-                reply = getattr(worker, request)(**arguments)
-            except RuntimeError as error:
-                if not OUT_OF_MEMORY.search(str(error)):
-                    raise
-                reply = "out of memory"
+            reply = getattr(worker, request)(**arguments)
             if device == "cuda":
                 torch.cuda.empty_cache()  # The next contender gets all the memory not in use.
             _fall_idle()

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -22,15 +24,55 @@ from benchmarks.gpu.__main__ import main
 
 benchmarks.process.ENTRY = """
 import torch
-from benchmarks.contenders.torch_product import Csr
+from benchmarks.contenders.torch_product import CsrInPlace
 
-def multiply(self, x):
+def multiply(self, x, multiply=CsrInPlace.multiply):
     if x.shape[1] == 32 and self.a.col_indices().dtype == torch.int64:
         raise torch.OutOfMemoryError("CUDA out of memory.")
-    return self.a @ x
+    return multiply(self, x)
 
-Csr.multiply = multiply
+CsrInPlace.multiply = multiply
 """ + benchmarks.process.ENTRY
+main()
+'''
+
+# The GPU script without torch. Its contenders only answer, or fail in a way for each width.
+MISHAPS = '''
+import benchmarks.card, benchmarks.process
+from benchmarks.gpu.__main__ import main
+
+card = dict.fromkeys(["memory_bytes", "copy_bytes_per_second", "torch", "cuda", "triton"], 1e9)
+benchmarks.card.describe = lambda device: card | {"name": "Card 9"}
+benchmarks.process.ENTRY = """
+import json, os, signal, socket, sys, time
+
+address, _, ours, _ = json.loads(sys.argv[1])
+link = socket.socket(socket.AF_UNIX)
+link.connect(address)
+reply = dict.fromkeys(["seconds", "repeats", "loss", "peak_bytes", "threads"], 1)
+reply |= dict.fromkeys(["peak_device_bytes", "rates", "partitioner", "versions"])
+reply |= {"kernels": {}, "warnings": []}
+state = {}
+for line in link.makefile():
+    request, arguments = json.loads(line)
+    state |= arguments
+    if request == "step":
+        assert "inputs" in state
+        match state["width"], "ours" if ours else state.get("index_dtype", "int32"):
+            case 32, "ours":
+                time.sleep(300)
+            case 32, "int32":
+                raise RuntimeError("CUDA error: a bad address\\\\nSome advice.")
+            case 64, "int64":
+                raise RuntimeError("CUDA out of memory.")
+            case 128, "int32":
+                os.kill(os.getpid(), signal.SIGKILL)
+            case 256, "ours":
+                os.kill(os.getppid(), signal.SIGKILL)
+                break
+    reply["checksum"] = bool(ours) and state.get("width") == 128
+    link.sendall(json.dumps(reply).encode() + bytes([10]))
+"""
 main()
 '''
 
@@ -46,21 +88,12 @@ def run(work: Path, arguments: str, **environment) -> subprocess.CompletedProces
     return python("-m", "benchmarks", *arguments.split(), *options, **environment)
 
 
-def rehearse(work: Path, folder: Path, test: str, arguments: str) -> tuple:
-    """With one test of our own in place of the GPU's."""
-    (folder / "pytest.ini").write_text("[pytest]\nmarkers = device")
-    (folder / "conftest.py").write_text(
-        "def pytest_addoption(parser): parser.addoption('--device')"
-    )
-    (folder / "test_it.py").write_text(
-        f"import pytest, time\n@pytest.mark.device\ndef test_it(pytestconfig): {test}\n"
-        "def test_unmarked(): assert False"
-    )
+def rehearse(script: str, work: Path, folder: Path, arguments: str) -> tuple:
     options = ["--device", "cpu", "--graphs", "tiny", "--rounds", "2", *arguments.split()]
     paths = ["--work", work, "--out", folder / "out", "--tests", folder]
-    finished = python("-c", REHEARSAL, *options, *paths, OMP_NUM_THREADS="1", REHEARSAL=str(folder))
+    environment = {"OMP_NUM_THREADS": "1", "REHEARSAL": str(folder), "TMPDIR": str(work)}
+    finished = python("-c", script, *options, *paths, **environment)
     assert (folder / "out/results.md").exists(), finished.stderr
-    assert (folder / "out/results.md").read_text() == finished.stdout
     everyone = psutil.process_iter(["environ"])
     left = [p for p in everyone if (p.info["environ"] or {}).get("REHEARSAL") == str(folder)]
     psutil.wait_procs(left, timeout=2)  # Killed ones take a moment.
@@ -75,15 +108,31 @@ def work(tmp_path_factory):
 
 @pytest.mark.long
 def test_the_gpu_script_in_rehearsal(work, tmp_path):
-    test = "assert pytestconfig.getoption('device') == 'cpu'"
+    (tmp_path / "pytest.ini").write_text("[pytest]\nmarkers = device")
+    (tmp_path / "conftest.py").write_text(
+        "def pytest_addoption(parser): parser.addoption('--device')"
+    )
+    (tmp_path / "test_it.py").write_text(
+        "import os, pytest\n"
+        "@pytest.mark.device\ndef test_crash(): os._exit(1)\n"
+        "@pytest.mark.device\n"
+        "def test_it(request): assert request.config.option.device == 'cpu'\n"
+        "def test_unmarked(): assert False"
+    )
     only = "32,64,gcn,user-model,pyg-csr,pyg-edge-index"
-    finished, record = rehearse(work, tmp_path, test, f"--only {only}")
-    assert finished.returncode == 0, finished.stderr
-    assert record["tests"]["summary"].startswith("1 passed, 1 deselected")
+    finished, record = rehearse(REHEARSAL, work, tmp_path, f"--only {only}")
+    assert finished.returncode == 1, finished.stderr
+    assert finished.stdout.endswith((tmp_path / "out/results.md").read_text())
+    order = re.findall(r"^\[\d+ s, no GPU] (\w+)", finished.stdout, re.MULTILINE)
+    assert order == ["demo", "demo", "tests", "product", "product", "epoch"]
+    assert [record["demo"][f"workers-{n}"]["accuracy"] > 90 for n in (1, 2)] == [True, True]
+    assert record["tests"]["counts"] == {"failed": 1, "passed": 1}
+    assert record["tests"]["failures"][0].endswith("::test_crash")
+    assert "cora is left out" in finished.stdout
     assert record["left_out"] == record["problems"] == []
 
     narrow, wide = record["suites"]["product"]["rows"]
-    assert (narrow["out_of_memory"], wide["out_of_memory"]) == (["cusparse-int64"], [])
+    assert (narrow["failed"], wide["failed"]) == ({"cusparse-int64": "out of device memory"}, {})
     assert "| tiny | 32 | cusparse-int64 | out of device memory |" in finished.stdout
     checksums = [{r["checksum"] for r in row["results"].values()} for row in (narrow, wide)]
     assert len(checksums[0]) == len(checksums[1]) == 1
@@ -106,13 +155,35 @@ def test_the_gpu_script_in_rehearsal(work, tmp_path):
         assert result["repeats"][1] == -(-record["turn_seconds"] // result["seconds"][0])
 
 
-def test_the_deadline_ends_everything_and_says_what_was_left_out(work, tmp_path):
-    only = "32,gcn,cusparse-int32,pyg-csr"
-    finished, record = rehearse(work, tmp_path, "time.sleep(300)", f"--only {only} --seconds 1")
+def test_a_failure_costs_one_row_and_a_kill_keeps_the_results(work, tmp_path):
+    (tmp_path / "cora").mkdir()
+    options = f"--stages product,cora --data {tmp_path} --seeds 1 --timeout 2"
+    finished, record = rehearse(MISHAPS, work, tmp_path, options)
+    assert finished.returncode == -signal.SIGKILL, finished.stderr
+    assert "failed" in record["cora"]["seed-0"]
+    assert record["left_out"] == ["product tiny 256"]
+
+    first, second, third = rows = record["suites"]["product"]["rows"]
+    survivors = [["cusparse-int64"], ["halograph", "cusparse-int32"], ["cusparse-int64"]]
+    assert [list(row["results"]) for row in rows] == survivors
+    assert first["failed"]["halograph"].startswith("did not answer 'step'")
+    assert first["failed"]["cusparse-int32"].endswith("CUDA error: a bad address")
+    assert second["failed"] == {"cusparse-int64": "out of device memory"}
+    assert third["failed"]["cusparse-int32"].startswith("died during 'step'")
+    assert third["failed"]["halograph"] == "its result differs from that of cusparse-int64"
+
+    printed = re.findall(r"Card 9] (cora seed-0|product tiny \d+)", finished.stdout)
+    assert printed == ["cora seed-0", *(f"product tiny {width}" for width in (32, 64, 128))]
+    verdict = (tmp_path / "out/results.md").read_text().partition("## Verdict: Card 9")[2]
+    assert "best cusparse: 1.00x (geometric mean of 1 of the 3 rows" in verdict
+
+
+def test_the_deadline_says_what_was_left_out(work, tmp_path):
+    finished, record = rehearse(MISHAPS, work, tmp_path, "--only 32,gcn --seconds 0.001")
     assert finished.returncode == 1
-    assert record["tests"]["outcome"] == "unfinished"
     assert record["problems"] == ["Stopped by the deadline."]
-    assert "Left out: product tiny 32, epoch tiny gcn." in finished.stdout
+    assert "demo workers-2, tests, product tiny 32, epoch tiny gcn." in finished.stdout
+    assert "cora is left out" in finished.stdout
 
 
 def test_without_a_gpu_the_script_says_so(tmp_path):

@@ -1,4 +1,4 @@
-"""Plain PyG, with a CSR adjacency and with `edge_index`."""
+"""Plain PyG, with a CSR adjacency, with `edge_index`, and compiled."""
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +8,8 @@ from benchmarks.contenders.epoch import Epoch, count_classes, layer_sizes, read_
 from benchmarks.contenders.job import read
 from benchmarks.contenders.pyg_model import PygModel
 
-OPTIONS = {"gcn": {"cached": True}}  # Normalises the adjacency once.
+# The adjacency is normalised, or given its loops, once and not in each step.
+OPTIONS = {"gcn": {"cached": True}, "gat": {"add_self_loops": False}}
 
 
 class Pyg(Epoch):
@@ -23,7 +24,7 @@ class Pyg(Epoch):
         heads: int = 1,
     ) -> None:
         self.x, self.train, self.y = read_nodes(inputs, device)
-        csr = read(inputs["csr"], "indptr", "indices")
+        csr = read(inputs["looped-csr" if model == "gat" else "csr"], "indptr", "indices")
         self.adjacency = self.connect(*(array.to(device).long() for array in csr))
         sizes = layer_sizes(self.x.shape[1], width, count_classes(inputs), layers)
         self.model = PygModel(model, sizes, dropout, heads, **OPTIONS.get(model, {})).to(device)
@@ -41,3 +42,14 @@ class PygEdgeIndex(Pyg):
     def connect(self, indptr: Tensor, indices: Tensor) -> Tensor:
         """Sorted by target, so that the messages to one node lie together."""
         return torch.stack([indices, torch.repeat_interleave(indptr.diff())])
+
+
+class PygCompiled(PygEdgeIndex):
+    """The first step compiles. torch.compile cannot trace a CSR tensor."""
+
+    def load(self) -> None:
+        super().load()
+        torch.compiler.reset()  # Earlier rows would count towards the limit on recompiling.
+        with torch.no_grad():  # Fills GCN's cache, whose making would break the traced graph.
+            self.loss()
+        self.loss = torch.compile(self.loss, dynamic=False)

@@ -28,6 +28,17 @@ class Csr(Product):
         return self.a @ x
 
 
+class CsrInPlace(Csr):
+    """The library's product alone: `a @ x` also fills a result with zeros, and copies it."""
+
+    def load(self, width: int) -> None:
+        super().load(width)
+        self.out = torch.zeros_like(self.x)
+
+    def multiply(self, x: Tensor) -> Tensor:
+        return torch.addmm(self.out, self.a, x, beta=0, out=self.out)
+
+
 def _read_csr(inputs: dict, device: str, index_dtype: str) -> list[Tensor]:
     arrays = read(inputs["csr"], "indptr", "indices")
     return [array.to(device, getattr(torch, index_dtype)) for array in arrays]

@@ -1,1 +1,1 @@
-"""One command that checks the whole GPU path: the tests, and then the benchmarks."""
+"""One command that checks the whole GPU path, the most valuable things first."""

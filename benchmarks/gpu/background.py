@@ -28,7 +28,3 @@ def background(log: Path, *arguments: object) -> Iterator[subprocess.Popen]:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
-
-
-def last_line(log: Path) -> str:
-    return log.read_text(errors="replace").strip().rpartition("\n")[2].strip("= ")
