@@ -14,7 +14,7 @@ from pathlib import Path
 from benchmarks.gpu.background import background
 from benchmarks.process import cause
 
-REPORT_SECONDS = 5  # For an interrupted pytest to print its failures.
+REPORT_SECONDS = 10  # For an interrupted pytest to print its failures.
 
 
 def train(log: Path, timeout: float, *options: object) -> dict:
@@ -51,7 +51,7 @@ def test(log: Path, tests: Path, device: str, timeout: float, seconds: float) ->
         try:
             return "failed" if process.wait(seconds) else "passed"
         except subprocess.TimeoutExpired:
-            process.send_signal(signal.SIGINT)
+            os.killpg(process.pid, signal.SIGINT)  # It reports only once its workers have ended.
             with suppress(subprocess.TimeoutExpired):
                 process.wait(REPORT_SECONDS)
             return "unfinished"
