@@ -8,9 +8,12 @@ from torch import Tensor
 from halograph.kernels import dropout
 from halograph.kernels.csr import Spans
 from halograph.kernels.gpu.dropout import kept
-from halograph.kernels.gpu.launch import OPTIONS, addressable, own_spans
+from halograph.kernels.gpu.launch import MOST_ROWS, OPTIONS, addressable, block_shape, own_spans
 
-_NUMBERS = 1024  # Half the usual block, since the backward pass holds several.
+_DEPTH = 2  # Half the usual block, since the backward pass holds several.
+# A program that keeps a share of the gradient of `projection` takes many rows however they are
+# aligned, so that the shares stay small.
+_SHARING_NUMBERS, _SHARING_WARPS = 1024, 8
 
 
 def forward(spans: Spans, *arguments: Any) -> None:
@@ -27,21 +30,21 @@ def backward(
     *rest: Any,
 ) -> Tensor | None:
     """Returns these spans' share of the gradient of `projection`."""
-    shares = None
-    if operands.projection is not None and not transposed:
-        programs = triton.cdiv(len(spans), _spans_per_program(operands, options))
-        shares = operands.projection.new_zeros(programs, *operands.projection.shape)
-    _over_heads(_backward, spans, rows, columns, operands, options, transposed, *rest, shares)
-    return None if shares is None else shares.sum(0)
+    arguments: tuple[Any, ...] = (spans, rows, columns, operands, options, transposed, *rest)
+    if operands.projection is None or transposed:
+        _over_heads(_backward, *arguments, None)
+        return None
+    c_block = triton.next_power_of_2(operands.value.size(1) // options.heads)
+    block = min(MOST_ROWS, _SHARING_NUMBERS // c_block)
+    programs = triton.cdiv(len(spans), block)
+    shares = operands.projection.new_zeros(programs, *operands.projection.shape)
+    _over_heads(_backward, *arguments, shares, shape=(block, _SHARING_WARPS))
+    return shares.sum(0)
 
 
 def feature_gradients(features: Tensor, heads: int) -> Tensor:
     """[entries, heads, d]: the heads run at once, so each has its own."""
     return features.new_empty(len(features), heads, features.size(1))
-
-
-def _spans_per_program(operands: Any, options: Any) -> int:
-    return min(128, _NUMBERS // triton.next_power_of_2(operands.value.size(1) // options.heads))
 
 
 def _over_heads(
@@ -52,13 +55,14 @@ def _over_heads(
     operands: Any,
     options: Any,
     *rest: Any,
+    shape: tuple[int, int] | None = None,
 ) -> None:
     if not len(spans):
         return
     value, heads = operands.value, options.heads
     k, c = operands.key.size(1) // heads, value.size(1) // heads
     k_block, c_block = triton.next_power_of_2(k), triton.next_power_of_2(c)
-    block = _spans_per_program(operands, options)
+    block, warps = shape or block_shape(c, c_block, (*operands[:3], *rest), _DEPTH)
     d = 0 if operands.features is None else operands.features.size(1)
     numbers = (options.slope, dropout.keep_scale(options.p))
     slope, scale = (torch.full((1,), n, dtype=value.dtype, device=value.device) for n in numbers)
@@ -66,7 +70,8 @@ def _over_heads(
     arguments = (rows, columns, *operands, slope, scale, *mask, *rest)
     kernel[(triton.cdiv(len(spans), block), heads)](
         spans.by_length, spans.starts, spans.stops, len(spans), *addressable(arguments),
-        HEADS=heads, K=k, C=c, D=d, K_BLOCK=k_block, C_BLOCK=c_block, ROWS=block, **OPTIONS,
+        HEADS=heads, K=k, C=c, D=d, K_BLOCK=k_block, C_BLOCK=c_block, ROWS=block,
+        num_warps=warps, **OPTIONS,
     )  # fmt: skip
 
 
@@ -131,9 +136,9 @@ def _score(
     projected = tl.zeros_like(key)
     if features is not None:
         for d in range(D):
-            row, inside = _head(projection, d, HEADS, K, K_BLOCK)
             feature = tl.load(features + entry * D + d, mask=live, other=0)
-            projected += feature * tl.load(row, mask=inside, other=0)
+            # As a whole block: a single row would get a layout of its own, with narrower loads.
+            projected += feature * _load(projection, 0 * i + d, live, HEADS, K, K_BLOCK)
         key += projected
     terms, by_query, by_key, by_mix = query * key, key, query, key
     if mix is not None:
@@ -169,7 +174,7 @@ def _through_projection(
         tl.debug_barrier()
         tl.store(share, before + tl.sum(feature * grad, axis=0, keep_dims=True), mask=inside)
         if grad_features is not None:
-            row = tl.load(_head(projection, d, HEADS, K, K_BLOCK)[0], mask=inside, other=0)
+            row = _load(projection, 0 * entry + d, live, HEADS, K, K_BLOCK)
             dot = tl.sum(grad * row, axis=1, keep_dims=True)
             _store(grad_features + d, entry, live, dot, HEADS, D, 1)
     tl.debug_barrier()

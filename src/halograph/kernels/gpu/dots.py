@@ -5,11 +5,11 @@ import triton.language as tl
 from torch import Tensor
 
 from halograph.kernels.csr import Spans
-from halograph.kernels.gpu.launch import load_rows, over_spans, own_spans
+from halograph.kernels.gpu.launch import load_rows, over_spans, own_spans, own_tile
 
 
 def dot_spans(spans: Spans, columns: Tensor, left: Tensor, right: Tensor, out: Tensor) -> None:
-    over_spans(_dots, spans, right.size(1), columns, left, right, out)
+    over_spans(_dots, spans, right.size(1), columns, left, right, out, in_turn=True)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -28,7 +28,7 @@ def _dots(
     COLUMNS: tl.constexpr,
 ) -> Any:
     row, start, length, real = own_spans(order, starts, stops, count, ROWS)
-    tile = first + tl.arange(0, COLUMNS)[None, :]
+    tile = own_tile(first, COLUMNS)
     own = load_rows(left, row, real, tile, WIDTH)
     step, longest = 0, tl.max(length)
     while step < longest:

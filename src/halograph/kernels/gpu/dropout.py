@@ -6,19 +6,21 @@ import triton.language as tl
 from torch import Tensor
 
 from halograph.kernels.csr import sum_dtype
-from halograph.kernels.gpu.launch import OPTIONS, block_shape, load_rows, store_rows
+from halograph.kernels.gpu.launch import OPTIONS, block_shape, load_rows, store_rows, tile_width
 
 
 def drop(
     x: Tensor, out: Tensor, ids: Tensor, key: int, least: int, scale: float, relu: bool
 ) -> None:
-    rows, columns = block_shape(x.size(1))
+    width, columns = x.size(1), tile_width(x.size(1))
+    rows, warps = block_shape(width, columns, (x, out))
     # As a tensor, since Triton would round a Python float to 32 bits.
     factor = torch.full((1,), scale, dtype=sum_dtype(x.dtype), device=x.device)
     # The top bit keeps the key's type, and so the compiled code, the same for every key.
-    _drop[(triton.cdiv(len(x), rows), triton.cdiv(x.size(1), columns))](
-        x, out, ids, len(x), key - 2**63, least, factor, relu, x.size(1), rows, columns, **OPTIONS
-    )
+    _drop[(triton.cdiv(len(x), rows), triton.cdiv(width, columns))](
+        x, out, ids, len(x), key - 2**63, least, factor, relu, width, rows, columns,
+        num_warps=warps, **OPTIONS,
+    )  # fmt: skip
 
 
 @triton.jit

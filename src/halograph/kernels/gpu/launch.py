@@ -8,6 +8,8 @@ Every block has two dimensions, [ROWS, 1] or [1, COLUMNS]: Triton 3.6 fails to c
 that uses one mask both flat and broadcast.
 """
 
+import math
+from collections.abc import Iterable
 from typing import Any
 
 import triton
@@ -16,17 +18,40 @@ from torch import Tensor
 
 from halograph.kernels.csr import Spans
 
+MOST_ROWS = 128
 _TILE = 128  # Columns.
-_NUMBERS = 2048  # In a program's block: 16 for each thread of four warps.
-_MOST_SPANS = 128
+_WARP = 32  # Threads.
+_WARPS, _MOST_WARPS = 4, 16
+_LOAD_BYTES = 16  # The widest load, and the alignment that Triton looks for in a pointer.
 
 OPTIONS = {"enable_fp_fusion": True}  # Triton's default for it differs between versions.
 
 
-def block_shape(width: int) -> tuple[int, int]:
-    """The rows and columns that one program takes of a matrix of this width."""
-    columns = min(_TILE, triton.next_power_of_2(max(width, 1)))
-    return min(_MOST_SPANS, _NUMBERS // columns), columns
+def tile_width(width: int) -> int:
+    """The columns that one program takes of a matrix of this width."""
+    return min(_TILE, triton.next_power_of_2(max(width, 1)))
+
+
+def block_shape(
+    width: int, columns: int, arguments: Iterable[Any], depth: int = 4
+) -> tuple[int, int]:
+    """The rows and warps of a program that takes `columns` of the matrices among `arguments`.
+
+    Triton's loads are as wide as the rows' alignment allows, and the narrower they are, the more
+    threads share a row. Each row costs each of them an index, a length and addresses, so the block
+    is sized by `depth`, the most rows that one thread has a part in.
+    """
+    matrices = [a for a in arguments if isinstance(a, Tensor) and a.dim() == 2]
+    size = max(4, *(matrix.element_size() for matrix in matrices))  # Of a number in a register.
+    aligned = all(matrix.data_ptr() % _LOAD_BYTES == 0 for matrix in matrices)
+    vector = math.gcd(width, _LOAD_BYTES // size) if aligned else 1
+    loads = max(1, columns // vector)  # For one row.
+    if loads <= _WARP:
+        return min(MOST_ROWS, _WARPS * _WARP * depth // loads), _WARPS
+    # Triton spreads a row over all the warps that it can, so give it as few as can hold the row.
+    # One warp alone reads the row's index once, and sums along the row without a barrier.
+    warp_loads = _WARP * depth * (2 if vector == 1 else 1)
+    return max(1, warp_loads // loads), min(_MOST_WARPS, max(1, loads // warp_loads))
 
 
 def addressable(args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -34,15 +59,30 @@ def addressable(args: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(a.new_empty(1) if isinstance(a, Tensor) and not a.numel() else a for a in args)
 
 
-def over_spans(kernel: Any, spans: Spans, width: int, *args: Any, **constants: Any) -> None:
-    """Launch `kernel(order, starts, stops, count, first, *args)` for each tile of columns."""
-    rows, columns = block_shape(width)
-    constants |= {"WIDTH": width, "ROWS": rows, "COLUMNS": columns} | OPTIONS
+def over_spans(
+    kernel: Any, spans: Spans, width: int, *args: Any, in_turn: bool = False, **constants: Any
+) -> None:
+    """Launch `kernel(order, starts, stops, count, first, *args)` over all tiles of columns.
+
+    Tiles that add to the same numbers must run `in_turn`, which takes a launch for each.
+    """
+    if not len(spans) or not width:
+        return
+    columns = tile_width(width)
+    rows, warps = block_shape(width, columns, args)
+    constants |= {"WIDTH": width, "ROWS": rows, "COLUMNS": columns, "num_warps": warps} | OPTIONS
     args = addressable(args)
-    for first in range(0, width if len(spans) else 0, columns):
-        kernel[(triton.cdiv(len(spans), rows),)](
+    tiles = 1 if in_turn else triton.cdiv(width, columns)
+    for first in range(0, width, tiles * columns):
+        kernel[(triton.cdiv(len(spans), rows), tiles)](
             spans.by_length, spans.starts, spans.stops, len(spans), first, *args, **constants
         )
+
+
+@triton.jit
+def own_tile(first: tl.tensor, COLUMNS: tl.constexpr) -> Any:
+    """This program's columns [1, COLUMNS]."""
+    return first + tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
 
 
 @triton.jit

@@ -5,14 +5,24 @@ import triton.language as tl
 from torch import Tensor
 
 from halograph.kernels.csr import Spans
-from halograph.kernels.gpu.launch import load_rows, over_spans, own_spans, store_rows
+from halograph.kernels.gpu.launch import load_rows, over_spans, own_spans, own_tile, store_rows
 
 
 def scan_spans(
-    spans: Spans, mode: int, rows: Tensor | None, columns: Tensor, x: Tensor, *rest: Tensor | None
+    spans: Spans,
+    mode: int,
+    rows: Tensor | None,
+    columns: Tensor,
+    x: Tensor,
+    values: Tensor | None,
+    result: Tensor | None,
+    share: Tensor | None,
+    grad_values: Tensor | None,
+    out: Tensor,
 ) -> None:
     """`mode` is 0, 1 or 2 for the MAXIMUM, TIES and GRADIENT of `kernels.maximum`."""
-    over_spans(_scan, spans, x.size(1), rows, columns, x, *rest, MODE=mode)
+    arguments = (rows, columns, x, values, result, share, grad_values, out)
+    over_spans(_scan, spans, x.size(1), *arguments, in_turn=grad_values is not None, MODE=mode)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -39,7 +49,7 @@ def _scan(
     row = span
     if rows is not None:
         row = tl.load(rows + span, mask=real, other=0)
-    tile = first + tl.arange(0, COLUMNS)[None, :]
+    tile = own_tile(first, COLUMNS)
     running = tl.zeros((ROWS, COLUMNS), out.dtype.element_ty)
     step, longest = 0, tl.max(length)
     while step < longest:

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from halograph.kernels.csr import Spans
-from halograph.kernels.gpu.launch import load_rows, over_spans, own_spans, store_rows
+from halograph.kernels.gpu.launch import load_rows, over_spans, own_spans, own_tile, store_rows
 
 
 def sum_spans(
@@ -40,7 +40,7 @@ def _sum(
     COLUMNS: tl.constexpr,
 ) -> Any:
     row, start, length, real = own_spans(order, starts, stops, count, ROWS)
-    tile = first + tl.arange(0, COLUMNS)[None, :]
+    tile = own_tile(first, COLUMNS)
     total = tl.zeros(
         (ROWS, COLUMNS), tl.float64 if x.dtype.element_ty == tl.float64 else tl.float32
     )

@@ -20,7 +20,7 @@ def pass_where_positive(grad: Tensor, result: Tensor, scale: float) -> Tensor:
     return out
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def _pass(
     grad: tl.tensor,
     result: tl.tensor,
@@ -29,7 +29,23 @@ def _pass(
     scale: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> Any:
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    passed = tl.load(grad + at, mask=at < count).to(scale.dtype.element_ty) * tl.load(scale)
-    blocked = tl.load(result + at, mask=at < count).to(scale.dtype.element_ty) <= 0
-    tl.store(out + at, tl.where(blocked, 0, passed).to(out.dtype.element_ty), mask=at < count)
+    first = tl.program_id(0).to(tl.int64) * BLOCK
+    at = first + tl.arange(0, BLOCK)
+    if first + BLOCK <= count:  # A mask that may end anywhere would rule out wide loads.
+        _pass_at(grad, result, out, scale, at, None)
+    else:
+        _pass_at(grad, result, out, scale, at, at < count)
+
+
+@triton.jit
+def _pass_at(
+    grad: tl.tensor,
+    result: tl.tensor,
+    out: tl.tensor,
+    scale: tl.tensor,
+    at: tl.tensor,
+    mask: tl.tensor,
+) -> Any:
+    passed = tl.load(grad + at, mask=mask).to(scale.dtype.element_ty) * tl.load(scale)
+    blocked = tl.load(result + at, mask=mask).to(scale.dtype.element_ty) <= 0
+    tl.store(out + at, tl.where(blocked, 0, passed).to(out.dtype.element_ty), mask=mask)

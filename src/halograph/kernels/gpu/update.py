@@ -14,13 +14,13 @@ def update(arrays: Sequence[Tensor], rows: Tensor, grad: Tensor, rule: Rule) -> 
     """A program takes whole rows, since one rule needs the mean of each."""
     width, (weight, *state) = grad.size(1), arrays
     columns = triton.next_power_of_2(width)
-    block = max(1, block_shape(width)[0] * block_shape(width)[1] // columns)
+    block, warps = block_shape(width, columns, (*arrays, grad))
     # As a tensor, since Triton would round a Python float to 32 bits.
     numbers = torch.tensor(rule[1:], dtype=grad.dtype).to(grad.device, non_blocking=True)
     means, squares = state[0] if rule.kind == ADAM else None, state[-1] if state else None
     _update[(triton.cdiv(len(rows), block),)](
         weight, means, squares, rows, grad, len(rows), numbers,
-        rule.kind == ROW_WISE, width, block, columns, **OPTIONS,
+        rule.kind == ROW_WISE, width, block, columns, num_warps=warps, **OPTIONS,
     )  # fmt: skip
 
 
