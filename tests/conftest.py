@@ -1,10 +1,13 @@
 import os
 import subprocess
+import sys
 import uuid
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import pytest
+import standin
 from pool import Pool
 from samplers import serving
 
@@ -14,25 +17,55 @@ import halograph as hg
 def pytest_addoption(parser):
     parser.addoption(
         "--device",
-        choices=["cpu", "cuda", "interpreter"],
+        choices=["cpu", "cuda", "stand-in"],
         default="cpu",
-        help="where tests marked `device` run; `interpreter` is Triton's, on the CPU",
+        help="where tests marked `device` run; `stand-in` imitates a GPU, on the CPU",
     )
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("long") and not os.environ.get("HALOGRAPH_TEST_ALL"):
         pytest.skip("is slow; HALOGRAPH_TEST_ALL=1 runs it")
+    if item.get_closest_marker("large") and standin.is_installed():
+        pytest.skip("is too large for Triton's interpreter")
 
 
 def pytest_configure(config):
-    if config.getoption("--device") == "interpreter":  # Must come before PyG is imported.
-        os.environ["TRITON_INTERPRET"] = os.environ["HALOGRAPH_INTERPRET"] = "1"
+    if config.getoption("--device") == "stand-in":
+        standin.install()
+        os.environ.update(standin.environment())
+        sys.path.insert(0, standin.STARTUP)  # Local workers take their path from this one.
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """Outside `launch` the device is the CPU. So a test marked `device` runs as the one worker,
+    unless it uses the fixture `run`, or is marked `device(starts_workers=True)`."""
+    test, marker = pyfuncitem.obj, pyfuncitem.get_closest_marker("device")
+    if marker and not ("run" in pyfuncitem.fixturenames or marker.kwargs.get("starts_workers")):
+        device = device_of(pyfuncitem.config)
+        pyfuncitem.obj = lambda **given: hg.launch(partial(test, **given), device=device)
+    try:
+        return (yield)
+    finally:
+        pyfuncitem.obj = test
+
+
+def device_of(config):
+    return "cpu" if config.getoption("--device") == "cpu" else "cuda"
+
+
+@pytest.fixture(autouse=True)
+def _no_stream_faults():
+    yield
+    if standin.is_installed():
+        standin.streams.raise_faults()
 
 
 @pytest.fixture(scope="session")
 def device(request):
-    return "cuda" if request.config.getoption("--device") == "cuda" else "cpu"
+    """What to ask `launch` or a command for."""
+    return device_of(request.config)
 
 
 @pytest.fixture(scope="session")

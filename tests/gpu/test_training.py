@@ -9,7 +9,6 @@ import torch_geometric.nn as pyg
 from reference import assert_equal, awkward_graph
 
 import halograph as hg
-from halograph.kernels import choice
 from halograph.tasks.demo import build_demo
 from halograph.tasks.run import run_task
 from halograph.tasks.settings import Settings
@@ -40,6 +39,7 @@ def test_autocast_stays_close_to_full_precision(run, tmp_path, model_class, work
     run(check, workers=workers)
 
 
+@pytest.mark.large
 def test_bf16_learns_what_full_precision_does(run, tmp_path):
     build_demo(tmp_path / "store")
     graph = hg.open(tmp_path / "store")
@@ -56,7 +56,7 @@ def test_the_summary_names_the_kernels(run, tmp_path, device):
     graph = hg.build(tmp_path / "store", DATA)
     summary = run(run_task, graph, Settings(epochs=1, hidden=7), None, workers=1)
     kernels = json.loads(json.dumps(summary))["kernels"]
-    if choice.on_numba(torch.device(device)):
+    if device == "cpu":
         assert kernels is None
     else:
         assert kernels[0]["dropout"] == kernels[0]["relu"] == ["triton"]

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import halograph as hg
 from halograph.kernels import (
     attention,
     buffers,
@@ -50,7 +51,7 @@ def _small_limits(monkeypatch, device):
     before = torch.get_num_threads()
     torch.set_num_threads(3)
     torch.manual_seed(0)
-    with torch.device(device):
+    with torch.device("cpu" if device == "cpu" else 0):
         yield
     torch.set_num_threads(before)
 
@@ -190,7 +191,7 @@ def test_column_sums(dtype):
 
 
 def test_results_too_large_for_the_caches():
-    if choice.INTERPRETED:
+    if hg.device() != CPU:
         pytest.skip("only the CPU's kernels write them differently")
     rows = 2**15 + 3
     columns = np.random.default_rng(0).integers(rows, size=2 * rows)
@@ -281,7 +282,7 @@ def test_attention_and_its_gradients(dtype, c, mixed, d, p):
     [(torch.float64, 2, 7, 0.3, 1000), (torch.float32, 4, 37, 0, 30)],
 )
 def test_additive_attention_and_its_gradients(dtype, heads, c, p, size):
-    if heads > 2 and choice.INTERPRETED:
+    if heads > 2 and hg.device() != CPU:
         pytest.skip("only the CPU takes heads in groups")
     matrix = random_pattern(40, 25)
     entries = len(matrix.columns)

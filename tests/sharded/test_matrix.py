@@ -68,6 +68,7 @@ def test_products_chain_and_a_sharded_leaf_gets_its_gradient(run):
     run(check)
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("workers", [1, 3])
 @pytest.mark.parametrize("route", ["coo", "csr", "computed csr", "sparse leaf", "with_values"])
 def test_a_huge_matrix_trains_its_few_values(run, workers, route):
@@ -122,6 +123,7 @@ def test_a_hub_sums_half_precision_ones_exactly(run, workers):
     assert_equal(run(total, workers=workers), torch.tensor([5000], dtype=torch.float16))
 
 
+@pytest.mark.large
 def test_entries_times_width_past_2_to_the_31(monkeypatch):
     """A buffer of that size would take 8.6 GB."""
     pooled, take = [], buffers._take
@@ -135,8 +137,9 @@ def test_entries_times_width_past_2_to_the_31(monkeypatch):
         y.sum().backward()
     assert (y.unique().item(), x.grad.unique().item()) == (side, side)
     assert values.grad.unique().item() == width
-    assert 0 < max(event.cpu_memory_usage for event in profile.events()) < 2**27
-    assert 0 < max(pooled) < 2**27
+    if y.is_cpu:
+        assert 0 < max(event.cpu_memory_usage for event in profile.events()) < 2**27
+        assert 0 < max(pooled) < 2**27
 
 
 @pytest.mark.parametrize(

@@ -1,55 +1,83 @@
 """Which device a worker takes, and what to say when it will not do."""
 
+import os
 import re
+import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from halograph.errors import HalographError
 
+DEVICES = Path("/dev")
+
 # How CUDA, its libraries and NCCL say so, when torch's allocator is not the one to notice.
 _FULL_CARD = re.compile(r"(?i:cuda)[^\n]{0,20}out of memory|_STATUS_ALLOC_FAILED")
+
+_copying_streams: dict[torch.device, torch.cuda.Stream] = {}
+_lock = threading.Lock()
 
 
 def choose_device(name: str, local_rank: int) -> torch.device:
     """A machine's workers take its cards in turn."""
     if name != "cpu" and torch.cuda.is_available():
-        device = torch.device("cuda", local_rank % torch.cuda.device_count())
-        torch.cuda.set_device(device)
+        device = torch.device(local_rank % torch.cuda.device_count())
+        make_current(device)
         return device
+    advice = (
+        "Check the driver with nvidia-smi, and CUDA_VISIBLE_DEVICES"
+        if torch.backends.cuda.is_built()
+        else "Install a CUDA build of PyTorch"
+    )
     if name == "cuda":
-        advice = (
-            "Check the driver with nvidia-smi, and CUDA_VISIBLE_DEVICES"
-            if torch.backends.cuda.is_built()
-            else "Install a CUDA build of PyTorch"
-        )
         raise HalographError(
             f"The device 'cuda' was asked for, but PyTorch {torch.__version__} finds no GPU. "
             f"{advice}, or use the device 'cpu'."
         )
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if name == "auto" and local_rank == 0 and not is_hidden and any(DEVICES.glob("nvidia[0-9]*")):
+        warnings.warn(
+            f"This machine has an NVIDIA GPU that PyTorch {torch.__version__} cannot use, so the "
+            f"job runs on the CPU. {advice}, or ask for the device 'cpu'.",
+            stacklevel=1,
+        )
     return torch.device("cpu")
 
 
+def make_current(device: torch.device) -> None:
+    """For this thread. A new one starts on card 0, where it would open a context."""
+    if device.type != "cpu":
+        torch.cuda.set_device(device)
+
+
 def identity(device: torch.device) -> str | None:
-    """The same for two workers exactly when they share a card. None for a CPU."""
-    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+    """The same for two workers exactly when NCCL takes them to share a card. None for a CPU.
+
+    NCCL tells machines apart by NCCL_HOSTID, so workers that differ in it can test NCCL on one.
+    """
+    if device.type == "cpu":
+        return None
+    return f"{os.environ.get('NCCL_HOSTID', '')}/{torch.cuda.get_device_properties(device).uuid}"
 
 
 def address(device: torch.device) -> str | None:
     """A card's place on the PCI bus, as Linux names it. None for a CPU."""
-    if device.type != "cuda":
+    if device.type == "cpu":
         return None
     card: Any = torch.cuda.get_device_properties(device)
     return f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
 
 
-@cache
 def copying_stream(device: torch.device) -> torch.cuda.Stream:
-    """For copies to a card that run beside its kernels."""
-    return torch.cuda.Stream(device)
+    """For copies to a card that run beside its kernels. All threads get the same one."""
+    with _lock:
+        if device not in _copying_streams:
+            _copying_streams[device] = torch.cuda.Stream(device)
+        return _copying_streams[device]
 
 
 def start_copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

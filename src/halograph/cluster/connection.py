@@ -33,17 +33,36 @@ def connect(member: Membership, rendezvous: str | None, timeout: float | None) -
         member = replace(member, host_group=_group("gloo", seconds))
     with group.joined(member):
         group.require_same("versions", {"halograph": __version__}, "Install one on every machine.")
-        if not use_nccl(group.all_gather_json(cards.identity(member.device))):
-            return member
+        identities = group.all_gather_json(cards.identity(member.device))
+    _check_same_kind(identities)
+    if not use_nccl(identities):
+        return member
     member = replace(member, card_group=_group("nccl", seconds))
     # NCCL connects at a group's first call, which needs every worker. An exchange may not.
     dist.all_reduce(torch.zeros(1, device=member.device), group=member.card_group)
     return member
 
 
+def _check_same_kind(identities: list[str | None]) -> None:
+    """A CPU and a card take different routes, with different collectives."""
+    if None in identities and any(identities):
+        with_card = next(rank for rank, card in enumerate(identities) if card)
+        raise HalographError(
+            f"Worker {with_card} runs on a GPU, but worker {identities.index(None)} on a CPU. "
+            "Give every machine the device 'cuda', which says why if it finds no GPU, or give "
+            "every machine the device 'cpu'."
+        )
+
+
 def use_nccl(cards: list[str | None]) -> bool:
     """NCCL refuses two workers on one card."""
     return None not in cards and len(set(cards)) == len(cards) and dist.is_nccl_available()
+
+
+def abort_nccl() -> None:
+    """Leave NCCL's group alone. Closing it is collective, and would wait for the other workers."""
+    if (nccl := _groups.pop("nccl", None)) is not None:
+        dist.distributed_c10d._abort_process_group(nccl)
 
 
 def disconnect() -> None:

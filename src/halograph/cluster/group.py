@@ -18,9 +18,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from halograph.cluster import pulse
+from halograph.cluster import cards, pulse
 from halograph.errors import HalographError
-from halograph.kernels import timeline
+from halograph.kernels import clock, timeline
 
 T = TypeVar("T")
 
@@ -109,7 +109,7 @@ def broadcast(tensor: Tensor) -> Tensor:
 def _in_place(tensor: Tensor, collective: Callable[..., Any]) -> Tensor:
     if num_workers() > 1:
         carried = _staged(tensor).copy_(tensor) if _needs_staging(tensor) else tensor
-        with timeline.span("wait", device()), pulse.waiting():
+        with _waiting("wait", carried):
             for piece in _pieces(carried):
                 collective(piece, group=_group_for(carried))
         if carried is not tensor:
@@ -227,7 +227,7 @@ class Transfer:
     def wait(self) -> Tensor:
         """The received rows."""
         if self._pending:
-            with timeline.span("arrival", device()), pulse.waiting():
+            with _waiting("arrival", self._arriving):
                 end = self._finish() if self._ending is None else self._ending.result()
             timeline.record("transfer", self._start, end)
         self._operations, self._pending = [], []
@@ -239,6 +239,26 @@ class Transfer:
         for work in self._pending:
             work.wait()
         return timeline.mark(device())
+
+
+@contextmanager
+def _waiting(kind: str, carried: Tensor) -> Iterator[None]:
+    """For the other workers: on the host, or with NCCL on the card."""
+    start = clock.now(carried.device)
+    with timeline.span(kind, device()), pulse.waiting():
+        yield
+    if not carried.is_cpu:
+        moments = (start, clock.now(carried.device))
+        pulse.queued(*(partial(_has_passed, carried.device, moment) for moment in moments))
+
+
+def _has_passed(card: torch.device, moment: clock.Moment) -> bool:
+    """For the thread that gives the pulse, which must outlive a card that has failed."""
+    try:
+        cards.make_current(card)
+        return clock.has_passed(moment)
+    except RuntimeError:
+        return True
 
 
 @cache
@@ -256,7 +276,7 @@ def _needs_staging(tensor: Tensor) -> bool:
 
 def _staged(tensor: Tensor) -> Tensor:
     """Host memory for a card's tensor. torch pools it, and reuses none in mid-copy."""
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:

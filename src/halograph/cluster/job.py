@@ -93,6 +93,13 @@ def work(job: Job, place: Place, rendezvous: str | None = None) -> Any:
                     watch.watched(job.timeout) if is_watched else nullcontext(),
                     limit.limited(job.memory, device),
                 ):
-                    return job.call()
+                    value = job.call()
+                    if member.card_group is not None:  # Its last collectives may only be queued.
+                        torch.cuda.synchronize(device)
+                    return value
+    except BaseException:
+        if rendezvous is None:  # A parent ends its children itself, once it knows the cause.
+            connection.abort_nccl()
+        raise
     finally:
         torch.set_num_threads(outer_threads)

@@ -13,7 +13,7 @@ from halograph.kernels.pooled_results import PooledResults
 def limited(size: int | None, device: torch.device) -> Iterator[None]:
     if size is None:
         yield
-    elif device.type == "cuda":
+    elif device.type != "cpu":
         total = torch.cuda.get_device_properties(device).total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, size / total), device)
         try:

@@ -33,13 +33,13 @@ def sharing() -> Sharing:
 def used_bytes() -> float:
     """On this worker's device."""
     device = group.device()
-    return torch.cuda.memory_reserved(device) if device.type == "cuda" else resident_bytes()
+    return resident_bytes() if device.type == "cpu" else torch.cuda.memory_reserved(device)
 
 
 def memory(local_workers: int) -> tuple[float, float]:
     """The bytes that this worker uses on its device, and how many more it could."""
     device = group.device()
-    if device.type != "cuda":
+    if device.type == "cpu":
         return used_bytes(), free_host_bytes() / local_workers
     on_this_card = math.ceil(local_workers / torch.cuda.device_count())
     return used_bytes(), torch.cuda.mem_get_info(device)[0] / on_this_card

@@ -4,8 +4,10 @@ A thread in each worker gives a pulse every second. Silence is counted in the ob
 looks and not by the clock, so a job that is suspended as a whole goes on when it wakes.
 """
 
+import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -24,8 +26,28 @@ class Pulse(NamedTuple):
     is_done: bool = False
 
 
+class _Queued(NamedTuple):
+    wait: int
+    has_begun: Callable[[], bool]
+    has_ended: Callable[[], bool]
+
+
+_queued: deque[_Queued] = deque()
+_lock = threading.Lock()
+
+
 def now() -> Pulse:
+    with _lock:
+        while _queued and _queued[0].has_ended():
+            _queued.popleft()
+        if _queued and _queued[0].has_begun():
+            return Pulse(time.monotonic(), _queued[0].wait)
     return Pulse(time.monotonic(), _waits if _is_waiting else None)
+
+
+def queued(has_begun: Callable[[], bool], has_ended: Callable[[], bool]) -> None:
+    """The last wait was only queued: the host has gone on, and its card will do the waiting."""
+    _queued.append(_Queued(_waits, has_begun, has_ended))
 
 
 @contextmanager

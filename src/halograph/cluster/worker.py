@@ -63,8 +63,9 @@ def main(rank: int, workers: int, descriptor: int, folder: Path) -> None:
     except OSError:
         _abandon(folder)
     released.join(LINGER_SECONDS if isinstance(outcome, Returned) else None)
-    from halograph.cluster.connection import disconnect
+    from halograph.cluster.connection import abort_nccl, disconnect
 
+    abort_nccl()  # This card's work is done, and the other workers may never come.
     disconnect()
 
 

@@ -81,7 +81,7 @@ class Pull:
         """Collective: [keys, width], as they are now."""
         transfer = self._transfer
         rows = self._rows if transfer is None else start_copy(transfer.wait(), group.device())
-        if rows.is_cuda:
+        if not rows.is_cpu:
             torch.cuda.current_stream().wait_stream(copying_stream(rows.device))
         if self.changed:  # All workers step together, so all agree on this.
             stale = np.flatnonzero(np.isin(self._asked, np.concatenate(self.changed)))

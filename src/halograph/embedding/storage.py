@@ -87,7 +87,7 @@ class Storage:
         return out
 
     def buffer(self, rows: int, width: int) -> Tensor:
-        if self.device.type == "cpu" and group.device().type == "cuda":
+        if self.device.type == "cpu" and group.device().type != "cpu":
             return torch.empty((rows, width), dtype=self.dtype, device="cpu", pin_memory=True)
         return buffers.empty((rows, width), self.dtype, self.device)
 

@@ -136,12 +136,16 @@ def _triton_works(
     operands = Operands._make(t.clone().requires_grad_() if wanted else None for t, wanted in given)
     ids = torch.arange(entries, device=device) if present[2] else None
 
-    def by(route: Callable[..., Tensor]) -> tuple[Tensor, ...]:
-        out = route(csr, operands, Options(heads, 0.2, ids, 3**39, 0.3))
+    def by(route: Callable[..., Tensor], inner: torch.dtype) -> tuple[Tensor, ...]:
+        cast = Operands._make(None if t is None else t.to(inner) for t in operands)
+        out = route(csr, cast, Options(heads, 0.2, ids, 3**39, 0.3)).to(dtype)
         leaves = [operand for operand in operands if operand is not None]
         return out.detach(), *torch.autograd.grad(out, leaves, made[2])
 
-    return choice.prefer_triton("attention", device, lambda: by(_by_kernel), lambda: by(reference))
+    # In 32 bits, the reference's dense product might round to TF32.
+    return choice.prefer_triton(
+        "attention", device, lambda: by(_by_kernel, dtype), lambda: by(reference, torch.float64)
+    )
 
 
 def _kernels(device: torch.device) -> Any:

@@ -3,7 +3,6 @@
 A Triton kernel must first give torch's result, on random numbers, for each shape that it meets.
 """
 
-import os
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
@@ -14,9 +13,6 @@ from torch import Tensor
 
 from halograph.kernels import clock
 
-# Set by tests: CPU tensors take the GPU's routes, with the kernels in Triton's interpreter.
-INTERPRETED = os.environ.get("HALOGRAPH_INTERPRET") == "1"
-
 _TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-4, torch.bfloat16: 2e-2, torch.float16: 4e-3}
 _TIMED_CALLS = 3
 _PIECE = 2**24  # Numbers compared at a time.
@@ -26,7 +22,7 @@ _warned: set[str] = set()
 
 
 def on_numba(device: torch.device) -> bool:
-    return device.type == "cpu" and not INTERPRETED
+    return device.type == "cpu"
 
 
 def summary() -> dict[str, list[str]]:
@@ -57,7 +53,7 @@ def prefer_triton(
     unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
     with torch.autocast(device.type, enabled=False), unhooked:
         chosen = _agrees(operation, ours, theirs)
-        if chosen and race and not (INTERPRETED or torch.are_deterministic_algorithms_enabled()):
+        if chosen and race and not torch.are_deterministic_algorithms_enabled():
             chosen = _seconds(device, ours) <= _seconds(device, theirs)
     _ran[operation].add("triton" if chosen else race or "torch")
     return chosen

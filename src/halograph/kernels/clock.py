@@ -9,7 +9,7 @@ Moment = float | torch.cuda.Event
 
 def now(device: torch.device) -> Moment:
     """The moment when all work queued so far is done. Taking it does not wait."""
-    if device.type != "cuda":
+    if device.type == "cpu":
         return time.perf_counter()
     event = torch.cuda.Event(enable_timing=True)
     event.record(torch.cuda.current_stream(device))
@@ -22,9 +22,15 @@ def has_passed(moment: Moment) -> bool:
 
 def seconds(start: Moment, stop: Moment) -> float:
     """Waits until `stop` has passed."""
+    if not isinstance(stop, float):
+        stop.synchronize()
+    return seconds_past(start, stop)
+
+
+def seconds_past(start: Moment, stop: Moment) -> float:
+    """For a `stop` that has passed."""
     if isinstance(start, float) and isinstance(stop, float):
         return stop - start
     assert isinstance(start, torch.cuda.Event)
     assert isinstance(stop, torch.cuda.Event)
-    stop.synchronize()
     return start.elapsed_time(stop) / 1000

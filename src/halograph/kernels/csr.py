@@ -103,7 +103,7 @@ class Csr:
         self.device = device
         self.indptr = torch.from_numpy(indptr).to(device)
         self.columns = buffers.adopt(columns, device)
-        # Whether Triton runs each kind of product. Matrices that are alike may share these.
+        # Whether Triton runs each kind of product. A series of matrices may share these.
         self.choices, self._shared = {} if choices is None else choices, choices
         limit = HUB_ENTRIES if choice.on_numba(device) else GPU_HUB_ENTRIES
         self.hubs = _cut_hubs(indptr, limit, device)
@@ -111,6 +111,13 @@ class Csr:
         if self.hubs is not None:
             stops = np.where(np.diff(indptr) > limit, indptr[:-1], stops)
         self.rows = Spans(indptr[:-1], stops, device)
+
+    @property
+    def likeness(self) -> Hashable:
+        """Equal for matrices that one race can decide for. A batch's hops and their transposes
+        differ widely in size, and in the length of their rows."""
+        sizes = (*self.shape, len(self.columns))
+        return *(size.bit_length() for size in sizes), self.hubs is None
 
     @property
     def transposed(self) -> "Csr":

@@ -89,9 +89,10 @@ def _in_strips(
 def _triton_wins(
     csr: Csr, x: Tensor, terms: Terms, add_to: Tensor | None, dtype: torch.dtype
 ) -> bool:
-    """Decided once for each matrix and each variant of the kernel, such as its width."""
+    """Decided once for like matrices and each variant of the kernel, such as its width."""
     present = tuple(term is not None for term in terms.tensors())
-    key = (x.size(1), x.dtype, dtype, None if add_to is None else add_to.dtype, present)
+    variant = (x.size(1), x.dtype, dtype, None if add_to is None else add_to.dtype, present)
+    key = (csr.likeness, variant)
     if key not in csr.choices:
         try:
             csr.choices[key] = _check(csr, x, terms, add_to, dtype, race="cusparse")

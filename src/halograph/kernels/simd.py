@@ -5,8 +5,6 @@ registers, and LLVM lowers it to whatever the host has: AVX2, AVX-512 or NEON.
 
 NumPy has no bfloat16 and Numba no float16, so matrices of those arrive viewed as uint16 and
 int16. They are widened to float32 on load and rounded on store.
-
-Numba's disk cache watches only a kernel's own file: after an edit here, delete the `*.nbi` files.
 """
 
 from collections.abc import Callable, Iterable, Iterator

@@ -1,7 +1,4 @@
-"""Vector operations for attention: exponentials, and moving between heads and their columns.
-
-As with `simd`, delete the `*.nbi` files after an edit here.
-"""
+"""Vector operations for attention: exponentials, and moving between heads and their columns."""
 
 import math
 from typing import Any

@@ -12,7 +12,7 @@ A span has a kind, and belongs to the phase that it ends in. The kinds are
 
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -53,7 +53,7 @@ def record(kind: str, start: Mark, stop: Mark) -> None:
     for recording in _recordings:
         recording.append(span)
     while _unread and clock.has_passed(_unread[0].stop.moment):
-        _read_one()
+        _read_one(clock.seconds_past)
 
 
 @contextmanager
@@ -98,7 +98,7 @@ def recording() -> Iterator[list[Span]]:
 def totals() -> Totals:
     """A copy of the totals so far. It waits for the card."""
     while _unread:
-        _read_one()
+        _read_one(clock.seconds)
     return defaultdict(lambda: np.zeros(2), {key: sums.copy() for key, sums in _totals.items()})
 
 
@@ -115,6 +115,6 @@ def _phase() -> str:
     return "forward" if _in_forward else "between"
 
 
-def _read_one() -> None:
+def _read_one(seconds: Callable[[clock.Moment, clock.Moment], float]) -> None:
     phase, kind, start, stop = _unread.popleft()
-    _totals[phase, kind] += (clock.seconds(start.moment, stop.moment), stop.cpu - start.cpu)
+    _totals[phase, kind] += (seconds(start.moment, stop.moment), stop.cpu - start.cpu)

@@ -194,7 +194,7 @@ def _generator_state() -> Tensor:
     """Empty on one worker, where any draw is as good as another."""
     if group.num_workers() == 1:
         return torch.empty(0)
-    of_card = [torch.cuda.get_rng_state(group.device())] if group.device().type == "cuda" else []
+    of_card = [] if group.device().type == "cpu" else [torch.cuda.get_rng_state(group.device())]
     return torch.cat([torch.get_rng_state(), *of_card])
 
 

@@ -50,14 +50,14 @@ def fetch(source: Source, request: Neighbourhood, device: torch.device) -> Calla
 
     def allocate(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         kind = torch.from_numpy(np.empty(0, dtype)).dtype
-        if device.type == "cuda":
+        if device.type != "cpu":
             return torch.empty(shape, dtype=kind, device="cpu", pin_memory=True).numpy()
         return buffers.empty(shape, kind, device).numpy()
 
     reply = source.ask(request, allocate)
     on_host = {name: torch.from_numpy(reply.pop(name)) for name in _ROWS if name in reply}
     rows = {name: start_copy(tensor, device) for name, tensor in on_host.items()}
-    if device.type == "cuda":
+    if device.type != "cpu":
         copying_stream(device).synchronize()  # The pinned buffers are about to be freed.
 
     def assemble() -> Data:

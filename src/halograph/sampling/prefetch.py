@@ -7,6 +7,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from typing import TypeVar
 
+from halograph.cluster import cards, group
+
 T = TypeVar("T")
 Item = TypeVar("Item")
 
@@ -21,7 +23,13 @@ def is_abandoned() -> bool:
 def prefetched(make: Callable[[T], Item], inputs: Iterable[T], threads: int) -> Iterator[Item]:
     """`map(make, inputs)`, with `threads` of them under way."""
     ended, waiting = threading.Event(), iter(inputs)
-    pool = ThreadPoolExecutor(threads, "halograph-loader", setattr, (_thread, "ended", ended))
+    device = group.device()
+
+    def start_thread() -> None:
+        _thread.ended = ended
+        cards.make_current(device)
+
+    pool = ThreadPoolExecutor(threads, "halograph-loader", start_thread)
     try:
         ahead: deque[Future[Item]] = deque(pool.submit(make, x) for x in islice(waiting, threads))
         while ahead:

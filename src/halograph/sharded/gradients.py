@@ -22,6 +22,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from halograph.cluster import group
 from halograph.errors import HalographError
 from halograph.kernels import timeline
+from halograph.sharded import lockstep
 
 # Workers number their replicated leaves alike. They may collect dead ones at different times, so
 # a number is never given out again.
@@ -155,7 +156,9 @@ def _average() -> None:
     for number in group.all_reduce(used).nonzero().flatten().tolist():
         if (leaf := _replicated[number]()) is not None:  # Dead only after a pass that failed.
             buckets[leaf.dtype, leaf.device].append(leaf)
-    compare = group.device().type == "cpu" or next(_averagings) % _CARD_CHECK_EVERY == 1
+    compare = not lockstep.is_assumed() and (
+        group.device().type == "cpu" or next(_averagings) % _CARD_CHECK_EVERY == 1
+    )
     for leaves in buckets.values():
         if compare:
             _check_copies_agree(leaves)

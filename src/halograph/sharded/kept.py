@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from halograph.cluster import group
+from halograph.sharded import lockstep
 
 T = TypeVar("T")
 
@@ -43,7 +44,8 @@ class Kept:
         del held  # Old results are freed before a new one is made.
         ids = tuple(map(id, sources))
         # One worker may have changed its rows alone, and `make` needs all of them.
-        if group.anywhere(ids not in entries) if given and not self._alone else ids not in entries:
+        votes = given and not (self._alone or lockstep.is_assumed())
+        if group.anywhere(ids not in entries) if votes else ids not in entries:
             entries.pop(ids, None)
             if len(entries) == _MOST_PER_KEY:
                 del entries[next(iter(entries))]

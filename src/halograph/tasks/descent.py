@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from halograph.embedding.table import tables_in
 from halograph.optim import SparseAdam
-from halograph.sharded import reductions
+from halograph.sharded import lockstep, reductions
 from halograph.tasks.settings import Settings
 
 
@@ -38,8 +38,9 @@ class Descent:
                 between()
             for optimizer in self.optimizers:
                 optimizer.zero_grad()
-            loss = reductions.mean(self._losses(batch))
-            loss.backward()
+            with lockstep.assumed():
+                loss = reductions.mean(self._losses(batch))
+                loss.backward()
             for optimizer in self.optimizers:
                 optimizer.step()
             at["step"], at["loss"] = at["step"] + 1, loss.detach().double() + at["loss"]

@@ -1,5 +1,7 @@
 """From a run's settings to its model, and from the trained model to what loads it again."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -47,12 +49,25 @@ def make_model(arguments: dict[str, Any], settings: Settings, dtype: torch.dtype
                 "--precision bf16 needs features of at most 32 bits, and this store's have 64. "
                 "Build it with x.float(), or leave the option out."
             )
-        on_card = next(model.parameters()).is_cuda
+        on_card = not next(model.parameters()).is_cpu
         if on_card and not torch.cuda.is_bf16_supported(including_emulation=False):
             name = torch.cuda.get_device_name()
             raise HalographError(f"{name} has no bf16. Leave out --precision.")
         model._autocast = torch.bfloat16
     return model
+
+
+@contextmanager
+def dense_precision(precision: str) -> Iterator[None]:
+    """TF32 is a switch of the whole process, which also covers the backward pass."""
+    matmul = torch.backends.cuda.matmul
+    earlier = matmul.fp32_precision
+    if precision == "tf32":
+        matmul.fp32_precision = "tf32"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = earlier
 
 
 def portable(
@@ -83,7 +98,8 @@ def _rescale_layer(
     """The layer must be linear in its weights, and add its one bias last."""
     names = [name for name in weights if name.startswith(f"{layer}.")]
     assert sum(name.endswith(".bias") for name in names) == 1
-    rescaled = dict(weights)
+    rescaled, device = dict(weights), weights[names[0]].device
+    factor, offset = factor.to(device), offset.to(device)
     for name in names:
         value = weights[name]
         scaled = value * factor + offset if name.endswith(".bias") else value * factor[:, None]

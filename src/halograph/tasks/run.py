@@ -62,10 +62,11 @@ def run_task(graph: Graph | None, settings: Settings, folder: Path | None) -> di
     validate = (lambda: task.validate(model)) if task.sizes["valid"] else None
     loop = Loop(model, task.training_epoch(model), validate, settings, checkpoints, shard)
     first_epoch = loop.fit.epochs + 1
-    with reporting(folder, settings, task.metric, loop.fit.epochs) as report:
-        result = loop.run(report)
-    with torch.no_grad():
-        out = mode.outputs(model)
+    with recipe.dense_precision(settings.precision):
+        with reporting(folder, settings, task.metric, loop.fit.epochs) as report:
+            result = loop.run(report)
+        with torch.no_grad():
+            out = mode.outputs(model)
     require_finite(group.all_reduce(out.sum(dtype=torch.float64)).item(), "final output")
     scores = {name: task.scores(out, name) for name in SPLITS if task.sizes[name]}
 

@@ -176,7 +176,9 @@ class Settings(RunSettings):
     )
 
     precision: str = _hardware(
-        "full", "Of activations. Weights and sums keep 32 bits.", one_of(["full", "bf16"])
+        "full",
+        "tf32 rounds within a GPU's dense products, and bf16 rounds activations.",
+        one_of(["full", "tf32", "bf16"]),
     )
     balance: str = _hardware(
         "profile", "Move nodes by measured times, or never.", one_of(["profile", "static"])

@@ -20,7 +20,7 @@ from halograph.sampling.sources import open_source
 from halograph.sharded.parquet import as_they_are, write_rows, write_tables
 from halograph.store.format import Labels, Store
 from halograph.store.graph import Graph
-from halograph.tasks import run_folder
+from halograph.tasks import recipe, run_folder
 from halograph.tasks.embed.scoring import KnowledgeModel
 from halograph.tasks.embed.settings import EmbedSettings
 from halograph.tasks.loop import require_finite
@@ -48,7 +48,8 @@ def run_prediction(request: Request) -> int:
         else FullGraph(graph, source, settings, None)
     )
     model = _load_model(request, graph._store, settings, compute_dtype(source))
-    out = mode.outputs(model)
+    with recipe.dense_precision(settings.precision):
+        out = mode.outputs(model)
     require_finite(group.all_reduce(out.sum(dtype=torch.float64)).item(), "output")
     if request.links is not None:
         return write_scores(request, ids, None, _dots(lambda ends: mode.rows(out, ends)))
@@ -64,7 +65,7 @@ def run_prediction(request: Request) -> int:
 def _settings(summary: dict[str, Any]) -> Settings:
     """The run's, without those of its hardware and its task."""
     known = {field.name for field in fields(Settings)}
-    known -= {"sampler", "storage", "tensorboard", "trace", "placement"}
+    known -= {"device", "sampler", "storage", "tensorboard", "trace", "placement"}
     known -= {"task", "negatives", "batch_size"}  # No edge is held out any longer.
     given = {name: value for name, value in summary["settings"].items() if name in known}
     return Settings(**given)

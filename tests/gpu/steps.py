@@ -1,0 +1,44 @@
+"""A built-in model's full-graph step, and what it may cost the host."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+
+import halograph as hg
+from halograph.cluster import group
+from halograph.tasks.node import training_step
+from halograph.tasks.objectives import Classes
+from halograph.tasks.settings import Settings
+
+
+def warm_step(graph, kind, objective=None):
+    """On a worker: the step, which has run once."""
+    sizes = {"in_channels": 5, "hidden_channels": 8, "out_channels": 3, "num_layers": 2}
+    model = hg.parallelize(hg.NodeModel(kind, **sizes, dropout=0.5).double())
+    step = training_step(model, hg.Shard(graph), objective or Classes(None), Settings())
+    step()
+    return step
+
+
+@contextmanager
+def never_waiting():
+    """The host may not wait for its card, as it must to read anything back."""
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@contextmanager
+def counting_votes():
+    """Gives a list that gains an item whenever a host waits for the other hosts."""
+    votes, waiting = [], group._waiting
+
+    def counted(kind, carried):
+        votes.extend([kind] if carried.is_cpu else [])
+        return waiting(kind, carried)
+
+    with mock.patch.object(group, "_waiting", counted):
+        yield votes
