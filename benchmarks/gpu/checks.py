@@ -46,6 +46,7 @@ def test(log: Path, tests: Path, device: str, timeout: float, seconds: float) ->
     # xdist replaces a process that a test has crashed, and Triton compiles on several cores.
     processes = max(1, len(os.sched_getaffinity(0)) // 4)
     options = ["-n", processes, "--max-worker-restart=100", f"--timeout={timeout}", "--color=no"]
+    options += ["--timeout-method=thread"]  # A signal cannot interrupt a call that waits in CUDA.
     options += ["--device", device, "-m", "device", "-v", "--durations=10"]
     with background(log, "-m", "pytest", tests, *options) as process:
         try:

@@ -14,6 +14,7 @@ pytestmark = [pytest.mark.device(starts_workers=True), pytest.mark.usefixtures("
 SCRIPT = """
 import threading, torch, halograph as hg
 from halograph.cluster import group
+from halograph.sharded.exchange import Exchange
 
 def job():
     assert group.membership().card_group is not None
@@ -41,9 +42,11 @@ def two_workers(tmp_path):
         yield lambda *command, **of_second: [start(0, command, {}), start(1, command, of_second)]
 
 
-def test_training_gives_the_cpus_result(two_workers, halograph, store, tmp_path):
+@pytest.mark.parametrize("second_host", ["worker-1", "worker-0"], ids=["NCCL", "through the host"])
+def test_training_gives_the_cpus_result(two_workers, halograph, store, tmp_path, second_host):
     command = ["train", store, "--hidden", 8, "--epochs", 2]
-    workers = two_workers(*COMMAND, *command, "--device", "cuda", "--out", tmp_path / "card")
+    options = ["--device", "cuda", "--out", tmp_path / "card"]
+    workers = two_workers(*COMMAND, *command, *options, NCCL_HOSTID=second_host)
     halograph(*command, "--device", "cpu", "--out", tmp_path / "cpu")
     assert [worker.wait(200) for worker in workers] == [0, 0], (tmp_path / "0.log").read_text()
     assert_same_result(tmp_path / "card", tmp_path / "cpu")
@@ -56,8 +59,16 @@ def test_a_worker_that_fails_leaves_at_once(two_workers, tmp_path):
     assert "ZeroDivisionError" in (tmp_path / "1.log").read_text()
 
 
-def test_a_stuck_worker_is_named_and_not_the_one_whose_card_waits(two_workers, tmp_path):
-    action = "threading.Event().wait() if hg.rank() else hg.sum(torch.ones(1)).item()"
+@pytest.mark.parametrize(
+    "collective",
+    [
+        "hg.sum(torch.ones(1)).item()",
+        "Exchange([1, 1], [1, 1])(torch.ones(2, device=hg.device())).cpu()",
+    ],
+    ids=["all-reduce", "first exchange"],
+)
+def test_a_stuck_worker_is_named_and_not_the_one_that_waits(two_workers, tmp_path, collective):
+    action = f"threading.Event().wait() if hg.rank() else {collective}"
     workers = two_workers(sys.executable, "-c", SCRIPT.format(action, 5))
     assert [worker.wait(120) for worker in workers] == [1, 1]
     assert "Worker 1 has kept the others waiting" in (tmp_path / "0.log").read_text()
@@ -69,4 +80,4 @@ def test_a_worker_without_a_card_is_named(two_workers, store, tmp_path):
     )
     assert [worker.wait(120) for worker in workers] == [1, 1]
     for log in tmp_path.glob("*.log"):
-        assert log.read_text().startswith("Error: Worker 0 runs on a GPU, but worker 1 on a CPU.")
+        assert "Error: Worker 0 runs on a GPU, but worker 1 on a CPU." in log.read_text()

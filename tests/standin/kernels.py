@@ -1,5 +1,6 @@
 """Triton's launches: checked, counted, and run by its interpreter."""
 
+import os
 import time
 
 import torch
@@ -7,6 +8,7 @@ from torch.utils._pytree import tree_map_only
 from triton.runtime import interpreter
 
 from halograph.kernels import csr
+from halograph.kernels.gpu import launch
 from standin import NAME, memory
 from standin.operators import tensors_in
 from standin.streams import machine, queue_work, thread
@@ -19,6 +21,8 @@ def install():
     interpreter.InterpretedFunction.run, interpreter._patch_lang = _launch, _patch_once
     # The interpreter steps through a segment entry by entry. Short ones give small graphs hubs.
     csr.GPU_HUB_ENTRIES = 16
+    if os.environ.get("STANDIN_LARGE_BLOCKS"):  # Its time goes by programs, and not by their size.
+        launch._WARP, launch.MOST_ROWS = 2**11, 2**9
 
 
 def _launch(kernel, *args, **kwargs):

@@ -24,7 +24,7 @@ class Group:
         _real.all_gather_object(places, own, group=self.gloo)
         if len(set(places)) < len(places):
             raise dist.DistBackendError("NCCL error: Duplicate GPU detected")
-        self._jobs = SimpleQueue()
+        self._jobs, self.is_connected = SimpleQueue(), False
         threading.Thread(target=self._carry, daemon=True).start()
 
     def queue(self, carry, reads, writes):
@@ -54,10 +54,10 @@ class Group:
 
 class _Work:
     def __init__(self, end, tensors):
-        self._end, self._tensors = end, tensors  # torch keeps them alive until the wait.
+        self.end, self._tensors = end, tensors  # torch keeps them alive until the wait.
 
     def wait(self):
-        current_stream().wait_for(self._end)
+        current_stream().wait_for(self.end)
         self._tensors = None
 
 
@@ -82,7 +82,7 @@ def _destroy_process_group():
     while _groups:
         group = _groups.pop()
         meeting = group.queue(partial(_real.barrier, group=group.gloo), [], [])
-        for collective in meeting._end.collectives:
+        for collective in meeting.end.collectives:
             collective.exception()
     _real.destroy_process_group()
 
@@ -117,4 +117,8 @@ def _batch_isend_irecv(operations):
     reads, writes = (
         [o.tensor for o in operations if o.op is op] for op in (dist.isend, dist.irecv)
     )
-    return [group.queue(carry, reads, writes)]
+    work = group.queue(carry, reads, writes)
+    if not group.is_connected:  # The first message holds up the host, until its peer comes.
+        work.end.reached()
+        group.is_connected = True
+    return [work]

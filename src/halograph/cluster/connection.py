@@ -33,6 +33,8 @@ def connect(member: Membership, rendezvous: str | None, timeout: float | None) -
         member = replace(member, host_group=_group("gloo", seconds))
     with group.joined(member):
         group.require_same("versions", {"halograph": __version__}, "Install one on every machine.")
+        advice = "An earlier launch failed on only some of them. Start the job again."
+        group.require_same("NCCL groups", "nccl" in _groups, advice)
         identities = group.all_gather_json(cards.identity(member.device))
     _check_same_kind(identities)
     if not use_nccl(identities):

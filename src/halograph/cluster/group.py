@@ -216,7 +216,8 @@ class Transfer:
             for piece in _pieces(message)
         ]
         self._operations = operations  # Keeps the buffers alive.
-        self._pending = dist.batch_isend_irecv(operations) if operations else []
+        with pulse.waiting():  # NCCL connects two workers at their first message, on the host.
+            self._pending = dist.batch_isend_irecv(operations) if operations else []
 
     def watch(self) -> "Transfer":
         """Have a thread note when gloo is done, which may be long before `wait` is called."""

@@ -161,7 +161,7 @@ def _average() -> None:
     )
     for leaves in buckets.values():
         if compare:
-            _check_copies_agree(leaves)
+            check_copies_agree(leaves)
         grads = [_gradient_of(leaf) for leaf in leaves]
         flat = group.all_reduce(torch.cat([grad.flatten() for grad in grads]))
         means = flat.div_(group.num_workers()).split([grad.numel() for grad in grads])
@@ -180,7 +180,11 @@ def _gradient_of(leaf: Tensor) -> Tensor:
     return leaf.grad
 
 
-def _check_copies_agree(leaves: list[Tensor]) -> None:
+@torch.no_grad()
+def check_copies_agree(leaves: list[Tensor]) -> None:
+    """Collective. The host waits for its card."""
+    if group.num_workers() == 1 or not leaves:
+        return
     flat = torch.cat([leaf.flatten() for leaf in leaves]).real
     total, size = float(flat.sum(dtype=torch.float64)), float(flat.float().norm())
     mean = float(group.all_reduce(group.host_numbers([total]))) / group.num_workers()

@@ -1,7 +1,8 @@
 """Steps in which only Halograph's own code runs.
 
 A user's code may change a tensor on one worker alone, so workers vote before they reuse a result,
-and compare their copies of the model. The built-in tasks treat all workers alike, and need neither.
+and compare their copies of the model. The built-in tasks treat all workers alike. They need no
+such vote, and compare their copies once an epoch.
 """
 
 from collections.abc import Iterator

@@ -16,6 +16,7 @@ from halograph.cluster import group
 from halograph.cluster.stopping import Stopped
 from halograph.embedding.table import tables_in
 from halograph.errors import HalographError
+from halograph.sharded import gradients
 from halograph.sharded.shard import Shard
 from halograph.sharded.trace import Trace
 from halograph.tasks.descent import Descent
@@ -108,6 +109,7 @@ class Loop:
         with self.trace.section(f"epoch {epoch}") if settings.traces(epoch) else nullcontext():
             loss, timings = timed(lambda: self._descent(self._pause))
         require_finite(loss, f"training loss of epoch {epoch}")
+        gradients.check_copies_agree(list(self._model.parameters()))
         fit.epochs, fit.seconds = epoch, fit.seconds + timings.seconds
         if self._validate is None or (epoch % settings.eval_every and epoch < settings.epochs):
             return Epoch(epoch, loss, timings, moved)
