@@ -85,6 +85,9 @@ class LinkTask:
         details = ranking.summarize(ranking.from_all_workers(torch.cat(ranks)), HITS)
         return Scores(scores.metric, scores.loss, scores.details | details)
 
+    def baselines(self) -> dict[str, float]:
+        return {}
+
     def write(self, folder: Path, out: Tensor) -> None:
         mode = self._mode
         write_rows(

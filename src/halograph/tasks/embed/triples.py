@@ -103,6 +103,9 @@ class TriplesTask:
         details = ranking.summarize(ranks, HITS)
         return Scores(details.pop("mrr"), float(np.log(ranks).mean()), details)
 
+    def baselines(self) -> dict[str, float]:
+        return {}
+
     def write_relations(self, folder: Path) -> None:
         count, names = self.model.num_relations, self._relation_names
         with torch.no_grad():

@@ -73,6 +73,9 @@ class WalksTask:
         optimizer = RowWiseAdagrad(tables, lr=settings.lr, initial_accumulator_value=start)
         return Descent([optimizer], self._batches, self._losses)
 
+    def baselines(self) -> dict[str, float]:
+        return {}
+
     def _batches(self, epoch: int, step: int) -> Iterator[Pairs]:
         store, settings, count = self._store, self._settings, self._store.num_nodes
         order, steps, noise = (key_of(settings.seed, what, epoch) for what in range(3))
