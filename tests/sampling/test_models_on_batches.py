@@ -89,7 +89,7 @@ def test_with_all_neighbours_a_batch_gives_the_whole_graphs_result(run, graph, n
 
 
 def test_each_layer_runs_on_its_own_draws(graph):
-    plain = Two(pyg.SAGEConv).double()
+    plain = Two(pyg.SAGEConv).double().to(hg.device())
     (batch,) = hg.NeighborLoader(graph, num_neighbors=[2, 3], batch_size=9, input_nodes=SEEDS)
     near, far = batch.edge_index.split(batch.num_sampled_edges, 1)
     x = plain.first(batch.x, far).tanh()
@@ -103,9 +103,10 @@ def test_gcn_on_drawn_neighbours_is_right_on_average(graph, weighted):
     conv = hg.parallelize(pyg.GCNConv(5, 7).double())
     options = {"batch_size": 1, "input_nodes": [3] * 200, "weighted": weighted}
     x = DATA.x.clone().index_add(0, DATA.edge_index[0], DATA.edge_weight[:, None] * torch.ones(5))
-    loader = hg.NeighborLoader(graph, num_neighbors=[20], **options)
+    x, loader = x.to(hg.device()), hg.NeighborLoader(graph, num_neighbors=[20], **options)
     outs = torch.stack([conv(x[b.n_id], b.edge_index, b.edge_weight)[0] for b in loader])
-    errors = outs.mean(0) - conv(x, DATA.edge_index, DATA.edge_weight)[3]
+    whole = DATA.clone().to(hg.device())
+    errors = outs.mean(0) - conv(x, whole.edge_index, whole.edge_weight)[3]
     assert (errors.abs() < 4 * outs.std(0) / len(outs) ** 0.5).all()
 
 

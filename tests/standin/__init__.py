@@ -7,6 +7,7 @@ host tensors. Triton's interpreter runs the kernels, and it answers for `torch.c
     memory      device tensors, and their twins on the host
     operators   torch's operations, checked and counted
     kernels     Triton's launches, likewise
+    recurrent   the fused cells of LSTMs and GRUs
     autocast    CUDA's rules for mixed precision
     cuda        `torch.cuda`, and pinned memory
     nccl        NCCL's collectives, carried by gloo
@@ -33,9 +34,9 @@ def install():
     if is_installed():
         return
     os.environ["TRITON_INTERPRET"] = "1"
-    from standin import autocast, cuda, kernels, nccl, operators
+    from standin import autocast, cuda, kernels, nccl, operators, recurrent
 
-    for part in (cuda, operators, kernels, autocast, nccl):
+    for part in (cuda, operators, kernels, recurrent, autocast, nccl):
         part.install()
 
 

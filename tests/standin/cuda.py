@@ -15,7 +15,7 @@ from standin.memory import CARD_BYTES, Allocation
 from standin.streams import card_of, machine, thread
 
 _HostGenerator, _host_empty = torch.Generator, torch.empty
-_generator = _HostGenerator()
+_data, _generator = torch.Tensor.data, _HostGenerator()
 
 
 def visible_cards():
@@ -77,6 +77,7 @@ def _on_card(device):
 
 def install():
     for_torch = {
+        "_initialized": True,
         "_is_in_bad_fork": lambda: False,
         "device": _on_card,
         "get_amp_supported_dtype": lambda: [torch.float16, torch.bfloat16],
@@ -92,6 +93,9 @@ def install():
     torch.UntypedStorage.clone = lambda storage: _copied(storage, storage.device)
     torch.serialization.register_package(0, lambda _: None, _restored)
     torch.autograd._engine_run_backward = _run_backward
+    # As for CUDA, a parameter stays the same object when its module moves.
+    torch._has_compatible_shallow_copy_type = lambda *_: True
+    torch.Tensor.data = property(_data.__get__, _set_data)
 
 
 @contextmanager
@@ -121,6 +125,14 @@ def _empty(*size, pin_memory=False, **options):
             raise RuntimeError("Only dense CPU tensors can be pinned")
         machine.contexts.add(thread.card)
     return tensor
+
+
+def _set_data(tensor, new):
+    if tensor.is_cpu == new.is_cpu:
+        return _data.__set__(tensor, new)
+    with torch._C.DisableTorchFunction():  # A lazy parameter refuses most functions.
+        moved = new.detach().requires_grad_(tensor.requires_grad)
+        return torch._C._swap_tensor_impl(tensor, moved)
 
 
 def _run_backward(*args, **kwargs):
