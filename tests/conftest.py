@@ -55,6 +55,14 @@ def device_of(config):
     return "cpu" if config.getoption("--device") == "cpu" else "cuda"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_state(tmp_path_factory):
+    """Keeps the samplers' token out of the home folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _no_stream_faults():
     yield

@@ -5,6 +5,7 @@ from functools import partial
 from unittest import mock
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -150,6 +151,16 @@ def test_export_and_a_warm_start_on_a_changed_graph(run, tmp_path):
     written = pq.read_table(tmp_path / "old.parquet").to_pydict()
     assert written == {"id": list("abcefgh"), "embedding": rows.tolist()}
     assert np.load(tmp_path / "old.npy").tolist() == rows.tolist()
+
+
+def test_a_bad_vector_late_in_a_file_changes_no_row(tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "BLOCK_BYTES", 8)
+    vectors = {"id": [0, 1], "embedding": [[1.0, 2.0], [3.0, float("nan")]]}
+    pq.write_table(pa.table(vectors), tmp_path / "old.parquet")
+    table = hg.ShardedEmbedding(2, 2, std=0)
+    with pytest.raises(hg.HalographError, match="missing or infinite"):
+        table.warm_start(tmp_path / "old.parquet")
+    assert not whole(table).any()
 
 
 @pytest.mark.parametrize(

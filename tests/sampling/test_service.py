@@ -22,6 +22,7 @@ from halograph.sampling import requests, wire
 from halograph.sampling.address import Address
 from halograph.sampling.sampler import Sampler
 from halograph.sampling.service import Service
+from halograph.sampling.tokens import token_for
 from halograph.tasks import node
 from halograph.tasks.run import run_task
 from halograph.tasks.settings import Settings
@@ -125,17 +126,20 @@ def test_malformed_requests_are_refused_and_it_goes_on_serving(graph, addresses)
         *({"seeds": s} for s in ([60], [-1], [2**70], [1.5], [[1]], "3", [0] * (2**20 + 1))),
         *({"num_neighbors": n} for n in ([], [1] * 65, None)),
         *({"barred": b} for b in ([[0], []], [0, 1], [[0], [60]])),
-        *({"key": -1}, {"split_seed": "a"}, {"kind": "open"}, {"version": 2}, {"store": ""}),
+        *({"key": -1}, {"split_seed": "a"}, {"kind": "open"}, {"version": 0}, {"store": ""}),
         *(links | change for change in ({"split": 3}, {"numbers": [999]}, {"numbers": [-1]})),
         *(strangers | change for change in ({"counters": []}, {"count": 2**40})),
         {"kind": "NodeRange", "first": 9, "stop": 99, "split_seed": 0},
     ]
     texts = [json.dumps(good | change).encode() for change in changes]
+    token = token_for(Address.read(addresses[0]))
+    options = flight.FlightCallOptions(headers=[(b"authorization", f"Bearer {token}".encode())])
     with flight.connect(f"grpc://{addresses[0]}") as client:
         for text in (b"", b"\xff", b"[" * 10**5, b"[]", b"{}", *texts):
             with pytest.raises(flight.FlightServerError, match=r"^Refused"):
-                client.do_get(flight.Ticket(text)).read_all()
-        assert "n_id" in client.do_get(flight.Ticket(json.dumps(good))).read_all().column_names
+                client.do_get(flight.Ticket(text), options).read_all()
+        reply = client.do_get(flight.Ticket(json.dumps(good)), options).read_all()
+        assert "n_id" in reply.column_names
 
 
 def in_process(graph, address="127.0.0.1:0", tls=None, most_bytes=2**30):

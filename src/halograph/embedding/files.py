@@ -1,7 +1,9 @@
 """A table as users exchange it: `.npy` by row, and Parquet by id."""
 
 import os
+from collections import deque
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -53,11 +55,12 @@ def warm_start(
     """`names` are the ids of the table's rows from `first_row` on."""
     path, width = Path(path).expanduser(), table.embedding_dim
     matched = group.on_first_worker(lambda: _match(path, names))
-    blocks = _read_blocks(path, column, block_rows(table._weight), width, matched)
+    read = partial(_read_blocks, path, column, block_rows(table._weight), width, matched)
+    group.on_first_worker(lambda: deque(read(), 0))  # A bad vector must leave the table as it is.
     nothing = (torch.empty(0, width), np.empty(0, np.int64))
     table._forget_prefetched()
     table.zero_grad()
-    for rows, places in group.read_on_first_worker(blocks, nothing):
+    for rows, places in group.read_on_first_worker(read(), nothing):
         wanted = np.flatnonzero(places >= 0)
         groups = Groups(table._owners.keys(first_row + places[wanted]))
         exchange, keys = table._owners.send(groups.keys)

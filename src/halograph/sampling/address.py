@@ -1,14 +1,11 @@
-"""Where a sampler listens, and the token that it asks for."""
+"""Where a sampler listens."""
 
 import ipaddress
-import os
 import re
 from contextlib import suppress
 from typing import NamedTuple
 
 from halograph.errors import HalographError
-
-TOKEN_VARIABLE = "HALOGRAPH_TOKEN"
 
 
 class Address(NamedTuple):
@@ -40,11 +37,3 @@ class Address(NamedTuple):
 
     def __str__(self) -> str:
         return f"{'tls://' * self.tls}{self.host}:{self.port}"
-
-
-def token() -> str | None:
-    """From the environment, since a command line is there for all to read."""
-    text = os.environ.get(TOKEN_VARIABLE, "").strip()
-    if not (text.isascii() and text.isprintable()):
-        raise HalographError(f"{TOKEN_VARIABLE} must be one line of ASCII.")
-    return text or None

@@ -14,8 +14,8 @@ import pyarrow as pa
 from pyarrow import flight
 
 from halograph.errors import HalographError
-from halograph.sampling import wire
-from halograph.sampling.address import TOKEN_VARIABLE, Address, token
+from halograph.sampling import tokens, wire
+from halograph.sampling.address import Address
 from halograph.sampling.prefetch import is_abandoned
 from halograph.sampling.requests import Allocate, Facts, Reply, Request
 
@@ -34,7 +34,8 @@ class _Failure(Exception):
 class _Peer:
     def __init__(self, address: Address) -> None:
         self.address, self.shunned_until = address, 0.0
-        self._headers = [(b"authorization", f"Bearer {token()}".encode())] if token() else []
+        token = tokens.token_for(address)
+        self._headers = [(b"authorization", f"Bearer {token}".encode())] if token else []
         authority = os.environ.get(CA_VARIABLE) if address.tls else None
         try:
             roots = Path(authority).read_bytes() if authority else None
@@ -59,7 +60,7 @@ class _Peer:
         try:
             return call(flight.FlightCallOptions(timeout=seconds, headers=self._headers))
         except flight.FlightUnauthenticatedError:
-            refusal = f"It needs its token in {TOKEN_VARIABLE}."
+            refusal = f"It needs its token in {tokens.VARIABLE}."
         except flight.FlightTimedOutError:
             raise _Failure(f"{self.address} did not answer within {seconds:.3g} s") from None
         except flight.FlightUnavailableError as error:

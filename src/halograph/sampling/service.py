@@ -10,8 +10,8 @@ import pyarrow as pa
 from pyarrow import flight
 
 from halograph.errors import HalographError
-from halograph.sampling import wire
-from halograph.sampling.address import TOKEN_VARIABLE, Address, token
+from halograph.sampling import tokens, wire
+from halograph.sampling.address import Address
 from halograph.sampling.sampler import Sampler
 
 
@@ -19,10 +19,9 @@ class Service(flight.FlightServerBase):
     """Serves from construction until `shutdown`. `tls` is a certificate's file and its key's."""
 
     def __init__(self, sampler: Sampler, address: Address, tls: tuple[Path, Path] | None) -> None:
-        secret = token()
-        if secret is None and not address.is_loopback:
+        if (secret := tokens.token_for(address)) is None:
             raise HalographError(
-                f"Anyone who reaches {address} could read the graph. Set {TOKEN_VARIABLE} to a "
+                f"Anyone who reaches {address} could read the graph. Set {tokens.VARIABLE} to a "
                 "long random text, here and for the trainers."
             )
         if address.tls and tls is None:
@@ -34,7 +33,7 @@ class Service(flight.FlightServerBase):
             super().__init__(
                 address.location,
                 tls_certificates=tls and [tuple(path.read_bytes() for path in tls)],
-                middleware={"token": _TokenCheck(secret)} if secret else None,
+                middleware={"token": _TokenCheck(secret)},
             )
         except pa.ArrowException:
             advice = "Check that the certificate and its key are PEM files, and belong together."
