@@ -21,7 +21,7 @@ _LISTED, _WORST = 16, 3
 _MODELS = ("gcn", "sage")
 
 
-@flags_of(Settings, only=["hidden", "precision", "seed", "threads"])
+@flags_of(Settings, only=["hidden", "precision", "seed", "split_seed", "threads"])
 def plan(
     store: Annotated[Path, typer.Argument(help="A store's folder.", metavar="STORE")],
     workers: Annotated[int, typer.Option(help="Processes on all machines.")],

@@ -1,5 +1,6 @@
 """`halograph train`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from halograph.tasks.train import Origin
 
 
-@flags_of(Settings)
+@flags_of(Settings, but=["weight"])
 @flags_of(ImportOptions)
 def train(
     graph: Annotated[
@@ -28,7 +29,12 @@ def train(
     **given: Any,
 ) -> None:
     """Train a model to predict labels or links, and write its results by the nodes' ids."""
-    settings, options = from_flags(Settings, given), from_flags(ImportOptions, given)
+    from halograph.store.format import is_store
+
+    settings = from_flags(Settings, given | {"weight": None})
+    options = from_flags(ImportOptions, given)
+    if options.weight == "" and (graph is None or is_store(graph)):  # They are read already.
+        settings, options = replace(settings, weight=""), replace(options, weight=None)
     origin = _choose_origin(graph, demo, settings, options)
     running.run(origin, settings, out, overwrite, graph, options.nodes)
 

@@ -1,9 +1,9 @@
 """Everything that a user can choose about a training run."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from halograph.amounts import read_bytes
 from halograph.cluster.job import DEVICES
@@ -28,14 +28,19 @@ from halograph.options import (
 class BuiltInModel:
     edge_input: str | None = None  # The array of the edges that its layers take.
     pyg_class: str | None = None  # The class in torch_geometric.nn.models that loads its weights.
+    has_weighted_layer: bool = False  # For edges with weights, its layers are of another class.
     attends: bool = False
     one_width: bool = False  # Its graph layers cannot change the width.
     layers: int = 2  # By default.
 
+    @property
+    def takes_weights(self) -> bool:
+        return self.edge_input == "edge_weight" or self.has_weighted_layer
+
 
 MODELS = {
     "gcn": BuiltInModel("edge_weight", "GCN"),
-    "sage": BuiltInModel(None, "GraphSAGE"),
+    "sage": BuiltInModel(None, "GraphSAGE", has_weighted_layer=True),
     "gat": BuiltInModel(attends=True),
     "gatv2": BuiltInModel(attends=True),
     "gin": BuiltInModel(),
@@ -77,7 +82,10 @@ class RunSettings:
     patience: int = _training(
         100, "Stop after this many epochs without a better validation. 0: never.", NOT_NEGATIVE
     )
-    seed: int = _training(0, "For first weights, all draws and a drawn split.", _SEED)
+    seed: int = _training(0, "For first weights and all draws.", _SEED)
+    split_seed: int | None = _training(
+        None, "For a drawn split. By default 0, or that of --warm-start's run.", _SEED
+    )
     warm_start: str | None = _training(
         None, "Start learnt vectors from an earlier run's, by id.", metavar="RUN|FILE"
     )
@@ -126,6 +134,23 @@ class RunSettings:
     def traces(self, epoch: int) -> bool:
         return False
 
+    def resumed(self, begun: dict[str, Any]) -> Self:
+        """The settings for going on with a run whose checkpoint has those `begun`."""
+        kept = {}
+        for name, earlier in self._before_options().items():
+            if getattr(self, name) is None:
+                kept[name] = begun.get(name, earlier)
+            elif name not in begun and getattr(self, name) != earlier:
+                raise HalographError(
+                    f"Cannot resume: the run began without {flag(name)}. Leave it out, or give "
+                    "another --out."
+                )
+        return replace(self, **kept)
+
+    def _before_options(self) -> dict[str, Any]:
+        """For options that changed a default: the value that stands for a run from before them."""
+        return {}
+
     def _fill(self, name: str, default: Any) -> None:
         """For a default that depends on other options."""
         if getattr(self, name) is None:
@@ -147,6 +172,10 @@ class Settings(RunSettings):
         COUNT,
     )
     heads: int = _model(None, f"Of attention, which share the width. By default {_HEADS}.")
+    # Its flag is the reading option of this name.
+    weight: str | None = _model(
+        None, "'' leaves a store's edge weights unread.", Rule("''", "".__eq__)
+    )
     norm: str = _model("none", "After each hidden layer.", one_of(NORMS))
     residual: bool = _model(False, "Add each layer to its input.")
     dropout: float = _model(0.5, "Dropout between layers.", FRACTION)
@@ -154,7 +183,14 @@ class Settings(RunSettings):
     attention_dropout: float = _model(0.0, "Dropout on attention weights.", FRACTION)
 
     metric: str | None = _training(
-        None, "For classes. roc_auc needs exactly two.", one_of(["accuracy", "roc_auc"])
+        None,
+        "By default accuracy; with rare classes, average_precision for two and macro_f1 for more.",
+        one_of(["accuracy", "roc_auc", "average_precision", "macro_f1"]),
+    )
+    class_weight: str | None = _training(
+        None,
+        "balanced: all classes weigh the same in the loss. By default so if some are rare.",
+        one_of(["balanced", "none"]),
     )
     weight_decay: float = _training(
         None, f"Adam's L2 penalty. By default {_WEIGHT_DECAY}; 0 for links.", WEIGHT
@@ -216,6 +252,7 @@ class Settings(RunSettings):
             ("batch_size", "--num-neighbors or --task link", is_sampled or is_link),
             ("negatives", "--task link", is_link),
             ("metric", "--task node", not is_link),
+            ("class_weight", "--task node", not is_link),
             ("placement", "training on the whole graph", not is_sampled),
         ):
             if not is_met and getattr(self, name) not in (getattr(Settings, name), []):
@@ -242,6 +279,12 @@ class Settings(RunSettings):
             raise HalographError("--heads and --attention-dropout need --model gat or gatv2.")
         if self.residual and self.model == "appnp":
             raise HalographError("appnp has no hidden layers to add up. Leave out --residual.")
+
+    def _before_options(self) -> dict[str, Any]:
+        return super()._before_options() | {
+            "class_weight": "none" if self.task == "node" else None,
+            "weight": None if MODELS[self.model].edge_input == "edge_weight" else "",
+        }
 
     @property
     def rebalances(self) -> bool:
