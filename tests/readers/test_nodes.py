@@ -50,7 +50,8 @@ def test_categories_are_one_hot_gaps_take_the_mean_and_no_answer_slips_in(load):
     rows = [[1.5, 1, 2, 0, 1], [3, 3, 6, 1, 0], [4.5, 2, 4, 0, 1], [3, 2, 4, 0, 0], [3, 2, 4, 1, 0]]
     assert node_values(graph, "x") == rows
     notes = " ".join(graph._store.origin["notes"])
-    assert all(part in notes for part in ["'set' (holds", "topic' (gives", "no category: 4"])
+    assert all(part in notes for part in ["topic' (gives", "no category: 4"])
+    assert node_values(graph, "split") == [0, 2, 0, 2, 2]
     numbers = np.array(rows)[:, :3]
     scaled = np.array(node_values(load(EDGES, MIXED, label="topic", scale=True), "x"))
     np.testing.assert_allclose(scaled[:, :3], (numbers - numbers.mean(0)) / numbers.std(0), 1e-6)

@@ -13,10 +13,10 @@ import numpy as np
 import scipy.sparse as sp
 
 from halograph.errors import HalographError
-from halograph.readers.columns import MASKS, split_from_masks
 from halograph.readers.ids import check_declared
 from halograph.readers.names import list_names
 from halograph.readers.scratch import Scratch
+from halograph.readers.splits import masks_among, split_from_masks
 from halograph.readers.unpacking import check_expansion, unpacking
 
 Arrays = tuple[dict[str, Any], list[str]]
@@ -39,11 +39,16 @@ def is_numpy_folder(path: Path) -> bool:
     return (path / "edge_index.npy").is_file()
 
 
-def read_numpy_folder(path: Path) -> Arrays:
+def read_numpy_folder(path: Path, split: str | None) -> Arrays:
     files = sorted(path.glob("*.npy"))
     arrays = {file.stem: _map(file, file) for file in files if file.stem in _NAMES}
-    others = ", ".join(file.name for file in files if file.stem not in _NAMES)
-    return arrays, [f"Files left out: {others}."] if others else []
+    parts = {} if "split" in arrays else masks_among(file.stem for file in files)
+    masks = {file.stem: _map(file, file) for file in files if file.stem in parts}
+    notes: list[str] = []
+    if (codes := _take_masks(path, masks, split, notes)) is not None:
+        arrays["split"] = codes
+    others = ", ".join(file.name for file in files if file.stem not in {*_NAMES, *parts})
+    return arrays, notes + [f"Files left out: {others}."] * bool(others)
 
 
 def read_numpy_file(path: Path, split: str | None, scratch: Scratch) -> Arrays:
@@ -151,8 +156,8 @@ def _dense_rows(matrix: sp.csr_array) -> Iterator[np.ndarray]:
 def _take_masks(
     path: Path, found: dict[str, Any], split: str | None, notes: list[str]
 ) -> np.ndarray | None:
-    keys = {name: key for name in MASKS for key in (name, f"{name}s") if key in found}
-    masks = {name: np.atleast_2d(found.pop(key)) for name, key in keys.items()}
+    parts = masks_among(found)
+    masks = {name: np.atleast_2d(found.pop(name)) for name in parts}
     shapes = {mask.shape for mask in masks.values()}
     if len(shapes) > 1 or any(m.ndim > 2 or m.dtype.kind not in "biu" for m in masks.values()):
         raise HalographError(f"{path}: the masks must be booleans of one shape, [splits, nodes].")
@@ -165,7 +170,7 @@ def _take_masks(
         count > 1
     )
     chosen = {name: mask[int(split or 0)] != 0 for name, mask in masks.items()}
-    return split_from_masks(chosen, lambda node: f"{path}: node {node}")
+    return split_from_masks(chosen, parts, lambda node: f"{path}: node {node}")
 
 
 def _map(path: Path, name: object) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Giving a table's columns their meaning: numbers, lists and splits.
+"""Giving a table's columns their meaning: numbers and lists.
 
 Text files are read as strings and typed by each column's role, so that `007` can be an id in one
 column and a number in the next.
@@ -19,7 +19,6 @@ Column: TypeAlias = pa.Array | pa.ChunkedArray
 INTEGER = r"[+-]?\d+"
 NUMBER = r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?"
 MISSING = r"(?i)|na|n/a|#n/a|nan|null|none"
-MASKS = ("train_mask", "val_mask", "test_mask")
 
 # Also 1,5 and $1 000 and (3%): a column of such values is refused, not taken for text.
 _NUMBER_LIKE = r"[(+\-\x{2212}\p{Sc} ]*[.,]?\d[\d.,' \x{a0}\x{202f}]*([eE][+-]?\d+)?[)%\p{Sc} -]*"
@@ -27,12 +26,7 @@ _COMMA_NUMBER = r"[+-]?\d*,\d+([eE][+-]?\d+)?"
 _GROUPED = r"[+-]?[1-9]\d?\d?({}\d\d\d)+"
 _BOOLEAN = r"(?i)true|false"
 _LIST = r"(?s)\[.*\]"
-_SPLIT_NAMES = {
-    **dict.fromkeys(["train", "training", "0"], 0),
-    **dict.fromkeys(["valid", "val", "validation", "dev", "1"], 1),
-    **dict.fromkeys(["test", "testing", "2"], 2),
-    **dict.fromkeys(["", "none", "na", "n/a", "nan", "null", "-1"], -1),
-}
+_BEYOND_FLOAT32 = np.float64(2**128 - 2**103)  # The least that rounds to infinity.
 
 
 def plain_type(column: Column) -> Column:
@@ -115,15 +109,23 @@ def looks_numeric(column: Column) -> bool:
     return any(kind(column.type) for kind in kinds)
 
 
-def to_numbers(column: Column, where: Where, *, allow_missing: bool = False) -> np.ndarray:
-    """float32 [n], finite but for NaN where a value is missing."""
+def to_numbers(
+    column: Column, where: Where, *, allow_missing: bool = False, exact: bool = False
+) -> np.ndarray:
+    """float32 [n], finite but for NaN where a value is missing.
+
+    With `exact` they are float64, unless the column has fewer bits: for what is yet to be scaled.
+    """
     given = column
     if is_text(column):
         column = _parse_numbers(column, where)
     elif not looks_numeric(column):
         raise HalographError(f"{where(0)}: expected numbers, not {column.type}.")
-    numbers = column.cast(pa.float32(), safe=False).to_numpy(zero_copy_only=False)
-    bad = np.isinf(numbers) if allow_missing else ~np.isfinite(numbers)
+    is_wide = exact and column.type not in (pa.float16(), pa.float32())
+    kind = pa.float64() if is_wide else pa.float32()
+    numbers = column.cast(kind, safe=False).to_numpy(zero_copy_only=False)
+    bad = abs(numbers) >= _BEYOND_FLOAT32
+    bad = bad if allow_missing else bad | np.isnan(numbers)
     if bad.any():
         row = int(bad.argmax())
         if np.isnan(numbers[row]):
@@ -190,7 +192,7 @@ def flatten(lists: Column, where: Where) -> tuple[Column, np.ndarray, Where]:
 
 
 def to_matrix(lists: Column, where: Where, *, allow_missing: bool = False) -> np.ndarray:
-    """float32 [n, K] from lists of K numbers."""
+    """[n, K] from lists of K numbers, which are `exact` as in `to_numbers`."""
     items, lengths, item_where = flatten(lists, where)
     present = lengths >= 0
     if not (allow_missing or present.all()):
@@ -202,38 +204,10 @@ def to_matrix(lists: Column, where: Where, *, allow_missing: bool = False) -> np
             f"{where(row)}: the list has {lengths[row]} items, but the first has {width}. "
             "Give all the same length."
         )
-    numbers = to_numbers(items, item_where, allow_missing=allow_missing)
+    numbers = to_numbers(items, item_where, allow_missing=allow_missing, exact=True)
     numbers = numbers.reshape(np.count_nonzero(present), width)
     if present.all():
         return numbers
-    matrix = np.full((len(lists), width), np.nan, np.float32)
+    matrix = np.full((len(lists), width), np.nan, numbers.dtype)
     matrix[present] = numbers
     return matrix
-
-
-def split_codes(column: Column, where: Where) -> np.ndarray:
-    """int8 [n]: 0 train, 1 valid, 2 test, -1 none."""
-    if not (is_text(column) or looks_numeric(column)) or pa.types.is_boolean(column.type):
-        raise HalographError(f"{where(0)}: a split is train, valid or test, not {column.type}.")
-    text = column.cast(pa.large_string()).fill_null("")
-    found = pc.index_in(pc.utf8_lower(pc.utf8_trim_whitespace(text)), pa.array(list(_SPLIT_NAMES)))
-    if found.null_count:
-        row = pc.index(found.is_null(), True).as_py()
-        raise HalographError(
-            f"{where(row)}: {text[row].as_py()!r} is not a split. "
-            "Write train, valid or test (or 0, 1, 2), or leave it empty."
-        )
-    return np.array(list(_SPLIT_NAMES.values()), np.int8)[found.to_numpy()]
-
-
-def split_from_masks(masks: dict[str, np.ndarray], where: Where) -> np.ndarray:
-    """int8 [n] from one or more of `MASKS`, each bool [n]."""
-    split = np.full(len(next(iter(masks.values()))), -1, np.int8)
-    for name, mask in masks.items():
-        if (both := mask & (split >= 0)).any():
-            row = int(both.argmax())
-            raise HalographError(
-                f"{where(row)} is in {MASKS[split[row]]} and in {name}. Make the masks disjoint."
-            )
-        split[mask] = MASKS.index(name)
-    return split

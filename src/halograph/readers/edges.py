@@ -25,10 +25,12 @@ from halograph.readers.files import read_parts
 from halograph.readers.ids import as_integers, check_declared, check_spelling, prefixed, to_ids
 from halograph.readers.names import list_names, plain_name
 from halograph.readers.options import ImportOptions
+from halograph.readers.splits import SplitColumns, find_split, split_files
 from halograph.readers.table import Table
 
 _INDEX = {"", "index", "indexlevel0", "unnamed0"}
 _HEADER_SAMPLE = 1_000
+_SPLIT = "--edge-split"
 
 IsNode = Callable[[str], bool]
 
@@ -50,8 +52,16 @@ class Findings:
 
     columns: dict[str, str] = field(default_factory=dict)  # The column of each role.
     notes: dict[str, None] = field(default_factory=dict)
+    split: SplitColumns | None = None
     undirected: bool = False
+    decimal_commas: bool = False
     declared: Iterator[Column] = field(default_factory=lambda: iter(()))  # Ids, with edges or not.
+
+    @property
+    def roles(self) -> dict[str, str]:
+        """`columns`, and those of the split."""
+        roles = self.split.roles if self.split else {}
+        return self.columns | {f"edge_{role}": name for role, name in roles.items()}
 
     def note(self, *notes: str) -> None:
         self.notes |= dict.fromkeys(notes)
@@ -62,7 +72,13 @@ def read_edges(
 ) -> Iterator[Edges]:
     """Read a table or its parts. `is_node` helps to tell a header from an edge."""
     first_part, count, dialect = None, 0, _Dialect([])
-    for first, rest in read_parts(path, "edges", skip=options.nodes):
+    by_file = split_files(path, _SPLIT, options.nodes) if options.edge_split is None else {}
+    files = (
+        (*tables, part)
+        for source, part in by_file.items() or [(path, None)]
+        for tables in read_parts(source, "edges", skip=options.nodes)
+    )
+    for first, rest, part in files:
         if first.data.num_columns < 2:
             raise HalographError(
                 f"{first.path} has one column, but an edge needs a source and a target. "
@@ -73,8 +89,10 @@ def read_edges(
         if first_part is None:
             first_part, dialect = first, _Dialect(first.comments)
             found.columns = _choose_columns(first, options, dialect)
+            if not by_file:
+                found.split = find_split(first, _SPLIT, options.edge_split, found.columns.values())
             found.undirected = dialect.undirected
-            found.note(*_notes(first, found.columns, options, dialect))
+            found.note(*_notes(first, found, options, dialect))
             check_declared(first.path, dialect.nodes or 0)
         elif set(first.names) != set(first_part.names):
             raise HalographError(
@@ -86,9 +104,24 @@ def read_edges(
             found.note(*table.notes_given(options.decimal))
             if len(table.data):
                 count += len(table.data)
-                yield _edges_of(table, found.columns, options, dialect)
+                found.decimal_commas |= table.decimal_commas
+                edges = _edges_of(table, found.columns, options, dialect)
+                yield edges._replace(split=split_of(table, found.split, part))
+    # An undirected graph's edges may be declared once or twice.
+    if dialect.edges is not None and count < dialect.edges != 2 * count:
+        raise HalographError(
+            f"{path} declares {dialect.edges:,} edges, but has {count:,}, so it is cut short. "
+            "Copy it again, or if it is meant to be a sample, remove the comment with the count."
+        )
     if dialect.edges is not None and dialect.edges not in (count, count / 2):
         found.note(f"The file declares {dialect.edges:,} edges, but has {count:,}. Is it whole?")
+
+
+def split_of(table: Table, columns: SplitColumns | None, part: int | None) -> np.ndarray | None:
+    """int8 [rows], by the table's own columns, or else by the `part` that its file is named for."""
+    if columns is not None:
+        return columns.read(table)
+    return None if part is None else np.full(len(table.data), part, np.int8)
 
 
 class _Dialect:
@@ -185,7 +218,9 @@ def _choose_columns(table: Table, options: ImportOptions, dialect: _Dialect) -> 
         weight = "3"
     edge_type = table.find((), "--edge-type", options.edge_type)
     if source is None or target is None:
-        taken = (source, target, weight, edge_type)
+        taken = [name for name in (source, target, weight, edge_type) if name]
+        split = find_split(table, _SPLIT, options.edge_split, taken)
+        taken += split.roles.values() if split else []
         free = [n for n in table.names if n not in taken and plain_name(n) not in _INDEX]
         # By custom the ends come first, but in triples the second column is a relation.
         in_order = not table.named and (
@@ -234,10 +269,8 @@ def read_end(table: Table, name: str) -> pa.ChunkedArray:
     return ids
 
 
-def _notes(
-    table: Table, columns: dict[str, str], options: ImportOptions, dialect: _Dialect
-) -> list[str]:
-    notes = []
+def _notes(table: Table, found: Findings, options: ImportOptions, dialect: _Dialect) -> list[str]:
+    notes, columns = [], found.roles
     if unused := [name for name in table.names if name not in columns.values()]:
         hint = "" if "weight" in columns else " Choose weights with --weight."
         notes.append(f"Edge columns left out: {list_names(unused)}.{hint}")

@@ -10,7 +10,7 @@ import numpy as np
 
 from halograph.errors import HalographError
 from halograph.readers import names
-from halograph.readers.features import Encoding, Survey
+from halograph.readers.features import Encoding, Gaps, Survey
 from halograph.readers.names import list_names, plain_name
 from halograph.readers.node_rows import NodeRows
 from halograph.readers.options import ImportOptions
@@ -23,7 +23,6 @@ _ID_LIKE = re.compile(
     r"(?i:(.*[\W_])?(id|idx)|node|vertex|index|__index_level_\d+__|unnamed: \d+|)|.*[a-z]I[dD]"
 )
 _ENCODED_VALUES = 1 << 22  # At a time.
-_GAPS = "Gaps filled"  # Released stores record their gaps by this note alone, so it must stay.
 
 
 def choose_features(
@@ -78,13 +77,8 @@ def settle(
         notes[f"Features that give the label away: {list_names(telling)}; see --features."] = None
     if gaps:
         count, where = sum(each.gaps for each in gaps), list_names([each.name for each in gaps])
-        notes[f"{_GAPS} with the mean, or with no category: {count:,}, in {where}."] = None
+        notes[f"Gaps filled with the mean, or with no category: {count:,}, in {where}."] = None
     return encodings
-
-
-def has_gaps(notes: list[str]) -> bool:
-    """Whether the import that left these notes filled any gap in the features."""
-    return any(note.startswith(_GAPS) for note in notes)
 
 
 def _spelt_alike(values: list[str]) -> list[str]:
@@ -98,8 +92,9 @@ def _spelt_alike(values: list[str]) -> list[str]:
 
 
 def encode(
-    rows: NodeRows, encodings: list[Encoding], options: ImportOptions
+    rows: NodeRows, encodings: list[Encoding], options: ImportOptions, gaps: Gaps
 ) -> Iterator[np.ndarray]:
+    """float32 [n, features] each. `gaps` are counted on the way."""
     step = max(1, _ENCODED_VALUES // max(1, sum(len(each.values) for each in encodings)))
     for table in rows if encodings else ():
         known = set(table.names)
@@ -112,5 +107,5 @@ def encode(
             part = replace(table, lines=table.lines[start:])  # For the places in messages.
             pairs = zip(encodings, given, strict=True)
             yield np.hstack(
-                [e.encode(c.slice(start, step), part.where(e.column)) for e, c in pairs]
+                [e.encode(c.slice(start, step), part.where(e.column), gaps) for e, c in pairs]
             )

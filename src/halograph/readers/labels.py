@@ -14,12 +14,13 @@ from halograph.readers.ids import as_integers
 from halograph.readers.options import LabelKind
 
 MAX_LABEL_CELLS = 1 << 34
+_MOST_ROUNDING = 1e-4  # Of a target's standard deviation.
 
 
 @dataclass(frozen=True)
 class NodeLabels:
     kind: LabelKind
-    y: np.ndarray  # int64 [N], int8 [N, K], or float32 [N] or [N, K]; -1 or NaN if unlabelled
+    y: np.ndarray  # int64 [N], int8 [N, K], or floats [N] or [N, K]; -1 or NaN if unlabelled
     values: pa.Array | None  # Each class or label as written.
     note: str | None = None
 
@@ -50,7 +51,7 @@ def read_labels(
     if kind == "multilabel":
         raise HalographError(f"{where(0)}: several labels need lists or text, not {column.type}.")
     if kind == "regression" or (kind is None and _holds_floats(column, from_text)):
-        y = columns.to_numbers(column, where, allow_missing=True)
+        y = _narrowed(columns.to_numbers(column, where, allow_missing=True, exact=True))
         known = y[~np.isnan(y)]
         hint = "The labels are floats, so this is regression. If not, add --label-kind class."
         whole = kind is None and (known == np.round(known)).all()
@@ -80,6 +81,18 @@ def blank_to_null(column: Column, unlabelled: str | None, from_text: bool) -> Co
         named = pc.equal(column.cast(pa.large_string()), unlabelled).fill_null(False)
         blank = blank | named.to_numpy(zero_copy_only=False)
     return pc.if_else(blank, None, column)
+
+
+def _narrowed(y: np.ndarray) -> np.ndarray:
+    """Targets as float32, which a user's loss expects, unless that would blur their differences."""
+    narrow = y.astype(np.float32)
+    for exact, rounded in zip(*(each.reshape(len(y), -1).T for each in (y, narrow)), strict=True):
+        known = ~np.isnan(exact)
+        exact, rounded = exact[known].astype(np.float64), rounded[known]
+        varies = len(exact) and exact.min() < exact.max()
+        if varies and abs(exact - rounded).max() > _MOST_ROUNDING * exact.std():
+            return y
+    return narrow
 
 
 def _holds_floats(column: Column, from_text: bool) -> bool:
@@ -116,7 +129,8 @@ def _from_lists(
         flags = columns.to_matrix(lists, where, allow_missing=True)
         return NodeLabels("multilabel", np.nan_to_num(flags, nan=-1).astype(np.int8), None)
     if kind == "regression" or (kind is None and _holds_floats(items, written)):
-        return NodeLabels("regression", columns.to_matrix(lists, where, allow_missing=True), None)
+        y = _narrowed(columns.to_matrix(lists, where, allow_missing=True))
+        return NodeLabels("regression", y, None)
 
     items = blank_to_null(items, None, from_text=False)
     label, values = _encode(items, item_where)

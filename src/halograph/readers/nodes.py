@@ -11,13 +11,14 @@ from halograph.errors import HalographError
 from halograph.readers import columns, names
 from halograph.readers.columns import Column
 from halograph.readers.feature_columns import choose_features, encode, settle
-from halograph.readers.features import Encoding
+from halograph.readers.features import HOLDS_SPLIT, Encoding, Gaps
 from halograph.readers.id_map import IdMap
 from halograph.readers.ids import as_integers, to_ids
 from halograph.readers.labels import NodeLabels, blank_to_null, read_labels
 from halograph.readers.names import list_names
 from halograph.readers.node_rows import NodeRows
 from halograph.readers.options import ImportOptions
+from halograph.readers.splits import TRAIN, SplitColumns, find_split, split_files
 from halograph.readers.table import Table
 
 _SPLIT = {"split"}
@@ -32,6 +33,8 @@ class Nodes:
     split: np.ndarray | None  # int8 [N]
     columns: dict[str, str]  # The column of each role.
     encodings: list[Encoding]  # In their order in `x`.
+    gaps: Gaps  # Known once `x` has been read.
+    decimal_commas: bool  # Whether the table has shown any.
     notes: list[str]
 
 
@@ -48,16 +51,22 @@ def read_nodes(
     rows = NodeRows(options)
     first = next(iter(rows))
     roles = _choose_columns(first, options)
+    given = _find_split(first, options, roles)
+    roles |= given.roles if given else {}
+    by_file = {} if given or options.split == "" else split_files(options.nodes, "--split")
     surveys, left_out = choose_features(first, options, set(roles.values()), encodings)
     # A table such as BlogCatalog's has a row for each of a node's labels.
     is_pairs = options.label_kind == "multilabel" and len(first.names) == 2
-    numbers, labels, splits, known = [], [], [], None
+    numbers, labels, splits, known, commas = [], [], [], None, False
     notes: dict[str, None] = {}
     for table in rows:
         notes |= dict.fromkeys(table.notes_given(options.decimal))
         numbers.append(_number(table, roles["id"], id_map, None if is_pairs else rows))
-        if (split := _read_split(table, roles)) is not None:
-            splits.append(split)
+        commas = commas or table.decimal_commas
+        if given:
+            splits.append(given.read(table))
+        elif by_file:
+            splits.append(np.full(len(table.data), by_file[table.path], np.int8))
         if name := roles.get("label"):
             is_listed = options.label_kind in ("class", "multilabel")
             labels.append(table.data[name] if is_listed else table.pointed(name, options.decimal))
@@ -87,8 +96,17 @@ def read_nodes(
         encodings = settle(surveys, options, left_out, notes)
     said = [f"Node columns left out: {list_names(n)} ({why})." for why, n in left_out.items()]
     split = np.concatenate(splits) if splits else None
-    x = encode(rows, encodings, options)
-    return Nodes(id_map.ids(), x, found, split, roles, encodings, [*said, *notes])
+    if split is not None and len(split) > len(id_map):
+        split = _split_by_node(split, np.concatenate(numbers), len(id_map))
+    if given and split is not None:
+        given.check(TRAIN in split, options.nodes_name)
+    elif split is None and options.split is None and HOLDS_SPLIT in left_out:
+        raise HalographError(  # Its first rows were empty.
+            f"{options.nodes_name}: the column {left_out[HOLDS_SPLIT][0]!r} holds a split. "
+            "Use it with --split, or have one drawn with --split ''."
+        )
+    x = encode(rows, encodings, options, gaps := Gaps())
+    return Nodes(id_map.ids(), x, found, split, roles, encodings, gaps, commas, [*said, *notes])
 
 
 def _number(table: Table, name: str, id_map: IdMap, rows: NodeRows | None) -> np.ndarray:
@@ -106,14 +124,6 @@ def _number(table: Table, name: str, id_map: IdMap, rows: NodeRows | None) -> np
     return numbers
 
 
-def _read_split(table: Table, roles: dict[str, str]) -> np.ndarray | None:
-    if name := roles.get("split"):
-        return columns.split_codes(table.data[name], table.where(name))
-    masks = [name for name in columns.MASKS if name in roles]
-    flags = {name: columns.to_numbers(table.data[name], table.where(name)) != 0 for name in masks}
-    return columns.split_from_masks(flags, table.place) if masks else None
-
-
 def _join(parts: list[Column], first: Table, name: str) -> Column:
     # A column of nothing but nulls has whatever type its writer fell back on.
     tables = [pa.table({name: pa.nulls(len(c)) if c.null_count == len(c) else c}) for c in parts]
@@ -123,6 +133,13 @@ def _join(parts: list[Column], first: Table, name: str) -> Column:
         raise HalographError(
             f"The rows of {first.path} and those after it disagree about a column's type: {error}"
         ) from None
+
+
+def _split_by_node(split: np.ndarray, numbers: np.ndarray, count: int) -> np.ndarray:
+    """A node with several rows takes the most held-out of their parts."""
+    parts = np.full(count, -1, np.int8)
+    np.maximum.at(parts, numbers, split)
+    return parts
 
 
 def _by_node(labels: Column, numbers: np.ndarray) -> Column:
@@ -141,8 +158,13 @@ def _choose_columns(table: Table, options: ImportOptions) -> dict[str, str]:
                 f"{table.path}: {id_column!r} cannot be both the id and the label. "
                 "Choose the id column with --id."
             )
-    if split := table.find(_SPLIT, "--split", options.split):
-        roles["split"] = split
-    elif options.split is None:
-        roles |= {name: name for name in columns.MASKS if name in table.names}
     return roles
+
+
+def _find_split(table: Table, options: ImportOptions, roles: dict[str, str]) -> SplitColumns | None:
+    chosen = table.find(_SPLIT, "--split", None) if options.split is None else options.split
+    if chosen == roles.get("label") and options.split is None:
+        chosen = None
+    features = {name.strip() for name in (options.features or "").split(",")}
+    taken = set(roles.values()) | (features if chosen is None else set())
+    return find_split(table, "--split", chosen, taken)

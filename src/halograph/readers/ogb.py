@@ -8,11 +8,12 @@ import numpy as np
 
 from halograph.errors import HalographError
 from halograph.readers.arrays import Arrays, unpack_archive
-from halograph.readers.columns import MASKS, split_from_masks, to_indices, to_numbers
+from halograph.readers.columns import to_indices, to_numbers
 from halograph.readers.files import read_file
 from halograph.readers.ids import MAX_NODES, check_declared
 from halograph.readers.names import list_names
 from halograph.readers.scratch import Scratch
+from halograph.readers.splits import PARTS, split_from_masks
 
 _FLOATS = {"x": "node-feat", "y": "node-label", "edge_attr": "edge-feat"}
 _PACKED = {
@@ -117,8 +118,8 @@ def _numbers(path: Path, *, allow_missing: bool) -> Iterator[np.ndarray]:
 
 
 def _read_split(folder: Path, parts: list[Any], nodes: int) -> np.ndarray:
-    masks = {name: np.zeros(nodes, bool) for name in MASKS}
+    masks = {name: np.zeros(nodes, bool) for name in ("train", "valid", "test")}
     for mask, part in zip(masks.values(), parts, strict=True):
         for indices in _indices(part, 1, nodes):
             mask[indices] = True
-    return split_from_masks(masks, lambda node: f"{folder}: node {node}")
+    return split_from_masks(masks, PARTS, lambda node: f"{folder}: node {node}")

@@ -18,7 +18,8 @@ _column = partial(_reading, None, metavar="COLUMN")
 class ImportOptions:
     """The reading options of `halograph import` and `build`.
 
-    `nodes` is a path, or a table in memory. "" as `features`, `split` or `weight` means none.
+    `nodes` is a path, or a table in memory. "" as `features`, `split`, `edge_split` or `weight`
+    means none.
     """
 
     nodes: Any = _reading(None, "Node table: ids, features, labels and split.", metavar="FILE")  # noqa: RUF009
@@ -40,14 +41,15 @@ class ImportOptions:
     target: str | None = _column("Edge column with the target ids.")
     weight: str | None = _column("Edge column with the weights.")
     edge_type: str | None = _column("Edge column with the relations.")
+    edge_split: str | None = _column("Edge column with train, valid or test.")
     triples: bool = _reading(
         False, "Head, relation and tail; or a folder with train, valid and test."
     )
     undirected: bool = _reading(False, "Give each pair one edge each way.")
     header: bool | None = _reading(None, "Whether a text file of edges starts with column names.")
-    unknown_nodes: str = _reading(
-        "error",
-        "For an edge to a node that the node table lacks.",
+    unknown_nodes: str | None = _reading(
+        None,
+        "For an edge to a node that the node table lacks. By default an error.",
         one_of(["error", "drop", "add"]),
     )
     decimal: str | None = _reading(None, "The decimal mark, where a file leaves it open.", _DECIMAL)

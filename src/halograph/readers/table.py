@@ -1,8 +1,8 @@
 """A run of a file's rows, which know where they came from."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +27,8 @@ class Table:
     comments: Sequence[str] = ()  # Those above the first row.
     commented_names: Sequence[str] = ()  # The last comment, if it has a field for each column.
     decimal_commas: bool = False  # Whether the file has shown any.
+    # By a column's place: the refusal that its earlier rows earn, if the file has decimal commas.
+    thousands: Mapping[int, str] = field(default_factory=dict)
     notes: Sequence[str] = ()
 
     @property
@@ -45,6 +47,8 @@ class Table:
     def pointed(self, name: str, decimal: str | None) -> Column:
         """A column that may hold numbers, with points for any decimal commas."""
         if decimal == "," or (decimal is None and self.decimal_commas):
+            if self.thousands and (refusal := self.thousands.get(self.names.index(name))):
+                raise HalographError(refusal)
             return with_decimal_points(self.data[name], self.where(name))
         return self.data[name]
 

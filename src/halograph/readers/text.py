@@ -22,6 +22,7 @@ from halograph.readers.columns import (
     is_filled,
     matches,
     shows_decimal_commas,
+    with_decimal_points,
 )
 from halograph.readers.lines import Lines
 from halograph.readers.names import list_names, names_ends, names_ids
@@ -34,6 +35,9 @@ _MOST_TITLES = 10
 _MOST_COMMENTS = 1000  # That are kept.
 _MARKERS = "#%"
 _LEADING_COMMENTS = re.compile(rb"(?:[ \t,;]*+\n|[ \t]*+[#%]++(?:[ \t][^\n]*+)?\n)*+")
+_QUOTED = rb'"(?:[^"]++|"")*+" *+(?=[\t\n])'
+_WELL_QUOTED = re.compile(rb'(?:[^"]++|(?<=[^\t\n])"|%s)*+' % _QUOTED)
+_OPENS_QUOTE = re.compile(rb'(?<![^\t\n])(?:%s|("[^\t\n]*+))' % _QUOTED)
 _MAYBE_BLANKS = bytes([*range(9, 14), *range(28, 33), 0xC2, 0xE1, 0xE2, 0xE3])  # First bytes.
 
 
@@ -52,6 +56,7 @@ def read_text(path: Path, blocks: Iterator[Lines]) -> Iterator[Table]:
     block, separator, width = _find_layout(block)
     check_width(path, width)
     used, commas = None, False
+    thousands: dict[int, str] = {}
     for table in read_rows(path, chain([block], blocks), separator, width):
         commas = commas or (separator != "," and any(map(shows_decimal_commas, table.data.columns)))
         filled = [bool(is_filled(column).any()) for column in table.data.columns]
@@ -67,7 +72,24 @@ def read_text(path: Path, blocks: Iterator[Lines]) -> Iterator[Table]:
             raise HalographError(
                 f"{table.where(name)(row)} has a value, but no name. Add a header."
             )
-        yield replace(table, data=table.data.select(range(used)), decimal_commas=commas)
+        data, earlier = table.data.select(range(used)), dict(thousands) if commas else {}
+        yield replace(table, data=data, decimal_commas=commas, thousands=earlier)
+        if separator != "," and not commas:
+            _watch_points(table, thousands)
+
+
+def _watch_points(table: Table, thousands: dict[int, str]) -> None:
+    """Judge each column's first numbers with points, in case a decimal comma comes later."""
+    for index, (name, column) in enumerate(zip(table.names, table.data.columns, strict=True)):
+        if index in thousands or not holds_any(column, b"."):
+            continue
+        try:
+            with_decimal_points(column, table.where(name))
+        except HalographError as error:
+            thousands[index] = str(error)
+        else:
+            if holds_any(column[1:], b"."):  # A point in the header shows nothing.
+                thousands[index] = ""
 
 
 def read_rows(path: Path, blocks: Iterator[Lines], separator: str, width: int) -> Iterator[Table]:
@@ -184,6 +206,8 @@ def _parse(
 
     names = [str(index) for index in range(width)]
     quoted = b'"' in body
+    if quoted and separator == "\t" and not _WELL_QUOTED.fullmatch(body):
+        body = _OPENS_QUOTE.sub(_quote_again, body)
     try:
         table = csv.read_csv(
             pa.py_buffer(body),
@@ -218,6 +242,11 @@ def _parse(
         if f'{separator} "'.encode() in body:  # Arrow takes a quote after a blank literally.
             columns = [pc.replace_substring_regex(c, r'^ +"([^"]*)" *$', r"\1") for c in columns]
     return columns, lines
+
+
+def _quote_again(field: re.Match[bytes]) -> bytes:
+    """Between tabs, the quotes of `"Weird Al" Yankovic` are text, since they enclose no field."""
+    return field[0] if field[1] is None else b'"%s"' % field[1].replace(b'"', b'""')
 
 
 def _commented(first: pa.ChunkedArray, filled: np.ndarray, separator: str) -> np.ndarray:

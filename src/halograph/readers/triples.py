@@ -2,18 +2,16 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from halograph.errors import HalographError
-from halograph.readers.edges import Edges, Findings, read_end
+from halograph.readers.edges import Edges, Findings, read_end, split_of
 from halograph.readers.files import read_parts
 from halograph.readers.ids import as_integers, to_ids
 from halograph.readers.names import list_names, plain_name
 from halograph.readers.options import ImportOptions
+from halograph.readers.splits import TRAIN, check_one_each, find_split, parts_by_name
 from halograph.readers.table import Table
 
 _ROLES = {
@@ -21,7 +19,6 @@ _ROLES = {
     "edge_type": "relation|predicate|type|edge|metaedge|rel|label|r|p",
     "target": "tail|object|target|dst|to|entity2|node2|t|o",
 }
-_SPLITS = {"train": 0, "valid": 1, "validation": 1, "val": 1, "dev": 1, "test": 2}
 _ADVICE = "Name the columns with --source, --edge-type and --target"
 
 
@@ -30,37 +27,35 @@ def read_triples(path: Any, options: ImportOptions, found: Findings) -> Iterator
     chosen = [options.source, options.edge_type, options.target]
     if options.weight or (any(chosen) and not all(chosen)):
         raise HalographError(f"Triples have three columns, and no weight. {_ADVICE}, or none.")
-    files, notes = _split_files(path) if isinstance(path, Path) else ([(path, None)], [])
-    found.note(*notes)
+    files = _split_files(path, found)
     found.columns = {role: name for role, name in zip(_ROLES, chosen, strict=True) if name}
-    for file, code in files:
+    is_first = True
+    for file, part in files.items() or [(path, None)]:
         for first, rest in read_parts(file, "edges"):
             first, (head, relation, tail) = _name_columns(first, chosen, options.header)
+            if is_first and (options.edge_split or not files):
+                taken = (head, relation, tail)
+                found.split = find_split(first, "--edge-split", options.edge_split, taken)
+            is_first = False
             for table in filter(lambda table: len(table.data), first.followed_by(rest)):
                 found.note(*table.notes)
                 types = as_integers(to_ids(table.data[relation], table.where(relation), "relation"))
-                split = None if code is None else np.full(len(types), code, np.int8)
+                split = None if options.edge_split == "" else split_of(table, found.split, part)
                 yield Edges(
                     read_end(table, head), read_end(table, tail), table.place, None, types, split
                 )
 
 
-def _split_files(path: Path) -> tuple[list[tuple[Path, int | None]], list[str]]:
-    def code_of(entry: Path) -> int | None:
-        words = re.findall("[a-z]+", entry.name.lower())
-        return next((_SPLITS[word] for word in words if word in _SPLITS), None)
-
-    codes = {
-        entry: code_of(entry) for entry in sorted(path.glob("[!._]*") if path.is_dir() else [])
-    }
-    if 0 not in codes.values():
-        return [(path, None)], []
-    files = [(entry, code) for code in range(3) for entry in codes if codes[entry] == code]
-    for (one, code), (other, next_code) in pairwise(files):
-        if code == next_code:
-            raise HalographError(f"{one} and {other} hold the same split. Move one away.")
-    others = [entry.name for entry, code in codes.items() if code is None]
-    return list(files), [f"Files left out: {list_names(others)}."] if others else []
+def _split_files(path: Any, found: Findings) -> dict[Path, int]:
+    """Data sets keep lists of entities and the like beside their triples, which are left out."""
+    named = parts_by_name(path)
+    if TRAIN not in named.values():
+        return {}
+    files = {entry: part for part in range(3) for entry in named if named[entry] == part}
+    check_one_each(files, "Move one away.")
+    if others := [entry.name for entry in named if entry not in files]:
+        found.note(f"Files left out: {list_names(others)}.")
+    return files
 
 
 def _name_columns(
@@ -74,6 +69,10 @@ def _name_columns(
         names = [table.require(str(name), flag) for name, flag in zip(chosen, flags, strict=True)]
         return table, names
     if table.data.num_columns != 3:
+        roles = _roles(table.names if table.named else table.row(0))
+        if header is not False and sorted(filter(None, roles)) == sorted(_ROLES):
+            table = table if table.named else table.with_header()
+            return table, [table.names[roles.index(role)] for role in _ROLES]
         raise HalographError(
             f"{table.path} has {table.data.num_columns} columns, but a triple has a head, a "
             f"relation and a tail, with tabs between. {_ADVICE}."

@@ -1,5 +1,6 @@
 """Tables whose columns have types: Parquet, Arrow, JSON Lines, and those in memory."""
 
+import os
 import re
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -125,12 +126,24 @@ def _tables(
         yield table(schema.empty_table(), 0)
 
 
+def _write_temporary(descriptor: int, block: bytes, path: Path) -> None:
+    try:  # A buffer of its own, so that closing the file cannot fail a second time.
+        with open(descriptor, "wb", closefd=False) as file:
+            file.write(block)
+    except OSError as error:
+        raise HalographError(
+            f"Cannot unpack {path} in {tempfile.gettempdir()}: {error.strerror}. Free some space "
+            "there, set TMPDIR to another folder, or unpack the file yourself."
+        ) from None
+
+
 @contextmanager
 def _seekable(path: Path, magic: bytes, kind: str) -> Iterator[IO[bytes]]:
     with path.open("rb") as file, tempfile.TemporaryFile() as unpacked:
         is_packed = not file.peek(len(magic)).startswith(magic)
-        unpacked.writelines(read_blocks(path) if is_packed else [])
-        unpacked.seek(0)
+        for block in read_blocks(path) if is_packed else []:
+            _write_temporary(unpacked.fileno(), block, path)
+        os.lseek(unpacked.fileno(), 0, os.SEEK_SET)
         try:
             yield unpacked if is_packed else file
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:

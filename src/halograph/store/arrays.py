@@ -9,9 +9,10 @@ import pyarrow.compute as pc
 import scipy.sparse as sp
 
 from halograph.errors import HalographError
-from halograph.readers.columns import plain_type, split_codes
+from halograph.readers.columns import plain_type
 from halograph.readers.ids import first_repeat
 from halograph.readers.scratch import Scratch, pieces
+from halograph.readers.splits import split_codes
 from halograph.store.format import Labels
 
 MAX_CLASSES = 1 << 24

@@ -10,9 +10,10 @@ import scipy.sparse
 from halograph.amounts import read_bytes
 from halograph.errors import HalographError
 from halograph.readers.arrays import edges_of_matrix
-from halograph.readers.columns import MASKS, Where, split_from_masks
+from halograph.readers.columns import Where
 from halograph.readers.options import ImportOptions
 from halograph.readers.scratch import Scratch
+from halograph.readers.splits import masks_among, split_from_masks
 from halograph.store import arrays
 from halograph.store.contents import Contents, check_contents
 from halograph.store.graph import Graph
@@ -61,7 +62,7 @@ def build(
         undirected: Whether to give each joined pair one edge each way.
         memory: A budget such as "4G". By default most of what is free.
         reading: For a table or a path, the options of `halograph import`, such as `nodes` and
-            `label`. `split` and `edge_type` then name columns.
+            `label`. `split`, `edge_split` and `edge_type` then name columns.
     """
     budget = None if memory is None else read_bytes(memory, "memory")
     given = {
@@ -128,7 +129,12 @@ def _unpack_data(data: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]
     if "edge_index" not in data:
         raise HalographError("The Data has no edge_index. Set it, to [2, 0] if there are no edges.")
     given = {name: data[name] for name in _DATA_FIELDS if name in data} | given
-    masks = {name: arrays.as_array(name, data[name]) for name in MASKS if name in data}
+    parts = masks_among(data.keys())
+    masks = {name: arrays.as_array(name, data[name]) for name in parts}
+    if not masks and "split" in data and data.is_node_attr("split"):
+        given.setdefault("split", data.split)
+    if "edge_split" in data:
+        given.setdefault("edge_split", data.edge_split)
     if masks and "split" not in given:
         for name, mask in masks.items():
             if mask.dtype != bool or mask.shape != (len(next(iter(masks.values()))),):
@@ -136,5 +142,5 @@ def _unpack_data(data: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]
                     f"{name} must be booleans [num_nodes], not {mask.dtype} {list(mask.shape)}. "
                     "Choose one split, or pass `split`."
                 )
-        given["split"] = split_from_masks(masks, lambda node: f"Node {node}")
+        given["split"] = split_from_masks(masks, parts, lambda node: f"Node {node}")
     return data.edge_index, given

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -25,6 +26,8 @@ from halograph.store.tables import Tables
 from halograph.store.undirected import make_undirected
 from halograph.store.write import write_store
 
+READING_VERSION = 2  # It grows when the same files and options may give another store.
+
 
 def import_files(
     edges: Any,
@@ -41,17 +44,18 @@ def import_files(
         raise HalographError(f"{edges} is a store already. Import the files that it was made from.")
 
     def read(scratch: Scratch) -> tuple[Contents, Where]:
-        source = _rereadable(edges, scratch)
+        source = rereadable(edges, scratch.folder)
         if is_path and holds_arrays(source):
             return _read_arrays(source, options, scratch)
-        source, nodes = _pair_in(source) if is_path and options.nodes is None else (source, None)
-        own = replace(options, nodes=nodes or _rereadable(options.nodes, scratch))
+        source, nodes = pair_in(source) if is_path and options.nodes is None else (source, None)
+        own = replace(options, nodes=nodes or rereadable(options.nodes, scratch.folder))
         replayed = None if encodings is None else [Encoding(**each) for each in encodings]
         tables = Tables(source, own, scratch, replayed)
         return tables.contents(), tables.where
 
-    origin = {"edges": edges.resolve().name} if is_path else {}
-    return create(out, read, origin | {"undirected": options.undirected}, overwrite, memory)
+    origin: dict[str, Any] = {"edges": edges.resolve().name} if is_path else {}
+    origin |= {"undirected": options.undirected, "reading_version": READING_VERSION}
+    return create(out, read, origin, overwrite, memory)
 
 
 def create(
@@ -88,11 +92,10 @@ def holds_arrays(path: Path) -> bool:
 
 
 def _read_arrays(path: Path, options: ImportOptions, scratch: Scratch) -> tuple[Contents, Where]:
-    allowed = ("undirected",) if is_numpy_folder(path) else ("undirected", "split")
-    if flags := options.given_except(*allowed):
+    if flags := options.given_except("undirected", "split"):
         raise HalographError(f"{path} holds arrays, not tables. Leave out {flags[0]}.")
     if is_numpy_folder(path):
-        arrays, notes = read_numpy_folder(path)
+        arrays, notes = read_numpy_folder(path, options.split)
     elif raw := raw_folder(path):
         arrays, notes = read_ogb(raw, options.split, scratch)
     else:
@@ -104,7 +107,7 @@ def _read_arrays(path: Path, options: ImportOptions, scratch: Scratch) -> tuple[
     return replace(contents, origin={"notes": notes}), lambda row: f"{path}, edge {row}"
 
 
-def _pair_in(path: Path) -> tuple[Path, Path | None]:
+def pair_in(path: Path) -> tuple[Path, Path | None]:
     """The edges and the nodes, if a folder has just the two, named so."""
     entries = sorted(path.glob("[!._]*")) if path.is_dir() else []
     edges, nodes = (
@@ -118,13 +121,13 @@ def _pair_in(path: Path) -> tuple[Path, Path | None]:
     )
 
 
-def _rereadable(source: Any, scratch: Scratch) -> Any:
-    """A copy of a pipe."""
+def rereadable(source: Any, folder: Path) -> Any:
+    """For a pipe, a copy in `folder`."""
     if not isinstance(source, Path) or not (source.is_fifo() or source.is_char_device()):
         return source
     if source.is_char_device():
         raise HalographError(f"{source} is a device. Give a file, or a pipe.")
-    copy = scratch.new_file().with_suffix(f".{source.name}")
+    copy = Path(tempfile.mkdtemp(dir=folder), source.name)
     with source.open("rb") as pipe, copy.open("wb") as file:
         shutil.copyfileobj(pipe, file)
     return copy

@@ -45,6 +45,11 @@ def summarize(store: Store) -> dict[str, Any]:
     }
 
 
+def is_directed(store: Store) -> bool:
+    """Whether some edge lacks its reverse. It reads all edges."""
+    return bool(_count_oddities(store)["directed"])
+
+
 def _degrees(degree: np.ndarray) -> dict[str, Any]:
     """`counts` are of the nodes with 0, 1, 2 to 3, 4 to 7, ... edges."""
     figures = {"mean": degree.mean(), "median": np.median(degree), "max": degree.max()}

@@ -21,13 +21,14 @@ from halograph.readers.metis import read_metis
 from halograph.readers.nodes import Nodes, read_nodes
 from halograph.readers.options import ImportOptions
 from halograph.readers.scratch import Scratch, Spool, pieces
+from halograph.readers.splits import TRAIN
 from halograph.readers.triples import read_triples
 from halograph.store.contents import Contents
 from halograph.store.format import Labels
 
 _GRAPH_FORMATS = {"Matrix Market": read_matrix_market, "METIS": read_metis}
 _NODE_OPTIONS = ("label", "label_kind", "unlabelled", "features", "split", "id", "scale")
-_COLUMN_OPTIONS = ("source", "target", "edge_type", "triples")
+_COLUMN_OPTIONS = ("source", "target", "edge_type", "edge_split", "triples")
 
 
 class Tables:
@@ -41,6 +42,7 @@ class Tables:
         if not options.label and (flags := options.given("label_kind", "unlabelled")):
             raise HalographError(f"{flags[0]} needs a label column. Choose one with --label.")
         self._edges, self._options, self._scratch = edges, options, scratch
+        self._name = edges if isinstance(edges, Path) else "The table"
         self._ids, self._found, self._nodes = IdMap(), Findings(), None
         if options.nodes is not None:
             self._nodes = read_nodes(options, self._ids, self._check_room, encodings)
@@ -68,21 +70,23 @@ class Tables:
             self._ids.numbers(ids, add=True)
             self._check_room()
         if not len(self._ids):
-            raise HalographError(
-                f"{self._edges if isinstance(self._edges, Path) else 'The table'} has no edges."
-            )
+            raise HalographError(f"{self._name} has no edges.")
 
         # One stray word among the edges must not turn the listed ids into strings.
         is_listed = self._nodes is not None and len(self._ids) == self._listed
         values = {"ids": self._nodes.ids if self._nodes and is_listed else self._ids.ids()}
         if not is_listed:
             values["ids"] = self._sort(values["ids"], self._listed, arrays, "source", "target")
+        if self._found.split and "edge_split" in arrays:
+            trains = any(TRAIN in part for (part,) in pieces(arrays["edge_split"]))
+            self._found.split.check(trains, self._name)
         if "edge_type" in arrays:
             values["type_values"] = self._sort(types.ids(), 0, arrays, "edge_type")
         if self._dropped:
             self._found.note(f"Edges dropped for naming unknown nodes: {self._dropped:,}.")
         origin: dict[str, Any] = {
-            "edge_columns": self._found.columns,
+            "edge_columns": self._found.roles,
+            "options": self._remembered(),
             "notes": [*self._found.notes],
         }
         origin |= {"undirected": True} if self._found.undirected else {}
@@ -97,6 +101,17 @@ class Tables:
                 return edges.where(int(rows[edge]))
             edge -= len(rows)
         raise HalographError("The edges changed while they were read. Import them again.")
+
+    def _remembered(self) -> dict[str, Any]:
+        """The options that a newer graph's files need too, and that no column's name records."""
+        options = self._options
+        commas = self._found.decimal_commas or (self._nodes and self._nodes.decimal_commas)
+        return {
+            "header": options.header,
+            "decimal": options.decimal or ("," if commas else None),
+            "unknown_nodes": options.unknown_nodes,
+            "triples": options.triples,
+        }
 
     def _read(self, found: Findings) -> Iterator[Edges]:
         path, options = self._edges, self._options
@@ -123,7 +138,7 @@ class Tables:
             ends = [self._ids.numbers(ids, add=self._adds) for ids in edges[:2]]
             self._check_room()
             unknown = np.minimum(*ends) < 0
-            if unknown.any() and self._options.unknown_nodes == "error":
+            if unknown.any() and self._options.unknown_nodes != "drop":
                 assert self._nodes is not None
                 row = int(unknown.argmax())
                 stray = (edges.source if ends[0][row] < 0 else edges.target)[row].as_py()
@@ -174,6 +189,9 @@ class Tables:
             "node_columns": nodes.columns,
             "feature_columns": {each.column: len(each.values) for each in nodes.encodings},
             "encodings": [asdict(each) for each in nodes.encodings],
+            "missing": dict(+nodes.gaps.missing),
+            "unseen": dict(+nodes.gaps.unseen),
+            "added_nodes": added,
             "notes": notes,
         }
         return replace(contents, nodes=arrays, values=values, labels=labels, origin=origin)

@@ -52,7 +52,10 @@ def _find_repeats(contents: Contents, where: Where, scratch: Scratch) -> np.ndar
     ):
         arrays, pair = dict(zip(given, others, strict=True)), low * nodes + high
         types = arrays.get("edge_type")  # A pair may be joined once by each.
-        order = order_of(low, high) if types is None else np.lexsort((types, pair))
+        # A pair that is held out either way is held out, so that edge is the one to keep.
+        split = arrays.pop("edge_split", None)
+        keys = [key for key in (None if split is None else -split, types) if key is not None]
+        order = np.lexsort((*keys, pair)) if keys else order_of(low, high)
         repeated = np.diff(pair[order], prepend=-1) == 0
         if types is not None:
             repeated &= np.diff(types[order], prepend=-1) == 0

@@ -10,13 +10,11 @@ from typing import Any
 from halograph.cluster import collector
 from halograph.cluster.launch import launch
 from halograph.errors import HalographError
-from halograph.readers.feature_columns import has_gaps
-from halograph.readers.names import list_names
 from halograph.readers.options import ImportOptions
 from halograph.store.format import Store, is_store
 from halograph.store.importing import holds_arrays, import_files
 from halograph.tasks import run_folder
-from halograph.tasks.settings import MODELS
+from halograph.tasks.predict import fit
 from halograph.tasks.train import leads
 
 
@@ -100,7 +98,7 @@ def _store_of(
         store = Store(graph or own)
         if graph is None and store.fingerprint != summary["graph"]["fingerprint"]:
             raise HalographError(f"{own} has changed since the run. To use it anyway, name it.")
-        _check_fits(store, summary, reading)
+        fit.check_fits(store, summary, reading)
         yield store.path
     elif not leads():
         yield None
@@ -110,7 +108,7 @@ def _store_of(
             replayed = _replayed(graph, options, summary, reading)
             path = Path(folder, "store")
             store = import_files(graph, path, replayed, overwrite=False, encodings=encodings)._store
-            _check_fits(store, summary, reading)
+            fit.check_fits(store, summary, reading)
             yield store.path
 
 
@@ -122,6 +120,10 @@ def _replayed(
     if holds_arrays(graph):
         return options
     columns = reading.get("edge_columns")
+    if columns:  # A newer graph need not have a split.
+        columns = {
+            k: v for k, v in columns.items() if k in ("source", "target", "weight", "edge_type")
+        }
     chosen = {"weight": "", **columns} if columns else {}
     if columns == {}:  # Triples, Matrix Market or METIS, of which only the first have types.
         options = replace(options, triples=summary.get("edge_types") is not None)
@@ -131,33 +133,3 @@ def _replayed(
         if "encodings" not in reading and "feature_columns" in reading:
             chosen["features"] = ",".join(reading["feature_columns"])
     return replace(options, **{k: v for k, v in chosen.items() if getattr(options, k) is None})
-
-
-def _check_fits(store: Store, summary: dict[str, Any], reading: dict[str, Any]) -> None:
-    model, x = summary["model"], store.nodes("x")
-    wanted = model["arguments"]["in_channels"] - (summary["settings"].get("embed_dim") or 0)
-    again = "Give predict the graph's files, and it reads them as the run did."
-    if (width := 0 if x is None else x.shape[1]) != wanted:
-        raise HalographError(
-            f"The run takes {wanted:,} features, but this graph has {width:,}. {again}"
-        )
-    ours, theirs = (origin.get("feature_columns") for origin in (store.origin, reading))
-    if ours and theirs and [*ours] != [*theirs]:
-        raise HalographError(
-            f"The run's features are {list_names([*theirs])}, not {list_names([*ours])}. {again}"
-        )
-    is_filled = has_gaps(store.origin.get("notes", []))
-    for own, other in zip(
-        store.origin.get("encodings", []), reading.get("encodings", []), strict=False
-    ):
-        is_plain = all(e["kind"] == "numbers" and not e["scales"] for e in (own, other))
-        if own != other and (is_filled or not is_plain):
-            raise HalographError(
-                f"The column {own['column']!r} is not encoded as the run's. {again}"
-            )
-    if reading.get("undirected") and not store.origin.get("undirected"):
-        print("Note: the run's graph was made undirected, and this one was not.")
-    reads = MODELS[summary["settings"]["model"]].edge_input
-    if reads and (store.edges(reads) is not None) != model.get(reads, False):
-        whose = "The run's graph" if model.get(reads) else "This graph"
-        raise HalographError(f"{whose} has an {reads}, and the other has none. {again}")

@@ -1,0 +1,142 @@
+"""Whether a run can be applied to a graph: it must fit the model, and resemble what that learnt on.
+
+`reading` is the `origin` of the run's store, which the summary keeps.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from halograph.errors import HalographError
+from halograph.readers.features import Encoding
+from halograph.readers.ids import join_ids
+from halograph.readers.names import list_names
+from halograph.store.format import Store
+from halograph.store.summary import is_directed
+from halograph.tasks.settings import MODELS
+
+_LEAST_SHARE = 0.5  # Of the run's edges per node, and of its known values in a column.
+_AGAIN = "Give predict the graph's files, and it reads them as the run did."
+
+
+def check_fits(store: Store, summary: dict[str, Any], reading: dict[str, Any]) -> None:
+    """Refuse a graph whose inputs do not mean what the run's did."""
+    model, settings, x = summary["model"], summary["settings"], store.nodes("x")
+    wanted = model["arguments"]["in_channels"] - (settings.get("embed_dim") or 0)
+    if (width := 0 if x is None else x.shape[1]) != wanted:
+        raise HalographError(
+            f"The run takes {wanted:,} features, but this graph has {width:,}. {_AGAIN}"
+        )
+    ours, theirs = (origin.get("feature_columns") for origin in (store.origin, reading))
+    if ours and theirs and [*ours] != [*theirs]:
+        raise HalographError(
+            f"The run's features are {list_names([*theirs])}, not {list_names([*ours])}. {_AGAIN}"
+        )
+    missing = _missing(store.origin)
+    for own, other in zip(_encodings(store.origin), _encodings(reading), strict=False):
+        if not own.agrees(other, has_gaps=missing is None or own.column in missing):
+            raise HalographError(f"The column {own.column!r} is not encoded as the run's. {_AGAIN}")
+    reads = MODELS[settings["model"]].edge_input
+    if reads and model.get(reads) and store.edges(reads) is None:
+        raise HalographError(f"The run's graph has an {reads}, and the other has none. {_AGAIN}")
+    # A summary without the setting is from before sage read weights.
+    ignores = settings.get("weight", "" if settings["model"] == "sage" else None) == ""
+    if reads and store.edges(reads) is not None and not (model.get(reads) or ignores):
+        raise HalographError(f"This graph has an {reads}, and the other has none. {_AGAIN}")
+
+
+def find_drift(
+    store: Store,
+    summary: dict[str, Any],
+    reading: dict[str, Any],
+    own: Store | None,
+    run_ids: Callable[[], pa.Array],
+) -> Iterator[str]:
+    """What makes predictions on `store` meaningless. `own` is the run's store, if that is here."""
+    before = summary["graph"]
+    yield from _emptied_columns(store, before["nodes"], reading)
+    now, then = store.num_edges / store.num_nodes, before["edges"] / before["nodes"]
+    may_be_directed = not store.origin.get("undirected")
+    was_undirected = reading.get("undirected") or (may_be_directed and own and not is_directed(own))
+    if may_be_directed and was_undirected and is_directed(store):
+        yield (
+            "In the run's graph each edge had its reverse, and in this one some have none. "
+            "Import it with --undirected."
+        )
+    elif not may_be_directed and not reading.get("undirected") and own and is_directed(own):
+        yield "The run's graph was directed, and this one is not. Leave out --undirected."
+    elif now < _LEAST_SHARE * then:
+        yield (
+            f"This graph has {store.num_edges:,} edges, or {now:.3g} a node, and the run's had "
+            f"{before['edges']:,}, or {then:.3g}. Give all edges, and not only the newest."
+        )
+    if (added := _added(store.origin)) and store.nodes("x") is not None:
+        listed = run_ids()[: before["nodes"] - _added(reading)]
+        if len(stripped := _among(store.ids()[-added:], listed)):
+            yield (
+                f"The node table lacks {len(stripped):,} nodes that had features in the run, such "
+                f"as {stripped[0].as_py()!r}, and they would get zeros. Give their rows."
+            )
+    if summary["settings"].get("embed_dim"):
+        new = store.num_nodes - len(_among(store.ids(), run_ids()))
+        if new > _LEAST_SHARE * store.num_nodes:
+            yield (
+                f"The run learnt a vector for each of its nodes, and {new:,} of these "
+                f"{store.num_nodes:,} are new. Check the ids, or train again with --warm-start."
+            )
+
+
+def describe_gaps(store: Store) -> list[str]:
+    """The values that the model must do without."""
+    kinds = {"missing": "Missing values", "unseen": "Categories that the run never saw"}
+    return [
+        f"{words}: {sum(counts.values()):,}, in {list_names([*counts])}."
+        for kind, words in kinds.items()
+        if (counts := store.origin.get(kind))
+    ]
+
+
+def _emptied_columns(store: Store, run_nodes: int, reading: dict[str, Any]) -> Iterator[str]:
+    """All in one sentence, since a table may have thousands."""
+    rows, run_rows = store.num_nodes - _added(store.origin), run_nodes - _added(reading)
+    ours, theirs = _missing(store.origin) or {}, _missing(reading)
+    unseen, said = store.origin.get("unseen", {}), []
+    for encoding in _encodings(store.origin):
+        name, width = encoding.column, len(encoding.values) if encoding.kind == "numbers" else 1
+        empty, new = ours.get(name, 0), unseen.get(name, 0)
+        share = 1 - (empty + new) / (rows * width)
+        earlier = 0 if theirs is None else 1 - theirs.get(name, 0) / (run_rows * width)
+        if not share or share < _LEAST_SHARE * earlier:
+            lacks = [f"is empty in {empty // width:,}"] * bool(empty)
+            lacks += [f"has a category that the run never saw in {new:,}"] * bool(new)
+            said.append(f"{name!r} {' and '.join(lacks)} of {rows:,} rows")
+    if said:
+        more = f"; and so on for {len(said) - 5:,} more" if len(said) > 5 else ""
+        yield f"The column {'; '.join(said[:5])}{more}. Fill in values as the run's table had them."
+
+
+def _among(ids: pa.Array, known: pa.Array) -> pa.Array:
+    both = join_ids([ids, known])  # One new id that is a word turns all into strings.
+    return ids.filter(pc.is_in(both[: len(ids)], both[len(ids) :].combine_chunks()))
+
+
+def _encodings(origin: dict[str, Any]) -> list[Encoding]:
+    return [Encoding(**each) for each in origin.get("encodings", [])]
+
+
+def _missing(origin: dict[str, Any]) -> dict[str, int] | None:
+    """Gaps by column. None: it has some, and is from before they were recorded so."""
+    if "missing" in origin:
+        return dict(origin["missing"])
+    return None if any(note.startswith("Gaps filled") for note in origin.get("notes", [])) else {}
+
+
+def _added(origin: dict[str, Any]) -> int:
+    """The last nodes, which only edges named. Earlier stores say how many in a note alone."""
+    if "added_nodes" in origin:
+        return int(origin["added_nodes"])
+    noted = re.search(r"Nodes added from the edges\D*([\d,]+)", " ".join(origin.get("notes", [])))
+    return int(noted[1].replace(",", "")) if noted else 0
