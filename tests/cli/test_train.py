@@ -93,7 +93,7 @@ def test_files_to_predictions_by_id(train, folder):
     facts = [summary(run)[key] for key in ("format", "version", "metric", "valid", "test")]
     assert facts == ["halograph-run", 1, "accuracy", 1, 1]
     assert summary(run)["graph"]["fingerprint"] == hg.open(run / "store")._store.fingerprint
-    for text in ("epoch 30/30", "sage ignores the graph's edge weights", "Run folder: [b]"):
+    for text in ("epoch 30/30", "Baselines, in test accuracy: majority", "Run folder: [b]"):
         assert text in shown
 
 

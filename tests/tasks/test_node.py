@@ -80,7 +80,7 @@ def test_each_id_gets_its_own_prediction_and_the_metric_is_the_whole_graphs(trai
         names[CLASSES], model=model, workers=workers, edge_weight=WEIGHTS
     )
     out = plain_output(summary, weights)
-    assert summary["model"]["edge_weight"] == (model == "gcn")
+    assert summary["model"]["edge_weight"]
     assert (table["id"], table["split"]) == (IDS, SPLIT.tolist())
     assert table["prediction"] == names[out.argmax(1)].tolist()
     np.testing.assert_allclose(table["probabilities"], out.softmax(1), atol=1e-9)
@@ -96,12 +96,12 @@ def test_each_id_gets_its_own_prediction_and_the_metric_is_the_whole_graphs(trai
 
 
 VARIANTS = {
-    "gat": {"heads": 2, "attention_dropout": 0.3, "hidden": 14},
-    "gatv2": {"heads": 2, "residual": True, "hidden": 14},
-    "gin": {"norm": "batch"},
+    "gat": {"weight": "", "heads": 2, "attention_dropout": 0.3, "hidden": 14},
+    "gatv2": {"weight": "", "heads": 2, "residual": True, "hidden": 14},
+    "gin": {"weight": "", "norm": "batch"},
     "appnp": {"layers": 3, "norm": "pair"},
     "gcn2": {"layers": 3, "norm": "graph"},
-    "rgcn": {},
+    "rgcn": {"weight": ""},
     "gcn": {"residual": True, "norm": "layer"},
     "sage": {"norm": "batch"},
 }
@@ -252,7 +252,7 @@ def test_regression_weights_predict_in_the_users_units(train, model, layers, y):
     test = summary["splits"]["test"]
     assert test["r2"] == pytest.approx(metrics.r2_score(y[rows], out[rows]))
     assert test["mae"] == pytest.approx(metrics.mean_absolute_error(y[rows], out[rows]))
-    assert summary["test"] == max(0, test["r2"])
+    assert summary["test"] == test["r2"]
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])

@@ -47,7 +47,7 @@ def test_regression_with_a_large_offset(run):
 
 
 @pytest.mark.parametrize(("y", "r2"), [([1.0, 2.0, 3.0], -4.0), ([0.1, 0.1, 0.1], 0.0)])
-def test_a_useless_regression_scores_zero(y, r2):
+def test_a_useless_regression_scores_what_it_is_worth(y, r2):
     y = torch.tensor(y, dtype=torch.float64)
     scores = objectives.Regression(y).scores(torch.full((3, 1), 2.0), y)
-    assert (scores.metric, scores.details["r2"]) == (0, pytest.approx(r2))
+    assert (scores.metric, scores.details["r2"]) == pytest.approx((r2, r2))

@@ -1,7 +1,7 @@
 """What the commands that train have in common: their options, their graph and their report."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +13,7 @@ from halograph.cli.info import describe
 from halograph.cluster import stopping
 from halograph.errors import HalographError
 from halograph.readers.options import ImportOptions
+from halograph.report.scores import figures_of, remarks, shown
 from halograph.tasks.settings import RunSettings
 
 if TYPE_CHECKING:
@@ -129,11 +130,14 @@ def _print_result(summary: dict[str, Any], out: Path) -> None:
         f"and kept the weights of epoch {summary['best_epoch']}."
     )
     for name, split in summary["splits"].items():
-        if summary[name] is None:
-            if summary["task"] != "embed":
-                print(f"{name:<5}  no {'edges' if 'edges' in split else 'labelled nodes'}")
-            continue
-        figures = {summary["metric"]: summary[name]} | split
-        shown = (f"{k} {v:#.4g}" for k, v in figures.items() if k not in ("nodes", "edges", "loss"))
-        print(f"{name:<5}  {'  '.join(shown)}")
-    print(f"Run folder: {out}")
+        if "loss" in split:
+            print(f"{name:<5}  {_in_a_line(figures_of(summary, name))}")
+        elif summary["task"] != "embed":
+            print(f"{name:<5}  no {'edges' if 'edges' in split else 'labelled nodes'}")
+    if baselines := summary["baselines"]:
+        print(f"Baselines, in test {summary['metric']}: {_in_a_line(baselines)}")
+    print(*remarks(summary), f"Run folder: {out}", sep="\n")
+
+
+def _in_a_line(figures: Mapping[str, float | None]) -> str:
+    return "  ".join(f"{name} {shown(value)}" for name, value in figures.items())

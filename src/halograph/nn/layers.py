@@ -9,7 +9,7 @@ import torch_geometric.nn as pyg
 from torch import Tensor, nn
 
 from halograph.errors import HalographError
-from halograph.nn import attention, linear, norms, propagation, relational
+from halograph.nn import attention, linear, norms, propagation, relational, weighted
 from halograph.nn.neighbours import EXTREMES, SUMS
 
 Fits = Callable[[Any, dict[str, Any]], bool]
@@ -30,6 +30,7 @@ KERNELS: dict[type, Kernel] = {
     pyg.GCNConv: Kernel(linear.gcn, _ADDS),
     pyg.SAGEConv: Kernel(linear.sage, _aggregates(*SUMS, *EXTREMES)),
     pyg.GraphConv: Kernel(linear.graph, _aggregates(*SUMS, *EXTREMES)),
+    weighted.WeightedMeanConv: Kernel(weighted.weighted_mean, _ADDS),
     pyg.GINConv: Kernel(linear.gin, _aggregates(*SUMS, *EXTREMES)),
     pyg.GCN2Conv: Kernel(propagation.gcn2, _ADDS),
     pyg.APPNP: Kernel(propagation.appnp, _ADDS),

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from halograph.drafts import replacing
 from halograph.report.figures import figures
 from halograph.report.history import bottleneck, read_epochs
+from halograph.report.scores import figures_of, remarks, shown
 from halograph.tasks import run_folder
 
 _ROWS = 10
@@ -34,6 +35,7 @@ th, td {{ text-align: left; padding: .2rem 1rem .2rem 0; border-bottom: 1px soli
 </style>
 <h1>{title}</h1>
 <p>{facts}</p>
+{remarks}
 <p><strong>{verdict}</strong></p>
 <main>{sections}</main>
 <p>Transfers run in the background, so they overlap computing and waiting.</p>
@@ -51,10 +53,12 @@ def write_report(run: Path, summary: dict[str, Any] | None) -> str:
     title, facts = "An unfinished run", f"{len(epochs):,} epochs so far."
     if summary is not None:
         title, facts = f"{summary['settings']['model']}: a Halograph run", _facts(summary)
-        sections |= _tables(run, summary)
+        sections = _scores(summary) | sections | _tables(run, summary)
+    said = remarks(summary) if summary else []
     page = _PAGE.format(
         title=escape(title),
         facts=escape(facts),
+        remarks="".join(f"<p><strong>{escape(remark)}</strong></p>" for remark in said),
         verdict=(verdict := bottleneck(epochs)),
         sections="".join(f"<section><h2>{h}</h2>{body}</section>" for h, body in sections.items()),
         library=(files("plotly") / "package_data/plotly.min.js").read_text("utf-8"),
@@ -76,6 +80,22 @@ def _facts(summary: dict[str, Any]) -> str:
         )
         + f"The {summary['metric']} is {', '.join(scores)}." * bool(scores)
     )
+
+
+def _scores(summary: dict[str, Any]) -> dict[str, str]:
+    scored = {n: figures_of(summary, n) for n, own in summary["splits"].items() if "loss" in own}
+    if not scored:
+        return {}
+    names = [*dict.fromkeys(name for own in scored.values() for name in own)]
+    rows = [
+        [name, *(shown(own[name]) if name in own else "" for own in scored.values())]
+        for name in names
+    ]
+    tables = {"Scores": _table(["", *scored], rows)}
+    if baselines := summary.get("baselines"):
+        rows = [[name, shown(v)] for name, v in ({"this run": summary["test"]} | baselines).items()]
+        tables["Baselines"] = _table(["", f"test {summary['metric']}"], rows)
+    return tables
 
 
 def _tables(run: Path, summary: dict[str, Any]) -> dict[str, str]:

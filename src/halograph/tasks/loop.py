@@ -27,13 +27,16 @@ from halograph.tasks.settings import RunSettings
 
 @dataclass(frozen=True)
 class Scores:
-    """A model's quality on one set. `metric` lies between 0 and 1, and more is better."""
+    """A model's quality on one set. More `metric` is better; None if it is undefined there."""
 
-    metric: float
+    metric: float | None
     loss: float
     details: dict[str, float]
+    size: float | None = None  # The examples that its noise depends on, if fewer than the set's.
 
     def beats(self, other: "Scores") -> bool:
+        if self.metric is None or other.metric is None:
+            return self.loss < other.loss
         # A metric such as accuracy moves in steps, so the loss settles its many ties.
         return (self.metric, -self.loss) > (other.metric, -other.loss)
 

@@ -23,6 +23,7 @@ from halograph.kernels.take import take
 from halograph.nn.linear import apply_linear
 from halograph.nn.parallelize import in_one_pass
 from halograph.nn.passes import current_pass
+from halograph.nn.weighted import WeightedMeanConv
 from halograph.sampling.hop import Hop, StoreHop
 from halograph.sampling.requests import Source
 from halograph.sampling.sampler import Sampler
@@ -38,6 +39,7 @@ class NodeModel(nn.Module):
     """A model of `halograph train`. A run's summary.json has its arguments.
 
     It is called with `x`, `edge_index`, and the edge weights or types that its `kind` takes.
+    `sage` takes weights if it is `weighted`. With an `output_scale`, the result is float64.
     """
 
     def __init__(
@@ -55,6 +57,7 @@ class NodeModel(nn.Module):
         norm: str = "none",
         residual: bool = False,
         num_relations: int = 1,
+        weighted: bool = False,
         output_scale: Sequence[Sequence[float]] | None = None,
     ) -> None:
         super().__init__()
@@ -65,9 +68,13 @@ class NodeModel(nn.Module):
             )
         if heads < 1 or hidden_channels % heads:
             raise HalographError(f"{heads} heads cannot share {hidden_channels} hidden_channels.")
+        if weighted and not MODELS[kind].takes_weights:
+            raise HalographError(f"{kind} takes no edge weights, so it cannot be weighted.")
+        # The array of the store's edges that a run passes to it.
+        self._edge_input = "edge_weight" if weighted else "edge_type" if kind == "rgcn" else None
         self._kind, self._residual, self._output_scale = kind, residual, output_scale
         self._dropout, self._input_dropout = dropout, input_dropout
-        self._autocast: torch.dtype | None = None
+        self._precision = "full"  # As in the settings.
         self._vectors: ShardedEmbedding | None = None  # Learnt inputs, which `inputs_of` adds.
 
         # These keep one width throughout, between a linear layer at each end.
@@ -89,6 +96,7 @@ class NodeModel(nn.Module):
                     "dropout": attention_dropout,
                 },
                 relations=num_relations,
+                weighted=weighted,
             )
             for layer, pair in enumerate(pairwise(widths))
         )
@@ -103,6 +111,8 @@ class NodeModel(nn.Module):
     ) -> Tensor:
         """[nodes, outputs]"""
         edge_input = edge_weight if edge_type is None else edge_type
+        if self._edge_input == "edge_weight" and edge_weight is None:
+            raise HalographError("This model was trained with edge weights. Pass edge_weight=.")
         dtype, inner = x.dtype, edge_index
         if type(edge_index) is ShardEdges:
             inner = ShardEdges(edge_index.adjacency)
@@ -144,6 +154,7 @@ class NodeModel(nn.Module):
         )
         if self._output_scale is None:
             return x
+        x = x.double()  # Fewer bits would lose a small spread around a large offset.
         factor, offset = x.new_tensor(self._output_scale)
         return x * factor + offset
 
@@ -172,11 +183,8 @@ def inputs_of(model: NodeModel, x: Tensor | None, n_id: Tensor) -> Tensor:
 
 def on_shard(model: NodeModel, shard: Shard, mask: Tensor | None = None) -> Tensor:
     """[nodes, outputs], or only the rows in `mask` [nodes], for less work."""
-    edge_input = MODELS[model._kind].edge_input
-    edges = ShardEdges(shard._adjacency, targets=mask)
-    out = model(
-        inputs_of(model, shard.x, shard.n_id), edges, edge_input and getattr(shard, edge_input)
-    )
+    name, edges = model._edge_input, ShardEdges(shard._adjacency, targets=mask)
+    out = model(inputs_of(model, shard.x, shard.n_id), edges, name and getattr(shard, name))
     return out if mask is None else select(shard, out, mask)
 
 
@@ -220,18 +228,18 @@ def step_on_batch(
     model: NodeModel, layer: int, hop: Hop, x: Tensor, first: Tensor, batch: Data
 ) -> Tensor:
     """A layer on one hop: from the rows of its sources to those of its targets."""
-    name, targets = MODELS[model._kind].edge_input, len(hop.nodes)
+    name, targets = model._edge_input, len(hop.nodes)
     channels = getattr(model.convs[layer], "out_channels", 0)
     if MODELS[model._kind].attends and channels > WIDEST_HEAD:  # On the general route.
         hop = Hop(hop.sample, hop.number, len(x), len(x))
-    edge_input = batch[name][hop.range] if name and name in batch else None
+    edge_input = batch[name][hop.range] if name else None
     first = first[: len(hop.nodes)] if MODELS[model._kind].one_width else first
     out = model._step(layer, x, first, ShardEdges(hop), edge_input)
     return out if len(out) == targets else out[:targets]
 
 
 def precision(model: NodeModel, device: torch.device) -> torch.autocast:
-    return torch.autocast(device.type, model._autocast, enabled=model._autocast is not None)
+    return torch.autocast(device.type, torch.bfloat16, enabled=model._precision == "bf16")
 
 
 def select(shard: Shard, rows: Tensor, mask: Tensor) -> Tensor:
@@ -249,11 +257,14 @@ def _conv(
     hidden: int,
     attention: dict[str, Any],
     relations: int,
+    weighted: bool,
 ) -> nn.Module:
     match kind:
         case "gat" | "gatv2":
             attend = pyg.GATConv if kind == "gat" else pyg.GATv2Conv
             return attend(inputs, outputs // attention["heads"], **attention)
+        case "sage" if weighted:
+            return WeightedMeanConv(inputs, outputs)
         case "gin":
             return pyg.GINConv(pyg.MLP([inputs, hidden, outputs], norm=None))
         case "appnp":

@@ -39,7 +39,8 @@ class FullGraph:
         self.shard = Shard._without(held_out, graph, placement)
         if self.shard.x is not None:
             self.shard.x = self.shard.x.to(compute_dtype(source))
-        if source.facts.weighted and MODELS[settings.model].edge_input == "edge_weight":
+        is_weighted = source.facts.weighted and settings.weight is None
+        if is_weighted and MODELS[settings.model].edge_input == "edge_weight":
             _check_degrees(self.shard)
 
     @property

@@ -7,17 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halograph.cluster import group
+from halograph.cluster import group, machine
 from halograph.errors import HalographError
+from halograph.kernels.host_memory import free_host_bytes
 from halograph.sampling.loaders import InPlaceLoader, NeighborLoader
 from halograph.sampling.requests import Names
 from halograph.sharded.shard import Shard
-from halograph.store.format import SPLITS
+from halograph.store.format import SPLITS, Labels
 from halograph.tasks import export, run_folder
 from halograph.tasks.descent import Descent, adam
 from halograph.tasks.loop import Scores
 from halograph.tasks.models import NodeModel, on_batch, on_shard, reads_in_place, select
-from halograph.tasks.modes import FullGraph, Mode, ids_of
+from halograph.tasks.modes import FullGraph, Mode, compute_dtype, ids_of
 from halograph.tasks.objectives import Objective, choose_objective
 from halograph.tasks.settings import Settings
 
@@ -41,10 +42,13 @@ class NodeTask:
         labels, values = mode.source.facts.labels, mode.source.ask(Names(0, 0)).get("label_values")
         assert labels is not None
         train_y = mode["y"][mode["train_mask"]]
-        self._objective = choose_objective(labels, values, train_y, settings.metric)
+        _check_room(mode, labels, settings)
+        self._objective = choose_objective(
+            labels, values, train_y, settings.metric, settings.class_weight
+        )
         self.metric, self.output_scale = self._objective.metric, self._objective.output_scale()
         self.outputs = labels.width
-        self.labels: dict[str, Any] = asdict(labels)
+        self.labels: dict[str, Any] = asdict(labels) | self._objective.describe()
         self.labels["values"] = None if values is None else values.to_pylist()
 
     def training_epoch(self, model: NodeModel) -> Descent:
@@ -63,10 +67,36 @@ class NodeTask:
         mask = self._mode[_MASKS[split]]
         return self._objective.scores(out[mask], self._mode["y"][mask])
 
+    def baselines(self) -> dict[str, float]:
+        y = self._mode["y"][self._mode["test_mask"]]
+        return self._objective.baselines(y) if self.sizes["test"] else {}
+
     def write(self, folder: Path, out: Tensor) -> None:
         mode, path = self._mode, folder / run_folder.PREDICTIONS
         ids, columns = ids_of(mode.source), self._objective.columns
         export.write_predictions(path, mode.nodes, ids, out, mode["split"], columns)
+
+
+def _check_room(mode: Mode, labels: Labels, settings: Settings) -> None:
+    """Collective: name the classes as the cause, before an allocation fails or the kernel kills."""
+    if labels.kind == "regression" or labels.width <= settings.hidden or settings.memory:
+        return
+    local_workers = machine.sharing().local_workers
+    if isinstance(mode, FullGraph):  # The scores, their gradient, and the loss's own copy.
+        copies, free = 3, machine.memory(local_workers)[1]
+    else:
+        copies, free = 1, free_host_bytes() / local_workers
+    needed = copies * len(mode.nodes) * labels.width * compute_dtype(mode.source).itemsize
+    every_needed, every_free = group.table([needed, min(free, needed)])
+    if (lack := every_needed - every_free).any():
+        worker, noun = lack.argmax(), "classes" if labels.kind == "class" else "labels"
+        raise HalographError(
+            f"A score for each of {labels.width:,} {noun} and {mode.nodes.total:,} nodes takes "
+            f"{every_needed[worker] / 2**30:,.1f} GiB on worker {worker}, which has "
+            f"{every_free[worker] / 2**30:,.1f} GiB. If the labels are quantities, import them "
+            f"with --label-kind regression. If they are ids, choose another --label. Otherwise "
+            f"merge rare {noun}, or use more machines."
+        )
 
 
 def training_step(

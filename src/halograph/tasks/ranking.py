@@ -3,17 +3,23 @@
 from collections.abc import Iterable
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from halograph.cluster import group
 from halograph.sharded.exchange import Exchange
 
 
+def joined(rows: Tensor) -> np.ndarray:
+    """Collective: every worker's rows [n, ...], as float64."""
+    workers = group.num_workers()
+    copies = torch.cat([rows.detach().double()] * workers)
+    return Exchange.sending([len(rows)] * workers)(copies).cpu().numpy()
+
+
 def from_all_workers(scores: Tensor) -> np.ndarray:
     """Collective: every worker's scores [n], joined and sorted."""
-    workers = group.num_workers()
-    joined = Exchange.sending([len(scores)] * workers)(scores.detach().double().repeat(workers))
-    return np.sort(joined.cpu().numpy())
+    return np.sort(joined(scores))
 
 
 def negatives_above(positives: np.ndarray, negatives: np.ndarray) -> np.ndarray:
@@ -23,9 +29,7 @@ def negatives_above(positives: np.ndarray, negatives: np.ndarray) -> np.ndarray:
 
 
 def roc_auc(positives: np.ndarray, negatives: np.ndarray) -> float:
-    """One half, as by chance, if either kind is missing."""
-    if not (len(positives) and len(negatives)):
-        return 0.5
+    """Both kinds must be there."""
     return float(1 - negatives_above(positives, negatives).mean() / len(negatives))
 
 

@@ -13,12 +13,18 @@ from halograph.tasks.models import NodeModel
 from halograph.tasks.settings import MODELS, Settings
 
 _MOST_RELATIONS = 1024  # Each has a weight matrix and an exchange in every layer.
+_FOLDING_ERROR = 1e-5  # In standard deviations of a target.
 
 
 def model_arguments(
-    settings: Settings, features: int, outputs: int, relations: int | None = None
+    settings: Settings,
+    features: int,
+    outputs: int,
+    relations: int | None = None,
+    *,
+    weighted: bool = False,
 ) -> dict[str, Any]:
-    """Those of `NodeModel`. `relations` counts the graph's edge types, if it has any."""
+    """Those of `NodeModel`. The graph's edges are of so many `relations`, and `weighted` or not."""
     arguments: dict[str, Any] = {
         "kind": settings.model,
         "in_channels": features,
@@ -37,6 +43,15 @@ def model_arguments(
                 "(edge_type= in halograph.build)."
             )
         arguments["num_relations"] = relations
+    if weighted and settings.weight is None:
+        if MODELS[settings.model].takes_weights:
+            arguments["weighted"] = True
+        elif not settings.draw_by_weight:
+            able = ", ".join(name for name, kind in MODELS.items() if kind.takes_weights)
+            raise HalographError(
+                f"The graph's edges have weights, which --model {settings.model} cannot use. "
+                f"Choose one of {able}, or train without them: --weight ''."
+            )
     return arguments | {name: getattr(settings, name) for name in same}
 
 
@@ -53,7 +68,7 @@ def make_model(arguments: dict[str, Any], settings: Settings, dtype: torch.dtype
         if on_card and not torch.cuda.is_bf16_supported(including_emulation=False):
             name = torch.cuda.get_device_name()
             raise HalographError(f"{name} has no bf16. Leave out --precision.")
-        model._autocast = torch.bfloat16
+    model._precision = settings.precision
     return model
 
 
@@ -77,19 +92,50 @@ def portable(
 
     The class is one of PyG's own where one fits.
     """
-    weights, pyg_class = model.state_dict(), MODELS[arguments["kind"]].pyg_class
-    dtype = str(next(model.parameters()).dtype).removeprefix("torch.")
-    if pyg_class is None or arguments["residual"] or arguments["norm"] != "none":
+    weights, kind = model.state_dict(), MODELS[arguments["kind"]]
+    dtype = next(model.parameters()).dtype
+    common: dict[str, Any] = {"dtype": str(dtype).removeprefix("torch.")}
+    common |= {name: model._edge_input == name for name in ("edge_weight", "edge_type")}
+    if (
+        kind.pyg_class is None
+        or (kind.has_weighted_layer and model._edge_input)
+        or arguments["residual"]
+        or arguments["norm"] != "none"
+        or (scale and not (model._precision == "full" and _folds(*scale, dtype)))
+    ):
         arguments = arguments | {"output_scale": scale and [part.tolist() for part in scale]}
-        return {"class": "halograph.NodeModel", "arguments": arguments, "dtype": dtype}, weights
+        return {"class": "halograph.NodeModel", "arguments": arguments, **common}, weights
     if scale:
         weights = _rescale_layer(weights, f"convs.{len(model.convs) - 1}", *scale)
     known = ("in_channels", "hidden_channels", "out_channels", "num_layers", "dropout")
     return {
-        "class": f"torch_geometric.nn.models.{pyg_class}",
+        "class": f"torch_geometric.nn.models.{kind.pyg_class}",
         "arguments": {name: arguments[name] for name in known},
-        "dtype": dtype,
+        **common,
     }, weights
+
+
+def restore(summary: dict[str, Any], weights: dict[str, Tensor], dtype: torch.dtype) -> NodeModel:
+    """A finished run's model in the run's precision, not yet parallelized."""
+    described, settings = summary["model"], summary["settings"]
+    arguments = {"kind": settings["model"], "weighted": described.get("edge_weight", False)}
+    arguments |= described["arguments"]
+    if "num_relations" in arguments:  # The weights may have been picked for another graph's.
+        arguments["num_relations"] = len(weights["convs.0.weight"])
+    model = NodeModel(**arguments).to(dtype)
+    model.load_state_dict(weights)
+    is_regression = (summary.get("labels") or {}).get("kind") == "regression"
+    # Older bf16 runs have the targets' scale in their last layer, which bf16 would round away.
+    is_folded = is_regression and not arguments.get("output_scale")
+    model._precision = "full" if is_folded else settings.get("precision", "full")
+    return model
+
+
+def _folds(factor: Tensor, offset: Tensor, dtype: torch.dtype) -> bool:
+    """Whether a last layer that computes in `dtype` can hold this scale, and lose nothing."""
+    info = torch.finfo(dtype)
+    is_precise = info.eps * (offset.abs() + factor) <= _FOLDING_ERROR * factor
+    return bool((is_precise & (info.tiny**0.5 < factor) & (factor < info.max**0.5)).all())
 
 
 def _rescale_layer(

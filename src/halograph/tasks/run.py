@@ -23,7 +23,7 @@ from halograph.tasks.modes import FullGraph, Mode, Sampled, compute_dtype, ids_o
 from halograph.tasks.node import NodeTask
 from halograph.tasks.progress import describe_resources, describe_split, reporting
 from halograph.tasks.resuming import Checkpoints
-from halograph.tasks.settings import EMBED_DIM, MODELS, Settings
+from halograph.tasks.settings import EMBED_DIM, Settings
 from halograph.tasks.summary import summarize
 from halograph.tasks.train import check_trainable
 
@@ -48,7 +48,9 @@ def run_task(graph: Graph | None, settings: Settings, folder: Path | None) -> di
     shard = mode.shard if isinstance(mode, FullGraph) else None
     task = (LinkTask if settings.task == "link" else NodeTask)(mode, settings)
     inputs = facts.num_features + (settings.embed_dim or 0)
-    arguments = recipe.model_arguments(settings, inputs, task.outputs, facts.relations)
+    arguments = recipe.model_arguments(
+        settings, inputs, task.outputs, facts.relations, weighted=facts.weighted
+    )
     model = recipe.make_model(arguments, settings, dtype := compute_dtype(source))
     if folder is not None:
         _announce(facts, settings, task)
@@ -86,10 +88,8 @@ def run_task(graph: Graph | None, settings: Settings, folder: Path | None) -> di
             with replacing(folder / run_folder.PLACEMENT) as file:
                 np.save(file, shard.placement)
 
-    edge_input, on_gpu = MODELS[settings.model].edge_input, not choice.on_numba(group.device())
+    on_gpu = not choice.on_numba(group.device())
     types = source.ask(Names(0, 0)).get("type_values")
-    described["edge_weight"] = facts.weighted and edge_input == "edge_weight"
-    described["edge_type"] = edge_input == "edge_type"
     return {
         "task": settings.task,
         **summarize(task, scores, result, settings),
@@ -128,9 +128,6 @@ def _announce(facts: Facts, settings: Settings, task: NodeTask | LinkTask) -> No
         lines.append(f"Vectors: {settings.embed_dim} learnt numbers for each node")
     if settings.fanouts:
         lines.append(f"Batches: {settings.batch_size:,} {task.unit}, neighbours {settings.fanouts}")
-    uses_weights = MODELS[settings.model].edge_input == "edge_weight" or settings.draw_by_weight
-    if facts.weighted and not uses_weights:
-        lines.append(f"Note: {settings.model} ignores the graph's edge weights; gcn uses them.")
     if not task.sizes["valid"]:
         lines.append(
             f"Note: without validation {task.unit}, all epochs run and the last weights stay."

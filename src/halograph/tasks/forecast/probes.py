@@ -129,7 +129,7 @@ def _run_steps(
         shard.train_mask = torch.from_numpy(rng.permutation(nodes) <= train_share * nodes)
         arguments = model_arguments(settings, workload.features, workload.outputs)
         model = make_model(arguments, settings, x.dtype)
-        objective = choose_objective(labels, None, shard.y, None)
+        objective = choose_objective(labels, None, shard.y)
         step = training_step(model, shard, objective, settings)
         buffers.release()
         seconds = _typical_seconds(step)

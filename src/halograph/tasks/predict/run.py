@@ -18,7 +18,7 @@ from halograph.errors import HalographError
 from halograph.nn.parallelize import parallelize
 from halograph.sampling.sources import open_source
 from halograph.sharded.parquet import as_they_are, write_rows, write_tables
-from halograph.store.format import Labels, Store
+from halograph.store.format import Store
 from halograph.store.graph import Graph
 from halograph.tasks import recipe, run_folder
 from halograph.tasks.embed.scoring import KnowledgeModel
@@ -26,7 +26,7 @@ from halograph.tasks.embed.settings import EmbedSettings
 from halograph.tasks.loop import require_finite
 from halograph.tasks.models import NodeModel
 from halograph.tasks.modes import FullGraph, Mode, Sampled, compute_dtype
-from halograph.tasks.objectives import choose_objective
+from halograph.tasks.objectives import of_run
 from halograph.tasks.predict.links import write_scores
 from halograph.tasks.predict.request import Request
 from halograph.tasks.predict.spreadsheet import writer_for
@@ -55,9 +55,7 @@ def run_prediction(request: Request) -> int:
         return write_scores(request, ids, None, _dots(lambda ends: mode.rows(out, ends)))
     encode: Any = lambda out: as_they_are(embedding=out)  # noqa: E731
     if summary["task"] == "node" and not request.embeddings:
-        labels = dict(summary["labels"])
-        values = None if (written := labels.pop("values")) is None else pa.array(written)
-        encode = choose_objective(Labels(**labels), values, None, None).columns
+        encode = of_run(summary["labels"]).columns
     write_rows(request.out, mode.nodes, ids, {"out": out}, encode, writer_for(request.out))
     return len(ids)
 
@@ -74,22 +72,18 @@ def _settings(summary: dict[str, Any]) -> Settings:
 def _load_model(
     request: Request, store: Store, settings: Settings, dtype: torch.dtype
 ) -> NodeModel:
-    arguments = {"kind": settings.model} | request.summary["model"]["arguments"]
     path = request.run / run_folder.WEIGHTS
     try:
         weights = safetensors.torch.load_file(path)
-        if "num_relations" in arguments:
+        if "num_relations" in request.summary["model"]["arguments"]:
             order = _relations(request.summary, store)
-            arguments["num_relations"] = len(order)
             weights = {k: w[order] if w.dim() == 3 else w for k, w in weights.items()}
-        model = NodeModel(**arguments).to(dtype)
-        model.load_state_dict(weights)
+        model = recipe.restore(request.summary, weights, dtype)
     except (OSError, RuntimeError, safetensors.SafetensorError) as error:
         raise HalographError(f"{path} is damaged or gone: {error}") from None
     if request.embeddings and request.summary["task"] == "node":
         model._drop_last_layer()
     model = parallelize(model).eval()
-    model._autocast = torch.bfloat16 if settings.precision == "bf16" else None
     if settings.embed_dim:
         model._vectors = ShardedEmbedding(store.num_nodes, settings.embed_dim, std=0, dtype=dtype)
         known = model._vectors.warm_start(request.run / run_folder.VECTORS, store.ids())
