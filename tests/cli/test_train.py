@@ -214,6 +214,7 @@ def test_a_run_starts_from_an_earlier_placement_and_traces_chosen_epochs(run, fo
 
     run(train_into, first, workers=2)
     np.save(first / "placement.npy", np.array([1, 0, 0, 1, 1, 1], np.int16))
+    run_folder.write_summary(first, run_folder.read_summary(first))
     run(lambda: train_into(second, placement=str(first), trace="1,3-4"), workers=2)
     assert np.load(second / "placement.npy").tolist() == [1, 0, 0, 1, 1, 1]
     events = json.loads((second / "trace.json").read_text())["traceEvents"]

@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import random
+import signal
 import time
 from contextlib import suppress
 
@@ -15,6 +16,7 @@ from jobs import COMMAND, RUNS, assert_same_result, epochs_of, is_gone, started,
 
 import halograph as hg
 from halograph.checkpoint import folder as checkpoint_folder
+from halograph.cluster import stopping
 from halograph.tasks import run_folder
 from halograph.tasks.resuming import Checkpoints
 from halograph.tasks.staging import staged
@@ -68,7 +70,7 @@ def test_resume_alone_never_starts_afresh_over_a_finished_run(tmp_path):
     (killed_early / "unfinished").touch()
     (run / "checkpoint/000001").mkdir(parents=True)
     with staged(run, overwrite=False, resume=True) as folder:
-        assert [folder] == [run] == [*tmp_path.iterdir()]
+        assert [run_folder.extended(folder)] == [run] == [*tmp_path.iterdir()]
 
 
 def test_a_run_is_replaced_after_a_killed_swap_but_not_while_it_is_written(tmp_path):
@@ -76,7 +78,7 @@ def test_a_run_is_replaced_after_a_killed_swap_but_not_while_it_is_written(tmp_p
         with pytest.raises(hg.HalographError, match="Another process is writing"):
             finish(run, "new", overwrite=True)
         run_folder.write_summary(run, {})
-    (tmp_path / ".run.replaced-next/checkpoint").mkdir(parents=True)
+    (tmp_path / ".run.partial-next.old/checkpoint").mkdir(parents=True)
     finish(run, "new", overwrite=True)
     assert (run_folder.read_summary(run)["name"], [*tmp_path.iterdir()]) == ("new", [run])
 
@@ -103,12 +105,13 @@ def test_a_full_disk_and_then_a_damaged_checkpoint_lose_nothing(halograph, store
 
     def filling(self, data):
         if epochs_of(run) >= 5:
+            stopping._request(signal.SIGTERM, None)
             raise OSError(errno.ENOSPC, "No space left on device")
         write(self, data)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(checkpoint_folder.Summing, "write", filling)
-        assert "No space left" in halograph(*command, run, fails=True)
+        assert f"{run}/checkpoint/000005: No space left" in halograph(*command, run, fails=True)
     assert sorted(os.listdir(run / "checkpoint")) == ["000003", "000004"]  # noqa: PTH208
     with (run / "checkpoint/000004/rows.0.npy").open("r+b") as file:
         file.seek(200)

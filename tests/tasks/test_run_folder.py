@@ -9,9 +9,9 @@ def write_run(path, text, *, fail=False, **options):
     with staged(path, **{"overwrite": True} | options) as folder:
         (folder / "metrics.jsonl").write_text(text)
         hg.build(folder / "store", [[0], [1]])
-        run_folder.write_summary(folder, {"store": "store"})
         if fail:
             raise KeyboardInterrupt
+        run_folder.write_summary(folder, {"store": "store"})
 
 
 def test_a_run_is_replaced_only_on_request_and_by_a_finished_one(tmp_path):
@@ -47,7 +47,7 @@ def test_other_things_are_never_replaced(tmp_path, monkeypatch):
     for path in (tmp_path, tmp_path / "summary.json"):
         with pytest.raises(hg.HalographError, match="not a run folder"):
             write_run(path, "new")
-    with pytest.raises(hg.HalographError, match="Cannot create"):
+    with pytest.raises(hg.HalographError, match=r"Cannot write .*: Not a directory"):
         write_run(tmp_path / "summary.json" / "run", "new")
     monkeypatch.chdir(tmp_path)
     with pytest.raises(hg.HalographError, match="current folder"):

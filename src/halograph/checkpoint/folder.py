@@ -1,7 +1,6 @@
 """A checkpoint's folder, which worker 0 alone reads and writes. docs/reference.md specifies it."""
 
 import json
-import os
 import re
 import shutil
 import zlib
@@ -10,8 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from halograph import __version__
-from halograph.drafts import staging_for, swap
+from halograph import __version__, checksums, drafts
 from halograph.errors import HalographError
 
 FORMAT = "halograph-checkpoint"
@@ -19,7 +17,7 @@ VERSION = 1
 MANIFEST = "manifest.json"
 STATE = "state.json"
 TENSORS = "tensors.safetensors"
-_OWN_FILE = re.compile(rf"{MANIFEST}|{STATE}|{TENSORS}|rows\.\d+\.npy|\.DS_Store")
+OWN_FILE = re.compile(rf"{MANIFEST}|{STATE}|{TENSORS}|rows\.\d+\.npy")
 
 
 def rows_file(number: int) -> str:
@@ -37,84 +35,69 @@ class Summing:
         self.checksum = zlib.crc32(data, self.checksum)
 
 
-class Draft:
-    """A hidden folder, which takes the place of `path` once it is whole."""
+class Writer:
+    """Fills a checkpoint's draft."""
 
-    def __init__(self, path: Path, size: int) -> None:
-        self._path, self._checksums = path.resolve(), dict[str, int]()
-        self._check_destination()
-        self.folder = staging_for(self._path)
-        with self.explaining():
-            self.folder.mkdir(parents=True)
-        if size > (free := shutil.disk_usage(self.folder).free):
-            self.discard()
-            raise HalographError(
-                f"The checkpoint {path} needs {size:,} bytes, but {free:,} are free."
-            )
+    def __init__(self, draft: Path) -> None:
+        self._draft, self.checksums = draft, dict[str, int]()
 
     @contextmanager
     def file(self, name: str) -> Iterator[Summing]:
-        with self.explaining(), (self.folder / name).open("wb") as file:
+        with drafts.explaining(self._draft), (self._draft / name).open("wb") as file:
             yield (writer := Summing(file))
-            file.flush()
-            os.fsync(file.fileno())
-        self._checksums[name] = writer.checksum
+        self.checksums[name] = writer.checksum
 
-    def finish(self) -> None:
-        header = {"format": FORMAT, "version": VERSION, "halograph": __version__}
-        text = json.dumps(header | {"crc32": self._checksums}, indent=2)
-        with self.file(MANIFEST) as file:
-            file.write(text.encode())
-        self._check_destination()
-        with self.explaining():
-            swap(self.folder, self._path)
 
-    def discard(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
-
-    @contextmanager
-    def explaining(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            reason = error.strerror or error
-            raise HalographError(f"Cannot write the checkpoint {self._path}: {reason}.") from None
-
-    def _check_destination(self) -> None:
-        path = self._path
-        names = [entry.name for entry in path.iterdir()] if path.is_dir() else None
-        is_ours = names == [] or (_manifest(path) and all(map(_OWN_FILE.fullmatch, names or [])))
-        if path == Path.cwd() or (path.exists() and not is_ours):
+@contextmanager
+def writing(path: Path, size: int) -> Iterator[Writer]:
+    """The files that the block writes, of about `size` bytes, become the checkpoint `path`."""
+    with drafts.replacing_folder(path, _check_destination) as draft:
+        if size > (free := shutil.disk_usage(draft).free):
             raise HalographError(
-                f"{path} holds something other than a checkpoint, so it is never replaced. Choose "
-                "another path."
+                f"The checkpoint {drafts.shown(path)} needs {size:,} bytes, but {free:,} are free."
             )
+        yield (writer := Writer(draft))
+        header = {"format": FORMAT, "version": VERSION, "halograph": __version__}
+        manifest = checksums.sealed(header | {"crc32": writer.checksums})
+        (draft / MANIFEST).write_text(json.dumps(manifest, indent=2))
 
 
 def verify(path: Path) -> None:
     """Read every byte, so that a damaged checkpoint is refused before anything is overwritten."""
-    manifest = _manifest(path)
-    if manifest is None:
+    if not _is_checkpoint(path):
         raise HalographError(f"{path} is not a checkpoint from hg.save, or lacks its {MANIFEST}.")
+    manifest = _manifest(path)
+    if manifest is None or not checksums.is_intact(manifest):
+        raise _damaged(path, MANIFEST)
     if manifest.get("version") != VERSION:
         raise HalographError(
             f"The checkpoint {path} has format version {manifest.get('version')}, which this "
             "release cannot read. Upgrade with `pip install -U halograph`."
         )
-    checksums = manifest.get("crc32") if isinstance(manifest.get("crc32"), dict) else {}
-    for name in {STATE, TENSORS, *filter(_OWN_FILE.fullmatch, checksums)}:
-        if not (path / name).is_file() or _checksum(path / name) != checksums.get(name):
-            raise HalographError(
-                f"The checkpoint {path} is damaged: {name} has changed or is gone."
-            )
+    listed = manifest.get("crc32") if isinstance(manifest.get("crc32"), dict) else {}
+    for name in sorted({STATE, TENSORS, *filter(OWN_FILE.fullmatch, listed)}):
+        if not (path / name).is_file() or checksums.of_file(path / name) != listed.get(name):
+            raise _damaged(path, name)
 
 
-def _checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while data := file.read(2**20):
-            checksum = zlib.crc32(data, checksum)
-    return checksum
+def _damaged(path: Path, name: str) -> HalographError:
+    return HalographError(f"The checkpoint {path} is damaged: {name} has changed or is gone.")
+
+
+def _check_destination(path: Path) -> None:
+    is_empty = path.is_dir() and not any(path.iterdir())
+    is_ours = is_empty or (_is_checkpoint(path) and not drafts.strangers(path, OWN_FILE))
+    if path == Path.cwd() or (path.exists() and not is_ours):
+        raise HalographError(
+            f"{path} holds something other than a checkpoint, so it is never replaced. Choose "
+            "another path."
+        )
+
+
+def _is_checkpoint(path: Path) -> bool:
+    """Even a damaged one."""
+    has_files = all((path / name).is_file() for name in (MANIFEST, STATE, TENSORS))
+    return has_files or _manifest(path) is not None
 
 
 def _manifest(folder: Path) -> Any:

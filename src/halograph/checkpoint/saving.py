@@ -2,7 +2,7 @@
 
 import json
 import os
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -39,27 +39,26 @@ def save(path: str | os.PathLike[str], /, **objects: Any) -> None:
     group.require_same("objects to save", {name: own["rows"] for name, own in state.items()})
 
     size = sum(t.num_embeddings * rows.size(1) * rows.element_size() for t, rows in arrays)
-    draft = group.on_first_worker(lambda: folder.Draft(Path(path).expanduser(), size))
+    writing = ExitStack()
 
-    def opening(name: str) -> AbstractContextManager[Any]:
-        assert draft is not None
-        return draft.file(name)
+    def opening(name: str) -> AbstractContextManager[folder.Summing]:
+        assert writer is not None
+        return writer.file(name)
 
     def finish() -> None:
-        assert draft is not None
-        with draft.file(folder.STATE) as file:
-            file.write(json.dumps(state).encode())
-        with draft.file(folder.TENSORS) as file:
-            file.write(safetensors.torch.save(tensors))
-        draft.finish()
+        with writing:
+            with opening(folder.STATE) as file:
+                file.write(json.dumps(state).encode())
+            with opening(folder.TENSORS) as file:
+                file.write(safetensors.torch.save(tensors))
 
-    try:
+    with writing:
+        writer = group.on_first_worker(
+            lambda: writing.enter_context(folder.writing(Path(path), size))
+        )
         for number, array in enumerate(arrays):
             streams.write_npy(*array, partial(opening, folder.rows_file(number)))
         group.on_first_worker(finish)
-    finally:
-        if draft:
-            draft.discard()
 
 
 def load(path: str | os.PathLike[str], /, **objects: Any) -> dict[str, Any]:

@@ -1,9 +1,9 @@
 """The `halograph` command. Commands import what they need when they run, so --help is quick."""
 
 import io
-import signal
 import sys
 import warnings
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -61,12 +61,15 @@ def main() -> None:
     try:
         app(prog_name="halograph")
     except Stopped as stop:
-        print(stop, file=sys.stderr)
-        sys.exit(128 + signal.SIGTERM)
+        with suppress(OSError):  # The terminal has gone.
+            print(stop, file=sys.stderr)
+        sys.exit(128 + stop.cause)
     except (HalographError, MissingExtra) as error:
         sys.exit(f"Error: {error}")
     except OSError as error:
-        place = f"{error.filename}: " if error.filename else ""
+        from halograph.drafts import shown
+
+        place = f"{shown(error.filename)}: " if error.filename else ""
         sys.exit(f"Error: {place}{error.strerror or error}")
     except MemoryError as error:
         sys.exit(f"Error: out of memory. {error}")

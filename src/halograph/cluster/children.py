@@ -13,14 +13,16 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Pipe, wait
 from typing import Any
 
-from halograph.cluster import cores, pickling, pulse, stopping
+from halograph.cluster import bus_error, cores, pickling, pulse, stopping
 from halograph.cluster.job import Job
 from halograph.cluster.outcome import Raised, Returned
 from halograph.cluster.pulse import Observer, Pulse
+from halograph.cluster.stopping import TERMINAL_SIGNALS
 from halograph.errors import HalographError
 
 POLL_SECONDS = 0.2
@@ -80,7 +82,18 @@ class Child:
                 " The usual reason is that the machine ran out of memory: "
                 "try a smaller model, fewer workers on this machine, or more machines."
             )
+        if code == -signal.SIGBUS:
+            message += f" {bus_error.CAUSE}"
         return HalographError(message)
+
+
+@contextmanager
+def _blocked(signals: Iterable[int]) -> Iterator[None]:
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def run_children(job: Job, workers: int) -> Any:
@@ -99,8 +112,9 @@ def run_children(job: Job, workers: int) -> Any:
         )
         children: list[Child] = []
         stack.callback(_end, children)
-        for rank in range(workers):
-            children.append(Child(rank, workers, folder, environment))
+        with _blocked(TERMINAL_SIGNALS):  # Children inherit that, until they come to ignore them.
+            for rank in range(workers):
+                children.append(Child(rank, workers, folder, environment))
         for child in children:
             child.send(pickle.dumps(sys.argv))
             child.send(pickled)
@@ -144,7 +158,7 @@ def _watch(children: list[Child], observer: Observer) -> None:
         for child in running:
             child.check()
             if child.died and stopping.requested():  # It had yet to begin its work.
-                raise stopping.Stopped("Stopped by SIGTERM.")
+                raise stopping.Stopped
             if child.died:
                 raise child.cause_of_death()
             if isinstance(child.outcome, Raised):

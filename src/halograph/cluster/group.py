@@ -28,6 +28,10 @@ T = TypeVar("T")
 MESSAGE_BYTES = 2**30
 
 
+class SharedFailure(HalographError):
+    """All workers raise it at the same point, so they can still make collective calls."""
+
+
 @dataclass(frozen=True)
 class Membership:
     rank: int = 0
@@ -133,16 +137,21 @@ def from_first_worker(value: Any) -> Any:
     return all_gather_json(value)[0]
 
 
-def on_first_worker(function: Callable[[], T]) -> T | None:
-    """Collective: `function()` on worker 0, and None elsewhere. All workers raise its refusal."""
-    value = message = None
+def together(function: Callable[[], T]) -> T:
+    """Collective: `function()`, which makes no collective call. All raise any worker's refusal."""
+    message = None
     try:
-        value = function() if rank() == 0 else None
+        value = function()
     except HalographError as error:
         message = str(error)
-    if (message := from_first_worker(message)) is not None:
-        raise HalographError(message)
+    if anywhere(message is not None):
+        raise SharedFailure(next(each for each in all_gather_json(message) if each is not None))
     return value
+
+
+def on_first_worker(function: Callable[[], T]) -> T | None:
+    """Collective: `function()` on worker 0, and None elsewhere. All workers raise its refusal."""
+    return together(lambda: function() if rank() == 0 else None)
 
 
 def read_on_first_worker(stream: Iterator[T], nothing: T) -> Iterator[T]:

@@ -1,4 +1,4 @@
-"""What the workers of one machine share: its cores and its memory."""
+"""What the workers of one machine share: its cores, its memory and its copy of a store."""
 
 import math
 import os
@@ -9,6 +9,7 @@ import torch
 
 from halograph.cluster import cores, group
 from halograph.kernels.host_memory import free_host_bytes, resident_bytes
+from halograph.store.format import Store
 
 
 class Sharing(NamedTuple):
@@ -28,6 +29,16 @@ def sharing() -> Sharing:
     usable = min(quota, len({core for mask, _ in local for core in mask}))
     crowded = group.device().type == "cpu" and sum(threads for _, threads in local) > usable
     return Sharing(len(local), group.anywhere(crowded))
+
+
+def verify(store: Store) -> None:
+    """Collective: check a store's bytes once on each machine, whose workers share the files out."""
+    own = None if store.is_verified else [socket.gethostname(), str(store.path), store.fingerprint]
+    everyone = group.all_gather_json(own)
+    if any(everyone):
+        peers = [rank for rank, theirs in enumerate(everyone) if theirs == own]
+        group.together(lambda: store.verify(peers.index(group.rank()), len(peers)))
+        store.is_verified = True
 
 
 def used_bytes() -> float:

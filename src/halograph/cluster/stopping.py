@@ -1,47 +1,103 @@
-"""SIGTERM as a request to stop at the next safe point."""
+"""SIGTERM, Ctrl-C and SIGHUP as a request to stop at the next safe point."""
 
+import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from typing import Any, TextIO
 
 from halograph.errors import HalographError
 
-_requested = False
+TERMINAL_SIGNALS = (signal.SIGINT, signal.SIGHUP)  # These reach every process of a terminal's job.
+SIGNALS = (signal.SIGTERM, *TERMINAL_SIGNALS)
+
+_requested: signal.Signals | None = None
 
 
 class Stopped(HalographError):
     """The request has been met."""
 
+    def __init__(self, cause: signal.Signals | None = None, can_resume: bool = False) -> None:
+        self.cause, self.can_resume = cause or _requested or signal.SIGTERM, can_resume
+        super().__init__(self.cause, can_resume)
+
+    def __str__(self) -> str:
+        name = "Ctrl-C" if self.cause == signal.SIGINT else self.cause.name
+        return f"Stopped by {name}." + " Go on with --resume." * self.can_resume
+
 
 def requested() -> bool:
-    return _requested
+    return _requested is not None
 
 
 @contextmanager
 def deferred() -> Iterator[None]:
-    """Within it, the signal only makes `requested` true. `launch` passes it on to its children."""
+    """Within it, a signal only makes `requested` true, and output that nobody takes is dropped.
+
+    `launch` passes the request on to its children. A second Ctrl-C does not wait.
+    """
     global _requested
-    is_nested = signal.getsignal(signal.SIGTERM) is _request
+    if signal.getsignal(signal.SIGTERM) is _request:
+        yield
+        return
     try:
-        with handling(_request):
+        with (
+            handling(_request),
+            redirect_stdout(sys.stdout and _Expendable(sys.stdout)),  # type: ignore[type-var]
+            redirect_stderr(sys.stderr and _Expendable(sys.stderr)),  # type: ignore[type-var]
+        ):
             yield
+    except Stopped as stop:  # Children get SIGTERM, whatever came here.
+        raise Stopped(_requested or stop.cause, stop.can_resume) from None
     finally:
-        _requested = _requested and is_nested
+        _requested = None
 
 
 @contextmanager
 def handling(handler: Callable[..., object]) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():  # As under Ray.
-        yield
-        return
-    previous = signal.signal(signal.SIGTERM, handler)
+    """Of the `SIGNALS`, but for those that are ignored, as under nohup."""
+    is_main = threading.current_thread() is threading.main_thread()  # It is not under Ray.
+    heeded = [each for each in SIGNALS if is_main and signal.getsignal(each) != signal.SIG_IGN]
+    previous = {each: signal.signal(each, handler) for each in heeded}
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for each, earlier in previous.items():
+            signal.signal(each, signal.SIG_DFL if earlier is None else earlier)
 
 
-def _request(*_: object) -> None:
+def _request(number: int, _: object) -> None:
     global _requested
-    _requested = True
+    if number == signal.SIGINT:
+        if _requested == signal.SIGINT:
+            raise KeyboardInterrupt
+        with suppress(OSError):  # Not `print`, which the signal may have interrupted.
+            os.write(2, b"\nStopping after this step. Ctrl-C again stops at once.\n")
+    _requested = signal.Signals(number)
+
+
+class _Expendable:
+    """A stream that goes nowhere once its pipe or terminal has closed, or its disk is full."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._try(self._stream.write, text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._try(self._stream.flush)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def _try(self, action: Callable[..., object], *arguments: str) -> None:
+        try:
+            action(*arguments)
+        except OSError:
+            nowhere = os.open(os.devnull, os.O_WRONLY)
+            os.dup2(nowhere, self._stream.fileno())
+            os.close(nowhere)

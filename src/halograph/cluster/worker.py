@@ -15,6 +15,7 @@ from typing import NoReturn
 
 from halograph.cluster import job, pulse
 from halograph.cluster.outcome import Raised, Returned
+from halograph.cluster.stopping import TERMINAL_SIGNALS
 from halograph.errors import HalographError
 
 # Closing a connection can discard its last bytes, so a worker that has returned waits this long
@@ -23,8 +24,9 @@ LINGER_SECONDS = 2.0
 
 
 def main(rank: int, workers: int, descriptor: int, folder: Path) -> None:
-    # Ctrl-C reaches every process of the terminal's job, and the parent acts on it for all.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for number in TERMINAL_SIGNALS:  # The parent acts on them for all.
+        signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, TERMINAL_SIGNALS)
     os.set_inheritable(descriptor, False)
     # A worker may be killed at any time, and what it has printed should not die with it.
     # Whole lines, even under PYTHONUNBUFFERED, so that no two workers' words mix.

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import scipy.sparse as sp
 
+from halograph.errors import HalographError
 from halograph.indices import index_dtype
 
 BLOCK_NODES = 2_000  # The rows of so many nodes stay in a core's cache.
@@ -105,10 +106,9 @@ def _write_parhip(graph: sp.csr_array, path: Path) -> None:
             for array in (header, offsets, neighbours):
                 file.write(array.data)
     except OSError as error:
-        raise OSError(
-            error.errno,
+        raise HalographError(
             f"{error.strerror}: cutting the graph into blocks needs {offsets[-1]:,} bytes in "
-            f"{path.parent.parent}. Free some space, or set TMPDIR to another folder.",
+            f"{path.parent.parent}. Free some space, or set TMPDIR to another folder."
         ) from None
 
 

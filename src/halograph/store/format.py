@@ -4,6 +4,7 @@ import hashlib
 import json
 import mmap
 import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any, Literal, cast
 import numpy as np
 import pyarrow as pa
 
+from halograph import checksums
 from halograph.errors import HalographError
 from halograph.readers.options import LabelKind
 
@@ -24,6 +26,8 @@ SPLITS = ("train", "valid", "test")
 _NODE_ARRAYS = {"n_id", "position", "block_ptr"}
 _EDGE_ARRAYS = {"indptr", "source", "e_id"}
 _MAX_MANIFEST_BYTES = 64 << 20
+_PIECE_BYTES = 4 << 20
+_HASHING_THREADS = 4
 
 
 @dataclass(frozen=True)
@@ -34,27 +38,63 @@ class Labels:
     width: int
 
 
+@dataclass(frozen=True)
+class _File:
+    path: Path
+    mapping: mmap.mmap
+    sha256: str
+    status: os.stat_result  # When it was opened.
+
+    def is_whole(self) -> bool:
+        """Of the bytes that are mapped, whatever has become of the path."""
+        if self.mapping.size() < len(self.mapping):  # Reading would be a bus error.
+            return False
+        digest = hashlib.sha256()
+        for start in range(0, len(self.mapping), _PIECE_BYTES):
+            digest.update(memoryview(self.mapping)[start : start + _PIECE_BYTES])
+            self.mapping.madvise(mmap.MADV_DONTNEED, start, _PIECE_BYTES)
+        return digest.hexdigest() == self.sha256
+
+    def was_written_to(self) -> bool:
+        now = _status(self.path)
+        is_same = now is not None and os.path.samestat(now, self.status)
+        return bool(now and is_same and now.st_mtime_ns != self.status.st_mtime_ns)
+
+
 class Store:
     """A store's arrays, as read-only memory maps.
 
     Every file is mapped on opening, so replacing the store leaves its readers undisturbed.
+    Opening checks the manifest, and the files' sizes and headers. `verify` checks their bytes.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().resolve()
+        self.is_verified = False
+        before = _status(self.path / MANIFEST)
+        try:
+            self._open()
+        finally:
+            after = _status(self.path / MANIFEST)
+            if before and after and not os.path.samestat(before, after):
+                raise HalographError(
+                    f"The store {self.path} was replaced while it was being opened. Try again."
+                ) from None
+
+    def _open(self) -> None:
         manifest = _read_manifest(self.path)
         if manifest is None:
             raise HalographError(_why_no_store(self.path))
         self.num_bytes = 0
-        self.maps: list[mmap.mmap] = []
-        self._checksums: dict[Path, str] = {}
+        self._files: dict[str, _File] = {}
         try:
-            self._check_version(manifest)
+            self._check_header(manifest)
             self._load(manifest)
         except HalographError:
             raise
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise self._damaged(f"{MANIFEST} is malformed ({error!r})") from None
+        self.maps = [file.mapping for file in self._files.values()]
 
     def nodes(self, name: str) -> np.ndarray | None:
         """A node array in store order, or None if the store has none of that name."""
@@ -101,21 +141,44 @@ class Store:
         if len(positions) and not 0 <= positions.min() <= positions.max() < self.num_nodes:
             raise self._damaged(f"its array {name} names a node that does not exist")
 
-    def verify(self) -> None:
-        """Compare every byte with the manifest's checksums."""
-        for path, checksum in self._checksums.items():
-            if file_checksum(path) != checksum:
-                raise self._damaged(f"{path.name} has changed since it was written")
+    def verify(self, part: int = 0, parts: int = 1) -> None:
+        """Compare every byte with the manifest's checksums, unless that has been done.
 
-    def _check_version(self, manifest: dict[str, Any]) -> None:
+        Several processes can each take a `part` of the files.
+        """
+        if not self.is_verified:
+            by_size = sorted(self._files.values(), key=lambda file: -len(file.mapping))
+            self._verify(by_size[part::parts])
+            self.is_verified = parts == 1
+
+    def verify_ids(self) -> None:
+        if not self.is_verified and (file := self._files.get(file_name("nodes", "ids", "arrow"))):
+            self._verify([file])
+
+    def check_unchanged(self) -> None:
+        """Refuse if a file was overwritten in place since it was opened, as `cp` does."""
+        self._verify([file for file in self._files.values() if file.was_written_to()])
+
+    def _verify(self, files: list[_File]) -> None:
+        with ThreadPoolExecutor(_HASHING_THREADS) as pool:
+            for file, is_whole in zip(files, pool.map(_File.is_whole, files), strict=True):
+                if not is_whole:
+                    raise self._damaged(f"{file.path.name} has changed since it was written")
+
+    def _check_header(self, manifest: dict[str, Any]) -> None:
+        checksum = header_checksum(manifest)
+        is_intact = manifest.get(checksums.KEY, checksum) == checksum
         if manifest["version"] > VERSION:
             needs = f"has format version {manifest['version']}"
         elif unknown := sorted(set(manifest["requires"]) - FEATURES):
             needs = f"requires {', '.join(unknown)}"
-        else:
+        elif is_intact:
             return
+        else:
+            raise self._damaged(f"{MANIFEST} has changed since it was written")
+        doubt = "" if is_intact else f"has a damaged {MANIFEST}, or "
         raise HalographError(
-            f"The store {self.path} {needs}, which this release cannot read. "
+            f"The store {self.path} {doubt}{needs}, which this release cannot read. "
             "Upgrade with `pip install -U halograph`."
         )
 
@@ -146,7 +209,6 @@ class Store:
             raise self._damaged(f"{entry['file']} is missing")
         if (size := path.stat().st_size) != entry["bytes"]:
             raise self._damaged(f"{path.name} has {size:,} bytes, not {entry['bytes']:,}")
-        self._checksums[path] = entry["sha256"]
         self.num_bytes += size
         return path
 
@@ -161,17 +223,19 @@ class Store:
         found = (array.dtype.str, list(array.shape), array.flags.c_contiguous)
         if found != (entry["dtype"], entry["shape"], True):
             raise self._damaged(f"{path.name} is not the array that {MANIFEST} describes")
-        self.maps.append(cast(mmap.mmap, array.base))
+        mapping = cast(mmap.mmap, array.base)
+        self._files[path.name] = _File(path, mapping, entry["sha256"], path.stat())
         return np.asarray(array)
 
     def _map_values(self, entry: dict[str, Any]) -> pa.Array:
         path = self._locate(entry)
         with path.open("rb") as file:
-            self.maps.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._files[path.name] = _File(path, mapping, entry["sha256"], path.stat())
         try:
-            values = pa.ipc.open_file(pa.py_buffer(self.maps[-1])).get_batch(0).column(0)
+            values = pa.ipc.open_file(pa.py_buffer(mapping)).get_batch(0).column(0)
             values.validate(full=True)
-        except (pa.ArrowException, OSError):
+        except (pa.ArrowException, IndexError, OSError, ValueError):
             raise self._damaged(f"{path.name} is not an Arrow file") from None
         return values
 
@@ -203,6 +267,18 @@ def fingerprint(manifest: dict[str, Any]) -> str:
     """A hash of the content alone: the sets hold each file's checksum, and no path or date."""
     sets = json.dumps([manifest["node_sets"], manifest["edge_sets"]], sort_keys=True)
     return hashlib.sha256(sets.encode()).hexdigest()
+
+
+def header_checksum(manifest: dict[str, Any]) -> int:
+    """Of what the fingerprint leaves out."""
+    return checksums.of_json([manifest[key] for key in ("version", "requires", "origin")])
+
+
+def _status(path: Path) -> os.stat_result | None:
+    try:
+        return path.stat()
+    except OSError:
+        return None
 
 
 def _read_manifest(folder: Path) -> dict[str, Any] | None:

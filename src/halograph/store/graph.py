@@ -7,14 +7,29 @@ from typing import Any
 
 import numpy as np
 
+from halograph.errors import HalographError
 from halograph.store.format import Store
 
 
 class Graph:
-    """A graph on disk, from `halograph.open` or `halograph.build`. It pickles as its path."""
+    """A graph on disk, from `halograph.open` or `halograph.build`.
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    It pickles as its path and fingerprint, so a worker gets this very graph or an error.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        fingerprint: str | None = None,
+        is_verified: bool = False,
+    ) -> None:
         self._store = Store(path)
+        self._store.is_verified = is_verified
+        if fingerprint not in (None, self._store.fingerprint):
+            raise HalographError(
+                f"The store {self.path} was replaced after it was opened, so the workers would "
+                "get another graph. Open it again, or run the command again."
+            )
 
     @property
     def path(self) -> Path:
@@ -44,12 +59,13 @@ class Graph:
     @cached_property
     def ids(self) -> np.ndarray:
         """[num_nodes], read-only: the id of each node index, as integers or strings."""
+        self._store.verify_ids()
         ids = self._store.ids().to_numpy(zero_copy_only=False)
         ids.flags.writeable = False
         return ids
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return open, (str(self.path),)
+        return Graph, (str(self.path), self._store.fingerprint, self._store.is_verified)
 
     def __repr__(self) -> str:
         return (

@@ -10,6 +10,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from halograph import drafts
 from halograph.errors import HalographError
 from halograph.readers.arrays import is_numpy_folder, read_numpy_file, read_numpy_folder
 from halograph.readers.columns import Where
@@ -19,7 +20,7 @@ from halograph.readers.ogb import raw_folder, read_ogb
 from halograph.readers.options import ImportOptions
 from halograph.readers.scratch import Scratch
 from halograph.store.contents import Contents, check_contents
-from halograph.store.folder import check_destination, staged_folder
+from halograph.store.folder import check_destination
 from halograph.store.format import is_store
 from halograph.store.graph import Graph
 from halograph.store.tables import Tables
@@ -66,9 +67,9 @@ def create(
     memory: int | None,
 ) -> Graph:
     """Write what `read` gives as the store `out`, whole or not at all."""
-    out = check_destination(out, overwrite)
-    with staged_folder(out, overwrite=overwrite) as staging:
-        scratch = Scratch(staging.folder / "scratch", memory)
+    out = drafts.resolved(out)
+    with drafts.replacing_folder(out, lambda path: check_destination(path, overwrite)) as draft:
+        scratch = Scratch(draft.parent / "scratch", memory)
         scratch.folder.mkdir()
         contents, where = read(scratch)
         contents = replace(contents, origin=origin | contents.origin)
@@ -79,10 +80,9 @@ def create(
             contents = make_undirected(contents, where, scratch)
         del where
         pa.default_memory_pool().release_unused()  # The partitioner cannot reuse what Arrow keeps.
-        staging.num_bytes = contents.num_bytes
-        write_store(staging.folder, contents, scratch)
-        shutil.rmtree(scratch.folder)
-    return Graph(out)
+        with drafts.explaining(out, 3 * contents.num_bytes):
+            write_store(draft, contents, scratch)
+    return Graph(out, is_verified=True)  # Its checksums were just read from the files.
 
 
 def holds_arrays(path: Path) -> bool:

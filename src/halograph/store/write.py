@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow as pa
 
-from halograph import __version__
+from halograph import __version__, checksums
 from halograph.indices import index_dtype, order_of
 from halograph.readers import progress
 from halograph.readers.scratch import Scratch, pieces, row_bytes
@@ -57,6 +57,7 @@ def write_store(folder: Path, contents: Contents, scratch: Scratch) -> None:
         "edge_sets": [edge_set],
     }
     manifest["fingerprint"] = fmt.fingerprint(manifest)
+    manifest[checksums.KEY] = fmt.header_checksum(manifest)
     (folder / fmt.MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
 
 

@@ -1,6 +1,9 @@
 """An epoch's steps, and how far they have come."""
 
+import itertools
+import operator
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +14,8 @@ from halograph.embedding.table import tables_in
 from halograph.optim import SparseAdam
 from halograph.sharded import lockstep, reductions
 from halograph.tasks.settings import Settings
+
+_NO_BATCH = object()
 
 
 class Descent:
@@ -29,11 +34,16 @@ class Descent:
     ) -> None:
         self.optimizers, self._batches, self._losses = optimizers, batches, losses
         self.position: dict[str, Any] = {"epoch": 0, "step": 0, "loss": 0.0}
+        self.fetch: Callable[[Callable[[], Any]], Any] = operator.call  # Around getting a batch.
 
     def __call__(self, between: Callable[[], None] = lambda: None) -> Tensor:
         """`between` is called between two steps."""
         at = self.position
-        for nth, batch in enumerate(self._batches(at["epoch"], at["step"])):
+        batches = iter(self._batches(at["epoch"], at["step"]))
+        take = partial(next, batches, _NO_BATCH)
+        for nth in itertools.count():
+            if (batch := self.fetch(take)) is _NO_BATCH:
+                break
             if nth:
                 between()
             for optimizer in self.optimizers:

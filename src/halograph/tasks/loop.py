@@ -24,6 +24,8 @@ from halograph.tasks.profile import Timings, timed
 from halograph.tasks.resuming import Checkpoints
 from halograph.tasks.settings import RunSettings
 
+_BLOWN_UP = 1000  # Times the first step's loss, or times 1: about the loss of a guess.
+
 
 @dataclass(frozen=True)
 class Scores:
@@ -78,6 +80,10 @@ class Loop:
         self._settings, self._checkpoints, self._shard = settings, checkpoints, shard
         self.fit, self.trace, self._best = Fit(), Trace(), _Best(model)
         self._has_converged, self._is_saved = False, checkpoints.latest is not None
+        self._first_loss: float | None = None
+        self._is_remote = bool(getattr(settings, "sampler", None))
+        if self._is_remote:  # A sampler may fail one worker alone, and saving takes them all.
+            descent.fetch = group.together
         if checkpoints.latest is not None:
             self._resume(checkpoints.latest)
             checkpoints.latest = None
@@ -89,9 +95,11 @@ class Loop:
             if self._best.scores is not None and self._best.is_current:
                 self._best.keep()
             self._is_saved = False
-            report(self._epoch(fit.epochs + 1))
+            report(epoch := self._epoch_or_save(fit.epochs + 1))
             if self._goes_on():
                 self._pause()
+            elif epoch.loss > _BLOWN_UP * max(self._first_loss or 0, 1):  # Early spikes may pass.
+                raise _diverged(f"the loss grew from {self._first_loss:.3g} to {epoch.loss:.3g}")
         if self._checkpoints.enabled and not self._is_saved:
             self._save()
         if self._best.scores is not None and not self._best.is_current:
@@ -99,8 +107,36 @@ class Loop:
         self._model.eval()
         return replace(fit, best_epoch=fit.best_epoch or fit.epochs)
 
+    def rescore(self) -> None:
+        """Validate the best weights again, for a checkpoint that scored them in another way."""
+        best, current = self._best, _Best(self._model)
+        if best.scores is None or self._validate is None:
+            return
+        if not best.is_current:
+            current.keep()
+            best.restore()
+        self._model.eval()
+        with torch.no_grad():
+            best.scores = self._validate()
+        if not best.is_current:
+            current.restore()
+
     def _goes_on(self) -> bool:
         return self.fit.epochs < self._settings.epochs and not self._has_converged
+
+    def _epoch_or_save(self, epoch: int) -> Epoch:
+        """A sampler that fails, between two steps or in validation, costs none of the steps."""
+        if not (self._is_remote and self._checkpoints.enabled):
+            return self._epoch(epoch)
+        position, fit = self._descent.position, replace(self.fit)
+        try:
+            return self._epoch(epoch)
+        except group.SharedFailure as failure:
+            # The steps have moved `position` on. At the epoch's end, it only lacks validation.
+            self._descent.position, self.fit = position, fit
+            require_finite(float(position["loss"]), "training loss")
+            self._save(is_last_chance=True)
+            raise HalographError(f"{failure} Then go on with --resume.") from None
 
     def _epoch(self, epoch: int) -> Epoch:
         settings, fit, start = self._settings, self.fit, time.perf_counter()
@@ -112,6 +148,7 @@ class Loop:
         with self.trace.section(f"epoch {epoch}") if settings.traces(epoch) else nullcontext():
             loss, timings = timed(lambda: self._descent(self._pause))
         require_finite(loss, f"training loss of epoch {epoch}")
+        self._first_loss = loss if self._first_loss is None else self._first_loss
         gradients.check_copies_agree(list(self._model.parameters()))
         fit.epochs, fit.seconds = epoch, fit.seconds + timings.seconds
         if self._validate is None or (epoch % settings.eval_every and epoch < settings.epochs):
@@ -126,26 +163,30 @@ class Loop:
         return Epoch(epoch, loss, timings, moved, scores.metric, scores.loss)
 
     def _pause(self) -> None:
+        if self._first_loss is None and (steps := self._descent.position["step"]):
+            self._first_loss = float(self._descent.position["loss"]) / steps
         is_due, stops = self._checkpoints.is_due()
         if is_due:
             require_finite(float(self._descent.position["loss"]), "training loss")
-            self._save()
+            self._save(is_last_chance=stops)
         if stops:
-            raise Stopped("Stopped by SIGTERM." + " Go on with --resume." * is_due)
+            raise Stopped(can_resume=is_due)
 
     def _objects(self) -> dict[str, Any]:
         optimizers = {f"optimizer{n}": each for n, each in enumerate(self._descent.optimizers)}
         return {"model": self._model, **optimizers}
 
-    def _save(self) -> None:
+    def _save(self, is_last_chance: bool = False) -> None:
         best, shard = self._best, self._shard
         is_kept = best.scores is not None and not best.is_current
         self._checkpoints.write(
+            is_last_chance=is_last_chance,
             **self._objects(),
             **({"best_weights": best.weights, "best_tables": best.tables} if is_kept else {}),
             position=self._descent.position,
             fit=asdict(self.fit),
             best_scores=best.scores and asdict(best.scores),
+            first_loss=self._first_loss,
             has_converged=self._has_converged,
             placement=shard and (group.num_workers(), torch.from_numpy(shard.placement)),
         )
@@ -159,6 +200,9 @@ class Loop:
         self._has_converged = values["has_converged"] and 0 < self._settings.patience <= waited
         checkpoint.fill(**self._objects())
         best.scores = values["best_scores"] and Scores(**values["best_scores"])
+        if best.scores and "r2" in best.scores.details:  # Older checkpoints hold 0 for one below 0.
+            best.scores = replace(best.scores, metric=best.scores.details["r2"])
+        self._first_loss = values.get("first_loss")
         if "best_weights" in values:
             best.keep()
             best.weights = values["best_weights"]
@@ -194,7 +238,10 @@ class _Best:
 
 def require_finite(value: float, what: str) -> None:
     if not math.isfinite(value):
-        raise HalographError(
-            f"Training diverged: the {what} is {value}. Lower --lr, and scale very large "
-            "features or edge weights down."
-        )
+        raise _diverged(f"the {what} is {value}")
+
+
+def _diverged(how: str) -> HalographError:
+    return HalographError(
+        f"Training diverged: {how}. Lower --lr, and scale very large features or edge weights down."
+    )

@@ -1,21 +1,21 @@
 """A run's checkpoints: when to write one, and which to go on from."""
 
-import shutil
+import sys
 import time
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from halograph.checkpoint.saving import Checkpoint, save
 from halograph.cluster import group, stopping
-from halograph.drafts import sync
+from halograph.drafts import explaining, sync
 from halograph.errors import HalographError
 from halograph.options import flag
 from halograph.tasks import run_folder
 from halograph.tasks.settings import CHECKPOINT_SECONDS, RunSettings
+from halograph.tasks.staging import prune_checkpoints
 
 _LEAST_GAP = 20  # By default, in the times that the last one took.
-_KEPT = 2
 # These may change when a run resumes.
 _FREE = {"workers", "threads", "device", "storage", "memory", "balance", "placement", "timeout"}
 _FREE |= {"epochs", "patience", "eval_every", "warm_start", "sampler", "sampler_timeout"}
@@ -23,16 +23,27 @@ _FREE |= {"resume", "checkpoints", "checkpoint_seconds", "trace", "tensorboard",
 
 
 class Checkpoints:
-    """Collective, as are its methods. Only worker 0 is given the run's `folder`."""
+    """Collective, as are its methods. Only worker 0 is given the run's `folder`.
+
+    Attributes:
+        latest: The one to go on from, if any.
+        settings: Those to go on with: options keep the meaning that they had in `latest`.
+        extra: Plain values and tensors that every checkpoint is to hold, by name.
+    """
 
     def __init__(self, folder: Path | None, settings: RunSettings, graph: dict[str, Any]) -> None:
-        self._folder, self._settings = folder, settings
+        self._folder, self._graph = folder, graph
+        self.settings: Any = settings
+        self.extra: dict[str, Any] = {}
         self.enabled = settings.checkpoints and group.anywhere(folder is not None)
-        fixed = {name: value for name, value in asdict(settings).items() if name not in _FREE}
-        self._identity = {"graph": graph, "settings": fixed}
-        self._damaged: set[int] = set()
+        self._damaged: set[Path] = set()
         self.latest = self._open_latest() if settings.resume else None
         self._schedule(0)
+
+    @property
+    def _identity(self) -> dict[str, Any]:
+        fixed = {name: value for name, value in asdict(self.settings).items() if name not in _FREE}
+        return {"graph": self._graph, "settings": fixed}
 
     def is_due(self) -> tuple[bool, bool]:
         """Whether to write one now, and whether to stop then."""
@@ -40,45 +51,59 @@ class Checkpoints:
         is_due, stops = group.table(own).sum(1) if group.num_workers() > 1 else own
         return self.enabled and bool(is_due or stops), bool(stops)
 
-    def write(self, **objects: Any) -> None:
-        start, numbers = time.monotonic(), self._numbers()
-        if self._folder is not None:  # The run is unfinished again, and its log must last as well.
-            (self._folder / run_folder.SUMMARY).unlink(missing_ok=True)
-            sync(self._folder / run_folder.METRICS)
-        save(self._path(max(numbers, default=0) + 1), identity=self._identity, **objects)
-        whole = [number for number in numbers if number not in self._damaged]
-        for number in set(numbers) - set(whole[: _KEPT - 1]) if self._folder else ():
-            shutil.rmtree(self._path(number), ignore_errors=True)
+    def write(self, *, is_last_chance: bool, **objects: Any) -> None:
+        """If this fails, as on a full disk, training goes on: ending it would lose its epochs."""
+        start, earlier = time.monotonic(), self._paths()
+        number = int(earlier[0].name) + 1 if earlier else 1
+        path = (self._folder or Path()) / run_folder.CHECKPOINTS / f"{number:06}"
+        try:
+            group.on_first_worker(self._sync_log)
+            save(path, identity=self._identity, **self.extra, **objects)
+        except group.SharedFailure as error:
+            if is_last_chance:
+                raise HalographError(str(error)) from None
+            self._say(f"Warning: {error} The run goes on without this checkpoint.", sys.stderr)
+        else:
+            whole = [path, *(each for each in earlier if each not in self._damaged)]
+            if self._folder is not None:
+                prune_checkpoints(self._folder, whole[: run_folder.KEPT_CHECKPOINTS])
         self._schedule(time.monotonic() - start)
 
+    def _sync_log(self) -> None:
+        """It must last as the checkpoint does."""
+        assert self._folder is not None
+        with explaining(log := self._folder / run_folder.METRICS):
+            sync(log)
+
     def _schedule(self, last_seconds: float) -> None:
-        given = self._settings.checkpoint_seconds
+        given = self.settings.checkpoint_seconds
         gap = max(CHECKPOINT_SECONDS, _LEAST_GAP * last_seconds) if given is None else given
         self._due = time.monotonic() + gap
 
-    def _path(self, number: int) -> Path:
-        return (self._folder or Path()) / run_folder.CHECKPOINTS / f"{number:06}"
-
-    def _numbers(self) -> list[int]:
+    def _paths(self) -> list[Path]:
         """The newest first."""
-        own = [] if self._folder is None else run_folder.checkpoint_numbers(self._folder)
-        return group.from_first_worker(own)
+        own = [] if self._folder is None else run_folder.checkpoints_of(self._folder)
+        return [Path(path) for path in group.from_first_worker([*map(str, own)])]
 
     def _open_latest(self) -> Checkpoint | None:
-        for number in self._numbers():
+        for path in self._paths():
             try:
-                checkpoint = Checkpoint(self._path(number))
+                checkpoint = Checkpoint(path)
             except HalographError as error:
                 self._say(f"Note: {error}")
-                self._damaged.add(number)
+                self._damaged.add(path)
                 continue
+            self.settings = self.settings.resumed(checkpoint.values["identity"]["settings"])
             self._check_same(checkpoint.values["identity"])
             position = checkpoint.values["position"]
             steps = f" and {position['step']:,} steps" * bool(position["step"])
             self._say(f"Resuming after {position['epoch']:,} epochs{steps}.")
             return checkpoint
         if self._damaged:
-            raise HalographError("No checkpoint is whole. Start again with --overwrite alone.")
+            raise HalographError(
+                f"Every checkpoint in {min(self._damaged).parent} is damaged. Start again with "
+                "--overwrite alone."
+            )
         self._say("There is no checkpoint to resume from, so the run starts afresh.")
         return None
 
@@ -97,6 +122,6 @@ class Checkpoints:
                 "--out."
             )
 
-    def _say(self, text: str) -> None:
+    def _say(self, text: str, stream: TextIO | None = None) -> None:
         if self._folder is not None:
-            print(text, flush=True)
+            print(text, file=stream, flush=True)

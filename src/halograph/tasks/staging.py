@@ -1,24 +1,41 @@
-"""Where a run works until it is finished, and what a failure leaves of it."""
+"""Where a run works until it is finished, and what a failure leaves of it.
 
-import fcntl
-import os
+    A first run      works in RUN, and is finished once its summary is there.
+    A replacement    works in .RUN.partial-next, which then takes the place of RUN.
+    An extension     works in RUN/.partial-next, whose files then move up, the summary last.
+
+So a finished run stays as it is until the next one is finished too. All three hold RUN's lock.
+"""
+
+import re
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from halograph.drafts import swap, sync
+from halograph import drafts
+from halograph.checkpoint import folder as checkpoint_folder
+from halograph.drafts import LOCK, NEXT, remove
 from halograph.errors import HalographError
-from halograph.store.folder import check_destination
+from halograph.store import folder as store_folder
+from halograph.store.format import is_store
+from halograph.tasks import run_folder
 from halograph.tasks.run_folder import (
     CHECKPOINTS,
     FILES,
+    METRICS,
+    REPORT,
+    SPLIT,
     STORE,
     SUMMARY,
+    TENSORBOARD,
     UNFINISHED,
-    checkpoint_numbers,
-    read_summary,
+    checkpoints_of,
+    is_finished,
 )
+
+_EVENTS = re.compile(r"events\.out\.tfevents\..*")
+_CARRIED = (METRICS, SPLIT)  # What an extension starts from, besides a checkpoint.
 
 
 @contextmanager
@@ -27,113 +44,221 @@ def staged(
 ) -> Iterator[Path]:
     """Yield the folder to work in, which is a finished run at `path` if the block succeeds.
 
-    That is `path` itself, or a hidden one beside a run that is to be replaced. If the block
-    fails, the folder stays only if it has something to resume from.
+    If the block fails, the folder stays only if it has a model, or something to resume from.
     """
-    path = path.expanduser().resolve()
-    beside = path.with_name(f".{path.name}.partial-next")
+    path = drafts.resolved(path)
+    beside = path.parent / f".{path.name}{NEXT}"
     if Path.cwd().is_relative_to(path):
         raise HalographError(f"--out {path} holds the current folder. Give the run its own.")
-    is_taken, is_unfinished = _is_run(path), (path / UNFINISHED).is_file()
-    in_place = not is_taken or (resume and (is_unfinished or not overwrite))
-    folder = path if in_place and not (resume and checkpoint_numbers(beside)) else beside
-    if folder == beside:
-        _check_replaceable(path, overwrite or resume, inputs)
-    elif read_summary(path) is not None and not checkpoint_numbers(path):
+    _check_name(path)
+    with drafts.explaining(path):
+        drafts.recover(beside, path)
+        existed = path.exists()
+        _is_run(path)
+        drafts.check_writable(path, deep=False)
+        path.mkdir(parents=True, exist_ok=True)
+        try:
+            with drafts.locked(path, path):
+                folder = _choose(path, beside, overwrite, resume, inputs)
+                with _working(folder, is_new=folder != path or not _is_run(path)):
+                    yield folder
+                if folder == beside:
+                    _replace(beside, path, inputs)
+                elif folder != path:
+                    _move_up(folder)
+        finally:
+            if not existed:
+                with suppress(OSError):  # It has a run, or something of the user's.
+                    path.rmdir()
+
+
+@contextmanager
+def output(path: Path, *, overwrite: bool, inputs: Sequence[Path | None] = ()) -> Iterator[Path]:
+    """Yield the name under which to write a command's one file. Its folder is for scratch."""
+
+    def check(path: Path) -> None:
+        drafts.check_file(path)
+        if any(path.is_relative_to(drafts.resolved(each)) for each in filter(None, inputs)):
+            raise HalographError(f"--out {path} is an input, or in one. Choose another --out.")
+        in_run = is_finished(path.parent) or (path.parent / UNFINISHED).is_file()
+        if is_store(path.parent) or (in_run and path.name in FILES):
+            owner = "run" if in_run else "store"
+            raise HalographError(f"--out {path} belongs to a {owner}. Choose another --out.")
+        if path.exists() and not overwrite:
+            raise HalographError(
+                f"{path} exists. Replace it with --overwrite, or choose another --out."
+            )
+
+    _check_name(drafts.resolved(path))
+    with drafts.drafting(path, check) as draft:
+        yield draft
+
+
+def prune_checkpoints(folder: Path, kept: Sequence[Path]) -> None:
+    """Delete the folder's others, unless the user has protected them or added to them."""
+    for path in checkpoints_of(folder):
+        if path not in kept and path.parent.parent == folder:
+            with suppress(HalographError, OSError):
+                drafts.check_writable(path)
+                if not drafts.strangers(path, checkpoint_folder.OWN_FILE):
+                    # Under its own name, a kill would leave it looking damaged.
+                    remove(path.rename(drafts.workspace_of(path)))
+
+
+def _choose(
+    path: Path, beside: Path, overwrite: bool, resume: bool, inputs: Sequence[Path]
+) -> Path:
+    """The folder to work in, made ready."""
+    if (beside / LOCK).exists():  # The old run, of a replacement that was killed as it ended.
+        remove(beside)
+    if is_finished(extension := path / NEXT):
+        _move_up(extension)
+    if resume and (checkpoints_of(beside) or is_finished(beside)):
+        if not overwrite:
+            raise HalographError(
+                f"A run that was to replace {path} was stopped. Go on with it by --overwrite "
+                f"--resume, or give it up by deleting {beside}."
+            )
+        _check_replaceable(path, overwrite, inputs)
+        return beside
+    if _is_run(path) and not (resume and not (overwrite and is_finished(path))):
+        _check_replaceable(path, overwrite, inputs)
+        remove(beside)
+        beside.mkdir()
+        drafts.keep_permissions(path, beside)
+        return beside
+    if not (checkpoints_of(beside) or is_finished(beside)):
+        remove(beside)
+    return _prepare_extension(path) if is_finished(path) else path
+
+
+def _prepare_extension(path: Path) -> Path:
+    extension, summary = path / NEXT, run_folder.read_summary(path) or {}
+    if not checkpoints_of(extension):
         raise HalographError(
             f"The run at {path} is finished, and has no checkpoint to go on from. "
             "Replace it with --overwrite, or choose another --out."
         )
-    existed, replaces = folder.exists(), is_taken and folder == beside
-    with _locked(path, path) if replaces else nullcontext(), _locked(folder, path):
-        if folder == beside and not resume:
-            _remove(*folder.iterdir())
-        elif folder == path and (beside / UNFINISHED).is_file():  # A replacement, given up.
-            with _locked(beside, path):
-                _remove(beside)
-        _remove(*folder.glob(".*.partial*"), *folder.glob(f"{CHECKPOINTS}/.*"))
-        try:
-            (folder / UNFINISHED).write_text("Go on with --resume.\n")
-            yield folder
-            for file in filter(Path.is_file, folder.iterdir()):
-                sync(file)
-        except BaseException:
-            _remove(*folder.glob(".*.partial*"), *folder.glob(f"{CHECKPOINTS}/.*"))
-            if (folder / SUMMARY).exists():
-                _remove(folder / UNFINISHED)
-            elif not checkpoint_numbers(folder) and not (is_taken and folder == path):
-                _remove(*(folder / name for name in {*FILES, STORE}))
-                if folder == beside or not existed:
-                    with suppress(OSError):  # The user has put something there.
-                        folder.rmdir()
-            raise
-        (folder / UNFINISHED).unlink()
-        try:
-            if folder == beside:
-                _check_replaceable(path, True, inputs)  # Hours may have passed.
-                _remove(path.with_name(f".{path.name}.replaced-next"))  # Of a swap that was killed.
-                swap(beside, path)
-        except (HalographError, OSError) as error:
-            raise HalographError(f"{error}\nThe finished run is in {beside} instead.") from None
+    for name in FILES:
+        drafts.check_writable(path / name, deep=False)
+    if checkpoints_of(extension) == checkpoints_of(path):  # It has come no further.
+        remove(extension)
+        carried = [path / name for name in _CARRIED if (path / name).is_file()]
+        for file in carried:
+            run_folder.verify(file, summary)
+        extension.mkdir()
+        for file in carried:
+            shutil.copy(file, extension)
+    return extension
 
 
 @contextmanager
-def _locked(folder: Path, path: Path) -> Iterator[None]:
+def _working(folder: Path, is_new: bool) -> Iterator[None]:
+    _clear_drafts(folder)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(folder, os.O_RDONLY)
-    except OSError as error:
-        raise HalographError(
-            f"Cannot create the run folder {path}: {error.strerror}. Choose another --out."
-        ) from None
-    try:
-        with suppress(OSError):  # Some network file systems have no locks.
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise HalographError(f"Another process is writing the run {path}.") from None
+        (folder / UNFINISHED).write_text("Go on with --resume.\n")
+        remove(folder / SUMMARY)  # Of a replacement that could not take its place.
         yield
+    except BaseException:
+        _clear_drafts(folder)
+        has_model = any((folder / name).exists() for name in run_folder.MODELS)
+        has_progress = any(each.parent.parent == folder for each in checkpoints_of(folder))
+        if is_new and not (has_model or has_progress):
+            remove(*(folder / name for name in (*FILES - {UNFINISHED}, STORE, UNFINISHED)))
+            with suppress(OSError):  # It has the lock, or something of the user's.
+                folder.rmdir()
+        raise
     finally:
-        os.close(descriptor)
+        if is_finished(folder):
+            remove(folder / UNFINISHED)
+
+
+def _replace(beside: Path, path: Path, inputs: Sequence[Path]) -> None:
+    try:
+        _check_replaceable(path, True, inputs)  # Hours may have passed.
+        with drafts.explaining(path):
+            drafts.put_in_place(beside, path)
+    except HalographError as error:
+        raise HalographError(f"{error}\nThe finished run is in {beside} instead.") from None
+
+
+def _move_up(extension: Path) -> None:
+    """If this is cut short, `Snapshot` reads from both folders, and the next writer goes on."""
+    path = extension.parent
+    _clear_drafts(extension)
+    remove(extension / UNFINISHED, path / UNFINISHED)
+    if not (extension / REPORT).exists():
+        remove(path / REPORT)
+    for entry in sorted(extension.iterdir(), key=lambda entry: entry.name == SUMMARY):
+        joins = entry.is_dir() and (path / entry.name).exists()
+        for part in list(entry.iterdir()) if joins else [entry]:
+            drafts.put_in_place(part, path / part.relative_to(extension))
+    remove(extension)
+    prune_checkpoints(path, checkpoints_of(path)[: run_folder.KEPT_CHECKPOINTS])
+
+
+def _clear_drafts(folder: Path) -> None:
+    for name in (*FILES, STORE):
+        remove(*folder.glob(f".{name}.partial*"))
+    remove(*folder.glob(f"{CHECKPOINTS}/.[0-9]*.partial*"))
+
+
+def _check_name(path: Path) -> None:
+    try:
+        str(path).encode()
+    except UnicodeEncodeError:
+        raise HalographError(
+            f"--out {str(path)!a} is not valid UTF-8, which Arrow needs. Choose another name."
+        ) from None
 
 
 def _is_run(path: Path) -> bool:
     """False if nothing is there. Anything else is refused."""
-    if not path.exists() or (path.is_dir() and not any(path.iterdir())):
-        return False
-    if read_summary(path) is None and not (path / UNFINISHED).is_file():
+    if is_finished(path) or (path / UNFINISHED).is_file():
+        return True
+    if path.exists() and not (path.is_dir() and {*path.iterdir()} <= {path / LOCK}):
         raise HalographError(
             f"{path} exists and is not a run folder, so it is never replaced. Choose another --out."
         )
-    return True
+    return False
 
 
 def _check_replaceable(path: Path, overwrite: bool, inputs: Sequence[Path]) -> None:
-    for source in (source.expanduser().resolve() for source in inputs):
+    for source in map(drafts.resolved, inputs):
         if source.is_relative_to(path):
             raise HalographError(f"--out {path} holds the input {source}. Choose another --out.")
-    if not _is_run(path):
-        return
     if not overwrite:
         raise HalographError(
             f"There is a run at {path} already. "
             "Go on with --resume, replace it with --overwrite, or choose another --out."
         )
-    summary = read_summary(path) or {"store": STORE}
-    for entry in [*path.iterdir(), *path.glob(f"{CHECKPOINTS}/*")]:
-        is_checkpoint = entry.parent != path and entry.name.isdecimal()
-        if entry.name == STORE == summary.get("store"):
-            check_destination(entry, overwrite=True)
-        elif not (entry.name in FILES or is_checkpoint or entry.match(".*.partial*")):
-            raise HalographError(
-                f"Replacing the run would delete {entry}, which is no part of it. "
-                "Move that away, or choose another --out."
-            )
+    if (stranger := next(_strangers(path), None)) is not None:
+        raise HalographError(
+            f"Replacing the run would delete {stranger}, which is no part of it. "
+            "Move that away, or choose another --out."
+        )
+    drafts.check_writable(path)
 
 
-def _remove(*paths: Path) -> None:
-    for path in paths:
-        if path.is_dir():
-            shutil.rmtree(path, ignore_errors=True)
-        else:
-            path.unlink(missing_ok=True)
+def _strangers(path: Path) -> Iterator[Path]:
+    """What the run did not write."""
+    try:
+        summary = run_folder.read_summary(path) or {}
+    except HalographError:  # A damaged run can be replaced.
+        summary = {}
+    own = {*summary.get("files", FILES), *run_folder.UNLISTED, LOCK}
+    _clear_drafts(path)
+    for entry in path.iterdir():
+        if not entry.is_dir():
+            yield from [entry] * (entry.name not in own)
+        elif entry.name == STORE == summary.get("store", STORE):
+            yield from drafts.strangers(entry, store_folder.OWN_FILE)
+        elif entry.name == TENSORBOARD:
+            yield from drafts.strangers(entry, _EVENTS)
+        elif entry.name == CHECKPOINTS:
+            numbered = checkpoints_of(path)
+            yield from {*entry.iterdir()} - {*numbered, entry / ".DS_Store"}
+            for checkpoint in numbered:
+                yield from drafts.strangers(checkpoint, checkpoint_folder.OWN_FILE)
+        elif entry.name != NEXT:
+            yield entry

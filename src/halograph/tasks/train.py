@@ -4,16 +4,17 @@ This runs in the process that starts the workers, and so leaves torch to them.
 """
 
 import os
-import shutil
+import sys
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from contextlib import ExitStack
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from halograph.cluster import collector, stopping
+from halograph import drafts
+from halograph.cluster import bus_error, collector, stopping
 from halograph.cluster.job import outside_place
 from halograph.cluster.launch import launch
-from halograph.drafts import staging_for
 from halograph.errors import HalographError
 from halograph.store.graph import Graph
 from halograph.tasks import run_folder
@@ -44,38 +45,65 @@ def train(
     """Train, write the run folder `out`, and return its summary; None unless this process leads.
 
     `inputs` are the user's files, which replacing an earlier run must never delete. `finish` adds
-    to the folder before its summary is written.
+    a report to the folder, which the run can do without.
     """
     if not leads():
-        return _launch(source if isinstance(source, Path) else None, settings, None)
-    with staged(out, overwrite=overwrite, resume=settings.resume, inputs=inputs) as folder:
-        store = _import(source, folder) if callable(source) else source
-        graph = None if store is None else Graph(store)
+        with stopping.deferred():
+            return _launch(Graph(source) if isinstance(source, Path) else None, settings, None)
+    with (
+        ExitStack() as until_in_place,
+        staged(out, overwrite=overwrite, resume=settings.resume, inputs=inputs) as folder,
+    ):
+        run = run_folder.extended(folder) or folder
+        earlier = run_folder.read_summary(run)
+        _check_goes_further(settings.epochs, earlier)
+        graph = _import(source, folder) if callable(source) else source and Graph(source)
         if graph is not None:
             check_trainable(graph.num_classes > 0, settings)
-            store = graph.path
-        summary = _launch(store, settings, folder)
-        is_inside = store == folder / run_folder.STORE
-        summary["store"] = run_folder.STORE if is_inside else store and str(store)
+        until_in_place.enter_context(stopping.deferred())
+        summary = _launch(graph, settings, folder)
+        _check_goes_further(summary["epochs"], earlier)
+        is_inside = graph and graph.path in (each / run_folder.STORE for each in (folder, run))
+        summary["store"] = run_folder.STORE if is_inside else graph and str(graph.path)
         summary["reading"] = graph and graph._store.origin
-        finish(folder, summary)
         run_folder.write_summary(folder, summary)
+        try:
+            finish(folder, summary)
+        except Exception as error:
+            print(
+                f"Warning: the run is finished, but has no report. {error} Make one with "
+                f"`halograph report {out}`.",
+                file=sys.stderr,
+            )
     return summary
 
 
-def _import(make: Callable[[Path], object], folder: Path) -> Path:
+def _check_goes_further(epochs: int, earlier: dict[str, Any] | None) -> None:
+    """A finished run may be ahead of its last checkpoint, and must not fall back to it."""
+    if earlier is not None and epochs < earlier["epochs"]:
+        raise HalographError(
+            f"The run is past {epochs} epochs: it has finished {earlier['epochs']}, and stays as "
+            "it is. Raise --epochs or --patience."
+        )
+
+
+def _import(make: Callable[[Path], object], folder: Path) -> Graph:
     """A run that resumes has its store, and imports again only to see that it is the same."""
-    store = folder / run_folder.STORE
-    if not run_folder.checkpoint_numbers(folder) or not store.exists():
-        shutil.rmtree(store, ignore_errors=True)
-        make(store)
-        return store
-    make(again := staging_for(store))
-    run_folder.check_same_graph(
-        *(run_folder.identify(Graph(path)._store) for path in (again, store))
-    )
-    shutil.rmtree(again)
-    return store
+    own = folder / run_folder.STORE
+    store = (run_folder.extended(folder) or folder) / run_folder.STORE
+    if not run_folder.checkpoints_of(folder) or not store.exists():
+        drafts.remove(own)
+        make(own)
+        return Graph(own, is_verified=True)
+    make(again := drafts.workspace_of(own) / "again")
+    new, old = Graph(again), Graph(store)
+    ours, theirs = (run_folder.identify(graph._store) for graph in (new, old))
+    if len({graph._store.origin.get("reading_version") for graph in (new, old)}) > 1:
+        ours["fingerprint"] = theirs["fingerprint"]
+        print("Note: this release reads files in another way, so the run keeps to its own store.")
+    run_folder.check_same_graph(ours, theirs)
+    drafts.remove(again.parent)
+    return old
 
 
 def check_trainable(has_labels: bool, settings: RunSettings) -> None:
@@ -86,31 +114,46 @@ def check_trainable(has_labels: bool, settings: RunSettings) -> None:
         )
 
 
-def _launch(store: Path | None, settings: RunSettings, folder: Path | None) -> Any:
+def _launch(graph: Graph | None, settings: RunSettings, folder: Path | None) -> Any:
     # torch's idle threads would spin on the cores that a loader needs.
     if isinstance(settings, Settings) and settings.fanouts:
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    with stopping.deferred():
-        return launch(_work, store, settings, folder, **settings.launching)
+    return launch(_work, graph, settings, folder, **settings.launching)
 
 
 @stopping.deferred()
-def _work(store: Path | None, settings: RunSettings, folder: Path | None) -> dict[str, Any]:
-    from halograph.cluster import group
+def _work(graph: Graph | None, settings: RunSettings, folder: Path | None) -> dict[str, Any]:
+    from halograph.cluster import group, machine
 
     shared = {name: value for name, value in asdict(settings).items() if name not in _LOCAL}
     group.require_same("options", shared, "Give every machine the same command.")
     # Under torchrun, only rank 0 knows where it has put a store that it made.
-    leaders_store = group.from_first_worker(store and str(store))
-    graph = Graph(store or leaders_store) if leaders_store else None
+    leaders = group.from_first_worker(graph and [str(graph.path), graph._store.fingerprint])
+    graph = graph or (leaders and Graph(*leaders))
     folder = folder if group.rank() == 0 else None
+    if graph is None:
+        return _run(None, settings, folder)
+    with bus_error.explained(graph.path):
+        machine.verify(graph._store)
+        try:
+            return _run(graph, settings, folder)
+        finally:  # A store that has changed is also the likeliest cause of a failure.
+            graph._store.check_unchanged()
+
+
+def _run(graph: Graph | None, settings: RunSettings, folder: Path | None) -> dict[str, Any]:
     if isinstance(settings, Settings):
         with collector.paused():
             from halograph.tasks.run import run_task
 
         return run_task(graph, settings, folder)
+    from halograph.cluster import group
     from halograph.tasks.embed.run import run_embedding
 
     assert graph is not None
     assert isinstance(settings, EmbedSettings)
+    run = folder and (run_folder.extended(folder) or folder)
+    # A run that goes on must not keep the vectors that it first ended with.
+    if group.anywhere(run is not None and (run / run_folder.EMBEDDINGS_NPY).exists()):
+        settings = replace(settings, npy=True)
     return run_embedding(graph, settings, folder)

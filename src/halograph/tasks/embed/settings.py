@@ -90,11 +90,11 @@ class EmbedSettings(RunSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         own = DEFAULTS[self.model]
+        unused = {"eval_every": 1, "patience": 0}  # Walks are never validated, but the loop asks.
         for name in _OPTIONS:
-            if name not in own and getattr(self, name) is not None:
+            if name not in own and getattr(self, name) not in (None, unused.get(name)):
                 raise HalographError(f"{flag(name)} is no option of {self.model}.")
-        # Walks are never validated, but the loop reads these two.
-        for name, default in ({"eval_every": 1, "patience": 0} | own).items():
+        for name, default in (unused | own).items():
             self._fill(name, default)
         is_complex = self.model in ("complex", "rotate")
         require(self, "dim", not (is_complex and self.dim % 2), "even: a complex number takes two")

@@ -13,8 +13,8 @@ from halograph.errors import HalographError
 from halograph.readers.options import ImportOptions
 from halograph.store.format import Store, is_store
 from halograph.store.importing import holds_arrays, import_files
-from halograph.tasks import run_folder
 from halograph.tasks.predict import fit
+from halograph.tasks.snapshot import Snapshot
 from halograph.tasks.train import leads
 
 
@@ -41,7 +41,7 @@ def predict(
     **launching: Any,
 ) -> int | None:
     """Write `out`, and return its rows; None unless this process leads."""
-    summary = run_folder.finished_summary(run)
+    summary = Snapshot(run).summary
     if leads():
         _check(summary, graph, out, embeddings, links, overwrite)
     link_options = ImportOptions() if graph is not None and not is_store(graph) else options
