@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import load_file
 
 import halograph as hg
-from halograph.readers.options import ImportOptions
 from halograph.tasks.predict.request import Request
 from halograph.tasks.predict.run import run_prediction
+from halograph.tasks.snapshot import Snapshot
 
 RANDOM = np.random.default_rng(0)
 IDS = ["=SUM(A1)", *(f"{i:02}" for i in range(1, 30))]
@@ -61,10 +61,9 @@ def test_labels_for_unseen_nodes(halograph, predict, tmp_path, options):
 
 def test_hidden_vectors_on_three_workers_and_as_csv(halograph, run, tmp_path):
     halograph("train", "old", "--hidden", 4, "--epochs", 3, "--out", "run")
-    summary = json.loads((tmp_path / "run/summary.json").read_text())
-    paths = (tmp_path / "out.csv", tmp_path / "new")
-    run(run_prediction, Request(tmp_path / "run", summary, *paths, True, None, ImportOptions()))
-    header, *rows = csv.reader(paths[0].read_text().splitlines())
+    out = tmp_path / "out.csv"
+    run(run_prediction, Request(Snapshot(tmp_path / "run"), out, hg.open("new"), embeddings=True))
+    header, *rows = csv.reader(out.read_text().splitlines())
     assert (header[:2], [row[0] for row in rows]) == (
         ["id", "embedding_0"],
         ["'=SUM(A1)", *IDS[1:]],
@@ -107,7 +106,7 @@ def test_what_does_not_fit_is_refused(halograph, tmp_path):
         ("run narrow --out o.csv", "takes 3 features, but this graph has 2"),
         ("run weighted --out o.csv", "This graph has an edge_weight"),
         ("run --out o.txt", ".parquet or .csv"),
-        ("run --out run/predictions.parquet", "--overwrite"),
+        ("run --out run/predictions.parquet --overwrite", "belongs to a run"),
         ("run --links x --out o.csv", "--links needs"),
         ("old --out o.csv", "not a run folder"),
     ]:

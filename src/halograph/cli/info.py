@@ -12,17 +12,14 @@ _SHOWN = 8
 def info(
     store: Annotated[Path, typer.Argument(help="A store's folder.", metavar="STORE")],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-    verify: Annotated[
-        bool, typer.Option("--verify", help="Check every byte against its checksum first.")
-    ] = False,
+    _verify: Annotated[bool, typer.Option("--verify", hidden=True)] = False,  # It always does.
 ) -> None:
-    """Say what a store holds."""
+    """Check every byte of a store, and say what it holds."""
     from halograph.store.format import Store
     from halograph.store.summary import summarize
 
     opened = Store(store)
-    if verify:
-        opened.verify()
+    opened.verify()  # Damage would give wrong counts.
     summary = summarize(opened)
     print(
         json.dumps(summary, indent=2, default=str)

@@ -30,6 +30,12 @@ def predict(
     links: Annotated[
         Path | None, typer.Option(help="Score these links or triples.", metavar="FILE")
     ] = None,
+    all_edges: Annotated[
+        bool, typer.Option("--all-edges", help="Let held-out edges carry messages too.")
+    ] = False,
+    allow_drift: Annotated[
+        bool, typer.Option("--allow-drift", help="Predict on a graph that is unlike the run's.")
+    ] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace that file.")] = False,
     **given: Any,
 ) -> None:
@@ -50,6 +56,8 @@ def predict(
             options,
             embeddings=embeddings,
             links=links,
+            all_edges=all_edges,
+            allow_drift=allow_drift,
             overwrite=overwrite,
             **launching,
         )

@@ -111,6 +111,7 @@ class Tables:
             "decimal": options.decimal or ("," if commas else None),
             "unknown_nodes": options.unknown_nodes,
             "triples": options.triples,
+            "edge_split": "" if options.edge_split == "" else None,  # New edges need no split.
         }
 
     def _read(self, found: Findings) -> Iterator[Edges]:

@@ -1,53 +1,93 @@
 """What is asked for, checked against the run before any worker starts. It needs no torch."""
 
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from halograph.cluster import collector
 from halograph.cluster.launch import launch
 from halograph.errors import HalographError
+from halograph.readers.files import list_parts
 from halograph.readers.options import ImportOptions
-from halograph.store.format import Store, is_store
-from halograph.store.importing import holds_arrays, import_files
-from halograph.tasks.predict import fit
+from halograph.store.format import is_store
+from halograph.store.graph import Graph
+from halograph.store.importing import rereadable
+from halograph.tasks import run_folder, staging
+from halograph.tasks.predict import fit, graphs
 from halograph.tasks.snapshot import Snapshot
 from halograph.tasks.train import leads
 
 
 @dataclass(frozen=True)
+class Links:
+    """A file of links or triples to score."""
+
+    path: Path
+    options: ImportOptions = field(default_factory=ImportOptions)  # Those given for this file.
+    like: ImportOptions = field(default_factory=ImportOptions)  # The graph's, which may suit it.
+
+
+@dataclass(frozen=True)
 class Request:
-    run: Path
-    summary: dict[str, Any]
+    run: Snapshot
     out: Path
-    store: Path | None  # None for an embedding run, and where only rank 0 knows it.
-    embeddings: bool
-    links: Path | None
-    options: ImportOptions  # Of the links.
+    graph: Graph | None  # None for an embedding run, and where only rank 0 has imported it.
+    embeddings: bool = False
+    links: Links | None = None
+    all_edges: bool = False
 
 
 def predict(
-    run: Path,
-    graph: Path | None,
+    folder: Path,
+    source: Path | None,
     out: Path,
     options: ImportOptions,
     *,
     embeddings: bool = False,
     links: Path | None = None,
+    all_edges: bool = False,
+    allow_drift: bool = False,
     overwrite: bool = False,
     **launching: Any,
 ) -> int | None:
     """Write `out`, and return its rows; None unless this process leads."""
-    summary = Snapshot(run).summary
-    if leads():
-        _check(summary, graph, out, embeddings, links, overwrite)
-    link_options = ImportOptions() if graph is not None and not is_store(graph) else options
-    with _store_of(run, summary, graph, options, out) as store:
-        request = Request(run, summary, out, store, embeddings, links, link_options)
-        return launch(_work, request, seed=summary["settings"]["seed"], **launching)
+    run = Snapshot(folder)
+    _check(run.summary, source, out, embeddings, links)
+    files = None if source is None or is_store(source) else source
+    inputs = _files_of(source, links, options.nodes) if leads() else []
+    output = staging.output(out, overwrite=overwrite, inputs=inputs)
+    with output if leads() else nullcontext(out) as draft:
+        own = None if run.summary["task"] == "embed" else graphs.own_graph(run)
+        reading = run.summary.get("reading") or (own._store.origin if own else {})
+        if files is None:
+            graph = Graph(source) if source else graphs.require_own(run, own)
+        elif leads():
+            graph = graphs.import_as_run(files, draft.parent, options, run.summary, reading)
+        else:
+            graph = None
+        if graph is not None and source is not None and leads():
+            _compare(graph, run, own, reading, allow_drift)
+        asked = None
+        if links is not None:
+            path = rereadable(links, draft.parent) if leads() else links
+            like = graphs.edge_options(options if files else ImportOptions(), reading)
+            asked = Links(path, ImportOptions() if files else options, like)
+        request = Request(run, draft, graph, embeddings, asked, all_edges)
+        return launch(_work, request, seed=run.summary["settings"]["seed"], **launching)
+
+
+def ids_in(run: Snapshot, name: str) -> pa.Array:
+    """Those of one of the run's tables."""
+    with run.file(name) as path:
+        try:
+            return pq.read_table(path, columns=["id"])["id"].combine_chunks()
+        except (OSError, pa.ArrowException) as error:
+            raise HalographError(f"{path} is damaged or gone: {error}") from None
 
 
 def _work(request: Request) -> int:
@@ -58,78 +98,46 @@ def _work(request: Request) -> int:
 
 
 def _check(
-    summary: dict[str, Any],
-    graph: Path | None,
-    out: Path,
-    embeddings: bool,
-    links: Path | None,
-    overwrite: bool,
+    summary: dict[str, Any], source: Path | None, out: Path, embeddings: bool, links: Path | None
 ) -> None:
     if out.suffix.lower() not in (".parquet", ".csv"):
         raise HalographError(f"--out must end in .parquet or .csv, not {out.name!r}.")
-    if out.exists() and not (overwrite and out.is_file()):
-        raise HalographError(f"{out} exists. Replace it with --overwrite, or choose another --out.")
-    if not out.parent.is_dir():
+    if leads() and not out.parent.is_dir():
         raise HalographError(f"The folder {out.parent} does not exist. Choose another --out.")
     if links and (embeddings or summary["task"] == "node"):
         raise HalographError(
             "--links needs a run of `embed` or `--task link`, and no --embeddings."
         )
-    if graph and summary["task"] == "embed":
+    if source and summary["task"] == "embed":
         raise HalographError(
             "A run of `embed` has vectors for its own nodes only, so it takes no graph. For a "
             "newer one, run `halograph embed` with --warm-start."
         )
 
 
-@contextmanager
-def _store_of(
-    run: Path, summary: dict[str, Any], graph: Path | None, options: ImportOptions, out: Path
-) -> Iterator[Path | None]:
-    if summary["task"] == "embed":
-        yield None
+def _files_of(*sources: Path | None) -> list[Path]:
+    """These, and the parts of any that are folders or patterns."""
+    files = [source for source in sources if source is not None]
+    for source in files.copy():
+        with suppress(HalographError):  # Reading it will say what is wrong.
+            files += list_parts(source)
+    return files
+
+
+def _compare(
+    graph: Graph, run: Snapshot, own: Graph | None, reading: dict[str, Any], allow_drift: bool
+) -> None:
+    store, summary = graph._store, run.summary
+    store.verify()
+    fit.check_fits(store, summary, reading)
+    if store.fingerprint == summary["graph"]["fingerprint"]:
         return
-    own = summary["store"] and run / summary["store"]
-    # A run of an earlier release has this only in its store.
-    reading = summary.get("reading") or (Store(own).origin if own and is_store(own) else {})
-    if graph is None and not (own and is_store(own)):
-        raise HalographError(f"The run's store {own or ''} is not here. Give a store, or files.")
-    if graph is None or is_store(graph):
-        store = Store(graph or own)
-        if graph is None and store.fingerprint != summary["graph"]["fingerprint"]:
-            raise HalographError(f"{own} has changed since the run. To use it anyway, name it.")
-        fit.check_fits(store, summary, reading)
-        yield store.path
-    elif not leads():
-        yield None
-    else:
-        with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.partial-") as folder:
-            encodings = None if options.features is not None else reading.get("encodings")
-            replayed = _replayed(graph, options, summary, reading)
-            path = Path(folder, "store")
-            store = import_files(graph, path, replayed, overwrite=False, encodings=encodings)._store
-            fit.check_fits(store, summary, reading)
-            yield store.path
-
-
-def _replayed(
-    graph: Path, options: ImportOptions, summary: dict[str, Any], reading: dict[str, Any]
-) -> ImportOptions:
-    """The run's own choices, where the user makes none."""
-    options = replace(options, undirected=options.undirected or reading.get("undirected", False))
-    if holds_arrays(graph):
-        return options
-    columns = reading.get("edge_columns")
-    if columns:  # A newer graph need not have a split.
-        columns = {
-            k: v for k, v in columns.items() if k in ("source", "target", "weight", "edge_type")
-        }
-    chosen = {"weight": "", **columns} if columns else {}
-    if columns == {}:  # Triples, Matrix Market or METIS, of which only the first have types.
-        options = replace(options, triples=summary.get("edge_types") is not None)
-        chosen = {} if summary["model"].get("edge_weight") else {"weight": ""}
-    if options.nodes is not None:
-        chosen |= {"id": reading.get("node_columns", {}).get("id"), "split": ""}
-        if "encodings" not in reading and "feature_columns" in reading:
-            chosen["features"] = ",".join(reading["feature_columns"])
-    return replace(options, **{k: v for k, v in chosen.items() if getattr(options, k) is None})
+    if own is not None:
+        own._store.verify()
+    names = (run_folder.PREDICTIONS, run_folder.EMBEDDINGS)
+    run_ids = cache(partial(ids_in, run, names[summary["task"] == "link"]))
+    drift = [*fit.find_drift(store, summary, reading, own and own._store, run_ids)]
+    if drift and not allow_drift:
+        raise HalographError(f"{' '.join(drift)} To predict all the same, add --allow-drift.")
+    for note in drift + fit.describe_gaps(store):
+        print(f"Note: {note}")

@@ -1,17 +1,14 @@
 """One worker's part in a prediction."""
 
-from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import safetensors.torch
 import torch
 from torch import Tensor
 
-from halograph.cluster import group
+from halograph.cluster import bus_error, group, machine
 from halograph.embedding import files
 from halograph.embedding.table import ShardedEmbedding
 from halograph.errors import HalographError
@@ -27,8 +24,9 @@ from halograph.tasks.loop import require_finite
 from halograph.tasks.models import NodeModel
 from halograph.tasks.modes import FullGraph, Mode, Sampled, compute_dtype
 from halograph.tasks.objectives import of_run
+from halograph.tasks.pair_score import pair_scores
 from halograph.tasks.predict.links import write_scores
-from halograph.tasks.predict.request import Request
+from halograph.tasks.predict.request import Request, ids_in
 from halograph.tasks.predict.spreadsheet import writer_for
 from halograph.tasks.settings import Settings
 
@@ -36,10 +34,24 @@ from halograph.tasks.settings import Settings
 @torch.no_grad()
 def run_prediction(request: Request) -> int:
     """Returns the rows that worker 0 wrote."""
-    if request.summary["task"] == "embed":
+    summary = request.run.summary
+    group.require_same("runs", request.run.identity, "Give every machine the same run.")
+    if summary["task"] == "embed":
         return _from_vectors(request)
-    leaders_store = group.from_first_worker(request.store and str(request.store))
-    graph, summary = Graph(request.store or leaders_store), request.summary
+    # Under torchrun, only rank 0 knows where it has imported files.
+    own = request.graph
+    leaders = group.from_first_worker(own and [str(own.path), own._store.fingerprint])
+    graph = own or Graph(*leaders)
+    with bus_error.explained(graph.path):
+        machine.verify(graph._store)
+        try:
+            return _on_graph(request, graph)
+        finally:
+            graph._store.check_unchanged()
+
+
+def _on_graph(request: Request, graph: Graph) -> int:
+    summary = request.run.summary
     settings = _settings(summary)
     source, ids = open_source(graph, None, settings.sampler_timeout), graph._store.ids()
     mode: Mode = (
@@ -47,12 +59,17 @@ def run_prediction(request: Request) -> int:
         if settings.fanouts
         else FullGraph(graph, source, settings, None)
     )
-    model = _load_model(request, graph._store, settings, compute_dtype(source))
+    model = _load_model(request, graph._store, compute_dtype(source))
     with recipe.dense_precision(settings.precision):
         out = mode.outputs(model)
     require_finite(group.all_reduce(out.sum(dtype=torch.float64)).item(), "output")
     if request.links is not None:
-        return write_scores(request, ids, None, _dots(lambda ends: mode.rows(out, ends)))
+
+        def score(ends: np.ndarray, _: np.ndarray) -> dict[str, Tensor]:
+            scores = pair_scores(*mode.rows(out, ends), directed=summary.get("directed", False))
+            return {"score": scores, "probability": scores.sigmoid()}
+
+        return write_scores(request.links, request.out, ids, None, score)
     encode: Any = lambda out: as_they_are(embedding=out)  # noqa: E731
     if summary["task"] == "node" and not request.embeddings:
         encode = of_run(summary["labels"]).columns
@@ -69,24 +86,25 @@ def _settings(summary: dict[str, Any]) -> Settings:
     return Settings(**given)
 
 
-def _load_model(
-    request: Request, store: Store, settings: Settings, dtype: torch.dtype
-) -> NodeModel:
-    path = request.run / run_folder.WEIGHTS
-    try:
-        weights = safetensors.torch.load_file(path)
-        if "num_relations" in request.summary["model"]["arguments"]:
-            order = _relations(request.summary, store)
-            weights = {k: w[order] if w.dim() == 3 else w for k, w in weights.items()}
-        model = recipe.restore(request.summary, weights, dtype)
-    except (OSError, RuntimeError, safetensors.SafetensorError) as error:
-        raise HalographError(f"{path} is damaged or gone: {error}") from None
-    if request.embeddings and request.summary["task"] == "node":
+def _load_model(request: Request, store: Store, dtype: torch.dtype) -> NodeModel:
+    run, summary = request.run, request.run.summary
+    with run.file(run_folder.WEIGHTS) as path:
+        try:
+            # Read whole, since a map would follow a file that is written over.
+            weights = safetensors.torch.load(path.read_bytes())
+            if "num_relations" in summary["model"]["arguments"]:
+                order = _relations(summary, store)
+                weights = {k: w[order] if w.dim() == 3 else w for k, w in weights.items()}
+            model = recipe.restore(summary, weights, dtype)
+        except (OSError, RuntimeError, safetensors.SafetensorError) as error:
+            raise HalographError(f"{path} is damaged or gone: {error}") from None
+    if request.embeddings and summary["task"] == "node":
         model._drop_last_layer()
     model = parallelize(model).eval()
-    if settings.embed_dim:
-        model._vectors = ShardedEmbedding(store.num_nodes, settings.embed_dim, std=0, dtype=dtype)
-        known = model._vectors.warm_start(request.run / run_folder.VECTORS, store.ids())
+    if width := summary["settings"].get("embed_dim"):
+        model._vectors = ShardedEmbedding(store.num_nodes, width, std=0, dtype=dtype)
+        with run.file(run_folder.VECTORS) as path:
+            known = model._vectors.warm_start(path, store.ids())
         if known < store.num_nodes and group.rank() == 0:
             print(f"Note: {store.num_nodes - known:,} new nodes have zeros as learnt vectors.")
     return model
@@ -104,33 +122,31 @@ def _relations(summary: dict[str, Any], store: Store) -> list[int]:
 
 
 def _from_vectors(request: Request) -> int:
-    given, path = request.summary["settings"], request.run / run_folder.EMBEDDINGS
+    run, given = request.run, request.run.summary["settings"]
     settings = EmbedSettings(model=given["model"], dim=given["dim"])
-    ids = _ids_in(path)
-    names = None if settings.walks else _ids_in(request.run / run_folder.RELATIONS)
+    ids = ids_in(run, run_folder.EMBEDDINGS)
+    names = None if settings.walks else ids_in(run, run_folder.RELATIONS)
     model = None if names is None else KnowledgeModel(settings, len(ids), len(names))
     table = model.entities if model else ShardedEmbedding(len(ids), settings.dim, std=0)
-    files.warm_start(table, path, ids)
+    with run.file(run_folder.EMBEDDINGS) as path:
+        files.warm_start(table, path, ids)
     if request.links is None:
         write_tables(request.out, files.as_tables(table, ids), writer_for(request.out))
         return len(ids)
-    if model is None:
-        return write_scores(request, ids, None, _dots(table))
-    files.warm_start(model.relations, request.run / run_folder.RELATIONS, names)
+    if model is not None:
+        with run.file(run_folder.RELATIONS) as path:
+            for half, column in enumerate(("embedding", "inverse")):
+                files.warm_start(model.relations, path, names, column, half * model.num_relations)
 
-    def score(ends: np.ndarray, relations: np.ndarray) -> Tensor:
+    def score(ends: np.ndarray, relations: np.ndarray) -> dict[str, Tensor]:
         head, tail = table(ends)
-        return model.score_each(model.query(head, model.relations(relations)), tail)
+        if model is None:
+            return {"score": pair_scores(head, tail, directed=False)}
+        # The run ranks tails by the first, and heads by the second.
+        forward, inverse = model.relations(np.stack([relations, relations + model.num_relations]))
+        return {
+            "score": model.score_each(model.query(head, forward), tail),
+            "inverse_score": model.score_each(model.query(tail, inverse), head),
+        }
 
-    return write_scores(request, ids, names, score)
-
-
-def _ids_in(path: Any) -> pa.Array:
-    try:
-        return pq.read_table(path, columns=["id"])["id"].combine_chunks()
-    except (OSError, pa.ArrowException) as error:
-        raise HalographError(f"{path} is damaged or gone: {error}") from None
-
-
-def _dots(rows_of: Callable[[np.ndarray], Tensor]) -> Callable[[np.ndarray, np.ndarray], Tensor]:
-    return lambda ends, _: rows_of(ends).prod(0).sum(1)
+    return write_scores(request.links, request.out, ids, names, score)

@@ -1,0 +1,100 @@
+"""The graph to predict on: the run's own store, or files that are read as the run's were.
+
+`reading` is the `origin` of the run's store, which the summary keeps.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from halograph.errors import HalographError
+from halograph.readers.options import ImportOptions
+from halograph.store.format import is_store
+from halograph.store.graph import Graph
+from halograph.store.importing import holds_arrays, import_files, pair_in
+from halograph.tasks.snapshot import Snapshot
+
+_EDGE_ROLES = ("source", "target", "weight", "edge_type")
+
+
+def own_graph(run: Snapshot) -> Graph | None:
+    """The very graph that the run was trained on, if its store is still here."""
+    for path in _places(run):
+        try:
+            graph = Graph(path) if is_store(path) else None
+        except (HalographError, OSError):
+            continue
+        if graph and graph._store.fingerprint == run.summary["graph"]["fingerprint"]:
+            return graph
+    return None
+
+
+def require_own(run: Snapshot, own: Graph | None) -> Graph | None:
+    """`own`, or why there is none. A run of `embed` needs no graph."""
+    if own is not None or run.summary["task"] == "embed":
+        return own
+    path = next(_places(run), None)
+    if path is None or not is_store(path):
+        raise HalographError(f"The run's store {path or ''} is not here. Give a store, or files.")
+    Graph(path)  # It may be damaged.
+    raise HalographError(f"{path} has changed since the run. To use it anyway, name it.")
+
+
+def import_as_run(
+    edges: Path,
+    scratch: Path,
+    options: ImportOptions,
+    summary: dict[str, Any],
+    reading: dict[str, Any],
+) -> Graph:
+    """A store in `scratch`, read by the run's own choices where the user makes none."""
+    options = replace(options, undirected=options.undirected or reading.get("undirected", False))
+    if not holds_arrays(edges):
+        edges, nodes = (edges, options.nodes) if options.nodes else pair_in(edges)
+        options = _for_tables(replace(options, nodes=nodes), summary, reading)
+    encodings = None if options.features is not None else reading.get("encodings")
+    graph = import_files(edges, scratch / "store", options, overwrite=False, encodings=encodings)
+    for note in graph._store.origin.get("notes", []):
+        print(f"Note: {note}")
+    return graph
+
+
+def edge_options(options: ImportOptions, reading: dict[str, Any]) -> ImportOptions:
+    """With the run's columns of edges, and its way to read text."""
+    columns, earlier = reading.get("edge_columns", {}), reading.get("options", {})
+    chosen = {role: columns.get(role) for role in _EDGE_ROLES}
+    return _filled(options, chosen | {name: earlier.get(name) for name in ("header", "decimal")})
+
+
+def _for_tables(
+    options: ImportOptions, summary: dict[str, Any], reading: dict[str, Any]
+) -> ImportOptions:
+    columns, earlier = reading.get("edge_columns"), reading.get("options", {})
+    # Triples, Matrix Market and METIS name no columns, and only the first have types.
+    were_triples = columns == {} and summary.get("edge_types") is not None
+    options = replace(edge_options(options, reading), triples=earlier.get("triples", were_triples))
+    chosen: dict[str, Any] = {"edge_split": earlier.get("edge_split")}
+    if columns is not None and ("source" in columns or not summary["model"].get("edge_weight")):
+        chosen["weight"] = ""
+    if options.nodes is not None:
+        chosen |= {"id": reading.get("node_columns", {}).get("id"), "split": ""}
+        chosen["unknown_nodes"] = earlier.get("unknown_nodes")
+        if "encodings" not in reading and "feature_columns" in reading:
+            chosen["features"] = ",".join(reading["feature_columns"])
+    return _filled(options, chosen)
+
+
+def _filled(options: ImportOptions, chosen: dict[str, Any]) -> ImportOptions:
+    return replace(options, **{k: v for k, v in chosen.items() if getattr(options, k) is None})
+
+
+def _places(run: Snapshot) -> Iterator[Path]:
+    """Where the store was, and then where it is if a folder that holds both has been moved."""
+    if not (recorded := run.summary.get("store")):
+        return
+    yield run.path / recorded
+    if (path := Path(recorded)).is_absolute():
+        for folder in (run.path.resolve(), *run.path.resolve().parents):
+            for first in range(len(path.parts) - 1, 0, -1):
+                yield folder.joinpath(*path.parts[first:])
