@@ -56,7 +56,7 @@ def main() -> None:
         for seed in range(args.seeds):
             with tempfile.TemporaryDirectory() as work, contextlib.redirect_stdout(io.StringIO()):
                 build(args.data / graph, seed, Path(work, "store"))
-                settings = Settings(seed=seed, threads=args.threads, **options)
+                settings = Settings(seed=seed, split_seed=seed, threads=args.threads, **options)
                 summary = train(Path(work, "store"), settings, Path(work, "run"))
             scores.append(100 * summary["test"])
         each = ", ".join(f"{score:.1f}" for score in scores)

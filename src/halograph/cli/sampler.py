@@ -44,7 +44,9 @@ def sampler(
         raise HalographError(f"--max-reply must be below 2G, not {max_reply}.")
     address, stop = Address.read(listen), threading.Event()
     tls = (tls_cert, tls_key) if tls_cert and tls_key else None
-    service = Service(Sampler(Store(store), most_bytes), address, tls)
+    opened = Store(store)
+    opened.verify()
+    service = Service(Sampler(opened, most_bytes), address, tls)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stop.set())
     if not (tls or address.is_loopback):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from numbers import Real
 from weakref import WeakValueDictionary
 
-from halograph.cluster import group
+from halograph.cluster import group, machine
 from halograph.errors import HalographError
 from halograph.kernels import budget
 from halograph.sampling.requests import Source
@@ -26,6 +26,8 @@ def open_source(
         )
     if not (isinstance(timeout, Real) and 0 < timeout < math.inf):
         raise HalographError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
+    if graph is not None:
+        machine.verify(graph._store)
     source: Source
     if samplers:
         from halograph.sampling.remote import Remote  # gRPC is slow to load.
