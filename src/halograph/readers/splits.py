@@ -245,17 +245,20 @@ def _values(column: Column) -> set[str]:
 
 
 def _names_parts(column: Column) -> bool:
-    """Whether its values are all names of parts, or a few that include training and another."""
+    """Whether its values are all names of parts, or a few that include two parts."""
     if not is_text(column) or len(values := _values(column)) > _MOST_VALUES:
         return False
     words = values - set(_GAPS)
     parts = {PARTS[word] for word in words if word in PARTS}
-    return bool(parts) and (words <= set(PARTS) or parts > {TRAIN})
+    if parts and words <= set(PARTS):
+        return True
+    return len(parts) > 1 and (TRAIN in parts or "dev" not in words)  # Not dev, test and prod.
 
 
 def _is_flag(column: Column) -> bool:
     values = pa.array([*_values(column)], pa.large_string())
-    return bool(matches(values, f"{_YES}|{_NO}|{MISSING}").all())
+    filled = ~matches(values, MISSING)
+    return bool(filled.any() and matches(values, f"{_YES}|{_NO}")[filled].all())
 
 
 def _read_flag(column: Column, where: Where) -> np.ndarray:

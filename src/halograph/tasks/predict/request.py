@@ -136,7 +136,7 @@ def _compare(
         own._store.verify()
     names = (run_folder.PREDICTIONS, run_folder.EMBEDDINGS)
     run_ids = cache(partial(ids_in, run, names[summary["task"] == "link"]))
-    drift = [*fit.find_drift(store, summary, reading, own and own._store, run_ids)]
+    drift = [*fit.find_drift(store, summary, reading, own._store if own else None, run_ids)]
     if drift and not allow_drift:
         raise HalographError(f"{' '.join(drift)} To predict all the same, add --allow-drift.")
     for note in drift + fit.describe_gaps(store):
