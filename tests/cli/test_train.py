@@ -26,6 +26,7 @@ RUN_FILES = [
     "placement.npy",
     "predictions.parquet",
     "report.html",
+    "split.npz",
     "store",
     "summary.json",
 ]
@@ -201,7 +202,9 @@ def test_cora(train, folder, test_data):
 
 
 def test_a_run_starts_from_an_earlier_placement_and_traces_chosen_epochs(run, folder):
-    graph = hg.build("store", [[0, 1, 2], [1, 2, 3]], x=np.eye(6), y=[0, 1] * 3)
+    graph = hg.build(
+        "store", [[0, 1, 2], [1, 2, 3]], x=np.eye(6), y=[0, 1] * 3, split=[0, 0, 0, 0, 1, 2]
+    )
     first, second = folder / "first", folder / "second"
 
     def train_into(out, **options):

@@ -82,9 +82,11 @@ def test_learnt_vectors_and_regression_give_the_runs_own_predictions(halograph, 
 def test_scores_for_links_and_triples(halograph, predict, tmp_path):
     (tmp_path / "links.csv").write_text("source,target\n29,01\n02,02\n")
     halograph("train", "old", "--task", "link", "--epochs", 3, "--out", "run")
-    z, found = plain_model(tmp_path)(X, EDGES), predict("new", "--links", "links.csv")
+    z = torch.tensor(predict("new")["embedding"], dtype=torch.float64)
+    found = predict("new", "--links", "links.csv")
     assert (found["source"], found["target"]) == (["29", "02"], ["01", "02"])
-    np.testing.assert_allclose(found["score"], [z[29] @ z[1], z[2] @ z[2]])
+    expected = [z[a, :16] @ z[b, 16:32] + z[a, 32:] @ z[b, 32:] for a, b in ((29, 1), (2, 2))]
+    np.testing.assert_allclose(found["score"], expected)
     refusal = halograph("predict", "run", "--links", "links.csv", "--out", "o.csv", fails=True)
     assert "line 2: there is no node '29'" in refusal
 

@@ -29,7 +29,25 @@ def test_they_predict_and_report(halograph, run):
     assert "computation" in halograph("report", run).out
 
 
-def test_a_checkpoint_resumes(halograph):
-    for out in ("with_checkpoints", "unbroken"):
-        halograph(*TRAIN, "with_checkpoints/store", "--epochs", 4, "--out", out, "--resume")
+def test_a_checkpoint_resumes_with_its_split(halograph):
+    parts = pq.read_table("with_checkpoints/predictions.parquet")["split"].to_pylist()
+    header, *rows = Path("nodes.csv").read_text().splitlines()
+    lines = [f"{row},{part or ''}" for row, part in zip(rows, parts, strict=True)]
+    Path("split.csv").write_text("\n".join([f"{header},split", *lines]))
+    halograph(
+        *TRAIN,
+        "edges.csv",
+        "--nodes",
+        "split.csv",
+        "--label",
+        "kind",
+        "--epochs",
+        4,
+        "--out",
+        "unbroken",
+    )
+    for epochs in (3, 4):  # The second time, from a checkpoint of this release.
+        options = ["--epochs", epochs, "--out", "with_checkpoints", "--resume"]
+        halograph(*TRAIN, "with_checkpoints/store", *options)
     assert_same_result(Path("with_checkpoints"), Path("unbroken"))
+    assert pq.read_table("with_checkpoints/predictions.parquet")["split"].to_pylist() == parts

@@ -163,7 +163,7 @@ def test_no_message_passes_between_the_ends_of_a_predicted_or_held_out_edge(
             assert not passing & (hidden | {*map(frozenset, now)})
             negatives = batch.n_id[batch.edge_label_index[:, batch.edge_label == 0]]
             assert negatives.size(1) == 2 * batch.edge_label.sum()
-            assert not pairs_of(negatives) & pairs_of(edges)
+            assert not pairs_of(negatives) & (pairs_of(edges) - hidden)
         assert not hidden & {*map(frozenset, trained)}
         return held_out, trained
 

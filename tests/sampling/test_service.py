@@ -23,6 +23,7 @@ from halograph.sampling.address import Address
 from halograph.sampling.sampler import Sampler
 from halograph.sampling.service import Service
 from halograph.sampling.tokens import token_for
+from halograph.store.split import Split
 from halograph.tasks import node
 from halograph.tasks.run import run_task
 from halograph.tasks.settings import Settings
@@ -120,18 +121,25 @@ def test_a_stalled_sampler_is_passed_over_and_none_is_an_error_in_time(graph, ad
 def test_malformed_requests_are_refused_and_it_goes_on_serving(graph, addresses):
     request = requests.Neighbourhood(np.array([3]), [2], 0)
     good = json.loads(wire.write_request(request, graph._store.fingerprint))
-    links = {"kind": "Links", "split": 0, "split_seed": 0, "numbers": [0]}
-    strangers = {"kind": "Strangers", "nodes": [0], "counters": [0], "count": 1}
+    links = wire.write_request(requests.Links(0, Split(), np.array([0])), good["store"])
+    pair = requests.Negatives(np.array([[0], [1]]), np.array([0]), 1, 0, None)
+    links, negatives = json.loads(links), json.loads(wire.write_request(pair, good["store"]))
+    ranges = {"version": wire.VERSION, "store": good["store"], "first": 9, "stop": 9999}
     changes = [
         *({"seeds": s} for s in ([60], [-1], [2**70], [1.5], [[1]], "3", [0] * (2**20 + 1))),
         *({"num_neighbors": n} for n in ([], [1] * 65, None)),
         *({"barred": b} for b in ([[0], []], [0, 1], [[0], [60]])),
-        *({"key": -1}, {"split_seed": "a"}, {"kind": "open"}, {"version": 0}, {"store": ""}),
-        *(links | change for change in ({"split": 3}, {"numbers": [999]}, {"numbers": [-1]})),
-        *(strangers | change for change in ({"counters": []}, {"count": 2**40})),
-        {"kind": "NodeRange", "first": 9, "stop": 99, "split_seed": 0},
+        *({"key": -1}, {"split": "a"}, {"kind": "open"}, {"version": 0}, {"store": ""}),
+        *({"split": s} for s in ([-1, ""], [0, "?"], [0, "/" * 12], [0, 5])),
     ]
-    texts = [json.dumps(good | change).encode() for change in changes]
+    messages = [
+        *(good | change for change in changes),
+        *(links | change for change in ({"part": 3}, {"numbers": [999]}, {"numbers": [-1]})),
+        *(negatives | c for c in ({"counters": []}, {"count": 2**40}, {"candidates": [60]})),
+        ranges | {"kind": "NodeRange", "split_seed": 0},
+        ranges | {"kind": "EdgeRange", "split": None},
+    ]
+    texts = [json.dumps(message).encode() for message in messages]
     token = token_for(Address.read(addresses[0]))
     options = flight.FlightCallOptions(headers=[(b"authorization", f"Bearer {token}".encode())])
     with flight.connect(f"grpc://{addresses[0]}") as client:

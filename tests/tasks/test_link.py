@@ -12,7 +12,6 @@ from safetensors.torch import load_file
 from sklearn import metrics
 
 import halograph as hg
-from halograph.store.links import link_codes
 from halograph.tasks import ranking
 from halograph.tasks.run import run_task
 from halograph.tasks.settings import Settings
@@ -66,7 +65,7 @@ def test_held_out_edges_stay_out_when_nodes_move(run, tmp_path):
     graph = hg.build(tmp_path / "store", DATA, edge_split=SPLIT)
 
     def check():
-        shard = hg.Shard._without(link_codes(graph._store, 0), graph, None)
+        shard = hg.Shard(graph)
         before = hg.sum(shard.edge_weight)
         assert shard.rebalance(placement=np.arange(60) % 3)
         assert not SPLIT[shard.e_id].any()

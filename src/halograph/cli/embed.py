@@ -12,7 +12,10 @@ from halograph.tasks.embed.settings import EmbedSettings
 
 
 @flags_of(EmbedSettings, but=["memory"])
-@flags_of(ImportOptions, only=["source", "target", "weight", "edge_type", "undirected", "header"])
+@flags_of(
+    ImportOptions,
+    only=["source", "target", "weight", "edge_type", "edge_split", "undirected", "header"],
+)
 def embed(
     graph: Annotated[
         Path,

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from numbers import Integral
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -23,12 +23,16 @@ from halograph.sharded.lookup import own_share
 from halograph.sharded.rows import is_marked
 from halograph.store.format import SPLITS
 from halograph.store.graph import Graph
+from halograph.store.negatives import TARGET
+from halograph.store.split import Split
 
 TIMEOUT = 60.0
 
 
 class _Loader(ABC):
     _count: int  # Of the seeds or edges in an epoch.
+    _split: Split | None = None  # Of the edges. Those that it holds out carry no messages.
+    _is_settled = False  # Whether a run has chosen that.
 
     def __init__(
         self,
@@ -52,9 +56,19 @@ class _Loader(ABC):
         self._num_neighbors, self._batch_size = [*map(int, hops)], int(batch_size)
         self._shuffle, self._weighted, self._seed = shuffle, bool(weighted), group.seed()
         self._device = group.device()
+        if self._source.facts.has_edge_split and not self._is_settled:
+            self._split = Split()
         options = [self._num_neighbors, self._batch_size, bool(shuffle), self._weighted]
         group.require_same("options for a loader", options)
         self.epoch = 0  # The next one's number, on which its order and draws depend.
+
+    @classmethod
+    def _under(cls, split: Split | None, **arguments: Any) -> Self:
+        """A loader for a run's split of the edges."""
+        loader = cls.__new__(cls)
+        loader._split, loader._is_settled = split, True
+        cls.__init__(loader, **arguments)
+        return loader
 
     @property
     def num_features(self) -> int:
@@ -90,7 +104,9 @@ class _Loader(ABC):
         """This worker's part of the global batch, which has these seeds or edges."""
 
     def _fetch(self, seeds: np.ndarray, key: int, **filters: Any) -> Callable[[], Data]:
-        request = Neighbourhood(seeds, self._num_neighbors, key, self._weighted, **filters)
+        request = Neighbourhood(
+            seeds, self._num_neighbors, key, self._weighted, self._split, **filters
+        )
         return batch.fetch(self._source, request, self._device)
 
     def _nodes(self, given: Any, name: str) -> np.ndarray:
@@ -108,7 +124,8 @@ class NeighborLoader(_Loader):
     """Batches of seed nodes with their sampled neighbours. Collective to make.
 
     Each pass over it is a new epoch. A batch is a PyG `Data` on this worker's device, whose first
-    `batch_size` nodes are this worker's share of the seeds. It may be empty.
+    `batch_size` nodes are this worker's share of the seeds. It may be empty. An edge that the
+    store's `edge_split` holds out carries no message.
 
     Args:
         graph: May be None if there are `samplers`.
@@ -185,10 +202,14 @@ class LinkNeighborLoader(_Loader):
 
     Args:
         edges: "train", "valid" or "test", or pairs of node indices [2, n].
-        negatives: For each edge. They keep its source, and get a target that is not joined to it.
+        negatives: For each edge. They keep its source, and get a target that no training edge
+            joins to it; for "valid" and "test", no edge at all. In a bipartite graph it is from
+            the side of the edge's own target.
 
     The other arguments are `NeighborLoader`'s, with `batch_size` counting edges.
     """
+
+    _ends = TARGET  # That a negative replaces.
 
     def __init__(
         self,
@@ -208,7 +229,8 @@ class LinkNeighborLoader(_Loader):
         super().__init__(graph, num_neighbors, batch_size, shuffle, weighted, samplers, timeout)
         self._negatives, self._pairs = int(negatives), None
         if isinstance(edges, str) and edges in SPLITS:
-            self._links = partial(requests.Links, SPLITS.index(edges), self._seed)
+            self._split = self._split or Split(self._seed)
+            self._links = partial(requests.Links, SPLITS.index(edges), self._split)
             sizes = self._source.ask(self._links(np.empty(0, np.int64)))["sizes"]
             self._count = int(sizes[SPLITS.index(edges)])
         else:
@@ -216,26 +238,23 @@ class LinkNeighborLoader(_Loader):
             if self._pairs.ndim != 2 or len(self._pairs) != 2:
                 raise HalographError(f"edges must have shape [2, n], not {[*self._pairs.shape]}.")
             self._count = self._pairs.shape[1]
-        holds_out = self._pairs is None or self._source.facts.has_edge_split
-        self._split_seed = self._seed if holds_out else None
+        self._is_scored = self._pairs is None and edges != "train"
         group.require_same("edges", [self._count, _checksum(self._pairs)])
 
     def _load(self, numbers: np.ndarray, key: int) -> Callable[[], Data]:
         ask, own = self._source.ask, own_share(len(numbers))
         given = self._pairs
         pairs = ask(self._links(numbers))["pairs"] if given is None else given[:, numbers]
-        sources = pairs[0, own]
-        request = requests.Strangers(
-            sources, numbers[own], self._negatives, key_of(key, "negatives")
-        )
-        negatives = np.stack([sources.repeat(self._negatives), ask(request)["strangers"].ravel()])
-        seeds, places = np.unique(np.hstack([pairs[:, own], negatives]), return_inverse=True)
-        assemble = self._fetch(seeds, key, split_seed=self._split_seed, barred=pairs)
+        draw = (self._negatives, key_of(key, "negatives"), self._split, self._ends, self._is_scored)
+        negatives = ask(requests.Negatives(pairs[:, own], numbers[own], *draw))["negatives"]
+        ends = np.hstack([pairs[:, own], negatives.reshape(2, negatives.size // 2)])
+        seeds, places = np.unique(ends, return_inverse=True)
+        assemble = self._fetch(seeds, key, barred=pairs)
 
         def with_labels() -> Data:
             data = assemble()
             index = torch.from_numpy(places.reshape(2, places.size // 2)).to(self._device)
-            is_edge = torch.arange(index.size(1), device=self._device) < len(sources)
+            is_edge = torch.arange(index.size(1), device=self._device) < len(numbers[own])
             data.edge_label_index, data.edge_label = index, is_edge.float()
             return data
 

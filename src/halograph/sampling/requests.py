@@ -8,12 +8,15 @@ from typing import Any, Protocol
 import numpy as np
 
 from halograph.store.format import Labels
+from halograph.store.negatives import TARGET
+from halograph.store.split import Split
 
 Reply = dict[str, Any]
 Allocate = Callable[[tuple[int, ...], np.dtype], np.ndarray]
 
 MOST_HOPS = 64
 MOST_NODES = 2**20  # In one request to a remote sampler.
+MOST_MOVED = 2**22  # Edges of the split in one.
 
 _NO_PAIRS = partial(np.empty, (2, 0), np.int64)
 
@@ -46,7 +49,7 @@ class Neighbourhood:
     num_neighbors: list[int]
     key: int
     weighted: bool = False
-    split_seed: int | None = None  # With one, held-out edges are left out.
+    split: Split | None = None  # With one, its held-out edges are left out.
     barred: np.ndarray = field(default_factory=_NO_PAIRS)  # [2, n]: no edge joins these.
     features: bool = True
     in_place: bool = False  # In place of `x`, each node's `position` in the store.
@@ -62,6 +65,15 @@ class NodeRange:
 
 
 @dataclass(frozen=True)
+class EdgeRange:
+    """The reply has the pairs' `keys` and the `codes` of these edges, in store order."""
+
+    first: int
+    stop: int
+    split: Split | None
+
+
+@dataclass(frozen=True)
 class Names:
     """The reply has the Arrow arrays `ids`, for this range, `label_values` and `type_values`."""
 
@@ -71,24 +83,44 @@ class Names:
 
 @dataclass(frozen=True)
 class Links:
-    """The reply has the `pairs` [2, n] of these edges of a split, and all splits' `sizes`."""
+    """The reply has the `pairs` [2, n] of these edges of a part, and all parts' `sizes`."""
 
-    split: int
-    split_seed: int
+    part: int  # An index into SPLITS.
+    split: Split
     numbers: np.ndarray
+    from_left: bool = False  # In a bipartite graph, turn each pair so that its source is left.
 
 
 @dataclass(frozen=True)
-class Strangers:
-    """The reply has `strangers` [nodes, count], as `store.links.strangers` draws them."""
+class Structure:
+    """The reply says whether the graph is `directed`, and whether it is `bipartite`."""
 
-    nodes: np.ndarray
+    split: Split
+
+
+@dataclass(frozen=True)
+class Negatives:
+    """The reply has `negatives` [2, n, count], as `store.negatives.Negatives` draws them."""
+
+    pairs: np.ndarray
     counters: np.ndarray
     count: int
     key: int
+    split: Split | None
+    ends: int = TARGET
+    scoring: bool = False
+    candidates: np.ndarray = field(default_factory=partial(np.empty, 0, np.int64))
 
 
-Request = Neighbourhood | NodeRange | Names | Links | Strangers
+@dataclass(frozen=True)
+class Heuristics:
+    """The reply has each baseline's scores [n] for `pairs` [2, n], under its name."""
+
+    pairs: np.ndarray
+    split: Split
+
+
+Request = Neighbourhood | NodeRange | EdgeRange | Names | Links | Structure | Negatives | Heuristics
 
 
 def pieces(nodes: slice) -> list[tuple[int, int]]:

@@ -18,14 +18,15 @@ from halograph.kernels.host_memory import free_host_bytes
 from halograph.sampling import requests
 from halograph.sampling.degrees import Degrees
 from halograph.sampling.requests import Allocate, Facts, Reply
-from halograph.store import links
+from halograph.store import keys, links, negatives
 from halograph.store.format import SPLITS, Store
-from halograph.store.split import labelled_nodes, split_of
+from halograph.store.heuristics import heuristic_scores
+from halograph.store.split import Split, labelled_nodes, split_of
 
 T = TypeVar("T")
 
 EDGE_ARRAYS = ("edge_weight", "edge_attr", "edge_type")
-_MOST_SEEDS = 16  # Whose drawn splits are kept.
+_MOST_SPLITS = 16  # That are kept.
 _EDGE_BYTES = 40  # Held for each drawn edge, beside those arrays.
 _MOST_EDGES = 2**31 - 2**21  # A batch numbers its nodes in 32 bits.
 
@@ -37,20 +38,17 @@ class Sampler:
 
     def __init__(self, store: Store, most_bytes: float = math.inf) -> None:
         store.check_structure()
-        self._store, self._most_bytes = store, most_bytes
+        self.store, self._most_bytes = store, most_bytes
         self._lock, self._has_sampled = RLock(), False
-        is_given = store.edges("edge_split") is not None
-        self.edge_split = self._per_seed(
-            lambda seed: links.EdgeSplit(store, links.link_codes(store, seed)), is_given
-        )
-        self._node_split = self._per_seed(lambda seed: split_of(store, seed), False)
-        self._degrees = self._per_seed(
-            lambda seed: Degrees(store, self._weight, self._codes(seed)), is_given
-        )
+        self.edge_split = self._per_split(self._split_edges)
+        self._node_split = self._cached(lambda seed: split_of(store, seed))
+        self._degrees = self._per_split(lambda s: Degrees(store, self._weight, self._codes(s)))
+        self._negatives = self._per_split(lambda s: negatives.Negatives(store, self._codes(s)))
+        self._is_directed = self._per_split(lambda s: links.is_directed(store, self._codes(s)))
 
     @cached_property
     def facts(self) -> Facts:
-        store, x = self._store, self._store.nodes("x")
+        store, x = self.store, self.store.nodes("x")
         return Facts(
             fingerprint=store.fingerprint,
             num_nodes=store.num_nodes,
@@ -70,7 +68,7 @@ class Sampler:
     @property
     def features(self) -> np.ndarray | None:
         """In store order."""
-        return self._store.nodes("x")
+        return self.store.nodes("x")
 
     def ask(self, request: requests.Request, allocate: Allocate = np.empty) -> Reply:
         match request:
@@ -78,26 +76,34 @@ class Sampler:
                 return self._neighbourhood(request, allocate)
             case requests.NodeRange():
                 return self._node_range(request)
+            case requests.EdgeRange():
+                return self._edge_range(request)
             case requests.Names():
                 return self._names(request)
             case requests.Links():
                 return self._links(request)
-        self._positions(request.nodes)
-        if request.counters.shape != request.nodes.shape or request.count < 0:
-            raise HalographError("Each node needs a counter, and the count cannot be negative.")
-        self._afford(8 * request.nodes.size * request.count)
-        arguments = (request.nodes, request.counters, request.count, request.key)
-        return {"strangers": links.strangers(self._store, *arguments)}
+            case requests.Structure():
+                sides = self._negatives(request.split).sides
+                return {
+                    "directed": np.array(self._is_directed(request.split)),
+                    "bipartite": np.array((sides == negatives.LEFT).any()),
+                }
+            case requests.Negatives():
+                return self._draw_negatives(request)
+            case requests.Heuristics():
+                pairs, split = self._positions(request.pairs), request.split
+                codes, directed = self._codes(split), self._is_directed(split)
+                return heuristic_scores(self.store, codes, pairs, directed)
 
     def _neighbourhood(self, request: requests.Neighbourhood, allocate: Allocate) -> Reply:
-        store, nodes = self._store, self._positions(request.seeds)
+        store, nodes = self.store, self._positions(request.seeds)
         weight = self._draw_weights if request.weighted else self._weight[:0]
         self._stop_reading_ahead()
         pairs = np.unique(np.sort(self._positions(request.barred), axis=0), axis=1)
         barred = np.unique(
             links.edges_between(store.indptr, store.source, np.ascontiguousarray(pairs))
         )
-        filters = (weight, self._codes(request.split_seed), barred)
+        filters = (weight, self._codes(request.split), barred)
         of_edges = {k: array for k in EDGE_ARRAYS if (array := store.edges(k)) is not None}
         edge_bytes = self.facts.edge_bytes
 
@@ -130,7 +136,7 @@ class Sampler:
         return {
             "num_nodes": np.array(num_nodes),
             "n_id": store.n_id.take(nodes),
-            "degrees": self._degrees(request.split_seed).of(nodes),
+            "degrees": self._degrees(request.split).of(nodes),
             **({"position": nodes} if request.in_place else {}),
             "counts": counts,
             "source": places,
@@ -142,13 +148,13 @@ class Sampler:
 
     def _stop_reading_ahead(self) -> None:
         """From a store larger than memory, that would only push other rows out."""
-        if not self._has_sampled and self._store.num_bytes > free_host_bytes():
-            for mapping in self._store.maps:
+        if not self._has_sampled and self.store.num_bytes > free_host_bytes():
+            for mapping in self.store.maps:
                 mapping.madvise(mmap.MADV_RANDOM)
         self._has_sampled = True
 
     def _node_range(self, request: requests.NodeRange) -> Reply:
-        store, y = self._store, self._store.nodes("y")
+        store, y = self.store, self.store.nodes("y")
         nodes = store.position[self._range(request)]
         self._afford(len(nodes) * (18 + (0 if y is None else y[:1].nbytes)))
         return {
@@ -159,8 +165,19 @@ class Sampler:
             **({} if y is None else {"y": y[nodes]}),
         }
 
+    def _edge_range(self, request: requests.EdgeRange) -> Reply:
+        if not 0 <= request.first <= request.stop <= self.store.num_edges:
+            raise HalographError(f"There are no edges {request.first} to {request.stop}.")
+        self._afford(9 * (request.stop - request.first))
+        edges, codes = np.arange(request.first, request.stop), self._codes(request.split)
+        self.store.check_positions("source", self.store.source[request.first : request.stop])
+        return {
+            "keys": keys.pair_keys(self._keys[links.ends_of(self.store, edges)]),
+            "codes": codes[edges] if codes.size else np.zeros(len(edges), np.int8),
+        }
+
     def _names(self, request: requests.Names) -> Reply:
-        store, ids = self._store, self._ids[self._range(request)]
+        store, ids = self.store, self._ids[self._range(request)]
         self._afford(ids.nbytes)
         names = {
             "ids": ids,
@@ -170,22 +187,35 @@ class Sampler:
         return {name: values for name, values in names.items() if values is not None}
 
     def _links(self, request: requests.Links) -> Reply:
-        split, numbers = self.edge_split(request.split_seed), request.numbers
-        size = split.sizes[request.split] if 0 <= request.split < len(SPLITS) else -1
+        split, numbers = self.edge_split(request.split), request.numbers
+        size = split.sizes[request.part] if 0 <= request.part < len(SPLITS) else -1
         if size < 0 or not _within(numbers, size):
             raise HalographError("The split, or an edge's number in it, does not exist.")
-        return {"pairs": split.pairs(request.split, numbers), "sizes": np.array(split.sizes)}
+        pairs = split.pairs(request.part, numbers)
+        if request.from_left:
+            is_right = self._negatives(request.split).sides[pairs[0]] == negatives.RIGHT
+            pairs = np.where(is_right, pairs[::-1], pairs)
+        return {"pairs": pairs, "sizes": np.array(split.sizes)}
+
+    def _draw_negatives(self, request: requests.Negatives) -> Reply:
+        self._positions(request.pairs)
+        self._positions(request.candidates)
+        if request.counters.shape != request.pairs.shape[1:] or request.count < 0:
+            raise HalographError("Each pair needs a counter, and the count cannot be negative.")
+        self._afford(8 * request.pairs.size * request.count)
+        options = {name: value for name, value in vars(request).items() if name != "split"}
+        return {"negatives": self._negatives(request.split).draw(**options)}
 
     def _positions(self, ids: np.ndarray) -> np.ndarray:
-        if not _within(ids, self._store.num_nodes):
+        if not _within(ids, self.store.num_nodes):
             raise HalographError(
-                f"Node indices run from 0 to {self._store.num_nodes - 1:,}, but these run from "
+                f"Node indices run from 0 to {self.store.num_nodes - 1:,}, but these run from "
                 f"{ids.min()} to {ids.max()}."
             )
-        return self._store.position[ids]
+        return self.store.position[ids]
 
     def _range(self, request: requests.NodeRange | requests.Names) -> slice:
-        if not 0 <= request.first <= request.stop <= self._store.num_nodes:
+        if not 0 <= request.first <= request.stop <= self.store.num_nodes:
             raise HalographError(f"There are no nodes {request.first} to {request.stop}.")
         return slice(request.first, request.stop)
 
@@ -199,31 +229,45 @@ class Sampler:
                 "neighbours."
             )
 
-    def _codes(self, split_seed: int | None) -> np.ndarray:
-        return np.empty(0, np.int8) if split_seed is None else self.edge_split(split_seed).codes
+    def _codes(self, split: Split | None) -> np.ndarray:
+        return np.empty(0, np.int8) if split is None else self.edge_split(split).codes
 
-    def _per_seed(self, make: Callable[[Any], T], is_given: bool) -> Callable[[int | None], T]:
-        """`is_given`: the store has the split, so all seeds get the same."""
-        cached = lru_cache(_MOST_SEEDS)(make)
+    def _split_edges(self, split: Split) -> links.EdgeSplit:
+        codes = links.link_codes(self.store, split.seed)
+        edges, parts = split.moves(len(codes))
+        codes[edges] = parts
+        return links.EdgeSplit(self.store, codes)
 
-        def get(seed: int | None) -> T:
+    def _per_split(self, make: Callable[[Any], T]) -> Callable[[Split | None], T]:
+        """If the store has its own split, that is what every one stands for."""
+        cached, is_given = self._cached(make), self.store.edges("edge_split") is not None
+        return lambda split: cached(Split() if is_given and split else split)
+
+    def _cached(self, make: Callable[[Any], T]) -> Callable[[Any], T]:
+        cached = lru_cache(_MOST_SPLITS)(make)
+
+        def get(key: Any) -> T:
             with self._lock:  # Threads that miss together would each make their own.
-                return cached(0 if is_given and seed else seed)
+                return cached(key)
 
         return get
 
     @cached_property
+    def _keys(self) -> np.ndarray:
+        return keys.id_keys(self._ids)
+
+    @cached_property
     def _ids(self) -> pa.Array:
-        return self._store.ids()
+        return self.store.ids()
 
     @cached_property
     def _labelled(self) -> np.ndarray:
-        return labelled_nodes(self._store)
+        return labelled_nodes(self.store)
 
     @cached_property
     def _weight(self) -> np.ndarray:
         """[edges] or empty, in a type that kernels know."""
-        weight = self._store.edges("edge_weight")
+        weight = self.store.edges("edge_weight")
         weight = np.empty(0, np.float32) if weight is None else weight
         weight = weight.astype(np.promote_types(weight.dtype, np.float32), copy=False)
         weight.flags.writeable = False  # One compiled variant serves both.

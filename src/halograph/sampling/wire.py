@@ -1,5 +1,6 @@
 """Requests as JSON and replies as Arrow, for Flight. Nothing is pickled."""
 
+import base64
 import json
 import math
 from dataclasses import asdict, fields
@@ -12,20 +13,25 @@ from halograph.errors import HalographError
 from halograph.sampling import requests
 from halograph.sampling.requests import Allocate, Facts, Reply, Request
 from halograph.store.format import Labels
+from halograph.store.split import Split
 
-VERSION = 1
+VERSION = 2
 MOST_REQUEST_BYTES = 2**26
 
 _KINDS = {kind.__name__: kind for kind in get_args(Request)}
-_PAIRS = {"barred"}  # The arrays of shape [2, n]. The others are vectors.
+_PAIRS = {"barred", "pairs"}  # The arrays of shape [2, n]. The others are vectors.
 
 
 def write_request(request: Request, fingerprint: str) -> bytes:
-    given = {
-        name: getattr(value, "tolist", lambda v=value: v)() for name, value in vars(request).items()
-    }
+    given = {name: _write_field(value) for name, value in vars(request).items()}
     message = {"version": VERSION, "store": fingerprint, "kind": type(request).__name__, **given}
     return json.dumps(message, separators=(",", ":")).encode()
+
+
+def _write_field(value: Any) -> Any:
+    if isinstance(value, Split):
+        return [value.seed, base64.b64encode(value.moved).decode()]
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 
 def read_request(data: bytes, fingerprint: str) -> Request:
@@ -39,6 +45,8 @@ def read_request(data: bytes, fingerprint: str) -> Request:
         if message["store"] != fingerprint:
             raise HalographError("It serves a different store. Copy one store to every sampler.")
         kind = _KINDS[message["kind"]]
+        if unknown := set(message) - {"version", "store", "kind"} - {f.name for f in fields(kind)}:
+            raise KeyError(min(unknown))
         return kind(**{f.name: _read_field(f.name, f.type, message[f.name]) for f in fields(kind)})
     except HalographError:
         raise
@@ -58,6 +66,9 @@ def _read_field(name: str, kind: Any, value: Any) -> Any:
                 f"A request may have {least} to {most:,} {name}, not {len(rows[0]):,}."
             )
         return np.array(value, np.int64) if kind is np.ndarray else value
+    if value is not None and Split in (kind, *get_args(kind)):
+        seed, moved = value
+        return Split(_read_field(name, int, seed), base64.b64decode(moved, validate=True))
     if type(value) not in (get_args(kind) or [kind]) or not 0 <= (value or 0) < 2**63:
         raise TypeError(f"{name} is of the wrong type or size")
     return value

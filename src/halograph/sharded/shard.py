@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from halograph.cluster import group
+from halograph.cluster import group, machine
 from halograph.errors import HalographError
 from halograph.kernels import budget, buffers
 from halograph.sharded import gradients, migration
@@ -20,7 +20,8 @@ from halograph.sharded.lookup import look_up
 from halograph.sharded.parquet import write_rows
 from halograph.sharded.shard_adjacency import ShardAdjacency
 from halograph.store.graph import Graph
-from halograph.store.split import labelled_nodes, split_of
+from halograph.store.links import link_codes
+from halograph.store.split import Split, labelled_nodes, split_of
 
 _latest: "weakref.ref[Shard] | None" = None
 
@@ -55,7 +56,8 @@ class Shard:
     """This worker's part of a graph, on its device. Collective to make.
 
     Its tensors have a row per owned node or per edge into one, in no promised order: `n_id` and
-    `e_id` give the user's index of each.
+    `e_id` give the user's index of each. It lacks the edges that the store's `edge_split` holds
+    out, and all others between their ends.
 
     `placement` [all nodes] gives each node's worker, as `shard.placement` does. By default the
     workers get parts of equal estimated cost, with few edges between them.
@@ -63,6 +65,7 @@ class Shard:
 
     _MASKS = ("train_mask", "val_mask", "test_mask")
     _held_out: np.ndarray | None = None
+    _split: Split | None = None  # Of the nodes, if a run has chosen it and `_held_out`.
 
     x = _node_rows("x", "[nodes, features], or None.")
     y = _node_rows("y", "[nodes] or [nodes, labels], or None.")
@@ -85,7 +88,10 @@ class Shard:
         for mapping in store.maps:
             budget.watch_pages(mapping)
         group.require_same_graph(store.fingerprint)
+        machine.verify(store)
         store.check_structure()
+        if self._split is None and store.edges("edge_split") is not None:
+            self._held_out = link_codes(store, 0)
         self._balancer, self._version = Balancer(store), 0
         is_given = group.table([placement is not None])[0, 0]
         owner = (
@@ -103,10 +109,13 @@ class Shard:
         _latest = weakref.ref(self)
 
     @classmethod
-    def _without(cls, held_out: np.ndarray | None, graph: Graph, placement: Any) -> "Shard":
-        """A shard without the edges whose `held_out` [all edges], in store order, is positive."""
+    def _under(
+        cls, split: Split, held_out: np.ndarray | None, graph: Graph, placement: Any
+    ) -> "Shard":
+        """With a run's `split` of the nodes, and without the edges whose `held_out` [all edges],
+        in store order, is positive."""
         shard = cls.__new__(cls)
-        shard._held_out = held_out
+        shard._split, shard._held_out = split, held_out
         cls.__init__(shard, graph, placement=placement)
         return shard
 
@@ -243,7 +252,10 @@ class Shard:
         for name in ("x", "y"):
             if (array := store.nodes(name)) is not None:
                 self[name] = _read_rows(array, own)
-        labelled, split = labelled_nodes(store), split_of(store, group.seed())
+        chosen = self._split or Split(group.seed())
+        labelled, split = labelled_nodes(store), split_of(store, chosen.seed).copy()
+        nodes, parts = chosen.moves(store.num_nodes)
+        split[store.position[nodes]] = parts
         self["split"] = _read_rows(split, own)
         for code, name in enumerate(self._MASKS):
             self[name] = (self.split == code) & _read_rows(labelled, own)

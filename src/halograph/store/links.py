@@ -7,55 +7,40 @@ and edges are positions in the store, unless they are called ids.
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numba import njit
 
-from halograph.kernels.hashing import below, fraction, key_of, mix
+from halograph.kernels.hashing import fraction, key_of, mix
 from halograph.kernels.jit import kernel
 from halograph.store.format import SPLITS, Store
+from halograph.store.keys import id_numbers
 
 _SHARES = (0.85, 0.05)  # Of the joined pairs, for training and validation, if no split is given.
 _TWIN = len(SPLITS)  # The code of an edge beside a held-out one. It is in no split.
 _RUN = 256  # Edges between two running counts.
-_TRIES = 16  # To find two nodes that no edge joins.
 
 
 def link_codes(store: Store, seed: int) -> np.ndarray:
     """[edges]: an index into SPLITS, or -1. An edge with a positive code carries no message."""
-    if (given := store.edges("edge_split")) is None:
-        return _drawn_codes(store, seed)
     store.check_positions("source", store.source)
+    if (given := store.edges("edge_split")) is None:
+        # Ids, and not their order, so that a pair keeps its part when the graph changes.
+        ids, key = id_numbers(store.ids())[store.n_id], key_of(seed, "edge split")
+        return _draw_codes(store.indptr, store.source, ids, key, np.cumsum(_SHARES))
     codes = given.copy()
     _mark_twins(store.indptr, store.source, codes)
     return codes
 
 
-def triple_codes(store: Store, seed: int) -> np.ndarray:
-    """[edges]: an index into SPLITS, or -1. A given split stands as it is."""
-    given = store.edges("edge_split")
-    return _drawn_codes(store, seed).clip(0) if given is None else given.copy()
+def has_training_edge(store: Store, codes: np.ndarray) -> np.ndarray:
+    """[nodes]: whether an edge to or from each is not held out. `codes` may be empty."""
+    return _has_training_edge(store.indptr, store.source, codes)
 
 
-def _drawn_codes(store: Store, seed: int) -> np.ndarray:
-    store.check_positions("source", store.source)
-    key = key_of(seed, "edge split")
-    ids = store.ids()  # Not their order, so that a pair keeps its split when the graph changes.
-    if pa.types.is_integer(ids.type):
-        numbers = ids.to_numpy().astype(np.int64)
-    else:
-        _, offsets, text = ids.cast(pa.large_string()).buffers()
-        bounds = np.frombuffer(offsets, np.int64, len(ids) + 1, 8 * ids.offset)
-        numbers = _hash_strings(bounds, np.frombuffer(text, np.uint8))
-    return _draw_codes(store.indptr, store.source, numbers[store.n_id], key, np.cumsum(_SHARES))
-
-
-@kernel
-def _hash_strings(bounds: np.ndarray, text: np.ndarray) -> np.ndarray:
-    hashes = np.zeros(len(bounds) - 1, np.int64)
-    for at in range(len(hashes)):
-        for byte in text[bounds[at] : bounds[at + 1]]:
-            hashes[at] = mix(hashes[at], byte)
-    return hashes
+def is_directed(store: Store, codes: np.ndarray) -> bool:
+    """Whether any edge that carries messages lacks its reverse."""
+    if store.origin.get("undirected"):
+        return False
+    return bool(_lacks_a_reverse(store.indptr, store.source, codes))
 
 
 class EdgeSplit:
@@ -80,17 +65,6 @@ def ends_of(store: Store, edges: np.ndarray) -> np.ndarray:
     return store.n_id[np.stack([store.source[edges], targets])]
 
 
-def strangers(
-    store: Store, ids: np.ndarray, counters: np.ndarray, count: int, key: int
-) -> np.ndarray:
-    """[n, count] ids: for each node, random others with no edge to or from it in any split.
-
-    A node's draws depend on `key` and its counter. One joined to nearly all may get a neighbour.
-    """
-    arrays = (store.indptr, store.source, store.position)
-    return _strangers(*arrays, ids, counters, count, key)
-
-
 @kernel
 def edges_between(indptr: np.ndarray, source: np.ndarray, pairs: np.ndarray) -> np.ndarray:
     """The edges that join any of `pairs` [2, n], in either direction."""
@@ -104,11 +78,12 @@ def edges_between(indptr: np.ndarray, source: np.ndarray, pairs: np.ndarray) -> 
 
 @njit
 def _runs_between(indptr: np.ndarray, source: np.ndarray, a: int, b: int) -> tuple[Any, Any]:
-    return _run_of(indptr, source, a, b), _run_of(indptr, source, b, a)
+    return run_of(indptr, source, a, b), run_of(indptr, source, b, a)
 
 
 @njit
-def _run_of(indptr: np.ndarray, source: np.ndarray, tail: int, head: int) -> tuple[int, int]:
+def run_of(indptr: np.ndarray, source: np.ndarray, tail: int, head: int) -> tuple[int, int]:
+    """The first and the stop of the edges from `tail` to `head`."""
     first = stop = indptr[head] + np.searchsorted(source[indptr[head] : indptr[head + 1]], tail)
     while stop < indptr[head + 1] and source[stop] == tail:
         stop += 1
@@ -170,23 +145,22 @@ def _find(codes: np.ndarray, counts: np.ndarray, code: int, numbers: np.ndarray)
 
 
 @kernel
-def _strangers(
-    indptr: np.ndarray,
-    source: np.ndarray,
-    position: np.ndarray,
-    ids: np.ndarray,
-    counters: np.ndarray,
-    count: int,
-    key: int,
-) -> np.ndarray:
-    out = np.empty((len(ids), count), np.int64)
-    for at in range(len(ids)):
-        own, own_key = position[ids[at]], mix(key, counters[at])
-        for k in range(count):
-            for attempt in range(_TRIES):
-                out[at, k] = below(mix(own_key, k * _TRIES + attempt), len(position))
-                other = position[out[at, k]]
-                into, out_of = _runs_between(indptr, source, own, other)
-                if other != own and into[0] == into[1] and out_of[0] == out_of[1]:
-                    break
-    return out
+def _has_training_edge(indptr: np.ndarray, source: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    has = np.zeros(len(indptr) - 1, np.bool_)
+    for node in range(len(has)):
+        for edge in range(indptr[node], indptr[node + 1]):
+            if not (codes.size and codes[edge] > 0):
+                has[node] = has[source[edge]] = True
+    return has
+
+
+@kernel
+def _lacks_a_reverse(indptr: np.ndarray, source: np.ndarray, codes: np.ndarray) -> bool:
+    for node in range(len(indptr) - 1):
+        for edge in range(indptr[node], indptr[node + 1]):
+            if codes[edge] <= 0:
+                back = source[indptr[source[edge]] : indptr[source[edge] + 1]]
+                place = np.searchsorted(back, node)
+                if place == len(back) or back[place] != node:
+                    return True
+    return False

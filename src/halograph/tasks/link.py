@@ -1,8 +1,8 @@
-"""Predicting which nodes are joined: a pair's score is the dot product of their embeddings."""
+"""Predicting which nodes are joined, from a score of their two embeddings."""
 
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,22 +12,32 @@ from torch import Tensor
 from halograph.cluster import group
 from halograph.errors import HalographError
 from halograph.kernels.hashing import key_of, shuffled
+from halograph.sampling import requests
 from halograph.sampling.loaders import LinkNeighborLoader
-from halograph.sampling.requests import Links, Strangers
 from halograph.sharded.lookup import own_share
 from halograph.sharded.parquet import write_rows
 from halograph.store.format import SPLITS
+from halograph.store.negatives import BOTH_ENDS, EITHER_END, TARGET
 from halograph.tasks import ranking, run_folder
 from halograph.tasks.descent import Descent, adam
 from halograph.tasks.loop import Scores
 from halograph.tasks.models import NodeModel, on_batch
 from halograph.tasks.modes import Mode, Sampled, ids_of
+from halograph.tasks.pair_score import pair_scores
 from halograph.tasks.settings import Settings
 
 MOST_SCORED = 100_000  # Edges of a split. A larger one is scored on a seeded sample.
 RIVALS = 100  # The other targets that an edge is ranked among.
 HITS = (1, 10, 50)
 _RANKED_AT_ONCE = 2048
+
+
+class _Scored(NamedTuple):
+    """The edges of a split that are scored, with their numbers in it. All workers have all."""
+
+    numbers: np.ndarray
+    pairs: np.ndarray  # [2, n]
+    key: int
 
 
 class LinkTask:
@@ -38,33 +48,50 @@ class LinkTask:
     output_scale = None
 
     def __init__(self, mode: Mode, settings: Settings) -> None:
-        self._mode, self._settings, self.outputs = mode, settings, settings.hidden
-        sizes = mode.source.ask(Links(0, settings.seed, np.empty(0, np.int64)))["sizes"]
+        assert mode.split.edges is not None
+        self._mode, self._settings, self._split = mode, settings, mode.split.edges
+        self._ask, self.outputs = mode.source.ask, settings.hidden
+        sizes = self._ask(requests.Links(0, self._split, np.empty(0, np.int64)))["sizes"]
         self.sizes: dict[str, int] = dict(zip(SPLITS, sizes.tolist(), strict=True))
         if not self.sizes["train"]:
             raise HalographError(
                 "No edge is in the train split. Link prediction needs edges between different "
                 "nodes, and not only those that join held-out pairs."
             )
-        self._scored = cache(self._choose_scored)
+        structure = self._ask(requests.Structure(self._split))
+        self._has_direction, self.bipartite = (
+            bool(structure[k]) for k in ("directed", "bipartite")
+        )
+        self.directed = self._has_direction and not mode.split.is_migrated  # Of the score.
+        self._scored, self._others = cache(self._choose_scored), cache(self._choose_others)
+        # Drawn now, so that no validation waits for a sampler.
+        self._others("valid")
+
+    @property
+    def structure(self) -> dict[str, bool]:
+        """For the summary."""
+        return {"directed": self.directed, "bipartite": self.bipartite}
 
     def training_epoch(self, model: NodeModel) -> Descent:
         mode, settings = self._mode, self._settings
+        ends = EITHER_END if self.directed else TARGET
 
         def batch_losses(batch: Any) -> Tensor:
-            ends = on_batch(model, batch)[batch.edge_label_index]
-            return _losses(_dots(ends), len(batch.edge_label) // (1 + settings.negatives))
+            scores = self._score(*on_batch(model, batch)[batch.edge_label_index])
+            return _losses(scores, len(batch.edge_label) // (1 + settings.negatives))
 
         def graph_losses(epoch: int) -> Tensor:
-            key = key_of(settings.seed, "links", epoch)
-            numbers, pairs = self._draw("train", settings.batch_size, key)
-            targets = self._strangers(pairs[0], numbers, settings.negatives, key)
-            negatives = np.stack([pairs[0].repeat(settings.negatives), targets.ravel()])
-            ends = mode.rows(mode.outputs(model), np.hstack([pairs, negatives]))
-            return _losses(_dots(ends), len(numbers))
+            key, size = key_of(settings.seed, "links", epoch), self.sizes["train"]
+            own = own_share(min(settings.batch_size, size))
+            numbers = shuffled(own.start, own.stop, size, key)
+            pairs = self._ask(requests.Links(0, self._split, numbers))["pairs"]
+            negatives = self._negatives(pairs, numbers, settings.negatives, key, ends=ends)
+            rows = mode.rows(mode.outputs(model), np.hstack([pairs, negatives]))
+            return _losses(self._score(*rows), len(numbers))
 
         if isinstance(mode, Sampled):
-            loader = LinkNeighborLoader(negatives=settings.negatives, **mode.loading)
+            loader = mode.loader(LinkNeighborLoader, negatives=settings.negatives)
+            loader._ends = ends
             return Descent(adam(model, settings), loader._batches, batch_losses)
         return Descent(adam(model, settings), lambda epoch, _: [epoch], graph_losses)
 
@@ -72,21 +99,37 @@ class LinkTask:
         return self._against_random_pairs(self._mode.outputs(model), "valid")
 
     def scores(self, out: Tensor, split: str) -> Scores:
-        scores, (numbers, pairs, _) = self._against_random_pairs(out, split), self._scored(split)
-        count = int(group.table([len(numbers)]).max())
-        ranks = []
-        for first in range(0, count, _RANKED_AT_ONCE):
-            part = slice(first, first + _RANKED_AT_ONCE)
-            key = key_of(self._settings.seed, "rivals", split)
-            rivals = self._strangers(pairs[0, part], numbers[part], RIVALS, key)
+        scores, (numbers, pairs, key) = self._against_random_pairs(out, split), self._scored(split)
+        own, ranks = own_share(len(numbers)), []
+        # Other edges' targets come by degree, so popularity alone scores chance against them.
+        popular = self._negatives(
+            pairs[:, own], numbers[own], 1, key_of(key, "degree"), scoring=True, candidates=pairs[1]
+        )
+        by_degree = ranking.roc_auc(*(self._all_scores(out, p) for p in (pairs[:, own], popular)))
+        step = _RANKED_AT_ONCE * group.num_workers()
+        for part in np.split(np.arange(len(numbers)), range(step, len(numbers), step)):
+            part = part[own_share(len(part))]
+            draw = (numbers[part], RIVALS, key_of(key, "rivals"))
+            rivals = self._negatives(pairs[:, part], *draw, scoring=True)[1].reshape(-1, RIVALS)
             rows = self._mode.rows(out, np.hstack([pairs[:, part].T, rivals]))
-            dots = (rows[:, :1] * rows[:, 1:]).sum(2)
-            ranks.append(ranking.ranks(dots[:, 0], dots[:, 1:]))
+            found = self._score(rows[:, :1], rows[:, 1:])
+            ranks.append(ranking.ranks(found[:, 0], found[:, 1:]))
         details = ranking.summarize(ranking.from_all_workers(torch.cat(ranks)), HITS)
+        details["roc_auc_by_degree"] = by_degree
         return Scores(scores.metric, scores.loss, scores.details | details)
 
     def baselines(self) -> dict[str, float]:
-        return {}
+        """On the model's own test pairs, from the edges that carry messages."""
+
+        def score() -> dict[str, float]:
+            pairs = np.hstack([self._scored("test").pairs, self._others("test")])
+            found = self._ask(requests.Heuristics(pairs, self._split))
+            return {
+                name: ranking.roc_auc(*np.sort(scores.reshape(2, -1)))
+                for name, scores in found.items()
+            }
+
+        return group.from_first_worker(group.on_first_worker(score)) if self.sizes["test"] else {}
 
     def write(self, folder: Path, out: Tensor) -> None:
         mode = self._mode
@@ -95,41 +138,43 @@ class LinkTask:
         )
 
     def _against_random_pairs(self, z: Tensor, split: str) -> Scores:
-        _, *kinds = self._scored(split)
-        edges, others = (ranking.from_all_workers(_dots(self._mode.rows(z, p))) for p in kinds)
+        kinds = (self._scored(split).pairs, self._others(split))
+        edges, others = (self._all_scores(z, p[:, own_share(p.shape[1])]) for p in kinds)
         loss = (np.logaddexp(0, -edges).mean() + np.logaddexp(0, others).mean()) / 2
         details = {"average_precision": ranking.average_precision(edges, others)}
         return Scores(ranking.roc_auc(edges, others), float(loss), details)
 
-    def _choose_scored(self, split: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """This worker's share of the edges to score, and as many pairs that no edge joins."""
-        key, count = (
-            key_of(self._settings.seed, "scored", split),
-            min(self.sizes[split], MOST_SCORED),
-        )
-        numbers, pairs = self._draw(split, count, key)
-        nodes = np.random.default_rng(key).integers(self._mode.nodes.total, size=count)
-        nodes = nodes[own_share(count)]
-        return numbers, pairs, np.stack([nodes, self._strangers(nodes, numbers, 1, key)[:, 0]])
+    def _choose_scored(self, split: str) -> _Scored:
+        key, size = key_of(self._split.seed, "scored", split), self.sizes[split]
+        numbers = shuffled(0, min(size, MOST_SCORED), size, key)
+        from_left = self.bipartite and not self._has_direction
+        request = requests.Links(SPLITS.index(split), self._split, numbers, from_left)
+        return _Scored(numbers, self._ask(request)["pairs"], key)
 
-    def _draw(self, split: str, most: int, key: int) -> tuple[np.ndarray, np.ndarray]:
-        """This worker's share of some edges of a split: their numbers [n] and ends [2, n]."""
-        own = own_share(min(most, self.sizes[split]))
-        numbers = shuffled(own.start, own.stop, self.sizes[split], key)
-        request = Links(SPLITS.index(split), self._settings.seed, numbers)
-        return numbers, self._mode.source.ask(request)["pairs"]
+    def _choose_others(self, split: str) -> np.ndarray:
+        """[2, n]: a pair that no edge joins for each scored edge.
 
-    def _strangers(
-        self, nodes: np.ndarray, numbers: np.ndarray, count: int, key: int
+        In a bipartite graph it keeps the source: the task there is to choose among items, and
+        knowing which users are busy is no help with that.
+        """
+        numbers, pairs, key = self._scored(split)
+        ends = TARGET if self.bipartite else BOTH_ENDS
+        return self._negatives(pairs, numbers, 1, key, ends=ends, scoring=True)
+
+    def _negatives(
+        self, pairs: np.ndarray, numbers: np.ndarray, count: int, key: int, **options: Any
     ) -> np.ndarray:
-        request = Strangers(nodes, numbers, count, key_of(key, "strangers"))
-        return self._mode.source.ask(request)["strangers"]
+        """[2, pairs x count]"""
+        draw = (numbers, count, key_of(key, "negatives"), self._split)
+        negatives = self._ask(requests.Negatives(pairs, *draw, **options))["negatives"]
+        return negatives.reshape(2, len(numbers) * count)
 
+    def _all_scores(self, z: Tensor, pairs: np.ndarray) -> np.ndarray:
+        """Of every worker's `pairs` [2, n], sorted."""
+        return ranking.from_all_workers(self._score(*self._mode.rows(z, pairs)))
 
-def _dots(ends: Tensor) -> Tensor:
-    """[2, pairs, width] to [pairs]."""
-    source, target = ends.unbind()
-    return (source * target).sum(1)
+    def _score(self, source: Tensor, target: Tensor) -> Tensor:
+        return pair_scores(source, target, directed=self.directed)
 
 
 def _losses(scores: Tensor, edges: int) -> Tensor:

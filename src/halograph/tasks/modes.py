@@ -4,7 +4,8 @@ In both, each worker holds the labels and the results of its own `nodes`.
 """
 
 from collections.abc import Iterator
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -15,9 +16,11 @@ from halograph.cluster import group
 from halograph.errors import HalographError
 from halograph.kernels import buffers
 from halograph.sampling import batch, requests
+from halograph.sampling.loaders import LinkNeighborLoader, NeighborLoader
 from halograph.sampling.prefetch import prefetched
 from halograph.sampling.requests import Source
 from halograph.sampling.sampler import Sampler
+from halograph.sharded.exchange import Exchange
 from halograph.sharded.lookup import look_up, own_share
 from halograph.sharded.rows import Rows
 from halograph.sharded.shard import Shard
@@ -25,18 +28,26 @@ from halograph.store.graph import Graph
 from halograph.tasks import models
 from halograph.tasks.models import NodeModel
 from halograph.tasks.settings import MODELS, Settings
+from halograph.tasks.splits import RunSplit
+
+Loader = TypeVar("Loader", bound=NeighborLoader | LinkNeighborLoader)
 
 CHUNK_BYTES = 2**28  # Of the rows that a chunk of exact inference may read.
 
 
 class FullGraph:
     def __init__(
-        self, graph: Graph, source: Source, settings: Settings, placement: np.ndarray | None
+        self,
+        graph: Graph,
+        source: Source,
+        settings: Settings,
+        split: RunSplit,
+        placement: np.ndarray | None,
     ) -> None:
         assert isinstance(source, Sampler)
-        self.source = source
-        held_out = source.edge_split(settings.seed).codes if settings.task == "link" else None
-        self.shard = Shard._without(held_out, graph, placement)
+        self.source, self.split = source, split
+        held_out = None if split.edges is None else source.edge_split(split.edges).codes
+        self.shard = Shard._under(split.nodes, held_out, graph, placement)
         if self.shard.x is not None:
             self.shard.x = self.shard.x.to(compute_dtype(source))
         is_weighted = source.facts.weighted and settings.weight is None
@@ -62,15 +73,20 @@ class FullGraph:
 class Sampled:
     """Workers hold runs of the user's nodes, in host memory."""
 
-    def __init__(self, graph: Graph | None, source: Source, settings: Settings) -> None:
-        self.source, self._graph, self._settings = source, graph, settings
+    def __init__(
+        self, graph: Graph | None, source: Source, settings: Settings, split: RunSplit
+    ) -> None:
+        self.source, self.split, self._graph, self._settings = source, split, graph, settings
         self._own = own_share(source.facts.num_nodes)
         indices = np.arange(self._own.start, self._own.stop)
         self.nodes = Rows(indices, source.facts.num_nodes, "node")
         parts = [
-            source.ask(requests.NodeRange(*p, settings.seed)) for p in requests.pieces(self._own)
+            source.ask(requests.NodeRange(*p, split.nodes.seed)) for p in requests.pieces(self._own)
         ]
         own = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        moved, codes = split.nodes.moves(source.facts.num_nodes)
+        is_own = (self._own.start <= moved) & (moved < self._own.stop)
+        own["split"][moved[is_own] - self._own.start] = codes[is_own]
         self._order = np.argsort(own.pop("position"))  # Neighbours in it share neighbours.
         self._edges_before = np.cumsum(own.pop("in_degree")[self._order] + 1)
         self._rows = {name: torch.from_numpy(array) for name, array in own.items()}
@@ -80,19 +96,23 @@ class Sampled:
     def __getitem__(self, name: str) -> Tensor:
         return self._rows[name]
 
-    @property
-    def loading(self) -> dict[str, Any]:
-        """The arguments that both loaders take."""
+    def loader(self, kind: type[Loader], **options: Any) -> Loader:
+        """Collective: of the training nodes or edges."""
         settings = self._settings
-        return {
-            "graph": self._graph,
-            "num_neighbors": settings.fanouts,
-            "batch_size": settings.batch_size,
-            "shuffle": True,
-            "weighted": settings.draw_by_weight,
-            "samplers": settings.sampler,
-            "timeout": settings.sampler_timeout,
-        }
+        if issubclass(kind, NeighborLoader):
+            own = self._own.start + torch.nonzero(self["train_mask"]).flatten().numpy()
+            options["input_nodes"] = _from_all_workers(own)
+        return kind._under(  # type: ignore[return-value]
+            self.split.edges,
+            graph=self._graph,
+            num_neighbors=settings.fanouts,
+            batch_size=settings.batch_size,
+            shuffle=True,
+            weighted=settings.draw_by_weight,
+            samplers=settings.sampler,
+            timeout=settings.sampler_timeout,
+            **options,
+        )
 
     @torch.no_grad()
     def outputs(self, model: NodeModel, mask: Tensor | None = None) -> Tensor:
@@ -138,16 +158,16 @@ class Sampled:
         cuts = np.searchsorted(self._edges_before, np.arange(1, count) * total // count)
         chunks = np.split(self._order, cuts)
         chunks = chunks if mask is None else [own[mask.numpy()[own]] for own in chunks]
-        split_seed = self._settings.seed if self._settings.task == "link" else None
-        device = group.device()
+        split, device = self.split.edges, group.device()
 
         def load(own: np.ndarray) -> Any:
             seeds = own + self._own.start
-            request = requests.Neighbourhood(seeds, [-1], 0, False, split_seed, features=layer == 0)
+            request = requests.Neighbourhood(seeds, [-1], 0, False, split, features=layer == 0)
             return batch.fetch(self.source, request, device)
 
-        for own, assemble in zip(chunks, prefetched(load, chunks, 1), strict=True):
-            yield torch.from_numpy(own), assemble()
+        take = partial(next, prefetched(load, chunks, 1))
+        for own in chunks:  # If a sampler fails one worker, all know, and can save what they have.
+            yield torch.from_numpy(own), group.together(take)()
 
 
 Mode = FullGraph | Sampled
@@ -163,6 +183,15 @@ class _Filling:
         if self.rows is None:
             self.rows = buffers.empty((self._count, rows.size(1)), rows.dtype, torch.device("cpu"))
         self.rows[places] = rows.cpu()
+
+
+def _from_all_workers(own: np.ndarray) -> np.ndarray:
+    workers = group.num_workers()
+    return (
+        own
+        if workers == 1
+        else Exchange.sending([len(own)] * workers).of_array(np.tile(own, workers))
+    )
 
 
 def compute_dtype(source: Source) -> torch.dtype:

@@ -56,7 +56,7 @@ class NodeTask:
         if isinstance(mode, FullGraph):
             return training_step(model, mode.shard, objective, self._settings)
         kind = InPlaceLoader if reads_in_place(model, mode.source) else NeighborLoader
-        loader = kind(input_nodes="train", **mode.loading)
+        loader = mode.loader(kind)
         return sampled_epoch(model, loader, objective, self._settings)
 
     def validate(self, model: NodeModel) -> Scores:

@@ -91,11 +91,6 @@ def _lines(epochs: int) -> Iterator[Callable[[int, str], None]]:
     yield show
 
 
-def describe_split(sizes: dict[str, int], is_drawn: bool, seed: int) -> str:
-    counts = ", ".join(f"{size:,} {name}" for name, size in sizes.items())
-    return f"Split: {counts}" + f", drawn from seed {seed}" * is_drawn
-
-
 def describe_resources() -> str:
     return ", ".join(f"{name} {value}" for name, value in resources().items())
 

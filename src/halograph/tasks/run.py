@@ -16,12 +16,12 @@ from halograph.sampling.requests import Facts, Names
 from halograph.sampling.sources import open_source
 from halograph.store.format import SPLITS
 from halograph.store.graph import Graph
-from halograph.tasks import export, recipe, run_folder, vectors
+from halograph.tasks import export, recipe, run_folder, splits
 from halograph.tasks.link import LinkTask
 from halograph.tasks.loop import Loop, require_finite
 from halograph.tasks.modes import FullGraph, Mode, Sampled, compute_dtype, ids_of
 from halograph.tasks.node import NodeTask
-from halograph.tasks.progress import describe_resources, describe_split, reporting
+from halograph.tasks.progress import describe_resources, reporting
 from halograph.tasks.resuming import Checkpoints
 from halograph.tasks.settings import EMBED_DIM, Settings
 from halograph.tasks.summary import summarize
@@ -41,10 +41,12 @@ def run_task(graph: Graph | None, settings: Settings, folder: Path | None) -> di
         raise HalographError("--warm-start and --storage are for learnt vectors. Add --embed-dim.")
     identity = run_folder.identify(facts)
     checkpoints = Checkpoints(folder, settings, identity)
+    settings = checkpoints.settings
+    split, start = splits.for_training(source, settings.task, checkpoints, folder)
     if graph is None or settings.fanouts:
-        mode: Mode = Sampled(graph, source, settings)
+        mode: Mode = Sampled(graph, source, settings, split)
     else:
-        mode = FullGraph(graph, source, settings, _earlier_placement(facts, settings))
+        mode = FullGraph(graph, source, settings, split, _earlier_placement(facts, settings))
     shard = mode.shard if isinstance(mode, FullGraph) else None
     task = (LinkTask if settings.task == "link" else NodeTask)(mode, settings)
     inputs = facts.num_features + (settings.embed_dim or 0)
@@ -53,18 +55,20 @@ def run_task(graph: Graph | None, settings: Settings, folder: Path | None) -> di
     )
     model = recipe.make_model(arguments, settings, dtype := compute_dtype(source))
     if folder is not None:
-        _announce(facts, settings, task)
+        _announce(facts, settings, task, split)
     if settings.embed_dim:
         size, storage = (facts.num_nodes, settings.embed_dim), settings.storage
         model._vectors = ShardedEmbedding(*size, storage=storage, std=_VECTOR_STD, dtype=dtype)
-        if settings.warm_start is not None and not checkpoints.latest:
-            is_drawn = not _has_split(facts, settings)
-            vectors.warm_start(model._vectors, settings, ids_of(source), is_drawn)
+        if start is not None:
+            start.fill(model._vectors, ids_of(source))
 
     validate = (lambda: task.validate(model)) if task.sizes["valid"] else None
+    is_outdated = isinstance(task, LinkTask) and splits.predates_splits(checkpoints)
     loop = Loop(model, task.training_epoch(model), validate, settings, checkpoints, shard)
     first_epoch = loop.fit.epochs + 1
     with recipe.dense_precision(settings.precision):
+        if is_outdated:  # Its best epoch was scored against other negatives.
+            loop.rescore()
         with reporting(folder, settings, task.metric, loop.fit.epochs) as report:
             result = loop.run(report)
         with torch.no_grad():
@@ -93,6 +97,8 @@ def run_task(graph: Graph | None, settings: Settings, folder: Path | None) -> di
     return {
         "task": settings.task,
         **summarize(task, scores, result, settings),
+        "split": split.summary(),
+        **(task.structure if isinstance(task, LinkTask) else {}),
         "moves": 0 if shard is None else shard.version,
         "kernels": group.all_gather_json(choice.summary()) if on_gpu else None,
         "model": described,
@@ -109,21 +115,23 @@ def _earlier_placement(facts: Facts, settings: Settings) -> np.ndarray | None:
     return run_folder.read_placement(run, facts.fingerprint, group.num_workers())
 
 
-def _has_split(facts: Facts, settings: Settings) -> bool:
-    return facts.has_edge_split if settings.task == "link" else facts.has_split
-
-
-def _announce(facts: Facts, settings: Settings, task: NodeTask | LinkTask) -> None:
+def _announce(
+    facts: Facts, settings: Settings, task: NodeTask | LinkTask, split: splits.RunSplit
+) -> None:
     graph = f"{facts.num_nodes:,} nodes, {facts.num_edges:,} edges, {facts.num_features:,} features"
     if task.labels:
         outputs = {"class": "classes", "multilabel": "labels", "regression": "regression targets"}
         graph += f", {task.outputs:,} {outputs[task.labels['kind']]}"
     lines = [
         f"Graph: {graph}",
-        describe_split(task.sizes, not _has_split(facts, settings), settings.seed),
+        split.describe(task.sizes),
         f"Model: {settings.model}, layers {settings.layers}, hidden {settings.hidden}; "
         + describe_resources(),
     ]
+    if isinstance(task, LinkTask):
+        score = "that depends on direction" if task.directed else "that is the same both ways"
+        sides = "; the graph is bipartite, so negatives join its two sides" * task.bipartite
+        lines.append(f"Links: a score {score}{sides}")
     if settings.embed_dim:
         lines.append(f"Vectors: {settings.embed_dim} learnt numbers for each node")
     if settings.fanouts:

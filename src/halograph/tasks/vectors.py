@@ -1,6 +1,8 @@
-"""Starting a run's table from an earlier run's vectors."""
+"""Starting a run's tables from an earlier run's vectors."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import pyarrow as pa
@@ -8,22 +10,41 @@ import pyarrow as pa
 from halograph.cluster import group
 from halograph.embedding.table import ShardedEmbedding
 from halograph.tasks import run_folder
-from halograph.tasks.settings import RunSettings
+from halograph.tasks.snapshot import Snapshot
 
 
-def earlier_run(settings: RunSettings) -> Path | None:
-    """What --warm-start gives: a run folder or a file."""
-    given = settings.warm_start
-    return None if given is None else Path(os.path.expanduser(given))  # noqa: PTH111 (it may raise)
+class WarmStart:
+    """What --warm-start names: a run, one of its files, or any other Parquet file.
 
+    Collective to make. Only worker 0 reads it, so the other machines need no copy.
+    """
 
-def warm_start(table: ShardedEmbedding, settings: RunSettings, ids: pa.Array, drawn: bool) -> None:
-    """Collective. `drawn`: the run is scored on a split that the graph does not give."""
-    if (path := earlier_run(settings)) is None:
-        return
-    files = (path / name for name in (run_folder.VECTORS, run_folder.EMBEDDINGS))
-    kept = table.warm_start(next(filter(Path.is_file, files), path), ids)
-    if group.rank() == 0:
-        print(f"Warm start: {kept:,} of {len(ids):,} nodes keep their vectors.", flush=True)
-        if drawn:
-            print("Note: scores are too high if they were trained on what this run holds out.")
+    def __init__(self, given: str) -> None:
+        self.path = Path(os.path.expanduser(given))  # noqa: PTH111 (pathlib may raise)
+        self.folder = self.path.resolve().parent if self.path.is_file() else self.path
+        self.run = group.on_first_worker(
+            lambda: Snapshot(self.folder) if run_folder.is_finished(self.folder) else None
+        )
+
+    def has(self, name: str) -> bool:
+        """On worker 0: whether the folder has this file of a run."""
+        return self.run.has(name) if self.run else (self.folder / name).is_file()
+
+    @contextmanager
+    def file(self, name: str) -> Iterator[Path]:
+        if self.run is None:
+            yield self.folder / name
+        else:
+            with self.run.file(name) as path:
+                yield path
+
+    def fill(self, table: ShardedEmbedding, ids: pa.Array) -> None:
+        """Collective."""
+        names = [name for name in (run_folder.VECTORS, run_folder.EMBEDDINGS) if self.has(name)]
+        if names and not self.path.is_file():
+            with self.file(names[0]) as path:
+                kept = table.warm_start(path, ids)
+        else:
+            kept = table.warm_start(self.path, ids)
+        if group.rank() == 0:
+            print(f"Warm start: {kept:,} of {len(ids):,} nodes keep their vectors.", flush=True)

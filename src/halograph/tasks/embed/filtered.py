@@ -12,7 +12,7 @@ from halograph.tasks.embed.scoring import KnowledgeModel
 
 QUERIES, CANDIDATES = 512, 8192  # Scored at a time.
 _ROUNDINGS = 8
-_EDGES = 2**22  # Searched at a time.
+EDGES = 2**22  # Searched at a time.
 
 
 class Queries:
@@ -22,8 +22,8 @@ class Queries:
         self.entity, self.relation, self.answer = both_ways(triples, relations)
         keys, place = np.unique(self.entity * 2 * relations + self.relation, return_inverse=True)
         workers, rows, columns = group.num_workers(), [], []
-        for first in range(0, store.num_edges, _EDGES):
-            edges = np.arange(first, min(first + _EDGES, store.num_edges))
+        for first in range(0, store.num_edges, EDGES):
+            edges = np.arange(first, min(first + EDGES, store.num_edges))
             entity, relation, answer = both_ways(triples_at(store, edges), relations)
             asked = entity * 2 * relations + relation
             row = np.searchsorted(keys, asked).clip(max=len(keys) - 1)
@@ -34,6 +34,10 @@ class Queries:
         shape = (len(keys), store.num_nodes // workers + 1)
         self._known = scipy.sparse.csr_array((np.ones(len(row), bool), (row, column)), shape)
         self._place = place
+
+    def known(self, part: slice) -> scipy.sparse.coo_array:
+        """[these queries, own entities]: their known answers."""
+        return self._known[self._place[part]].tocoo()
 
     @torch.no_grad()
     def ranks(self, model: KnowledgeModel) -> np.ndarray:
@@ -47,7 +51,7 @@ class Queries:
             # Products of different shapes may round equal scores differently.
             kind = torch.finfo(true.dtype)
             rounding = (_ROUNDINGS * kind.eps * true.abs()).clamp(min=kind.tiny)
-            known = self._known[self._place[part]].tocoo()
+            known = self.known(part)
             beaten = true.new_zeros(len(true), dtype=torch.float64)
             for start in range(0, len(table._weight), CANDIDATES):
                 own = table._weight[start : start + CANDIDATES].to(query.device)

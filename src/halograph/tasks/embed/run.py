@@ -4,14 +4,15 @@ from pathlib import Path
 from typing import Any
 
 from halograph.cluster import group
+from halograph.sampling.sampler import Sampler
 from halograph.store.format import SPLITS
 from halograph.store.graph import Graph
-from halograph.tasks import run_folder, vectors
+from halograph.tasks import run_folder, splits
 from halograph.tasks.embed.settings import EmbedSettings
 from halograph.tasks.embed.triples import TriplesTask
 from halograph.tasks.embed.walks import WalksTask
 from halograph.tasks.loop import Loop
-from halograph.tasks.progress import describe_resources, describe_split, reporting
+from halograph.tasks.progress import describe_resources, reporting
 from halograph.tasks.resuming import Checkpoints
 from halograph.tasks.summary import summarize
 
@@ -20,19 +21,22 @@ def run_embedding(graph: Graph, settings: EmbedSettings, folder: Path | None) ->
     """Train as one of the workers, and return the summary. Only worker 0 is given a `folder`."""
     store = graph._store
     group.require_same_graph(store.fingerprint)
-    store.check_structure()
+    source = Sampler(store)
     store.check_positions("source", store.source)
     identity = run_folder.identify(store)
     checkpoints = Checkpoints(folder, settings, identity)
-    task = WalksTask(store, settings) if settings.walks else TriplesTask(store, settings)
+    settings = checkpoints.settings
+    kind = "walks" if settings.walks else "triples"
+    split, start = splits.for_training(source, kind, checkpoints, folder)
+    del source  # It may hold a code for each edge.
+    task = (WalksTask if settings.walks else TriplesTask)(store, settings, split)
     if folder is not None:
-        _announce(graph, settings, task)
-    is_drawn = not settings.walks and store.edges("edge_split") is None
+        _announce(graph, settings, task, split)
     scored = task if isinstance(task, TriplesTask) else None
-    if not checkpoints.latest:
-        vectors.warm_start(task.table, settings, store.ids(), is_drawn)
+    if start is not None:
+        start.fill(task.table, store.ids())
         if scored:
-            scored.warm_start()
+            scored.warm_start(start)
 
     validate = scored.validate if scored and task.sizes["valid"] else None
     loop = Loop(task.model, task.training_epoch(), validate, settings, checkpoints)
@@ -42,22 +46,26 @@ def run_embedding(graph: Graph, settings: EmbedSettings, folder: Path | None) ->
     if group.anywhere(folder is not None):
         place = folder or Path()  # All workers take part in writing, but only one opens files.
         task.table.write(place / run_folder.EMBEDDINGS, graph)
-        # A run that goes on must not keep the vectors that it first ended with.
-        has_npy = folder is not None and (folder / run_folder.EMBEDDINGS_NPY).exists()
-        if group.anywhere(settings.npy or has_npy):
+        if settings.npy:
             task.table.write(place / run_folder.EMBEDDINGS_NPY)
         if scored:
             scored.write_relations(place)
-    return {"task": "embed", **summarize(task, scores, result, settings), "graph": identity}
+    return {
+        "task": "embed",
+        **summarize(task, scores, result, settings),
+        "split": split.summary(),
+        "graph": identity,
+    }
 
 
-def _announce(graph: Graph, settings: EmbedSettings, task: TriplesTask | WalksTask) -> None:
+def _announce(
+    graph: Graph, settings: EmbedSettings, task: TriplesTask | WalksTask, split: splits.RunSplit
+) -> None:
     store = graph._store
     lines = [f"Graph: {graph.num_nodes:,} nodes, {graph.num_edges:,} edges"]
     if isinstance(task, TriplesTask):
         lines[0] += f", {task.model.num_relations:,} relations"
-        is_drawn = store.edges("edge_split") is None
-        lines.append(describe_split(task.sizes, is_drawn, settings.seed))
+        lines.append(split.describe(task.sizes))
     elif not store.origin.get("undirected"):
         lines.append("Note: a walk goes from an edge's target to its source, and not back.")
     lines.append(f"Model: {settings.model}, dim {settings.dim}; {describe_resources()}")

@@ -23,12 +23,14 @@ from halograph.sharded.lookup import own_share
 from halograph.sharded.parquet import as_they_are, write_tables
 from halograph.store import links
 from halograph.store.format import SPLITS, Store
-from halograph.tasks import ranking, run_folder, vectors
+from halograph.tasks import ranking, run_folder, splits
 from halograph.tasks.descent import Descent
 from halograph.tasks.embed import scoring
 from halograph.tasks.embed.filtered import Queries, both_ways, triples_at
+from halograph.tasks.embed.popularity import popularity_ranks
 from halograph.tasks.embed.settings import EmbedSettings
 from halograph.tasks.loop import Scores
+from halograph.tasks.vectors import WarmStart
 
 HITS = (1, 3, 10)
 MOST_VALIDATED = 2500  # Triples, between epochs.
@@ -58,9 +60,9 @@ class TriplesTask:
 
     unit, metric = "edges", "mrr"
 
-    def __init__(self, store: Store, settings: EmbedSettings) -> None:
+    def __init__(self, store: Store, settings: EmbedSettings, split: splits.RunSplit) -> None:
         self._store, self._settings = store, settings
-        self._split = links.EdgeSplit(store, links.triple_codes(store, settings.seed))
+        self._split = links.EdgeSplit(store, splits.triple_codes(store, split))
         self.sizes = dict(zip(SPLITS, self._split.sizes, strict=True))
         if not self.sizes["train"]:
             raise HalographError("No triple is in the train split.")
@@ -68,18 +70,18 @@ class TriplesTask:
         self.table = self.model.entities
         self._queries = cache(self._choose_queries)
 
-    def warm_start(self) -> None:
+    def warm_start(self, start: WarmStart) -> None:
         """The relations that an earlier run has too, by name. The others start afresh."""
-        if (run := vectors.earlier_run(self._settings)) is None:
+        if not group.from_first_worker(start.has(run_folder.RELATIONS)):
             return
         names, count = self._relation_names, self.model.num_relations
-        try:
-            for half, column in enumerate(("embedding", "inverse")):
-                path = run / run_folder.RELATIONS
-                files.warm_start(self.model.relations, path, names, column, half * count)
-        except HalographError as error:
-            if group.rank() == 0:
-                print(f"Note: relations start afresh. {error}")
+        with start.file(run_folder.RELATIONS) as path:
+            try:
+                for half, column in enumerate(("embedding", "inverse")):
+                    files.warm_start(self.model.relations, path, names, column, half * count)
+            except HalographError as error:
+                if group.rank() == 0:
+                    print(f"Note: relations start afresh. {error}")
 
     @property
     def _relation_names(self) -> pa.Array:
@@ -104,7 +106,11 @@ class TriplesTask:
         return Scores(details.pop("mrr"), float(np.log(ranks).mean()), details)
 
     def baselines(self) -> dict[str, float]:
-        return {}
+        if not self.sizes["test"]:
+            return {}
+        queries = self._queries("test", min(MOST_SCORED, self.sizes["test"]))
+        ranks = popularity_ranks(self._store, self._split.codes, queries)
+        return {"popularity": float(np.mean(1 / ranks))}
 
     def write_relations(self, folder: Path) -> None:
         count, names = self.model.num_relations, self._relation_names

@@ -19,11 +19,14 @@ from halograph.kernels.hashing import key_of, shuffled
 from halograph.kernels.product import Terms, product
 from halograph.kernels.walk import pairs_of, walk
 from halograph.optim import RowWiseAdagrad
+from halograph.partition.selection import Selection
 from halograph.sampling.prefetch import prefetched
 from halograph.sharded.lookup import own_share
 from halograph.store.format import Store
+from halograph.store.links import link_codes
 from halograph.tasks.descent import Descent
 from halograph.tasks.embed.settings import EmbedSettings
+from halograph.tasks.splits import RunSplit
 
 _FIRST_RATE = 0.03  # On the gradient of one pair, until a row has met many.
 _choices: dict[Hashable, bool] = {}  # A GPU's choice of kernel for one batch serves all.
@@ -48,15 +51,21 @@ class WalksTask:
 
     unit, metric = "edges", None
 
-    def __init__(self, store: Store, settings: EmbedSettings) -> None:
+    def __init__(self, store: Store, settings: EmbedSettings, split: RunSplit) -> None:
         self._store, self._settings = store, settings
-        self.sizes = {"train": store.num_edges, "valid": 0, "test": 0}
-        weight = store.edges("edge_weight")
+        self._indptr, self._source, weight = store.indptr, store.source, store.edges("edge_weight")
+        if split.edges is not None:
+            kept = Selection(store.indptr, np.arange(store.num_nodes), link_codes(store, 0))
+            self._indptr, self._source = kept.indptr, kept.entries(store.source)
+            weight = None if weight is None else kept.entries(weight)
+        self.sizes = {"train": len(self._source), "valid": 0, "test": 0}
         self._weight = (
             np.empty(0, np.float32) if weight is None else weight.astype(np.float32, copy=False)
         )
-        if store.num_edges == 0 or self._weight.min(initial=0) < 0:
-            raise HalographError("Random walks need edges, and no weight may be negative.")
+        if len(self._source) == 0 or self._weight.min(initial=0) < 0:
+            raise HalographError(
+                "Random walks need edges that are not held out, and no weight may be negative."
+            )
         size, storage = (store.num_nodes, settings.dim), settings.storage
         self.table = ShardedEmbedding(*size, storage=storage, std=0.3 / settings.dim)
         self._contexts = ShardedEmbedding(*size, storage=storage, std=0.3 / settings.dim)
@@ -85,10 +94,10 @@ class WalksTask:
             starts = store.position[shuffled(first + own.start, first + own.stop, count, order)]
             bias = (float(settings.p or 1), float(settings.q or 1))
             walks = walk(
-                store.indptr, store.source, self._weight, starts, settings.walk_length, *bias, steps
+                self._indptr, self._source, self._weight, starts, settings.walk_length, *bias, steps
             )
             return Pairs(
-                *pairs_of(walks, store.source, count, settings.window, settings.negatives, noise)
+                *pairs_of(walks, self._source, count, settings.window, settings.negatives, noise)
             )
 
         return prefetched(make, range(0, count, settings.batch_size)[step:], 1)

@@ -17,7 +17,7 @@ from halograph.sampling.sources import open_source
 from halograph.sharded.parquet import as_they_are, write_rows, write_tables
 from halograph.store.format import Store
 from halograph.store.graph import Graph
-from halograph.tasks import recipe, run_folder
+from halograph.tasks import recipe, run_folder, splits
 from halograph.tasks.embed.scoring import KnowledgeModel
 from halograph.tasks.embed.settings import EmbedSettings
 from halograph.tasks.loop import require_finite
@@ -54,10 +54,11 @@ def _on_graph(request: Request, graph: Graph) -> int:
     summary = request.run.summary
     settings = _settings(summary)
     source, ids = open_source(graph, None, settings.sampler_timeout), graph._store.ids()
+    split = splits.for_prediction(request.run, source)
     mode: Mode = (
-        Sampled(graph, source, settings)
+        Sampled(graph, source, settings, split)
         if settings.fanouts
-        else FullGraph(graph, source, settings, None)
+        else FullGraph(graph, source, settings, split, None)
     )
     model = _load_model(request, graph._store, compute_dtype(source))
     with recipe.dense_precision(settings.precision):

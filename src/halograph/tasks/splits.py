@@ -1,0 +1,277 @@
+"""Making a run's split, in this one place.
+
+It is the store's if that has one. Otherwise an item that an earlier run knew keeps its part, and
+the others are drawn by a hash of their ids. Worker 0 settles it and stores it with the run.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from halograph.cluster import group
+from halograph.errors import HalographError
+from halograph.sampling import requests
+from halograph.sampling.requests import Source
+from halograph.sampling.sampler import Sampler
+from halograph.store import triples
+from halograph.store.format import Store
+from halograph.store.split import Split
+from halograph.tasks import run_folder, split_items, split_migration
+from halograph.tasks.resuming import Checkpoints
+from halograph.tasks.settings import RunSettings
+from halograph.tasks.snapshot import Snapshot
+from halograph.tasks.split_record import Items, SplitRecord, entries_of
+from halograph.tasks.vectors import WarmStart
+
+_NOUNS = {"node": "nodes", "link": "edges", "triples": "triples"}  # What each task scores.
+
+
+@dataclass(frozen=True)
+class RunSplit:
+    """The same on every worker. Only the kind of item that the task scores is ever `moved`."""
+
+    nodes: Split = Split()  # noqa: RUF009 (it is frozen)
+    edges: Split | None = None  # None: no edge is held out.
+    origin: str = "given"  # Or "drawn", or "inherited".
+    is_migrated: bool = False  # The run began before splits were stored, and goes on as it began.
+
+    def describe(self, sizes: dict[str, int]) -> str:
+        counts = ", ".join(f"{size:,} {name}" for name, size in sizes.items())
+        ends = {
+            "drawn": f", drawn from seed {self.nodes.seed}",
+            "inherited": ", as the earlier run's",
+        }
+        return f"Split: {counts}{ends.get(self.origin, '')}"
+
+    def summary(self) -> dict[str, Any]:
+        seed = None if self.origin == "given" else self.nodes.seed
+        return {"origin": self.origin, "seed": seed, "holds_out_edges": self.edges is not None}
+
+
+def for_training(
+    source: Source, task: str, checkpoints: Checkpoints, folder: Path | None
+) -> tuple[RunSplit, WarmStart | None]:
+    """Collective: the split, and the vectors to start from, which are safe to use with it.
+
+    `task` is node, link, triples or walks. Only worker 0 is given the run's `folder`.
+    """
+    settings, resumes = checkpoints.settings, checkpoints.latest is not None
+    start = WarmStart(settings.warm_start) if settings.warm_start and not resumes else None
+
+    def begin() -> RunSplit:
+        earlier = None if start is None else _of_warm_start(start, source, task)
+        split = _settle(source, task, settings, earlier, resumes=False)
+        if folder is not None:
+            with_edges = task != "node" or bool(settings.embed_dim)
+            _record(source, task, split, earlier, with_edges).write(folder / run_folder.SPLIT)
+        return split
+
+    def go_on() -> RunSplit:
+        assert folder is not None
+        if predates_splits(checkpoints):
+            split_migration.redrawn(source, task, settings.seed).write(folder / run_folder.SPLIT)
+        own = SplitRecord.read(folder / run_folder.SPLIT)
+        return _settle(source, task, settings, own, resumes=True)
+
+    return _from_first_worker(go_on if resumes else begin), start
+
+
+def for_prediction(run: Snapshot, source: Source) -> RunSplit:
+    """Collective: the edges of this graph, the run's own or another, that carry no messages.
+
+    They are those that the store holds out, or else those that the run did.
+    """
+    summary = run.summary
+    if source.facts.has_edge_split or summary["task"] != "link":
+        holds_out = summary["task"] == "link" or summary.get("split", {}).get("holds_out_edges")
+        return RunSplit(edges=Split() if holds_out and source.facts.has_edge_split else None)
+
+    def settle() -> RunSplit:
+        if (record := _of_run(run, source)) is None:
+            return RunSplit(edges=Split(summary["settings"]["seed"]))
+        pieces = split_items.pairs(source, Split(record.seed))
+        moves = _moves(pieces, lambda keys: record.codes_of(keys).clip(0))
+        return RunSplit(edges=Split.moving(record.seed, *moves))
+
+    return _from_first_worker(settle)
+
+
+def predates_splits(checkpoints: Checkpoints) -> bool:
+    """Whether the run goes on from a checkpoint of a release that stored no split."""
+    latest = checkpoints.latest
+    return latest is not None and "split_seed" not in latest.values["identity"]["settings"]
+
+
+def triple_codes(store: Store, split: RunSplit) -> np.ndarray:
+    """[edges]: an index into SPLITS, or -1."""
+    own = split.edges or Split()
+    codes = triples.triple_codes(store, own.seed)
+    edges, parts = own.moves(store.num_edges)
+    codes[edges] = parts
+    if split.origin == "given" and not split.is_migrated:
+        triples.drop_copies(store, codes)
+    return codes
+
+
+def _settle(
+    source: Source, task: str, settings: RunSettings, earlier: SplitRecord | None, *, resumes: bool
+) -> RunSplit:
+    facts, is_migrated = source.facts, bool(resumes and earlier and earlier.is_migrated)
+    seed = settings.split_seed
+    if seed is None or is_migrated:
+        seed = earlier.seed if earlier else 0
+    scores_edges = task in ("link", "triples")
+    plain = Split(seed)
+    edges = plain if scores_edges or (facts.has_edge_split and not is_migrated) else None
+    if task == "walks" or (facts.has_edge_split if scores_edges else facts.has_split):
+        split = RunSplit(plain, edges, "given", is_migrated)
+        if earlier and not resumes and task != "walks":
+            _check_untrained(_scored(source, task, split, earlier), earlier, task, settings)
+        return split
+
+    origin = "inherited" if earlier and (not resumes or settings.warm_start) else "drawn"
+    pieces = _scored(source, task, RunSplit(plain, edges, origin), earlier)
+    items, codes = _moves(pieces if earlier else (), lambda keys: _known(earlier, keys))
+    if task == "triples":
+        drawn = RunSplit(plain, Split.moving(seed, items, codes), origin)
+        needed = _needed_triples(source, drawn, earlier)
+        items, codes = np.append(items, needed), np.append(codes, 0 * needed)
+    if scores_edges and len(items) > requests.MOST_MOVED and not isinstance(source, Sampler):
+        raise HalographError(
+            f"{len(items):,} edges must keep a part that --split-seed {seed} does not give them, "
+            f"and a request to a sampler can name {requests.MOST_MOVED:,}. Leave out --split-seed, "
+            "give the store an edge split, or train without --sampler."
+        )
+    moved = Split.moving(seed, items, codes)
+    nodes, edges = (plain, moved) if scores_edges else (moved, edges)
+    return RunSplit(nodes, edges, origin, is_migrated)
+
+
+def _scored(
+    source: Source, task: str, split: RunSplit, earlier: SplitRecord | None
+) -> Iterator[Items]:
+    """The items that the task scores, under the keys by which `earlier` knows them."""
+    if task == "node":
+        yield from split_items.nodes(source, split.nodes.seed)
+    elif task == "link":
+        yield from split_items.pairs(source, split.edges)
+    else:
+        store = _store_of(source)
+        # Only a given split may part the triples of one pair.
+        by_triple = split.origin == "given" and earlier is not None and earlier.has_triples
+        yield from split_items.triples(store, triple_codes(store, split), as_pairs=not by_triple)
+
+
+def _known(earlier: SplitRecord | None, keys: np.ndarray) -> np.ndarray:
+    return np.full(len(keys), -1) if earlier is None else earlier.codes_of(keys)
+
+
+def _moves(
+    pieces: Iterable[Items], wanted_for: Callable[[np.ndarray], np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The items whose part is not the wanted one, and that part. -1 wants none."""
+    found = [np.empty((2, 0), np.int64)]
+    for items in pieces:
+        wanted = wanted_for(items.keys)
+        (places,) = np.nonzero(items.in_a_part & (wanted >= 0) & (wanted != items.codes))
+        found.append(np.stack([items.first + places, wanted[places]]))
+    moved, codes = np.hstack(found)
+    return moved, codes
+
+
+def _needed_triples(source: Source, split: RunSplit, earlier: SplitRecord | None) -> np.ndarray:
+    """Among those that no earlier run has settled."""
+    store = _store_of(source)
+    codes = triple_codes(store, split)
+    movable = [
+        items.first + np.flatnonzero((items.codes > 0) & (_known(earlier, items.keys) < 0))
+        for items in split_items.triples(store, codes, as_pairs=True)
+    ]
+    return triples.needed_in_training(store, codes, np.concatenate(movable))
+
+
+def _check_untrained(
+    pieces: Iterable[Items], earlier: SplitRecord, task: str, settings: RunSettings
+) -> None:
+    held_out = (items.keys[items.in_a_part & (items.codes > 0)] for items in pieces)
+    if count := sum(int((earlier.codes_of(keys) == 0).sum()) for keys in held_out):
+        raise HalographError(
+            f"--warm-start {settings.warm_start} was trained on {count:,} of the {_NOUNS[task]} "
+            "that this graph's split holds out, so their scores would be too high. Mark them as "
+            "'train', import the graph without its split, or leave out --warm-start."
+        )
+
+
+def _record(
+    source: Source, task: str, split: RunSplit, earlier: SplitRecord | None, with_edges: bool
+) -> SplitRecord:
+    facts, pieces = source.facts, list[Iterable[Items]]()
+    if task == "node":
+        nodes, parts = split.nodes.moves(facts.num_nodes)
+        for items in split_items.nodes(source, split.nodes.seed):
+            own = slice(*np.searchsorted(nodes, [items.first, items.first + len(items.keys)]))
+            items.codes[nodes[own] - items.first] = parts[own]
+            pieces.append([items])
+    if task == "triples":
+        store = _store_of(source)
+        codes = triple_codes(store, split)
+        pieces += [split_items.triples(store, codes, as_pairs=way) for way in (True, False)]
+    elif with_edges:  # Learnt vectors remember their edges, and may start a run on links.
+        pieces.append(split_items.pairs(source, split.edges))
+    most = facts.num_nodes + facts.num_edges * (with_edges + (task == "triples"))
+    entries = entries_of(chain(*pieces), most, earlier)
+    return SplitRecord(entries, split.nodes.seed, task == "triples", is_migrated=False)
+
+
+def _of_warm_start(start: WarmStart, source: Source, task: str) -> SplitRecord | None:
+    if start.run is None:
+        if start.has(run_folder.SPLIT):
+            return SplitRecord.read(start.folder / run_folder.SPLIT)
+        if start.path.exists() and task != "walks":
+            print(
+                f"Note: {start.path} is in no run folder, so what it was trained on is unknown. "
+                "If it came from a run, name that run, whose split is then kept."
+            )
+        return None
+    if record := _of_run(start.run, source):
+        return record
+    if task in ("link", "triples"):
+        raise HalographError(
+            f"--warm-start {start.path} has no stored split, and its store "
+            f"{start.run.summary['store'] or ''} is gone or changed, so the edges that it was "
+            "trained on are unknown. Import its files there again, or leave out --warm-start."
+        )
+    return split_migration.of_nodes_alone(start.run)
+
+
+def _of_run(run: Snapshot, source: Source) -> SplitRecord | None:
+    if "split" not in run.summary:
+        return split_migration.of_finished_run(run, source)
+    with run.file(run_folder.SPLIT) as path:
+        return SplitRecord.read(path)
+
+
+def _store_of(source: Source) -> Store:
+    assert isinstance(source, Sampler)  # `embed` takes no remote samplers.
+    return source.store
+
+
+def _from_first_worker(settle: Callable[[], RunSplit]) -> RunSplit:
+    def shared(split: Split | None) -> Split | None:
+        if not (head := group.from_first_worker(split and (split.seed, len(split.moved)))):
+            return None
+        seed, size = head
+        moved = bytearray(split.moved if split else size)
+        if size:
+            group.broadcast(torch.frombuffer(moved, dtype=torch.uint8))
+        return Split(seed, bytes(moved))
+
+    own = group.on_first_worker(settle)
+    nodes, edges = shared(own and own.nodes), shared(own and own.edges)
+    assert nodes is not None
+    return RunSplit(nodes, edges, *group.from_first_worker(own and (own.origin, own.is_migrated)))
