@@ -73,8 +73,10 @@ def test_counts_equal_a_real_run(plan, run, store, options):
     assert 0 < result["rows_sent"] < result["halo_rows"]
 
 
-def test_the_seed_draws_the_split(plan, store):
-    a, b = (json.loads(plan(store, "--workers=3", "--json", f"--seed={s}").out) for s in (0, 1))
+def test_the_split_seed_draws_the_split(plan, store):
+    a, b = (
+        json.loads(plan(store, "--workers=3", "--json", f"--split-seed={s}").out) for s in (0, 1)
+    )
     assert a["rows_sent"] == b["rows_sent"]
     assert a["epoch_bytes_sent"] != b["epoch_bytes_sent"]
 
@@ -135,3 +137,13 @@ def test_bad_stores(plan, tmp_path):
     assert "does not exist" in plan(tmp_path / "s", "--workers=2", fails=True)
     hg.build(tmp_path / "s", [[0], [1]])
     assert "no labels" in plan(tmp_path / "s", "--workers=2", fails=True)
+
+
+def test_a_graph_without_labels_is_planned_as_its_refusal_advises(plan, tmp_path):
+    edges = np.random.default_rng(0).integers(NODES, size=(2, 900))
+    for name, x, summed in (("bare", None, 2), ("featured", np.ones((NODES, 3), np.float32), 1)):
+        path = hg.build(tmp_path / name, edges, x=x, num_nodes=NODES).path
+        assert "--task link" in plan(path, "--workers=2", fails=True)
+        result = json.loads(plan(path, "--workers=2", "--task=link", "--hidden=8", "--json").out)
+        # Each sum of 8 float32 numbers goes both ways. That of constant features is made once.
+        assert result["epoch_bytes_sent"] == summed * 2 * 8 * 4 * result["rows_sent"] > 0

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 import torch
 from sklearn import metrics
+from sklearn.utils.class_weight import compute_sample_weight
 
 import halograph as hg
+from halograph.store.format import Labels
 from halograph.tasks import objectives
 
 RANDOM = np.random.default_rng(0)
@@ -51,3 +53,83 @@ def test_a_useless_regression_scores_what_it_is_worth(y, r2):
     y = torch.tensor(y, dtype=torch.float64)
     scores = objectives.Regression(y).scores(torch.full((3, 1), 2.0), y)
     assert (scores.metric, scores.details["r2"]) == pytest.approx((r2, r2))
+
+
+ROWS = 60
+TIED = np.round(np.random.default_rng(1).normal(size=(ROWS, 4)), 1)
+RARE = np.array([0] * 50 + [1] * 6 + [2] * 4)[np.random.default_rng(2).permutation(ROWS)]
+TAGS = (np.random.default_rng(3).random((ROWS, 4)) < [0.7, 0.5, 0.1, 0.1]).astype(np.int8)
+
+
+def scored(kind, out, y, metric, class_weight="none"):
+    """On three workers: the scores, and the baselines, with the same rows for training."""
+    out, y = (torch.tensor(rows).split([45, 15, 0])[hg.rank()] for rows in (out, y))
+    objective = objectives.choose_objective(
+        Labels(kind, out.size(1)), None, y, metric, class_weight
+    )
+    return objective.scores(out, y), objective.baselines(y)
+
+
+@pytest.mark.parametrize("width", [2, 3, 4], ids=["two classes", "three", "one never true"])
+def test_metrics_for_rare_classes(run, width):
+    out, y = TIED[:, :width], np.minimum(RARE, width - 1)
+    scores, baselines = run(scored, "class", out, y, "macro_f1")
+    assert scores.metric == pytest.approx(metrics.f1_score(y, out.argmax(1), average="macro"))
+    assert baselines["majority"] == pytest.approx(metrics.f1_score(y, 0 * y, average="macro"))
+    assert baselines["random"] == pytest.approx(1 / len(set(y)))
+
+    scores, baselines = run(scored, "class", out, y, "average_precision")
+    true, ranked = y, out[:, 1] - out[:, 0]
+    if width > 2:
+        true, ranked = np.eye(3)[y], torch.tensor(out).log_softmax(1)[:, :3].numpy()
+    assert scores.metric == pytest.approx(metrics.average_precision_score(true, ranked))
+    assert baselines["majority"] == pytest.approx(metrics.average_precision_score(true, 0 * ranked))
+
+
+def test_metrics_for_several_labels(run):
+    constants = [np.tile(np.arange(4) < count, (ROWS, 1)) for count in range(1, 5)]
+    for average in ("micro", "macro"):
+        scores, baselines = run(scored, "multilabel", TIED, TAGS, f"{average}_f1")
+        assert scores.metric == pytest.approx(metrics.f1_score(TAGS, TIED > 0, average=average))
+        best = max(metrics.f1_score(TAGS, each, average=average) for each in constants)
+        assert baselines == {"most_frequent": pytest.approx(best)}
+    scores, baselines = run(scored, "multilabel", TIED, TAGS, "average_precision")
+    assert scores.metric == pytest.approx(metrics.average_precision_score(TAGS, TIED))
+    assert baselines["most_frequent"] == pytest.approx(TAGS.mean())
+
+
+def test_balanced_weights_are_scikit_learns(run):
+    scores, _ = run(scored, "class", TIED[:, :3], RARE, None, "balanced")
+    chances, weights = torch.tensor(TIED[:, :3]).softmax(1), compute_sample_weight("balanced", RARE)
+    assert scores.loss == pytest.approx(metrics.log_loss(RARE, chances, sample_weight=weights))
+
+
+def test_weighted_labels_learn_their_true_frequency():
+    y = torch.tensor(TAGS)
+    objective = objectives.choose_objective(Labels("multilabel", 4), None, y, None, "balanced")
+    out = torch.zeros(1, 4, dtype=torch.float64, requires_grad=True)
+    objective.losses(out.expand(ROWS, 4), y).mean().backward()
+    assert out.grad.abs().max() < 1e-12  # So even odds are the best constant.
+    assert objective.columns(out.detach())["probabilities"][0].as_py() == pytest.approx(
+        TAGS.mean(0)
+    )
+
+
+@pytest.mark.parametrize(
+    ("counts", "options", "metric", "is_weighted"),
+    [
+        ([351, 217, 418, 818, 426, 298, 180], {}, "accuracy", False),  # Cora's
+        ([4103, 7739, 7875], {}, "accuracy", False),  # Pubmed's
+        ([70, 30], {}, "accuracy", False),
+        ([90, 10], {}, "average_precision", True),
+        ([49, 49, 2], {}, "macro_f1", True),
+        ([90, 10], {"metric": "roc_auc"}, "roc_auc", True),
+        ([90, 10], {"metric": "accuracy"}, "accuracy", False),
+        ([90, 10], {"class_weight": "none"}, "accuracy", False),
+        ([70, 30], {"class_weight": "balanced"}, "accuracy", True),
+    ],
+)
+def test_only_rare_classes_change_the_defaults(counts, options, metric, is_weighted):
+    y = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
+    objective = objectives.choose_objective(Labels("class", len(counts)), None, y, **options)
+    assert (objective.metric, bool(objective.describe()["class_weights"])) == (metric, is_weighted)

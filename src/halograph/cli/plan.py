@@ -21,7 +21,7 @@ _LISTED, _WORST = 16, 3
 _MODELS = ("gcn", "sage")
 
 
-@flags_of(Settings, only=["hidden", "precision", "seed", "split_seed", "threads"])
+@flags_of(Settings, only=["task", "hidden", "precision", "seed", "split_seed", "threads"])
 def plan(
     store: Annotated[Path, typer.Argument(help="A store's folder.", metavar="STORE")],
     workers: Annotated[int, typer.Option(help="Processes on all machines.")],
@@ -58,6 +58,7 @@ def plan(
     from halograph.store.graph import Graph
 
     graph = Graph(store)  # Before torch, so that a wrong path is reported at once.
+    graph._store.verify()
 
     from halograph.tasks.forecast.run import forecast
 
@@ -89,7 +90,7 @@ def _describe(result: dict[str, Any], whose: str) -> str:
     room, measured = result["memory_bytes"], result["measured_threads"]
     lines = [
         "Graph: {nodes:,} nodes, {edges:,} edges".format_map(result),
-        "Model: {model}, layers {layers}, hidden {hidden}, precision {precision}; "
+        "Model: {model} for {task}s, layers {layers}, hidden {hidden}, precision {precision}; "
         "workers {workers:,}, threads {threads}".format_map(result),
         "",
         *_table(result["per_worker"]),
@@ -102,6 +103,8 @@ def _describe(result: dict[str, Any], whose: str) -> str:
         f"  peak memory  {_size(result['predicted_peak_bytes'])} on the fullest worker"
         + ("" if room is None else f", of {_size(room)} ({whose})"),
     ]
+    if result["task"] == "link":
+        lines.append("  Held-out edges are counted too, though they carry no messages.")
     if measured < result["threads"]:
         lines.append(f"  Timed on {measured} thread(s). The rest are assumed to scale perfectly.")
     return "\n".join(lines)

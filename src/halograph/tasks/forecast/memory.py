@@ -10,6 +10,7 @@ USUAL_PROCESS = 450 * 2**20  # Where the system does not say.
 _NODE_INDEX = 160  # Bytes per own node: labels, masks, scales, and each matrix's row bounds.
 _CUT_EDGE = 16  # Per cut edge of a plan: its entry, the transposed one, and where its value is.
 _MESSAGE = 40  # Per row sent or received: its unit entry, and its row bounds.
+_LOOK_UP_COPIES = 3
 _PLANNING_EDGE, _PLANNING_CUT_EDGE = 13, 110  # Held for a moment while a plan is made.
 _PLACING_EDGE, _PLACING_NODE = 6, 100  # Held by worker 0 for the whole graph, at the start.
 
@@ -25,6 +26,9 @@ def peak_bytes(workload: Workload, shares: Shares, node: NodeCosts, process: flo
     features = 2 * size * workload.features  # And their sum over the neighbours.
     held = nodes * (features + activations + _NODE_INDEX) + 5.0 * workload.weight_bytes
     held += 2 * nodes.sum()  # The placement.
+    # A share of the table, its two moments and its best copy. Rows looked up have gradients.
+    held += 4 * size * workload.features * workload.learns_inputs * nodes.mean()
+    held += _LOOK_UP_COPIES * workload.looked_up_bytes(nodes)
 
     # Three plans: of all edges, and of those into training nodes and into validation nodes.
     # The last two are taken to be 1.4 times the training plan, with its transpose.

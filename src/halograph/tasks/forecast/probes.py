@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from halograph.cluster import cores, group
+from halograph.embedding.table import ShardedEmbedding
 from halograph.kernels import buffers
 from halograph.kernels.csr import Csr, sum_dtype
 from halograph.kernels.product import Terms, product
@@ -21,6 +22,7 @@ from halograph.partition.plan import Pattern
 from halograph.partition.selection import Selection
 from halograph.sharded.shard import Shard
 from halograph.store.build import build
+from halograph.store.format import Labels
 from halograph.store.graph import Graph
 from halograph.tasks.forecast.workload import Workload
 from halograph.tasks.node import training_step
@@ -40,6 +42,7 @@ class NodeCosts(NamedTuple):
     step_seconds: float  # Whatever the graph's size.
     seconds: float
     pooled_bytes: float  # Activations and their gradients.
+    pair_seconds: float  # For scoring a worker's pairs.
 
 
 class EdgeCosts(NamedTuple):
@@ -76,7 +79,8 @@ def node_costs(graph: Graph, workload: Workload, nodes: int, train_share: float)
     nodes = max(2 * _FEW_NODES, min(nodes, _PROBE_NUMBERS // sum(workload.widths)))
     fixed, _ = _run_steps(graph, workload, _FEW_NODES, train_share)
     seconds, pooled = _run_steps(graph, workload, nodes, train_share)
-    return NodeCosts(fixed, max(seconds - fixed, 0) / (nodes - _FEW_NODES), pooled / nodes)
+    each = max(seconds - fixed, 0) / (nodes - _FEW_NODES)
+    return NodeCosts(fixed, each, pooled / nodes, _pair_seconds(workload, nodes))
 
 
 def edge_costs(graph: Pattern, mine: np.ndarray, workload: Workload) -> dict[int, EdgeCosts]:
@@ -119,16 +123,24 @@ def _run_steps(
     """The seconds of a step, and the bytes of the buffers that it goes through."""
     settings, rng = workload.settings, np.random.default_rng(0)
     y, labels = graph._store.nodes("y"), graph._store.labels
+    if settings.task == "link":  # Any loss that reads all of each node's embedding will do.
+        y, labels = (
+            np.zeros((0, workload.outputs), np.float32),
+            Labels("regression", workload.outputs),
+        )
     assert y is not None
     assert labels is not None
     with tempfile.TemporaryDirectory() as folder:
         shard = Shard(build(Path(folder, "store"), np.zeros((2, 0), np.int64), num_nodes=nodes))
         x = buffers.empty((nodes, workload.features), workload.dtype, group.device())
-        shard.x = x.uniform_()
+        if not workload.learns_inputs:
+            shard.x = x.uniform_()
         shard.y = torch.from_numpy(np.zeros((nodes, *y.shape[1:]), y.dtype))
         shard.train_mask = torch.from_numpy(rng.permutation(nodes) <= train_share * nodes)
         arguments = model_arguments(settings, workload.features, workload.outputs)
         model = make_model(arguments, settings, x.dtype)
+        if workload.learns_inputs:
+            model._vectors = ShardedEmbedding(nodes, workload.features, dtype=x.dtype)
         objective = choose_objective(labels, None, shard.y)
         step = training_step(model, shard, objective, settings)
         buffers.release()
@@ -137,6 +149,16 @@ def _run_steps(
     del shard, model, step, x
     buffers.release()
     return seconds, pooled
+
+
+def _pair_seconds(workload: Workload, nodes: int) -> float:
+    pairs = workload.pairs / (workload.settings.workers or 1)
+    if not (probed := min(int(pairs), _LOAD_ROWS)):
+        return 0.0
+    z = torch.ones(nodes, workload.outputs, dtype=workload.dtype, requires_grad=True)
+    source, target = torch.randint(nodes, (2, probed))
+    dots = lambda: (z.index_select(0, source) * z.index_select(0, target)).sum()  # noqa: E731
+    return _typical_seconds(lambda: dots().backward()) * pairs / probed
 
 
 def _typical_seconds(function: Callable[[], object]) -> float:

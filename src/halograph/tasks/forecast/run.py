@@ -7,7 +7,6 @@ import torch
 
 from halograph.cluster import cores
 from halograph.cluster.launch import launch
-from halograph.errors import HalographError
 from halograph.kernels.host_memory import process_bytes
 from halograph.partition.costs import Costs
 from halograph.partition.placement import Placer
@@ -25,10 +24,6 @@ from halograph.tasks.train import check_trainable
 def forecast(graph: Graph, settings: Settings, link: float) -> dict[str, Any]:
     """What `halograph train` would take on CPU workers joined by `link` bits a second."""
     check_trainable(graph.num_classes > 0, settings)
-    if not graph.num_features:
-        raise HalographError(
-            "The graph has no node features, and learnt vectors cannot be planned."
-        )
     threads = settings.threads or cores.share(settings.workers or 1)
     result: dict[str, Any] = launch(
         lambda: _forecast(graph, settings, link, threads),
@@ -43,9 +38,11 @@ def forecast(graph: Graph, settings: Settings, link: float) -> dict[str, Any]:
 def _forecast(graph: Graph, settings: Settings, link: float, threads: int) -> dict[str, Any]:
     store, workers = graph._store, settings.workers or 1
     store.check_structure()
-    weighted = store.edges("edge_weight") is not None and settings.model == "gcn"
+    weighted = store.edges("edge_weight") is not None
     workload = Workload.of(graph, settings, weighted)
-    train_mask = labelled_nodes(store) & (split_of(store, settings.seed) == 0)
+    train_mask = np.ones(store.num_nodes, bool)  # Any node may end a link.
+    if settings.task == "node":
+        train_mask = labelled_nodes(store) & (split_of(store, settings.split_seed or 0) == 0)
     with probes.beside_other_workers(workers):
         node = probes.node_costs(graph, workload, store.num_nodes // workers, train_mask.mean())
     store.drop_pages()
@@ -76,6 +73,7 @@ def _forecast(graph: Graph, settings: Settings, link: float, threads: int) -> di
     predicted = {"predicted_peak_bytes": peak, "predicted_epoch_seconds": seconds}
     return {
         "store": str(graph.path),
+        "task": settings.task,
         **{name: getattr(settings, name) for name in ("model", "layers", "hidden", "precision")},
         "seed": settings.seed,
         "workers": workers,

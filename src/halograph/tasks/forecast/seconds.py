@@ -34,6 +34,8 @@ def epoch_seconds(
         handling = _BYTE_SECONDS * row_bytes * rows + 2 * _MESSAGE_SECONDS * traffic.peers
         wire = 8 * row_bytes * np.maximum(traffic.rows_sent, traffic.rows_received) / link
         seconds += 2 * (cut + np.maximum(local + handling, wire))
+    from_others = workload.looked_up_bytes(shares.nodes) * (workers - 1) / workers
+    seconds += 2 * from_others * (2 * _BYTE_SECONDS + 8 / link) + node.pair_seconds / speedup
     # A ring passes the gradients round twice.
     gradients = 8 * workload.weight_bytes / workers / link
     return seconds + 2 * (workers - 1) * (gradients + _ALL_REDUCES * _MESSAGE_SECONDS)

@@ -9,7 +9,7 @@ import torch
 
 from halograph.partition.traffic import Traffic
 from halograph.store.graph import Graph
-from halograph.tasks.settings import Settings
+from halograph.tasks.settings import EMBED_DIM, Settings
 
 
 class Shares(NamedTuple):
@@ -25,12 +25,19 @@ class Workload:
     outputs: int
     dtype: torch.dtype  # Of features and weights.
     weighted: bool  # Whether its products read a value per edge.
+    learns_inputs: bool  # Whether `features` are learnt vectors, for want of any others.
+    pairs: int  # The edges and negatives that an epoch scores.
 
     @classmethod
     def of(cls, graph: Graph, settings: Settings, weighted: bool) -> "Workload":
         x = graph._store.nodes("x")
         dtype = torch.float64 if x is not None and x.dtype == np.float64 else torch.float32
-        return cls(settings, graph.num_features, graph.num_classes, dtype, weighted)
+        outputs, pairs = graph.num_classes, 0
+        if settings.task == "link":
+            outputs = settings.hidden
+            pairs = min(settings.batch_size, graph.num_edges) * (1 + settings.negatives)
+        features = graph.num_features or EMBED_DIM
+        return cls(settings, features, outputs, dtype, weighted, not graph.num_features, pairs)
 
     @property
     def activation_dtype(self) -> torch.dtype:
@@ -47,8 +54,13 @@ class Workload:
 
     @property
     def summed_widths(self) -> list[int]:
-        """A layer sums at the narrower of its widths. The first one's sum is kept, and not here."""
-        return [min(pair) for pair in pairwise(self.widths[1:])]
+        """A layer sums at the narrower of its widths. A sum of features is kept, and not here."""
+        return [min(pair) for pair in pairwise(self.widths[0 if self.learns_inputs else 1 :])]
+
+    def looked_up_bytes(self, nodes: np.ndarray) -> np.ndarray:
+        """[workers]: the learnt vectors of each one's `nodes`, and the ends of its pairs."""
+        numbers = nodes * self.features * self.learns_inputs
+        return (numbers + 2 * self.pairs * self.outputs / len(nodes)) * self.dtype.itemsize
 
     def products(self, shares: Shares) -> list[tuple[int, Traffic]]:
         """The width and the traffic of each product in a steady epoch. Each runs in both passes."""
