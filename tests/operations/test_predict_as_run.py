@@ -1,13 +1,14 @@
 """`halograph predict` gives the run's own numbers, or says why it cannot."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from sklearn.metrics import r2_score
+from sklearn.metrics import r2_score, roc_auc_score
 
 import halograph as hg
 from halograph.tasks.predict import request
@@ -119,6 +120,54 @@ def test_the_header_unknown_nodes_and_a_folder_of_two_tables_are_remembered(trai
     write("g/nodes.csv", "a,name,label", [(a, f"n{i}", a > 0) for i, a in enumerate(A)])
     train("g --id name --label label --header --unknown-nodes drop")
     np.testing.assert_allclose(predict("g")["probabilities"], own("probabilities"), 1e-5)
+
+
+def test_held_out_edges_carry_no_messages(train, predict):
+    parts = np.where(np.arange(len(PAIRS)) % 4, "train", "test")
+    write("split.csv", "source,target,set", zip(*PAIRS.T, parts, strict=True))
+    write("train.csv", "source,target", PAIRS[parts == "train"])
+    write("ask.csv", "source,target", PAIRS[parts == "test"])
+    summary = train("split.csv --task link --undirected")
+    assert summary["splits"]["test"]["edges"] == 2 * (parts == "test").sum()
+    z = np.array(own("embedding"))
+    expected = z[PAIRS[parts == "test"]].prod(1).sum(1)
+    for graph in ("", "e.csv", "train.csv --all-edges"):
+        np.testing.assert_allclose(
+            predict(f"{graph} --links ask.csv")["score"], expected, 1e-4, 1e-6
+        )
+    np.testing.assert_allclose(predict()["embedding"], z, atol=1e-6)
+    assert not np.allclose(predict("--links ask.csv --all-edges")["score"], expected, 1e-2)
+
+
+def test_a_drawn_split_is_held_out_of_the_same_files_in_another_order(train, predict):
+    train("e.csv --task link --undirected")
+    write("again.csv", "source,target", PAIRS[::-1, ::-1])
+    np.testing.assert_allclose(predict("again.csv")["embedding"], own("embedding"), atol=1e-6)
+
+
+def test_an_earlier_releases_embeddings_come_from_all_edges(train, predict):
+    summary = train("e.csv --task link --undirected")
+    expected = predict("--all-edges")["embedding"]
+    assert not np.allclose(expected, own("embedding"), atol=1e-4)
+    earlier = {k: v for k, v in summary.items() if k not in ("split", "files", "checksum")}
+    Path("run/summary.json").write_text(json.dumps(earlier))
+    np.testing.assert_allclose(predict()["embedding"], expected, atol=1e-6)
+
+
+def test_links_have_a_direction_the_graphs_columns_and_may_come_through_a_pipe(train, predict):
+    up = [(a, b) for a, b in PAIRS if b // 20 - a // 20 == 1]
+    write("up.csv", "high,low", [(b, a) for a, b in up])
+    write("tier.csv", "id,tier", [(i, f"t{i // 20}") for i in range(NODES)])
+    train("up.csv --nodes tier.csv --source low --target high --task link --model sage --epochs 30")
+    write("ask.csv", "high,low", [*((b, a) for a, b in up), *up])
+    found = predict("up.csv --nodes tier.csv --links ask.csv")
+    assert (found["source"][0], found["target"][0]) == up[0]
+    assert roc_auc_score(np.arange(2 * len(up)) < len(up), found["score"]) > 0.95
+    reader, writer = os.pipe()
+    os.write(writer, Path("ask.csv").read_bytes())
+    os.close(writer)
+    np.testing.assert_allclose(predict(f"--links /dev/fd/{reader}")["score"], found["score"], 1e-5)
+    os.close(reader)
 
 
 def test_the_scores_of_triples_give_the_runs_mrr(train, predict):

@@ -54,7 +54,9 @@ def _on_graph(request: Request, graph: Graph) -> int:
     summary = request.run.summary
     settings = _settings(summary)
     source, ids = open_source(graph, None, settings.sampler_timeout), graph._store.ids()
-    split = splits.for_prediction(request.run, source)
+    # The embeddings of a run from before splits were stored have always come from all edges.
+    all_edges = request.all_edges or not (request.links or "split" in summary)
+    split = splits.RunSplit() if all_edges else splits.for_prediction(request.run, source)
     mode: Mode = (
         Sampled(graph, source, settings, split)
         if settings.fanouts
@@ -79,10 +81,9 @@ def _on_graph(request: Request, graph: Graph) -> int:
 
 
 def _settings(summary: dict[str, Any]) -> Settings:
-    """The run's, without those of its hardware and its task."""
+    """The run's, without those of its hardware."""
     known = {field.name for field in fields(Settings)}
     known -= {"device", "sampler", "storage", "tensorboard", "trace", "placement"}
-    known -= {"task", "negatives", "batch_size"}  # No edge is held out any longer.
     given = {name: value for name, value in summary["settings"].items() if name in known}
     return Settings(**given)
 
