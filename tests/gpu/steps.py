@@ -9,13 +9,14 @@ import halograph as hg
 from halograph.cluster import group
 from halograph.tasks.node import training_step
 from halograph.tasks.objectives import Classes
-from halograph.tasks.settings import Settings
+from halograph.tasks.settings import MODELS, Settings
 
 
 def warm_step(graph, kind, objective=None):
     """On a worker: the step, which has run once."""
     sizes = {"in_channels": 5, "hidden_channels": 8, "out_channels": 3, "num_layers": 2}
-    model = hg.parallelize(hg.NodeModel(kind, **sizes, dropout=0.5).double())
+    weighted = graph._store.edges("edge_weight") is not None and MODELS[kind].takes_weights
+    model = hg.parallelize(hg.NodeModel(kind, **sizes, dropout=0.5, weighted=weighted).double())
     step = training_step(model, hg.Shard(graph), objective or Classes(None), Settings())
     step()
     return step

@@ -28,7 +28,9 @@ MANUAL = Path(__file__).parents[2] / "docs/gpu.md"
 def test_a_step_reads_nothing_back_and_votes_once(run, tmp_path, kind, workers):
     if workers > torch.cuda.device_count():
         pytest.skip("workers that share a card wait for it at each exchange")
-    graph = hg.build(tmp_path / "store", awkward_graph())  # With edge weights, which gcn reads.
+    graph = hg.build(
+        tmp_path / "store", awkward_graph()
+    )  # With edge weights, which gcn and sage read.
 
     def check():
         assert (group.membership().card_group is not None) == (workers > 1)
