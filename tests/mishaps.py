@@ -76,4 +76,4 @@ def write_files(folder):
     nodes = "".join(f"n{i},{i % 2 + i % 7 / 5},{i % 3},{'ab'[i % 2]}\n" for i in range(40))
     (folder / "edges.csv").write_text(f"source,target,weight\n{edges}")
     (folder / "nodes.csv").write_text(f"id,size,age,label\n{nodes}")
-    return [folder / "edges.csv", "--nodes", folder / "nodes.csv"]
+    return [folder / "edges.csv", "--nodes", folder / "nodes.csv", "--label", "label"]

@@ -97,7 +97,7 @@ def scene(tmp_path_factory):
         "extension": (train, "run"),
         "replacement": ([*train, "--seed", 1, "--overwrite"], "run"),
         "import": (["import", *files, "--overwrite"], "store"),
-        "predict": ([*predict, *files, "--overwrite"], "out.csv"),
+        "predict": ([*predict, *files[:3], "--overwrite"], "out.csv"),
     }
 
     def scene(kind):
@@ -222,7 +222,7 @@ def test_a_sampler_that_fails_one_worker_costs_no_step(run, serve, store, tmp_pa
 
     def train(out, fails):
         def ask(source, request, *more, ask=Remote.ask):
-            fanouts = getattr(request, "fanouts", None)
+            fanouts = getattr(request, "num_neighbors", None)
             wanted = [3, 3] if fails_in == "a step" else [-1]
             if fails and hg.rank() == 1 and epochs_of(out) and fanouts == wanted:
                 raise hg.HalographError("No sampler answered.")

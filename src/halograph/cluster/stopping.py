@@ -29,7 +29,8 @@ class Stopped(HalographError):
 
 
 def requested() -> bool:
-    return _requested is not None
+    """Signals are for the main thread's work, and not for a launch in another thread."""
+    return _requested is not None and _is_main_thread()
 
 
 @contextmanager
@@ -58,7 +59,7 @@ def deferred() -> Iterator[None]:
 @contextmanager
 def handling(handler: Callable[..., object]) -> Iterator[None]:
     """Of the `SIGNALS`, but for those that are ignored, as under nohup."""
-    is_main = threading.current_thread() is threading.main_thread()  # It is not under Ray.
+    is_main = _is_main_thread()  # It is not under Ray.
     heeded = [each for each in SIGNALS if is_main and signal.getsignal(each) != signal.SIG_IGN]
     previous = {each: signal.signal(each, handler) for each in heeded}
     try:
@@ -66,6 +67,10 @@ def handling(handler: Callable[..., object]) -> Iterator[None]:
     finally:
         for each, earlier in previous.items():
             signal.signal(each, signal.SIG_DFL if earlier is None else earlier)
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
 def _request(number: int, _: object) -> None:
