@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
-from typing import Any, TextIO
+from typing import Any, TextIO, cast
 
 from halograph.errors import HalographError
 
@@ -35,7 +35,7 @@ def requested() -> bool:
 
 @contextmanager
 def deferred() -> Iterator[None]:
-    """Within it, a signal only makes `requested` true, and output that nobody takes is dropped.
+    """Within it, a signal only makes `requested` true.
 
     `launch` passes the request on to its children. A second Ctrl-C does not wait.
     """
@@ -44,16 +44,20 @@ def deferred() -> Iterator[None]:
         yield
         return
     try:
-        with (
-            handling(_request),
-            redirect_stdout(sys.stdout and _Expendable(sys.stdout)),  # type: ignore[type-var]
-            redirect_stderr(sys.stderr and _Expendable(sys.stderr)),  # type: ignore[type-var]
-        ):
+        with handling(_request):
             yield
     except Stopped as stop:  # Children get SIGTERM, whatever came here.
         raise Stopped(_requested or stop.cause, stop.can_resume) from None
     finally:
         _requested = None
+
+
+@contextmanager
+def expendable_output() -> Iterator[None]:
+    """Within it, what cannot be printed is dropped, and the work goes on."""
+    out, err = (stream and _Expendable(stream) for stream in (sys.stdout, sys.stderr))
+    with redirect_stdout(cast(TextIO, out)), redirect_stderr(cast(TextIO, err)):
+        yield
 
 
 @contextmanager

@@ -33,6 +33,7 @@ def leads() -> bool:
     return place is None or place.rank == 0
 
 
+@stopping.expendable_output()
 def train(
     source: Origin,
     settings: RunSettings,
@@ -122,6 +123,7 @@ def _launch(graph: Graph | None, settings: RunSettings, folder: Path | None) -> 
 
 
 @stopping.deferred()
+@stopping.expendable_output()
 def _work(graph: Graph | None, settings: RunSettings, folder: Path | None) -> dict[str, Any]:
     from halograph.cluster import group, machine
 
