@@ -1,7 +1,11 @@
 """`python -m halograph`, and the `halograph` command."""
 
+import os
 import signal
 import sys
+from contextlib import suppress
+
+_INTERRUPTED = 128 + signal.SIGINT
 
 
 def main() -> None:
@@ -9,8 +13,12 @@ def main() -> None:
         from halograph.cli.main import main as run  # Here, where Ctrl-C gives no traceback.
 
         run()
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
+    except (KeyboardInterrupt, SystemExit) as ending:
+        if getattr(ending, "code", _INTERRUPTED) != _INTERRUPTED:
+            raise
+        with suppress(AttributeError, OSError):
+            sys.stdout.flush()
+        os._exit(_INTERRUPTED)  # All is cleared up, and a thread may still wait for a sampler.
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from halograph import __version__, checksums
-from halograph.drafts import NEXT, replacing
+from halograph.drafts import NEXT, replacing, sync
 from halograph.errors import HalographError
 
 FORMAT = "halograph-run"
@@ -53,6 +53,8 @@ def extended(folder: Path) -> Path | None:
 def write_summary(folder: Path, summary: dict[str, Any]) -> None:
     """This finishes the run, so its other files must be there."""
     files = _checksums(folder)
+    for name in files:
+        sync(folder / name)
     if (run := extended(folder)) is not None:  # What is not written again stays.
         files = ((read_summary(run) or {}).get("files") or _checksums(run)) | files
     header = {"format": FORMAT, "version": VERSION, "halograph": __version__}
