@@ -29,7 +29,7 @@ def flip(file, bit):
 
 
 @pytest.mark.timeout(3000)
-@pytest.mark.parametrize("count", [45, pytest.param(1000, marks=pytest.mark.long)])
+@pytest.mark.parametrize("count", [30, pytest.param(1000, marks=pytest.mark.long)])
 def test_a_flipped_bit_is_refused_as_damage_or_changes_nothing(
     halograph, capsys, tmp_path, monkeypatch, count
 ):

@@ -215,16 +215,16 @@ def test_a_failed_report_or_checkpoint_costs_nothing(halograph, store, tmp_path,
     assert Snapshot(tmp_path).summary["epochs"] == 2
 
 
-@pytest.mark.parametrize("fails_in", ["a step", "validation"])
-def test_a_sampler_that_fails_one_worker_costs_no_step(run, serve, store, tmp_path, fails_in):
-    options = {"num_neighbors": "3,3", "batch_size": 16, "hidden": 4, "embed_dim": 2, "epochs": 3}
+def test_a_sampler_that_fails_one_worker_costs_no_step(run, serve, store, tmp_path):
+    options = {"num_neighbors": "3,3", "batch_size": 16, "hidden": 4, "embed_dim": 2, "epochs": 4}
     settings = Settings(**options, sampler=[serve(store).address], resume=True)
 
-    def train(out, fails):
+    def train(out, failing=None):
+        done = epochs_of(out)
+
         def ask(source, request, *more, ask=Remote.ask):
-            fanouts = getattr(request, "num_neighbors", None)
-            wanted = [3, 3] if fails_in == "a step" else [-1]
-            if fails and hg.rank() == 1 and epochs_of(out) and fanouts == wanted:
+            is_failing = getattr(request, "num_neighbors", []) == failing
+            if is_failing and hg.rank() == 1 and epochs_of(out) > done:
                 raise hg.HalographError("No sampler answered.")
             return ask(source, request, *more)
 
@@ -235,13 +235,14 @@ def test_a_sampler_that_fails_one_worker_costs_no_step(run, serve, store, tmp_pa
         if hg.rank() == 0:
             run_folder.write_summary(out, summary)
 
-    run(train, tmp_path / "unbroken", False, workers=2)
-    with pytest.raises(hg.HalographError, match=r"No sampler answered.*--resume"):
-        run(train, tmp_path / "run", True, workers=2)
-    position = hg.load(tmp_path / "run/checkpoint/000001")["position"]
-    assert position["epoch"] == epochs_of(tmp_path / "run") >= 1
-    assert position["step"] > 0 or fails_in == "a step"
-    run(train, tmp_path / "run", False, workers=2)
+    run(train, tmp_path / "unbroken", workers=2)
+    for failing in ([3, 3], [-1]):  # In training, and in validation.
+        with pytest.raises(hg.HalographError, match=r"No sampler answered.*--resume"):
+            run(train, tmp_path / "run", failing, workers=2)
+        position = hg.load(run_folder.checkpoints_of(tmp_path / "run")[0])["position"]
+        assert position["epoch"] == epochs_of(tmp_path / "run") >= 1
+    assert position["step"] > 0
+    run(train, tmp_path / "run", workers=2)
     assert_same_result(tmp_path / "run", tmp_path / "unbroken", 0)
 
 

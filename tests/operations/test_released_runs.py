@@ -8,6 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 from jobs import assert_same_result
 
+from halograph.tasks.snapshot import Snapshot
+
 FILES = ["edges.csv", "--nodes", "nodes.csv"]
 TRAIN = ["train", "--hidden", 2, "--embed-dim", 2]
 
@@ -51,3 +53,22 @@ def test_a_checkpoint_resumes_with_its_split(halograph):
         halograph(*TRAIN, "with_checkpoints/store", *options)
     assert_same_result(Path("with_checkpoints"), Path("unbroken"))
     assert pq.read_table("with_checkpoints/predictions.parquet")["split"].to_pylist() == parts
+
+
+@pytest.mark.parametrize("was_stopped", [False, True])
+def test_one_that_goes_on_keeps_its_store_and_gains_checksums(halograph, was_stopped):
+    run = Path("with_checkpoints")
+    before = Snapshot(run).summary
+    if was_stopped:  # As that release left an extension.
+        (run / "summary.json").rename(run / "unfinished")
+    command = [*TRAIN, run / "store", "--epochs", 3, "--out", run, "--resume"]
+    assert "Resuming after 2 epochs" in halograph(*command).out
+    after = Snapshot(run).summary
+    assert (after["epochs"], after["store"], after["graph"]) == (3, "store", before["graph"])
+    assert {"model.safetensors", "vectors.parquet"} <= after["files"].keys()
+
+
+def test_they_can_be_replaced(halograph):
+    command = [*TRAIN, "without_checkpoints/store", "--epochs", 1, "--overwrite"]
+    halograph(*command, "--out", "with_checkpoints")
+    assert Snapshot("with_checkpoints").summary["epochs"] == 1
