@@ -12,7 +12,9 @@ _SHOWN = 8
 def info(
     store: Annotated[Path, typer.Argument(help="A store's folder.", metavar="STORE")],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-    _verify: Annotated[bool, typer.Option("--verify", hidden=True)] = False,  # It always does.
+    _verify: Annotated[
+        bool, typer.Option("--verify", help="Check the checksums, as it does anyway.")
+    ] = False,
 ) -> None:
     """Check every byte of a store, and say what it holds."""
     from halograph.store.format import Store
