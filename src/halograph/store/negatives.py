@@ -20,6 +20,7 @@ from halograph.store.links import run_of
 # The ends to replace. With EITHER_END, which teaches direction, an edge's reverse is a negative.
 TARGET, EITHER_END, BOTH_ENDS = range(3)
 LEFT, NO_SIDE, RIGHT = range(3)
+_STRAY = 0.05  # The share of edges that may break the rule in a graph that counts as bipartite.
 _TRIES = 16  # To find two nodes that no edge joins.
 
 
@@ -94,9 +95,43 @@ class Negatives:
 
     def _sides(self, codes: np.ndarray) -> np.ndarray:
         store = self._store
-        return np.asarray(_two_colours(store.indptr, store.source, store.e_id, codes))[
-            store.position
-        ]
+        arrays = (store.indptr, store.source, store.e_id, codes)
+        sides: np.ndarray = _two_colours(*arrays)
+        if (sides == NO_SIDE).all():
+            # The edges that --undirected adds come after the user's own.
+            written = store.num_edges // 2 if store.origin.get("undirected") else store.num_edges
+            sides = _roles(*arrays, written)
+        return np.asarray(sides[store.position])
+
+
+@kernel
+def _roles(
+    indptr: np.ndarray, source: np.ndarray, e_id: np.ndarray, codes: np.ndarray, written: int
+) -> np.ndarray:
+    """[nodes]: the sides, if nearly all of the first `written` edges lead from nodes that are
+    mostly sources to nodes that are mostly targets. So a few stray edges hide no sides."""
+    lead = np.zeros(len(indptr) - 1, np.int64)  # Edges in, less edges out.
+    edges = across = 0
+    for is_counted in (False, True):
+        for node in range(len(lead)):
+            for edge in range(indptr[node], indptr[node + 1]):
+                if (
+                    e_id[edge] >= written
+                    or source[edge] == node
+                    or (codes.size and codes[edge] > 0)
+                ):
+                    continue
+                if is_counted:
+                    edges += 1
+                    across += lead[source[edge]] < 0 < lead[node]
+                else:
+                    lead[node] += 1
+                    lead[source[edge]] -= 1
+    sides = np.full(len(lead), NO_SIDE, np.int8)
+    if across >= (1 - _STRAY) * edges:
+        for node in range(len(lead)):
+            sides[node] += np.sign(lead[node])
+    return sides
 
 
 @kernel
