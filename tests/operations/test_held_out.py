@@ -62,9 +62,11 @@ def test_shards_loaders_and_walks_lack_the_edges_that_a_store_holds_out(halograp
     assert sizes("run")[0] == len(trained)
 
 
-@pytest.mark.parametrize("mode", [[], ["--num-neighbors", "3,3", "--batch-size", 64]], ids=str)
-def test_an_edge_scores_above_its_reverse(halograph, mode):
-    tier = np.arange(60) // 20
+@pytest.mark.parametrize(
+    ("tiers", "mode"), [(2, []), (3, ["--num-neighbors", "3,3", "--batch-size", 64])], ids=str
+)
+def test_an_edge_scores_above_its_reverse(halograph, tiers, mode):
+    tier = np.arange(60) * tiers // 60
     edges = np.stack(
         np.nonzero((tier[:, None] + 1 == tier) & (np.random.default_rng(1).random((60, 60)) < 0.4))
     )

@@ -99,7 +99,7 @@ def test_only_a_directed_score_is_trained_against_reversed_edges(build):
     store = build([[0, 1, 2], [1, 2, 0]], num_nodes=6, edge_split=[0, 0, 0])
     for ends in (negatives.TARGET, negatives.EITHER_END):
         found = {*map(tuple, draw(store, [[0], [1]], 200, ends=ends)[:, 0].T)}
-        assert ({(0, 2), (2, 1)} <= found) == (ends == negatives.EITHER_END)
+        assert ({(1, 0), (2, 1)} <= found) == (ends == negatives.EITHER_END)
         assert not found & {(0, 1), (1, 2), (2, 0)}
 
 

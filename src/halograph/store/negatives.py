@@ -20,6 +20,7 @@ from halograph.store.links import run_of
 # The ends to replace. With EITHER_END, which teaches direction, an edge's reverse is a negative.
 TARGET, EITHER_END, BOTH_ENDS = range(3)
 LEFT, NO_SIDE, RIGHT = range(3)
+_REVERSED = 8  # With EITHER_END, one negative in so many is first tried as the edge's reverse.
 _STRAY = 0.05  # The share of edges that may break the rule in a graph that counts as bipartite.
 _TRIES = 16  # To find two nodes that no edge joins.
 
@@ -201,12 +202,16 @@ def _draw(
         for k in range(count):
             own_key = mix(mix(key, counters[at]), k)
             replaced = below(own_key, 2) if ends == EITHER_END else 1
+            # In a bipartite graph, no other negative would ever lead back.
+            is_reversed = ends == EITHER_END and below(mix(own_key, 2 * _TRIES), _REVERSED) == 0
             for attempt in range(_TRIES):
                 for end in range(2):
                     node = pairs[end, at]
                     first = ranges[group[node], 2 * attempt // _TRIES, 0]
                     size = ranges[group[node], 2 * attempt // _TRIES, 1] - first
-                    if size and (end == replaced or ends == BOTH_ENDS):
+                    if is_reversed and attempt == 0:
+                        node = pairs[1 - end, at]
+                    elif size and (end == replaced or ends == BOTH_ENDS):
                         node = members[first + below(mix(own_key, 2 * attempt + end), size)]
                     out[end, at, k] = node
                 a, b = position[out[0, at, k]], position[out[1, at, k]]

@@ -272,6 +272,6 @@ def _from_first_worker(settle: Callable[[], RunSplit]) -> RunSplit:
         return Split(seed, bytes(moved))
 
     own = group.on_first_worker(settle)
-    nodes, edges = shared(own and own.nodes), shared(own and own.edges)
+    nodes, edges = shared(own.nodes if own else None), shared(own.edges if own else None)
     assert nodes is not None
     return RunSplit(nodes, edges, *group.from_first_worker(own and (own.origin, own.is_migrated)))
