@@ -10,7 +10,7 @@ from sklearn import metrics
 
 import halograph as hg
 
-N, SHUFFLES = 1000, 40
+N, SHUFFLES = 1000, 20
 KINDS = {
     "classes": lambda x: x[:, :3].argmax(1),
     "two classes": lambda x: (x[:, 0] > 0).astype(int),

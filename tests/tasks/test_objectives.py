@@ -79,9 +79,9 @@ def test_metrics_for_rare_classes(run, width):
     assert baselines["random"] == pytest.approx(1 / len(set(y)))
 
     scores, baselines = run(scored, "class", out, y, "average_precision")
-    true, ranked = y, out[:, 1] - out[:, 0]
+    true, ranked = y, torch.tensor(out).softmax(1)[:, 1].numpy()
     if width > 2:
-        true, ranked = np.eye(3)[y], torch.tensor(out).log_softmax(1)[:, :3].numpy()
+        true, ranked = np.eye(3)[y], torch.tensor(out).softmax(1)[:, :3].numpy()
     assert scores.metric == pytest.approx(metrics.average_precision_score(true, ranked))
     assert baselines["majority"] == pytest.approx(metrics.average_precision_score(true, 0 * ranked))
 

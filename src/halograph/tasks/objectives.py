@@ -142,17 +142,19 @@ class Classes(Objective):
             return _Measured(figures, size)
         if np.count_nonzero(true) < 2:  # Any order of one class's nodes is as good as any other.
             return _Measured(figures | {self.metric: None}, size)
+        # The very numbers that are written, so that their ties count as they will for the user.
+        chances = _unweighted(out, self._weights).softmax(1)
         if width > 2:
-            chances = ranking.joined(_unweighted(out.double(), self._weights).log_softmax(1))
             is_true = ranking.joined(y)[:, None] == np.arange(width)
-            return _Measured(
-                figures | {self.metric: macro_average_precision(chances, is_true)}, size
-            )
+            figures[self.metric] = macro_average_precision(ranking.joined(chances), is_true)
+            return _Measured(figures, size)
         one, other = self._positive, 1 - self._positive
-        odds = out[:, one] - out[:, other]
-        kinds = [ranking.from_all_workers(odds[y == label]) for label in (one, other)]
-        figures["roc_auc"] = ranking.roc_auc(*kinds)
-        figures["average_precision"] = ranking.average_precision(*kinds)
+
+        def by_class(scores: Tensor) -> list[np.ndarray]:
+            return [ranking.from_all_workers(scores[y == label]) for label in (one, other)]
+
+        figures["roc_auc"] = ranking.roc_auc(*by_class(out[:, one] - out[:, other]))
+        figures["average_precision"] = ranking.average_precision(*by_class(chances[:, one]))
         return _Measured(figures, size if self.metric == "roc_auc" else float(true[one]))
 
 
@@ -215,9 +217,8 @@ class MultipleLabels(Objective):
             "macro_f1": float(f1(hits, chosen, true).mean()),
         }
         if self.metric == "average_precision":
-            figures[self.metric] = macro_average_precision(
-                ranking.joined(out), ranking.joined(y) > 0
-            )
+            chances = ranking.joined(_unweighted(out, self._weights).sigmoid())
+            figures[self.metric] = macro_average_precision(chances, ranking.joined(y) > 0)
         size = rows if self.metric == "micro_f1" else min(rows, effective_size(true))
         return _Measured(figures, float(size))
 
