@@ -1,4 +1,4 @@
-"""Run folders of earlier releases still serve. Both are of `TRAIN` for two epochs."""
+"""Run folders of earlier releases still serve. Each has run for two epochs."""
 
 import shutil
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from jobs import assert_same_result
+from jobs import assert_same_result, result_of
 
 from halograph.tasks.snapshot import Snapshot
 
@@ -72,3 +72,24 @@ def test_they_can_be_replaced(halograph):
     command = [*TRAIN, "without_checkpoints/store", "--epochs", 1, "--overwrite"]
     halograph(*command, "--out", "with_checkpoints")
     assert Snapshot("with_checkpoints").summary["epochs"] == 1
+
+
+@pytest.mark.parametrize(
+    ("run", "command"),
+    [
+        ("links", [*TRAIN, "links.csv", "--task", "link"]),
+        ("triples", ["embed", "triples.csv", "--dim", 2]),
+    ],
+)
+def test_runs_on_edges_predict_and_resume_from_their_files(halograph, run, command):
+    before = Snapshot(run).summary
+    halograph("predict", run, "--links", f"{run}.csv", "--out", "scores.parquet")
+    assert np.isfinite(pq.read_table("scores.parquet")["score"]).sum() == 45
+    assert "after 2 epochs" in halograph(*command, "--epochs", 4, "--out", run, "--resume").out
+    after = Snapshot(run).summary
+    assert [part["edges"] for part in after["splits"].values()] == [
+        part["edges"] for part in before["splits"].values()
+    ]
+    if run == "triples":  # The losses of that release's unbroken run. Links now draw otherwise.
+        expected = [2.70805001, 2.70800519, 2.70738173, 2.70522666]
+        np.testing.assert_allclose(result_of(Path(run))["losses"], expected, 1e-6)

@@ -58,7 +58,10 @@ def train(
         run = run_folder.extended(folder) or folder
         earlier = run_folder.read_summary(run)
         _check_goes_further(settings.epochs, earlier)
-        graph = _import(source, folder) if callable(source) else source and Graph(source)
+        if callable(source):
+            graph: Graph | None = _import(source, folder)
+        else:
+            graph = None if source is None else Graph(source)
         if graph is not None:
             check_trainable(graph.num_classes > 0, settings)
         until_in_place.enter_context(stopping.deferred())
