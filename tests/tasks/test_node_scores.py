@@ -136,6 +136,11 @@ def test_a_loss_that_blew_up_is_no_success(train, mode):
     assert "Training diverged: the loss grew" in said
 
 
+def test_nor_are_weights_kept_from_within_a_spike(train):
+    # One epoch's loss is that before its step, so only the kept weights show it.
+    assert "the loss grew" in train(X.argmax(1), "--lr 1000 --epochs 1", fails=True)
+
+
 @pytest.mark.parametrize(
     ("y", "options"),
     [

@@ -98,14 +98,19 @@ class Loop:
             report(epoch := self._epoch_or_save(fit.epochs + 1))
             if self._goes_on():
                 self._pause()
-            elif epoch.loss > _BLOWN_UP * max(self._first_loss or 0, 1):  # Early spikes may pass.
-                raise _diverged(f"the loss grew from {self._first_loss:.3g} to {epoch.loss:.3g}")
+            else:  # Early spikes may pass.
+                self.require_no_blow_up(epoch.loss)
         if self._checkpoints.enabled and not self._is_saved:
             self._save()
         if self._best.scores is not None and not self._best.is_current:
             self._best.restore()
         self._model.eval()
         return replace(fit, best_epoch=fit.best_epoch or fit.epochs)
+
+    def require_no_blow_up(self, training_loss: float) -> None:
+        first = self._first_loss  # Unknown if an older checkpoint had no epoch left to run.
+        if first is not None and training_loss > _BLOWN_UP * max(first, 1):
+            raise _diverged(f"the loss grew from {first:.3g} to {training_loss:.3g}")
 
     def rescore(self) -> None:
         """Validate the best weights again, for a checkpoint that scored them in another way."""

@@ -75,6 +75,7 @@ def run_task(graph: Graph | None, settings: Settings, folder: Path | None) -> di
             out = mode.outputs(model)
     require_finite(group.all_reduce(out.sum(dtype=torch.float64)).item(), "final output")
     scores = {name: task.scores(out, name) for name in SPLITS if task.sizes[name]}
+    loop.require_no_blow_up(scores["train"].loss)  # The kept epoch may lie within a spike.
 
     if group.anywhere(folder is not None):
         place = folder or Path()  # All workers take part in writing, but only one opens files.
