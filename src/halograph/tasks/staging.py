@@ -109,6 +109,7 @@ def _choose(
     path: Path, beside: Path, overwrite: bool, resume: bool, inputs: Sequence[Path]
 ) -> Path:
     """The folder to work in, made ready."""
+    _clear_drafts(path)
     if (beside / LOCK).exists():  # The old run, of a replacement that was killed as it ended.
         remove(beside)
     if is_finished(extension := path / NEXT):
