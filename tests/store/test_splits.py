@@ -57,7 +57,7 @@ def test_training_negatives_meet_held_out_pairs_like_any_other_and_scoring_ones_
     counts = np.bincount(draw(store, [[0], [1]], 2000)[1, 0])
     assert counts[:3].sum() == 0
     assert chisquare(counts[3:]).pvalue > 0.01
-    assert {*draw(store, [[0], [3]], 200, scoring=True)[1, 0]} == {5, 6}
+    assert {*draw(store, [[0], [3]], 200, scoring=True)[1, 0]} == {5}  # 6 is only a source.
 
 
 def test_a_node_without_a_training_edge_is_scored_against_its_like(build):
@@ -85,14 +85,36 @@ def test_a_bipartite_graph_is_recognised_and_its_negatives_join_its_sides(build,
         assert (targets >= 60).mean() > 0.99  # In training, a user without an edge has no side.
 
 
-@pytest.mark.parametrize("undirected", [False, True])
-def test_a_few_stray_edges_hide_no_sides_and_many_do(build, undirected):
+@pytest.mark.parametrize("way", ["one way", "undirected", "both listed"])
+def test_a_few_stray_edges_hide_no_sides_and_many_do(build, way):
     rng = np.random.default_rng(0)
     picks, stray = rng.integers([[0], [60]], [[60], [80]], (2, 400)), rng.integers(60, size=(2, 99))
     for count in (5, 99):
-        store = build(np.hstack([picks, stray[:, :count]]), undirected=undirected)
+        edges = np.hstack([picks, stray[:, :count]])
+        listed = np.hstack([edges, edges[::-1]]) if way == "both listed" else edges
+        store = build(listed, undirected=way == "undirected")
         assert Sampler(store).ask(requests.Structure(Split()))["bipartite"] == (count == 5)
-        assert (draw(store, picks, 1)[1] >= 60).all() == (count == 5)
+        # Without directions, user 12 could be on either side: it has one pick and one stray edge.
+        wrong = {node for node in draw(store, picks, 1)[1, :, 0] if node < 60}
+        assert (wrong <= ({12} if way == "both listed" else set())) == (count == 5)
+
+
+def test_a_scored_end_is_replaced_by_one_of_its_role(build):
+    rng = np.random.default_rng(0)
+    kind = rng.permutation(90) % 3  # Users pick items, which have tags.
+    users, items, tags = (np.flatnonzero(kind == k) for k in range(3))
+    edges = np.hstack(
+        [[rng.choice(e, 200) for e in ends] for ends in ((users, items), (items, tags))]
+    )
+    found = draw(build(edges, edge_split=[0] * 400), edges, 1, scoring=True)[..., 0]
+    assert (kind[found] == kind[edges]).mean() > 0.99
+
+
+@pytest.mark.parametrize("way", [1, -1])
+def test_scored_negatives_run_the_way_in_which_all_edges_are_listed(build, way):
+    edges = np.stack(np.nonzero(np.triu(np.random.default_rng(0).random((99, 99)) < 0.1, 1)))[::way]
+    found = draw(build(edges), edges, 1, scoring=True, ends=negatives.BOTH_ENDS)[..., 0]
+    assert (np.sign(found[1] - found[0]) == way).mean() > 0.99
 
 
 def test_only_a_directed_score_is_trained_against_reversed_edges(build):

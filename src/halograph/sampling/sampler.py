@@ -21,6 +21,7 @@ from halograph.sampling.requests import Allocate, Facts, Reply
 from halograph.store import keys, links, negatives
 from halograph.store.format import SPLITS, Store
 from halograph.store.heuristics import heuristic_scores
+from halograph.store.sides import LEFT, RIGHT
 from halograph.store.split import Split, labelled_nodes, split_of
 
 T = TypeVar("T")
@@ -86,7 +87,7 @@ class Sampler:
                 sides = self._negatives(request.split).sides
                 return {
                     "directed": np.array(self._is_directed(request.split)),
-                    "bipartite": np.array((sides == negatives.LEFT).any()),
+                    "bipartite": np.array((sides == LEFT).any()),
                 }
             case requests.Negatives():
                 return self._draw_negatives(request)
@@ -193,7 +194,7 @@ class Sampler:
             raise HalographError("The split, or an edge's number in it, does not exist.")
         pairs = split.pairs(request.part, numbers)
         if request.from_left:
-            is_right = self._negatives(request.split).sides[pairs[0]] == negatives.RIGHT
+            is_right = self._negatives(request.split).sides[pairs[0]] == RIGHT
             pairs = np.where(is_right, pairs[::-1], pairs)
         return {"pairs": pairs, "sizes": np.array(split.sizes)}
 

@@ -31,9 +31,12 @@ def link_codes(store: Store, seed: int) -> np.ndarray:
     return codes
 
 
-def has_training_edge(store: Store, codes: np.ndarray) -> np.ndarray:
-    """[nodes]: whether an edge to or from each is not held out. `codes` may be empty."""
-    return _has_training_edge(store.indptr, store.source, codes)
+def training_roles(store: Store, codes: np.ndarray) -> np.ndarray:
+    """[nodes]: 1 for a source of edges that are not held out, 2 for a target, 3 for both, or 0.
+
+    `codes` may be empty.
+    """
+    return _training_roles(store.indptr, store.source, codes)
 
 
 def is_directed(store: Store, codes: np.ndarray) -> bool:
@@ -145,13 +148,14 @@ def _find(codes: np.ndarray, counts: np.ndarray, code: int, numbers: np.ndarray)
 
 
 @kernel
-def _has_training_edge(indptr: np.ndarray, source: np.ndarray, codes: np.ndarray) -> np.ndarray:
-    has = np.zeros(len(indptr) - 1, np.bool_)
-    for node in range(len(has)):
+def _training_roles(indptr: np.ndarray, source: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    roles = np.zeros(len(indptr) - 1, np.int8)
+    for node in range(len(roles)):
         for edge in range(indptr[node], indptr[node + 1]):
             if not (codes.size and codes[edge] > 0):
-                has[node] = has[source[edge]] = True
-    return has
+                roles[source[edge]] |= 1
+                roles[node] |= 2
+    return roles
 
 
 @kernel

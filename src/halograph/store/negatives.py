@@ -16,12 +16,11 @@ from halograph.kernels.jit import kernel
 from halograph.store import links
 from halograph.store.format import Store
 from halograph.store.links import run_of
+from halograph.store.sides import STRAY, sides_of
 
 # The ends to replace. With EITHER_END, which teaches direction, an edge's reverse is a negative.
 TARGET, EITHER_END, BOTH_ENDS = range(3)
-LEFT, NO_SIDE, RIGHT = range(3)
 _REVERSED = 8  # With EITHER_END, one negative in so many is first tried as the edge's reverse.
-_STRAY = 0.05  # The share of edges that may break the rule in a graph that counts as bipartite.
 _TRIES = 16  # To find two nodes that no edge joins.
 
 
@@ -51,7 +50,7 @@ class Negatives:
     @cached_property
     def sides(self) -> np.ndarray:
         """[nodes], by id: LEFT or RIGHT in a bipartite graph, and otherwise NO_SIDE."""
-        return self._sides(self._codes[:0])
+        return sides_of(self._store, self._codes[:0])
 
     def draw(
         self,
@@ -75,111 +74,44 @@ class Negatives:
             pools = self._for_scoring if scoring else self._for_training
         store, codes = self._store, self._codes[:0] if scoring else self._codes
         arrays = (store.indptr, store.source, codes, store.position, *pools)
-        return _draw(*arrays, np.ascontiguousarray(pairs), counters, count, key, ends)
+        order = self._order if scoring else 0
+        return _draw(*arrays, np.ascontiguousarray(pairs), counters, count, key, ends, order)
+
+    @cached_property
+    def _order(self) -> int:
+        """Where each edge is listed from its lower id, say, so must a scored negative be."""
+        return int(_order(self._store.indptr, self._store.source, self._store.n_id))
 
     @cached_property
     def _for_training(self) -> _Pools:
         """Any node that is not known to be on the other side."""
         reach = [[range(first, stop)] * 2 for first, stop in ((0, 2), (0, 3), (1, 3))]
-        return _Pools.of(self._sides(self._codes), np.arange(self._store.num_nodes), reach)
+        return _Pools.of(
+            sides_of(self._store, self._codes), np.arange(self._store.num_nodes), reach
+        )
 
     @cached_property
     def _for_scoring(self) -> _Pools:
-        """A node of the same side, which has a training edge only if the replaced one has.
+        """A node of the same side, with training edges out and in just if the replaced one has.
 
-        A node without one may be in the graph only because of a held-out edge, which gives it away.
+        So a user never stands in for an item or a tag. And a node without any may be in the graph
+        only because of a held-out edge, which gives it away.
         """
         store = self._store
-        group = 2 * self.sides + links.has_training_edge(store, self._codes)[store.position]
-        reach = [[range(g, g + 1), range(g - g % 2, g - g % 2 + 2)] for g in range(6)]
+        group = 4 * self.sides + links.training_roles(store, self._codes)[store.position]
+        reach = [[range(g, g + 1), range(g - g % 4, g - g % 4 + 4)] for g in range(12)]
         return _Pools.of(group, np.arange(store.num_nodes), reach)
 
-    def _sides(self, codes: np.ndarray) -> np.ndarray:
-        store = self._store
-        arrays = (store.indptr, store.source, store.e_id, codes)
-        sides: np.ndarray = _two_colours(*arrays)
-        if (sides == NO_SIDE).all():
-            # The edges that --undirected adds come after the user's own.
-            written = store.num_edges // 2 if store.origin.get("undirected") else store.num_edges
-            sides = _roles(*arrays, written)
-        return np.asarray(sides[store.position])
-
 
 @kernel
-def _roles(
-    indptr: np.ndarray, source: np.ndarray, e_id: np.ndarray, codes: np.ndarray, written: int
-) -> np.ndarray:
-    """[nodes]: the sides, if nearly all of the first `written` edges lead from nodes that are
-    mostly sources to nodes that are mostly targets. So a few stray edges hide no sides."""
-    lead = np.zeros(len(indptr) - 1, np.int64)  # Edges in, less edges out.
-    edges = across = 0
-    for is_counted in (False, True):
-        for node in range(len(lead)):
-            for edge in range(indptr[node], indptr[node + 1]):
-                if (
-                    e_id[edge] >= written
-                    or source[edge] == node
-                    or (codes.size and codes[edge] > 0)
-                ):
-                    continue
-                if is_counted:
-                    edges += 1
-                    across += lead[source[edge]] < 0 < lead[node]
-                else:
-                    lead[node] += 1
-                    lead[source[edge]] -= 1
-    sides = np.full(len(lead), NO_SIDE, np.int8)
-    if across >= (1 - _STRAY) * edges:
-        for node in range(len(lead)):
-            sides[node] += np.sign(lead[node])
-    return sides
-
-
-@kernel
-def _two_colours(
-    indptr: np.ndarray, source: np.ndarray, e_id: np.ndarray, codes: np.ndarray
-) -> np.ndarray:
-    """[nodes]: by union-find, which ends at the first odd cycle. Self-loops do not count.
-
-    In each component, the source of the edge that the user gave first is on the left.
-    """
-    count = len(indptr) - 1
-    sides, parent = np.full(count, NO_SIDE, np.int8), np.arange(count)
-    flipped = np.zeros(count, np.int8)  # Against the parent.
-    first = np.full(count, -1)  # A root's earliest edge.
-    for node in range(count):
+def _order(indptr: np.ndarray, source: np.ndarray, n_id: np.ndarray) -> int:
+    """1 if nearly all edges lead to a later node, -1 if to an earlier one, and otherwise 0."""
+    edges = lead = 0
+    for node in range(len(n_id)):
         for edge in range(indptr[node], indptr[node + 1]):
-            if source[edge] == node or (codes.size and codes[edge] > 0):
-                continue
-            (a, flip_a), (b, flip_b) = (
-                _root(parent, flipped, node),
-                _root(parent, flipped, np.int64(source[edge])),
-            )
-            if a == b and flip_a == flip_b:
-                return sides
-            if a != b:
-                parent[a], flipped[a] = b, 1 ^ flip_a ^ flip_b
-            for other in (edge, first[a]):
-                if other >= 0 and (first[b] < 0 or e_id[other] < e_id[first[b]]):
-                    first[b] = other
-    for node in range(count):
-        root, flip = _root(parent, flipped, node)
-        if first[root] >= 0:
-            is_left = flip == _root(parent, flipped, np.int64(source[first[root]]))[1]
-            sides[node] = LEFT if is_left else RIGHT
-    return sides
-
-
-@njit
-def _root(parent: np.ndarray, flipped: np.ndarray, node: int) -> tuple[int, int]:
-    """The root, and whether the node is on the other side from it. It halves the path."""
-    flip = 0
-    while parent[node] != node:
-        flipped[node] ^= flipped[parent[node]]
-        parent[node] = parent[parent[node]]
-        flip ^= flipped[node]
-        node = parent[node]
-    return node, flip
+            way = np.sign(n_id[node] - n_id[source[edge]])
+            edges, lead = edges + abs(way), lead + way
+    return np.sign(lead) if abs(lead) >= (1 - 2 * STRAY) * edges else 0
 
 
 @kernel
@@ -196,6 +128,7 @@ def _draw(
     count: int,
     key: int,
     ends: int,
+    order: int,
 ) -> np.ndarray:
     out = np.empty((2, len(counters), count), np.int64)
     for at in range(len(counters)):
@@ -217,6 +150,7 @@ def _draw(
                 a, b = position[out[0, at, k]], position[out[1, at, k]]
                 if not (
                     a == b
+                    or order * (out[1, at, k] - out[0, at, k]) < 0
                     or _leads(indptr, source, codes, a, b)
                     or (ends != EITHER_END and _leads(indptr, source, codes, b, a))
                 ):

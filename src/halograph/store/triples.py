@@ -25,7 +25,7 @@ def needed_in_training(store: Store, codes: np.ndarray, movable: np.ndarray) -> 
     """
     ends, relations = links.ends_of(store, movable), _relations(store)
     pairs = keys.pair_keys(keys.id_keys(store.ids())[ends])
-    has_entity = links.has_training_edge(store, codes)[store.position]
+    has_entity = links.training_roles(store, codes)[store.position] > 0
     has_relation = np.zeros(store.num_types or 1, bool)
     has_relation[relations[codes == 0]] = True
     chosen = []

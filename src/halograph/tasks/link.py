@@ -124,7 +124,7 @@ class LinkTask:
         def score() -> dict[str, float]:
             pairs = np.hstack([self._scored("test").pairs, self._others("test")])
             found = self._ask(requests.Heuristics(pairs, self._split))
-            return {
+            return {"random": 0.5} | {
                 name: ranking.roc_auc(*np.sort(scores.reshape(2, -1)))
                 for name, scores in found.items()
             }
