@@ -38,6 +38,8 @@ def save(folder, files):
         ("train_mask,valid_mask,test_mask", "0,1,0 1,0,0 0,0,1", None, [1, 0, 2]),
         ("train_mask", "1 0", None, [0, -1]),
         ("part", "0 1 2", "part", [0, 1, 2]),
+        ("split", "0.0 1.0 2.0 NA", None, [0, 1, 2, -1]),
+        ("in_training", "1 0", "in_training", [0, 2]),
     ],
 )
 def test_a_split_of_nodes_is_used_and_is_no_feature(load, header, rows, chosen, split):
@@ -52,6 +54,8 @@ def test_a_split_of_nodes_is_used_and_is_no_feature(load, header, rows, chosen, 
         ("test", "71 85", {}),
         ("mode", "train bus", {}),
         ("fold", "0 1", {}),
+        ("dept", "sales dev training hr dev", {}),
+        ("dept", "training NA NA", {}),
         ("stage", "dev test prod", {}),
         ("is_train", "NA NA", {}),
         ("set", "train test", {"split": ""}),
@@ -71,6 +75,10 @@ def test_other_columns_are_no_split(load, header, rows, options):
         ("set", "fit valid test", "'fit' is not a split"),
         ("set", "test NA", "has no 'train'"),
         ("train", "1 0", "may be a split"),
+        ("in_training", "1 0", "add --split 'in_training'"),
+        ("is_valid,in_training", "1,1 1,0", "add --split 'in_training'"),
+        ("set", "training testing holdout", "'holdout' is not a split"),
+        ("split_0", "train eval", "'eval' is not a split"),
         ("is_train,is_test", "1,0 1,1", "line 3 is in is_train and in is_test"),
         ("is_train,train_mask", "1,0 0,1", "two mark the same part"),
     ],
@@ -96,6 +104,7 @@ def test_a_split_that_starts_after_the_first_piece_is_not_overlooked(load):
         ("1 2 2\n2 3 0\n", {"edge_split": "3"}, [2, 0]),
         ({"src": [1, 2], "dst": [2, 3], "test_mask": [True, False]}, {}, [2, 0]),
         ("head,relation,tail,split\n1,r,2,test\n2,r,3,train\n", {"triples": True}, [2, 0]),
+        ("src,dst,split\n1,2,2.0\n2,3,0.0\n", {}, [2, 0]),
         ("src,dst,split\n1,2,0.3\n2,3,0.7\n", {}, None),
         ("src,dst,split\n1,2,test\n2,3,train\n", {"edge_split": ""}, None),
     ],
@@ -105,6 +114,16 @@ def test_a_column_splits_edges(load, edges, options, split):
     assert edges_by_id(graph) == [(1, 2), (2, 3)]
     is_split = graph._store.edges("edge_split") is not None
     assert (edge_values(graph, "edge_split") if is_split else None) == split
+
+
+@pytest.mark.parametrize(("first", "unknown"), [("train", "holdout"), ("train", "eval"), (1, 3)])
+def test_an_unknown_part_of_edges_is_refused(load, first, unknown):
+    with pytest.raises(HalographError, match=f"'{unknown}' is not a split.*--edge-split ''"):
+        load(f"src,dst,split\n1,2,{first}\n2,3,{unknown}\n")
+
+
+def test_departments_stay_features(load):
+    assert load(EDGES, nodes_of("dept", "sales dev training hr " * 10)).num_features == 5
 
 
 def test_a_pair_that_is_held_out_one_way_is_held_out_when_undirected(load):

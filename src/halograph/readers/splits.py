@@ -28,7 +28,8 @@ PARTS = {
     **dict.fromkeys(["test", "testing"], TEST),
 }
 _GAPS = ["", "none", "na", "n/a", "nan", "null"]
-_CODES = PARTS | {"0": TRAIN, "1": VALID, "2": TEST} | dict.fromkeys([*_GAPS, "-1"], NONE)
+_NUMBERS = {f"{code}{end}": code for code in (TRAIN, VALID, TEST, NONE) for end in ("", ".0")}
+_CODES = PARTS | _NUMBERS | dict.fromkeys(_GAPS, NONE)
 _SPLIT_NAME = re.compile(r"(data|dataset|edge|node)?splits?\d*")
 _FLAG_NAME = re.compile(
     rf"(?P<before>is|in|for|)(?P<part>{'|'.join(PARTS)})(?P<after>masks?|set|flag|)(?P<nth>\d*)"
@@ -89,8 +90,8 @@ def find_split(
             raise HalographError(f"{option} {name!r} is a column with another role.")
         return _chosen(table, option, name, free)
     # Of several numbered splits the first is taken, as in a data set's arrays.
-    for name in free:
-        if _SPLIT_NAME.fullmatch(plain_name(name)) and _values(table.data[name]) <= set(_CODES):
+    for name in sorted(free, key=lambda name: plain_name(name) != "split"):
+        if _is_named_split(name, table.data[name]):
             return SplitColumns(option, name, {})
     if flags := _usual_flags(table, option, free):
         return _from_flags(table, option, flags)
@@ -206,16 +207,22 @@ def _usual_flags(table: Table, option: str, free: list[str]) -> dict[str, int]:
     nth = next((match["nth"] for match in found.values()), "")
     found = {name: match for name, match in found.items() if match["nth"] == nth}
     flags = {name: PARTS[match["part"]] for name, match in found.items()}
-    is_marked = any(match["before"] or match["after"] for match in found.values())
     if set(flags.values()) <= {VALID} and not masks_among(flags):
         return {}  # `is_valid` alone is about the row's data.
-    if not is_marked and len(flags) == 1:
-        (name,) = flags
+    styles = {match.group("before", "after") for match in found.values()}
+    if len(styles) == len(found) and not any(map(_is_customary, found.values())):
+        name = min(flags, key=lambda name: flags[name] == VALID)
         raise HalographError(
             f"{table.path}: the column {name!r} may be a split. "
             f"If so add {option} {name!r}, and if not, {option} ''."
         )
     return flags
+
+
+def _is_customary(flag: re.Match[str]) -> bool:
+    """`is_train` and `training_mask` mark a split, but `in_training` may describe a person."""
+    is_marked = flag["before"] == "is" or flag["after"] == "flag"
+    return flag["after"] not in ("", "flag") or (is_marked and flag["part"] in ("train", "test"))
 
 
 def _flags_among(table: Table, names: list[str]) -> dict[str, re.Match[str]]:
@@ -244,15 +251,35 @@ def _values(column: Column) -> set[str]:
     return {value.strip().lower() for value in text.to_pylist()}
 
 
+def _is_named_split(name: str, column: Column) -> bool:
+    """Even with unknown values, which reading refuses. Shares such as 0.3 are no parts."""
+    if not _SPLIT_NAME.fullmatch(plain_name(name)):
+        return False
+    values = _values(column)
+    has_shares = any(re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", value) for value in values)
+    return not has_shares and (plain_name(name) == "split" or len(values) <= _MOST_VALUES)
+
+
 def _names_parts(column: Column) -> bool:
-    """Whether its values are all names of parts, or a few that include two parts."""
+    """Whether its values are all names of parts, or a few that include two parts.
+
+    Words such as `dev` and `training` also name departments, so they must fill most rows.
+    """
     if not is_text(column) or len(values := _values(column)) > _MOST_VALUES:
         return False
     words = values - set(_GAPS)
     parts = {PARTS[word] for word in words if word in PARTS}
-    if parts and words <= set(PARTS):
-        return True
-    return len(parts) > 1 and (TRAIN in parts or "dev" not in words)  # Not dev, test and prod.
+    if words <= set(PARTS):
+        return bool(words & {"train", "test"}) or (words != {"dev"} and _is_mostly(column, words))
+    if len(parts) < 2 or (TRAIN not in parts and "dev" in words):  # Not dev, test and prod.
+        return False
+    return "train" in words or _is_mostly(column, set(PARTS) - {"dev"})
+
+
+def _is_mostly(column: Column, words: set[str]) -> bool:
+    text = pc.utf8_lower(pc.utf8_trim_whitespace(column.cast(pa.large_string())))
+    found = pc.is_in(text, pa.array([*words], pa.large_string()))
+    return 2 * pc.sum(found, min_count=0).as_py() > len(column)
 
 
 def _is_flag(column: Column) -> bool:

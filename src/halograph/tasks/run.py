@@ -9,14 +9,16 @@ import torch
 
 from halograph.cluster import group
 from halograph.drafts import replacing
+from halograph.embedding import files
 from halograph.embedding.table import ShardedEmbedding
 from halograph.errors import HalographError
 from halograph.kernels import choice
-from halograph.sampling.requests import Facts, Names
+from halograph.sampling.requests import Facts, Links, Names, Source
 from halograph.sampling.sources import open_source
+from halograph.sharded.parquet import write_rows, write_tables
 from halograph.store.format import SPLITS
 from halograph.store.graph import Graph
-from halograph.tasks import export, recipe, run_folder, splits
+from halograph.tasks import export, provenance, recipe, run_folder, splits
 from halograph.tasks.link import LinkTask
 from halograph.tasks.loop import Loop, require_finite
 from halograph.tasks.modes import FullGraph, Mode, Sampled, compute_dtype, ids_of
@@ -55,7 +57,7 @@ def run_task(graph: Graph | None, settings: Settings, folder: Path | None) -> di
     )
     model = recipe.make_model(arguments, settings, dtype := compute_dtype(source))
     if folder is not None:
-        _announce(facts, settings, task, split)
+        _announce(source, settings, task, split)
     if settings.embed_dim:
         size, storage = (facts.num_nodes, settings.embed_dim), settings.storage
         model._vectors = ShardedEmbedding(*size, storage=storage, std=_VECTOR_STD, dtype=dtype)
@@ -79,9 +81,14 @@ def run_task(graph: Graph | None, settings: Settings, folder: Path | None) -> di
 
     if group.anywhere(folder is not None):
         place = folder or Path()  # All workers take part in writing, but only one opens files.
-        task.write(place, out)
+        ids, marked = ids_of(source), provenance.writer_in(folder)
+        if isinstance(task, NodeTask):
+            task.write(place, out)
+        else:
+            columns = {"embedding": out}
+            write_rows(place / run_folder.EMBEDDINGS, mode.nodes, ids, columns, writer_of=marked)
         if model._vectors is not None:
-            model._vectors.write(place / run_folder.VECTORS, ids_of(source))
+            write_tables(place / run_folder.VECTORS, files.as_tables(model._vectors, ids), marked)
         if any(map(settings.traces, range(first_epoch, result.epochs + 1))):
             loop.trace.write(place / run_folder.TRACE)
         elif settings.trace and folder is not None:
@@ -117,15 +124,16 @@ def _earlier_placement(facts: Facts, settings: Settings) -> np.ndarray | None:
 
 
 def _announce(
-    facts: Facts, settings: Settings, task: NodeTask | LinkTask, split: splits.RunSplit
+    source: Source, settings: Settings, task: NodeTask | LinkTask, split: splits.RunSplit
 ) -> None:
+    facts = source.facts
     graph = f"{facts.num_nodes:,} nodes, {facts.num_edges:,} edges, {facts.num_features:,} features"
     if task.labels:
         outputs = {"class": "classes", "multilabel": "labels", "regression": "regression targets"}
         graph += f", {task.outputs:,} {outputs[task.labels['kind']]}"
     lines = [
         f"Graph: {graph}",
-        split.describe(task.sizes),
+        split.describe(task.sizes, task.unit),
         f"Model: {settings.model}, layers {settings.layers}, hidden {settings.hidden}; "
         + describe_resources(),
     ]
@@ -133,6 +141,12 @@ def _announce(
         score = "that depends on direction" if task.directed else "that is the same both ways"
         sides = "; the graph is bipartite, so negatives join its two sides" * task.bipartite
         lines.append(f"Links: a score {score}{sides}")
+    elif split.edges is not None:
+        held_out = source.ask(Links(0, split.edges, np.empty(0, np.int64)))["sizes"][1:].sum()
+        lines.append(
+            f"Edges: {held_out:,} are held out by the graph's edge split, and carry no messages. "
+            "To use them, import it with --edge-split ''."
+        )
     if settings.embed_dim:
         lines.append(f"Vectors: {settings.embed_dim} learnt numbers for each node")
     if settings.fanouts:

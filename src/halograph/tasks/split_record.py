@@ -5,7 +5,7 @@ It also has those of all runs that this one started from, even if they have left
 
 import zipfile
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,6 +37,7 @@ class SplitRecord:
     seed: int
     has_triples: bool  # Whether its run learnt triples, which it then lists beside their pairs.
     is_migrated: bool  # Whether its run began before splits were stored.
+    omits_edges: bool = False  # Whether its vectors saw edges that it has not as trained on.
 
     def codes_of(self, keys: np.ndarray) -> np.ndarray:
         """[keys]: each one's index into SPLITS, or -1 if it is new."""
@@ -60,7 +61,9 @@ class SplitRecord:
                     raise ValueError("its checksum differs")
             with np.load(path) as file:
                 flags = (bool(file[name]) for name in ("has_triples", "is_migrated"))
-                return cls(file["entries"], int(file["seed"]), *flags)
+                omits_edges = bool(file.get("omits_edges", False))
+                record = cls(file["entries"], int(file["seed"]), *flags)
+                return replace(record, omits_edges=omits_edges)
         except MemoryError:
             raise
         except FileNotFoundError:

@@ -5,7 +5,8 @@ the others are drawn by a hash of their ids. Worker 0 settles it and stores it w
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from halograph import checksums
 from halograph.cluster import group
 from halograph.errors import HalographError
 from halograph.sampling import requests
@@ -22,6 +24,7 @@ from halograph.store import triples
 from halograph.store.format import Store
 from halograph.store.split import Split
 from halograph.tasks import run_folder, split_items, split_migration
+from halograph.tasks.provenance import Provenance
 from halograph.tasks.resuming import Checkpoints
 from halograph.tasks.settings import RunSettings
 from halograph.tasks.snapshot import Snapshot
@@ -40,13 +43,19 @@ class RunSplit:
     origin: str = "given"  # Or "drawn", or "inherited".
     is_migrated: bool = False  # The run began before splits were stored, and goes on as it began.
 
-    def describe(self, sizes: dict[str, int]) -> str:
+    def describe(self, sizes: dict[str, int], unit: str) -> str:
         counts = ", ".join(f"{size:,} {name}" for name, size in sizes.items())
         ends = {
             "drawn": f", drawn from seed {self.nodes.seed}",
             "inherited": ", as the earlier run's",
         }
-        return f"Split: {counts}{ends.get(self.origin, '')}"
+        text = f"Split: {counts}{ends.get(self.origin, '')}"
+        if self.origin == "inherited" and not (sizes["valid"] or sizes["test"]):
+            text += (
+                f"\nNote: the warm start has already seen these {unit}, so none is left to "
+                "validate or test on. For scores, leave out --warm-start."
+            )
+        return text
 
     def summary(self) -> dict[str, Any]:
         seed = None if self.origin == "given" else self.nodes.seed
@@ -225,28 +234,59 @@ def _record(
         pieces.append(split_items.pairs(source, split.edges))
     most = facts.num_nodes + facts.num_edges * (with_edges + (task == "triples"))
     entries = entries_of(chain(*pieces), most, earlier)
-    return SplitRecord(entries, split.nodes.seed, task == "triples", is_migrated=False)
+    omits_edges = earlier is not None and earlier.omits_edges
+    return SplitRecord(entries, split.nodes.seed, task == "triples", False, omits_edges)
 
 
 def _of_warm_start(start: WarmStart, source: Source, task: str) -> SplitRecord | None:
-    if start.run is None:
-        if start.has(run_folder.SPLIT):
-            return SplitRecord.read(start.folder / run_folder.SPLIT)
+    mark = Provenance.read(start.path) if start.path.is_file() else None
+    if mark is not None:
+        record = _of_marked_file(start, mark, source, task)
+        record = replace(record, omits_edges=record.omits_edges or mark.omits_edges)
+    elif start.run is not None:
+        record = _of_earlier_run(start, start.run, source, task)
+    elif start.has(run_folder.SPLIT):
+        record = SplitRecord.read(start.folder / run_folder.SPLIT)
+    else:
         if start.path.exists() and task != "walks":
             print(
                 f"Note: {start.path} is in no run folder, so what it was trained on is unknown. "
                 "If it came from a run, name that run, whose split is then kept."
             )
         return None
-    if record := _of_run(start.run, source):
+    if record.omits_edges and task in ("link", "triples"):
+        raise HalographError(
+            f"--warm-start {start.path} has seen edges that its run's split does not list, so "
+            "held-out edges could score too high. Start from a run on links or triples, or "
+            "leave out --warm-start."
+        )
+    return record
+
+
+def _of_marked_file(start: WarmStart, mark: Provenance, source: Source, task: str) -> SplitRecord:
+    for folder in (start.folder, Path(mark.run)):
+        with suppress(OSError):
+            if checksums.of_file(folder / run_folder.SPLIT) == mark.checksum:
+                return SplitRecord.read(folder / run_folder.SPLIT)
+        if run_folder.is_finished(folder) and (run := Snapshot(folder)).identity == mark.checksum:
+            return _of_earlier_run(start, run, source, task)
+    raise HalographError(
+        f"--warm-start {start.path} came from the run {mark.run}, whose split is gone or has "
+        "changed, so what it was trained on is unknown. Name that run where it is now, put its "
+        f"{run_folder.SPLIT} beside the file, or leave out --warm-start."
+    )
+
+
+def _of_earlier_run(start: WarmStart, run: Snapshot, source: Source, task: str) -> SplitRecord:
+    if record := _of_run(run, source):
         return record
     if task in ("link", "triples"):
         raise HalographError(
             f"--warm-start {start.path} has no stored split, and its store "
-            f"{start.run.summary['store'] or ''} is gone or changed, so the edges that it was "
+            f"{run.summary['store'] or ''} is gone or changed, so the edges that it was "
             "trained on are unknown. Import its files there again, or leave out --warm-start."
         )
-    return split_migration.of_nodes_alone(start.run)
+    return replace(split_migration.of_nodes_alone(run), omits_edges=True)
 
 
 def _of_run(run: Snapshot, source: Source) -> SplitRecord | None:

@@ -4,10 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from halograph.cluster import group
+from halograph.embedding import files
 from halograph.sampling.sampler import Sampler
+from halograph.sharded.parquet import write_tables
 from halograph.store.format import SPLITS
 from halograph.store.graph import Graph
-from halograph.tasks import run_folder, splits
+from halograph.tasks import provenance, run_folder, splits
 from halograph.tasks.embed.settings import EmbedSettings
 from halograph.tasks.embed.triples import TriplesTask
 from halograph.tasks.embed.walks import WalksTask
@@ -45,7 +47,8 @@ def run_embedding(graph: Graph, settings: EmbedSettings, folder: Path | None) ->
     scores = {name: scored.scores(name) for name in SPLITS[1:] if scored and task.sizes[name]}
     if group.anywhere(folder is not None):
         place = folder or Path()  # All workers take part in writing, but only one opens files.
-        task.table.write(place / run_folder.EMBEDDINGS, graph)
+        tables = files.as_tables(task.table, store.ids())
+        write_tables(place / run_folder.EMBEDDINGS, tables, provenance.writer_in(folder))
         if settings.npy:
             task.table.write(place / run_folder.EMBEDDINGS_NPY)
         if scored:
@@ -65,7 +68,7 @@ def _announce(
     lines = [f"Graph: {graph.num_nodes:,} nodes, {graph.num_edges:,} edges"]
     if isinstance(task, TriplesTask):
         lines[0] += f", {task.model.num_relations:,} relations"
-        lines.append(split.describe(task.sizes))
+        lines.append(split.describe(task.sizes, task.unit))
     elif not store.origin.get("undirected"):
         lines.append("Note: a walk goes from an edge's target to its source, and not back.")
     lines.append(f"Model: {settings.model}, dim {settings.dim}; {describe_resources()}")

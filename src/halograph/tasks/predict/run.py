@@ -28,6 +28,7 @@ from halograph.tasks.pair_score import pair_scores
 from halograph.tasks.predict.links import write_scores
 from halograph.tasks.predict.request import Request, ids_in
 from halograph.tasks.predict.spreadsheet import writer_for
+from halograph.tasks.provenance import Provenance
 from halograph.tasks.settings import Settings
 
 
@@ -76,8 +77,19 @@ def _on_graph(request: Request, graph: Graph) -> int:
     encode: Any = lambda out: as_they_are(embedding=out)  # noqa: E731
     if summary["task"] == "node" and not request.embeddings:
         encode = of_run(summary["labels"]).columns
-    write_rows(request.out, mode.nodes, ids, {"out": out}, encode, writer_for(request.out))
+    mark = Provenance.of_run(request.run, omits_edges=_omits_edges(summary, graph, all_edges))
+    writer = writer_for(request.out, mark.writer)
+    write_rows(request.out, mode.nodes, ids, {"out": out}, encode, writer)
     return len(ids)
+
+
+def _omits_edges(summary: dict[str, Any], graph: Graph, all_edges: bool) -> bool:
+    """Whether edges carry messages that the run's split has not as trained on."""
+    is_link = summary["task"] == "link"
+    holds_out = is_link or summary.get("split", {}).get("holds_out_edges", False)
+    lists_edges = is_link or summary["settings"].get("embed_dim")
+    is_own = graph._store.fingerprint == summary["graph"]["fingerprint"]
+    return bool(all_edges and holds_out) or not (lists_edges and is_own)
 
 
 def _settings(summary: dict[str, Any]) -> Settings:
@@ -133,7 +145,8 @@ def _from_vectors(request: Request) -> int:
     with run.file(run_folder.EMBEDDINGS) as path:
         files.warm_start(table, path, ids)
     if request.links is None:
-        write_tables(request.out, files.as_tables(table, ids), writer_for(request.out))
+        writer = writer_for(request.out, Provenance.of_run(run).writer)
+        write_tables(request.out, files.as_tables(table, ids), writer)
         return len(ids)
     if model is not None:
         with run.file(run_folder.RELATIONS) as path:

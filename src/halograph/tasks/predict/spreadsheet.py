@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 from pyarrow import csv
 
 
-def writer_for(path: Path) -> Any:
-    return _CsvWriter if path.suffix.lower() == ".csv" else pq.ParquetWriter
+def writer_for(path: Path, parquet: Any = pq.ParquetWriter) -> Any:
+    return _CsvWriter if path.suffix.lower() == ".csv" else parquet
 
 
 class _CsvWriter(csv.CSVWriter):
