@@ -1,7 +1,6 @@
 """Predicting which nodes are joined, from a score of their two embeddings."""
 
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,14 +14,13 @@ from halograph.kernels.hashing import key_of, shuffled
 from halograph.sampling import requests
 from halograph.sampling.loaders import LinkNeighborLoader
 from halograph.sharded.lookup import own_share
-from halograph.sharded.parquet import write_rows
 from halograph.store.format import SPLITS
 from halograph.store.negatives import BOTH_ENDS, EITHER_END, TARGET
-from halograph.tasks import ranking, run_folder
+from halograph.tasks import ranking
 from halograph.tasks.descent import Descent, adam
 from halograph.tasks.loop import Scores
 from halograph.tasks.models import NodeModel, on_batch
-from halograph.tasks.modes import Mode, Sampled, ids_of
+from halograph.tasks.modes import Mode, Sampled
 from halograph.tasks.pair_score import pair_scores
 from halograph.tasks.settings import Settings
 
@@ -130,12 +128,6 @@ class LinkTask:
             }
 
         return group.from_first_worker(group.on_first_worker(score)) if self.sizes["test"] else {}
-
-    def write(self, folder: Path, out: Tensor) -> None:
-        mode = self._mode
-        write_rows(
-            folder / run_folder.EMBEDDINGS, mode.nodes, ids_of(mode.source), {"embedding": out}
-        )
 
     def _against_random_pairs(self, z: Tensor, split: str) -> Scores:
         kinds = (self._scored(split).pairs, self._others(split))
