@@ -145,7 +145,7 @@ def test_built_in_models_skip_rows_without_changing_anything(
 ):
     def check():
         sizes = {"in_channels": 5, "hidden_channels": 7, "out_channels": 1, "num_layers": 3}
-        model = hg.parallelize(hg.NodeModel(name, **sizes, dropout=0).double())
+        model = hg.parallelize(hg.NodeModel(name, **sizes, weighted=name == "gcn").double())
         plain, shard = plain_class(**sizes).double(), hg.Shard(graph)
         plain.load_state_dict(model.state_dict())
         weight = DATA.edge_weight if name == "gcn" else None
