@@ -61,6 +61,8 @@ def test_a_flipped_bit_is_refused_as_damage_or_changes_nothing(
     for trial in range(count):
         folder, commands = parts[trial % 3]
         file, command = rng.choice(sorted(folder.glob("*.*"))), rng.choice(commands)
+        if file.name in (run_folder.METRICS, run_folder.PREDICTIONS):
+            command = ["report", run]  # Only this reads them.
         result = outcome(command, file, bit := rng.randrange(8 * file.stat().st_size))
         if isinstance(result, str):
             assert "damaged" in result, (file, bit)
@@ -70,6 +72,13 @@ def test_a_flipped_bit_is_refused_as_damage_or_changes_nothing(
         found[folder.name, "refused" if isinstance(result, str) else "harmless"] += 1
     with capsys.disabled():
         print(sorted(found.items()) if count > 100 else "", end="")
+
+
+def test_predict_minds_only_the_files_that_it_reads(halograph, store, tmp_path):
+    halograph("train", store, "--epochs", 1, "--out", run := tmp_path / "run")
+    (run / run_folder.METRICS).write_text("")
+    halograph("predict", run, "--embeddings", "--out", run / run_folder.EMBEDDINGS)
+    assert "damaged: metrics.jsonl" in halograph("report", run, fails=True)
 
 
 def test_a_machines_workers_read_each_file_once_between_them(run, tmp_path):

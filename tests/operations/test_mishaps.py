@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import resource
 import shutil
 import signal
 import sys
@@ -11,6 +12,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pytest
 from jobs import COMMAND, RUNS, assert_same_result, epochs_of, started, until
 from mishaps import forked, write_files
@@ -201,6 +203,21 @@ def test_a_closed_pipe_costs_nothing(scene):
     now = scene("extension")
     forked(*now.command, prepare=close_pipe)
     assert held_by(now.out) == now.new
+
+
+def test_the_model_is_kept_where_the_log_or_the_predictions_do_not_fit(halograph, tmp_path):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))
+
+    rng = np.random.default_rng(0)
+    x, edges = rng.normal(size=(200, 8)), rng.integers(200, size=(2, 900))
+    store, run = hg.build(tmp_path / "store", edges, x=x, y=x.argmax(1)).path, tmp_path / "run"
+    options = ["--epochs", 30, "--hidden", 2, "--threads", 1, "--device", "cpu", "--no-checkpoints"]
+    halograph("train", store, *options, "--out", tmp_path / "first")  # It compiles the kernels.
+    ending = forked("train", store, *options, "--out", run, prepare=limit)
+    assert f"Cannot write {run}/predictions.parquet: File too large" in ending.message
+    assert 0 < epochs_of(run) < 30
+    assert (run / run_folder.WEIGHTS).is_file()
 
 
 def test_a_failed_report_or_checkpoint_costs_nothing(halograph, store, tmp_path, monkeypatch):

@@ -93,3 +93,10 @@ def test_runs_on_edges_predict_and_resume_from_their_files(halograph, run, comma
     if run == "triples":  # The losses of that release's unbroken run. Links now draw otherwise.
         expected = [2.70805001, 2.70800519, 2.70738173, 2.70522666]
         np.testing.assert_allclose(result_of(Path(run))["losses"], expected, 1e-6)
+
+
+@pytest.mark.parametrize("option", ["--resume", "--overwrite"])
+def test_a_users_own_split_file_in_one_is_never_replaced(halograph, option):
+    Path("with_checkpoints/split.npz").touch()
+    command = [*TRAIN, "without_checkpoints/store", "--out", "with_checkpoints", option]
+    assert "split.npz, which is no part of" in halograph(*command, fails=True)

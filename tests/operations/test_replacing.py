@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import signal
 import stat
 from contextlib import nullcontext
@@ -109,7 +110,7 @@ def test_an_output_has_one_writer_and_is_no_input_nor_part_of_a_run(tmp_path):
         draft.write_text("first")
     assert "is an input" in refusal(out, inputs=[None, out])
     write_run(tmp_path / "run", 1)
-    assert "belongs to a run" in refusal(tmp_path / "run/vectors.parquet")
+    assert "belongs to a run" in refusal(tmp_path / "run/model.safetensors")
     os.mkfifo(tmp_path / "pipe.csv")
     assert "not a regular file" in refusal(tmp_path / "pipe.csv")
     assert "not valid UTF-8" in refusal(tmp_path / os.fsdecode(b"caf\xe9.csv"))
@@ -173,3 +174,38 @@ def test_a_finished_run_never_falls_back_to_a_stale_checkpoint(train, tmp_path):
         assert "has finished 9" in train(*options, "--lr", 1e-30, "--resume", fails=True)
     assert Snapshot(tmp_path / "run").summary["epochs"] == 9
     assert "Resuming after" in train(10, "--lr", 1e-30, "--resume").out
+
+
+@pytest.mark.parametrize("keeps", ["--checkpoints", "--no-checkpoints"])
+def test_a_finished_replacement_waits_for_its_place(train, tmp_path, monkeypatch, capsys, keeps):
+    train(2)
+    notes = tmp_path / "run/notes.txt"
+    with monkeypatch.context() as patch:
+        patch.setattr("halograph.report.page.write_report", lambda *_: notes.touch())
+        assert "--overwrite --resume" in train(3, keeps, "--overwrite", fails=True)
+    assert "notes.txt" in train(3, keeps, "--overwrite", "--resume", fails=True)
+    notes.unlink()
+    for option in ("--overwrite", "--resume"):
+        assert "A finished run waits" in train(3, option, fails=True)
+    capsys.readouterr()
+    assert "epoch 3/3" not in train(3, keeps, "--overwrite", "--resume").out
+    assert Snapshot(tmp_path / "run").summary["epochs"] == 3
+    assert [*tmp_path.iterdir()] == [tmp_path / "run"]
+
+
+def test_a_stopped_replacement_goes_with_the_run_that_it_was_to_replace(train, tmp_path):
+    train(2)
+    train(3, "--overwrite", stops=True)
+    shutil.rmtree(tmp_path / "run")
+    train(2)
+    assert [*tmp_path.iterdir()] == [tmp_path / "run"]
+
+
+def test_an_extension_keeps_checkpoints_on_the_disk_that_they_are_linked_to(train, tmp_path):
+    train(2)
+    (link := tmp_path / "run/checkpoint").rename(disk := tmp_path / "disk")
+    link.symlink_to(disk)
+    train(4, "--resume", stops=True)
+    assert [path.name for path in disk.glob(".*/*")] == ["000002"]
+    assert "after 3 epochs" in train(4, "--resume").out
+    assert sorted(path.name for path in disk.iterdir()) == ["000002", "000003"]

@@ -12,7 +12,10 @@ def report(run: Annotated[Path, typer.Argument(help="A run's folder.", metavar="
     from halograph.tasks import run_folder
     from halograph.tasks.snapshot import Snapshot
 
-    is_begun = (run / run_folder.UNFINISHED).is_file()
-    summary = run_folder.read_summary(run) if is_begun else Snapshot(run).summary
+    summary = None
+    if run_folder.is_finished(run) or not (run / run_folder.UNFINISHED).is_file():
+        summary = (snapshot := Snapshot(run)).summary
+        for name in (run_folder.METRICS, run_folder.PREDICTIONS):
+            snapshot.verify(name)
     print(write_report(run, summary))
     print(f"Report: {run / run_folder.REPORT}")

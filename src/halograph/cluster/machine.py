@@ -3,13 +3,16 @@
 import math
 import os
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
 
-from halograph.cluster import cores, group
+from halograph.cluster import bus_error, cores, group
 from halograph.kernels.host_memory import free_host_bytes, resident_bytes
 from halograph.store.format import Store
+from halograph.store.graph import Graph, reopen
 
 
 class Sharing(NamedTuple):
@@ -39,6 +42,24 @@ def verify(store: Store) -> None:
         peers = [rank for rank, theirs in enumerate(everyone) if theirs == own]
         group.together(lambda: store.verify(peers.index(group.rank()), len(peers)))
         store.is_verified = True
+
+
+@contextmanager
+def reading(own: Graph | None) -> Iterator[Graph | None]:
+    """Collective: the graph, verified, and guarded against being overwritten during the block.
+
+    A worker without its `own` takes worker 0's: under torchrun, only that one imports files.
+    """
+    leaders = group.from_first_worker(own and [str(own.path), own._store.fingerprint])
+    if (graph := own or (leaders and reopen(*leaders))) is None:
+        yield None
+        return
+    with bus_error.explained(graph.path):
+        verify(graph._store)
+        try:
+            yield graph
+        finally:  # A store that has changed is also the likeliest cause of a failure.
+            graph._store.check_unchanged()
 
 
 def used_bytes() -> float:

@@ -17,19 +17,8 @@ class Graph:
     It pickles as its path and fingerprint, so a worker gets this very graph or an error.
     """
 
-    def __init__(
-        self,
-        path: str | os.PathLike[str],
-        fingerprint: str | None = None,
-        is_verified: bool = False,
-    ) -> None:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
         self._store = Store(path)
-        self._store.is_verified = is_verified
-        if fingerprint not in (None, self._store.fingerprint):
-            raise HalographError(
-                f"The store {self.path} was replaced after it was opened, so the workers would "
-                "get another graph. Open it again, or run the command again."
-            )
 
     @property
     def path(self) -> Path:
@@ -65,7 +54,7 @@ class Graph:
         return ids
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Graph, (str(self.path), self._store.fingerprint, self._store.is_verified)
+        return reopen, (str(self.path), self._store.fingerprint, self._store.is_verified)
 
     def __repr__(self) -> str:
         return (
@@ -77,3 +66,15 @@ class Graph:
 def open(path: str | os.PathLike[str]) -> Graph:
     """Open the store at `path`. Its arrays are memory-mapped, not read."""
     return Graph(path)
+
+
+def reopen(path: str | os.PathLike[str], fingerprint: str, is_verified: bool = False) -> Graph:
+    """The very graph that another process has opened."""
+    graph = Graph(path)
+    if graph._store.fingerprint != fingerprint:
+        raise HalographError(
+            f"The store {graph.path} was replaced after it was opened, so the workers would "
+            "get another graph. Open it again, or run the command again."
+        )
+    graph._store.is_verified = is_verified
+    return graph

@@ -82,7 +82,9 @@ def create(
         pa.default_memory_pool().release_unused()  # The partitioner cannot reuse what Arrow keeps.
         with drafts.explaining(out, 3 * contents.num_bytes):
             write_store(draft, contents, scratch)
-    return Graph(out, is_verified=True)  # Its checksums were just read from the files.
+    graph = Graph(out)
+    graph._store.is_verified = True  # Its checksums were just read from the files.
+    return graph
 
 
 def holds_arrays(path: Path) -> bool:

@@ -4,9 +4,8 @@ import json
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,8 @@ from rich import progress
 from rich.console import Console
 
 from halograph.cluster import group
+from halograph.drafts import explaining
+from halograph.errors import HalographError
 from halograph.tasks.loop import Epoch
 from halograph.tasks.run_folder import METRICS, TENSORBOARD
 from halograph.tasks.settings import RunSettings
@@ -35,19 +36,17 @@ def reporting(
         return
     display = _bar if sys.stdout.isatty() and Console().is_interactive else _lines
     with (
-        (folder / METRICS).open("a", buffering=1) as log,
+        _log(folder / METRICS, done) as log,
         display(settings.epochs) as show,
         _board(folder / TENSORBOARD, done) if settings.tensorboard else nullcontext() as board,
     ):
-        with (folder / METRICS).open("rb") as earlier:  # Epochs after the checkpoint run again.
-            log.truncate(sum(map(len, islice(earlier, done))))
         valid = ""
 
         def report(epoch: Epoch) -> None:
             nonlocal valid
             line = asdict(epoch)
             timings = line.pop("timings")
-            log.write(json.dumps(line | timings) + "\n")
+            log(line | timings)
             for name in ("loss", "valid", "valid_loss", "seconds"):
                 if board and (value := (line | timings)[name]) is not None:
                     board.add_scalar(name, value, epoch.epoch)
@@ -56,6 +55,38 @@ def reporting(
             show(epoch.epoch, f"loss {epoch.loss:.4f}{valid}  {epoch.timings.seconds:.3f} s")
 
         yield report
+
+
+@contextmanager
+def _log(path: Path, done: int) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """Lines that the disk has no room for wait until it has: ending the run would cost more."""
+    waiting = bytearray()
+
+    def append(line: dict[str, Any]) -> None:
+        is_behind = bool(waiting)
+        waiting.extend(json.dumps(line).encode() + b"\n")
+        try:
+            with explaining(path):
+                while waiting:
+                    del waiting[: file.write(waiting)]
+        except HalographError as error:
+            if not is_behind:
+                print(f"Warning: {error} The run goes on, and tries again.", file=sys.stderr)
+
+    with path.open("ab", buffering=0) as file:
+        file.truncate(_bytes_until(path, done))  # Epochs after the checkpoint run again.
+        yield append
+
+
+def _bytes_until(path: Path, epoch: int) -> int:
+    """Of the log's whole lines up to that epoch. A full disk may have cost it some."""
+    size = 0
+    with path.open("rb") as lines, suppress(KeyError, TypeError, ValueError):
+        for line in lines:
+            if not line.endswith(b"\n") or json.loads(line)["epoch"] > epoch:
+                break
+            size += len(line)
+    return size
 
 
 def _board(folder: Path, done: int) -> Any:

@@ -79,26 +79,26 @@ def run_task(graph: Graph | None, settings: Settings, folder: Path | None) -> di
     scores = {name: task.scores(out, name) for name in SPLITS if task.sizes[name]}
     loop.require_no_blow_up(scores["train"].loss)  # The kept epoch may lie within a spike.
 
+    described, weights = recipe.portable(model, arguments, task.output_scale)
     if group.anywhere(folder is not None):
         place = folder or Path()  # All workers take part in writing, but only one opens files.
         ids, marked = ids_of(source), provenance.writer_in(folder)
+        # The model comes first, in case the disk has no room for the rest.
+        group.on_first_worker(lambda: export.write_weights(place / run_folder.WEIGHTS, weights))
+        if model._vectors is not None:
+            write_tables(place / run_folder.VECTORS, files.as_tables(model._vectors, ids), marked)
         if isinstance(task, NodeTask):
             task.write(place, out)
         else:
             columns = {"embedding": out}
             write_rows(place / run_folder.EMBEDDINGS, mode.nodes, ids, columns, writer_of=marked)
-        if model._vectors is not None:
-            write_tables(place / run_folder.VECTORS, files.as_tables(model._vectors, ids), marked)
         if any(map(settings.traces, range(first_epoch, result.epochs + 1))):
             loop.trace.write(place / run_folder.TRACE)
         elif settings.trace and folder is not None:
             print(f"Note: epoch {settings.trace} did not run, so there is no trace.")
-    described, weights = recipe.portable(model, arguments, task.output_scale)
-    if folder is not None:
-        export.write_weights(folder / run_folder.WEIGHTS, weights)
-        if shard is not None:
-            with replacing(folder / run_folder.PLACEMENT) as file:
-                np.save(file, shard.placement)
+    if folder is not None and shard is not None:
+        with replacing(folder / run_folder.PLACEMENT) as file:
+            np.save(file, shard.placement)
 
     on_gpu = not choice.on_numba(group.device())
     types = source.ask(Names(0, 0)).get("type_values")

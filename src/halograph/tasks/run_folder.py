@@ -91,6 +91,16 @@ def read_summary(folder: Path) -> dict[str, Any] | None:
     return summary
 
 
+def own_files(folder: Path) -> set[str]:
+    """The names that the run there has written, or may yet write. Others are the user's."""
+    try:
+        summary = read_summary(folder)
+    except HalographError:  # A damaged run can be replaced.
+        summary = None
+    # Runs from before there were checksums have no split either.
+    return FILES if summary is None else {*summary.get("files", FILES - {SPLIT}), *UNLISTED}
+
+
 def verify(file: Path, summary: dict[str, Any]) -> None:
     """Against its checksum in the summary, where that has one."""
     expected = summary.get("files", {}).get(file.name)

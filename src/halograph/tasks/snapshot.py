@@ -17,7 +17,7 @@ _Stamp = tuple[int, int, int]
 
 
 class Snapshot:
-    """A finished run as it is now, verified. It needs no torch, and workers can be handed it.
+    """A finished run as it is now. It needs no torch, and workers can be handed it.
 
     Attributes:
         summary: What summary.json holds.
@@ -46,27 +46,34 @@ class Snapshot:
         """The path to read. Refuses, also after the block, if another file has taken its place."""
         if self._stamps.get(name) is None:
             raise run_folder.damaged(self.path, name, "is gone")
-        self._check(name)
         try:
+            self.verify(name)
             yield self._locate(name)
         except Exception:
             self._check(name)
+            run_folder.verify(self._locate(name), self.summary)  # The likeliest cause.
             raise
         self._check(name)
+
+    def verify(self, name: str) -> None:
+        """Refuse a damaged file. Of a machine's workers only the first reads it, and only once."""
+        if self._stamps.get(name) is None:
+            return
+        self._check(name)
+        place = outside_place()
+        if name not in self._verified and (place is None or place.local_rank == 0):
+            run_folder.verify(self._locate(name), self.summary)
+            self._verified.add(name)
 
     def _open(self) -> None:
         self.summary: dict[str, Any] = _finished_summary(self._locate(run_folder.SUMMARY).parent)
         self.identity = checksums.of_json(self.summary)
         listed = self.summary.get("files")
-        if listed is None:  # A run from before there were checksums.
-            names = [name for name in run_folder.FILES if self._locate(name).is_file()]
-        else:
-            names = [name for name in listed if name in run_folder.FILES]
-        self._stamps = {name: self._stamp(name) for name in names}
-        place = outside_place()
-        if listed and (place is None or place.local_rank == 0):
-            for name in filter(self._stamps.get, names):
-                run_folder.verify(self._locate(name), self.summary)
+        if listed is None:  # A run from before there were checksums, and splits.
+            known = run_folder.FILES - {run_folder.SPLIT}
+            listed = [name for name in known if self._locate(name).is_file()]
+        self._stamps = {name: self._stamp(name) for name in listed if name in run_folder.FILES}
+        self._verified: set[str] = set()
 
     def _locate(self, name: str) -> Path:
         """A finished extension moves in file by file, and its summary moves last."""

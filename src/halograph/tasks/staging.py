@@ -22,6 +22,7 @@ from halograph.store.format import is_store
 from halograph.tasks import run_folder
 from halograph.tasks.run_folder import (
     CHECKPOINTS,
+    EMBEDDINGS_NPY,
     FILES,
     METRICS,
     REPORT,
@@ -29,6 +30,7 @@ from halograph.tasks.run_folder import (
     STORE,
     SUMMARY,
     TENSORBOARD,
+    TRACE,
     UNFINISHED,
     checkpoints_of,
     is_finished,
@@ -36,6 +38,8 @@ from halograph.tasks.run_folder import (
 
 _EVENTS = re.compile(r"events\.out\.tfevents\..*")
 _CARRIED = (METRICS, SPLIT)  # What an extension starts from, besides a checkpoint.
+_ADDED = (SPLIT, TRACE, EMBEDDINGS_NPY)  # What it may write though the finished run did not.
+_FOLDERS = (CHECKPOINTS, TENSORBOARD)
 
 
 @contextmanager
@@ -47,7 +51,7 @@ def staged(
     If the block fails, the folder stays only if it has a model, or something to resume from.
     """
     path = drafts.resolved(path)
-    beside = path.parent / f".{path.name}{NEXT}"
+    beside = _beside(path)
     if Path.cwd().is_relative_to(path):
         raise HalographError(f"--out {path} holds the current folder. Give the run its own.")
     _check_name(path)
@@ -72,6 +76,22 @@ def staged(
                     path.rmdir()
 
 
+def finish_replacement(path: Path, inputs: Sequence[Path] = ()) -> bool:
+    """Put a finished run in place that could not take it when it ended, if there is one."""
+    path = drafts.resolved(path)
+    with drafts.explaining(path):
+        drafts.recover(beside := _beside(path), path)
+        if not is_finished(beside) or (beside / LOCK).exists():
+            return False
+        _is_run(path)
+        path.mkdir(exist_ok=True)
+        with drafts.locked(path, path):
+            _clear_drafts(beside)
+            remove(beside / UNFINISHED)
+            _replace(beside, path, inputs)
+    return True
+
+
 @contextmanager
 def output(path: Path, *, overwrite: bool, inputs: Sequence[Path | None] = ()) -> Iterator[Path]:
     """Yield the name under which to write a command's one file. Its folder is for scratch."""
@@ -81,7 +101,7 @@ def output(path: Path, *, overwrite: bool, inputs: Sequence[Path | None] = ()) -
         if any(path.is_relative_to(drafts.resolved(each)) for each in filter(None, inputs)):
             raise HalographError(f"--out {path} is an input, or in one. Choose another --out.")
         in_run = is_finished(path.parent) or (path.parent / UNFINISHED).is_file()
-        if is_store(path.parent) or (in_run and path.name in FILES):
+        if is_store(path.parent) or (in_run and path.name in run_folder.own_files(path.parent)):
             owner = "run" if in_run else "store"
             raise HalographError(f"--out {path} belongs to a {owner}. Choose another --out.")
         if path.exists() and not overwrite:
@@ -105,6 +125,10 @@ def prune_checkpoints(folder: Path, kept: Sequence[Path]) -> None:
                     remove(path.rename(drafts.workspace_of(path)))
 
 
+def _beside(path: Path) -> Path:
+    return path.parent / f".{path.name}{NEXT}"
+
+
 def _choose(
     path: Path, beside: Path, overwrite: bool, resume: bool, inputs: Sequence[Path]
 ) -> Path:
@@ -114,7 +138,12 @@ def _choose(
         remove(beside)
     if is_finished(extension := path / NEXT):
         _move_up(extension)
-    if resume and (checkpoints_of(beside) or is_finished(beside)):
+    if is_finished(beside):
+        raise HalographError(
+            f"A finished run waits to replace {path}. Put it there by repeating its command with "
+            f"--overwrite --resume, or move or delete {beside}."
+        )
+    if resume and checkpoints_of(beside):
         if not overwrite:
             raise HalographError(
                 f"A run that was to replace {path} was stopped. Go on with it by --overwrite "
@@ -128,8 +157,7 @@ def _choose(
         beside.mkdir()
         drafts.keep_permissions(path, beside)
         return beside
-    if not (checkpoints_of(beside) or is_finished(beside)):
-        remove(beside)
+    remove(beside)  # It has nothing to resume from, or the run that it was to replace is gone.
     return _prepare_extension(path) if is_finished(path) else path
 
 
@@ -142,15 +170,28 @@ def _prepare_extension(path: Path) -> Path:
         )
     for name in FILES:
         drafts.check_writable(path / name, deep=False)
+    for name in set(_ADDED) - run_folder.own_files(path):
+        if (path / name).exists():
+            raise HalographError(
+                f"Going on could replace {path / name}, which is no part of the run. Move it away."
+            )
     if checkpoints_of(extension) == checkpoints_of(path):  # It has come no further.
-        remove(extension)
+        _discard(extension)
         carried = [path / name for name in _CARRIED if (path / name).is_file()]
         for file in carried:
             run_folder.verify(file, summary)
         extension.mkdir()
         for file in carried:
             shutil.copy(file, extension)
+        for name in _FOLDERS:  # One that is on another disk gets its drafts there too.
+            if (path / name).is_dir() and ((path / name).is_symlink() or (path / name).is_mount()):
+                (path / name / NEXT).mkdir()
+                (extension / name).symlink_to(Path("..", name, NEXT))
     return extension
+
+
+def _discard(extension: Path) -> None:
+    remove(extension, *(extension.parent / name / NEXT for name in _FOLDERS))
 
 
 @contextmanager
@@ -158,13 +199,12 @@ def _working(folder: Path, is_new: bool) -> Iterator[None]:
     _clear_drafts(folder)
     try:
         (folder / UNFINISHED).write_text("Go on with --resume.\n")
-        remove(folder / SUMMARY)  # Of a replacement that could not take its place.
         yield
     except BaseException:
         _clear_drafts(folder)
         has_model = any((folder / name).exists() for name in run_folder.MODELS)
         has_progress = any(each.parent.parent == folder for each in checkpoints_of(folder))
-        if is_new and not (has_model or has_progress):
+        if is_new and not (has_model or has_progress or is_finished(folder)):
             remove(*(folder / name for name in (*FILES - {UNFINISHED}, STORE, UNFINISHED)))
             with suppress(OSError):  # It has the lock, or something of the user's.
                 folder.rmdir()
@@ -180,7 +220,10 @@ def _replace(beside: Path, path: Path, inputs: Sequence[Path]) -> None:
         with drafts.explaining(path):
             drafts.put_in_place(beside, path)
     except HalographError as error:
-        raise HalographError(f"{error}\nThe finished run is in {beside} instead.") from None
+        raise HalographError(
+            f"{error}\nThe finished run is in {beside} for now. To put it in place, repeat the "
+            "command with --overwrite --resume."
+        ) from None
 
 
 def _move_up(extension: Path) -> None:
@@ -194,7 +237,7 @@ def _move_up(extension: Path) -> None:
         joins = entry.is_dir() and (path / entry.name).exists()
         for part in list(entry.iterdir()) if joins else [entry]:
             drafts.put_in_place(part, path / part.relative_to(extension))
-    remove(extension)
+    _discard(extension)
     prune_checkpoints(path, checkpoints_of(path)[: run_folder.KEPT_CHECKPOINTS])
 
 
@@ -247,7 +290,7 @@ def _strangers(path: Path) -> Iterator[Path]:
         summary = run_folder.read_summary(path) or {}
     except HalographError:  # A damaged run can be replaced.
         summary = {}
-    own = {*summary.get("files", FILES), *run_folder.UNLISTED, LOCK}
+    own = {*run_folder.own_files(path), LOCK}
     _clear_drafts(path)
     for entry in path.iterdir():
         if not entry.is_dir():
@@ -255,10 +298,10 @@ def _strangers(path: Path) -> Iterator[Path]:
         elif entry.name == STORE == summary.get("store", STORE):
             yield from drafts.strangers(entry, store_folder.OWN_FILE)
         elif entry.name == TENSORBOARD:
-            yield from drafts.strangers(entry, _EVENTS)
+            yield from {*drafts.strangers(entry, _EVENTS)} - {entry / NEXT}
         elif entry.name == CHECKPOINTS:
             numbered = checkpoints_of(path)
-            yield from {*entry.iterdir()} - {*numbered, entry / ".DS_Store"}
+            yield from {*entry.iterdir()} - {*numbered, entry / ".DS_Store", entry / NEXT}
             for checkpoint in numbered:
                 yield from drafts.strangers(checkpoint, checkpoint_folder.OWN_FILE)
         elif entry.name != NEXT:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from halograph import drafts
-from halograph.cluster import bus_error, collector, stopping
+from halograph.cluster import collector, stopping
 from halograph.cluster.job import outside_place
 from halograph.cluster.launch import launch
 from halograph.errors import HalographError
@@ -20,7 +20,7 @@ from halograph.store.graph import Graph
 from halograph.tasks import run_folder
 from halograph.tasks.embed.settings import EmbedSettings
 from halograph.tasks.settings import RunSettings, Settings
-from halograph.tasks.staging import staged
+from halograph.tasks.staging import finish_replacement, staged
 
 # A store, a function that writes one at the path that it is given, or None with samplers.
 Origin = Path | Callable[[Path], object] | None
@@ -51,6 +51,10 @@ def train(
     if not leads():
         with stopping.deferred():
             return _launch(Graph(source) if isinstance(source, Path) else None, settings, None)
+    if overwrite and settings.resume and finish_replacement(out, inputs):
+        overwrite, done = False, drafts.resolved(out)
+        if not run_folder.checkpoints_of(done) and outside_place() is None:
+            return run_folder.read_summary(done)
     with (
         ExitStack() as until_in_place,
         staged(out, overwrite=overwrite, resume=settings.resume, inputs=inputs) as folder,
@@ -98,7 +102,7 @@ def _import(make: Callable[[Path], object], folder: Path) -> Graph:
     if not run_folder.checkpoints_of(folder) or not store.exists():
         drafts.remove(own)
         make(own)
-        return Graph(own, is_verified=True)
+        return Graph(own)
     make(again := drafts.workspace_of(own) / "again")
     new, old = Graph(again), Graph(store)
     ours, theirs = (run_folder.identify(graph._store) for graph in (new, old))
@@ -132,18 +136,8 @@ def _work(graph: Graph | None, settings: RunSettings, folder: Path | None) -> di
 
     shared = {name: value for name, value in asdict(settings).items() if name not in _LOCAL}
     group.require_same("options", shared, "Give every machine the same command.")
-    # Under torchrun, only rank 0 knows where it has put a store that it made.
-    leaders = group.from_first_worker(graph and [str(graph.path), graph._store.fingerprint])
-    graph = graph or (leaders and Graph(*leaders))
-    folder = folder if group.rank() == 0 else None
-    if graph is None:
-        return _run(None, settings, folder)
-    with bus_error.explained(graph.path):
-        machine.verify(graph._store)
-        try:
-            return _run(graph, settings, folder)
-        finally:  # A store that has changed is also the likeliest cause of a failure.
-            graph._store.check_unchanged()
+    with machine.reading(graph) as graph:
+        return _run(graph, settings, folder if group.rank() == 0 else None)
 
 
 def _run(graph: Graph | None, settings: RunSettings, folder: Path | None) -> dict[str, Any]:

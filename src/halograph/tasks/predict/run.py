@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from halograph.cluster import bus_error, group, machine
+from halograph.cluster import group, machine
 from halograph.embedding import files
 from halograph.embedding.table import ShardedEmbedding
 from halograph.errors import HalographError
@@ -39,16 +39,9 @@ def run_prediction(request: Request) -> int:
     group.require_same("runs", request.run.identity, "Give every machine the same run.")
     if summary["task"] == "embed":
         return _from_vectors(request)
-    # Under torchrun, only rank 0 knows where it has imported files.
-    own = request.graph
-    leaders = group.from_first_worker(own and [str(own.path), own._store.fingerprint])
-    graph = own or Graph(*leaders)
-    with bus_error.explained(graph.path):
-        machine.verify(graph._store)
-        try:
-            return _on_graph(request, graph)
-        finally:
-            graph._store.check_unchanged()
+    with machine.reading(request.graph) as graph:
+        assert graph is not None
+        return _on_graph(request, graph)
 
 
 def _on_graph(request: Request, graph: Graph) -> int:
