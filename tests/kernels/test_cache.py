@@ -1,5 +1,6 @@
 """Compiled kernels are kept on disk for just as long as what they inline stays the same."""
 
+import errno
 import importlib
 import sys
 
@@ -97,3 +98,16 @@ def test_a_process_that_outlives_an_upgrade_leaves_no_old_code(package):
     edit(package / "helpers.py", "1000", "2000")
     assert old() == 1111
     assert result_and_hits() == (2111, 0)
+
+
+def test_a_full_disk_costs_only_the_cache(monkeypatch, tmp_path):
+    def no_room(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def seven():
+        return 7
+
+    monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("numba.core.caching.IndexDataCacheFile._save_data", no_room)
+    assert jit.kernel(seven)() == 7
+    assert not list(tmp_path.rglob("*.nbi"))

@@ -35,7 +35,7 @@ def kernel(function: Callable[..., Any], **options: Any) -> Any:
     # Numba numbers its cache files without a lock: two workers that compile at once can file
     # one signature's code under the other's. The lock also lets the first compile for all.
     lock = Path(dispatcher.stats.cache_path) / f"{function.__module__}.{function.__name__}.lock"
-    compile_alone = dispatcher.compile
+    compile_alone, save = dispatcher.compile, dispatcher._cache.save_overload
 
     def compile_in_turn(signature: Any) -> Any:
         # Numba's own stamp covers only the kernel's file, and it has no public way to add to it.
@@ -43,7 +43,13 @@ def kernel(function: Callable[..., Any], **options: Any) -> Any:
         with FileLock(lock):
             return compile_alone(signature)
 
-    dispatcher.compile = compile_in_turn
+    def save_if_it_fits(*arguments: Any) -> None:
+        try:
+            save(*arguments)
+        except OSError:  # A full disk must not end a run. The index may now name older code.
+            Path(dispatcher._cache._cache_file._index_path).unlink(missing_ok=True)
+
+    dispatcher.compile, dispatcher._cache.save_overload = compile_in_turn, save_if_it_fits
     return dispatcher
 
 
