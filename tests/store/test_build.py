@@ -118,7 +118,7 @@ def test_a_pyg_data_gives_its_tensors_and_masks(tmp_path):
     assert node_values(graph, "split") == [2, 0, -1, 2]
     assert graph._store.label_values().to_pylist() == ["a", "b"]
     data.val_mask = data.test_mask
-    with pytest.raises(hg.HalographError, match="Node 0 is in test_mask and in val_mask"):
+    with pytest.raises(hg.HalographError, match="Node 0 is in val_mask and in test_mask"):
         hg.build(tmp_path / "h", data)
 
 

@@ -138,8 +138,9 @@ def split_from_masks(
         if (both := mask & (split != NONE) & (split != parts[name])).any():
             row = int(both.argmax())
             other = next(other for other in masks if masks[other][row])
+            first, second = sorted((other, name), key=parts.__getitem__)
             raise HalographError(
-                f"{where(row)} is in {other} and in {name}. Make the masks disjoint."
+                f"{where(row)} is in {first} and in {second}. Make the masks disjoint."
             )
         split[mask] = parts[name]
     return split
