@@ -8,14 +8,14 @@ import numpy as np
 import pyarrow as pa
 
 from halograph.errors import HalographError
-from halograph.readers import columns, names
+from halograph.readers import columns
 from halograph.readers.columns import Column
 from halograph.readers.feature_columns import choose_features, encode, settle
 from halograph.readers.features import HOLDS_SPLIT, Encoding, Gaps
 from halograph.readers.id_map import IdMap
-from halograph.readers.ids import as_integers, to_ids
 from halograph.readers.labels import NodeLabels, blank_to_null, read_labels
 from halograph.readers.names import list_names
+from halograph.readers.node_ids import choose_id, number_nodes
 from halograph.readers.node_rows import NodeRows
 from halograph.readers.options import ImportOptions
 from halograph.readers.splits import TRAIN, SplitColumns, find_split, split_files
@@ -61,7 +61,7 @@ def read_nodes(
     notes: dict[str, None] = {}
     for table in rows:
         notes |= dict.fromkeys(table.notes_given(options.decimal))
-        numbers.append(_number(table, roles["id"], id_map, None if is_pairs else rows))
+        numbers.append(number_nodes(table, roles, id_map, None if is_pairs else rows))
         commas = commas or table.decimal_commas
         if given:
             splits.append(given.read(table))
@@ -109,21 +109,6 @@ def read_nodes(
     return Nodes(id_map.ids(), x, found, split, roles, encodings, gaps, commas, [*said, *notes])
 
 
-def _number(table: Table, name: str, id_map: IdMap, rows: NodeRows | None) -> np.ndarray:
-    """Given the `rows` that it is among, no id may come twice."""
-    ids, before = to_ids(table.data[name], table.where(name)), len(id_map)
-    ids = as_integers(ids) if table.from_text else ids
-    numbers = id_map.numbers(ids, add=True)
-    if rows and (repeats := numbers != before + np.arange(len(ids))).any():
-        row = int(repeats.argmax())
-        raise HalographError(
-            f"{table.where(name)(row)}: the id {ids[row].as_py()!r} is also at "
-            f"{rows.place(numbers[row])}. Give each node one row, or choose the id column "
-            "with --id."
-        )
-    return numbers
-
-
 def _join(parts: list[Column], first: Table, name: str) -> Column:
     # A column of nothing but nulls has whatever type its writer fell back on.
     tables = [pa.table({name: pa.nulls(len(c)) if c.null_count == len(c) else c}) for c in parts]
@@ -149,8 +134,8 @@ def _by_node(labels: Column, numbers: np.ndarray) -> Column:
 
 
 def _choose_columns(table: Table, options: ImportOptions) -> dict[str, str]:
-    id_column = table.find(names.ID, "--id", options.id) or table.names[0]
-    roles = {"id": id_column}
+    roles = choose_id(table, options)
+    id_column = roles["id"]
     if options.label:
         roles["label"] = table.require(options.label, "--label")
         if roles["label"] == id_column:

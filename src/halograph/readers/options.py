@@ -52,6 +52,11 @@ class ImportOptions:
         "For an edge to a node that the node table lacks. By default an error.",
         one_of(["error", "drop", "add"]),
     )
+    encoding: str | None = _reading(
+        None,
+        "The encoding of text files, such as cp1251. By default it is detected.",
+        metavar="NAME",
+    )
     decimal: str | None = _reading(None, "The decimal mark, where a file leaves it open.", _DECIMAL)
     scale: bool = _reading(False, "Give numeric features mean 0 and variance 1.")
 
