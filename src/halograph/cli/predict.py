@@ -16,7 +16,9 @@ _OF_LAUNCH = ("workers", "threads", "device", "timeout")
 
 
 @flags_of(RunSettings, only=_OF_LAUNCH)
-@flags_of(ImportOptions, but=["label", "label_kind", "unlabelled", "split", "triples", "scale"])
+@flags_of(
+    ImportOptions, but=["label", "label_kind", "unlabelled", "split", "triples", "scale", "column"]
+)
 def predict(
     run: Annotated[Path, typer.Argument(help="A finished run's folder.", metavar="RUN")],
     out: Annotated[Path, typer.Option(help="A .parquet or .csv file.", metavar="FILE")],

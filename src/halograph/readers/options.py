@@ -5,9 +5,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+from halograph.errors import HalographError
 from halograph.options import Rule, check, flag, one_of, option
 
 LabelKind = Literal["class", "multilabel", "regression"]
+COLUMN_KINDS = ("number", "category", "tags", "text", "vector", "date", "skip")
 
 _DECIMAL = Rule("'.' or ','", lambda mark: mark in (".", ","), ".|,")
 _reading = partial(option, "Reading files")
@@ -32,6 +34,11 @@ class ImportOptions:
     unlabelled: str | None = _reading(None, "A label that means none, such as -1.", metavar="VALUE")
     features: str | None = _reading(
         None, "Feature columns, with commas. By default all that suit.", metavar="COLUMNS"
+    )
+    column: list[str] | None = _reading(  # noqa: RUF009
+        None,
+        f"What a node column holds: {', '.join(COLUMN_KINDS)}. Repeat it for others.",
+        metavar="NAME=KIND",
     )
     split: str | None = _column(
         "Node column with train, valid or test; or which of a data set's splits."
@@ -58,10 +65,18 @@ class ImportOptions:
         metavar="NAME",
     )
     decimal: str | None = _reading(None, "The decimal mark, where a file leaves it open.", _DECIMAL)
-    scale: bool = _reading(False, "Give numeric features mean 0 and variance 1.")
+    scale: bool | None = _reading(
+        None, "By default numbers are scaled and vectors are not. This scales both, or neither."
+    )
 
     def __post_init__(self) -> None:
         check(self)
+        _parse_kinds(self.column or [])
+
+    @property
+    def kinds(self) -> dict[str, str]:
+        """The kind of each column that `column` names."""
+        return _parse_kinds(self.column or [])
 
     @property
     def nodes_name(self) -> str:
@@ -75,3 +90,19 @@ class ImportOptions:
 
     def given_except(self, *names: str) -> list[str]:
         return self.given(*(field.name for field in fields(self) if field.name not in names))
+
+
+def _parse_kinds(pairs: list[str]) -> dict[str, str]:
+    kinds: dict[str, str] = {}
+    for pair in pairs:
+        name, equals, kind = str(pair).rpartition("=")
+        if not equals or kind not in COLUMN_KINDS:
+            raise HalographError(
+                f"--column must be NAME=KIND, with one of {', '.join(COLUMN_KINDS)} as the kind, "
+                f"not {pair!r}."
+            )
+        if kinds.setdefault(name, kind) != kind:
+            raise HalographError(
+                f"--column calls {name!r} both {kinds[name]} and {kind}. Keep one."
+            )
+    return kinds

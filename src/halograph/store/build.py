@@ -112,7 +112,11 @@ def _as_source(table: Any) -> Any:
 def _options(given: dict[str, Any]) -> ImportOptions:
     if isinstance(given.get("features"), list | tuple):
         given["features"] = ",".join(given["features"])
-    kinds = {field.name: field.type for field in fields(ImportOptions)}
+    if isinstance(column := given.get("column"), dict):
+        given["column"] = [f"{name}={kind}" for name, kind in column.items()]
+    elif isinstance(column, str | tuple):
+        given["column"] = [column] if isinstance(column, str) else list(column)
+    kinds = {field.name: field.type for field in fields(ImportOptions)} | {"column": list | None}
     for name, value in given.items():
         if name != "nodes" and not (name in kinds and isinstance(value, kinds[name])):  # type: ignore[arg-type]
             raise HalographError(

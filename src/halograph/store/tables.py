@@ -27,7 +27,7 @@ from halograph.store.contents import Contents
 from halograph.store.format import Labels
 
 _GRAPH_FORMATS = {"Matrix Market": read_matrix_market, "METIS": read_metis}
-_NODE_OPTIONS = ("label", "label_kind", "unlabelled", "features", "split", "id", "scale")
+_NODE_OPTIONS = ("label", "label_kind", "unlabelled", "features", "column", "split", "id", "scale")
 _COLUMN_OPTIONS = ("source", "target", "edge_type", "edge_split", "triples")
 
 
