@@ -162,3 +162,50 @@ def test_a_graph_pickles_as_its_path(tmp_path):
 def test_building_loads_no_framework(tmp_path):
     code = "import sys, halograph; halograph.build('g', [[0], [1]]); print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path) == b"False\n"
+
+
+def test_a_datas_usual_other_names_are_read_and_the_rest_named(tmp_path, capsys):
+    import torch
+    from torch_geometric.data import Data
+
+    data = Data(edge_index=torch.tensor([[0, 1, 2], [1, 2, 3]]), num_nodes=4, pos=torch.ones(4, 2))
+    data.weight, data.label = torch.tensor([0.5, 2, 4]), ["a", "b", "a", "b"]
+    data.train_idx, data.idx_val = torch.tensor([3, 1]), [0]
+    data.test_mask = torch.tensor([0, 0, 1, 0])
+    graph = hg.build(tmp_path / "g", data)
+    assert edge_values(graph, "edge_weight") == [0.5, 2, 4]
+    assert (node_values(graph, "split"), node_values(graph, "y")) == ([1, 0, 2, 0], [0, 1, 0, 1])
+    assert "Note: Attributes left out: 'pos'." in capsys.readouterr().out
+
+    data = Data(edge_index=data.edge_index, num_nodes=4, weight=torch.ones(4))
+    data.split_idx = {"train": torch.tensor([2]), "valid": torch.tensor([0]), "test": [1]}
+    graph = hg.build(tmp_path / "h", data)
+    assert node_values(graph, "split") == [1, 2, 0, -1]
+    assert graph._store.edges("edge_weight") is None
+    data.split_idx["test"] = [4]
+    with pytest.raises(hg.HalographError, match=r"test must be booleans .* or node indices"):
+        hg.build(tmp_path / "i", data)
+
+
+def test_a_matrixs_stored_zeros_are_no_edges(tmp_path):
+    import scipy.sparse
+
+    matrix = scipy.sparse.coo_array(([1, 0, 1], ([0, 1, 2], [1, 2, 0])), (4, 4))
+    scipy.sparse.save_npz(tmp_path / "m.npz", matrix)
+    for name, source in {"g": matrix, "h": tmp_path / "m.npz"}.items():
+        graph = hg.build(tmp_path / name, source)
+        assert (graph.num_nodes, edge_index(graph).tolist()) == (4, [[0, 2], [1, 0]])
+        assert graph._store.edges("edge_weight") is None
+
+
+@pytest.mark.parametrize(
+    ("y", "stored"),
+    [
+        ([-1, 1, 1, -1], [0, 1, 1, 0]),
+        ([-1, 1, None, -1], [0, 1, -1, 0]),
+        ([-1, 1, 0, -1], [-1, 1, 0, -1]),
+        ([None, 1, 1, None], [-1, 1, 1, -1]),
+    ],
+)
+def test_labels_of_only_minus_one_and_one_are_two_classes(tmp_path, y, stored):
+    assert node_values(hg.build(tmp_path / "g", PATH, y=y), "y") == stored

@@ -1,6 +1,7 @@
 """Flags from the fields of a dataclass of options, and the help that lists them."""
 
 import inspect
+from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import Field, fields
 from pathlib import Path
@@ -9,12 +10,17 @@ from typing import Annotated, Any, TypeVar
 import typer
 from typer.core import TyperCommand
 
+from halograph.errors import HalographError
 from halograph.options import flag
 
 T = TypeVar("T")
 
 _HEADINGS = ["Arguments", "Options", "Model", "Training", "Mini-batches", "Triples", "Walks"]
 _HEADINGS += ["Hardware", "Failures", "Reading files"]
+_PARTS = (
+    "For a table in several parts, give their folder, or a quoted pattern such as 'part-*.csv'."
+)
+_FOR_SEVERAL = {"nodes": _PARTS, "links": _PARTS, "features": "List the columns with commas."}
 
 
 def flags_of(
@@ -56,6 +62,17 @@ def _parameter(field: Field) -> inspect.Parameter:
 
 class Command(TyperCommand):
     """Plain help under headings. Typer has them only with Rich, which triples the time to help."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Typer would keep the last value of a repeated flag, and drop the others."""
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for each, count in Counter(given).items():
+            if count > 1 and not (each.multiple or getattr(each, "is_flag", False)):
+                advice = _FOR_SEVERAL.get(str(each.name), "Keep one.")
+                raise HalographError(
+                    f"{each.opts[0]} is given {count} times, but takes one value. {advice}"
+                )
+        return super().parse_args(ctx, args)
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         rows: dict[str, list[tuple[str, str]]] = {heading: [] for heading in _HEADINGS}

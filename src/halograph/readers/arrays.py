@@ -83,13 +83,18 @@ def read_numpy_file(path: Path, split: str | None, scratch: Scratch) -> Arrays:
 
 
 def edges_of_matrix(name: str, matrix: Any) -> dict[str, Any]:
-    """Entry (i, j) is an edge from i to j. The values are weights, unless all are one."""
+    """Entry (i, j) is an edge from i to j. The values are weights, unless all are one.
+
+    A zero is no edge, whether it is stored or not.
+    """
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
         raise HalographError(f"{name} has shape {list(matrix.shape)}, but a graph's is square.")
     check_declared(name, matrix.shape[0], matrix.nnz)
     coo = matrix.tocoo()
-    arrays = {"edge_index": np.stack([coo.row, coo.col]), "num_nodes": matrix.shape[0]}
-    return arrays | ({} if (coo.data == 1).all() else {"edge_weight": coo.data})
+    kept = coo.data != 0
+    ends, weights = np.stack([coo.row[kept], coo.col[kept]]), coo.data[kept]
+    arrays = {"edge_index": ends, "num_nodes": matrix.shape[0]}
+    return arrays | ({} if (weights == 1).all() else {"edge_weight": weights})
 
 
 def unpack_archive(path: Path, scratch: Scratch) -> dict[str, Any]:

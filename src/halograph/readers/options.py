@@ -10,6 +10,7 @@ from halograph.options import Rule, check, flag, one_of, option
 
 LabelKind = Literal["class", "multilabel", "regression"]
 COLUMN_KINDS = ("number", "category", "tags", "text", "vector", "date", "skip")
+_DATE_ORDERS = ("date:dmy", "date:mdy")
 
 _DECIMAL = Rule("'.' or ','", lambda mark: mark in (".", ","), ".|,")
 _reading = partial(option, "Reading files")
@@ -96,7 +97,7 @@ def _parse_kinds(pairs: list[str]) -> dict[str, str]:
     kinds: dict[str, str] = {}
     for pair in pairs:
         name, equals, kind = str(pair).rpartition("=")
-        if not equals or kind not in COLUMN_KINDS:
+        if not equals or kind not in COLUMN_KINDS + _DATE_ORDERS:
             raise HalographError(
                 f"--column must be NAME=KIND, with one of {', '.join(COLUMN_KINDS)} as the kind, "
                 f"not {pair!r}."

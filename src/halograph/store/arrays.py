@@ -16,6 +16,7 @@ from halograph.readers.splits import split_codes
 from halograph.store.format import Labels
 
 MAX_CLASSES = 1 << 24
+_SIGNS = {-1, 1, None}
 
 
 def as_array(name: str, value: Any, rows: int | None = None, per: str = "node") -> np.ndarray:
@@ -130,7 +131,9 @@ def check_split(name: str, array: np.ndarray) -> np.ndarray:
     return split_codes(_as_arrow(name, array), lambda row: f"{name}[{row}]")
 
 
-def check_labels(y: np.ndarray) -> tuple[np.ndarray, Labels, pa.Array | None]:
+def check_labels(
+    y: np.ndarray, *, may_be_signs: bool = True
+) -> tuple[np.ndarray, Labels, pa.Array | None]:
     """`y` as stored, what it means, and the class names if it holds strings."""
     if y.ndim > 2 or y.size == 0:
         raise HalographError(f"y must be [num_nodes] or [num_nodes, K], not {list(y.shape)}.")
@@ -138,11 +141,14 @@ def check_labels(y: np.ndarray) -> tuple[np.ndarray, Labels, pa.Array | None]:
     if y.dtype.kind in "OUST":
         names = _as_arrow("y", check_vector("y", y))
         if not pa.types.is_large_string(names.type):  # Numbers with None among them.
+            if pa.types.is_integer(names.type) and set(pc.unique(names).to_pylist()) == _SIGNS:
+                classes = pc.greater(names, 0).cast(pa.int64()).fill_null(-1).to_numpy()
+                return classes, Labels("class", 2), pa.array([-1, 1])
             filled = names.fill_null(-1) if pa.types.is_integer(names.type) else names
             numbers = filled.to_numpy(zero_copy_only=False)
             if numbers.dtype.kind not in "biuf":
                 raise HalographError(f"y must hold numbers or strings, not {names.type}.")
-            return check_labels(numbers)
+            return check_labels(numbers, may_be_signs=not names.null_count)
         values = pc.unique(names.filter(pc.not_equal(names, ""))).sort()
         classes = pc.index_in(names, values).fill_null(-1).to_numpy().astype(np.int64)
         return classes, Labels("class", len(values)), values
@@ -165,6 +171,9 @@ def check_labels(y: np.ndarray) -> tuple[np.ndarray, Labels, pa.Array | None]:
             f"y holds {low if low < -1 else high}, but classes count from 0 to at most "
             f"{MAX_CLASSES - 1:,}, with -1 for unlabelled nodes. For regression, pass floats."
         )
+    # With -1 as "unlabelled" there would be one class to learn.
+    if may_be_signs and (low, high) == (-1, 1) and y.all():
+        return (y.reshape(-1) > 0).astype(np.int64), Labels("class", 2), pa.array([-1, 1])
     return y.reshape(-1).astype(np.int64), Labels("class", high + 1), None
 
 

@@ -13,13 +13,10 @@ from halograph.readers.arrays import edges_of_matrix
 from halograph.readers.columns import Where
 from halograph.readers.options import ImportOptions
 from halograph.readers.scratch import Scratch
-from halograph.readers.splits import masks_among, split_from_masks
-from halograph.store import arrays
 from halograph.store.contents import Contents, check_contents
 from halograph.store.graph import Graph
 from halograph.store.importing import create, import_files
-
-_DATA_FIELDS = ("num_nodes", "x", "y", "edge_weight", "edge_attr", "edge_type")
+from halograph.store.pyg_data import unpack_data
 
 
 def build(
@@ -45,14 +42,15 @@ def build(
     Args:
         path: The folder to create.
         edge_index: [2, E] node indices, source to target, kept as given. Or a PyG `Data`, which
-            supplies the arguments that are left out; its three masks become the split. Or a
+            supplies the arguments that are left out; its masks or indices become the split. Or a
             square scipy matrix. Or a pandas or Arrow table of edges, or a path, as `halograph
             import` takes them.
         num_nodes: By default the length of a node array, or else the largest index plus one.
         ids: [N] distinct integers or strings, by which results are keyed.
         x: [N, F] features.
-        y: Classes as integers [N] (-1: unlabelled) or strings; several labels as 0 and 1 [N, K]
-            (a row of -1: unlabelled); or regression targets as floats [N] or [N, K] (NaN).
+        y: Classes as integers [N] (-1: unlabelled, unless the only other is 1) or strings;
+            several labels as 0 and 1 [N, K] (a row of -1: unlabelled); or regression targets as
+            floats [N] or [N, K] (NaN).
         split: [N] of "train", "valid", "test" or None; or of 0, 1, 2 and -1.
         edge_weight: [E] floats.
         edge_attr: [E, ...] floats.
@@ -80,13 +78,14 @@ def build(
     if _is_table(edge_index):
         options = _options(given | reading | {"undirected": undirected})
         edges = _as_source(edge_index)
-        return import_files(edges, Path(path), options, overwrite=overwrite, memory=budget)
+        return _noted(import_files(edges, Path(path), options, overwrite=overwrite, memory=budget))
     if reading:
         raise TypeError(
             f"build() takes no {min(reading)!r} with arrays, only with a table of edges"
         )
+    origin: dict[str, Any] = {"undirected": True} if undirected else {}
     if hasattr(edge_index, "node_stores"):
-        edge_index, given = _unpack_data(edge_index, given)
+        edge_index, given, origin["notes"] = unpack_data(edge_index, given)
     elif scipy.sparse.issparse(edge_index):
         given = edges_of_matrix("The matrix", edge_index) | given
         edge_index = given.pop("edge_index")
@@ -94,7 +93,13 @@ def build(
     def read(scratch: Scratch) -> tuple[Contents, Where]:
         return check_contents(edge_index, given, scratch), lambda edge: f"edge {edge}"
 
-    return create(path, read, {"undirected": True} if undirected else {}, overwrite, budget)
+    return _noted(create(path, read, origin, overwrite, budget))
+
+
+def _noted(graph: Graph) -> Graph:
+    for note in graph._store.origin.get("notes", []):
+        print(f"Note: {note}")
+    return graph
 
 
 def _is_table(edges: Any) -> bool:
@@ -124,27 +129,3 @@ def _options(given: dict[str, Any]) -> ImportOptions:
                 f"{name}={type(value).__name__} is none. Give node data as a table, by nodes=."
             )
     return ImportOptions(**given | {"nodes": _as_source(given.get("nodes"))})
-
-
-def _unpack_data(data: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The edges of a PyG `Data`, and `given` with its gaps filled from there."""
-    if hasattr(data, "to_homogeneous"):
-        raise HalographError("A HeteroData is not supported. Pass data.to_homogeneous().")
-    if "edge_index" not in data:
-        raise HalographError("The Data has no edge_index. Set it, to [2, 0] if there are no edges.")
-    given = {name: data[name] for name in _DATA_FIELDS if name in data} | given
-    parts = masks_among(data.keys())
-    masks = {name: arrays.as_array(name, data[name]) for name in parts}
-    if not masks and "split" in data and data.is_node_attr("split"):
-        given.setdefault("split", data.split)
-    if "edge_split" in data:
-        given.setdefault("edge_split", data.edge_split)
-    if masks and "split" not in given:
-        for name, mask in masks.items():
-            if mask.dtype != bool or mask.shape != (len(next(iter(masks.values()))),):
-                raise HalographError(
-                    f"{name} must be booleans [num_nodes], not {mask.dtype} {list(mask.shape)}. "
-                    "Choose one split, or pass `split`."
-                )
-        given["split"] = split_from_masks(masks, parts, lambda node: f"Node {node}")
-    return data.edge_index, given
