@@ -18,7 +18,7 @@ Column: TypeAlias = pa.Array | pa.ChunkedArray
 
 INTEGER = r"[+-]?\d+"
 NUMBER = r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?"
-MISSING = r"(?i)|na|n/a|#n/a|nan|null|none"
+MISSING = r"(?i)|na|n/a|#n/a|nan|null|none|<na>|nat|\\N"
 
 # Also 1,5 and $1 000 and (3%): a column of such values is refused, not taken for text.
 _NUMBER_LIKE = r"[(+\-\x{2212}\p{Sc} ]*[.,]?\d[\d.,' \x{a0}\x{202f}]*([eE][+-]?\d+)?[)%\p{Sc} -]*"

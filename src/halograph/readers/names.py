@@ -28,6 +28,12 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\W_]", "", role[1] if role else without_type(name)).lower()
 
 
+def name_words(name: str) -> list[str]:
+    """In lower case, so that `zipCode`, `ZIP_CODE` and `zip code` have the same two."""
+    spaced = re.sub(r"([a-z\d])([A-Z])", r"\1 \2", without_type(name))
+    return re.findall(r"[^\W_]+", spaced.lower())
+
+
 def without_type(name: str) -> str:
     return _TYPE.sub("", name)
 
