@@ -73,6 +73,16 @@ def test_counts_equal_a_real_run(plan, run, store, options):
     assert 0 < result["rows_sent"] < result["halo_rows"]
 
 
+def test_reverses_are_counted_where_messages_pass_both_ways(plan, tmp_path):
+    chain = np.stack([np.arange(29), np.arange(1, 30)])
+    path = hg.build(tmp_path / "store", chain, x=np.ones((30, 2)), y=np.arange(30) % 2).path
+    both, one = (
+        json.loads(plan(path, "--workers=1", "--json", *option).out)
+        for option in ([], ["--no-both-ways"])
+    )
+    assert (both["edges"], both["both_ways"], one["edges"]) == (58, True, 29)
+
+
 def test_the_split_seed_draws_the_split(plan, store):
     a, b = (
         json.loads(plan(store, "--workers=3", "--json", f"--split-seed={s}").out) for s in (0, 1)
@@ -130,7 +140,9 @@ def test_no_edges(plan, tmp_path):
     ],
 )
 def test_bad_options(plan, store, option):
-    assert f"{option.split('=')[0]} must be" in plan(store, "--workers=2", option, fails=True)
+    name = option.split("=")[0]
+    workers = [] if name == "--workers" else ["--workers=2"]
+    assert f"{name} must be" in plan(store, *workers, option, fails=True)
 
 
 def test_bad_stores(plan, tmp_path):

@@ -43,6 +43,7 @@ def test_a_checkpoint_resumes_with_its_split(halograph):
         "split.csv",
         "--label",
         "kind",
+        "--no-both-ways",  # As that release did.
         "--epochs",
         4,
         "--out",

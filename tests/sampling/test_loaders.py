@@ -198,6 +198,29 @@ def test_one_jobs_end_leaves_another_alone_and_neither_maps_shared_memory(graph,
     assert_equal([first, *(batch.x for batch in running)], expected)
 
 
+def seeds_of(graph, nodes):
+    loader = hg.NeighborLoader(graph, num_neighbors=[1], batch_size=99, input_nodes=nodes)
+    return [node for batch in loader for node in batch.n_id[: batch.batch_size].tolist()]
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int64, torch.float32], ids=str)
+def test_a_mask_of_any_type_names_its_nodes(graph, dtype):
+    mask = torch.zeros(60, dtype=dtype)
+    assert seeds_of(graph, mask) == []
+    mask[[7, 20, 59]] = 1
+    for form in (mask, mask.numpy(), mask.tolist(), mask[:, None]):
+        assert seeds_of(graph, form) == [7, 20, 59]
+
+
+def test_zeros_and_ones_are_nodes_unless_they_may_be_a_mask(graph, tmp_path):
+    assert seeds_of(graph, [1, 0, 1]) == [1, 0, 1]
+    assert seeds_of(graph, [1] * 20) == [1] * 20
+    pair = hg.build(tmp_path / "pair", [[0], [1]])
+    assert seeds_of(pair, [False, True]) == [1]
+    with pytest.raises(hg.HalographError, match="may be a mask or node indices"):
+        seeds_of(pair, [0, 1])
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -208,6 +231,7 @@ def test_one_jobs_end_leaves_another_alone_and_neither_maps_shared_memory(graph,
         ({"input_nodes": [-1]}, "from 0 to 59"),
         ({"input_nodes": "all"}, "one of 'train'"),
         ({"input_nodes": [True, False]}, "node indices"),
+        ({"input_nodes": [0, 1] * 29}, r"looks like a mask, but has shape \[58\]"),
         ({"samplers": ["nowhere"]}, "HOST:PORT"),
     ],
 )

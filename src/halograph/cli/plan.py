@@ -19,9 +19,10 @@ from halograph.tasks.settings import Settings
 _MOST_WORKERS = 2**15 - 1  # A placement holds 16 bits a node.
 _LISTED, _WORST = 16, 3
 _MODELS = ("gcn", "sage")
+_SETTINGS = ("task", "hidden", "both_ways", "precision", "seed", "split_seed", "threads")
 
 
-@flags_of(Settings, only=["task", "hidden", "precision", "seed", "split_seed", "threads"])
+@flags_of(Settings, only=_SETTINGS)
 def plan(
     store: Annotated[Path, typer.Argument(help="A store's folder.", metavar="STORE")],
     workers: Annotated[int, typer.Option(help="Processes on all machines.")],
@@ -103,6 +104,8 @@ def _describe(result: dict[str, Any], whose: str) -> str:
         f"  peak memory  {_size(result['predicted_peak_bytes'])} on the fullest worker"
         + ("" if room is None else f", of {_size(room)} ({whose})"),
     ]
+    if result["both_ways"]:
+        lines.append("  Messages pass both ways, so the edges' reverses are counted too.")
     if result["task"] == "link":
         lines.append("  Held-out edges are counted too, though they carry no messages.")
     if measured < result["threads"]:

@@ -4,13 +4,15 @@ import math
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from halograph.cluster import bus_error, cores, group
 from halograph.kernels.host_memory import free_host_bytes, resident_bytes
+from halograph.store.both_ways import BothWays, written
 from halograph.store.format import Store
 from halograph.store.graph import Graph, reopen
 
@@ -36,12 +38,34 @@ def sharing() -> Sharing:
 
 def verify(store: Store) -> None:
     """Collective: check a store's bytes once on each machine, whose workers share the files out."""
-    own = None if store.is_verified else [socket.gethostname(), str(store.path), store.fingerprint]
+    own = None if store.is_verified else _copy_of(store)
     everyone = group.all_gather_json(own)
     if any(everyone):
         peers = [rank for rank, theirs in enumerate(everyone) if theirs == own]
         group.together(lambda: store.verify(peers.index(group.rank()), len(peers)))
         store.is_verified = True
+
+
+def both_ways(store: Store | None) -> BothWays | None:
+    """Collective: one worker of each machine writes the reversed edges, and the others map them."""
+    own = store and _copy_of(store)
+    writer = group.all_gather_json(own).index(own)
+    with ExitStack() as until_mapped:
+
+        def write(store: Store) -> str:
+            return str(until_mapped.enter_context(written(store)))
+
+        def read(store: Store, folder: str) -> BothWays:
+            # Containers may share a host name and a store, but not their temporary files.
+            return BothWays(store, Path(folder if Path(folder).exists() else write(store)))
+
+        mine = group.together(lambda: write(store) if store and writer == group.rank() else None)
+        folder = group.all_gather_json(mine)[writer]
+        return group.together(lambda: read(store, folder) if store else None)
+
+
+def _copy_of(store: Store) -> list[str]:
+    return [socket.gethostname(), str(store.path), store.fingerprint]
 
 
 @contextmanager

@@ -80,12 +80,13 @@ def watch_pages(mapping: mmap.mmap) -> None:
 
 def map_file(size: int, folder: Path | None = None) -> mmap.mmap:
     """Zeros, in a file without a name. By default in the budget's own folder."""
-    with tempfile.TemporaryFile(dir=folder or _folder()) as file:
+    place = folder or temporary_folder()
+    with tempfile.TemporaryFile(dir=place) as file:
         try:  # Space that is taken now cannot be lacking later, which would be a bus error.
             os.posix_fallocate(file.fileno(), 0, size)
         except OSError as error:
             raise HalographError(
-                f"Halograph needs {size:,} more bytes in {folder or _folder()}: {error.strerror}. "
+                f"Halograph needs {size:,} more bytes in {place}: {error.strerror}. "
                 f"Set {'the storage' if folder else 'TMPDIR'} to a folder on a disk with more room."
             ) from None
         mapping = mmap.mmap(file.fileno(), size)  # It holds a descriptor for as long as it lives.
@@ -140,14 +141,14 @@ def _statm(process: int) -> int:
     return os.open(f"/proc/{process}/statm", os.O_RDONLY)
 
 
-def _folder() -> str:
+def temporary_folder() -> str:
     """Not /tmp by default, which is often memory itself."""
     usual = "/var/tmp" if os.access("/var/tmp", os.W_OK) else tempfile.gettempdir()
     return os.environ.get("TMPDIR") or usual
 
 
 def _check_folder() -> None:
-    mounts, folder = Path("/proc/self/mountinfo"), Path(_folder())
+    mounts, folder = Path("/proc/self/mountinfo"), Path(temporary_folder())
     if not mounts.exists():
         raise HalographError("A memory budget on the CPU needs Linux. Leave it out.")
     if not (folder.is_dir() and os.access(folder, os.W_OK)):

@@ -27,12 +27,14 @@ from halograph.store.negatives import TARGET
 from halograph.store.split import Split
 
 TIMEOUT = 60.0
+_LEAST_MASK = 16  # So many zeros and ones, and nothing else, are no list of nodes.
 
 
 class _Loader(ABC):
     _count: int  # Of the seeds or edges in an epoch.
     _split: Split | None = None  # Of the edges. Those that it holds out carry no messages.
     _is_settled = False  # Whether a run has chosen that.
+    _both_ways = False
 
     def __init__(
         self,
@@ -63,10 +65,10 @@ class _Loader(ABC):
         self.epoch = 0  # The next one's number, on which its order and draws depend.
 
     @classmethod
-    def _under(cls, split: Split | None, **arguments: Any) -> Self:
-        """A loader for a run's split of the edges."""
+    def _under(cls, split: Split | None, both_ways: bool, **arguments: Any) -> Self:
+        """A loader for a run's split of the edges, and its direction of messages."""
         loader = cls.__new__(cls)
-        loader._split, loader._is_settled = split, True
+        loader._split, loader._is_settled, loader._both_ways = split, True, both_ways
         cls.__init__(loader, **arguments)
         return loader
 
@@ -104,9 +106,8 @@ class _Loader(ABC):
         """This worker's part of the global batch, which has these seeds or edges."""
 
     def _fetch(self, seeds: np.ndarray, key: int, **filters: Any) -> Callable[[], Data]:
-        request = Neighbourhood(
-            seeds, self._num_neighbors, key, self._weighted, self._split, **filters
-        )
+        draw = (self._num_neighbors, key, self._weighted, self._split)
+        request = Neighbourhood(seeds, *draw, both_ways=self._both_ways, **filters)
         return batch.fetch(self._source, request, self._device)
 
     def _nodes(self, given: Any, name: str) -> np.ndarray:
@@ -131,7 +132,8 @@ class NeighborLoader(_Loader):
         graph: May be None if there are `samplers`.
         num_neighbors: For each layer, from the seeds outwards. -1 takes all.
         batch_size: The seeds of all workers together.
-        input_nodes: "train", "valid", "test", node indices or a mask. By default all nodes.
+        input_nodes: "train", "valid", "test", node indices, or a mask [nodes] of booleans or of
+            0 and 1. By default all nodes.
         shuffle: Whether each epoch takes the seeds in a new order.
         weighted: Whether to draw neighbours by edge weight.
         samplers: The addresses of `halograph sampler`s to ask.
@@ -171,7 +173,7 @@ class NeighborLoader(_Loader):
                 "'valid' or 'test', or shard.gather(mask)."
             )
         seeds = _as_array(given)
-        if seeds.dtype == bool and seeds.shape == (count,):
+        if _is_mask(seeds, count):
             return np.flatnonzero(seeds)
         return self._nodes(given, "input_nodes").reshape(-1)
 
@@ -259,6 +261,25 @@ class LinkNeighborLoader(_Loader):
             return data
 
         return with_labels
+
+
+def _is_mask(seeds: np.ndarray, nodes: int) -> bool:
+    """Whether `seeds` has a 0 or a 1 for each node. It refuses what may or may not be a mask."""
+    if seeds.dtype.kind not in "biuf" or not ((seeds == 0) | (seeds == 1)).all():
+        return False
+    if seeds.shape not in ((nodes,), (nodes, 1)):
+        if seeds.size >= _LEAST_MASK and 0 < seeds.sum() < seeds.size:
+            raise HalographError(
+                f"input_nodes looks like a mask, but has shape {[*seeds.shape]}, and the graph has "
+                f"{nodes:,} nodes. Pass a mask of shape [{nodes}], or node indices."
+            )
+        return False
+    if seeds.dtype.kind in "iu" and nodes <= 2 and sorted(seeds.flat) == [*range(nodes)]:
+        raise HalographError(
+            f"input_nodes={seeds.tolist()} may be a mask or node indices. Pass a mask as booleans, "
+            "or leave input_nodes out for all nodes."
+        )
+    return True
 
 
 def _is_count(value: Any, least: int) -> bool:

@@ -37,6 +37,7 @@ class Facts:
     most_bytes: float  # Of a reply.
     has_split: bool
     has_edge_split: bool
+    reciprocity: float  # The share of edges that have a reverse.
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Neighbourhood:
     barred: np.ndarray = field(default_factory=_NO_PAIRS)  # [2, n]: no edge joins these.
     features: bool = True
     in_place: bool = False  # In place of `x`, each node's `position` in the store.
+    both_ways: bool = False  # Whether an edge without a reverse also leads back.
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,7 @@ class NodeRange:
     first: int
     stop: int
     split_seed: int
+    both_ways: bool = False  # For `in_degree`.
 
 
 @dataclass(frozen=True)

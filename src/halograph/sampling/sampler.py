@@ -19,6 +19,7 @@ from halograph.sampling import requests
 from halograph.sampling.degrees import Degrees
 from halograph.sampling.requests import Allocate, Facts, Reply
 from halograph.store import keys, links, negatives
+from halograph.store.both_ways import BothWays, reciprocity, written
 from halograph.store.format import SPLITS, Store
 from halograph.store.heuristics import heuristic_scores
 from halograph.store.sides import LEFT, RIGHT
@@ -41,6 +42,7 @@ class Sampler:
         store.check_structure()
         self.store, self._most_bytes = store, most_bytes
         self._lock, self._has_sampled = RLock(), False
+        self._both_ways: Sampler | None = None
         self.edge_split = self._per_split(self._split_edges)
         self._node_split = self._cached(lambda seed: split_of(store, seed))
         self._degrees = self._per_split(lambda s: Degrees(store, self._weight, self._codes(s)))
@@ -64,6 +66,7 @@ class Sampler:
             most_bytes=self._most_bytes,
             has_split=store.nodes("split") is not None,
             has_edge_split=store.edges("edge_split") is not None,
+            reciprocity=reciprocity(store),
         )
 
     @property
@@ -71,12 +74,26 @@ class Sampler:
         """In store order."""
         return self.store.nodes("x")
 
+    def of_messages(self, both_ways: bool) -> "Sampler":
+        """The sampler whose store has the edges that messages pass along."""
+        if not both_ways:
+            return self
+        with self._lock:
+            if self._both_ways is None:
+                with written(self.store) as folder:
+                    self._both_ways = _BothWaysSampler(BothWays(self.store, folder), self)
+            return self._both_ways
+
+    def use(self, edges: BothWays) -> None:
+        """Take reversed edges that are written already."""
+        self._both_ways = _BothWaysSampler(edges, self)
+
     def ask(self, request: requests.Request, allocate: Allocate = np.empty) -> Reply:
         match request:
             case requests.Neighbourhood():
-                return self._neighbourhood(request, allocate)
+                return self.of_messages(request.both_ways)._neighbourhood(request, allocate)
             case requests.NodeRange():
-                return self._node_range(request)
+                return self.of_messages(request.both_ways)._node_range(request)
             case requests.EdgeRange():
                 return self._edge_range(request)
             case requests.Names():
@@ -280,6 +297,17 @@ class Sampler:
             problem = "some are negative" if self.facts.weighted else "this graph has none"
             raise HalographError(f"Neighbours cannot be drawn by edge weight: {problem}.")
         return self._weight
+
+
+class _BothWaysSampler(Sampler):
+    """A reverse is in its edge's part of a split, so a held-out edge is silent both ways."""
+
+    def __init__(self, edges: BothWays, given: Sampler) -> None:
+        super().__init__(edges, given._most_bytes)
+        self._original, self._given = edges.original, given
+
+    def _split_edges(self, split: Split) -> links.EdgeSplit:
+        return links.EdgeSplit(self.store, self._given.edge_split(split).codes[self._original])
 
 
 def _within(indices: np.ndarray, count: int) -> bool:

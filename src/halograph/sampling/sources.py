@@ -42,3 +42,12 @@ def open_source(
             budget.watch_pages(mapping)
     group.require_same_graph(source.facts.fingerprint)
     return source
+
+
+def prepare_both_ways(source: Source) -> None:
+    """Collective: spare each local sampler a copy of its own of the reversed edges."""
+    edges = machine.both_ways(source.store if isinstance(source, Sampler) else None)
+    if isinstance(source, Sampler) and edges is not None:
+        source.use(edges)
+        for mapping in edges.maps:
+            budget.watch_pages(mapping)

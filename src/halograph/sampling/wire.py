@@ -15,7 +15,7 @@ from halograph.sampling.requests import Allocate, Facts, Reply, Request
 from halograph.store.format import Labels
 from halograph.store.split import Split
 
-VERSION = 2
+VERSION = 3
 MOST_REQUEST_BYTES = 2**26
 
 _KINDS = {kind.__name__: kind for kind in get_args(Request)}

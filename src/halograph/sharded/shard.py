@@ -19,6 +19,7 @@ from halograph.sharded.edge_index import ShardEdges
 from halograph.sharded.lookup import look_up
 from halograph.sharded.parquet import write_rows
 from halograph.sharded.shard_adjacency import ShardAdjacency
+from halograph.store.format import Store
 from halograph.store.graph import Graph
 from halograph.store.links import link_codes
 from halograph.store.split import Split, labelled_nodes, split_of
@@ -66,6 +67,7 @@ class Shard:
     _MASKS = ("train_mask", "val_mask", "test_mask")
     _held_out: np.ndarray | None = None
     _split: Split | None = None  # Of the nodes, if a run has chosen it and `_held_out`.
+    _messages: Store | None = None  # The store, with the edges that a run passes messages along.
 
     x = _node_rows("x", "[nodes, features], or None.")
     y = _node_rows("y", "[nodes] or [nodes, labels], or None.")
@@ -84,7 +86,7 @@ class Shard:
                 f"Shard takes a Graph, not {type(graph).__name__}. Get one from hg.open(path) or "
                 "hg.build(path, data)."
             )
-        self._store = store = graph._store
+        self._store = store = self._messages or graph._store
         for mapping in store.maps:
             budget.watch_pages(mapping)
         group.require_same_graph(store.fingerprint)
@@ -110,12 +112,17 @@ class Shard:
 
     @classmethod
     def _under(
-        cls, split: Split, held_out: np.ndarray | None, graph: Graph, placement: Any
+        cls,
+        split: Split,
+        messages: Store,
+        held_out: np.ndarray | None,
+        graph: Graph,
+        placement: Any,
     ) -> "Shard":
-        """With a run's `split` of the nodes, and without the edges whose `held_out` [all edges],
-        in store order, is positive."""
+        """With a run's `split` of the nodes, and the edges of `messages`, less those whose
+        `held_out` [all edges], in its order, is positive."""
         shard = cls.__new__(cls)
-        shard._split, shard._held_out = split, held_out
+        shard._split, shard._messages, shard._held_out = split, messages, held_out
         cls.__init__(shard, graph, placement=placement)
         return shard
 

@@ -20,6 +20,7 @@ from halograph.sampling.loaders import LinkNeighborLoader, NeighborLoader
 from halograph.sampling.prefetch import prefetched
 from halograph.sampling.requests import Source
 from halograph.sampling.sampler import Sampler
+from halograph.sampling.sources import prepare_both_ways
 from halograph.sharded.exchange import Exchange
 from halograph.sharded.lookup import look_up, own_share
 from halograph.sharded.rows import Rows
@@ -46,8 +47,11 @@ class FullGraph:
     ) -> None:
         assert isinstance(source, Sampler)
         self.source, self.split = source, split
-        held_out = None if split.edges is None else source.edge_split(split.edges).codes
-        self.shard = Shard._under(split.nodes, held_out, graph, placement)
+        if settings.both_ways:
+            prepare_both_ways(source)
+        messages = source.of_messages(bool(settings.both_ways))
+        held_out = None if split.edges is None else messages.edge_split(split.edges).codes
+        self.shard = Shard._under(split.nodes, messages.store, held_out, graph, placement)
         if self.shard.x is not None:
             self.shard.x = self.shard.x.to(compute_dtype(source))
         is_weighted = source.facts.weighted and settings.weight is None
@@ -77,11 +81,14 @@ class Sampled:
         self, graph: Graph | None, source: Source, settings: Settings, split: RunSplit
     ) -> None:
         self.source, self.split, self._graph, self._settings = source, split, graph, settings
-        self._own = own_share(source.facts.num_nodes)
+        self._own, self._both_ways = own_share(source.facts.num_nodes), bool(settings.both_ways)
+        if self._both_ways:
+            prepare_both_ways(source)
         indices = np.arange(self._own.start, self._own.stop)
         self.nodes = Rows(indices, source.facts.num_nodes, "node")
         parts = [
-            source.ask(requests.NodeRange(*p, split.nodes.seed)) for p in requests.pieces(self._own)
+            source.ask(requests.NodeRange(*p, split.nodes.seed, self._both_ways))
+            for p in requests.pieces(self._own)
         ]
         own = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         moved, codes = split.nodes.moves(source.facts.num_nodes)
@@ -104,6 +111,7 @@ class Sampled:
             options["input_nodes"] = _from_all_workers(own)
         return kind._under(  # type: ignore[return-value]
             self.split.edges,
+            self._both_ways,
             graph=self._graph,
             num_neighbors=settings.fanouts,
             batch_size=settings.batch_size,
@@ -162,7 +170,9 @@ class Sampled:
 
         def load(own: np.ndarray) -> Any:
             seeds = own + self._own.start
-            request = requests.Neighbourhood(seeds, [-1], 0, False, split, features=layer == 0)
+            request = requests.Neighbourhood(
+                seeds, [-1], 0, False, split, features=layer == 0, both_ways=self._both_ways
+            )
             return batch.fetch(self.source, request, device)
 
         take = partial(next, prefetched(load, chunks, 1))

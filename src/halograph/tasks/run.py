@@ -43,7 +43,7 @@ def run_task(graph: Graph | None, settings: Settings, folder: Path | None) -> di
         raise HalographError("--warm-start and --storage are for learnt vectors. Add --embed-dim.")
     identity = run_folder.identify(facts)
     checkpoints = Checkpoints(folder, settings, identity)
-    settings = checkpoints.settings
+    settings = checkpoints.settings = checkpoints.settings.for_graph(facts.reciprocity)
     split, start = splits.for_training(source, settings.task, checkpoints, folder)
     if graph is None or settings.fanouts:
         mode: Mode = Sampled(graph, source, settings, split)
@@ -109,7 +109,7 @@ def run_task(graph: Graph | None, settings: Settings, folder: Path | None) -> di
         **(task.structure if isinstance(task, LinkTask) else {}),
         "moves": 0 if shard is None else shard.version,
         "kernels": group.all_gather_json(choice.summary()) if on_gpu else None,
-        "model": described,
+        "model": described | {"both_ways": settings.both_ways},
         "graph": identity,
         "edge_types": None if types is None else types.to_pylist(),
         "labels": task.labels,
@@ -137,6 +137,10 @@ def _announce(
         f"Model: {settings.model}, layers {settings.layers}, hidden {settings.hidden}; "
         + describe_resources(),
     ]
+    if settings.both_ways:
+        lines.append("Messages: both ways along each edge. For one way, add --no-both-ways.")
+    elif facts.reciprocity < 1:
+        lines.append("Messages: from source to target. To pass them back too, add --both-ways.")
     if isinstance(task, LinkTask):
         score = "that depends on direction" if task.directed else "that is the same both ways"
         sides = "; the graph is bipartite, so negatives join its two sides" * task.bipartite

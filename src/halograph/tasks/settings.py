@@ -51,6 +51,7 @@ MODELS = {
 NORMS = ("none", "batch", "layer", "graph", "pair")
 EMBED_DIM = 64  # For a graph without features.
 CHECKPOINT_SECONDS = 60
+_LEAST_RECIPROCITY = 0.01  # Fewer edges with a reverse are strays in a graph listed one way.
 _HEADS = 4
 _WEIGHT_DECAY = 5e-4
 _BATCH_SIZE = 1024
@@ -176,6 +177,9 @@ class Settings(RunSettings):
     weight: str | None = _model(
         None, "'' leaves a store's edge weights unread.", Rule("''", "".__eq__)
     )
+    both_ways: bool | None = _model(
+        None, "Also pass messages against the edges. By default so if under 1% have a reverse."
+    )
     norm: str = _model("none", "After each hidden layer.", one_of(NORMS))
     residual: bool = _model(False, "Add each layer to its input.")
     dropout: float = _model(0.5, "Dropout between layers.", FRACTION)
@@ -244,6 +248,12 @@ class Settings(RunSettings):
         given = [int(n) for n in self.num_neighbors.split(",")] if self.num_neighbors else []
         return given * (self.layers or 1) if len(given) == 1 else given
 
+    def for_graph(self, reciprocity: float) -> Self:
+        """With the direction of messages settled, by the share of edges that have a reverse."""
+        if self.both_ways is not None:
+            return self
+        return replace(self, both_ways=reciprocity < _LEAST_RECIPROCITY)
+
     def _check_sampling(self) -> None:
         is_sampled, is_link = self.num_neighbors is not None, self.task == "link"
         for name, needs, is_met in (
@@ -282,6 +292,7 @@ class Settings(RunSettings):
 
     def _before_options(self) -> dict[str, Any]:
         return super()._before_options() | {
+            "both_ways": False,
             "class_weight": "none" if self.task == "node" else None,
             "weight": None if MODELS[self.model].edge_input == "edge_weight" else "",
         }

@@ -12,6 +12,7 @@ from halograph.partition.costs import Costs
 from halograph.partition.placement import Placer
 from halograph.partition.plan import Pattern
 from halograph.partition.traffic import count_traffic
+from halograph.store.both_ways import BothWays, reciprocity, written
 from halograph.store.graph import Graph
 from halograph.store.split import labelled_nodes, split_of
 from halograph.tasks.forecast import memory, probes
@@ -38,6 +39,10 @@ def forecast(graph: Graph, settings: Settings, link: float) -> dict[str, Any]:
 def _forecast(graph: Graph, settings: Settings, link: float, threads: int) -> dict[str, Any]:
     store, workers = graph._store, settings.workers or 1
     store.check_structure()
+    settings = settings.for_graph(reciprocity(store))
+    if settings.both_ways:
+        with written(store) as folder:
+            store = BothWays(store, folder)
     weighted = store.edges("edge_weight") is not None
     workload = Workload.of(graph, settings, weighted)
     train_mask = np.ones(store.num_nodes, bool)  # Any node may end a link.
@@ -75,6 +80,7 @@ def _forecast(graph: Graph, settings: Settings, link: float, threads: int) -> di
         "store": str(graph.path),
         "task": settings.task,
         **{name: getattr(settings, name) for name in ("model", "layers", "hidden", "precision")},
+        "both_ways": settings.both_ways,
         "seed": settings.seed,
         "workers": workers,
         "threads": threads,

@@ -86,10 +86,11 @@ def _omits_edges(summary: dict[str, Any], graph: Graph, all_edges: bool) -> bool
 
 
 def _settings(summary: dict[str, Any]) -> Settings:
-    """The run's, without those of its hardware."""
+    """The run's, without those of its hardware. Runs from before `both_ways` went one way."""
     known = {field.name for field in fields(Settings)}
     known -= {"device", "sampler", "storage", "tensorboard", "trace", "placement"}
     given = {name: value for name, value in summary["settings"].items() if name in known}
+    given.setdefault("both_ways", False)
     return Settings(**given)
 
 
