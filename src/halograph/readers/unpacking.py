@@ -1,12 +1,11 @@
 """A file's bytes, a block at a time, unpacked if they are compressed."""
 
-import bz2
-import gzip
 import lzma
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -33,22 +32,24 @@ def _only_member(file: IO[bytes]) -> IO[bytes]:
 
 
 _UNPACKERS: dict[bytes | tuple[bytes, ...], Callable[[IO[bytes]], Any]] = {
-    b"\x1f\x8b": gzip.open,
-    tuple(b"BZh%d1AY&SY" % level for level in range(1, 10)): bz2.open,
-    b"\xfd7zXZ\0": lzma.open,
-    b"\x28\xb5\x2f\xfd": lambda file: pa.CompressedInputStream(file, "zstd"),
-    b"\x04\x22\x4d\x18": lambda file: pa.CompressedInputStream(file, "lz4"),
+    b"\x1f\x8b": partial(pa.CompressedInputStream, compression="gzip"),
+    tuple(b"BZh%d1AY&SY" % n for n in range(1, 10)): partial(
+        pa.CompressedInputStream, compression="bz2"
+    ),
+    b"\x28\xb5\x2f\xfd": partial(pa.CompressedInputStream, compression="zstd"),
+    b"\x04\x22\x4d\x18": partial(pa.CompressedInputStream, compression="lz4"),
+    b"\xfd7zXZ\0": lzma.open,  # Arrow has neither of these.
     b"PK\3\4": _only_member,
 }
 
 
-def read_blocks(path: Path) -> Iterator[bytes]:
+def read_blocks(path: Path, block_bytes: int | None = None) -> Iterator[bytes]:
     size, total = path.stat().st_size, 0
     with path.open("rb") as file, unpacking(path):
         start = file.peek(16)
         unpack = next((each for magic, each in _UNPACKERS.items() if start.startswith(magic)), None)
         stream = unpack(file) if unpack else file
-        while block := stream.read(BLOCK_BYTES):
+        while block := stream.read(block_bytes or BLOCK_BYTES):
             total += len(block)
             check_expansion(path, total, file.tell())
             progress.report(f"Reading {path.name}", file.tell(), size)
