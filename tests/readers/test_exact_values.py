@@ -5,7 +5,6 @@ import pytest
 from store.contents import edges_by_id, node_values
 
 from halograph import HalographError
-from halograph.readers import unpacking
 
 EDGES = "source,target\n0,1\n"
 
@@ -41,15 +40,6 @@ def test_a_numeric_copy_of_the_label_is_no_feature(load, written):
         nodes = written({k: v.tolist() for k, v in (columns | {"copy": copy, "y": y}).items()})
         assert [*load(EDGES, nodes, label="y")._store.origin["feature_columns"]] == ["near", "step"]
         assert load(EDGES, nodes, label="y", features="copy").num_features == 1
-
-
-def test_thousands_long_before_the_first_decimal_comma_are_refused(load, monkeypatch):
-    monkeypatch.setattr(unpacking, "BLOCK_BYTES", 64)
-    edges = "src;dst;weight\n1;2;{}\n" + "1;2;3\n" * 100 + "1;2;1,5\n"
-    with pytest.raises(HalographError, match=r"line 2.*'1\.500' may have thousands"):
-        load(edges.format("1.500"))
-    assert load(edges.format("1.5")).num_edges == 102
-    assert load(edges.format("1.500"), weight="").num_edges == 102
 
 
 def test_between_tabs_only_quotes_around_a_whole_field_are_taken_off(load):

@@ -180,7 +180,6 @@ def test_labels(load, written, options, kind, y, values):
     [
         ("id\n1\n2\n1\n", {}, "line 4, column 'id': the id 1 is also at .*line 2"),
         ("id,a\n1,1\n2,?\n", {}, r"line 3, column 'a': '\?' is not a number"),
-        ('id,a\n1,"1,5"\n2,2\n', {}, "'1,5' is not a number"),
         ({"id": [1, 2], "v": [[1, 2], [3]]}, {}, "row 2, column 'v': the list has 1"),
         ("id,split\n1,train\n2,holdout\n", {}, "line 3, column 'split': 'holdout'"),
         ("id,a\n1,1\n2,2\n", {"label": "b"}, "no column 'b'.*'id', 'a'"),

@@ -22,8 +22,6 @@ MISSING = r"(?i)|na|n/a|#n/a|nan|null|none|<na>|nat|\\N"
 
 # Also 1,5 and $1 000 and (3%): a column of such values is refused, not taken for text.
 _NUMBER_LIKE = r"[(+\-\x{2212}\p{Sc} ]*[.,]?\d[\d.,' \x{a0}\x{202f}]*([eE][+-]?\d+)?[)%\p{Sc} -]*"
-_COMMA_NUMBER = r"[+-]?\d*,\d+([eE][+-]?\d+)?"
-_GROUPED = r"[+-]?[1-9]\d?\d?({}\d\d\d)+"
 _BOOLEAN = r"(?i)true|false"
 _LIST = r"(?s)\[.*\]"
 _BEYOND_FLOAT32 = np.float64(2**128 - 2**103)  # The least that rounds to infinity.
@@ -67,28 +65,6 @@ def holds_any(text: Column, characters: bytes) -> bool:
         if any(character in values for character in characters):
             return True
     return False
-
-
-def shows_decimal_commas(text: Column) -> bool:
-    """1,5 does, but 1,500 may have thousands."""
-    if not holds_any(text, b","):
-        return False
-    return bool((matches(text, _COMMA_NUMBER) & ~matches(text, _GROUPED.format(","))).any())
-
-
-def with_decimal_points(column: Column, where: Where) -> Column:
-    """For a file with decimal commas, where 1.500 could be either number."""
-    if not is_text(column) or not holds_any(column, b",."):
-        return column
-    commas, grouped = matches(column, _COMMA_NUMBER), matches(column, _GROUPED.format(r"\."))
-    points = matches(column, NUMBER) & ~matches(column, INTEGER)
-    if grouped.any() and (commas.any() or not (points & ~grouped).any()):
-        row = int(grouped.argmax())
-        raise HalographError(
-            f"{where(row)}: the file has decimal commas, so {column[row].as_py()!r} may have "
-            "thousands. Save numbers without thousands separators, or add --decimal '.'."
-        )
-    return pc.if_else(commas, pc.replace_substring(column, ",", "."), column)
 
 
 def count_numeric(column: Column) -> tuple[int, int]:
@@ -162,7 +138,7 @@ def _parse_numbers(text: Column, where: Where) -> Column:
         row = int(bad.argmax())
         raise HalographError(
             f"{where(row)}: {text[row].as_py()[:60]!r} is not a number. Write numbers as in "
-            "-1234.5, with no units or thousands separators. For 1,234 as 1.234, add --decimal ','."
+            "-1234.5, with no units, and with one decimal mark in a column."
         )
     text = pc.replace_substring(
         pc.replace_substring(pc.utf8_lower(text), "true", "1"), "false", "0"

@@ -1,14 +1,20 @@
-"""Finding the files behind a path, and the format of each."""
+"""The format of a file, and the rows of a table in one file or in several."""
 
-import glob
-import re
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
 from halograph.errors import HalographError
 from halograph.readers import typed
+from halograph.readers.decimals import Notation
+from halograph.readers.joining import Joiner
 from halograph.readers.lines import read_lines
+from halograph.readers.names import names_ends, names_ids
+from halograph.readers.parts import find_parts
 from halograph.readers.table import Table
 from halograph.readers.text import read_text
 from halograph.readers.unpacking import inner_suffix, read_blocks
@@ -22,10 +28,13 @@ _FORMATS: dict[str, tuple[tuple[str, ...], tuple[bytes, ...]]] = {
     "METIS": ((".graph", ".metis", ".mgraph"), ()),
     "JSON Lines": ((".json", ".jsonl", ".ndjson"), (b'{"',)),
     "NumPy": ((".npy",), (b"\x93NUMPY",)),
+    "ORC": ((".orc",), (b"ORC\n", b"ORC\x11")),
+    "Avro": ((".avro",), (b"Obj\1",)),
     "a graph description": ((".gml", ".graphml", ".gexf", ".dot", ".net"), (b"<?xml",)),
     "an archive or a workbook": ((".tar", ".tgz", ".xls"), ()),
     "a pickle": ((".pkl", ".pickle", ".pt"), (b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5")),
 }
+_START_BYTES = 1 << 14
 
 
 def format_of(path: Path) -> str:
@@ -33,31 +42,74 @@ def format_of(path: Path) -> str:
         return "NumPy"
     if path.suffix.lower() == ".pt":  # A zip file.
         return "a pickle"
-    start = next(read_blocks(path), b"").removeprefix(b"\xef\xbb\xbf")
+    start = next(read_blocks(path, _START_BYTES), b"").removeprefix(b"\xef\xbb\xbf")
     for name, (_, magics) in _FORMATS.items():
         if start.startswith(magics):
             return name
     return next((name for name, (own, _) in _FORMATS.items() if inner_suffix(path) in own), "text")
 
 
-def read_parts(source: Any, name: str, skip: Any = None) -> Iterator[tuple[Table, Iterator[Table]]]:
+def read_parts(
+    source: Any, name: str, skip: Any = None, encoding: str | None = None
+) -> Iterator[tuple[Table, Iterator[Table]]]:
     """The first rows of each file, and its other rows. Empty text files are passed over.
 
     `source` is a file, a folder, a pattern, or a table in memory that messages call `name`.
     """
-    is_path = isinstance(source, Path)
     files = (
-        map(read_file, list_parts(source, skip)) if is_path else [typed.read_object(name, source)]
+        _read_joined(source, skip, encoding)
+        if isinstance(source, Path)
+        else [typed.read_object(name, source)]
     )
     for tables in files:
         if (first := next(tables, None)) is not None:
             yield first, tables
 
 
-def read_file(path: Path) -> Iterator[Table]:
+def _read_joined(source: Path, skip: Any, encoding: str | None) -> Iterator[Iterator[Table]]:
+    parts = find_parts(source, skip)
+    schemas = [_peek(path, encoding) for path in parts.paths] if len(parts.paths) > 1 else [None]
+    joiner = Joiner(schemas, parts.partitions)
+    notation = Notation(
+        lambda: ((path, t.data.columns) for path in parts.paths for t in read_file(path, encoding))
+    )
+
+    def read(index: int, path: Path) -> Iterator[Table]:
+        for table in read_file(path, encoding, joiner.text_width):
+            yield replace(joiner.complete(table, index), notation=notation)
+
+    return (read(index, path) for index, path in enumerate(parts.paths))
+
+
+def _peek(path: Path, encoding: str | None) -> pa.Schema | int | None:
+    """A file's columns; or how many, if it is text without a usual header."""
+    with suppress(HalographError):  # Reading it will say what is wrong, in its turn.
+        match format_of(path):
+            case "Parquet":
+                return typed.parquet_schema(path)
+            case "text":
+                start = next(read_lines(path, encoding), None)
+                start = start and start._replace(
+                    data=start.data[: start.data.find(b"\n", _START_BYTES) + 1 or None]
+                )
+                if first := next(read_text(path, iter([start] if start else [])), None):
+                    row = first.row(0)
+                    is_header = names_ends(row) or names_ids(row)
+                    return pa.schema(dict.fromkeys(row, pa.null())) if is_header else len(row)
+            case _:
+                if first := next(read_file(path, encoding), None):
+                    columns = zip(first.names, first.data.columns, strict=True)
+                    return pa.schema(
+                        {n: pa.null() if c.null_count == len(c) else c.type for n, c in columns}
+                    )
+    return None
+
+
+def read_file(path: Path, encoding: str | None = None, width: int = 1) -> Iterator[Table]:
+    """`width` is that of the other parts, which a text file keeps even in empty columns."""
     match found := format_of(path):
         case "text":
-            return read_text(path, read_lines(path))
+            return read_text(path, read_lines(path, encoding), width)
         case "Parquet":
             return typed.read_parquet(path)
         case "an Arrow file":
@@ -65,29 +117,8 @@ def read_file(path: Path) -> Iterator[Table]:
         case "an Arrow stream":
             return typed.read_arrow(path, typed.ARROW_STREAM)
         case "JSON Lines":
-            return typed.read_json_lines(path, read_lines(path))
+            return typed.read_json_lines(path, read_lines(path, encoding))
     raise HalographError(
         f"{path} is {found}, which is not supported as a table. Save its edges or nodes as CSV or "
         "Parquet, or load it in Python and call `halograph.build`."
     )
-
-
-def list_parts(path: Path, skip: Any = None) -> list[Path]:
-    """In name order."""
-    if path.is_file():
-        return [path]
-    if path.is_dir():  # Spark and Hadoop leave _SUCCESS and .crc files among the parts.
-        parts = [part for part in path.iterdir() if not part.name.startswith((".", "_"))]
-    elif not (parts := [*map(Path, glob.glob(str(path), recursive=True))]):  # noqa: PTH207
-        is_pattern = re.search(r"[*?]", str(path))
-        raise HalographError(f"{path} {'matches no file' if is_pattern else 'does not exist'}.")
-    skipped = skip.resolve() if isinstance(skip, Path) else None
-    if not (parts := sorted(part for part in parts if part.resolve() != skipped)):
-        raise HalographError(f"The folder {path} has no files to read.")
-    for part in parts:
-        if not part.is_file():
-            raise HalographError(
-                f"{part} is not a file, but a folder of parts holds only files. Name the file or "
-                "folder with the table itself, or give a pattern such as 'edges/*/*.parquet'."
-            )
-    return parts

@@ -19,7 +19,9 @@ class NodeRows:
 
     def __iter__(self) -> Iterator[Table]:
         start = model = None
-        for first, rest in read_parts(self._options.nodes, "nodes"):
+        for first, rest in read_parts(
+            self._options.nodes, "nodes", encoding=self._options.encoding
+        ):
             if not first.named:
                 first = _name_part(first, model) if model else _name_columns(first, self._options)
             model = model or first
@@ -47,7 +49,7 @@ class NodeRows:
 def _name_columns(table: Table, options: ImportOptions) -> Table:
     if names.names_ids(table.commented_names):
         return table.with_names(table.commented_names)
-    row = table.row(0)
+    row, own = table.row(0), table.own_names
     asked = [name for name in (options.id, options.label) if name]
     asked = asked or [name.strip() for name in (options.features or "").split(",")]
     by_number = set(asked) <= {*table.names, "last"}
@@ -56,8 +58,8 @@ def _name_columns(table: Table, options: ImportOptions) -> Table:
         return table.with_header()
     starts_with_number = bool(re.fullmatch(columns.NUMBER, row[0]))
     # As in pandas' ",0,1". But "ann,0" is a row.
-    is_counting = row[1:] in (table.names[:-1], ["0", *table.names[:-2]]) and not starts_with_number
-    is_header = not row[0] or (is_counting and len(row) > 2)
+    is_counting = row[1 : len(own)] in (own[:-1], ["0", *own[:-2]]) and not starts_with_number
+    is_header = not row[0] or (is_counting and len(own) > 2)
     if by_number and (options.header is False or (has_numbers and not is_header)):
         return table
     if starts_with_number:
@@ -74,7 +76,7 @@ def _name_part(table: Table, model: Table) -> Table:
     row = table.row(0)
     if names.names_ids(table.commented_names):
         return table.with_names(table.commented_names)
-    words = {name for name in model.names if name and not re.fullmatch(columns.NUMBER, name)}
+    words = {name for name in model.own_names if name and not re.fullmatch(columns.NUMBER, name)}
     is_named = row == model.names or words & set(row) or len(row) != len(model.names)
     if (model.named and is_named) or names.names_ids(row) or names.names_ends(row):
         return table.with_header()

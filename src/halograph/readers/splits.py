@@ -17,8 +17,8 @@ import pyarrow.compute as pc
 
 from halograph.errors import HalographError
 from halograph.readers.columns import MISSING, Column, Where, is_text, looks_numeric, matches
-from halograph.readers.files import list_parts
 from halograph.readers.names import list_names, plain_name
+from halograph.readers.parts import find_parts, is_partition
 from halograph.readers.table import Table
 
 TRAIN, VALID, TEST, NONE = 0, 1, 2, -1
@@ -95,7 +95,7 @@ def find_split(
             return SplitColumns(option, name, {})
     if flags := _usual_flags(table, option, free):
         return _from_flags(table, option, flags)
-    named = [name for name in free if _names_parts(table.data[name])]
+    named = [name for name in free if _names_parts(_seen(table, name))]
     if len(named) > 1:
         raise HalographError(
             f"{table.path}: the columns {list_names(named)} each hold a split. "
@@ -150,7 +150,12 @@ def parts_by_name(source: Any, skip: Any = None) -> dict[Path, int | None]:
     """Each entry of a folder or a pattern, and any part that its name gives. `skip` is a path."""
     if not isinstance(source, Path) or source.is_file():
         return {}
-    entries = sorted(source.glob("[!._]*")) if source.is_dir() else list_parts(source)
+    if source.is_dir():
+        entries = sorted(source.glob("[!._]*"))
+        entries = [] if any(map(is_partition, entries)) else entries
+    else:  # A partition is a column, and gives the split as any other does.
+        entries, partitions = find_parts(source)
+        entries = [] if partitions else entries
     skipped = skip.resolve() if isinstance(skip, Path) else None
     entries = [entry for entry in entries if entry.resolve() != skipped]
     above = len(Path(os.path.commonpath([e.parent for e in entries] or [source])).parts)
@@ -228,7 +233,7 @@ def _is_customary(flag: re.Match[str]) -> bool:
 
 def _flags_among(table: Table, names: list[str]) -> dict[str, re.Match[str]]:
     found = {name: _FLAG_NAME.fullmatch(plain_name(name)) for name in names}
-    return {name: match for name, match in found.items() if match and _is_flag(table.data[name])}
+    return {name: match for name, match in found.items() if match and _is_flag(_seen(table, name))}
 
 
 def _from_flags(table: Table, option: str, flags: dict[str, int]) -> SplitColumns:
@@ -240,6 +245,11 @@ def _from_flags(table: Table, option: str, flags: dict[str, int]) -> SplitColumn
     # A lone `is_train` divides the rows in two, where a mask only picks some.
     divides = parts == {TRAIN} and not masks_among(flags)
     return SplitColumns(option, None, flags, TEST if divides else NONE if TRAIN in parts else TRAIN)
+
+
+def _seen(table: Table, name: str) -> Column:
+    """A partition's first rows have one value, so this gives those of all folders."""
+    return table.added.get(name, table.data[name])
 
 
 def _values(column: Column) -> set[str]:

@@ -3,13 +3,16 @@
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from halograph.errors import HalographError
-from halograph.readers.columns import Column, Where, with_decimal_points
+from halograph.readers.columns import NUMBER, Column, Where, matches
+from halograph.readers.decimals import Notation
 from halograph.readers.names import list_names, plain_name, without_type
 
 MAX_COLUMNS = 100_000
@@ -27,13 +30,21 @@ class Table:
     comments: Sequence[str] = ()  # Those above the first row.
     commented_names: Sequence[str] = ()  # The last comment, if it has a field for each column.
     decimal_commas: bool = False  # Whether the file has shown any.
-    # By a column's place: the refusal that its earlier rows earn, if the file has decimal commas.
-    thousands: Mapping[int, str] = field(default_factory=dict)
     notes: Sequence[str] = ()
+    separator: str | None = None
+    # The last columns, which its file lacks: partitions, and those of other parts. For each, the
+    # values that the folders of all parts give it.
+    added: Mapping[str, pa.Array] = field(default_factory=dict)
+    notation: Notation = field(default_factory=Notation)
 
-    @property
+    @cached_property
     def names(self) -> list[str]:
         return self.data.column_names
+
+    @property
+    def own_names(self) -> list[str]:
+        """Those of the columns in its file."""
+        return self.names[: len(self.names) - len(self.added)]
 
     def place(self, row: int) -> str:
         return place(self.path, self.lines, row)
@@ -42,15 +53,20 @@ class Table:
         return lambda row: f"{self.place(row)}, column {column!r}"
 
     def row(self, row: int) -> list[str]:
-        return [column[row].as_py() for column in self.data.columns]
+        """As a header would be, with the names of the added columns."""
+        own = self.data.columns[: len(self.own_names)]
+        return [*(column[row].as_py() for column in own), *self.added]
 
     def pointed(self, name: str, decimal: str | None) -> Column:
-        """A column that may hold numbers, with points for any decimal commas."""
-        if decimal == "," or (decimal is None and self.decimal_commas):
-            if self.thousands and (refusal := self.thousands.get(self.names.index(name))):
-                raise HalographError(refusal)
-            return with_decimal_points(self.data[name], self.where(name))
-        return self.data[name]
+        """A column that may hold numbers, with decimal points and no thousands separators."""
+        return self.notation.pointed(
+            self.data[name],
+            name,
+            lambda: (self.path, self.names.index(name)),
+            self.where(name),
+            self.separator or ",",
+            decimal,
+        )
 
     def notes_given(self, decimal: str | None) -> list[str]:
         """`notes`, and any guess that `pointed` makes."""
@@ -61,7 +77,20 @@ class Table:
         for name, count in Counter(names).items():
             if count > 1:
                 raise HalographError(f"{self.path} has two columns named {name!r}. Rename one.")
-        return replace(self, data=self.data.rename_columns(list(names)), named=True)
+        table = replace(self, data=self.data.rename_columns(list(names)), named=True)
+        return table.without_header(table.own_names) if self.from_text else table
+
+    def without_header(self, names: Sequence[str], start: int = 0) -> "Table":
+        """Without the rows from `start` on that repeat it, as `cat` leaves them."""
+        words = np.flatnonzero(~matches(pa.array(names, pa.large_string()), f"|{NUMBER}"))
+        if not len(words):  # Such a row may as well be data.
+            return self
+        same = np.arange(len(self.data)) >= start
+        for index in (int(words[0]), *range(len(names))):
+            same &= pc.equal(self.data.column(index), names[index]).to_numpy()
+            if not same.any():
+                return self
+        return replace(self, data=self.data.filter(~same), lines=np.asarray(self.lines)[~same])
 
     def with_header(self) -> "Table":
         """Take the first row as the names of the columns."""
@@ -94,7 +123,7 @@ class Table:
         if name in self.names:
             return name
         if name == "last" and not self.named:
-            return self.names[-1]
+            return self.own_names[-1]
         alike = [n for n in self.names if name.lower() in (n.lower(), without_type(n).lower())]
         if len(alike) != 1:
             raise HalographError(

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 from itertools import chain, islice
@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from halograph.errors import HalographError
+from halograph.readers import dialects
 from halograph.readers import lines as text_lines
 from halograph.readers.columns import (
     INTEGER,
@@ -21,16 +22,20 @@ from halograph.readers.columns import (
     holds_any,
     is_filled,
     matches,
-    shows_decimal_commas,
-    with_decimal_points,
 )
+from halograph.readers.decimals import shows_decimal_commas
 from halograph.readers.lines import Lines
 from halograph.readers.names import list_names, names_ends, names_ids
 from halograph.readers.table import MAX_COLUMNS, Table, check_width
 
 # In order of preference: a file with semicolons may also have a decimal comma on each line.
-_SEPARATORS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", " ": "blanks"}
+_SEPARATORS = {dialects.HIVE: "Ctrl-A", "\t": "tabs", ";": "semicolons", ",": "commas"}
+_SEPARATORS |= {"|": "bars", " ": "blanks"}
+# Each column of a block costs some calls, so a wide table is read in larger blocks.
+_COLUMN_BYTES, _MOST_BLOCK_BYTES = 32 << 10, 32 << 20
 _SAMPLE_LINES = 50
+_SAMPLE_BYTES = 1 << 16
+_NARROW = 128
 _MOST_TITLES = 10
 _MOST_COMMENTS = 1000  # That are kept.
 _MARKERS = "#%"
@@ -38,12 +43,18 @@ _LEADING_COMMENTS = re.compile(rb"(?:[ \t,;]*+\n|[ \t]*+[#%]++(?:[ \t][^\n]*+)?\
 _QUOTED = rb'"(?:[^"]++|"")*+" *+(?=[\t\n])'
 _WELL_QUOTED = re.compile(rb'(?:[^"]++|(?<=[^\t\n])"|%s)*+' % _QUOTED)
 _OPENS_QUOTE = re.compile(rb'(?<![^\t\n])(?:%s|("[^\t\n]*+))' % _QUOTED)
+_BETWEEN_BLANKS = re.compile(rb'(?<![^ \t\n])("(?:[^"]++|"")*+"?)')
 _MAYBE_BLANKS = bytes([*range(9, 14), *range(28, 33), 0xC2, 0xE1, 0xE2, 0xE3])  # First bytes.
 
 
-def read_text(path: Path, blocks: Iterator[Lines]) -> Iterator[Table]:
-    """Columns of trimmed strings, without comments, titles and empty rows."""
+def read_text(path: Path, blocks: Iterator[Lines], least: int = 1) -> Iterator[Table]:
+    """Columns of trimmed strings, without comments, titles and empty rows.
+
+    Empty columns at the end are left out, but for the `least` that other parts have.
+    """
     comments: list[str] = []
+    backslashes = dialects.Backslashes()
+    blocks = backslashes.standard(blocks)
     for block in blocks:
         leading = _LEADING_COMMENTS.match(block.data)
         assert leading is not None
@@ -55,54 +66,77 @@ def read_text(path: Path, blocks: Iterator[Lines]) -> Iterator[Table]:
         return
     block, separator, width = _find_layout(block)
     check_width(path, width)
+    block = _complete_header(block, separator, width)
+    nulls = dialects.null_markers(block.data)
+    blocks = _joined(chain([block], blocks), min(width * _COLUMN_BYTES, _MOST_BLOCK_BYTES), width)
     used, commas = None, False
-    thousands: dict[int, str] = {}
-    for table in read_rows(path, chain([block], blocks), separator, width):
+    header: list[str] = []
+    for table in read_rows(path, blocks, separator, width, nulls, backslashes):
         commas = commas or (separator != "," and any(map(shows_decimal_commas, table.data.columns)))
-        filled = [bool(is_filled(column).any()) for column in table.data.columns]
         if used is None:  # Every line may end in a separator.
-            used = width - filled[::-1].index(True)
+            used = next(n for n in range(width, 0, -1) if is_filled(table.data.column(n - 1)).any())
+            used = max(used, min(least, width))
+            header = table.row(0) if _starts_with_words(table) else []
+            table = table.without_header(header, start=1)
             comments += table.comments
             last = comments[-1].strip().lstrip(_MARKERS) if comments else ""
             names = [name.strip() for name in last.split(separator if separator in ",;|" else None)]
             table = replace(table, comments=comments, commented_names=names * (len(names) == used))
-        elif any(filled[used:]):
-            name = table.names[filled.index(True, used)]
-            row = int(is_filled(table.data[name]).argmax())
-            raise HalographError(
-                f"{table.where(name)(row)} has a value, but no name. Add a header."
-            )
-        data, earlier = table.data.select(range(used)), dict(thousands) if commas else {}
-        yield replace(table, data=data, decimal_commas=commas, thousands=earlier)
-        if separator != "," and not commas:
-            _watch_points(table, thousands)
-
-
-def _watch_points(table: Table, thousands: dict[int, str]) -> None:
-    """Judge each column's first numbers with points, in case a decimal comma comes later."""
-    for index, (name, column) in enumerate(zip(table.names, table.data.columns, strict=True)):
-        if index in thousands or not holds_any(column, b"."):
-            continue
-        try:
-            with_decimal_points(column, table.where(name))
-        except HalographError as error:
-            thousands[index] = str(error)
         else:
-            if holds_any(column[1:], b"."):  # A point in the header shows nothing.
-                thousands[index] = ""
+            table = table.without_header(header)
+        for name in table.names[used:]:
+            if (filled := is_filled(table.data[name])).any():
+                raise HalographError(
+                    f"{table.where(name)(int(filled.argmax()))} has a value, but no name. "
+                    "Add a header."
+                )
+        data = table.data.select(range(used))
+        yield replace(table, data=data, decimal_commas=commas, separator=separator)
 
 
-def read_rows(path: Path, blocks: Iterator[Lines], separator: str, width: int) -> Iterator[Table]:
+def _starts_with_words(table: Table) -> bool:
+    """Whether its first row is a header that is repeated, over a column of numbers."""
+    first = table.data.column(0)
+    if pc.index(first, first[0], start=1).as_py() < 0:
+        return False
+    row = table.row(0)
+    others = table.without_header(row).data.columns
+    is_word = not any(re.fullmatch(NUMBER, name) for name in row)
+    return is_word and any(len(c) and matches(c[:_SAMPLE_LINES], NUMBER).all() for c in others)
+
+
+def _joined(blocks: Iterator[Lines], size: int, width: int) -> Iterator[Lines]:
+    for block in blocks:
+        more = [block.data]
+        while width > _NARROW and sum(map(len, more)) < size and (after := next(blocks, None)):
+            more.append(after.data)
+            block = block._replace(notes=(*block.notes, *after.notes))
+        yield block._replace(data=b"".join(more))
+
+
+def read_rows(
+    path: Path,
+    blocks: Iterator[Lines],
+    separator: str,
+    width: int,
+    nulls: Sequence[str] = (),
+    backslashes: dialects.Backslashes | None = None,
+) -> Iterator[Table]:
     """As `read_text`, for a layout that is known. No table is empty."""
     comments: list[str] = []
     for block in _whole_records(path, blocks, separator):
-        columns, lines = _parse(path, block.data, separator, width, block.first)
+        columns, lines = _parse(path, block.data, separator, width, block.first, nulls)
         if not len(lines):
             continue
+        if backslashes and b"\\" in block.data:
+            columns = [backslashes.unescaped(column) for column in columns]
+        if separator == dialects.HIVE and b"\2" in block.data:  # It separates a list's items.
+            columns = [pc.replace_substring(column, "\2", ",") for column in columns]
         columns = [
             pc.utf8_trim_whitespace(c) if holds_any(c, _MAYBE_BLANKS) else c for c in columns
         ]
-        keep = reduce(np.logical_or, map(is_filled, columns))
+        keep = is_filled(columns[0])
+        keep = keep if keep.all() else reduce(np.logical_or, map(is_filled, columns))
         commented, notes = _commented(columns[0], keep, separator), block.notes
         if commented.any() and (commented & matches(columns[0], r"[#%]+[^#%\s]\S*")).any():
             notes += (f"In {path.name}, lines that start like '#word' were taken for comments.",)
@@ -119,11 +153,10 @@ def read_rows(path: Path, blocks: Iterator[Lines], separator: str, width: int) -
 
 def _find_layout(block: Lines) -> tuple[Lines, str, int]:
     """The block without its titles, the separator, and the number of fields."""
-    head = re.sub(rb'"[^"]*"', b"_", block.data)
-    matched = islice(re.finditer(rb"[^\n]+", head), 20 * _SAMPLE_LINES)
-    lines = [text for m in matched if (text := m[0].decode(errors="replace")).strip(" \t,;")]
-    lines = [line for line in lines if line.lstrip()[:1] not in _MARKERS] or lines or [""]
-    separator, width = _find_separator(lines[:_SAMPLE_LINES])
+    lines = _sample(block)
+    # Under a quoted header the rows decide, since R's may be a field short.
+    is_quoted = block.data.startswith(b'"') and len(lines) == 2
+    separator, width = _find_separator(lines[is_quoted:_SAMPLE_LINES])
 
     # What stands above a usual header is a title, unless it looks like data.
     titles: list[str] = []
@@ -141,6 +174,37 @@ def _find_layout(block: Lines) -> tuple[Lines, str, int]:
         if text.strip(" \t,;") and text.lstrip()[:1] not in _MARKERS:
             titles.append(text.strip(" \t,;"))
     return block, separator, width
+
+
+def _sample(block: Lines) -> list[str]:
+    """The first lines that are no comments, with `_` for what is in quotes."""
+    head = block.data[: block.data.find(b"\n", _SAMPLE_BYTES) + 1 or None]
+    if dialects.HIVE.encode() not in head:
+        head = re.sub(rb'"[^"]*"', b"_", block.data)
+    matched = islice(re.finditer(rb"[^\n]+", head), 20 * _SAMPLE_LINES)
+    lines = [text for m in matched if (text := m[0].decode(errors="replace")).strip(" \t,;")]
+    lines = [line for line in lines if not dialects.DECORATION.fullmatch(line)]
+    return [line for line in lines if line.lstrip()[:1] not in _MARKERS] or lines or [""]
+
+
+def _complete_header(block: Lines, separator: str, width: int) -> Lines:
+    """With an empty name for R's row names, or for a separator that ends all other lines."""
+    own = separator.strip(" ") or None
+    header, *rows = (line.split(own) for line in _sample(block)[:_SAMPLE_LINES])
+    end = block.data.find(b"\n")
+    if len(header) != width - 1 or not rows or block.data[:1] in _MARKERS.encode():
+        return block
+    names = block.data[:end].decode().split(own)
+    is_usual = names_ends(names) or names_ids(names)
+    if is_usual and not any(row[-1].strip() for row in rows if row):
+        return block._replace(data=block.data[:end] + separator.encode() + block.data[end:])
+    is_words = width > 2 and not any(re.fullmatch(NUMBER, name) for name in names)
+    firsts = [row[0] for row in rows if row]
+    if (is_words or block.data.startswith(b'"')) and dialects.has_row_names(
+        block.data, firsts, separator, is_usual
+    ):
+        return block._replace(data=b'""' + separator.encode() + block.data)
+    return block
 
 
 def _is_row(line: str, separator: str, width: int) -> bool:
@@ -169,9 +233,11 @@ def _whole_records(path: Path, blocks: Iterator[Lines], separator: str) -> Itera
     )
     rest = Lines(b"", 0)
     for block in blocks:
-        data = _single_blanks(block.data) if separator == " " else block.data
-        block = Lines(rest.data + data, rest.first if rest.data else block.first, block.notes)
-        whole = records.match(block.data) if b'"' in block.data else None
+        data = (
+            _single_blanks(rest.data + block.data) if separator == " " else rest.data + block.data
+        )
+        block = Lines(data, rest.first if rest.data else block.first, block.notes)
+        whole = records.match(block.data) if _has_quotes(block.data, separator) else None
         end = whole.end() if whole else len(block.data)
         rest = block.after(end) if end < len(block.data) else Lines(b"", 0)
         if end:
@@ -182,7 +248,20 @@ def _whole_records(path: Path, blocks: Iterator[Lines], separator: str) -> Itera
         raise HalographError(f"{path}, line {rest.first}: a quote is never closed.")
 
 
+def _has_quotes(body: bytes, separator: str) -> bool:
+    return b'"' in body and separator != dialects.HIVE  # For Hive they are text.
+
+
 def _single_blanks(body: bytes) -> bytes:
+    """One between fields, and none around a line. What is in quotes stays as it is."""
+    if b'"' not in body:
+        return _squeezed(body)
+    pieces = _BETWEEN_BLANKS.split(body)
+    pieces[::2] = _squeezed(b"\0".join(pieces[::2])).split(b"\0")  # No text has a NUL.
+    return b"".join(pieces)
+
+
+def _squeezed(body: bytes) -> bytes:
     body = body.replace(b"\t", b" ")
     while b"  " in body:
         body = body.replace(b"  ", b" ")
@@ -190,7 +269,7 @@ def _single_blanks(body: bytes) -> bytes:
 
 
 def _parse(
-    path: Path, body: bytes, separator: str, width: int, first_line: int
+    path: Path, body: bytes, separator: str, width: int, first_line: int, nulls: Sequence[str]
 ) -> tuple[list[pa.ChunkedArray], np.ndarray]:
     """The columns, and the line on which each row starts."""
     skipped: list[int] = []
@@ -198,14 +277,15 @@ def _parse(
 
     def on_other_width(row: csv.InvalidRow) -> str:
         text = row.text.strip(" \t" + separator)
-        if text and (text[0] not in _MARKERS or "\n" in text):
+        is_comment = text[:1] in _MARKERS and "\n" not in text
+        if not (is_comment or dialects.DECORATION.fullmatch(text)):
             ragged.append(row)
             return "error"
         skipped.append(row.number - 1)
         return "skip"
 
     names = [str(index) for index in range(width)]
-    quoted = b'"' in body
+    quoted = _has_quotes(body, separator)
     if quoted and separator == "\t" and not _WELL_QUOTED.fullmatch(body):
         body = _OPENS_QUOTE.sub(_quote_again, body)
     try:
@@ -215,11 +295,17 @@ def _parse(
             csv.ReadOptions(column_names=names, use_threads=False, block_size=len(body) + 1),
             csv.ParseOptions(
                 delimiter=separator,
+                quote_char=quoted and '"',
                 newlines_in_values=quoted,
                 ignore_empty_lines=False,
                 invalid_row_handler=on_other_width,
             ),
-            csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
+            csv.ConvertOptions(
+                column_types=dict.fromkeys(names, pa.large_string()),
+                null_values=list(nulls),
+                strings_can_be_null=any(null[0].encode() in body for null in nulls),
+                quoted_strings_can_be_null=False,
+            ),
         )
     except pa.ArrowInvalid as error:
         if not ragged:
@@ -233,14 +319,14 @@ def _parse(
             "its quotes, quote a value that holds the separator, or start a title with '# '."
         ) from None
 
-    columns = table.columns
+    columns = [column.fill_null("") if column.null_count else column for column in table.columns]
     records = np.arange(first_line, first_line + len(table) + len(skipped))
     lines = np.delete(records, skipped)
-    if quoted:
+    if quoted and body.count(b"\n") > len(records):
         breaks = sum(pc.count_substring(column, "\n").to_numpy() for column in columns)
         lines += np.cumsum(breaks) - breaks
-        if f'{separator} "'.encode() in body:  # Arrow takes a quote after a blank literally.
-            columns = [pc.replace_substring_regex(c, r'^ +"([^"]*)" *$', r"\1") for c in columns]
+    if quoted and f'{separator} "'.encode() in body:  # Arrow takes such a quote literally.
+        columns = [pc.replace_substring_regex(c, r'^ +"([^"]*)" *$', r"\1") for c in columns]
     return columns, lines
 
 

@@ -39,6 +39,11 @@ def read_parquet(path: Path) -> Iterator[Table]:
         yield from _tables(path, parquet.schema_arrow, batches, facts.num_rows)
 
 
+def parquet_schema(path: Path) -> pa.Schema:
+    with _seekable(path, PARQUET[:4], "Parquet") as file:
+        return pq.read_schema(file)
+
+
 def read_arrow(path: Path, magic: bytes) -> Iterator[Table]:
     with _seekable(path, magic, "Arrow") as file:
         if magic == ARROW_STREAM:

@@ -108,6 +108,7 @@ class Tables:
         commas = self._found.decimal_commas or (self._nodes and self._nodes.decimal_commas)
         return {
             "header": options.header,
+            "encoding": options.encoding,
             "decimal": options.decimal or ("," if commas else None),
             "unknown_nodes": options.unknown_nodes,
             "triples": options.triples,

@@ -64,7 +64,8 @@ def edge_options(options: ImportOptions, reading: dict[str, Any]) -> ImportOptio
     """With the run's columns of edges, and its way to read text."""
     columns, earlier = reading.get("edge_columns", {}), reading.get("options", {})
     chosen = {role: columns.get(role) for role in _EDGE_ROLES}
-    return _filled(options, chosen | {name: earlier.get(name) for name in ("header", "decimal")})
+    of_text = {name: earlier.get(name) for name in ("header", "decimal", "encoding")}
+    return _filled(options, chosen | of_text)
 
 
 def _for_tables(

@@ -78,7 +78,7 @@ def _options(links: Links, typed: bool, is_node: IsNode) -> ImportOptions:
     roles = ("source", "target", "edge_type")[: 2 + typed]
     if options.given(*roles, "header") or links.path.is_dir():
         return options
-    if (part := next(read_parts(links.path, "links"), None)) is None:
+    if (part := next(read_parts(links.path, "links", encoding=options.encoding), None)) is None:
         return options
     row = part[0].names if part[0].named else part[0].row(0)
     names = {role: getattr(like, role) for role in roles}

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from halograph.cluster import collector
 from halograph.cluster.launch import launch
 from halograph.errors import HalographError
-from halograph.readers.files import list_parts
+from halograph.readers.parts import list_parts
 from halograph.readers.options import ImportOptions
 from halograph.store.format import is_store
 from halograph.store.graph import Graph
