@@ -3,6 +3,7 @@
 import re
 import shutil
 import tempfile
+import traceback
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +13,7 @@ import pyarrow as pa
 
 from halograph import drafts
 from halograph.errors import HalographError
+from halograph.readers import remote
 from halograph.readers.arrays import is_numpy_folder, read_numpy_file, read_numpy_folder
 from halograph.readers.columns import Where
 from halograph.readers.features import Encoding
@@ -27,7 +29,7 @@ from halograph.store.tables import Tables
 from halograph.store.undirected import make_undirected
 from halograph.store.write import write_store
 
-READING_VERSION = 2  # It grows when the same files and options may give another store.
+READING_VERSION = 3  # It grows when the same files and options may give another store.
 
 
 def import_files(
@@ -71,20 +73,36 @@ def create(
     with drafts.replacing_folder(out, lambda path: check_destination(path, overwrite)) as draft:
         scratch = Scratch(draft.parent / "scratch", memory)
         scratch.folder.mkdir()
-        contents, where = read(scratch)
-        contents = replace(contents, origin=origin | contents.origin)
-        ids, y = contents.values.get("ids"), contents.nodes.get("y")
-        wide_labels = y.nbytes if y is not None and y.ndim > 1 else 0
-        scratch.reserve(contents.num_nodes, 0 if ids is None else ids.nbytes, wide_labels)
-        if contents.origin.get("undirected"):
-            contents = make_undirected(contents, where, scratch)
-        del where
-        pa.default_memory_pool().release_unused()  # The partitioner cannot reuse what Arrow keeps.
-        with drafts.explaining(out, 3 * contents.num_bytes):
-            write_store(draft, contents, scratch)
+        try:
+            with remote.naming_addresses(scratch.folder):
+                _write(draft, out, read, origin, scratch)
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # They hold maps, too.
+            raise
     graph = Graph(out)
     graph._store.is_verified = True  # Its checksums were just read from the files.
     return graph
+
+
+def _write(
+    draft: Path,
+    out: Path,
+    read: Callable[[Scratch], tuple[Contents, Where]],
+    origin: dict[str, Any],
+    scratch: Scratch,
+) -> None:
+    """No scratch file is mapped once this returns. NFS cannot remove a folder with one that is."""
+    contents, where = read(scratch)
+    contents = replace(contents, origin=origin | contents.origin)
+    ids, y = contents.values.get("ids"), contents.nodes.get("y")
+    wide_labels = y.nbytes if y is not None and y.ndim > 1 else 0
+    scratch.reserve(contents.num_nodes, 0 if ids is None else ids.nbytes, wide_labels)
+    if contents.origin.get("undirected"):
+        contents = make_undirected(contents, where, scratch)
+    del where
+    pa.default_memory_pool().release_unused()  # The partitioner cannot reuse what Arrow keeps.
+    with drafts.explaining(out, 3 * contents.num_bytes):
+        write_store(draft, contents, scratch)
 
 
 def holds_arrays(path: Path) -> bool:
@@ -124,7 +142,9 @@ def pair_in(path: Path) -> tuple[Path, Path | None]:
 
 
 def rereadable(source: Any, folder: Path) -> Any:
-    """For a pipe, a copy in `folder`."""
+    """For a pipe, or an address such as s3://bucket/key, a copy in `folder`."""
+    if isinstance(source, Path) and remote.is_address(source):
+        return remote.fetch(source, folder)
     if not isinstance(source, Path) or not (source.is_fifo() or source.is_char_device()):
         return source
     if source.is_char_device():
