@@ -179,7 +179,6 @@ def test_undirected_gives_each_pair_one_edge_each_way(load):
         ({"src": [2.0**60], "dst": [1]}, "may have been rounded"),
         ("src,dst\n1,2.0\n2,1.0\n", "written like 2.0"),
         ("1,2\n3,4\n5\n", "line 3: '5' has 1 field"),
-        ("My graph\n1,2\n2,3\n", "line 1: 'My graph'.* title"),
         ('src,dst\n1,"2\n3,4\n', "line 2: a quote is never closed"),
         ("1,2\n3,4 # note\n", "line 2.* comment"),
         ("src;dst;weight\n1;2;1,500\n", "line 2, column 'weight': '1,500'.*--decimal"),

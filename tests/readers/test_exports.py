@@ -82,6 +82,35 @@ def test_parts_of_edges(save, files):
     assert edges_by_id(hg.build(folder / "g", folder / "e")) == [(1, 2), (2, 3)]
 
 
+@pytest.mark.parametrize(
+    "top",
+    [
+        "Links,,Values\nsrc,dst,cost\n",
+        "Links of March,,\n,,\n",
+        "Links\nwho,whom,cost\n",
+        "sep=,\n",
+        "src,dst,cost\n,,EUR/kg\n",
+        "src,dst,cost\n-,-,-\n",
+    ],
+)
+def test_a_spreadsheets_titles_and_units_are_no_edges(load, top):
+    roles = {"source": "who", "target": "whom"} if "who" in top else {}
+    assert edges_by_id(load(top + "1,2,5\n2,3,6\n", **roles)) == [(1, 2), (2, 3)]
+
+
+def test_rows_are_not_mistaken_for_titles_or_comments(save):
+    folder = save({"a": ",lang,v\n0,id,1\n1,de,2\n", "b": "id,v\n1,1\n#REF!,2\n3,3\n"})
+    assert [row["lang"] for row in rows_of(folder / "a")] == ["id", "de"]
+    assert [row["v"] for row in rows_of(folder / "b")] == ["1", "2", "3"]
+
+
+def test_json_lines_as_python_writes_them(save):
+    folder = save({"a": '{"id": "NaN", "v": NaN}\n{"id": "b", "v": 1}', "b": '{"id": 1}\n\n{"id",'})
+    assert rows_of(folder / "a") == [{"id": "NaN", "v": None}, {"id": "b", "v": 1}]
+    with pytest.raises(HalographError, match="line 3 is not JSON Lines"):
+        rows_of(folder / "b")
+
+
 def test_neo4js_list_of_a_header_and_its_parts(save):
     folder = save({"h.csv": "id:ID,age:int\n", "a.csv": "x,3\n", "b.csv": "y,4\n"})
     listed = Path(",".join(str(folder / name) for name in ("h.csv", "a.csv", "b.csv")))

@@ -40,6 +40,7 @@ _WITH_MARK = {
     ",": _amount(rf"(?:[1-9]\d?\d?(?:[.{_GAPS}]\d\d\d)+|\d+)(?:,\d*)?|,\d+"),
 }
 _DIGITS = _amount(rf"[.,]?\d[\d.,{_GAPS}]*")
+_WIDE = r"[\x{ff0b}-\x{ff0e}]?[\x{ff10}-\x{ff19}][\x{ff0c}\x{ff0e}\x{ff10}-\x{ff19}]*"
 _WHOLE = _amount(r"\d+")
 _EITHER = _amount(r"[1-9]\d?\d?[.,]\d\d\d")
 _ENDS_IN_ZERO = _amount(r"\d+[.,]\d\d0")
@@ -69,14 +70,16 @@ class Notation:
         """Amounts spelt as -1234.5, and 12% as 12. Other columns and values stay as they are."""
         if not is_text(column) or name in self._others:
             return column
-        mark = self._marks.get(name)
+        given, mark = column, self._marks.get(name)
+        if holds_any(column, b"\xef"):  # East Asian keyboards type digits of their own.
+            column = pc.if_else(matches(column, _WIDE), pc.utf8_normalize(column, "NFKC"), column)
         trusts_points = mark == "." if mark else separator == "," and decimal != ","
         if _is_plain(column) and (trusts_points or not holds_any(column, b".")):
             return column
         if mark is None:
             if not _holds_amounts(column):
                 self._others.add(name)
-                return column
+                return given
             if mark := _shown_mark(column) or self._infer(column, place, where, separator, decimal):
                 self._marks[name] = mark
         return _plainly(column, mark or ".")

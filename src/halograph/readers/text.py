@@ -1,7 +1,6 @@
 """Text tables: CSV, TSV and blank-separated edge lists."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
@@ -24,21 +23,16 @@ from halograph.readers.columns import (
     matches,
 )
 from halograph.readers.decimals import shows_decimal_commas
+from halograph.readers.layout import MARKERS, SAMPLE_LINES, SEPARATORS, find_layout
 from halograph.readers.lines import Lines
-from halograph.readers.names import list_names, names_ends, names_ids
-from halograph.readers.table import MAX_COLUMNS, Table, check_width
+from halograph.readers.table import Table, check_width
 
-# In order of preference: a file with semicolons may also have a decimal comma on each line.
-_SEPARATORS = {dialects.HIVE: "Ctrl-A", "\t": "tabs", ";": "semicolons", ",": "commas"}
-_SEPARATORS |= {"|": "bars", " ": "blanks"}
 # Each column of a block costs some calls, so a wide table is read in larger blocks.
 _COLUMN_BYTES, _MOST_BLOCK_BYTES = 32 << 10, 32 << 20
-_SAMPLE_LINES = 50
-_SAMPLE_BYTES = 1 << 16
 _NARROW = 128
-_MOST_TITLES = 10
 _MOST_COMMENTS = 1000  # That are kept.
-_MARKERS = "#%"
+_NO_UNIT = r"|-|\[-?\]"
+_SPREADSHEET_ERROR = r"#N/A|#[A-Z/0]+[!?]"
 _LEADING_COMMENTS = re.compile(rb"(?:[ \t,;]*+\n|[ \t]*+[#%]++(?:[ \t][^\n]*+)?\n)*+")
 _QUOTED = rb'"(?:[^"]++|"")*+" *+(?=[\t\n])'
 _WELL_QUOTED = re.compile(rb'(?:[^"]++|(?<=[^\t\n])"|%s)*+' % _QUOTED)
@@ -64,9 +58,8 @@ def read_text(path: Path, blocks: Iterator[Lines], least: int = 1) -> Iterator[T
             break
     else:
         return
-    block, separator, width = _find_layout(block)
+    block, separator, width = find_layout(block)
     check_width(path, width)
-    block = _complete_header(block, separator, width)
     nulls = dialects.null_markers(block.data)
     blocks = _joined(chain([block], blocks), min(width * _COLUMN_BYTES, _MOST_BLOCK_BYTES), width)
     used, commas = None, False
@@ -77,9 +70,9 @@ def read_text(path: Path, blocks: Iterator[Lines], least: int = 1) -> Iterator[T
             used = next(n for n in range(width, 0, -1) if is_filled(table.data.column(n - 1)).any())
             used = max(used, min(least, width))
             header = table.row(0) if _starts_with_words(table) else []
-            table = table.without_header(header, start=1)
+            table = _without_units(table.without_header(header, start=1))
             comments += table.comments
-            last = comments[-1].strip().lstrip(_MARKERS) if comments else ""
+            last = comments[-1].strip().lstrip(MARKERS) if comments else ""
             names = [name.strip() for name in last.split(separator if separator in ",;|" else None)]
             table = replace(table, comments=comments, commented_names=names * (len(names) == used))
         else:
@@ -102,7 +95,23 @@ def _starts_with_words(table: Table) -> bool:
     row = table.row(0)
     others = table.without_header(row).data.columns
     is_word = not any(re.fullmatch(NUMBER, name) for name in row)
-    return is_word and any(len(c) and matches(c[:_SAMPLE_LINES], NUMBER).all() for c in others)
+    return is_word and any(len(c) and matches(c[:SAMPLE_LINES], NUMBER).all() for c in others)
+
+
+def _without_units(table: Table) -> Table:
+    """Without a row such as `,kg,%` between a header and its numbers."""
+    if len(table.data) < 3 or not re.fullmatch(_NO_UNIT, table.data.column(0)[1].as_py()):
+        return table
+    for column in table.data.columns:
+        name, unit = column[:2].to_pylist()
+        is_measured = matches(column[2:SAMPLE_LINES], r"(.*\d.*)?").all()
+        is_unit = re.fullmatch(_NO_UNIT, unit) or (is_measured and re.fullmatch(r"\D+[23]?", unit))
+        if not is_unit or re.fullmatch(NUMBER, name):
+            return table
+    keep = np.arange(len(table.data)) != 1
+    notes = (*table.notes, f"{table.place(1)} was taken for a row of units, and left out.")
+    lines = np.asarray(table.lines)[keep]
+    return replace(table, data=table.data.filter(keep), lines=lines, notes=notes)
 
 
 def _joined(blocks: Iterator[Lines], size: int, width: int) -> Iterator[Lines]:
@@ -149,80 +158,6 @@ def read_rows(
         if len(lines):
             yield Table(path, data, lines, False, True, comments, notes=notes)
             comments = []
-
-
-def _find_layout(block: Lines) -> tuple[Lines, str, int]:
-    """The block without its titles, the separator, and the number of fields."""
-    lines = _sample(block)
-    # Under a quoted header the rows decide, since R's may be a field short.
-    is_quoted = block.data.startswith(b'"') and len(lines) == 2
-    separator, width = _find_separator(lines[is_quoted:_SAMPLE_LINES])
-
-    # What stands above a usual header is a title, unless it looks like data.
-    titles: list[str] = []
-    fitting = dict.fromkeys([separator, _find_separator(lines[-1:])[0].strip(" ") or separator])
-    for line in islice(re.finditer(rb"([^\n]*)\n", block.data), _MOST_TITLES + 1):
-        text = line[1].decode()
-        for own in fitting:
-            fields = text.split(own.strip(" ") or None)
-            if 1 < len(fields) <= MAX_COLUMNS and (names_ends(fields) or names_ids(fields)):
-                if not titles or any(_is_row(title, own, len(fields)) for title in titles):
-                    return block, separator, width
-                note = f"Title lines left out: {list_names(titles)}."
-                block = block.after(line.start())._replace(notes=(*block.notes, note))
-                return _find_layout(block)
-        if text.strip(" \t,;") and text.lstrip()[:1] not in _MARKERS:
-            titles.append(text.strip(" \t,;"))
-    return block, separator, width
-
-
-def _sample(block: Lines) -> list[str]:
-    """The first lines that are no comments, with `_` for what is in quotes."""
-    head = block.data[: block.data.find(b"\n", _SAMPLE_BYTES) + 1 or None]
-    if dialects.HIVE.encode() not in head:
-        head = re.sub(rb'"[^"]*"', b"_", block.data)
-    matched = islice(re.finditer(rb"[^\n]+", head), 20 * _SAMPLE_LINES)
-    lines = [text for m in matched if (text := m[0].decode(errors="replace")).strip(" \t,;")]
-    lines = [line for line in lines if not dialects.DECORATION.fullmatch(line)]
-    return [line for line in lines if line.lstrip()[:1] not in _MARKERS] or lines or [""]
-
-
-def _complete_header(block: Lines, separator: str, width: int) -> Lines:
-    """With an empty name for R's row names, or for a separator that ends all other lines."""
-    own = separator.strip(" ") or None
-    header, *rows = (line.split(own) for line in _sample(block)[:_SAMPLE_LINES])
-    end = block.data.find(b"\n")
-    if len(header) != width - 1 or not rows or block.data[:1] in _MARKERS.encode():
-        return block
-    names = block.data[:end].decode().split(own)
-    is_usual = names_ends(names) or names_ids(names)
-    if is_usual and not any(row[-1].strip() for row in rows if row):
-        return block._replace(data=block.data[:end] + separator.encode() + block.data[end:])
-    is_words = width > 2 and not any(re.fullmatch(NUMBER, name) for name in names)
-    firsts = [row[0] for row in rows if row]
-    if (is_words or block.data.startswith(b'"')) and dialects.has_row_names(
-        block.data, firsts, separator, is_usual
-    ):
-        return block._replace(data=b'""' + separator.encode() + block.data)
-    return block
-
-
-def _is_row(line: str, separator: str, width: int) -> bool:
-    fields = line.split(separator.strip(" ") or None)
-    return len(fields) == width or bool(re.fullmatch(NUMBER, fields[0].strip()))
-
-
-def _find_separator(lines: list[str]) -> tuple[str, int]:
-    """The separator that gives most of the lines one number of fields, and that number."""
-    best, most = (",", 1), 0
-    for separator in _SEPARATORS:
-        widths = Counter(len(line.split(separator.strip(" ") or None)) for line in lines)
-        width, count = widths.most_common(1)[0]
-        if separator == " " and most and best[0] != "\t":
-            break  # The blanks of "a, b" separate nothing.
-        if width > 1 and count > most:
-            best, most = (separator, width), count
-    return best
 
 
 def _whole_records(path: Path, blocks: Iterator[Lines], separator: str) -> Iterator[Lines]:
@@ -277,7 +212,7 @@ def _parse(
 
     def on_other_width(row: csv.InvalidRow) -> str:
         text = row.text.strip(" \t" + separator)
-        is_comment = text[:1] in _MARKERS and "\n" not in text
+        is_comment = text[:1] in MARKERS and "\n" not in text
         if not (is_comment or dialects.DECORATION.fullmatch(text)):
             ragged.append(row)
             return "error"
@@ -315,7 +250,7 @@ def _parse(
         line = max(line, first_line + row.number - 1) if row.number > 1 else first_line
         raise HalographError(
             f"{path}, line {line}: {row.text[:60]!r} has {row.actual_columns} field(s), but other "
-            f"lines have {width}, separated by {_SEPARATORS[separator]}. Complete the line, close "
+            f"lines have {width}, separated by {SEPARATORS[separator]}. Complete the line, close "
             "its quotes, quote a value that holds the separator, or start a title with '# '."
         ) from None
 
@@ -337,13 +272,14 @@ def _quote_again(field: re.Match[bytes]) -> bytes:
 
 def _commented(first: pa.ChunkedArray, filled: np.ndarray, separator: str) -> np.ndarray:
     """The comments that happen to have a field for each column. `#tag` may be an id."""
-    if not holds_any(first, _MARKERS.encode()):
+    if not holds_any(first, MARKERS.encode()):
         return np.zeros(len(first), bool)
-    marked = reduce(np.logical_or, (pc.starts_with(first, m).to_numpy() for m in _MARKERS))
+    marked = reduce(np.logical_or, (pc.starts_with(first, m).to_numpy() for m in MARKERS))
     marked[0] &= len(first[0].as_py()) > 1 or separator == " "  # A column may be named "#".
     if not marked.any():
         return marked
-    others = filled & ~marked
+    marked &= ~matches(first, _SPREADSHEET_ERROR)
+    others = filled & ~marked & ~matches(first, _SPREADSHEET_ERROR)
     others[others.argmax()] &= others.sum() == 1  # The first may be a header.
     if others.any() and matches(first, INTEGER)[others].all():
         return marked

@@ -1,5 +1,6 @@
 """Tables whose columns have types: Parquet, Arrow, JSON Lines, and those in memory."""
 
+import json
 import os
 import re
 import tempfile
@@ -10,8 +11,8 @@ from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.json as pj
 import pyarrow.parquet as pq
-from pyarrow import json
 
 from halograph.errors import HalographError
 from halograph.readers import progress
@@ -23,6 +24,7 @@ from halograph.readers.unpacking import check_expansion, read_blocks
 PARQUET, ARROW_FILE, ARROW_STREAM = b"PAR1\x15", b"ARROW1\0\0", b"\xff\xff\xff\xff"
 _VALUES = 1 << 21  # In a batch.
 _MAX_DEPTH = 100  # Arrow's JSON reader recurses.
+_JSON_STRING = rb'"(?:[^"\\\n]++|\\.)*+"?'
 
 
 def read_parquet(path: Path) -> Iterator[Table]:
@@ -85,10 +87,12 @@ def read_json_lines(path: Path, blocks: Iterator[Lines]) -> Iterator[Table]:
 
 def _parse_json(path: Path, text: bytes, lines: np.ndarray) -> pa.Table:
     def parse(schema: pa.Schema | None) -> pa.Table:
-        reading = json.ReadOptions(use_threads=False, block_size=len(text) + 1)
-        return json.read_json(pa.BufferReader(text), reading, json.ParseOptions(schema))
+        reading = pj.ReadOptions(use_threads=False, block_size=len(text) + 1)
+        return pj.read_json(pa.BufferReader(text), reading, pj.ParseOptions(schema))
 
-    marks = np.frombuffer(re.sub(rb'"(?:[^"\\\n]++|\\.)*+"?|[^][{}"]++', b"", text), np.uint8)
+    if b"NaN" in text:  # Python writes it for a gap, though it is no JSON.
+        text = re.sub(rb"(%s)|NaN" % _JSON_STRING, lambda found: found[1] or b"null", text)
+    marks = np.frombuffer(re.sub(_JSON_STRING + rb'|[^][{}"]++', b"", text), np.uint8)
     place, problem = f"{path}, from line {lines[0]}", "it is nested too deeply"
     try:
         if np.cumsum(np.where(np.isin(marks, list(b"[{")), 1, -1)).max(initial=0) <= _MAX_DEPTH:
@@ -102,11 +106,22 @@ def _parse_json(path: Path, text: bytes, lines: np.ndarray) -> pa.Table:
             problem = "its lines are not one object each"
     except (pa.ArrowException, UnicodeDecodeError) as error:
         problem, _, row = str(error).partition(" in row ")
-        place = f"{path}, line {lines[min(int(row), len(lines) - 1)]}" if row.isdigit() else place
+        index, problem = _first_faulty(text) or (int(row) if row.isdigit() else None, problem)
+        place = place if index is None else f"{path}, line {lines[min(index, len(lines) - 1)]}"
     raise HalographError(
         f"{place} is not JSON Lines: {problem.rstrip('.')}. Write one object a line, with one type "
-        "for each key."
+        "for each key, as pandas does with to_json(orient='records', lines=True)."
     )
+
+
+def _first_faulty(text: bytes) -> tuple[int, str] | None:
+    """Among the filled lines, and its fault. Arrow does not say where the syntax is wrong."""
+    for index, line in enumerate(filter(bytes.strip, text.split(b"\n"))):
+        try:
+            json.loads(line.decode())
+        except (ValueError, RecursionError):
+            return index, f"{line.decode()[:60]!r} is no whole object"
+    return None
 
 
 def _tables(
