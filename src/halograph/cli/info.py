@@ -1,6 +1,7 @@
 """`halograph info`."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -36,7 +37,6 @@ def describe(summary: dict[str, Any]) -> str:
     unit = "" if summary["split"] else " edges"
     columns = origin.get("edge_columns", {}) | origin.get("node_columns", {})
     edges = "{edges:,} ({self_loops:,} self-loops, {duplicate_edges:,} duplicates)"
-    features = origin.get("feature_columns")
     rows = [
         ("Store", "{path} ({bytes:,} bytes, {blocks:,} blocks)".format_map(summary)),
         ("Cut by", origin.get("partitioner")),
@@ -44,8 +44,8 @@ def describe(summary: dict[str, Any]) -> str:
         ("Edges", edges.format_map(summary) + (", weighted" if summary["weighted"] else "")),
         ("Direction", "directed" if summary["directed"] else "each edge has its reverse"),
         ("Types", summary["edge_types"] and "{edge_types:,} of edges".format_map(summary)),
-        ("Features", f"{summary['features']:,}" + (f" from {_some(features)}" if features else "")),
-        ("Encoding", _describe_encodings(origin.get("encodings", []))),
+        ("Features", f"{summary['features']:,}"),
+        *(("", line) for line in _describe_encodings(origin.get("encodings", []))),
         ("Labels", _describe_labels(summary)),
         (
             "Split",
@@ -57,12 +57,15 @@ def describe(summary: dict[str, Any]) -> str:
     return "\n".join(f"{name:<10}{text}" for name, text in rows if text)
 
 
-def _describe_encodings(encodings: list[dict[str, Any]]) -> str:
-    groups = {
-        "one-hot": [each["column"] for each in encodings if each["kind"] == "categories"],
-        "scaled": [each["column"] for each in encodings if each["scales"]],
-    }
-    return "; ".join(f"{how}: {_some(names)}" for how, names in groups.items() if names)
+def _describe_encodings(records: list[dict[str, Any]]) -> list[str]:
+    """A line for each kind of column."""
+    from halograph.readers.encodings import from_json
+
+    groups: dict[str, list[str]] = {}
+    for each in from_json(records):
+        width = f" ({each.width:,})" if each.width > 1 else ""
+        groups.setdefault(each.description, []).append(f"{each.column!r}{width}")
+    return [f"{how}: {_some(names, str)}" for how, names in groups.items()]
 
 
 def _degrees(summary: dict[str, Any]) -> str:
@@ -85,6 +88,6 @@ def _describe_labels(summary: dict[str, Any]) -> str:
     return f"{text}: {_some(summary['label_values'])}" if summary["label_values"] else text
 
 
-def _some(values: Any) -> str:
-    shown = ", ".join(repr(value) for value in list(values)[:_SHOWN])
-    return f"{shown}, ..." if len(values) > _SHOWN else shown
+def _some(values: Any, show: Callable[[Any], str] = repr) -> str:
+    shown = ", ".join(show(value) for value in list(values)[:_SHOWN])
+    return f"{shown} and {len(values) - _SHOWN:,} more" if len(values) > _SHOWN else shown

@@ -1,4 +1,4 @@
-"""Giving a table's columns their meaning: numbers and lists.
+"""Giving a table's columns their types.
 
 Text files are read as strings and typed by each column's role, so that `007` can be an id in one
 column and a number in the next.
@@ -19,11 +19,11 @@ Column: TypeAlias = pa.Array | pa.ChunkedArray
 INTEGER = r"[+-]?\d+"
 NUMBER = r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?"
 MISSING = r"(?i)|na|n/a|#n/a|nan|null|none|<na>|nat|\\N"
+UNKNOWN_NUMBER = r"(?i)[-?.\x{2013}\x{2014}]+|unknown|missing|[+-]?inf(inity)?|#[A-Z/0]+[!?]"
 
 # Also 1,5 and $1 000 and (3%): a column of such values is refused, not taken for text.
 _NUMBER_LIKE = r"[(+\-\x{2212}\p{Sc} ]*[.,]?\d[\d.,' \x{a0}\x{202f}]*([eE][+-]?\d+)?[)%\p{Sc} -]*"
 _BOOLEAN = r"(?i)true|false"
-_LIST = r"(?s)\[.*\]"
 _BEYOND_FLOAT32 = np.float64(2**128 - 2**103)  # The least that rounds to infinity.
 
 
@@ -67,20 +67,11 @@ def holds_any(text: Column, characters: bytes) -> bool:
     return False
 
 
-def count_numeric(column: Column) -> tuple[int, int]:
-    """The values that are not missing, and those of them that look like numbers or booleans."""
-    if not is_text(column):
-        filled = len(column) - column.null_count
-        return filled, filled * looks_numeric(column)
-    numeric = matches(column, f"{_NUMBER_LIKE}|{_BOOLEAN}").sum()
-    return int(np.count_nonzero(~matches(column, MISSING))), int(numeric)
-
-
 def looks_numeric(column: Column) -> bool:
     """Whether a column is meant to hold numbers or booleans, even if a few values do not."""
     if is_text(column):
-        filled, numeric = count_numeric(column)
-        return 0 < filled <= 2 * numeric
+        filled = np.count_nonzero(~matches(column, MISSING))
+        return bool(0 < filled <= 2 * matches(column, f"{_NUMBER_LIKE}|{_BOOLEAN}").sum())
     kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean)
     return any(kind(column.type) for kind in kinds)
 
@@ -88,26 +79,28 @@ def looks_numeric(column: Column) -> bool:
 def to_numbers(
     column: Column, where: Where, *, allow_missing: bool = False, exact: bool = False
 ) -> np.ndarray:
-    """float32 [n], finite but for NaN where a value is missing.
+    """float32 [n], finite but for NaN where a value is missing. An infinite one counts as that.
 
     With `exact` they are float64, unless the column has fewer bits: for what is yet to be scaled.
     """
-    given = column
-    if is_text(column):
-        column = _parse_numbers(column, where)
-    elif not looks_numeric(column):
+    if not (is_text(column) or looks_numeric(column)):
         raise HalographError(f"{where(0)}: expected numbers, not {column.type}.")
-    is_wide = exact and column.type not in (pa.float16(), pa.float32())
-    kind = pa.float64() if is_wide else pa.float32()
-    numbers = column.cast(kind, safe=False).to_numpy(zero_copy_only=False)
+    numbers, strays = read_numbers(column)
+    if strays.any():
+        row = int(strays.argmax())
+        raise HalographError(
+            f"{where(row)}: {column[row].as_py()[:60]!r} is not a number. Write numbers as in "
+            "-1234.5, with no units."
+        )
     bad = abs(numbers) >= _BEYOND_FLOAT32
     bad = bad if allow_missing else bad | np.isnan(numbers)
     if bad.any():
         row = int(bad.argmax())
-        if np.isnan(numbers[row]):
+        if np.isnan(numbers[row]) and not matches(column.cast(pa.large_string()), ".*inf.*")[row]:
             raise HalographError(f"{where(row)}: the value is missing. Fill it in.")
-        raise HalographError(f"{where(row)}: {given[row].as_py()} is beyond float32. Rescale it.")
-    return numbers
+        raise HalographError(f"{where(row)}: {column[row].as_py()} is beyond float32. Rescale it.")
+    is_wide = exact and column.type not in (pa.float16(), pa.float32())
+    return numbers if is_wide else numbers.astype(np.float32)
 
 
 def to_indices(text: Column, where: Where, first: int, count: int) -> np.ndarray:
@@ -126,64 +119,33 @@ def to_indices(text: Column, where: Where, first: int, count: int) -> np.ndarray
     )
 
 
-def _parse_numbers(text: Column, where: Where) -> Column:
+def read_numbers(column: Column) -> tuple[np.ndarray, np.ndarray]:
+    """float64 [n] with NaN for what is no finite number, and bool [n]: those that are no gaps."""
+    strays = np.zeros(len(column), bool)
+    if not is_text(column):
+        numbers = column.cast(pa.float64(), safe=False)
+    else:
+        try:
+            column[:100].cast(pa.float64())  # A cast is slow to fail.
+            numbers = column.cast(pa.float64())
+        except pa.ArrowInvalid:
+            is_number = matches(column, NUMBER)
+            numbers = pc.if_else(is_number, column, None).cast(pa.float64())
+            others = column.filter(~is_number)
+            is_true, is_false = (matches(others, f"(?i){w}") for w in ("true", "false"))
+            is_gap = matches(others, f"{MISSING}|{UNKNOWN_NUMBER}")
+            strays[~is_number] = ~(is_true | is_false | is_gap)
+            found = numbers.to_numpy(zero_copy_only=False).copy()
+            found[~is_number] = np.where(is_true | is_false, is_true, np.nan)
+            numbers = pa.array(found)
+    found = numbers.to_numpy(zero_copy_only=False)
+    return np.where(np.isinf(found), np.nan, found), strays
+
+
+def join_parts(parts: list[Column], what: str) -> Column:
+    # A column of nothing but nulls has whatever type its writer fell back on.
+    tables = [pa.table({"": pa.nulls(len(c)) if c.null_count == len(c) else c}) for c in parts]
     try:
-        text[:100].cast(pa.float64())  # A cast is slow to fail.
-        return text.cast(pa.float64())
-    except pa.ArrowInvalid:
-        pass
-    missing = matches(text, MISSING)
-    bad = ~(missing | matches(text, f"{NUMBER}|{_BOOLEAN}"))
-    if bad.any():
-        row = int(bad.argmax())
-        raise HalographError(
-            f"{where(row)}: {text[row].as_py()[:60]!r} is not a number. Write numbers as in "
-            "-1234.5, with no units, and with one decimal mark in a column."
-        )
-    text = pc.replace_substring(
-        pc.replace_substring(pc.utf8_lower(text), "true", "1"), "false", "0"
-    )
-    return pc.if_else(missing, None, text).cast(pa.float64())
-
-
-def parse_lists(column: Column, separators: str = r"[,\s]+", *, always: bool = False) -> Column:
-    """Text such as `[1, 2]` as lists of strings; any other column as it is, unless `always`."""
-    if not is_text(column) or not (always or holds_any(column, b"[")):
-        return column
-    missing = matches(column, "")
-    if not always and (missing.all() or not (missing | matches(column, _LIST)).all()):
-        return column
-    inner = pc.utf8_trim(column, "[] \t\n")
-    lists = pc.split_pattern_regex(inner, separators)
-    lists = pc.if_else(pc.equal(inner, ""), pa.scalar([], lists.type), lists)
-    return pc.if_else(missing, None, lists)
-
-
-def flatten(lists: Column, where: Where) -> tuple[Column, np.ndarray, Where]:
-    """The items of a list column, each row's length [n] (-1 if null), and an item's place."""
-    lengths = pc.list_value_length(lists).fill_null(-1).to_numpy()
-    ends = np.cumsum(np.maximum(lengths, 0))
-    items = plain_type(pc.list_flatten(lists))
-    return items, lengths, lambda item: where(int(np.searchsorted(ends, item, side="right")))
-
-
-def to_matrix(lists: Column, where: Where, *, allow_missing: bool = False) -> np.ndarray:
-    """[n, K] from lists of K numbers, which are `exact` as in `to_numbers`."""
-    items, lengths, item_where = flatten(lists, where)
-    present = lengths >= 0
-    if not (allow_missing or present.all()):
-        raise HalographError(f"{where(int(present.argmin()))}: the list is missing. Fill it in.")
-    width = max(0, lengths[present.argmax()])
-    if (uneven := present & (lengths != width)).any():
-        row = int(uneven.argmax())
-        raise HalographError(
-            f"{where(row)}: the list has {lengths[row]} items, but the first has {width}. "
-            "Give all the same length."
-        )
-    numbers = to_numbers(items, item_where, allow_missing=allow_missing, exact=True)
-    numbers = numbers.reshape(np.count_nonzero(present), width)
-    if present.all():
-        return numbers
-    matrix = np.full((len(lists), width), np.nan, numbers.dtype)
-    matrix[present] = numbers
-    return matrix
+        return plain_type(pa.concat_tables(tables, promote_options="permissive")[""])
+    except pa.ArrowException as error:
+        raise HalographError(f"{what}: later rows have another type: {error}") from None

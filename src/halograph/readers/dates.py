@@ -6,11 +6,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from halograph.readers.columns import Column, is_text, matches
+from halograph.errors import HalographError
+from halograph.readers.columns import MISSING, UNKNOWN_NUMBER, Column, Where, is_text, matches
 
 Order = Literal["dmy", "mdy"]  # Of a date such as 01/02/2024.
 ORDERS: tuple[Order, ...] = ("dmy", "mdy")
-HOUR, DAY = 3600, 86_400
+HOUR, DAY, WEEK, YEAR = 3600, 86_400, 604_800, 31_556_952
 
 _PARTS = (
     r"^(?:[A-Z][a-z]{2,5}(?:day)?, )?(?P<day>.*?)"
@@ -28,7 +29,7 @@ _FORMATS = {
     rf"{_MONTH} \d\d?,? \d{{4}}": "%b %d %Y",
     rf"{_MONTH}[- ]\d{{4}}": "%b %Y",
     r"\d{4}-\d\d": "%Y %m",
-    r"\d{8}": "%Y%m%d",
+    r"(19|20)\d{6}": "%Y%m%d",
 }
 _SECONDS = {"s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 
@@ -36,6 +37,22 @@ _SECONDS = {"s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 def is_temporal(column: Column) -> bool:
     kinds = (pa.types.is_timestamp, pa.types.is_date, pa.types.is_time)
     return any(kind(column.type) for kind in kinds)
+
+
+def read_dates(column: Column, where: Where, order: Order) -> np.ndarray:
+    """float64 [n], NaN for a gap."""
+    if not (is_temporal(column) or is_text(column) or pa.types.is_integer(column.type)):
+        raise HalographError(f"{where(0)}: expected dates, not {column.type}.")
+    seconds = to_seconds(column, order)
+    if not is_temporal(column) and np.isnan(seconds).any():
+        gaps = matches(column.cast(pa.large_string()), f"{MISSING}|{UNKNOWN_NUMBER}|[-0 :]+")
+        if (bad := np.isnan(seconds) & ~gaps).any():
+            row = int(bad.argmax())
+            raise HalographError(
+                f"{where(row)}: {str(column[row])[:60]!r} is not a date like the others. Write it "
+                "as in 2024-01-31, or give the column another kind with --column."
+            )
+    return seconds
 
 
 def to_seconds(column: Column, order: Order) -> np.ndarray:

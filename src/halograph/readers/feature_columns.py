@@ -1,108 +1,79 @@
 """Which columns of a node table are features, and reading them."""
 
-import re
-import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from halograph.errors import HalographError
-from halograph.readers import names
-from halograph.readers.features import Encoding, Gaps, Survey
-from halograph.readers.names import list_names, plain_name
+from halograph.readers.encodings import Encoding, Gaps, Numbers
+from halograph.readers.feature_rules import KINDS, ROLES, SKIP
+from halograph.readers.fitting import fit
 from halograph.readers.node_rows import NodeRows
 from halograph.readers.options import ImportOptions
+from halograph.readers.rules import decide
+from halograph.readers.survey import Survey
 from halograph.readers.table import Table
 
-# Features that leak the answer give a fine score and a useless model.
-_LABEL_LIKE = {"label", "labels", "class", "target", "y"}
-_SPLIT_LIKE = re.compile(r"(split|fold)s?\d*|(is|in)?(train|val|valid|test)(masks?\d*)?")
-_ID_LIKE = re.compile(
-    r"(?i:(.*[\W_])?(id|idx)|node|vertex|index|__index_level_\d+__|unnamed: \d+|)|.*[a-z]I[dD]"
-)
 _ENCODED_VALUES = 1 << 22  # At a time.
+_UNKNOWN = "names, or values that do not recur; see --column"
 
 
-def choose_features(
-    table: Table, options: ImportOptions, taken: set[str], encodings: list[Encoding] | None
-) -> tuple[list[Survey], dict[str, list[str]]]:
-    """The columns that may be features, and those left out, by the reason."""
-    if encodings is not None:
-        return [], {}
+def candidates(
+    table: Table, options: ImportOptions, roles: dict[str, str]
+) -> dict[str, str | None]:
+    """The columns that may be features, each with the kind that the user gave it."""
+    kinds = {table.require(name, "--column"): kind for name, kind in options.kinds.items()}
+    taken, asked = set(roles.values()), []
     if options.features is not None:
         asked = [name.strip() for name in options.features.split(",") if name.strip()]
-        chosen = [table.require(name, "--features") for name in asked]
-        if clash := [name for name in chosen if name in taken]:
+        asked = [table.require(name, "--features") for name in asked]
+    told = [name for name, kind in kinds.items() if kind != SKIP and name != roles.get("label")]
+    for flag, names in {"--features": asked, "--column": told}.items():
+        if clash := [name for name in names if name in taken]:
             raise HalographError(
-                f"{clash[0]!r} holds the ids, the labels or the split. Take it out of --features."
+                f"{clash[0]!r} holds the ids, the labels or the split. Take it out of {flag}."
             )
-        return [Survey(name, is_asked=True) for name in chosen], {}
+    free = [name for name in table.names if name not in taken]
+    return {name: kinds.get(name) for name in (free if options.features is None else asked + told)}
 
-    surveys = []
+
+def choose_encodings(
+    kinds: dict[str, str | None], survey_of: Callable[[str], Survey], options: ImportOptions
+) -> tuple[list[Encoding], dict[str, list[str]]]:
+    """Those of the features, and the columns that are left out, by the reason."""
+    encodings: list[Encoding] = []
     left_out: dict[str, list[str]] = {}
-    for name in (name for name in table.names if name not in taken):
-        plain = plain_name(name)
-        if plain in _LABEL_LIKE:
-            reason = "named like a label; see --label and --features"
-        elif _ID_LIKE.fullmatch(names.without_type(name)) or _SPLIT_LIKE.fullmatch(plain):
-            reason = "named like an id or a split; see --split and --features"
+    for name, told in kinds.items():
+        survey, is_asked = survey_of(name), told is not None or options.features is not None
+        if told:
+            kind, why = told, "by --column"
         else:
-            surveys.append(Survey(name, is_asked=False))
-            continue
-        left_out.setdefault(reason, []).append(name)
-    return surveys, left_out
-
-
-def settle(
-    surveys: list[Survey], options: ImportOptions, left_out: dict[str, list[str]], notes: Any
-) -> list[Encoding]:
-    encodings, gaps, telling = [], [], []
-    for survey in surveys:
-        if isinstance(encoding := survey.encoding(options.scale), Encoding):
-            encodings.append(encoding)
-            gaps += [survey] * bool(survey.gaps)
-            if encoding.kind == "categories" and (alike := _spelt_alike(encoding.values)):
-                notes[f"In {survey.name!r}, {list_names(alike)} are separate categories."] = None
-            telling += [survey.name] * survey.gives_label_away()
-        elif options.features is None:
-            left_out.setdefault(encoding, []).append(survey.name)
-        else:
+            otherwise = ("category", "") if is_asked and survey.is_plain else (SKIP, _UNKNOWN)
+            kind, why = decide(KINDS if is_asked else ROLES + KINDS, survey) or otherwise
+        if kind != SKIP:
+            encodings.append(fit(kind, survey, is_asked=is_asked, scale=options.scale))
+        elif is_asked and not told:
+            what = survey.column.type if survey.filled else why
             raise HalographError(
-                f"{options.nodes_name}, column {survey.name!r} has {encoding}. Take it out of "
-                "--features."
+                f"{options.nodes_name}, column {name!r} has {what}. Take it out of --features."
             )
-    if telling:
-        notes[f"Features that give the label away: {list_names(telling)}; see --features."] = None
-    if gaps:
-        count, where = sum(each.gaps for each in gaps), list_names([each.name for each in gaps])
-        notes[f"Gaps filled with the mean, or with no category: {count:,}, in {where}."] = None
-    return encodings
-
-
-def _spelt_alike(values: list[str]) -> list[str]:
-    """The first two that differ only in letter case, Unicode form or a final point."""
-    seen: dict[str, str] = {}
-    for value in values:
-        plain = unicodedata.normalize("NFKC", value).casefold().rstrip(".")
-        if seen.setdefault(plain, value) != value:
-            return [seen[plain], value]
-    return []
+        else:
+            left_out.setdefault(why, []).append(name)
+    return encodings, left_out
 
 
 def encode(
     rows: NodeRows, encodings: list[Encoding], options: ImportOptions, gaps: Gaps
 ) -> Iterator[np.ndarray]:
     """float32 [n, features] each. `gaps` are counted on the way."""
-    step = max(1, _ENCODED_VALUES // max(1, sum(len(each.values) for each in encodings)))
+    step = max(1, _ENCODED_VALUES // max(1, sum(each.width for each in encodings)))
     for table in rows if encodings else ():
-        known = set(table.names)
-        own = [
-            e.column if e.column in known else table.require(e.column, "a feature")
-            for e in encodings
-        ]
-        given = [table.pointed(name, options.decimal) for name in own]
+        known, given = set(table.names), []
+        for each in encodings:
+            name = each.column if each.column in known else table.require(each.column, "a feature")
+            is_number = isinstance(each, Numbers) and each.cell_size == 1
+            given.append(table.pointed(name, options.decimal) if is_number else table.data[name])
         for start in range(0, len(table.data), step):
             part = replace(table, lines=table.lines[start:])  # For the places in messages.
             pairs = zip(encodings, given, strict=True)

@@ -8,10 +8,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from halograph.errors import HalographError
-from halograph.readers import columns
-from halograph.readers.columns import Column, Where
+from halograph.readers import columns, lists, words
+from halograph.readers.columns import Column
 from halograph.readers.ids import as_integers
+from halograph.readers.label_rules import KINDS, UNLABELLED, marks_no_label, sole_negative
 from halograph.readers.options import LabelKind
+from halograph.readers.rules import decide
+from halograph.readers.survey import Survey
 
 MAX_LABEL_CELLS = 1 << 34
 _MOST_ROUNDING = 1e-4  # Of a target's standard deviation.
@@ -22,65 +25,75 @@ class NodeLabels:
     kind: LabelKind
     y: np.ndarray  # int64 [N], int8 [N, K], or floats [N] or [N, K]; -1 or NaN if unlabelled
     values: pa.Array | None  # Each class or label as written.
-    note: str | None = None
 
     @property
     def width(self) -> int:
         return self.y[:1].size if self.values is None else len(self.values)
 
 
+def seem_labelled(column: Column, unlabelled: str | None) -> np.ndarray:
+    """bool [n], from these rows alone."""
+    column = _without(words.without_gaps(column), unlabelled or "-1")
+    return column.is_valid().to_numpy(zero_copy_only=False)
+
+
 def read_labels(
+    survey_of: Callable[[Column], Survey],
     column: Column,
-    where: Where,
     check_room: Callable[[int], None],
     *,
     kind: str | None,
     unlabelled: str | None,
-    from_text: bool,
-) -> NodeLabels:
-    """`kind` overrides the guess. The strings of a typed file are never taken for numbers."""
-    column = blank_to_null(column, unlabelled, from_text)
-    # Blanks separate numbers, but may be part of a name.
-    words = columns.is_text(column) and not columns.matches(column, r"[\d\W eE]*").all()
-    separators = r"\s*[,;|]\s*|'\s+'" if words else r"[,;|\s]+"
-    column = columns.parse_lists(column, separators, always=kind == "multilabel")
-    if column.null_count == len(column):
-        raise HalographError(f"{where(0)}: no node has a label. Choose another --label.")
-    if columns.is_list(column):
-        return _from_lists(column, where, kind, check_room)
-    if kind == "multilabel":
-        raise HalographError(f"{where(0)}: several labels need lists or text, not {column.type}.")
-    if kind == "regression" or (kind is None and _holds_floats(column, from_text)):
-        y = _narrowed(columns.to_numbers(column, where, allow_missing=True, exact=True))
-        known = y[~np.isnan(y)]
-        hint = "The labels are floats, so this is regression. If not, add --label-kind class."
-        whole = kind is None and (known == np.round(known)).all()
-        return NodeLabels("regression", y, None, hint if whole else None)
-
-    classes, values = _encode(as_integers(column) if from_text else column, where)
-    note = None
-    if values[0].as_py() == -1:
-        note = "The label -1 is a class. If it means no label, add --unlabelled=-1."
-    elif (
-        kind is None and pa.types.is_integer(values.type) and len(values) > max(50, len(column) / 4)
-    ):
-        note = "Each integer label is a class. For quantities, add --label-kind regression."
-    return NodeLabels("class", classes, values, note)
+) -> tuple[NodeLabels, list[str]]:
+    """Also notes. `kind` overrules the rules, and with "" as `unlabelled`, no value marks a gap."""
+    survey, notes = survey_of(_without(_without(column, ""), unlabelled)), []
+    if unlabelled != "" and (markers := marks_no_label(survey)):
+        for marker in markers:
+            survey = survey_of(_without(survey.column, marker))
+        notes += [_marker_note(marker) for marker in markers]
+    if not survey.filled:
+        raise HalographError(f"{survey.where(0)}: no node has a label. Choose another --label.")
+    found = kind or (decide(KINDS, survey) or ("class", ""))[0]
+    if unlabelled is None and decide(UNLABELLED[found], survey):
+        marker = f"{sole_negative(survey):g}"
+        survey = survey_of(pc.if_else(survey.numbers < 0, None, survey.column))
+        notes.append(_marker_note(marker))
+    if found == "multilabel":
+        return _several(survey, check_room), notes
+    if found == "regression":
+        return _targets(survey), notes
+    return _one_hot(survey) if survey.is_bracketed and survey.holds_flags else _classes(
+        survey
+    ), notes
 
 
-def blank_to_null(column: Column, unlabelled: str | None, from_text: bool) -> Column:
-    if columns.is_list(column) or pa.types.is_nested(column.type):
+def _marker_note(marker: str) -> str:
+    return f"{marker!r} was read as no label. If it is one, add --unlabelled ''."
+
+
+def _without(column: Column, value: str | None) -> Column:
+    """With nulls for `value`, and for NaN."""
+    if pa.types.is_floating(column.type):
+        column = words.without_gaps(column)
+    if value is None or not (columns.is_text(column) or columns.looks_numeric(column)):
         return column
     if columns.is_text(column):
-        # Among words, NA may be North America.
-        numeric = from_text and columns.looks_numeric(column)
-        blank = columns.matches(column, columns.MISSING if numeric else "")
+        is_value = pc.equal(column, value)
+        if value.lstrip("-").isdigit():
+            is_value = pc.or_(is_value, pc.equal(column, f"{value}.0"))
+    elif value:
+        is_value = pc.equal(column.cast(pa.large_string()), value.removesuffix(".0"))
     else:
-        blank = column.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
-    if unlabelled is not None and (columns.is_text(column) or columns.looks_numeric(column)):
-        named = pc.equal(column.cast(pa.large_string()), unlabelled).fill_null(False)
-        blank = blank | named.to_numpy(zero_copy_only=False)
-    return pc.if_else(blank, None, column)
+        return column
+    return pc.if_else(is_value.fill_null(False), None, column)
+
+
+def _targets(survey: Survey) -> NodeLabels:
+    if survey.is_bracketed or survey.holds_vectors:
+        y = lists.to_matrix(lists.to_lists(survey.column, survey.where), survey.where)
+    else:
+        y = columns.to_numbers(survey.pointed, survey.where, allow_missing=True, exact=True)
+    return NodeLabels("regression", _narrowed(y), None)
 
 
 def _narrowed(y: np.ndarray) -> np.ndarray:
@@ -95,61 +108,61 @@ def _narrowed(y: np.ndarray) -> np.ndarray:
     return narrow
 
 
-def _holds_floats(column: Column, from_text: bool) -> bool:
-    if columns.is_text(column):
-        fractions = columns.matches(column, r"[^\pL]*(\d*[.,]\d+|\d[eE][+-]?\d+)+[^\pL]*")
-        return from_text and bool(fractions.any()) and columns.looks_numeric(column)
-    return pa.types.is_floating(column.type) or pa.types.is_decimal(column.type)
+def _classes(survey: Survey) -> NodeLabels:
+    if lists.holds_lists(survey.column):
+        raise HalographError(f"{survey.where(0)}: a list is not one class. Leave out --label-kind.")
+    return NodeLabels("class", *_numbered(survey, survey.beside.has_types))
 
 
-def _encode(column: Column, where: Where) -> tuple[np.ndarray, pa.Array]:
+def _numbered(survey: Survey, has_types: bool) -> tuple[np.ndarray, pa.Array]:
     """Each value's index [n] (-1 if null) among the sorted distinct values, and those."""
-    try:
-        values = pc.unique(column).drop_null().sort()
-        return pc.index_in(column, values).fill_null(-1).to_numpy().astype(np.int64), values
-    except pa.ArrowException:
+    if pa.types.is_nested(survey.column.type):
         raise HalographError(
-            f"{where(0)}: labels are numbers, strings or lists of those, not {column.type}."
-        ) from None
-
-
-def _from_lists(
-    lists: Column, where: Where, kind: str | None, check_room: Callable[[int], None]
-) -> NodeLabels:
-    if kind == "class":
-        raise HalographError(f"{where(0)}: a list is not one class. Leave out --label-kind.")
-    items, lengths, item_where = columns.flatten(lists, where)
-    present = lengths >= 0
-    written = columns.is_text(items)
-    if written:
-        items = as_integers(pc.utf8_trim(items, "'\" "))
-
-    one_length = lengths.max() > 1 and (lengths[present] == lengths.max()).all()
-    if kind != "regression" and one_length and _holds_flags(items):
-        flags = columns.to_matrix(lists, where, allow_missing=True)
-        return NodeLabels("multilabel", np.nan_to_num(flags, nan=-1).astype(np.int8), None)
-    if kind == "regression" or (kind is None and _holds_floats(items, written)):
-        y = _narrowed(columns.to_matrix(lists, where, allow_missing=True))
-        return NodeLabels("regression", y, None)
-
-    items = blank_to_null(items, None, from_text=False)
-    label, values = _encode(items, item_where)
-    if not 0 < len(values) * len(lists) <= MAX_LABEL_CELLS:
-        raise HalographError(
-            f"{where(0)}: the lists name {len(values):,} labels for {len(lists):,} nodes, but the "
-            f"product must be from 1 to {MAX_LABEL_CELLS:,}. Check --label, or drop rare labels."
+            f"{survey.where(0)}: labels are numbers, strings or lists of those, not "
+            f"{survey.column.type}."
         )
-    check_room(2 * len(lists) * len(values))  # With a copy.
-    y = np.zeros((len(lists), len(values)), np.int8)
-    node = np.repeat(np.arange(len(lists)), np.maximum(lengths, 0))
-    y[node[label >= 0], label[label >= 0]] = 1
-    y[~present] = -1
+    # In short labels, such as letters or genotypes, the case may be the point.
+    is_short = survey.share(r"\pL\pL?") == 1
+    codes, values = words.group_spellings(survey.column, folds=not is_short)
+    if survey.is_text and not has_types:
+        integers = as_integers(pc.replace_substring_regex(values, r"^(-?\d+)\.0+$", r"\1"))
+        values = values if columns.is_text(integers) else integers
+    order = pc.sort_indices(values).to_numpy()
+    return np.append(np.argsort(order), -1)[codes], values.take(order)
+
+
+def _flags(survey: Survey) -> np.ndarray:
+    """int8 [n, K]. A row with any gap is unlabelled."""
+    flags = lists.to_matrix(lists.to_lists(survey.column, survey.where), survey.where)
+    return np.where(np.isnan(flags).any(1, keepdims=True), -1, flags).astype(np.int8)
+
+
+def _one_hot(survey: Survey) -> NodeLabels:
+    flags = _flags(survey)
+    if (several := (ones := (flags == 1).sum(1)) > 1).any():
+        raise HalographError(f"{survey.first(several)} is not one class. Leave out --label-kind.")
+    if not ones.any():
+        raise HalographError(f"{survey.where(0)}: no node has a label. Choose another --label.")
+    y = np.where(ones == 1, flags.argmax(1), -1)
+    return NodeLabels("class", y, pa.array(np.arange(flags.shape[1])))
+
+
+def _several(survey: Survey, check_room: Callable[[int], None]) -> NodeLabels:
+    if survey.items is None:
+        raise HalographError(
+            f"{survey.where(0)}: several labels need lists or text, not {survey.column.type}."
+        )
+    if survey.holds_flags:
+        return NodeLabels("multilabel", _flags(survey), None)
+    label, values = _numbered(survey.items, has_types=False)
+    if not 0 < len(values) * survey.rows <= MAX_LABEL_CELLS:
+        raise HalographError(
+            f"{survey.where(0)}: the lists name {len(values):,} labels for {survey.rows:,} nodes, "
+            f"but the product must be from 1 to {MAX_LABEL_CELLS:,}. Check --label, or drop rare "
+            "labels."
+        )
+    check_room(2 * survey.rows * len(values))  # With a copy.
+    y = np.zeros((survey.rows, len(values)), np.int8)
+    y[lists.row_of_items(survey.lengths)[label >= 0], label[label >= 0]] = 1
+    y[survey.lengths < 0] = -1
     return NodeLabels("multilabel", y, values)
-
-
-def _holds_flags(items: Column) -> bool:
-    """Whether lists hold a 0 or 1 for every label, not the names of some."""
-    if not columns.looks_numeric(items):
-        return False
-    distinct = pc.unique(items).cast(pa.large_string())
-    return bool(columns.matches(distinct, r"(?i)[01](\.0*)?|true|false").all())

@@ -1,28 +1,32 @@
 """Node tables: ids, features, labels and the split."""
 
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
 from halograph.errors import HalographError
 from halograph.readers import columns
-from halograph.readers.columns import Column
-from halograph.readers.feature_columns import choose_features, encode, settle
-from halograph.readers.features import HOLDS_SPLIT, Encoding, Gaps
+from halograph.readers.encodings import Encoding, Gaps
+from halograph.readers.feature_columns import candidates, choose_encodings, encode
+from halograph.readers.feature_rules import HOLDS_SPLIT
 from halograph.readers.id_map import IdMap
-from halograph.readers.labels import NodeLabels, blank_to_null, read_labels
-from halograph.readers.names import list_names
+from halograph.readers.label_column import LabelColumn
+from halograph.readers.labels import NodeLabels
+from halograph.readers.leaks import known_labels
+from halograph.readers.names import list_names, plain_name
 from halograph.readers.node_ids import choose_id, number_nodes
 from halograph.readers.node_rows import NodeRows
 from halograph.readers.options import ImportOptions
+from halograph.readers.sample import Sample
 from halograph.readers.splits import TRAIN, SplitColumns, find_split, split_files
+from halograph.readers.survey import Beside, Survey
 from halograph.readers.table import Table
+from halograph.readers.totals import RowsWithoutTotals
 
 _SPLIT = {"split"}
-_TOTAL = r"(?i)(grand )?totals?:?"
 
 
 @dataclass(frozen=True)
@@ -48,52 +52,39 @@ def read_nodes(
 
     `check_room` is called as `id_map` grows, with the other bytes that are held.
     """
-    rows = NodeRows(options)
-    first = next(iter(rows))
+    first = next(iter(NodeRows(options)))
     roles = _choose_columns(first, options)
     given = _find_split(first, options, roles)
     roles |= given.roles if given else {}
     by_file = {} if given or options.split == "" else split_files(options.nodes, "--split")
-    surveys, left_out = choose_features(first, options, set(roles.values()), encodings)
-    # A table such as BlogCatalog's has a row for each of a node's labels.
-    is_pairs = options.label_kind == "multilabel" and len(first.names) == 2
-    numbers, labels, splits, known, commas = [], [], [], None, False
+    kinds = candidates(first, options, roles) if encodings is None else {}
+    rows = RowsWithoutTotals(options, roles["id"])
+    sample = Sample(rows.place, options.decimal)
+    label = LabelColumn(roles["label"], first, options) if "label" in roles else None
+    numbers, splits, commas = [], [], False
     notes: dict[str, None] = {}
     for table in rows:
         notes |= dict.fromkeys(table.notes_given(options.decimal))
+        is_pairs = label is not None and label.has_pairs
         numbers.append(number_nodes(table, roles, id_map, None if is_pairs else rows))
         commas = commas or table.decimal_commas
         if given:
             splits.append(given.read(table))
         elif by_file:
             splits.append(np.full(len(table.data), by_file[table.path], np.int8))
-        if name := roles.get("label"):
-            is_listed = options.label_kind in ("class", "multilabel")
-            labels.append(table.data[name] if is_listed else table.pointed(name, options.decimal))
-            known = blank_to_null(labels[-1], options.unlabelled, table.from_text)
-        for survey in surveys:
-            column, where = table.pointed(survey.name, options.decimal), table.where(survey.name)
-            survey.add(column, where, known)
-        check_room(sum(column.nbytes for column in labels))
-    if re.fullmatch(_TOTAL, last := str(table.data[roles["id"]][-1])):
-        notes[f"The last node is {last!r}. If that row is a sum of the others, remove it."] = None
+        labelled = label.add(table) if label else np.zeros(len(table.data), bool)
+        if kinds:
+            sample.add(table, labelled)
+        check_room(label.num_bytes if label else 0)
 
-    found = None
-    if name := roles.get("label"):
-        column = _join(labels, first, name)
-        if is_pairs and len(column) > len(id_map):
-            column = _by_node(column, np.concatenate(numbers))
-        found = read_labels(
-            column,
-            lambda row: f"{rows.place(row)}, column {name!r}",
-            check_room,
-            kind=options.label_kind,
-            unlabelled=options.unlabelled,
-            from_text=first.from_text,
-        )
-        notes |= {found.note: None} if found.note else {}
-    if encodings is None:
-        encodings = settle(surveys, options, left_out, notes)
+    ids, found = id_map.ids(), None
+    if label:
+        found, said = label.read(rows.place, np.concatenate(numbers), check_room)
+        notes |= dict.fromkeys(said)
+    left_out: dict[str, list[str]] = {}
+    if kinds:
+        encodings, left_out = choose_encodings(kinds, _surveyor(sample, first, ids, found), options)
+    encodings = encodings or []
     said = [f"Node columns left out: {list_names(n)} ({why})." for why, n in left_out.items()]
     split = np.concatenate(splits) if splits else None
     if split is not None and len(split) > len(id_map):
@@ -106,18 +97,25 @@ def read_nodes(
             "Use it with --split, or have one drawn with --split ''."
         )
     x = encode(rows, encodings, options, gaps := Gaps())
-    return Nodes(id_map.ids(), x, found, split, roles, encodings, gaps, commas, [*said, *notes])
+    return Nodes(ids, x, found, split, roles, encodings, gaps, commas, [*said, *notes, *rows.notes])
 
 
-def _join(parts: list[Column], first: Table, name: str) -> Column:
-    # A column of nothing but nulls has whatever type its writer fell back on.
-    tables = [pa.table({name: pa.nulls(len(c)) if c.null_count == len(c) else c}) for c in parts]
-    try:
-        return columns.plain_type(pa.concat_tables(tables, promote_options="permissive")[name])
-    except pa.ArrowException as error:
-        raise HalographError(
-            f"The rows of {first.path} and those after it disagree about a column's type: {error}"
-        ) from None
+def _surveyor(
+    sample: Sample, first: Table, ids: pa.Array, labels: NodeLabels | None
+) -> Callable[[str], Survey]:
+    sample.finish()
+    by_plain_name = {plain_name(name): name for name in first.names}
+    counters = [sample.rows]
+    if pa.types.is_integer(ids.type):
+        counters.append(ids.take(sample.rows).to_numpy())
+
+    def other(name: str) -> Survey | None:
+        return sample.survey(by_plain_name[name], Beside()) if name in by_plain_name else None
+
+    # Spark reads a CSV file as strings unless told otherwise, and then saves those.
+    has_types = not first.from_text and not all(map(columns.is_text, first.data.columns))
+    known = known_labels(labels, sample.rows) if labels else None
+    return partial(sample.survey, beside=Beside(has_types, counters, known, other))
 
 
 def _split_by_node(split: np.ndarray, numbers: np.ndarray, count: int) -> np.ndarray:
@@ -125,12 +123,6 @@ def _split_by_node(split: np.ndarray, numbers: np.ndarray, count: int) -> np.nda
     parts = np.full(count, -1, np.int8)
     np.maximum.at(parts, numbers, split)
     return parts
-
-
-def _by_node(labels: Column, numbers: np.ndarray) -> Column:
-    offsets = np.append(0, np.cumsum(np.bincount(numbers)))
-    items = labels.take(np.argsort(numbers, kind="stable")).combine_chunks()
-    return pa.LargeListArray.from_arrays(offsets, items)
 
 
 def _choose_columns(table: Table, options: ImportOptions) -> dict[str, str]:
@@ -150,6 +142,6 @@ def _find_split(table: Table, options: ImportOptions, roles: dict[str, str]) -> 
     chosen = table.find(_SPLIT, "--split", None) if options.split is None else options.split
     if chosen == roles.get("label") and options.split is None:
         chosen = None
-    features = {name.strip() for name in (options.features or "").split(",")}
+    features = {name.strip() for name in (options.features or "").split(",")} | {*options.kinds}
     taken = set(roles.values()) | (features if chosen is None else set())
     return find_split(table, "--split", chosen, taken)

@@ -1,6 +1,6 @@
 """What a column's values are like. Each fact is worked out when a rule first asks for it."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -15,23 +15,31 @@ from halograph.readers.names import name_words, plain_name
 FREQUENT = 5  # Rows, from which a value can teach a model anything.
 _GLANCE = 64  # Values that spare a search of all, where they show that it is in vain.
 _MOST_ITEMS = 1 << 22  # That sparse vectors are unpacked to.
-_UNKNOWN_NUMBER = r"(?i)[-?.\x{2013}\x{2014}]+|unknown|missing|[+-]?inf(inity)?|#[A-Z/0]+[!?]"
+_COMMONEST = 256
+
+
+@dataclass(frozen=True)
+class KnownLabels:
+    is_regression: bool
+    codes: np.ndarray  # int64 [n]: the same for the same label, and -1 for none
+    columns: np.ndarray  # [n, K]: targets, or 0 and 1 for the largest classes; NaN for no label
 
 
 @dataclass(frozen=True)
 class Beside:
     """What stands beside a surveyed column. Each array has an entry for each of its rows."""
 
-    names: Collection[str] = ()  # The plain names of the table's columns.
     has_types: bool = False  # Whether the file tells numbers from text.
     counters: list[np.ndarray] = field(default_factory=list)  # Row numbers and ids, as floats.
-    label: "Survey | None" = None  # With nulls for the unlabelled rows.
-    targets: np.ndarray | None = None  # [n, K]: a regression's, or 0 and 1 for the largest classes
-    is_regression: bool = False
+    labels: KnownLabels | None = None
+    column: Callable[[str], "Survey | None"] = lambda _: None  # Another, by its plain name.
 
 
 class Survey:
-    """`as_numbers` gives the column with numbers spelt plainly, if its file has another way."""
+    """`as_numbers` gives the column with numbers spelt plainly, if its file has another way.
+
+    With `finds_gaps`, values such as `NA` count as gaps.
+    """
 
     def __init__(
         self,
@@ -40,15 +48,22 @@ class Survey:
         where: Where,
         beside: Beside | None = None,
         as_numbers: Callable[[], Column] | None = None,
+        *,
+        finds_gaps: bool = True,
     ) -> None:
         self.name, self.where, self.beside = name, where, beside or Beside()
         self.plain_name, self.name_words = plain_name(name), name_words(name)
-        if size := lists.sparse_size(column):
-            column, as_numbers = column[: max(1, _MOST_ITEMS // size)], None
-        self._as_numbers = as_numbers or (lambda: column)
-        self.column = words.without_gaps(column)
+        if size := lists.sparse_size(column):  # The rest count as gaps.
+            column = pc.if_else(np.arange(len(column)) * size <= _MOST_ITEMS, column, None)
+        self._as_numbers = as_numbers
+        self.column = words.without_gaps(column) if finds_gaps else column
         self.is_text, self.rows = columns.is_text(column), len(column)
         self.filled = self.rows - self.column.null_count
+
+    @property
+    def is_filled(self) -> np.ndarray:
+        """bool [n]"""
+        return self.column.is_valid().to_numpy(zero_copy_only=False)
 
     def share(self, pattern: str) -> float:
         """Of the filled values, those that fit `pattern`."""
@@ -71,8 +86,7 @@ class Survey:
     @cached_property
     def _groups(self) -> tuple[np.ndarray, pa.Array]:
         if self.is_plain:
-            is_half = self.column.type == pa.float16()  # Arrow cannot count those.
-            return words.group_spellings(self.column.cast(pa.float32()) if is_half else self.column)
+            return words.group_spellings(self.column)
         if self.items is None or not self.items.is_plain:
             return np.full(self.rows, -1), pa.array([])
         # Equal lists get equal sums.
@@ -107,6 +121,15 @@ class Survey:
         return self.counts[self.counts >= FREQUENT].sum() / max(1, self.filled)
 
     @property
+    def fits_categories(self) -> bool:
+        """Whether a few values fill most of its rows."""
+        return 2 * np.sort(self.counts)[-_COMMONEST:].sum() >= self.filled
+
+    @property
+    def is_constant(self) -> bool:
+        return self.distinct == 1 and self.filled == self.rows
+
+    @property
     def repeats(self) -> bool:
         """Whether its values recur enough for a model to learn from them."""
         return 2 * self.distinct <= self.filled or self.frequent_share >= 0.2
@@ -114,10 +137,17 @@ class Survey:
     # Its numbers.
 
     @cached_property
+    def pointed(self) -> Column:
+        """The column, with any numbers spelt plainly."""
+        if not (self.is_text and self._as_numbers):
+            return self.column
+        return pc.if_else(self.column.is_valid(), self._as_numbers(), None)
+
+    @cached_property
     def _numbers(self) -> tuple[np.ndarray, np.ndarray]:
         if not self.is_plain:
-            return np.full(self.rows, np.nan), self.column.is_valid().to_numpy(False)
-        return read_numbers(self._as_numbers() if self.is_text else self.column)
+            return np.full(self.rows, np.nan), self.is_filled
+        return columns.read_numbers(self.pointed)
 
     @property
     def numbers(self) -> np.ndarray:
@@ -154,7 +184,7 @@ class Survey:
         if dates.is_temporal(self.column):
             return ["dmy"]
         glance = self.column.drop_null()[:_GLANCE]
-        if not self.is_text or all(np.isnan(dates.to_seconds(glance, o)).all() for o in dates.ORDERS):
+        if all(np.isnan(dates.to_seconds(glance, order)).all() for order in dates.ORDERS):
             return []
         found = {order: dates.to_seconds(self.column, order) for order in dates.ORDERS}
         counts = {order: np.count_nonzero(~np.isnan(found[order])) for order in found}
@@ -209,31 +239,43 @@ class Survey:
         lengths = self.lengths[self.lengths > 0]
         return np.bincount(lengths, minlength=1).max() / max(1, len(lengths))
 
+    @cached_property
+    def _holds_several(self) -> bool:
+        """Whether its cells are lists, and not numbers or words."""
+        if self.is_numeric or not (self.is_bracketed or self.is_text) or self.items is None:
+            return False
+        return self.items.is_plain and (self.is_bracketed or self.lengths.max() > 1)
+
+    @cached_property
+    def holds_vectors(self) -> bool:
+        """Lists of one length. Those of fractions are meant to be, even if a few are not."""
+        if not self._holds_several or self.items is None:
+            return False
+        if len(self.items.known) <= 20 * self.items.strays.sum():
+            return False
+        if self.items.is_whole:
+            return self.even_share >= 0.95
+        return self.is_bracketed or np.median(self.lengths[self.lengths > 0]) > 1
+
+    @cached_property
+    def holds_flags(self) -> bool:
+        """Lists with a 0 or 1 for every tag, and not the names of some."""
+        is_even = self.holds_vectors and self.lengths.max() > 1
+        return is_even and self.items is not None and self.items.is_flag
+
+    @cached_property
+    def holds_tags(self) -> bool:
+        """Without brackets, its items must combine into more cells than `Paris, France` does."""
+        if not self._holds_several or self.items is None:
+            return False
+        if self.items.is_numeric:
+            return self.items.is_whole and (self.is_bracketed or self.items.repeats)
+        return self.is_bracketed or self.items.distinct < self.distinct
+
     # Its words.
 
     @cached_property
     def words(self) -> "Survey":
-        found = words.split_words(self.column)[0] if self.is_text else pa.array([], pa.int64())
-        return Survey(self.name, found, self.where)
-
-
-def read_numbers(column: Column) -> tuple[np.ndarray, np.ndarray]:
-    """float64 [n] with NaN for what is no finite number, and bool [n]: those that are no gaps."""
-    strays = np.zeros(len(column), bool)
-    if not columns.is_text(column):
-        numbers = column.cast(pa.float64(), safe=False)
-    else:
-        try:
-            column[:_GLANCE].cast(pa.float64())  # A cast is slow to fail.
-            numbers = column.cast(pa.float64())
-        except pa.ArrowInvalid:
-            is_number = columns.matches(column, columns.NUMBER)
-            numbers = pc.if_else(is_number, column, None).cast(pa.float64())
-            others = column.filter(~is_number)
-            is_true, is_false = (columns.matches(others, f"(?i){w}") for w in ("true", "false"))
-            is_gap = columns.matches(others, f"{columns.MISSING}|{_UNKNOWN_NUMBER}")
-            strays[~is_number] = ~(is_true | is_false | is_gap)
-            flags = pa.array(is_true * 1.0, mask=~(is_true | is_false))
-            numbers = pc.replace_with_mask(numbers, pa.array(~is_number), flags)
-    found = numbers.to_numpy(zero_copy_only=False)
-    return np.where(np.isinf(found), np.nan, found), strays
+        cells = self.column if self.is_plain or self.items is None else self.items.column
+        found = words.split_words(cells)[0] if not pa.types.is_nested(cells.type) else pa.nulls(0)
+        return Survey(self.name, columns.plain_type(found), self.where, finds_gaps=False)

@@ -26,13 +26,22 @@ def folded(column: Column) -> Column:
     return pc.replace_substring_regex(pc.utf8_trim_whitespace(text), r"^(-?\d+)\.0+$", r"\1")
 
 
-def group_spellings(column: Column) -> tuple[np.ndarray, pa.Array]:
+def find(text: Column, values: list[str]) -> np.ndarray:
+    """int [n]: each row's place among `values` in any spelling, or -1."""
+    distinct, known = pc.unique(text), folded(pa.array(values, pa.large_string()))
+    places = pc.index_in(folded(distinct), known).fill_null(-1).to_numpy()
+    return places[pc.index_in(text, distinct).to_numpy()]
+
+
+def group_spellings(column: Column, *, folds: bool = True) -> tuple[np.ndarray, pa.Array]:
     """Each row's group [n] (-1 if null), and each group's commonest spelling."""
+    if column.type == pa.float16():  # Arrow cannot count those.
+        column = column.cast(pa.float32())
     counted = pc.value_counts(column.drop_null())
     by_count = pa.table({"value": counted.field("values"), "count": counted.field("counts")})
     by_count = by_count.sort_by([("count", "descending"), ("value", "ascending")])
     spellings = by_count["value"].combine_chunks()
-    groups = pc.dictionary_encode(folded(spellings) if is_text(column) else spellings)
+    groups = pc.dictionary_encode(folded(spellings) if folds and is_text(column) else spellings)
     group = groups.indices.to_numpy().astype(np.int64)
     rows = pc.index_in(column, spellings).fill_null(-1).to_numpy()
     return np.append(group, -1)[rows], spellings.take(np.unique(group, return_index=True)[1])

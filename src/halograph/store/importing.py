@@ -16,7 +16,7 @@ from halograph.errors import HalographError
 from halograph.readers import remote
 from halograph.readers.arrays import is_numpy_folder, read_numpy_file, read_numpy_folder
 from halograph.readers.columns import Where
-from halograph.readers.features import Encoding
+from halograph.readers.encodings import from_json
 from halograph.readers.files import format_of
 from halograph.readers.ogb import raw_folder, read_ogb
 from halograph.readers.options import ImportOptions
@@ -52,7 +52,7 @@ def import_files(
             return _read_arrays(source, options, scratch)
         source, nodes = pair_in(source) if is_path and options.nodes is None else (source, None)
         own = replace(options, nodes=nodes or rereadable(options.nodes, scratch.folder))
-        replayed = None if encodings is None else [Encoding(**each) for each in encodings]
+        replayed = None if encodings is None else from_json(encodings)
         tables = Tables(source, own, scratch, replayed)
         return tables.contents(), tables.where
 

@@ -1,7 +1,7 @@
 """From tables with the user's ids to numbered nodes and edges."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from halograph.errors import HalographError
 from halograph.indices import index_dtype
 from halograph.readers.edges import Edges, Findings, read_edges
-from halograph.readers.features import Encoding
+from halograph.readers.encodings import Encoding
 from halograph.readers.files import format_of
 from halograph.readers.id_map import IdMap
 from halograph.readers.matrix_market import read_matrix_market
@@ -176,7 +176,7 @@ class Tables:
             return np.concatenate([array, np.full((added, *array.shape[1:]), value, array.dtype)])
 
         arrays, values, labels = {}, dict(contents.values), None
-        if width := sum(len(encoding.values) for encoding in nodes.encodings):
+        if width := sum(encoding.width for encoding in nodes.encodings):
             self._scratch.check_disk("The features", 4 * width * contents.num_nodes)
             zeros = pieces(np.broadcast_to(np.float32(0), (added, width)))
             arrays["x"] = self._scratch.keep(chain(nodes.x, (part for (part,) in zeros)))
@@ -189,8 +189,8 @@ class Tables:
                 values["label_values"] = found.values
         origin = contents.origin | {
             "node_columns": nodes.columns,
-            "feature_columns": {each.column: len(each.values) for each in nodes.encodings},
-            "encodings": [asdict(each) for each in nodes.encodings],
+            "feature_columns": {each.column: each.width for each in nodes.encodings},
+            "encodings": [each.to_json() for each in nodes.encodings],
             "missing": dict(+nodes.gaps.missing),
             "unseen": dict(+nodes.gaps.unseen),
             "added_nodes": added,

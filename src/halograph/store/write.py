@@ -1,7 +1,7 @@
 """Writing a checked graph as a store: cut it into blocks, reorder it, save it."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
@@ -56,6 +56,30 @@ def write_store(folder: Path, contents: Contents, scratch: Scratch) -> None:
         "node_sets": [node_set],
         "edge_sets": [edge_set],
     }
+    _save_manifest(folder, manifest)
+
+
+def write_with_features(
+    folder: Path,
+    store: fmt.Store,
+    x: Iterable[np.ndarray],
+    width: int,
+    origin: Callable[[], dict[str, Any]],
+) -> None:
+    """Fill the empty `folder` with `x` in store order, and links to the rest of `store`.
+
+    `origin` is asked for once `x` has been read.
+    """
+    manifest = json.loads((store.path / fmt.MANIFEST).read_text())
+    like = {"x": np.broadcast_to(np.float32(0), (store.num_nodes, width))}
+    manifest["node_sets"][0]["arrays"] |= _save_arrays(folder, "nodes", like, zip(x))
+    _save_manifest(folder, manifest | {"origin": origin()})
+    for path in store.path.iterdir():
+        if not (folder / path.name).exists():
+            (folder / path.name).symlink_to(path)
+
+
+def _save_manifest(folder: Path, manifest: dict[str, Any]) -> None:
     manifest["fingerprint"] = fmt.fingerprint(manifest)
     manifest[checksums.KEY] = fmt.header_checksum(manifest)
     (folder / fmt.MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from halograph.errors import HalographError
-from halograph.readers.features import Encoding
+from halograph.readers.encodings import from_json
 from halograph.readers.ids import join_ids
 from halograph.readers.names import list_names
 from halograph.store.format import Store
@@ -19,7 +19,7 @@ from halograph.store.summary import is_directed
 from halograph.tasks.settings import MODELS
 
 _LEAST_SHARE = 0.5  # Of the run's edges per node, and of its known values in a column.
-_AGAIN = "Give predict the graph's files, and it reads them as the run did."
+AGAIN = "Give predict the graph's files, and it reads them as the run did."
 
 
 def check_fits(store: Store, summary: dict[str, Any], reading: dict[str, Any]) -> None:
@@ -28,24 +28,20 @@ def check_fits(store: Store, summary: dict[str, Any], reading: dict[str, Any]) -
     wanted = model["arguments"]["in_channels"] - (settings.get("embed_dim") or 0)
     if (width := 0 if x is None else x.shape[1]) != wanted:
         raise HalographError(
-            f"The run takes {wanted:,} features, but this graph has {width:,}. {_AGAIN}"
+            f"The run takes {wanted:,} features, but this graph has {width:,}. {AGAIN}"
         )
     ours, theirs = (origin.get("feature_columns") for origin in (store.origin, reading))
     if ours and theirs and [*ours] != [*theirs]:
         raise HalographError(
-            f"The run's features are {list_names([*theirs])}, not {list_names([*ours])}. {_AGAIN}"
+            f"The run's features are {list_names([*theirs])}, not {list_names([*ours])}. {AGAIN}"
         )
-    missing = _missing(store.origin)
-    for own, other in zip(_encodings(store.origin), _encodings(reading), strict=False):
-        if not own.agrees(other, has_gaps=missing is None or own.column in missing):
-            raise HalographError(f"The column {own.column!r} is not encoded as the run's. {_AGAIN}")
     reads = MODELS[settings["model"]].edge_input
     if reads and model.get(reads) and store.edges(reads) is None:
-        raise HalographError(f"The run's graph has an {reads}, and the other has none. {_AGAIN}")
+        raise HalographError(f"The run's graph has an {reads}, and the other has none. {AGAIN}")
     # A summary without the setting is from before sage read weights.
     ignores = settings.get("weight", "" if settings["model"] == "sage" else None) == ""
     if reads and store.edges(reads) is not None and not (model.get(reads) or ignores):
-        raise HalographError(f"This graph has an {reads}, and the other has none. {_AGAIN}")
+        raise HalographError(f"This graph has an {reads}, and the other has none. {AGAIN}")
 
 
 def find_drift(
@@ -73,8 +69,8 @@ def find_drift(
             f"This graph has {store.num_edges:,} edges, or {now:.3g} a node, and the run's had "
             f"{before['edges']:,}, or {then:.3g}. Give all edges, and not only the newest."
         )
-    if (added := _added(store.origin)) and store.nodes("x") is not None:
-        listed = run_ids()[: before["nodes"] - _added(reading)]
+    if (added := added_nodes(store.origin)) and store.nodes("x") is not None:
+        listed = run_ids()[: before["nodes"] - added_nodes(reading)]
         if len(stripped := _among(store.ids()[-added:], listed)):
             yield (
                 f"The node table lacks {len(stripped):,} nodes that had features in the run, such "
@@ -101,14 +97,15 @@ def describe_gaps(store: Store) -> list[str]:
 
 def _emptied_columns(store: Store, run_nodes: int, reading: dict[str, Any]) -> Iterator[str]:
     """All in one sentence, since a table may have thousands."""
-    rows, run_rows = store.num_nodes - _added(store.origin), run_nodes - _added(reading)
-    ours, theirs = _missing(store.origin) or {}, _missing(reading)
+    rows, run_rows = store.num_nodes - added_nodes(store.origin), run_nodes - added_nodes(reading)
+    ours, theirs = missing_values(store.origin) or {}, missing_values(reading)
     unseen, said = store.origin.get("unseen", {}), []
-    for encoding in _encodings(store.origin):
-        name, width = encoding.column, len(encoding.values) if encoding.kind == "numbers" else 1
+    for encoding in from_json(store.origin.get("encodings", [])):
+        name, width = encoding.column, encoding.cell_size
         empty, new = ours.get(name, 0), unseen.get(name, 0)
         share = 1 - (empty + new) / (rows * width)
-        earlier = 0 if theirs is None else 1 - theirs.get(name, 0) / (run_rows * width)
+        lacked = (theirs or {}).get(name, 0) + reading.get("unseen", {}).get(name, 0)
+        earlier = 0 if theirs is None else 1 - lacked / (run_rows * width)
         if not share or share < _LEAST_SHARE * earlier:
             lacks = [f"is empty in {empty // width:,}"] * bool(empty)
             lacks += [f"has a category that the run never saw in {new:,}"] * bool(new)
@@ -123,18 +120,14 @@ def _among(ids: pa.Array, known: pa.Array) -> pa.Array:
     return ids.filter(pc.is_in(both[: len(ids)], both[len(ids) :].combine_chunks()))
 
 
-def _encodings(origin: dict[str, Any]) -> list[Encoding]:
-    return [Encoding(**each) for each in origin.get("encodings", [])]
-
-
-def _missing(origin: dict[str, Any]) -> dict[str, int] | None:
+def missing_values(origin: dict[str, Any]) -> dict[str, int] | None:
     """Gaps by column. None: it has some, and is from before they were recorded so."""
     if "missing" in origin:
         return dict(origin["missing"])
     return None if any(note.startswith("Gaps filled") for note in origin.get("notes", [])) else {}
 
 
-def _added(origin: dict[str, Any]) -> int:
+def added_nodes(origin: dict[str, Any]) -> int:
     """The last nodes, which only edges named. Earlier stores say how many in a note alone."""
     if "added_nodes" in origin:
         return int(origin["added_nodes"])
