@@ -8,7 +8,10 @@ from halograph.store.importing import import_files
 
 @pytest.fixture
 def load(tmp_path):
-    """Import tables given as text, bytes, a dict of columns (Parquet) or a list of parts."""
+    """Import tables given as text, bytes, a dict of columns (Parquet) or a list of parts.
+
+    Numbers stay as they are written, unless `scale` is given.
+    """
 
     def save(path, content):
         if isinstance(content, list):
@@ -23,6 +26,7 @@ def load(tmp_path):
 
     def load(edges, nodes=None, **options):
         nodes = None if nodes is None else save(tmp_path / "nodes", nodes)
+        options = options if nodes is None else {"scale": False} | options
         options = ImportOptions(nodes=nodes, **options)
         return import_files(
             save(tmp_path / "edges", edges), tmp_path / "store", options, overwrite=True

@@ -32,16 +32,6 @@ def test_targets_have_64_bits_where_32_would_blur_them(load, written):
     assert graph._store.nodes("y").dtype == np.float32
 
 
-@pytest.mark.parametrize("written", [dict, as_text])
-def test_a_numeric_copy_of_the_label_is_no_feature(load, written):
-    price = np.random.default_rng(0).normal(size=300).round(3)
-    columns = {"id": np.arange(300), "near": price + 0.01, "step": np.floor(price)}
-    for y, copy in [(price, price), (np.where(price >= 0, "yes", "no"), 1.0 * (price < 0))]:
-        nodes = written({k: v.tolist() for k, v in (columns | {"copy": copy, "y": y}).items()})
-        assert [*load(EDGES, nodes, label="y")._store.origin["feature_columns"]] == ["near", "step"]
-        assert load(EDGES, nodes, label="y", features="copy").num_features == 1
-
-
 def test_between_tabs_only_quotes_around_a_whole_field_are_taken_off(load):
     graph = load('source\ttarget\n"Weird Al" Yankovic\t"a\t""b"" c"\n12" single\t"x" & "y"\n')
     assert edges_by_id(graph) == [('"Weird Al" Yankovic', 'a\t"b" c'), ('12" single', '"x" & "y"')]

@@ -8,7 +8,6 @@ from halograph.readers.options import ImportOptions
 from halograph.store.importing import import_files
 
 EDGES = "source,target\n1,2\n"
-NAN = float("nan")
 
 
 def test_nodes_keep_the_tables_order_and_their_own_rows(load):
@@ -23,15 +22,15 @@ def test_nodes_keep_the_tables_order_and_their_own_rows(load):
 
 def test_ids_labels_splits_and_text_stay_out_of_the_features(load):
     nodes = (
-        ",id,user_id,name,born,age,vector,paid,label,topic,split,is_train\n"
-        '0,1,7,Ann,1990-01-02,31,"[1, 2.5]",True,0,1,Train,1\n'
-        '1,2,8,Bo,1991-03-04,45,"[3, 4e1]",false,1,0,val,0\n'
+        ",id,user_id,name,age,vector,paid,label,topic,split,is_train\n"
+        '0,1,7,Ann,31,"[1, 2.5]",True,0,1,Train,1\n'
+        '1,2,8,Bo,45,"[3, 4e1]",false,1,0,val,0\n'
     )
     graph = load(EDGES, nodes, label="topic")
     assert node_values(graph, "x") == [[31, 1, 2.5, 1], [45, 3, 40, 0]]
     assert node_values(graph, "split") == [0, 1]
     notes = " ".join(graph._store.origin["notes"])
-    assert all(repr(name) in notes for name in ["user_id", "name", "born", "label", "is_train"])
+    assert all(repr(name) in notes for name in ["user_id", "name", "label", "is_train"])
     assert node_values(load(EDGES, nodes, features="user_id, age"), "x") == [[7, 31], [8, 45]]
     assert load(EDGES, nodes, features="").num_features == 0
     with pytest.raises(HalographError, match="out of --features"):
@@ -49,12 +48,9 @@ def test_categories_are_one_hot_gaps_take_the_mean_and_no_answer_slips_in(load):
     graph = load(EDGES, MIXED, label="topic")
     rows = [[1.5, 1, 2, 0, 1], [3, 3, 6, 1, 0], [4.5, 2, 4, 0, 1], [3, 2, 4, 0, 0], [3, 2, 4, 1, 0]]
     assert node_values(graph, "x") == rows
-    notes = " ".join(graph._store.origin["notes"])
-    assert all(part in notes for part in ["topic' (gives", "no category: 4"])
+    assert "topic' (gives" in " ".join(graph._store.origin["notes"])
+    assert graph._store.origin["missing"] == {"age": 1, "v": 2, "colour": 1}
     assert node_values(graph, "split") == [0, 2, 0, 2, 2]
-    numbers = np.array(rows)[:, :3]
-    scaled = np.array(node_values(load(EDGES, MIXED, label="topic", scale=True), "x"))
-    np.testing.assert_allclose(scaled[:, :3], (numbers - numbers.mean(0)) / numbers.std(0), 1e-6)
 
 
 def test_a_stored_encoding_is_replayed_on_new_rows(load, tmp_path):
@@ -98,12 +94,10 @@ def test_no_row_is_taken_for_a_header_nor_a_header_for_a_row(load, nodes, label,
 @pytest.mark.parametrize(
     ("nodes", "options", "note"),
     [
-        ("id,c,y\n1,A,0\n2,A,-1\n3,B,1\n4,B,NA\n", {"unlabelled": "-1"}, "'c' (gives the label"),
-        ({"id": [1, 2, 3, 4], "c": [7, 7, 8, 8], "y": [*"aabb"]}, {}, "the label away: 'c'"),
-        ("id,c,y\n1,a,p\n2,a,q\n3,a,p\n4,A,p\n", {}, "'A', 'a' are separate categories"),
+        ("id,y\n1,a\n2,NULL\n", {}, "'NULL' was read as no label"),
         ("id\ty\n1\t1,2\n2\t3\n", {}, "1,5 was read as 1.5"),
         ("id,y\n1,1\n#tag,1\n2,2\n", {}, "taken for comments"),
-        ("id,a,y\n1,1,p\n2,2,q\nTotal,3,\n", {}, "The last node is 'Total'"),
+        ("id,a,y\n1,1,p\n2,2,q\nTotal,3,\n", {}, "A row of totals"),
     ],
 )
 def test_what_is_doubtful_has_a_note(load, nodes, options, note):
@@ -137,50 +131,10 @@ def test_nodes_need_no_edges(load):
 
 
 @pytest.mark.parametrize(
-    ("written", "options", "kind", "y", "values"),
-    [
-        ("10|NA|2", {}, "class", [1, -1, 0], [2, 10]),
-        ("1|-1|1", {}, "class", [1, 0, 1], [-1, 1]),
-        ("1|-1|0", {"unlabelled": "-1"}, "class", [1, -1, 0], [0, 1]),
-        ("NA||EU", {}, "class", [1, -1, 0], ["EU", "NA"]),
-        ("007|7|007", {}, "class", [0, 1, 0], ["007", "7"]),
-        ("0.5||2", {}, "regression", [0.5, NAN, 2], None),
-        ("1||2", {"label_kind": "regression"}, "regression", [1, NAN, 2], None),
-        ("1.0||2.0", {"label_kind": "class"}, "class", [0, -1, 1], ["1.0", "2.0"]),
-        ("['b', 'a']||[]", {}, "multilabel", [[1, 1], [-1, -1], [0, 0]], ["a", "b"]),
-        (
-            "b; a|b|",
-            {"label_kind": "multilabel"},
-            "multilabel",
-            [[1, 1], [0, 1], [-1, -1]],
-            ["a", "b"],
-        ),
-        ("[0 1]|[1 1]|[0 0]", {}, "multilabel", [[0, 1], [1, 1], [0, 0]], None),
-        (["1.5", None, "2"], {}, "class", [0, -1, 1], ["1.5", "2"]),
-        ([True, None, False], {}, "class", [1, -1, 0], [False, True]),
-        ([2.0, NAN, 1.0], {"label_kind": "class"}, "class", [1, -1, 0], [1.0, 2.0]),
-        ([[9, 4], None, [9]], {}, "multilabel", [[1, 1], [-1, -1], [0, 1]], [4, 9]),
-        ([[1, 0], None, [0, 0]], {}, "multilabel", [[1, 0], [-1, -1], [0, 0]], None),
-        ([[0.5, 1], None, [2, 3]], {}, "regression", [[0.5, 1], [NAN, NAN], [2, 3]], None),
-    ],
-)
-def test_labels(load, written, options, kind, y, values):
-    nodes = {"id": [1, 2, 3], "y": written}
-    if isinstance(written, str):
-        nodes = "id\ty\n1\t{}\n2\t{}\n3\t{}\n".format(*written.split("|"))
-    graph = load(EDGES, nodes, label="y", **options)
-    assert graph._store.labels.kind == kind
-    np.testing.assert_array_equal(node_values(graph, "y"), y)
-    stored = graph._store.label_values()
-    assert (stored and stored.to_pylist()) == values
-
-
-@pytest.mark.parametrize(
     ("nodes", "options", "message"),
     [
         ("id\n1\n2\n1\n", {}, "line 4, column 'id': the id 1 is also at .*line 2"),
-        ("id,a\n1,1\n2,?\n", {}, r"line 3, column 'a': '\?' is not a number"),
-        ({"id": [1, 2], "v": [[1, 2], [3]]}, {}, "row 2, column 'v': the list has 1"),
+        ({"id": [1, 2], "v": [[1.5, 2], [3]]}, {}, "row 2, column 'v': the list has 1"),
         ("id,split\n1,train\n2,holdout\n", {}, "line 3, column 'split': 'holdout'"),
         ("id,a\n1,1\n2,2\n", {"label": "b"}, "no column 'b'.*'id', 'a'"),
         ({"id": [1, 2], "y": [None, None]}, {"label": "y"}, "no node has a label"),

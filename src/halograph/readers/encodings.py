@@ -1,4 +1,4 @@
-"""How each kind of column becomes features. A store keeps its encodings, and `predict` replays them.
+"""How each kind of column becomes features. A store keeps these, and `predict` replays them.
 
 A field's default is what the stores that lack it meant.
 """

@@ -29,7 +29,7 @@ def _is_named_label(s: Survey) -> bool:
 
 
 def _holds_split(s: Survey) -> bool:
-    is_few = s.is_text and not s.is_numeric and 0 < s.distinct <= len(PARTS)
+    is_few = s.is_text and not s.is_numeric and 1 < s.distinct <= len(PARTS)
     return is_few and s.share(f"(?i){'|'.join(PARTS)}") == 1
 
 

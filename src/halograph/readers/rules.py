@@ -11,7 +11,7 @@ AMBIGUOUS = "ambiguous"
 
 @dataclass(frozen=True)
 class Rule:
-    """`why` is printed beside the outcome. For `AMBIGUOUS` it is the refusal, and names the option."""
+    """`why` is printed beside the outcome. For `AMBIGUOUS` it is the refusal."""
 
     outcome: str
     why: str | Callable[[Survey], str]

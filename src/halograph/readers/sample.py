@@ -70,7 +70,7 @@ class Sample:
 
 
 def _hashed(rows: np.ndarray) -> np.ndarray:
-    """float64 [n] from 0 to 1. Multiples of the golden ratio spread evenly, and follow no period."""
+    """float64 [n] from 0 to 1. Multiples of the golden ratio spread evenly, with no period."""
     return rows * ((5**0.5 - 1) / 2) % 1
 
 

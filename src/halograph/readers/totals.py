@@ -20,7 +20,7 @@ _ROUNDING = 5e-3
 
 
 class RowsWithoutTotals(NodeRows):
-    """A row is one if its id says so or is empty, and a column sums or averages the rest of its file.
+    """Such a row has an id that says so or is empty, and sums or averages the rest of its file.
 
     So a company named Total stays.
     """
@@ -48,7 +48,7 @@ class RowsWithoutTotals(NodeRows):
         if key not in self._verdicts:
             self._verdicts[key] = self._sums_others(table, row)
             if self._verdicts[key]:
-                self.notes.append(f"{table.place(row)} totals the other rows, and is no node.")
+                self.notes.append(f"A row of totals in {table.path.name} was left out.")
         return self._verdicts[key]
 
     def _sums_others(self, table: Table, row: int) -> bool:

@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 from halograph.cluster import collector
 from halograph.cluster.launch import launch
 from halograph.errors import HalographError
-from halograph.readers.parts import list_parts
 from halograph.readers.options import ImportOptions
+from halograph.readers.parts import list_parts
 from halograph.store.format import is_store
 from halograph.store.graph import Graph
 from halograph.store.importing import rereadable
