@@ -229,7 +229,7 @@ def test_times_of_day_count_with_their_zones(read):
 
 def test_a_date_that_may_start_with_day_or_month_needs_the_user(read):
     columns = {"on": ["01/02/2024", "03/01/2024", "02/03/2024"]}
-    with pytest.raises(HalographError, match="line 2.*'01/02/2024'.*--column 'on=date:dmy'"):
+    with pytest.raises(HalographError, match=r"line 2.*'01/02/2024'.*--column 'on=date:dmy'"):
         read(columns)
     for order, ranks in {"dmy": [1, 0, 2], "mdy": [0, 2, 1]}.items():
         assert read(columns, column=[f"on=date:{order}"])[0]["on"][:, 0].argsort().tolist() == ranks

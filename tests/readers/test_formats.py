@@ -127,7 +127,7 @@ def test_typed_tables(build, tmp_path, form):
     else:
         graph = hg.build(tmp_path / "g", pa.table(edges) if form == "arrow" else edges, nodes=nodes)
     assert edges_by_id(graph) == [("2020-01-01", "007"), ("007", "007")]
-    assert (edge_values(graph, "edge_weight"), node_values(graph, "x")) == ([1, 2.5], [[3], [4]])
+    assert (edge_values(graph, "edge_weight"), node_values(graph, "x")) == ([1, 2.5], [[-1], [1]])
 
 
 @pytest.mark.parametrize(

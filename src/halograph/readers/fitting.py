@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from halograph.errors import HalographError
-from halograph.readers import dates, lists
+from halograph.readers import dates, lists, words
 from halograph.readers.encodings import Categories, Dates, Encoding, Numbers, Tags, Text
 from halograph.readers.survey import FREQUENT, Survey
 
@@ -100,7 +101,9 @@ def _frequent(survey: Survey, most: int) -> list[str]:
     if survey.distinct > most:
         frequent = np.count_nonzero(survey.counts >= FREQUENT) or most
         chosen = np.argsort(-survey.counts, kind="stable")[: min(most, frequent)]
-    return list(survey.values.take(chosen).sort().cast(pa.large_string()).to_pylist())
+    values = survey.values.take(chosen)
+    order = pc.sort_indices(words.folded(values) if survey.is_text else values)
+    return list(values.take(order).cast(pa.large_string()).to_pylist())
 
 
 def _dates(survey: Survey, seconds: np.ndarray, order: str) -> Dates:

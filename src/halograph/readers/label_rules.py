@@ -39,7 +39,7 @@ def marks_no_label(s: Survey) -> list[str]:
 
 def sole_negative(s: Survey) -> float | None:
     """The one value below zero, if programs write it for no label."""
-    negative = np.unique(s.known[s.known < 0]) if s.is_numeric else ()
+    negative = np.unique(s.known[s.known < 0]) if s.is_numeric else np.empty(0)
     return float(negative[0]) if len(negative) == 1 and negative[0] in _NEGATIVE_MARKERS else None
 
 
@@ -51,7 +51,7 @@ def _stands_out(s: Survey) -> bool:
     """Whether that value is far from a regression's other targets, or the commonest."""
     if (marker := sole_negative(s)) is None:
         return False
-    count = np.count_nonzero(s.known == marker)
+    count = int(np.count_nonzero(s.known == marker))
     return marker <= -99 or FREQUENT <= count == s.counts.max()
 
 

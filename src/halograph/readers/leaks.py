@@ -59,7 +59,7 @@ def determines_label(survey: Survey) -> bool:
 def _is_code(survey: Survey, labels: np.ndarray) -> bool:
     own, label = _paired(survey.codes, labels)
     counts = np.bincount(label)
-    distinct = np.count_nonzero(counts)
+    distinct = int(np.count_nonzero(counts))
     if distinct < 2 or len(own) < max(_LEAST_ROWS, 2 * distinct) or len(own) - counts.max() < 3:
         return False
     return len(np.unique(own)) == distinct == _count_pairs(own, label)
@@ -100,7 +100,7 @@ def _is_monotone(cause: np.ndarray, effect: np.ndarray) -> bool:
     steps, ties = np.diff(effect[order]), np.diff(cause[order]) == 0
     if steps[ties].any() or not ((steps >= 0).all() or (steps <= 0).all()):
         return False
-    return np.count_nonzero(steps) >= _LEAST_STEPS - 1
+    return int(np.count_nonzero(steps)) >= _LEAST_STEPS - 1
 
 
 def _paired(own: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -191,7 +191,9 @@ class Survey:
         if 2 * (most := max(counts.values())) < self.filled:
             return []
         orders = [order for order in counts if counts[order] == most]
-        is_clear = np.array_equal(*found.values(), equal_nan=True) or self.share(r"\d+\..*") > 0
+        is_clear = (
+            np.array_equal(found["dmy"], found["mdy"], equal_nan=True) or self.share(r"\d+\..*") > 0
+        )
         if len(orders) == 1 or is_clear:  # Dates with points start with the day.
             return orders[:1]
         days = {order: found[order][~np.isnan(found[order])].astype("M8[s]") for order in orders}
