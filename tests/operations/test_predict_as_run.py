@@ -235,3 +235,33 @@ def test_a_run_or_a_store_that_is_replaced_meanwhile_is_not_mixed_in(train, pred
     np.testing.assert_allclose(predict()["probabilities"], own("probabilities"), 1e-5)
     after(lambda: (shutil.rmtree("run"), shutil.move("other", "run")))
     assert "was replaced while" in predict("e.csv --nodes n.csv", fails=True)
+
+
+def test_links_between_two_kinds_are_scored_by_their_ids_as_written(train, predict):
+    write("clicks.csv", "user_id,item_id", PAIRS)
+    train("clicks.csv --task link")
+    write("asked.csv", "item_id,user_id", PAIRS[:3, ::-1])
+    write("exported.csv", "source,target", [(f"user {a}", f"item {b}") for a, b in PAIRS[:3]])
+    asked, exported = predict("--links asked.csv"), predict("--links exported.csv")
+    assert [asked["source"], asked["target"]] == PAIRS[:3].T.astype(str).tolist()
+    assert asked["score"] == exported["score"]
+
+
+def test_a_newer_graph_has_the_runs_kinds_of_node_and_non_edges(train, predict):
+    rows = [(*pair, "yes" if row % 3 else "no") for row, pair in enumerate(PAIRS)]
+    write("e.csv", "a,b,seen", rows)
+    line = "--source a --target b --bipartite --nodes-of b --edge-exists seen"
+    train(f"e.csv --nodes n.csv --label label {line}")
+    found = predict("e.csv --nodes n.csv")
+    assert found["id"] == own("id")
+    assert found["id"][:NODES] == [*map(str, range(NODES))]
+    np.testing.assert_allclose(found["probability"], own("probability"), 1e-5)
+    assert "say 'no link'" in found["said"]
+
+
+def test_a_run_that_merged_two_kinds_goes_on_doing_so(train, predict):
+    write("e.csv", "user,item", PAIRS)
+    summary = train("e.csv --nodes n.csv --label label --no-bipartite")
+    del summary["reading"]["options"]["bipartite"]  # As before there was the option.
+    Path("run/summary.json").write_text(json.dumps(summary))
+    assert predict("e.csv --nodes n.csv")["id"] == [*range(NODES)]

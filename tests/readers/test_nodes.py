@@ -82,7 +82,7 @@ def test_neo4j_headers_and_tables_without_any(load):
         ("name,1,2\n1,3,0\n2,5,1\n", "2", [[3], [5]]),
         (["id,a,b\n1,3,0\n", "2,5,1\n"], "b", [[3], [5]]),
         (["id,a,b\n", "1,3,0\n", "b,a,id\n1,5,2\n"], "b", [[3], [5]]),
-        (",node,split_0,train_mask_0,a,b\n1,2,0,1,3,0\n2,1,2,0,5,1\n", "b", [[3], [5]]),
+        (",node,split_0,train_mask_0,a,b\n2,1,0,1,3,0\n1,2,2,0,5,1\n", "b", [[3], [5]]),
     ],
 )
 def test_no_row_is_taken_for_a_header_nor_a_header_for_a_row(load, nodes, label, x):

@@ -99,7 +99,7 @@ def test_a_split_that_starts_after_the_first_piece_is_not_overlooked(load):
     ("edges", "options", "split"),
     [
         ("src,dst,split\n1,2,test\n2,3,train\n", {}, [2, 0]),
-        ("user,item,set\n1,2,val\n2,3,train\n", {}, [1, 0]),
+        ("user,friend,set\n1,2,val\n2,3,train\n", {}, [1, 0]),
         ("src,dst,is_train\n1,2,0\n2,3,1\n", {}, [2, 0]),
         ("1 2 2\n2 3 0\n", {"edge_split": "3"}, [2, 0]),
         ({"src": [1, 2], "dst": [2, 3], "test_mask": [True, False]}, {}, [2, 0]),

@@ -10,12 +10,12 @@ from halograph.cli.flags import flags_of, from_flags
 from halograph.readers.options import ImportOptions
 from halograph.tasks.embed.settings import EmbedSettings
 
+_READING = ["source", "target", "weight", "edge_type", "edge_split", "edge_exists", "graph_id"]
+_READING += ["bipartite", "adjacency", "undirected", "directed", "header", "encoding"]
+
 
 @flags_of(EmbedSettings, but=["memory"])
-@flags_of(
-    ImportOptions,
-    only=["source", "target", "weight", "edge_type", "edge_split", "undirected", "header"],
-)
+@flags_of(ImportOptions, only=_READING)
 def embed(
     graph: Annotated[
         Path,
@@ -33,6 +33,9 @@ def embed(
 
     from halograph.store.importing import holds_arrays
 
-    usual = {"undirected": True} if settings.walks else {"triples": not holds_arrays(graph)}
+    if settings.walks:
+        usual = {"undirected": not options.directed}
+    else:
+        usual = {"triples": not holds_arrays(graph)}
     origin = running.origin_of(graph, options, **usual)
     running.run(origin, settings, out, overwrite, graph)

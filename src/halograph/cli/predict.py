@@ -12,13 +12,21 @@ from halograph.readers.options import ImportOptions
 from halograph.tasks.settings import RunSettings
 
 _OF_LINKS = ("source", "target", "edge_type", "header")
+_OF_THE_RUN = (
+    "label",
+    "label_kind",
+    "unlabelled",
+    "split",
+    "triples",
+    "scale",
+    "column",
+    "directed",
+)
 _OF_LAUNCH = ("workers", "threads", "device", "timeout")
 
 
 @flags_of(RunSettings, only=_OF_LAUNCH)
-@flags_of(
-    ImportOptions, but=["label", "label_kind", "unlabelled", "split", "triples", "scale", "column"]
-)
+@flags_of(ImportOptions, but=_OF_THE_RUN)
 def predict(
     run: Annotated[Path, typer.Argument(help="A finished run's folder.", metavar="RUN")],
     out: Annotated[Path, typer.Option(help="A .parquet or .csv file.", metavar="FILE")],

@@ -1,38 +1,37 @@
-"""Edge tables: which line is a header, and which columns are the ends and the weight."""
+"""Edge tables, as batches of edges between the user's ids."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from halograph.errors import HalographError
-from halograph.readers import names
-from halograph.readers.columns import (
-    NUMBER,
-    Column,
-    Where,
-    holds_any,
-    is_text,
-    looks_numeric,
-    matches,
-    to_numbers,
+from halograph.readers.columns import Column, Where, to_numbers
+from halograph.readers.edge_columns import (
+    choose_columns,
+    guess_exists,
+    read_exists,
+    read_undirected,
 )
-from halograph.readers.files import read_parts
-from halograph.readers.ids import as_integers, check_declared, check_spelling, prefixed, to_ids
-from halograph.readers.names import list_names, plain_name
+from halograph.readers.edge_ends import read_ends, rows_of, sort_rows
+from halograph.readers.edge_rows import IsNode, read_edge_rows
+from halograph.readers.id_spaces import Ends, Kinds, Listed, find_kinds, start_again
+from halograph.readers.ids import as_integers, check_declared, join_ids, prefixed, to_ids, within
+from halograph.readers.names import list_names
 from halograph.readers.options import ImportOptions
-from halograph.readers.splits import SplitColumns, find_split, split_files
+from halograph.readers.splits import SplitColumns, find_split
 from halograph.readers.table import Table
 
-_INDEX = {"", "index", "indexlevel0", "unnamed0"}
-_HEADER_SAMPLE = 1_000
-_SPLIT = "--edge-split"
-
-IsNode = Callable[[str], bool]
+_NO_IDS = pa.array([], pa.int64())
+_LEFT_OUT = {
+    "false": "Rows that say 'no link', and give no edge: {:,}; see --edge-exists.",
+    "alone": "Rows with one end, which give a node and no edge: {:,}.",
+    "total": "Rows of totals left out: {:,}.",
+}
 
 
 class Edges(NamedTuple):
@@ -44,6 +43,11 @@ class Edges(NamedTuple):
     weight: np.ndarray | None = None  # float32 [e]
     types: Column | None = None  # As written.
     split: np.ndarray | None = None  # int8 [e]
+    unlinked: Sequence[Column] = (_NO_IDS, _NO_IDS)  # Each end's ids in rows that are no edges.
+
+    @property
+    def ends(self) -> tuple[Column, Column]:
+        return self.source, self.target
 
 
 @dataclass
@@ -53,9 +57,11 @@ class Findings:
     columns: dict[str, str] = field(default_factory=dict)  # The column of each role.
     notes: dict[str, None] = field(default_factory=dict)
     split: SplitColumns | None = None
+    kinds: Kinds = field(default_factory=Kinds)
     undirected: bool = False
     decimal_commas: bool = False
     declared: Iterator[Column] = field(default_factory=lambda: iter(()))  # Ids, with edges or not.
+    left_out: dict[str, int] = field(default_factory=lambda: dict.fromkeys(_LEFT_OUT, 0))  # Rows.
 
     @property
     def roles(self) -> dict[str, str]:
@@ -66,47 +72,54 @@ class Findings:
     def note(self, *notes: str) -> None:
         self.notes |= dict.fromkeys(notes)
 
+    def note_left_out(self) -> None:
+        self.note(*(_LEFT_OUT[why].format(count) for why, count in self.left_out.items() if count))
+
+
+class _Dialect:
+    """What the comments of SNAP and KONECT say."""
+
+    def __init__(self, comments: Sequence[str]) -> None:
+        says = "\n".join(comments).lower()
+        konect = re.match(r"%\s*(sym|asym|bip)\s+(\w+)(?:\s*%\s*(\d{1,30}) +(\d{1,30}) )?", says)
+        snap = re.search(r"nodes: (\d{1,30})\s+edges: (\d{1,30})", says)
+        directions = set(re.findall(r"\b(?:not )?(?:un)?directed\b", says))
+        self.undirected = konect[1] == "sym" if konect else directions == {"undirected"}
+        self.bipartite = bool(konect and konect[1] == "bip")
+        self.weighted = bool(konect and re.fullmatch(r"(multi|pos)*(weighted|signed)", konect[2]))
+        counts = snap.groups() if snap else (konect[4], konect[3]) if konect else (None, None)
+        self.nodes, self.edges = (None if count is None else int(count) for count in counts)
+
 
 def read_edges(
-    path: Any, options: ImportOptions, found: Findings, is_node: IsNode
+    path: Any,
+    options: ImportOptions,
+    found: Findings,
+    is_node: IsNode,
+    listed: Listed | None = None,
 ) -> Iterator[Edges]:
     """Read a table or its parts. `is_node` helps to tell a header from an edge."""
-    first_part, count, dialect = None, 0, _Dialect([])
-    by_file = split_files(path, _SPLIT, options.nodes) if options.edge_split is None else {}
-    files = (
-        (*tables, part)
-        for source, part in by_file.items() or [(path, None)]
-        for tables in read_parts(source, "edges", skip=options.nodes)
-    )
-    for first, rest, part in files:
-        if first.data.num_columns < 2:
-            raise HalographError(
-                f"{first.path} has one column, but an edge needs a source and a target. "
-                "Separate them with a comma, a tab or blanks."
-            )
-        if not first.named:
-            first = _name_columns(first, options, is_node, first_part)
-        if first_part is None:
-            first_part, dialect = first, _Dialect(first.comments)
-            found.columns = _choose_columns(first, options, dialect)
-            if not by_file:
-                found.split = find_split(first, _SPLIT, options.edge_split, found.columns.values())
-            found.undirected = dialect.undirected
-            found.note(*_notes(first, found, options, dialect))
-            check_declared(first.path, dialect.nodes or 0)
-        elif set(first.names) != set(first_part.names):
-            raise HalographError(
-                f"{first.path} has the columns {list_names(first.names)}, but {first_part.path} "
-                f"has {list_names(first_part.names)}. A folder must hold parts of one table: "
-                "name the edge file itself, and give a node table with --nodes."
-            )
-        for table in first.followed_by(rest):
-            found.note(*table.notes_given(options.decimal))
-            if len(table.data):
-                count += len(table.data)
-                found.decimal_commas |= table.decimal_commas
-                edges = _edges_of(table, found.columns, options, dialect)
-                yield edges._replace(split=split_of(table, found.split, part))
+    tables = read_edge_rows(path, options, is_node)
+    if (start := next(tables, None)) is None:
+        return
+    first, part = start
+    if not len(first.data):  # Values decide too, so look at a part that has some.
+        first, part = next((each for each in tables if len(each[0].data)), start)
+    dialect = _Dialect(first.comments)
+    check_declared(first.path, dialect.nodes or 0)
+    _choose_roles(first, part is None, options, dialect, found)
+    _choose_id_spaces(path, first, options, is_node, listed, dialect, found)
+    if unused := [name for name in first.names if name not in found.roles.values()]:
+        hint = "" if "weight" in found.columns else " Choose weights with --weight."
+        found.note(f"Edge columns left out: {list_names(unused)}.{hint}")
+    count = 0
+    for table, own_part in chain([(first, part)], tables):
+        found.note(*table.notes_given(options.decimal))
+        if len(table.data):
+            count += len(table.data)
+            found.decimal_commas |= table.decimal_commas
+            yield edges_of(table, found.columns, own_part, options, found)
+    found.note_left_out()
     # An undirected graph's edges may be declared once or twice.
     if dialect.edges is not None and count < dialect.edges != 2 * count:
         raise HalographError(
@@ -117,169 +130,140 @@ def read_edges(
         found.note(f"The file declares {dialect.edges:,} edges, but has {count:,}. Is it whole?")
 
 
-def split_of(table: Table, columns: SplitColumns | None, part: int | None) -> np.ndarray | None:
-    """int8 [rows], by the table's own columns, or else by the `part` that its file is named for."""
-    if columns is not None:
-        return columns.read(table)
-    return None if part is None else np.full(len(table.data), part, np.int8)
+def _choose_roles(
+    first: Table, may_have_split: bool, options: ImportOptions, dialect: _Dialect, found: Findings
+) -> None:
+    columns = found.columns = choose_columns(first, options, dialect.weighted)
+    if may_have_split:
+        found.split = find_split(first, "--edge-split", options.edge_split, columns.values())
+    if options.edge_exists is None and len(first.data):
+        taken = [name for role, name in found.roles.items() if role != "weight"]
+        if guess := guess_exists(first, [name for name in first.names if name not in taken]):
+            columns["edge_exists"] = guess
+    if options.directed or options.undirected or not len(first.data):
+        columns.pop("direction", None)
+    elif "direction" in columns:
+        found.undirected = bool(read_undirected(first, columns["direction"]).all())
+    else:
+        found.undirected = dialect.undirected
+    if found.undirected:
+        found.note("The file says that it is undirected, and was read so; see --directed.")
 
 
-class _Dialect:
-    """What the comments of SNAP and KONECT say."""
+def _choose_id_spaces(
+    path: Any,
+    first: Table,
+    options: ImportOptions,
+    is_node: IsNode,
+    listed: Listed | None,
+    dialect: _Dialect,
+    found: Findings,
+) -> None:
+    columns = found.columns
+    names = columns["source"], columns["target"]
 
-    def __init__(self, comments: Sequence[str]) -> None:
-        says = "\n".join(comments).lower()
-        konect = re.match(r"%\s*(sym|asym|bip)\s+(\w+)(?:\s*%\s*(\d{1,30}) +(\d{1,30}) )?", says)
-        snap = re.search(r"nodes: (\d{1,30})\s+edges: (\d{1,30})", says)
-        self.undirected = bool(konect and konect[1] == "sym")
-        self.bipartite = bool(konect and konect[1] == "bip")
-        self.weighted = bool(konect and re.fullmatch(r"(multi|pos)*(weighted|signed)", konect[2]))
-        self.is_called_undirected = "undirected" in says
-        counts = snap.groups() if snap else (konect[4], konect[3]) if konect else (None, None)
-        self.nodes, self.edges = (None if count is None else int(count) for count in counts)
+    def tables() -> Iterator[Table]:
+        for table, _ in read_edge_rows(path, options, is_node):
+            if len((table := sort_rows(table, *names).linked).data):
+                yield table
+
+    def ids_in_graphs() -> Iterator[tuple[Column, Column]]:
+        for table in tables():
+            yield from ((_graphs(table, columns), ids) for ids in read_ends(table, *names))
+
+    is_guessed = "graph_id" in columns and not options.graph_id
+    if listed and "graph_id" in listed.columns:
+        if "graph_id" not in columns:
+            raise HalographError(
+                f"In {options.nodes_name} the ids start again in each "
+                f"{listed.columns['graph_id']!r}, but {first.path} has no such column. Add it."
+            )
+    elif is_guessed and (listed or not start_again(ids_in_graphs())):
+        del columns["graph_id"]
+    if "graph_id" in columns:
+        found.note("Ids start again in each graph, so node 0 of graph 3 is '3/0'; see --graph-id.")
+    ends = Ends(first, names, lambda: (read_ends(t, *names) for t in tables()), listed, options)
+    found.kinds = find_kinds(ends, is_declared=dialect.bipartite)
+    if any(found.kinds.prefixes):
+        source, target = (f"{prefix}1" for prefix in found.kinds.prefixes)
+        found.note(
+            f"Sources and targets are two kinds of node, so their ids are written as {source!r} "
+            f"and {target!r}; see --bipartite."
+        )
 
 
-def _edges_of(
-    table: Table, columns: dict[str, str], options: ImportOptions, dialect: _Dialect
+def edges_of(
+    table: Table, columns: dict[str, str], part: int | None, options: ImportOptions, found: Findings
 ) -> Edges:
-    source, target = (read_end(table, columns[role]) for role in ("source", "target"))
-    check_spelling(source, target, table.where(columns["source"]))
-    check_spelling(target, source, table.where(columns["target"]))
-    if dialect.bipartite:
-        source, target = prefixed("left ", source), prefixed("right ", target)
-    weight = types = None
+    """Those of a table with these roles. `part` is the one that its file is named for, if any."""
+    names = columns["source"], columns["target"]
+    table, alone, totals = sort_rows(table, *names)
+    found.left_out["total"] += totals
+    found.left_out["alone"] += sum(len(rows.data) for rows in alone)
+    unlinked: list[list[Column]] = [
+        [_ids(rows, columns, found, (end,))[0]] if len(rows.data) else []
+        for end, rows in enumerate(alone)
+    ]
+    if name := columns.get("edge_exists"):
+        exists = read_exists(table, name, is_weight=name == columns.get("weight"))
+        if not exists.all():
+            found.left_out["false"] += int(np.count_nonzero(~exists))
+            for end, ids in enumerate(_ids(rows_of(table, ~exists), columns, found)):
+                unlinked[end].append(ids)
+            table = rows_of(table, exists)
+    edges = _linked(table, columns, part, options, found)
+    return edges._replace(unlinked=[join_ids(ids) for ids in unlinked])
+
+
+def _linked(
+    table: Table, columns: dict[str, str], part: int | None, options: ImportOptions, found: Findings
+) -> Edges:
+    count = len(table.data)
+    if "direction" in columns:
+        table = _with_reverses(table, columns["direction"], found)
+    source, target = _ids(table, columns, found)
+    if len(table.data) > count:
+        source, target = (
+            join_ids([source[:count], target[count:]]),
+            join_ids([target[:count], source[count:]]),
+        )
+    weight = types = split = None
     if name := columns.get("weight"):
         weight = to_numbers(table.pointed(name, options.decimal), table.where(name))
     if name := columns.get("edge_type"):
         types = as_integers(to_ids(table.data[name], table.where(name), "type"))
-    return Edges(source, target, table.place, weight, types)
+    if found.split is not None:
+        split = found.split.read(table) if count else np.empty(0, np.int8)
+    elif part is not None:
+        split = np.full(len(table.data), part, np.int8)
+    return Edges(source, target, table.place, weight, types, split)
 
 
-def _name_columns(
-    table: Table, options: ImportOptions, is_node: IsNode, first_part: Table | None
-) -> Table:
-    row = table.row(0)
-    header = options.header
-    if header is None and _names_ends(row, options):
-        header = True
-    elif header is None and first_part:
-        # Any other header marks another table, such as the nodes', which is then refused.
-        repeated = first_part.named and row == first_part.names
-        header = repeated or plain_name(row[0]) == "id" or bool(_guess_header(table, is_node))
-    elif header is None and _names_ends(table.commented_names, options):
-        header = False
-    elif header is None:
-        header = _guess_header(table, is_node)
-    if header is None:
+def _with_reverses(table: Table, name: str, found: Findings) -> Table:
+    """Among directed edges, each undirected one comes again at the end."""
+    undirected = read_undirected(table, name)
+    if found.undirected and not undirected.all():
         raise HalographError(
-            f"{table.place(0)}: {list_names(row)} could be column names or an edge. "
-            "Say which with --header or --no-header, or if it is a title, start it with '# '."
+            f"{table.where(name)(int(undirected.argmin()))}: the edges above are undirected, and "
+            "this one is not. Read all one way, with --undirected or --directed."
         )
-
-    if header:
-        return table.with_header()
-    if _names_ends(table.commented_names, options):
-        return table.with_names(table.commented_names)
-    if first_part and first_part.named and len(row) == len(first_part.names):
-        return table.with_names(first_part.names)
-    return table
+    if found.undirected or not undirected.any():
+        return table
+    found.note(f"The edges that {name!r} calls undirected were read both ways; see --directed.")
+    return rows_of(table, np.append(np.arange(len(undirected)), np.flatnonzero(undirected)))
 
 
-def _names_ends(row: Sequence[str], options: ImportOptions) -> bool:
-    chosen = {name.lower() for name in (options.source, options.target) if name}
-    if any(name.lower() in chosen and not name.isdigit() for name in row):
-        return True
-    return names.names_ends(row)
+def _ids(
+    table: Table, columns: dict[str, str], found: Findings, ends: Sequence[int] = (0, 1)
+) -> list[Column]:
+    """Of these ends, as the store has them."""
+    written = read_ends(table, *(columns[("source", "target")[end]] for end in ends))
+    if "graph_id" in columns:
+        written = [within(_graphs(table, columns), ids) for ids in written]
+    return [
+        prefixed(found.kinds.prefixes[end], ids) for end, ids in zip(ends, written, strict=True)
+    ]
 
 
-def _guess_header(table: Table, is_node: IsNode) -> bool | None:
-    """Whether the values show the first row to be a header; None if they show nothing."""
-    row = table.row(0)
-    numeric = [matches(column[:_HEADER_SAMPLE], NUMBER) for column in table.data.columns]
-    # pandas' header for unnamed columns, ",0,1", is all numbers after its empty first name.
-    if row[0] and numeric[0][0] and numeric[1][0]:
-        return False
-    words = [not column[0] for column in numeric if len(column) > 1 and column[1:].all()]
-    if words and (all(words) or not row[0]):
-        return True
-    if not any(words):
-        ends = [column[1:] for column in table.data.columns[:2]]
-        recurs = any(pc.index(column, value).as_py() >= 0 for column in ends for value in row[:2])
-        if recurs or any(map(is_node, row[:2])):
-            return False
-    return None
-
-
-def _choose_columns(table: Table, options: ImportOptions, dialect: _Dialect) -> dict[str, str]:
-    source = table.find(names.SOURCE, "--source", options.source)
-    target = table.find(names.TARGET, "--target", options.target)
-    weight = table.find(names.WEIGHT, "--weight", options.weight)
-    if dialect.weighted and options.weight is None and "3" in table.names:
-        weight = "3"
-    edge_type = table.find((), "--edge-type", options.edge_type)
-    if source is None or target is None:
-        taken = [name for name in (source, target, weight, edge_type) if name]
-        split = find_split(table, _SPLIT, options.edge_split, taken)
-        taken += split.roles.values() if split else []
-        free = [n for n in table.names if n not in taken and plain_name(n) not in _INDEX]
-        # By custom the ends come first, but in triples the second column is a relation.
-        in_order = not table.named and (
-            all(looks_numeric(table.data[name][:_HEADER_SAMPLE]) for name in free[:2])
-            or all(looks_numeric(table.data[name][:_HEADER_SAMPLE]) for name in free[2:3])
-        )
-        missing = (source is None) + (target is None)
-        if len(free) < missing or (len(free) > missing and not in_order):
-            raise HalographError(
-                f"{table.path} has the columns {list_names(table.names)}. "
-                "Name the two ends of an edge with --source and --target, or add --triples."
-            )
-        source = free.pop(0) if source is None else source
-        target = free.pop(0) if target is None else target
-    if source == target:
-        raise HalographError(f"--source and --target are both the column {source!r}.")
-    if names.id_space(source) != names.id_space(target):
-        raise HalographError(
-            f"{table.path}: {source!r} and {target!r} are ids of two kinds of node, which could "
-            "clash. If no id is in both, take the kinds out of the header."
-        )
-    if edge_type is not None and edge_type in (source, target, options.weight):
-        raise HalographError(f"--edge-type {edge_type!r} is a column with another role.")
-    weight = None if weight == edge_type else weight
-    roles = {"source": source, "target": target, "weight": weight, "edge_type": edge_type}
-    return {role: name for role, name in roles.items() if name is not None}
-
-
-def read_end(table: Table, name: str) -> pa.ChunkedArray:
-    ids = to_ids(table.data[name], table.where(name))
-    if not table.from_text:
-        return ids
-    ids = as_integers(ids)
-    if pa.types.is_integer(ids.type):
-        return ids
-    # A repeated header, a stray quote or a trailing comment would add nodes that nobody meant.
-    row = pc.index(ids, name).as_py() if table.named else -1
-    if row >= 0 and table.row(row) == table.names:
-        raise HalographError(f"{table.place(row)} repeats the header. Remove that line.")
-    if holds_any(ids, b"\n#") and (stray := matches(ids, r"(?s).*\n.*|\d+\s+#.*")).any():
-        row = int(stray.argmax())
-        raise HalographError(
-            f"{table.where(name)(row)}: the id {ids[row].as_py()[:60]!r} holds a line break or a "
-            "comment. Close its quotes, or give the comment a line of its own."
-        )
-    return ids
-
-
-def _notes(table: Table, found: Findings, options: ImportOptions, dialect: _Dialect) -> list[str]:
-    notes, columns = [], found.roles
-    if unused := [name for name in table.names if name not in columns.values()]:
-        hint = "" if "weight" in columns else " Choose weights with --weight."
-        notes.append(f"Edge columns left out: {list_names(unused)}.{hint}")
-    if dialect.bipartite:
-        notes.append("The graph is bipartite, so its nodes are 'left 1', ... and 'right 1', ....")
-    if dialect.undirected:
-        notes.append("The file is marked 'sym', so it was read as with --undirected.")
-    kinds = [table.data[name] for name in unused if plain_name(name) == "type"]  # Gephi's.
-    says = any(is_text(kind) and matches(kind, "(?i)undirected").any() for kind in kinds)
-    if not (options.undirected or dialect.undirected) and (says or dialect.is_called_undirected):
-        notes.append("The file calls its graph undirected. Add --undirected for edges both ways.")
-    return notes
+def _graphs(table: Table, columns: dict[str, str]) -> Column:
+    return read_ends(table, columns["graph_id"])[0]

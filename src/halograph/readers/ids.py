@@ -1,5 +1,6 @@
 """Ids, which come back exactly as they were written."""
 
+import uuid
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,10 +13,20 @@ from halograph.readers.columns import Column, Where, is_text, matches
 MAX_NODES = 2**35
 MAX_BARE_NODES = 2**24  # More nodes than this need an edge for every 32.
 _ID_TYPES = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
+_BYTES_TYPES = (
+    pa.types.is_binary,
+    pa.types.is_large_binary,
+    pa.types.is_binary_view,
+    pa.types.is_fixed_size_binary,
+)
+_UUID_TYPES = (pa.uuid(), pa.binary(16))
+_WHOLE_FLOAT = r"-?(0|[1-9]\d{0,14})[.,]0+"  # Longer ones may have been rounded.
+_ANY_FLOAT = r"-?\d+[.,]0+|-?\d[.,]\d+[eE]\+\d+"
 
 
 def to_ids(column: Column, where: Where, noun: str = "id") -> Column:
     """int64 where that loses nothing, or else strings."""
+    column = _spelt_out(column)
     if is_text(column):
         empty = pc.equal(column, "").fill_null(True)
     else:
@@ -39,6 +50,35 @@ def to_ids(column: Column, where: Where, noun: str = "id") -> Column:
         return column.cast(pa.int64())
     except pa.ArrowInvalid:
         return column.cast(pa.large_string())
+
+
+def _spelt_out(column: Column) -> Column:
+    """UUIDs in their usual form, and other bytes as the text that they are, or else in hex."""
+    if column.type in _UUID_TYPES:
+        values = column.cast(pa.binary(16)).to_pylist()
+        texts = [value and str(uuid.UUID(bytes=value)) for value in values]
+    elif any(kind(column.type) for kind in _BYTES_TYPES):
+        texts = [value and _text_or_hex(value) for value in column.to_pylist()]
+    else:
+        return column
+    return pa.chunked_array([pa.array(texts, pa.large_string())])
+
+
+def _text_or_hex(value: bytes) -> str:
+    try:
+        text = value.decode()
+    except UnicodeDecodeError:
+        return value.hex()
+    return text if text.isprintable() else value.hex()
+
+
+def without_point_zero(ids: Column) -> Column:
+    """int64 if all are written like `7.0`, as pandas saves integers that had a gap among them."""
+    if not (is_text(ids) and len(ids) and matches(ids[:1], _WHOLE_FLOAT).all()):
+        return ids
+    if not matches(ids, _WHOLE_FLOAT).all():
+        return ids
+    return pc.replace_substring_regex(ids, "[.,]0+", "").cast(pa.int64())
 
 
 def as_integers(text: Column) -> Column:
@@ -69,12 +109,18 @@ def first_repeat(ids: pa.Array) -> tuple[int, int] | None:
 
 
 def check_spelling(ids: Column, other: Column, where: Where) -> None:
-    """Refuse `7.0` throughout one end of the edges against `7` in the other: pandas writes that."""
-    if is_text(ids) and not is_text(other) and len(ids) and matches(ids, r"-?\d+[.,]0+").all():
+    """Refuse floats that are too long to be exact, against integers at the edges' other end."""
+    if is_text(ids) and not is_text(other) and len(ids) and matches(ids, _ANY_FLOAT).all():
         raise HalographError(
-            f"{where(0)}: the ids here are written like {ids[0].as_py()}, and would never equal "
-            "the integers at the edges' other end. Write both as integers."
+            f"{where(0)}: the ids here are floats such as {ids[0].as_py()}, and may have been "
+            "rounded. Save them as integers."
         )
+
+
+def are_among(ids: Column, others: Column) -> np.ndarray:
+    """bool [n]. 7 is among "7"."""
+    kind = pa.large_string() if is_text(ids) or is_text(others) else pa.int64()
+    return pc.is_in(ids.cast(kind), others.cast(kind)).to_numpy(zero_copy_only=False)
 
 
 def check_declared(source: object, nodes: int, edges: int | None = None) -> None:
@@ -93,6 +139,12 @@ def prefixed(prefix: str, ids: Column) -> Column:
         return ids
     text = pa.large_string()
     return pc.binary_join_element_wise(pa.scalar(prefix, text), ids.cast(text), pa.scalar("", text))
+
+
+def within(graphs: Column, ids: Column) -> Column:
+    """`3/0` for node 0 of graph 3."""
+    text = pa.large_string()
+    return pc.binary_join_element_wise(graphs.cast(text), ids.cast(text), pa.scalar("/", text))
 
 
 def counted_ids(count: int, prefix: str = "") -> Iterator[Column]:

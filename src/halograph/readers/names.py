@@ -13,6 +13,8 @@ TARGET = _spellings("target", "dst", "dest", "destination", "tgt", "to")
 TARGET |= {"endid", "node2", "id2", "tail"}
 WEIGHT = {"weight", "weights", "edgeweight"}
 ID = {"id", "nodeid"}
+ROW_NUMBER = {"", "index", "indexlevel0", "unnamed0"}  # As pandas and R save it.
+GRAPH = {"graph", "graphid", "graphidx", "graphindex", "gid", "molid", "moleculeid"}
 
 # Neo4j and Neptune write `movieId:ID(Movie)`, `age:int` and `scores:Double[]`.
 _ROLE = re.compile(r"(?i).*:(ID|START_ID|END_ID|LABEL|TYPE)(?:\((.*)\))?(?:\{.*\})?")

@@ -17,7 +17,7 @@ from halograph.readers.label_column import LabelColumn
 from halograph.readers.labels import NodeLabels
 from halograph.readers.leaks import known_labels
 from halograph.readers.names import list_names, plain_name
-from halograph.readers.node_ids import choose_id, number_nodes
+from halograph.readers.node_ids import EdgeIds, choose_id, number_nodes
 from halograph.readers.node_rows import NodeRows
 from halograph.readers.options import ImportOptions
 from halograph.readers.sample import Sample
@@ -46,14 +46,15 @@ def read_nodes(
     options: ImportOptions,
     id_map: IdMap,
     check_room: Callable[[int], None],
-    encodings: list[Encoding] | None = None,
+    encodings: list[Encoding] | None,
+    edge_ids: Callable[[], EdgeIds],
 ) -> Nodes:
     """Number the nodes in the order of the rows. Given `encodings`, those are the features.
 
     `check_room` is called as `id_map` grows, with the other bytes that are held.
     """
     first = next(iter(NodeRows(options)))
-    roles = _choose_columns(first, options)
+    roles = _choose_columns(first, options, edge_ids)
     given = _find_split(first, options, roles)
     roles |= given.roles if given else {}
     by_file = {} if given or options.split == "" else split_files(options.nodes, "--split")
@@ -125,8 +126,10 @@ def _split_by_node(split: np.ndarray, numbers: np.ndarray, count: int) -> np.nda
     return parts
 
 
-def _choose_columns(table: Table, options: ImportOptions) -> dict[str, str]:
-    roles = choose_id(table, options)
+def _choose_columns(
+    table: Table, options: ImportOptions, edge_ids: Callable[[], EdgeIds]
+) -> dict[str, str]:
+    roles = choose_id(table, options, edge_ids)
     id_column = roles["id"]
     if options.label:
         roles["label"] = table.require(options.label, "--label")

@@ -21,8 +21,8 @@ _column = partial(_reading, None, metavar="COLUMN")
 class ImportOptions:
     """The reading options of `halograph import` and `build`.
 
-    `nodes` is a path, or a table in memory. "" as `features`, `split`, `edge_split` or `weight`
-    means none.
+    `nodes` is a path, or a table in memory. "" as `features`, `split`, `edge_split`, `edge_exists`,
+    `graph_id` or `weight` means none.
     """
 
     nodes: Any = _reading(None, "Node table: ids, features, labels and split.", metavar="FILE")  # noqa: RUF009
@@ -50,10 +50,18 @@ class ImportOptions:
     weight: str | None = _column("Edge column with the weights.")
     edge_type: str | None = _column("Edge column with the relations.")
     edge_split: str | None = _column("Edge column with train, valid or test.")
+    edge_exists: str | None = _column("Edge column with 1 for a link, and 0 or -1 for none.")
+    graph_id: str | None = _column("Column with each row's graph, if ids start again in each.")
+    bipartite: bool | None = _reading(
+        None, "Whether sources and targets are two kinds of node, each with its own ids."
+    )
+    nodes_of: str | None = _column("Of two kinds, the edge column whose nodes the node table has.")
+    adjacency: bool = _reading(False, "Each line has a node, and then its neighbours.")
     triples: bool = _reading(
         False, "Head, relation and tail; or a folder with train, valid and test."
     )
     undirected: bool = _reading(False, "Give each pair one edge each way.")
+    directed: bool = _reading(False, "Keep edges as given, even if the file says undirected.")
     header: bool | None = _reading(None, "Whether a text file of edges starts with column names.")
     unknown_nodes: str | None = _reading(
         None,
@@ -73,6 +81,8 @@ class ImportOptions:
     def __post_init__(self) -> None:
         check(self)
         _parse_kinds(self.column or [])
+        if self.directed and self.undirected:
+            raise HalographError("--directed and --undirected contradict each other. Keep one.")
 
     @property
     def kinds(self) -> dict[str, str]:

@@ -2,23 +2,25 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from halograph.errors import HalographError
-from halograph.readers.survey import Survey
 
 AMBIGUOUS = "ambiguous"
 
+S = TypeVar("S")  # What the rules look at: a column's `Survey`, or the like for several columns.
+
 
 @dataclass(frozen=True)
-class Rule:
+class Rule(Generic[S]):
     """`why` is printed beside the outcome. For `AMBIGUOUS` it is the refusal."""
 
     outcome: str
-    why: str | Callable[[Survey], str]
-    holds: Callable[[Survey], object]
+    why: str | Callable[[S], str]
+    holds: Callable[[S], object]
 
 
-def decide(rules: Iterable[Rule], survey: Survey) -> tuple[str, str] | None:
+def decide(rules: Iterable[Rule[S]], survey: S) -> tuple[str, str] | None:
     """The outcome and the reason of the first rule that holds."""
     for rule in rules:
         if rule.holds(survey):

@@ -36,6 +36,8 @@ class Table:
     # values that the folders of all parts give it.
     added: Mapping[str, pa.Array] = field(default_factory=dict)
     notation: Notation = field(default_factory=Notation)
+    unit: str = "line"  # What `lines` counts.
+    index: Sequence[object] = ()  # The columns that were a pandas frame's index.
 
     @cached_property
     def names(self) -> list[str]:
@@ -47,7 +49,7 @@ class Table:
         return self.names[: len(self.names) - len(self.added)]
 
     def place(self, row: int) -> str:
-        return place(self.path, self.lines, row)
+        return f"{self.path}, {self.unit} {self.lines[row]}"
 
     def where(self, column: str) -> Where:
         return lambda row: f"{self.place(row)}, column {column!r}"
@@ -131,12 +133,6 @@ class Table:
                 f"Its columns are {list_names(self.names)}."
             )
         return alike[0]
-
-
-def place(path: Path, lines: np.ndarray | range, row: int) -> str:
-    if isinstance(lines, range):
-        return f"{path}, row {lines.start + row}"
-    return f"{path}, line {lines[row]}"
 
 
 def check_width(path: Path, width: int) -> None:

@@ -6,12 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from halograph.errors import HalographError
-from halograph.readers.edges import Edges, Findings, read_end, split_of
-from halograph.readers.files import read_parts
-from halograph.readers.ids import as_integers, to_ids
-from halograph.readers.names import list_names, plain_name
+from halograph.readers.edge_columns import find_column, guess_exists
+from halograph.readers.edges import Edges, Findings, edges_of
+from halograph.readers.graph_lines import read_graph_parts
+from halograph.readers.ids import are_among
+from halograph.readers.names import WEIGHT, list_names, plain_name
 from halograph.readers.options import ImportOptions
+from halograph.readers.rules import AMBIGUOUS, Rule, decide
 from halograph.readers.splits import TRAIN, check_one_each, find_split, parts_by_name
+from halograph.readers.survey import Survey
 from halograph.readers.table import Table
 
 _ROLES = {
@@ -20,6 +23,50 @@ _ROLES = {
     "target": "tail|object|target|dst|to|entity2|node2|t|o",
 }
 _ADVICE = "Name the columns with --source, --edge-type and --target"
+_FOR_PAIRS = "For edges without relations, use `embed --model deepwalk`, or leave out --triples."
+_OF_PAIRS = ("bipartite", "nodes_of", "adjacency", "graph_id")
+_ENOUGH = 10  # Distinct values, to tell nodes from relations.
+
+
+class _Columns:
+    """The three of a file that does not name them."""
+
+    def __init__(self, table: Table, names: list[str]) -> None:
+        self.path = table.path
+        self.head, self.relation, self.tail = (
+            Survey(name, table.data[name], table.where(name)) for name in names
+        )
+
+    def is_like_head(self, column: Survey) -> bool:
+        """Whether the two have most of their values in common."""
+        most = max(column.distinct, self.head.distinct)
+        return most >= _ENOUGH and 2 * are_among(column.values, self.head.values).sum() >= most
+
+
+def _has_fractions(column: Survey) -> bool:
+    return column.is_numeric and not column.is_whole
+
+
+_ORDER_RULES: list[Rule[_Columns]] = [
+    Rule(
+        AMBIGUOUS,
+        lambda columns: (
+            f"{columns.path} looks like edges with weights: its third column has fractions, not "
+            f"nodes. {_FOR_PAIRS} Add --weight 3 for the weights. If they are triples after all: "
+            f"{_ADVICE}."
+        ),
+        lambda columns: _has_fractions(columns.tail) and not _has_fractions(columns.head),
+    ),
+    Rule(
+        AMBIGUOUS,
+        lambda columns: (
+            f"{columns.path} has nodes in its first two columns, but a triple has its relation in "
+            "the second. If the third is a relation, add --source 1 --target 2 --edge-type 3. "
+            f"{_FOR_PAIRS}"
+        ),
+        lambda c: c.is_like_head(c.relation) and not c.is_like_head(c.tail),
+    ),
+]
 
 
 def read_triples(path: Any, options: ImportOptions, found: Findings) -> Iterator[Edges]:
@@ -27,23 +74,38 @@ def read_triples(path: Any, options: ImportOptions, found: Findings) -> Iterator
     chosen = [options.source, options.edge_type, options.target]
     if options.weight or (any(chosen) and not all(chosen)):
         raise HalographError(f"Triples have three columns, and no weight. {_ADVICE}, or none.")
+    if flags := options.given(*(name for name in _OF_PAIRS if getattr(options, name))):
+        raise HalographError(f"{flags[0]} is not for triples. Leave out one of the two.")
     files = _split_files(path, found)
     found.columns = {role: name for role, name in zip(_ROLES, chosen, strict=True) if name}
     is_first = True
     for file, part in files.items() or [(path, None)]:
-        for first, rest in read_parts(file, "edges"):
-            first, (head, relation, tail) = _name_columns(first, chosen, options.header)
+        for first, rest in read_graph_parts(file, options):
+            first, names = _name_columns(first, chosen, options.header)
+            columns = dict(zip(_ROLES, names, strict=True))
+            if is_first and not any(chosen) and not first.named and len(first.data):
+                decide(_ORDER_RULES, _Columns(first, names))
             if is_first and (options.edge_split or not files):
-                taken = (head, relation, tail)
-                found.split = find_split(first, "--edge-split", options.edge_split, taken)
+                found.split = find_split(first, "--edge-split", options.edge_split, names)
             is_first = False
+            # Often only the held-out files have false triples, and a column to mark them.
+            taken = [*names, *(found.split.roles.values() if found.split else ())]
+            others = [name for name in first.names if name not in taken]
+            if others and (exists := _find_exists(first, others, options.edge_exists)):
+                found.columns["edge_exists"] = columns["edge_exists"] = exists
+            if unused := [name for name in others if name not in columns.values()]:
+                found.note(f"Edge columns left out: {list_names(unused)}.")
+            own_part = None if options.edge_split == "" else part
             for table in filter(lambda table: len(table.data), first.followed_by(rest)):
                 found.note(*table.notes)
-                types = as_integers(to_ids(table.data[relation], table.where(relation), "relation"))
-                split = None if options.edge_split == "" else split_of(table, found.split, part)
-                yield Edges(
-                    read_end(table, head), read_end(table, tail), table.place, None, types, split
-                )
+                yield edges_of(table, columns, own_part, options, found)
+    found.note_left_out()
+
+
+def _find_exists(table: Table, others: list[str], chosen: str | None) -> str | None:
+    if chosen is not None:
+        return find_column(table, (), "--edge-exists", chosen)
+    return guess_exists(table, others, of_triples=True) if len(table.data) else None
 
 
 def _split_files(path: Any, found: Findings) -> dict[Path, int]:
@@ -52,6 +114,8 @@ def _split_files(path: Any, found: Findings) -> dict[Path, int]:
     if TRAIN not in named.values():
         return {}
     files = {entry: part for part in range(3) for entry in named if named[entry] == part}
+    # OpenKE keeps `test2id_all.txt` beside `test2id.txt`.
+    files = {entry: part for entry, part in files.items() if not entry.stem.endswith("2id_all")}
     check_one_each(files, "Move one away.")
     if others := [entry.name for entry in named if entry not in files]:
         found.note(f"Files left out: {list_names(others)}.")
@@ -66,18 +130,28 @@ def _name_columns(
         by_number = header is False or all(str(name).isdigit() for name in chosen)
         table = table if table.named or (by_number and not header) else table.with_header()
         flags = ("--source", "--edge-type", "--target")
-        names = [table.require(str(name), flag) for name, flag in zip(chosen, flags, strict=True)]
-        return table, names
+        names = [
+            find_column(table, (), flag, name) for name, flag in zip(chosen, flags, strict=True)
+        ]
+        return table, [*map(str, names)]
     if table.data.num_columns != 3:
         roles = _roles(table.names if table.named else table.row(0))
         if header is not False and sorted(filter(None, roles)) == sorted(_ROLES):
             table = table if table.named else table.with_header()
             return table, [table.names[roles.index(role)] for role in _ROLES]
-        raise HalographError(
-            f"{table.path} has {table.data.num_columns} columns, but a triple has a head, a "
-            f"relation and a tail, with tabs between. {_ADVICE}."
-        )
+        if (
+            table.named
+            or table.names[3:] != ["4"]
+            or not guess_exists(table, ["4"], of_triples=True)
+        ):
+            raise HalographError(
+                f"{table.path} has {table.data.num_columns} columns, but a triple has a head, a "
+                f"relation and a tail, with tabs between. {_ADVICE}. {_FOR_PAIRS}"
+            )
+        return table, table.names[:3]
     first = table.names if table.named else table.row(0)
+    if plain_name(first[2]) in WEIGHT and header is not False:
+        raise HalographError(f"{table.path} has edges with weights, not triples. {_FOR_PAIRS}")
     roles = _roles(first) if header is not False or table.named else [""] * 3
     is_whole = set(roles) == set(_ROLES)
     has_header = table.named or header or is_whole

@@ -5,7 +5,7 @@ import os
 import re
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -132,9 +132,13 @@ def _tables(
     def table(batch: Any, done: int) -> Table:
         batch.validate(full=True)
         data = pa.table([plain_type(column) for column in batch.columns], names=schema.names)
-        return Table(path, data, range(done + 1, done + 1 + len(data))).with_names(schema.names)
+        rows = range(done + 1, done + 1 + len(data))
+        return Table(path, data, rows, unit="row", index=index).with_names(schema.names)
 
     check_width(path, len(schema))
+    index: list[object] = []
+    with suppress(ValueError, TypeError, KeyError):  # There may be none, or damaged ones.
+        index = [*schema.pandas_metadata["index_columns"]]
     done = 0
     for batch in batches:
         step = max(1, 8 * _VALUES * len(batch) // max(1, batch.nbytes))

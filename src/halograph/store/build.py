@@ -5,6 +5,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 import scipy.sparse
 
 from halograph.amounts import read_bytes
@@ -111,6 +112,8 @@ def _is_table(edges: Any) -> bool:
 
 
 def _as_source(table: Any) -> Any:
+    if isinstance(table, pa.RecordBatchReader):  # A table may be read more than once.
+        return table.read_all()
     return Path(table).expanduser() if isinstance(table, str | os.PathLike) else table
 
 

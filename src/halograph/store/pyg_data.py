@@ -67,12 +67,15 @@ def _take_split(data: Any, left: dict[str, Any]) -> Any:
             parts[name] = PARTS[match[1]]
     if not parts:
         return left.pop("split") if "split" in left and data.is_node_attr("split") else None
-    masks = {name: _as_mask(name, left.pop(name), data.num_nodes) for name in parts}
+    # PyG does not count nodes by a mask, but guesses from the edges, and warns.
+    arrays = {name: as_array(name, left.pop(name)) for name in parts}
+    counts = [len(array) for array in arrays.values() if array.dtype == bool and array.ndim == 1]
+    num_nodes = counts[0] if counts else data.num_nodes
+    masks = {name: _as_mask(name, array, num_nodes) for name, array in arrays.items()}
     return split_from_masks(masks, parts, lambda node: f"Node {node}")
 
 
-def _as_mask(name: str, value: Any, num_nodes: int) -> np.ndarray:
-    array = as_array(name, value)
+def _as_mask(name: str, array: np.ndarray, num_nodes: int) -> np.ndarray:
     is_integer = array.ndim == 1 and (array.dtype.kind in "iu" or not array.size)
     is_flags = array.dtype == bool or (is_integer and np.isin(array, (0, 1)).all())
     if is_flags and array.shape == (num_nodes,):

@@ -1,8 +1,9 @@
 """From tables with the user's ids to numbered nodes and edges."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, compress
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,11 @@ from halograph.readers.edges import Edges, Findings, read_edges
 from halograph.readers.encodings import Encoding
 from halograph.readers.files import format_of
 from halograph.readers.id_map import IdMap
+from halograph.readers.id_spaces import Listed
+from halograph.readers.ids import are_among
 from halograph.readers.matrix_market import read_matrix_market
 from halograph.readers.metis import read_metis
+from halograph.readers.node_ids import EdgeIds
 from halograph.readers.nodes import Nodes, read_nodes
 from halograph.readers.options import ImportOptions
 from halograph.readers.scratch import Scratch, Spool, pieces
@@ -28,7 +32,9 @@ from halograph.store.format import Labels
 
 _GRAPH_FORMATS = {"Matrix Market": read_matrix_market, "METIS": read_metis}
 _NODE_OPTIONS = ("label", "label_kind", "unlabelled", "features", "column", "split", "id", "scale")
-_COLUMN_OPTIONS = ("source", "target", "edge_type", "edge_split", "triples")
+_COLUMN_OPTIONS = ("source", "target", "edge_type", "edge_split", "triples", "adjacency")
+_CHOICES = ("weight", "edge_exists", "graph_id", "bipartite")  # "" and False choose nothing.
+_EDGE_SAMPLE = 1 << 14
 
 
 class Tables:
@@ -37,7 +43,9 @@ class Tables:
     def __init__(
         self, edges: Any, options: ImportOptions, scratch: Scratch, encodings: list[Encoding] | None
     ) -> None:
-        if options.nodes is None and (flags := options.given(*_NODE_OPTIONS, "unknown_nodes")):
+        if options.nodes is None and (
+            flags := options.given(*_NODE_OPTIONS, "unknown_nodes", "nodes_of")
+        ):
             raise HalographError(f"{flags[0]} needs a node table. Give one with --nodes.")
         if not options.label and (flags := options.given("label_kind", "unlabelled")):
             raise HalographError(f"{flags[0]} needs a label column. Choose one with --label.")
@@ -45,7 +53,9 @@ class Tables:
         self._name = edges if isinstance(edges, Path) else "The table"
         self._ids, self._found, self._nodes = IdMap(), Findings(), None
         if options.nodes is not None:
-            self._nodes = read_nodes(options, self._ids, self._check_room, encodings)
+            self._nodes = read_nodes(
+                options, self._ids, self._check_room, encodings, self._edge_ids
+            )
         self._listed, self._dropped = len(self._ids), 0
         self._adds = self._nodes is None or options.unknown_nodes == "add"
 
@@ -86,6 +96,7 @@ class Tables:
             self._found.note(f"Edges dropped for naming unknown nodes: {self._dropped:,}.")
         origin: dict[str, Any] = {
             "edge_columns": self._found.roles,
+            "id_prefixes": [*self._found.kinds.prefixes],
             "options": self._remembered(),
             "notes": [*self._found.notes],
         }
@@ -104,7 +115,7 @@ class Tables:
 
     def _remembered(self) -> dict[str, Any]:
         """The options that a newer graph's files need too, and that no column's name records."""
-        options = self._options
+        options, columns, kinds = self._options, self._found.columns, self._found.kinds
         commas = self._found.decimal_commas or (self._nodes and self._nodes.decimal_commas)
         return {
             "header": options.header,
@@ -113,13 +124,35 @@ class Tables:
             "unknown_nodes": options.unknown_nodes,
             "triples": options.triples,
             "edge_split": "" if options.edge_split == "" else None,  # New edges need no split.
+            "edge_exists": columns.get("edge_exists", options.edge_exists),
+            "graph_id": columns.get("graph_id", options.graph_id),
+            "bipartite": any(kinds.prefixes) or options.bipartite,
+            "nodes_of": None
+            if kinds.listed is None
+            else columns[("source", "target")[kinds.listed]],
+            "adjacency": options.adjacency,
         }
 
-    def _read(self, found: Findings) -> Iterator[Edges]:
-        path, options = self._edges, self._options
+    def _edge_ids(self) -> EdgeIds:
+        """The first ids as they are written, which show the column of ids in a node table."""
+        found, options = Findings(), self._options
+        if not options.triples:
+            options = replace(options, bipartite=False, graph_id="", edge_exists="", nodes_of=None)
+        for header in (options.header, True):  # Whether it is one may depend on the nodes.
+            with suppress(HalographError, StopIteration):  # Reading them will say what is wrong.
+                edges = next(
+                    e for e in self._read(found, replace(options, header=header)) if len(e.source)
+                )
+                names = [found.columns.get(role, role) for role in ("source", "target")]
+                return {names[end]: edges.ends[end][:_EDGE_SAMPLE] for end in (0, 1)}
+        return {}
+
+    def _read(self, found: Findings, options: ImportOptions) -> Iterator[Edges]:
+        path = self._edges
         kind = format_of(path) if isinstance(path, Path) and path.is_file() else None
         if kind in _GRAPH_FORMATS:
-            if flags := options.given(*_COLUMN_OPTIONS) + ["--weight"] * bool(options.weight):
+            chosen = [name for name in _CHOICES if getattr(options, name)]
+            if flags := options.given(*_COLUMN_OPTIONS, *chosen):
                 raise HalographError(f"{path} is {kind}, with no columns. Leave out {flags[0]}.")
             batches = _GRAPH_FORMATS[kind](path, found)
             return (
@@ -127,17 +160,22 @@ class Tables:
             )
         if options.triples:
             return read_triples(path, options, found)
-        return read_edges(path, options, found, self._is_listed)
+        listed = Listed(self._nodes.ids, self._nodes.columns) if self._nodes else None
+        return read_edges(path, options, found, self._is_listed, listed)
 
     def _is_listed(self, word: str) -> bool:
         if self._nodes is None:
             return False
-        return pc.index(self._nodes.ids.cast(pa.large_string()), word).as_py() >= 0
+        return bool(are_among(self._nodes.ids, pa.array([word], pa.large_string())).any())
 
     def _numbered(self, found: Findings) -> Iterator[tuple[Edges, list[np.ndarray], Any]]:
         """Each batch, the numbers of its sources and targets, and which of its rows are kept."""
-        for edges in self._read(found):
-            ends = [self._ids.numbers(ids, add=self._adds) for ids in edges[:2]]
+        for edges in self._read(found, self._options):
+            # Of two kinds of node, the node table has one, and the edges give the other.
+            adds = [self._adds or found.kinds.listed == 1 - end for end in (0, 1)]
+            ends = [self._ids.numbers(edges.ends[end], add=adds[end]) for end in (0, 1)]
+            for ids in compress(edges.unlinked, adds):
+                self._ids.numbers(ids, add=True)
             self._check_room()
             unknown = np.minimum(*ends) < 0
             if unknown.any() and self._options.unknown_nodes != "drop":

@@ -67,8 +67,8 @@ def _find_repeats(contents: Contents, where: Where, scratch: Scratch) -> np.ndar
                 raise HalographError(
                     f"{where(edges[one])} and {where(edges[other])} join the same nodes, but with "
                     f"{name} {values[one]} and {values[other]}. An undirected graph has one "
-                    "for each pair. Merge them, leave out --undirected, or drop weights with "
-                    "--weight ''."
+                    "for each pair. Merge them, keep each edge one way with --directed in place "
+                    "of any --undirected, or drop weights with --weight ''."
                 )
         np.bitwise_or.at(repeats, edges[later] >> 3, (1 << (edges[later] & 7)).astype(np.uint8))
     return repeats

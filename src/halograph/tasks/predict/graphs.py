@@ -15,7 +15,9 @@ from halograph.store.graph import Graph
 from halograph.store.importing import holds_arrays, import_files, pair_in
 from halograph.tasks.snapshot import Snapshot
 
-_EDGE_ROLES = ("source", "target", "weight", "edge_type")
+_EDGE_ROLES = ("source", "target", "weight", "edge_type", "graph_id")
+# How files were read by the releases that did not record these options.
+_UNRECORDED = {"edge_exists": "", "graph_id": "", "bipartite": False}
 
 
 def own_graph(run: Snapshot) -> Graph | None:
@@ -75,12 +77,15 @@ def _for_tables(
     # Triples, Matrix Market and METIS name no columns, and only the first have types.
     were_triples = columns == {} and summary.get("edge_types") is not None
     options = replace(edge_options(options, reading), triples=earlier.get("triples", were_triples))
+    adjacency = options.adjacency or earlier.get("adjacency", False)
+    options = replace(options, adjacency=adjacency, directed=not options.undirected)
     chosen: dict[str, Any] = {"edge_split": earlier.get("edge_split")}
+    chosen |= {name: earlier.get(name, meaning) for name, meaning in _UNRECORDED.items()}
     if columns is not None and ("source" in columns or not summary["model"].get("edge_weight")):
         chosen["weight"] = ""
     if options.nodes is not None:
         chosen |= {"id": reading.get("node_columns", {}).get("id"), "split": ""}
-        chosen["unknown_nodes"] = earlier.get("unknown_nodes")
+        chosen |= {name: earlier.get(name) for name in ("unknown_nodes", "nodes_of")}
         if "encodings" not in reading and "feature_columns" in reading:
             chosen["features"] = ",".join(reading["feature_columns"])
     return _filled(options, chosen)

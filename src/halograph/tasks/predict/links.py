@@ -1,19 +1,23 @@
 """Scores for a file of links or triples, which worker 0 reads a piece at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from torch import Tensor
 
 from halograph.cluster import group
 from halograph.errors import HalographError
 from halograph.readers.columns import Column, Where, plain_type
-from halograph.readers.edges import Findings, IsNode, read_edges
-from halograph.readers.files import read_parts
+from halograph.readers.edge_rows import IsNode
+from halograph.readers.edges import Findings, read_edges
+from halograph.readers.graph_lines import read_graph_parts
 from halograph.readers.id_map import IdMap
+from halograph.readers.ids import prefixed
 from halograph.readers.options import ImportOptions
 from halograph.readers.triples import read_triples
 from halograph.sharded.parquet import write_tables
@@ -32,12 +36,12 @@ def write_scores(
 ) -> int:
     """Collective. `score` makes columns of the nodes' numbers [2, n] and any relations' [n]."""
     pieces, count = _read(links, ids, relations), 0
+    nothing = np.empty((3, 0), np.int64), [ids[:0], ids[:0]]
 
     def tables() -> Iterator[pa.Table]:
         nonlocal count
-        for numbers in group.read_on_first_worker(pieces, np.empty((3, 0), np.int64)):
+        for numbers, (source, target) in group.read_on_first_worker(pieces, nothing):
             scores, count = score(numbers[:2], numbers[2]), count + numbers.shape[1]
-            source, target = (ids.take(end) for end in numbers[:2])
             columns = {"source": source, "target": target}
             if relations is not None:
                 columns = {"head": source, "relation": relations.take(numbers[2]), "tail": target}
@@ -49,15 +53,20 @@ def write_scores(
     return count
 
 
-def _read(links: Links, ids: pa.Array, relations: pa.Array | None) -> Iterator[np.ndarray]:
-    """[3, n] each: sources, targets, and relations or zeros."""
+def _read(
+    links: Links, ids: pa.Array, relations: pa.Array | None
+) -> Iterator[tuple[np.ndarray, list[Column]]]:
+    """[3, n] each: sources, targets, and relations or zeros. And the two ends' ids."""
     nodes, kinds, typed = IdMap(), IdMap(), relations is not None
     nodes.numbers(plain_type(ids), add=True)
 
     def is_node(word: str) -> bool:
-        return nodes.numbers(pa.array([word], pa.large_string()), add=False)[0] >= 0
+        words = pa.array([word, *(prefix + word for prefix in links.prefixes)], pa.large_string())
+        return nodes.numbers(words, add=False).max() >= 0
 
-    options = replace(_options(links, typed, is_node), weight="", edge_split="")
+    # Every row is scored, one way, and the graph says what kinds of node there are.
+    options = replace(_options(links, typed, is_node), weight="", edge_split="", edge_exists="")
+    options = replace(options, directed=True, bipartite=False, graph_id=links.like.graph_id or "")
     if relations is None:
         batches = read_edges(links.path, options, Findings(), is_node)
     else:
@@ -65,11 +74,32 @@ def _read(links: Links, ids: pa.Array, relations: pa.Array | None) -> Iterator[n
         batches = read_triples(links.path, options, Findings())
     edges = None
     for edges in batches:
-        ends = [_known(nodes, column, edges.where, "node") for column in edges[:2]]
+        if any(map(len, edges.unlinked)):
+            raise HalographError(f"{links.path} has a row with only one end. Remove it.")
+        if not len(edges.source):
+            continue
+        stored = [_as_stored(edges.ends[end], end, links.prefixes) for end in (0, 1)]
+        ends = [_known(nodes, column, edges.where, "node") for column in stored]
         third = _known(kinds, edges.types, edges.where, "relation") if typed else 0 * ends[0]
-        yield from np.split(np.stack([*ends, third]), range(_AT_ONCE, len(third), _AT_ONCE), 1)
+        numbers = np.stack([*ends, third])
+        if any(links.prefixes):  # As they were written, so that the scores join back.
+            named = [column.cast(pa.large_string()) for column in edges.ends]
+        else:
+            named = [ids.take(end) for end in ends]
+        for start in range(0, len(third), _AT_ONCE):
+            rows = slice(start, start + _AT_ONCE)
+            yield numbers[:, rows], [column[rows] for column in named]
     if edges is None:
         raise HalographError(f"{links.path} has no links.")
+
+
+def _as_stored(ids: Column, end: int, prefixes: Sequence[str]) -> Column:
+    """With their end's prefix, unless they have one already, as in an exported table."""
+    if not prefixes[end]:
+        return ids
+    text = ids.cast(pa.large_string())
+    has_one = reduce(pc.or_, (pc.starts_with(text, prefix) for prefix in prefixes if prefix))
+    return pc.if_else(has_one, text, prefixed(prefixes[end], text))
 
 
 def _options(links: Links, typed: bool, is_node: IsNode) -> ImportOptions:
@@ -78,7 +108,7 @@ def _options(links: Links, typed: bool, is_node: IsNode) -> ImportOptions:
     roles = ("source", "target", "edge_type")[: 2 + typed]
     if options.given(*roles, "header") or links.path.is_dir():
         return options
-    if (part := next(read_parts(links.path, "links", encoding=options.encoding), None)) is None:
+    if (part := next(read_graph_parts(links.path, options), None)) is None:
         return options
     row = part[0].names if part[0].named else part[0].row(0)
     names = {role: getattr(like, role) for role in roles}

@@ -1,5 +1,6 @@
 """What is asked for, checked against the run before any worker starts. It needs no torch."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -31,6 +32,7 @@ class Links:
     path: Path
     options: ImportOptions = field(default_factory=ImportOptions)  # Those given for this file.
     like: ImportOptions = field(default_factory=ImportOptions)  # The graph's, which may suit it.
+    prefixes: Sequence[str] = ("", "")  # Of the graph's sources and targets, if of two kinds.
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,8 @@ def predict(
         if links is not None:
             path = rereadable(links, draft.parent) if leads() else links
             like = graphs.edge_options(options if files else ImportOptions(), reading)
-            asked = Links(path, ImportOptions() if files else options, like)
+            prefixes = (graph._store.origin if graph else reading).get("id_prefixes", ("", ""))
+            asked = Links(path, ImportOptions() if files else options, like, prefixes)
         request = Request(run, draft, graph, embeddings, asked, all_edges)
         return launch(_work, request, seed=run.summary["settings"]["seed"], **launching)
 
