@@ -101,3 +101,11 @@ def test_a_repeated_flag_is_refused_unless_it_takes_several(command):
     assert "--epochs is given 2 times" in command("train e.csv --epochs 1 --epochs 2")[0]
     columns = "--column f=number --column kind=skip"
     assert command(f"import e.csv --nodes n.csv {columns} --overwrite --overwrite --out g")[0] == 0
+
+
+def test_a_second_node_table_is_refused_but_another_flags_last_value_wins(halograph, tmp_path):
+    (edges := tmp_path / "e.csv").write_text("a,b,c\n1,2,3\n")
+    command = ["import", edges, "--out", tmp_path / "store", "--source", "a", "--target", "b"]
+    said = halograph(*command, "--nodes", "users.csv", "--nodes", "items.csv", fails=True)
+    assert "--nodes is given 2 times" in said
+    assert "target = 'c'" in halograph(*command, "--target", "c").out

@@ -11,6 +11,7 @@ import pytest
 from sklearn.metrics import r2_score, roc_auc_score
 
 import halograph as hg
+from halograph.tasks import run_folder
 from halograph.tasks.predict import request
 
 NODES = 60
@@ -263,5 +264,5 @@ def test_a_run_that_merged_two_kinds_goes_on_doing_so(train, predict):
     write("e.csv", "user,item", PAIRS)
     summary = train("e.csv --nodes n.csv --label label --no-bipartite")
     del summary["reading"]["options"]["bipartite"]  # As before there was the option.
-    Path("run/summary.json").write_text(json.dumps(summary))
+    run_folder.write_summary(Path("run"), summary)
     assert predict("e.csv --nodes n.csv")["id"] == [*range(NODES)]

@@ -64,11 +64,10 @@ class Command(TyperCommand):
     """Plain help under headings. Typer has them only with Rich, which triples the time to help."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """Typer would keep the last value of a repeated flag, and drop the others."""
+        """A repeated flag's last value wins, as scripts expect. But no input is dropped so."""
         _, _, given = self.make_parser(ctx).parse_args(list(args))
         for each, count in Counter(given).items():
-            if count > 1 and not (each.multiple or getattr(each, "is_flag", False)):
-                advice = _FOR_SEVERAL.get(str(each.name), "Keep one.")
+            if count > 1 and (advice := _FOR_SEVERAL.get(str(each.name))):
                 raise HalographError(
                     f"{each.opts[0]} is given {count} times, but takes one value. {advice}"
                 )
