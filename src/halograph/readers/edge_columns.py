@@ -14,7 +14,7 @@ from halograph.readers.names import list_names, plain_name
 from halograph.readers.options import ImportOptions
 from halograph.readers.rules import AMBIGUOUS, Rule, decide
 from halograph.readers.splits import find_split
-from halograph.readers.survey import Beside, Survey
+from halograph.readers.survey import Survey
 from halograph.readers.table import Table
 
 _SAMPLE = 1_000
@@ -24,6 +24,14 @@ _LINK_WORDS = ("exists", "exist", "link", "linked", "edge", "connected")
 _EXISTS = {start + word for start in ("", "is", "has", "edge", "link") for word in _LINK_WORDS}
 _LABEL = {"label", "labels", "edgelabel", "y", "class", "truth", "groundtruth", "value"}
 _NO_END = names.GRAPH | _EXISTS | _LABEL | {"rating", "score", "count", "time", "timestamp", "date"}
+
+
+class _Spare(Survey):
+    """A column that has no role yet, and may be the only such."""
+
+    def __init__(self, table: Table, name: str, *, is_alone: bool) -> None:
+        super().__init__(name, table.data[name], table.where(name))
+        self.is_alone = is_alone
 
 
 def _shares(column: Survey) -> tuple[float, float]:
@@ -56,20 +64,19 @@ def _ask(column: Survey) -> str:
     )
 
 
-# `beside.names` are the other columns that have no role. Only the first rows are surveyed, so
-# a label that is all 1 there may still turn to 0.
-_EXISTS_RULES: list[Rule[Survey]] = [
+# Only the first rows are surveyed, so a label that is all 1 there may still turn to 0.
+_EXISTS_RULES: list[Rule[_Spare]] = [
     Rule("exists", "of its name", lambda c: c.plain_name in _EXISTS and _is_answer(c)),
     Rule("exists", "it starts with links", lambda c: _is_label(c) and not _shares(c)[1]),
     Rule(
         "exists",
         "it is all that is said of a pair, and half is 0",
-        lambda c: _is_label(c) and not c.beside.names and _is_balanced(c),
+        lambda c: _is_label(c) and c.is_alone and _is_balanced(c),
     ),
     Rule(
         "left out",
         "a rare class of events, such as fraud",
-        lambda c: _is_label(c) and c.beside.names and _shares(c)[0] < 0.25,
+        lambda c: _is_label(c) and not c.is_alone and _shares(c)[0] < 0.25,
     ),
     Rule(AMBIGUOUS, _ask, _is_label),
     Rule(
@@ -80,11 +87,11 @@ _EXISTS_RULES: list[Rule[Survey]] = [
     Rule(
         AMBIGUOUS,
         _ask,
-        lambda c: c.name == "3" and not c.beside.names and c.rows >= 20 and _is_balanced(c),
+        lambda c: c.name == "3" and c.is_alone and c.rows >= 20 and _is_balanced(c),
     ),
 ]
 # Beside a relation, a class of links is not needed.
-_TRIPLE_RULES: list[Rule[Survey]] = [
+_TRIPLE_RULES: list[Rule[_Spare]] = [
     Rule(
         "exists",
         "it marks each triple as true or false",
@@ -165,8 +172,7 @@ def guess_exists(table: Table, candidates: list[str], *, of_triples: bool = Fals
     """The column that says whether a row is a link."""
     others = [name for name in candidates if plain_name(name) not in names.ROW_NUMBER]
     for name in others:
-        beside = Beside([other for other in others[:3] if other != name])
-        column = Survey(name, table.data[name], table.where(name), beside)
+        column = _Spare(table, name, is_alone=len(others) == 1)
         outcome = decide(_TRIPLE_RULES if of_triples else _EXISTS_RULES, column)
         if outcome and outcome[0] == "exists":
             return name

@@ -13,10 +13,9 @@ import numpy as np
 import pyarrow as pa
 
 from halograph.readers import names
-from halograph.readers.columns import NUMBER, Column, matches, to_numbers
+from halograph.readers.columns import NUMBER, Column, matches, read_numbers, to_numbers
 from halograph.readers.ids import prefixed
 from halograph.readers.rules import AMBIGUOUS, Rule, decide
-from halograph.readers.survey import read_numbers
 from halograph.readers.table import Table
 
 _GLANCE = 64  # Rows.
