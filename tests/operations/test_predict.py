@@ -141,11 +141,25 @@ def test_files_without_column_names_are_read_as_the_run_did(
     np.testing.assert_allclose(predict(*files)["probabilities"], expected, 1e-5)
 
 
-def test_a_store_whose_gaps_were_filled_with_other_means_is_refused(halograph, predict, tmp_path):
-    (tmp_path / "edges.csv").write_text("source,target\n0,1\n1,2\n")
-    for name, last in [("first", "0.5"), ("whole", "7.5"), ("gappy", "")]:
-        (tmp_path / "nodes.csv").write_text(f"id,x,y\n0,1.5,a\n1,2.5,b\n2,{last},a\n")
-        hg.build(name, "edges.csv", nodes="nodes.csv", label="y")
-    halograph("train", "first", "--epochs", 1, "--out", "run")
-    assert predict("whole")["id"] == [0, 1, 2]
-    assert "not encoded as" in halograph("predict", "run", "gappy", "--out", "o.csv", fails=True)
+def test_a_store_that_was_imported_by_itself_takes_the_runs_encodings(halograph, predict, tmp_path):
+    (tmp_path / "edges.csv").write_text("source,target\n" + "".join(map("{},{}\n".format, *OLD)))
+
+    def save(count, shift, colours):
+        rows = [
+            f"{i},{'' if i == shift else 1990 + shift + i * i},{colours[i % len(colours)]},"
+            f"20{10 + shift + i}-03-{1 + i % 28:02},{'ab'[i % 5 < 2]}\n"
+            for i in range(count)
+        ]
+        (tmp_path / "nodes.csv").write_text("id,year,colour,joined,y\n" + "".join(rows))
+
+    save(25, 1, ["red", "blue", "green"])
+    halograph(
+        "train", "edges.csv", "--nodes", "nodes.csv", "--label", "y", "--epochs", 3, "--out", "run"
+    )
+    save(30, 7, ["red", "amber", "green", "blue"])
+    hg.build("later", "edges.csv", nodes="nodes.csv")
+    expected = predict("edges.csv", "--nodes", "nodes.csv")["probabilities"]
+    np.testing.assert_allclose(predict("later")["probabilities"], expected, atol=1e-4)
+    # Its gap was filled with its own mean, and cannot be told from a value.
+    hg.build("filled", "edges.csv", nodes="nodes.csv", scale=False)
+    assert "not encoded as" in halograph("predict", "run", "filled", "--out", "o.csv", fails=True)
