@@ -65,7 +65,8 @@ def own(column, run="run"):
 def test_large_targets_keep_their_small_differences(train, predict, options):
     y = 1.7e9 + 10 * A
     write("t.csv", "id,a,label", zip(range(NODES), A, y, strict=True))
-    train(f"e.csv --nodes t.csv --label label --model sage --dropout 0 --epochs 20 {options}")
+    files = "e.csv --nodes t.csv --label label --features a"
+    train(f"{files} --model sage --dropout 0 --epochs 20 {options}")
     found = predict()["prediction"]
     np.testing.assert_allclose(found, own("prediction"), rtol=0, atol=1e-3)
     assert r2_score(y, found) > 0.7
@@ -74,7 +75,7 @@ def test_large_targets_keep_their_small_differences(train, predict, options):
 def test_a_graph_unlike_the_runs_is_refused_until_that_is_allowed(train, predict):
     train("e.csv --nodes n.csv --label label --undirected --unknown-nodes add")
     write_nodes("empty.csv", a=[""] * NODES)
-    write_nodes("renamed.csv", plan=np.char.title(PLAN))
+    write_nodes("renamed.csv", plan=np.char.add(PLAN, "2"))
     write_nodes("newest.csv", first=50)
     write("day.csv", "source,target", PAIRS[::10])
     hg.build("directed", "e.csv", nodes="n.csv", label="label")
@@ -110,7 +111,20 @@ def test_the_decimal_mark_is_remembered(train, predict, options):
     write("de.csv", "id,v,label", [(i, f"{900 + 20 * i},5", i % 2) for i in range(NODES)], ";")
     write("new.csv", "id,v", [(i, "1.724" if i else 898) for i in range(NODES)], ";")
     train(f"e.csv --nodes de.csv --label label --scale {options}")
-    assert "'1.724' may have thousands" in predict("e.csv --nodes new.csv", fails=True)
+    write("plain.csv", "id,v", [(i, 1724 if i else 898) for i in range(NODES)])
+    found, expected = (predict(f"e.csv --nodes {name}.csv") for name in ("new", "plain"))
+    assert found["probabilities"] == expected["probabilities"]
+
+
+def test_arrays_and_tables_of_the_same_numbers_are_not_mixed_up(train, predict):
+    hg.build("arrays", PAIRS.T, x=50 + 9 * A[:, None], y=1 * (A > 0))
+    write("t.csv", "id,a,label", zip(range(NODES), 50 + 9 * A, A > 0, strict=True))
+    hg.build("tables", "e.csv", nodes="t.csv", label="label")
+    train("arrays")
+    for line in ("tables", "e.csv --nodes t.csv"):
+        np.testing.assert_allclose(predict(line)["probabilities"], own("probabilities"), atol=1e-4)
+    train("tables")
+    assert "The run scaled the columns 'a'" in predict("arrays", fails=True)
 
 
 def test_the_header_unknown_nodes_and_a_folder_of_two_tables_are_remembered(train, predict):

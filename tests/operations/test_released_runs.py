@@ -44,6 +44,7 @@ def test_a_checkpoint_resumes_with_its_split(halograph):
         "--label",
         "kind",
         "--no-both-ways",  # As that release did.
+        "--no-scale",
         "--epochs",
         4,
         "--out",

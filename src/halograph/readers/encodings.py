@@ -6,7 +6,7 @@ A field's default is what the stores that lack it meant.
 import zlib
 from abc import ABC, abstractmethod
 from collections import Counter
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -58,6 +58,10 @@ class Encoding(ABC):
         column = self._decode(x[:, : self._width].astype(np.float64))
         return pc.if_else(x[:, -1] > 0, None, column) if self.flags_gaps else column
 
+    def as_given(self) -> "Encoding":
+        """With no scaling, and no flag for gaps."""
+        return replace(self, flags_gaps=False)
+
     def to_json(self) -> dict[str, Any]:
         return {"kind": self.kind, **asdict(self)}
 
@@ -93,6 +97,9 @@ class Numbers(Encoding):
     def description(self) -> str:
         how = "tamed" if self.tail else "scaled" if self.scales else "as it is"
         return f"{'vector' if len(self.values) > 1 else 'number'}, {how}"
+
+    def as_given(self) -> Encoding:
+        return Numbers(column=self.column, values=self.values, exact=self.exact)
 
     @property
     def _width(self) -> int:

@@ -54,6 +54,12 @@ def find_drift(
     """What makes predictions on `store` meaningless. `own` is the run's store, if that is here."""
     before = summary["graph"]
     yield from _emptied_columns(store, before["nodes"], reading)
+    changed = [e.column for e in from_json(reading.get("encodings", [])) if e != e.as_given()]
+    if changed and "encodings" not in store.origin:
+        yield (
+            f"The run scaled the columns {list_names(changed)}, and this graph's features came as "
+            f"an array, which may not be scaled so. {AGAIN}"
+        )
     now, then = store.num_edges / store.num_nodes, before["edges"] / before["nodes"]
     may_be_directed = not store.origin.get("undirected")
     was_undirected = reading.get("undirected") or (may_be_directed and own and not is_directed(own))

@@ -86,8 +86,10 @@ def _for_tables(
     if options.nodes is not None:
         chosen |= {"id": reading.get("node_columns", {}).get("id"), "split": ""}
         chosen |= {name: earlier.get(name) for name in ("unknown_nodes", "nodes_of")}
-        if "encodings" not in reading and "feature_columns" in reading:
-            chosen["features"] = ",".join(reading["feature_columns"])
+        if "encodings" not in reading:  # The run knows numbers as they were given.
+            chosen["scale"] = False
+            if "feature_columns" in reading:
+                chosen["features"] = ",".join(reading["feature_columns"])
     return _filled(options, chosen)
 
 

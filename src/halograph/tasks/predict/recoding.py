@@ -20,48 +20,49 @@ from halograph.store.write import write_with_features
 from halograph.tasks.predict.fit import AGAIN, added_nodes, missing_values
 
 
-def is_encoded_otherwise(store: Store, reading: dict[str, Any]) -> bool:
-    ours, theirs = (from_json(origin.get("encodings", [])) for origin in (store.origin, reading))
-    return bool(ours and theirs) and ours != theirs
+def wanted_encodings(store: Store, reading: dict[str, Any]) -> list[Encoding] | None:
+    """Those that the run needs, if the store has others."""
+    ours = from_json(store.origin.get("encodings", []))
+    wanted = from_json(reading.get("encodings", []))
+    if "encodings" not in reading:  # The run had arrays, so it knows numbers as they were given.
+        wanted = [each.as_given() for each in ours]
+    return wanted if ours and wanted and ours != wanted else None
 
 
-def recode(store: Store, reading: dict[str, Any], folder: Path) -> Graph:
+def recode(store: Store, wanted: list[Encoding], folder: Path) -> Graph:
     """A store in `folder` that shares all but its features with `store`."""
     ours = {each.column: each for each in from_json(store.origin["encodings"])}
-    theirs = from_json(reading["encodings"])
-    if lacking := [each.column for each in theirs if each.column not in ours]:
+    widths = {each.column: each.width for each in wanted}
+    if lacking := [name for name in widths if name not in ours]:
         raise HalographError(f"This graph lacks the run's features {list_names(lacking)}. {AGAIN}")
-    for wanted in theirs:
-        if not _can_recode(ours[wanted.column], wanted, store.origin):
-            raise HalographError(
-                f"The column {wanted.column!r} is not encoded as the run's. {AGAIN}"
-            )
-    x, gaps = store.nodes("x"), Gaps()
+    if lossy := [e.column for e in wanted if not _can_recode(ours[e.column], e, store.origin)]:
+        raise HalographError(f"The column {lossy[0]!r} is not encoded as the run's. {AGAIN}")
+    x, gaps, width = store.nodes("x"), Gaps(), sum(widths.values())
     assert x is not None
     bounds = np.cumsum([each.width for each in ours.values()])[:-1]
 
     def recoded() -> Iterator[np.ndarray]:
         for part, n_id in pieces(x, store.n_id):
             listed = n_id < store.num_nodes - added_nodes(store.origin)  # The others have zeros.
-            new = np.zeros((len(part), sum(each.width for each in theirs)), np.float32)
+            new = np.zeros((len(part), width), np.float32)
             blocks = dict(zip(ours, np.hsplit(part[listed], bounds), strict=True))
             if listed.any():
-                found = [_recoded(blocks[e.column], ours[e.column], e, gaps) for e in theirs]
+                found = [_recoded(blocks[e.column], ours[e.column], e, gaps) for e in wanted]
                 new[listed] = np.hstack(found)
             yield new
 
     def origin() -> dict[str, Any]:
-        own = {name: reading[name] for name in ("encodings", "feature_columns")}
-        missing = {
-            k: n
-            for k, n in (missing_values(store.origin) or {}).items()
-            if k in own["feature_columns"]
+        missing = missing_values(store.origin) or {}
+        return store.origin | {
+            "feature_columns": widths,
+            "encodings": [each.to_json() for each in wanted],
+            "missing": {name: count for name, count in missing.items() if name in widths},
+            "unseen": dict(+gaps.unseen),
         }
-        return store.origin | own | {"missing": missing, "unseen": dict(+gaps.unseen)}
 
     store.verify()
     folder.mkdir()
-    write_with_features(folder, store, recoded(), sum(each.width for each in theirs), origin)
+    write_with_features(folder, store, recoded(), width, origin)
     return Graph(folder)
 
 
@@ -77,12 +78,11 @@ def _can_recode(own: Encoding, wanted: Encoding, origin: dict[str, Any]) -> bool
         return not (hides_gaps and wanted.flags_gaps)
     if own.kind != wanted.kind or isinstance(own, Text) or own.cell_size != wanted.cell_size:
         return False
-    return own.column not in origin.get("unseen", {}) and not (
-        hides_gaps and isinstance(own, Numbers)
-    )
+    is_cut = own.column in origin.get("unseen", {})
+    return not is_cut and not (hides_gaps and isinstance(own, Numbers))
 
 
 def _recoded(x: np.ndarray, own: Encoding, wanted: Encoding, gaps: Gaps) -> np.ndarray:
-    if _is_same(own, wanted):
+    if _is_same(own, wanted):  # But perhaps for the last feature, the flag.
         return np.pad(x, [(0, 0), (0, 1)])[:, : wanted.width]
     return wanted.encode(own.decode(x), lambda _: f"The column {own.column!r}", gaps)

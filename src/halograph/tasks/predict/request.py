@@ -20,7 +20,7 @@ from halograph.store.graph import Graph
 from halograph.store.importing import rereadable
 from halograph.tasks import run_folder, staging
 from halograph.tasks.predict import fit, graphs
-from halograph.tasks.predict.recoding import is_encoded_otherwise, recode
+from halograph.tasks.predict.recoding import recode, wanted_encodings
 from halograph.tasks.snapshot import Snapshot
 from halograph.tasks.train import leads
 
@@ -73,8 +73,8 @@ def predict(
             graph = graphs.import_as_run(files, draft.parent, options, run.summary, reading)
         else:
             graph = None
-        if graph is not None and source is not None and is_encoded_otherwise(graph._store, reading):
-            graph = recode(graph._store, reading, draft.parent / "recoded") if leads() else None
+        if graph is not None and (wanted := wanted_encodings(graph._store, reading)):
+            graph = recode(graph._store, wanted, draft.parent / "recoded") if leads() else None
         if graph is not None and source is not None and leads():
             _compare(graph, run, own, reading, allow_drift)
         asked = None
