@@ -247,3 +247,9 @@ def test_uuids_join_to_their_usual_spelling(load, kind):
 def test_bytes_are_their_text_or_else_hex(load):
     graph = load({"src": ["zoë".encode(), b"\xff\1"], "dst": [b"bo", b"\0\1"]})
     assert edges_by_id(graph) == [("zoë", "bo"), ("ff01", "0001")]
+
+
+def test_a_column_of_molecules_may_be_the_id_or_say_whose_atom_a_node_is(load):
+    assert load("src,dst\n7,8\n", "mol_id,rings\n8,1\n7,2\n").ids.tolist() == [8, 7]
+    atoms = "mol_id,atom,charge\n7,0,1\n7,1,5\n8,0,6\n8,1,9\n"
+    assert load("mol_id,src,dst\n7,0,1\n", atoms).ids.tolist() == ["7/0", "7/1", "8/0", "8/1"]

@@ -67,6 +67,9 @@ def _ask(column: Survey) -> str:
 # Only the first rows are surveyed, so a label that is all 1 there may still turn to 0.
 _EXISTS_RULES: list[Rule[_Spare]] = [
     Rule("exists", "of its name", lambda c: c.plain_name in _EXISTS and _is_answer(c)),
+    Rule(
+        "left out", "it may go on counting", lambda c: c.plain_name == "value" and not _shares(c)[1]
+    ),
     Rule("exists", "it starts with links", lambda c: _is_label(c) and not _shares(c)[1]),
     Rule(
         "exists",
@@ -95,7 +98,9 @@ _TRIPLE_RULES: list[Rule[_Spare]] = [
     Rule(
         "exists",
         "it marks each triple as true or false",
-        lambda c: (c.plain_name in _EXISTS | _LABEL or c.name == "4") and _is_answer(c),
+        lambda c: (
+            (c.plain_name in _EXISTS | _LABEL or c.name == "4") and _is_answer(c) and _shares(c)[0]
+        ),
     )
 ]
 

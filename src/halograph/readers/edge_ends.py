@@ -14,7 +14,8 @@ from halograph.readers.ids import as_integers, check_spelling, to_ids, without_p
 from halograph.readers.names import ROW_NUMBER, plain_name
 from halograph.readers.table import Table
 
-_TOTAL = r"(?i)(.* |sub)?totals?:?|sum|all"
+_TOTAL = r"(?i)(.* |sub)?totals?:?"
+_TOTAL_OF_NUMBERS = f"{_TOTAL}|sum|all|gesamt|summe"  # Among names, these may be names too.
 _GLANCE = 64
 
 
@@ -44,18 +45,19 @@ def sort_rows(table: Table, source: str, target: str) -> Rows:
 def _ends_in_total(table: Table, source: str, target: str) -> bool:
     """Whether the last row says so where no id can be: in both ends, or among numbers."""
 
-    def says(name: str) -> bool:
+    def says(name: str, words: str) -> bool:
         column = table.data[name]
-        return is_text(column) and bool(re.fullmatch(_TOTAL, column[-1].as_py() or ""))
+        return is_text(column) and bool(re.fullmatch(words, column[-1].as_py() or ""))
 
     def is_among_numbers(name: str) -> bool:
         above = table.data[name][:-1][-_GLANCE:]
         return len(above) > 1 and bool(matches(above, NUMBER).all())
 
     index = [name for name in table.names[:1] if plain_name(name) in ROW_NUMBER]
-    if says(source) and says(target):
+    if says(source, _TOTAL) and says(target, _TOTAL):
         return len(table.data) > 1
-    return any(says(name) and is_among_numbers(name) for name in (*index, source, target))
+    names = (*index, source, target)
+    return any(says(name, _TOTAL_OF_NUMBERS) and is_among_numbers(name) for name in names)
 
 
 def _gaps(table: Table, name: str, other: str) -> np.ndarray:

@@ -105,6 +105,8 @@ class _Grid:
         """Whether each node has one row, and all other cells name such nodes."""
         if self.has_header or self.width < 4 or len(self.numbers) < 4:
             return False
+        if any(len(np.unique(column)) < 3 for column in self.numbers.T):  # Such as weights of 1.
+            return False
         nodes = read_numbers(self.first.data.column(0))[0]
         return len(np.unique(nodes)) == len(nodes) and bool(np.isin(self.numbers, nodes).all())
 

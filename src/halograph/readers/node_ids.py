@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 
@@ -17,6 +18,7 @@ from halograph.readers.names import plain_name
 from halograph.readers.node_rows import NodeRows
 from halograph.readers.options import ImportOptions
 from halograph.readers.rules import AMBIGUOUS, Rule, decide
+from halograph.readers.survey import Survey
 from halograph.readers.table import Table
 
 EdgeIds = dict[str, Column]  # The first ids of each end of the edges, by its column's name.
@@ -72,6 +74,14 @@ class _Candidate:
         return np.concatenate([are_among(ids, self.keys) for ids in ends]).mean()
 
     @property
+    def has_all_but_repeats(self) -> bool:
+        """As where ids start again in each graph, or a row is there twice by mistake."""
+        with suppress(HalographError):
+            ids, ends = _read(self.table, self.name), self.edge_ids().values()
+            return bool(ends) and all(are_among(each, ids).all() for each in ends)
+        return False
+
+    @property
     def has_many(self) -> bool:
         """A long table's first rows have only some of the edges' ids."""
         return self.share > 0 and all(2 * self.share >= each.share for each in self.others)
@@ -99,6 +109,7 @@ _RULES: list[Rule[_Candidate]] = [
         ),
     ),
     Rule("id", "has the edges' ids", lambda c: c.share == 1),
+    Rule("id", "has them, some twice", lambda c: c.is_usual and c.has_all_but_repeats),
     Rule("id", "has some of them", lambda c: c.is_usual and c.has_many),
     Rule("id", "has some of them", lambda c: c.has_many),
 ]
@@ -110,6 +121,8 @@ def choose_id(
     """The column of each role that names a node, by the first rows. None of them is a feature."""
     name = table.find(names.ID, "--id", options.id)
     graph = table.find(names.GRAPH, "--graph-id", options.graph_id)
+    if graph and not options.graph_id and not _repeats(table, graph):
+        graph = None  # Each row is a molecule, say, and this may be its id.
     free = [each for each in table.names if each not in (graph, options.label)] or table.names
     if options.id == "":  # As a run recorded the column that pandas leaves unnamed.
         name = table.names[0]
@@ -118,7 +131,7 @@ def choose_id(
         name = (free[0] if graph else table.names[0]) if name is None else name
     if graph is None or graph == name:
         return {"id": name}
-    start_again = len(pc.unique(_read(table, name))) < len(table.data)
+    start_again = _repeats(table, name)
     return {"id": name, "graph_id": graph} if options.graph_id or start_again else {"id": name}
 
 
@@ -127,6 +140,11 @@ def _by_rules(table: Table, columns: list[str], edge_ids: Callable[[], EdgeIds])
     candidates += [_Candidate(table, name, edge_ids, candidates) for name in columns]
     found = (each for rule in _RULES for each in candidates if decide([rule], each))
     return next((each.name for each in found), None)
+
+
+def _repeats(table: Table, name: str) -> bool:
+    column = table.data[name]
+    return bool(Survey(name, column, table.where(name)).counts.max(initial=0) > 1)
 
 
 def _read(table: Table, name: str, rows: int | None = None) -> Column:

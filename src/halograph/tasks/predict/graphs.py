@@ -78,7 +78,9 @@ def _for_tables(
     were_triples = columns == {} and summary.get("edge_types") is not None
     options = replace(edge_options(options, reading), triples=earlier.get("triples", were_triples))
     adjacency = options.adjacency or earlier.get("adjacency", False)
-    options = replace(options, adjacency=adjacency, directed=not options.undirected)
+    # A column may have said of each edge whether it is directed.
+    directed = not options.undirected and "direction" not in (columns or {})
+    options = replace(options, adjacency=adjacency, directed=directed)
     chosen: dict[str, Any] = {"edge_split": earlier.get("edge_split")}
     chosen |= {name: earlier.get(name, meaning) for name, meaning in _UNRECORDED.items()}
     if columns is not None and ("source" in columns or not summary["model"].get("edge_weight")):
