@@ -19,6 +19,7 @@ from halograph.sampling.address import Address
 from halograph.sampling.sampler import Sampler
 from halograph.sampling.service import Service
 from halograph.store import sorting
+from halograph.store.both_ways import direction_of, is_default
 from halograph.store.split import Split
 from halograph.tasks.run import run_task
 from halograph.tasks.settings import Settings
@@ -121,16 +122,22 @@ def test_a_users_model_gets_the_edges_as_given(run, tmp_path):
     assert run(edges_after_a_run, workers=1) == ([150], 150)
 
 
-@pytest.mark.parametrize(
-    ("mutual", "given", "expected"),
-    [(0, None, True), (1, None, True), (3, None, False), (0, False, False), (3, True, True)],
-)
-def test_the_default_follows_the_share_of_edges_with_a_reverse(tmp_path, mutual, given, expected):
-    path, loops = np.stack([np.arange(299), np.arange(1, 300)]), np.stack([np.arange(40)] * 2)
-    graph = hg.build(tmp_path / "store", np.hstack([path, path[::-1, :mutual], loops]))
-    facts = Sampler(graph._store).facts
-    assert facts.reciprocity == pytest.approx(2 * mutual / (299 + mutual))
-    assert Settings(both_ways=given).for_graph(facts.reciprocity).both_ways is expected
+CHAIN = np.stack([np.arange(2999), np.arange(1, 3000)])
+DEFAULTS = {  # The edges, and whether nodes and links then get messages both ways.
+    "one way": (CHAIN, True, False),
+    "with loops": (np.hstack([CHAIN, CHAIN[[0, 0]]]), True, False),
+    "with a stray reverse": (np.hstack([CHAIN, CHAIN[::-1, :1]]), True, False),
+    "with some reverses": (np.hstack([CHAIN, CHAIN[::-1, :30]]), False, False),
+    "undirected": (np.hstack([CHAIN, CHAIN[::-1]]), False, False),
+    "from users to items": (CHAIN[:, ::2], True, True),
+}
+
+
+@pytest.mark.parametrize("name", DEFAULTS)
+def test_the_default_follows_the_graph_and_the_task(tmp_path, name):
+    edges, *expected = DEFAULTS[name]
+    direction = direction_of(hg.build(tmp_path / "store", edges)._store)
+    assert [is_default(direction, task) for task in ("node", "link")] == expected
 
 
 @pytest.mark.parametrize("option", [[], ["--no-both-ways"]], ids=str)

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from halograph.store.both_ways import Direction
 from halograph.store.format import Labels
 from halograph.store.negatives import TARGET
 from halograph.store.split import Split
@@ -37,7 +38,7 @@ class Facts:
     most_bytes: float  # Of a reply.
     has_split: bool
     has_edge_split: bool
-    reciprocity: float  # The share of edges that have a reverse.
+    direction: Direction
 
 
 @dataclass(frozen=True)

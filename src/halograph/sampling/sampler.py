@@ -19,7 +19,7 @@ from halograph.sampling import requests
 from halograph.sampling.degrees import Degrees
 from halograph.sampling.requests import Allocate, Facts, Reply
 from halograph.store import keys, links, negatives
-from halograph.store.both_ways import BothWays, reciprocity, written
+from halograph.store.both_ways import BothWays, direction_of, written
 from halograph.store.format import SPLITS, Store
 from halograph.store.heuristics import heuristic_scores
 from halograph.store.sides import LEFT, RIGHT
@@ -66,7 +66,7 @@ class Sampler:
             most_bytes=self._most_bytes,
             has_split=store.nodes("split") is not None,
             has_edge_split=store.edges("edge_split") is not None,
-            reciprocity=reciprocity(store),
+            direction=direction_of(store),
         )
 
     @property

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import cast
+from typing import Literal, cast
 
 import numpy as np
 
@@ -21,8 +21,13 @@ from halograph.kernels.jit import kernel
 from halograph.readers.scratch import Scratch, pieces, row_bytes
 from halograph.store.format import Store
 from halograph.store.links import run_of
+from halograph.store.sides import STRAY
 from halograph.store.sorting import Columns, indptr_of, runs
 
+# All edges have a reverse, or some, or none. With "across", no source is a target either.
+Direction = Literal["mutual", "mixed", "one way", "across"]
+
+_STRAY_REVERSES = 0.001  # A smaller share of edges with a reverse counts as none.
 _COPIED = ("e_id", "edge_weight", "edge_type")  # A reverse has the values of its edge.
 _SAMPLE_EDGES = 2**14
 
@@ -67,13 +72,27 @@ def written(store: Store) -> Iterator[Path]:
         yield folder
 
 
-def reciprocity(store: Store) -> float:
-    """The share of edges that have a reverse, in a fixed sample. Loops do not count."""
+def direction_of(store: Store) -> Direction:
+    """From a fixed sample of the edges. Loops do not count."""
     edges = shuffled(0, min(store.num_edges, _SAMPLE_EDGES), store.num_edges, 0)
-    sources, targets = store.source[edges], _targets(store, edges)
-    store.check_positions("source", sources)
-    mutual = _have_reverses(store.indptr, store.source, sources, targets)[sources != targets]
-    return float(mutual.mean()) if len(mutual) else 1.0
+    ends = np.stack([store.source[edges], _targets(store, edges)])
+    store.check_positions("source", ends[0])
+    sources, targets = (end[ends[0] != ends[1]] for end in ends)
+    has_reverse = _have_reverses(store.indptr, store.source, sources, targets)
+    if has_reverse.all():
+        return "mutual"
+    if has_reverse.mean() >= _STRAY_REVERSES:
+        return "mixed"
+    is_target_too = store.indptr[sources + 1] > store.indptr[sources]
+    return "across" if is_target_too.mean() <= STRAY else "one way"
+
+
+def is_default(direction: Direction, task: str) -> bool:
+    """Whether messages pass both ways unless the user says otherwise.
+
+    That blurs which way a link leads, so links take it only where sources would receive nothing.
+    """
+    return direction == "across" or (direction == "one way" and task == "node")
 
 
 def _write(store: Store, folder: Path) -> None:

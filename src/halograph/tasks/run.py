@@ -16,6 +16,7 @@ from halograph.kernels import choice
 from halograph.sampling.requests import Facts, Links, Names, Source
 from halograph.sampling.sources import open_source
 from halograph.sharded.parquet import write_rows, write_tables
+from halograph.store.both_ways import is_default
 from halograph.store.format import SPLITS
 from halograph.store.graph import Graph
 from halograph.tasks import export, provenance, recipe, run_folder, splits
@@ -43,7 +44,10 @@ def run_task(graph: Graph | None, settings: Settings, folder: Path | None) -> di
         raise HalographError("--warm-start and --storage are for learnt vectors. Add --embed-dim.")
     identity = run_folder.identify(facts)
     checkpoints = Checkpoints(folder, settings, identity)
-    settings = checkpoints.settings = checkpoints.settings.for_graph(facts.reciprocity)
+    settings = checkpoints.settings
+    if settings.both_ways is None:
+        both_ways = is_default(facts.direction, settings.task)
+        settings = checkpoints.settings = replace(settings, both_ways=both_ways)
     split, start = splits.for_training(source, settings.task, checkpoints, folder)
     if graph is None or settings.fanouts:
         mode: Mode = Sampled(graph, source, settings, split)
@@ -139,7 +143,7 @@ def _announce(
     ]
     if settings.both_ways:
         lines.append("Messages: both ways along each edge. For one way, add --no-both-ways.")
-    elif facts.reciprocity < 1:
+    elif facts.direction != "mutual":
         lines.append("Messages: from source to target. To pass them back too, add --both-ways.")
     if isinstance(task, LinkTask):
         score = "that depends on direction" if task.directed else "that is the same both ways"

@@ -51,7 +51,6 @@ MODELS = {
 NORMS = ("none", "batch", "layer", "graph", "pair")
 EMBED_DIM = 64  # For a graph without features.
 CHECKPOINT_SECONDS = 60
-_LEAST_RECIPROCITY = 0.01  # Fewer edges with a reverse are strays in a graph listed one way.
 _HEADS = 4
 _WEIGHT_DECAY = 5e-4
 _BATCH_SIZE = 1024
@@ -178,7 +177,9 @@ class Settings(RunSettings):
         None, "'' leaves a store's edge weights unread.", Rule("''", "".__eq__)
     )
     both_ways: bool | None = _model(
-        None, "Also pass messages against the edges. By default so if under 1% have a reverse."
+        None,
+        "Also pass messages against the edges. By default so if none has a reverse; for links, "
+        "only if no source is also a target.",
     )
     norm: str = _model("none", "After each hidden layer.", one_of(NORMS))
     residual: bool = _model(False, "Add each layer to its input.")
@@ -247,12 +248,6 @@ class Settings(RunSettings):
         """The neighbours to draw for each layer. Empty for training on the whole graph."""
         given = [int(n) for n in self.num_neighbors.split(",")] if self.num_neighbors else []
         return given * (self.layers or 1) if len(given) == 1 else given
-
-    def for_graph(self, reciprocity: float) -> Self:
-        """With the direction of messages settled, by the share of edges that have a reverse."""
-        if self.both_ways is not None:
-            return self
-        return replace(self, both_ways=reciprocity < _LEAST_RECIPROCITY)
 
     def _check_sampling(self) -> None:
         is_sampled, is_link = self.num_neighbors is not None, self.task == "link"

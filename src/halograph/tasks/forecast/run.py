@@ -1,5 +1,6 @@
 """The forecast of a run: counted traffic, and predicted memory and time."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from halograph.partition.costs import Costs
 from halograph.partition.placement import Placer
 from halograph.partition.plan import Pattern
 from halograph.partition.traffic import count_traffic
-from halograph.store.both_ways import BothWays, reciprocity, written
+from halograph.store.both_ways import BothWays, direction_of, is_default, written
 from halograph.store.graph import Graph
 from halograph.store.split import labelled_nodes, split_of
 from halograph.tasks.forecast import memory, probes
@@ -39,7 +40,8 @@ def forecast(graph: Graph, settings: Settings, link: float) -> dict[str, Any]:
 def _forecast(graph: Graph, settings: Settings, link: float, threads: int) -> dict[str, Any]:
     store, workers = graph._store, settings.workers or 1
     store.check_structure()
-    settings = settings.for_graph(reciprocity(store))
+    if settings.both_ways is None:
+        settings = replace(settings, both_ways=is_default(direction_of(store), settings.task))
     if settings.both_ways:
         with written(store) as folder:
             store = BothWays(store, folder)
