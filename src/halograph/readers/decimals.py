@@ -22,7 +22,7 @@ _CURRENCY = r"(?:[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF)"
 _EXPONENT = r"(?:[eE][+-]?\d+)?"
 # Bytes of which every amount has one, unless it is plain or ends in a minus.
 _SIGNS = b",' %($UCG\xc2\xe0\xe2\xef"
-_SAMPLE = 1000
+_GLANCE, _SAMPLE = 50, 1000
 
 
 def _amount(digits: str) -> str:
@@ -41,6 +41,7 @@ _WITH_MARK = {
 }
 _DIGITS = _amount(rf"[.,]?\d[\d.,{_GAPS}]*")
 _WIDE = r"[\x{ff0b}-\x{ff0e}]?[\x{ff10}-\x{ff19}][\x{ff0c}\x{ff0e}\x{ff10}-\x{ff19}]*"
+_NO_THOUSANDS = r"-?(?:0\.\d+|\d+\.(?:\d\d?|\d{4,}))"
 _WHOLE = _amount(r"\d+")
 _EITHER = _amount(r"[1-9]\d?\d?[.,]\d\d\d")
 _ENDS_IN_ZERO = _amount(r"\d+[.,]\d\d0")
@@ -71,11 +72,15 @@ class Notation:
         if not is_text(column) or name in self._others:
             return column
         given, mark = column, self._marks.get(name)
-        if holds_any(column, b"\xef"):  # East Asian keyboards type digits of their own.
+        if _is_plain(column):  # As most are, so this way out must be quick.
+            trusts_points = mark == "." if mark else separator == "," and decimal != ","
+            if trusts_points or not holds_any(column, b"."):
+                return column
+            if mark is None and matches(column[:_GLANCE], _NO_THOUSANDS).any():
+                self._marks[name] = "."
+                return column
+        elif holds_any(column, b"\xef"):  # East Asian keyboards type digits of their own.
             column = pc.if_else(matches(column, _WIDE), pc.utf8_normalize(column, "NFKC"), column)
-        trusts_points = mark == "." if mark else separator == "," and decimal != ","
-        if _is_plain(column) and (trusts_points or not holds_any(column, b".")):
-            return column
         if mark is None:
             if not _holds_amounts(column):
                 self._others.add(name)
@@ -126,7 +131,18 @@ def shows_decimal_commas(text: Column) -> bool:
 
 
 def _is_plain(text: Column) -> bool:
-    return not holds_any(text, _SIGNS) and not pc.any(pc.ends_with(text, "-")).as_py()
+    return not holds_any(text, _SIGNS) and not _ends_in_minus(text)
+
+
+def _ends_in_minus(text: Column) -> bool:
+    """Whether any value does, as SAP writes debts. Arrow's `ends_with` takes five times as long."""
+    for chunk in getattr(text, "chunks", [text]):
+        _, offsets, data = chunk.buffers()
+        if len(chunk) and data:
+            ends = np.frombuffer(offsets, np.int64)[chunk.offset + 1 :][: len(chunk)]
+            if (np.frombuffer(data, np.uint8)[ends - 1] == ord("-")).any():
+                return True
+    return False
 
 
 def _shown_mark(text: Column) -> str | None:
@@ -157,7 +173,7 @@ def _plainly(text: Column, mark: str) -> Column:
         return text
     fits = matches(text, _WITH_MARK[mark])
     plain = pc.if_else(fits, text, None)
-    if holds_any(text, _SIGNS.replace(b",", b"")) or matches(text, ".*-").any():
+    if holds_any(text, _SIGNS.replace(b",", b"")) or _ends_in_minus(text):
         plain = pc.replace_substring_regex(plain, f"{_CURRENCY}|[{_GAPS})%]", "")
         plain = pc.replace_substring_regex(plain, rf"^[({_MINUS}](.*)|(.*)-$", r"-\1\2")
     plain = pc.replace_substring(pc.replace_substring(plain, _OTHER[mark], ""), mark, ".")

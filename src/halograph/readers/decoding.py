@@ -32,7 +32,8 @@ def as_utf8(path: Path, encoding: str | None) -> Iterator[tuple[bytes, tuple[str
         for block in blocks:
             if not _is_ascii(block):
                 break
-            yield newlines.decode(block.decode()).encode(), ()
+            has_returns = b"\r" in block or newlines.getstate()[1]  # The last block may end in one.
+            yield newlines.decode(block.decode()).encode() if has_returns else block, ()
         else:
             yield newlines.decode("", final=True).encode(), ()
             return
