@@ -38,8 +38,8 @@ def test_the_first_accent_may_come_late(load, monkeypatch):
 
 def test_a_named_encoding_overrules_and_is_remembered(load):
     nodes = "id\n" + "\n".join(sum(RUSSIAN, ()))
-    graph = load(b"src,dst\n", nodes.encode("koi8-r"), encoding="koi8-r")
-    assert graph.ids.tolist() == [*sum(RUSSIAN, ())]
+    graph = load(written(RUSSIAN, "koi8-r"), nodes.encode("koi8-r"), encoding="koi8-r")
+    assert edges_by_id(graph) == RUSSIAN
     assert edge_options(ImportOptions(), graph._store.origin).encoding == "koi8-r"
 
 
@@ -56,4 +56,4 @@ def test_a_named_encoding_overrules_and_is_remembered(load):
 )
 def test_what_might_be_garbled_is_refused(load, content, encoding, message):
     with pytest.raises(HalographError, match=message):
-        load(b"1,2\n", content, encoding=encoding)
+        load(content, encoding=encoding)

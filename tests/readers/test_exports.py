@@ -3,6 +3,7 @@
 import gc
 import shutil
 import sys
+import zlib
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import deltalake
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyarrow import orc
 from store.contents import edge_values, edges_by_id, node_values
 
 import halograph as hg
@@ -109,6 +111,12 @@ def test_json_lines_as_python_writes_them(save):
     assert rows_of(folder / "a") == [{"id": "NaN", "v": None}, {"id": "b", "v": 1}]
     with pytest.raises(HalographError, match="line 3 is not JSON Lines"):
         rows_of(folder / "b")
+
+
+def test_orc_and_hadoops_deflate(load, tmp_path):
+    orc.write_table(pa.table({"id": [2, 1], "y": ["p", "q"]}), tmp_path / "n.orc")
+    graph = load(zlib.compress(b"1,2\n"), (tmp_path / "n.orc").read_bytes(), label="y")
+    assert (edges_by_id(graph), node_values(graph, "y")) == ([(1, 2)], [0, 1])
 
 
 def test_neo4js_list_of_a_header_and_its_parts(save):

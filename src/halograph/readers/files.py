@@ -29,6 +29,7 @@ _FORMATS: dict[str, tuple[tuple[str, ...], tuple[bytes, ...]]] = {
     "JSON Lines": ((".json", ".jsonl", ".ndjson"), (b'{"',)),
     "NumPy": ((".npy",), (b"\x93NUMPY",)),
     "ORC": ((".orc",), (b"ORC\n", b"ORC\x11")),
+    "text in Hadoop's Snappy or LZO": ((".snappy", ".lzo"), ()),
     "Avro": ((".avro",), (b"Obj\1",)),
     "a graph description": ((".gml", ".graphml", ".gexf", ".dot", ".net"), (b"<?xml",)),
     "an archive or a workbook": ((".tar", ".tgz", ".xls"), ()),
@@ -112,6 +113,8 @@ def read_file(path: Path, encoding: str | None = None, width: int = 1) -> Iterat
             return read_text(path, read_lines(path, encoding), width)
         case "Parquet":
             return typed.read_parquet(path)
+        case "ORC":
+            return typed.read_orc(path)
         case "an Arrow file":
             return typed.read_arrow(path, typed.ARROW_FILE)
         case "an Arrow stream":

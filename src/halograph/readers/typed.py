@@ -1,4 +1,4 @@
-"""Tables whose columns have types: Parquet, Arrow, JSON Lines, and those in memory."""
+"""Tables whose columns have types: Parquet, ORC, Arrow, JSON Lines, and those in memory."""
 
 import json
 import os
@@ -44,6 +44,17 @@ def read_parquet(path: Path) -> Iterator[Table]:
 def parquet_schema(path: Path) -> pa.Schema:
     with _seekable(path, PARQUET[:4], "Parquet") as file:
         return pq.read_schema(file)
+
+
+def read_orc(path: Path) -> Iterator[Table]:
+    """A stripe at a time, which is some 64 MB on disk."""
+    from pyarrow import orc
+
+    with _seekable(path, b"ORC", "ORC") as file:
+        reader = orc.ORCFile(file)
+        check_expansion(path, reader.nrows * len(reader.schema) // 64, path.stat().st_size)
+        stripes = map(reader.read_stripe, range(reader.nstripes))
+        yield from _tables(path, reader.schema, stripes, reader.nrows)
 
 
 def read_arrow(path: Path, magic: bytes) -> Iterator[Table]:

@@ -17,7 +17,7 @@ from halograph.readers import progress
 BLOCK_BYTES = 4 << 20
 MAX_EXPANSION = 500
 FREE_EXPANSION_BYTES = 64 << 20
-SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".lz4", ".zip")
+SUFFIXES = (".gz", ".gzip", ".deflate", ".bz2", ".xz", ".zst", ".lz4", ".zip")
 
 
 def _only_member(file: IO[bytes]) -> IO[bytes]:
@@ -32,7 +32,8 @@ def _only_member(file: IO[bytes]) -> IO[bytes]:
 
 
 _UNPACKERS: dict[bytes | tuple[bytes, ...], Callable[[IO[bytes]], Any]] = {
-    b"\x1f\x8b": partial(pa.CompressedInputStream, compression="gzip"),
+    # The second is Hadoop's .deflate.
+    (b"\x1f\x8b", b"\x78\x9c"): partial(pa.CompressedInputStream, compression="gzip"),
     tuple(b"BZh%d1AY&SY" % n for n in range(1, 10)): partial(
         pa.CompressedInputStream, compression="bz2"
     ),
