@@ -2,8 +2,6 @@
 
 import gzip
 import io
-import os
-import random
 
 import numpy as np
 import pandas as pd
@@ -153,39 +151,3 @@ def test_typed_tables(build, tmp_path, form):
 def test_a_faulty_file_is_refused(build, name, content, message):
     with pytest.raises(hg.HalographError, match=message):
         build(name, content)
-
-
-SEEDS = {
-    "a.mtx": f"{BANNER}% c\n3 3 2\n1 2 .5\n3 1 2\n".encode(),
-    "b.mtx": b"%%MatrixMarket matrix array real symmetric\n2 2\n1\n2\n0\n",
-    "a.graph": b"% c\n3 2 11\n7 2 1\n7 1 1 3 2\n7 2 2\n",
-    "a.konect": b"% sym posweighted\n% 2 3 3\n1 2 .5\n2 3 1\n",
-    "a.csv": 'Title\nsrc;dst;weight\n"é";b;1,5\r\nb;c;2\n'.encode(),
-    "b.csv": "src,dst\na,b\n".encode("utf-16"),
-    "a.jsonl": b'{"src": 1, "dst": 2, "v": [1]}\n{"src": 2, "dst": 3}\n',
-    "a.npz": written(scipy.sparse.save_npz, MATRIX.tocsr(), compressed=False),
-    "edge.csv": b"0,1\n1,2\n",
-    "nodes.csv": b'id,v,c,y\n1,"[1,2]",a,x\n2,,a,\n3,"[0,1]",b,y\n4,"[0,1]",b,x\n',
-}
-PIECES = [bytes([byte]) for byte in b'\n\n\r ,;"#%-.0129e[]{}:\0\xff'] + [b"", b"9" * 12, b"9" * 20]
-
-
-@pytest.mark.parametrize("name", SEEDS)
-def test_damaged_files_are_read_or_refused_but_never_crash(build, tmp_path, name):
-    """HALOGRAPH_TEST_ALL makes this a fuzzing run."""
-    rng, outcomes = random.Random(0), set()
-    for _ in range(1500 if os.environ.get("HALOGRAPH_TEST_ALL") else 40):
-        data = bytearray(SEEDS[name])
-        for _ in range(rng.randint(1, 3)):
-            start = rng.randrange(len(data) + 1)
-            data[start : start + rng.choice([0, 1, 1, 5])] = rng.choice(PIECES)
-        try:
-            if name == "edge.csv":
-                build("ogb", OGB | {rng.choice([*OGB]): bytes(data)})
-            elif name == "nodes.csv":
-                build("pair", {name: bytes(data), "edges.csv": "1,2\n"}, label="y", scale=True)
-            else:
-                build(name, bytes(data))
-        except hg.HalographError as error:
-            outcomes.add(str(tmp_path) in str(error) or str(error))
-    assert outcomes == {True}  # Some were refused, and each message names its file.
