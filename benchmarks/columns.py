@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pyarrow import csv
 
@@ -25,9 +24,9 @@ TEXT = ["movie_title", "plot_keywords"]
 def imdb(data: Path, work: Path, seeds: int) -> None:
     """Test micro-F1 on the movies' genres, with default settings."""
     movies = pq.read_table(data / "imdb/nodes_movie.parquet")
-    graphs = {"no edges": pa.table({"source": [0], "target": [0]}), "shared people": _films(data)}
-    print("| Edges | Columns | Mean | Each seed |\n|---|---|---|---|")
-    for name, edges in graphs.items():
+    print("| Edges to | Columns | Mean | Each seed |\n|---|---|---|---|")
+    for name in ("director", "actor", "keyword"):
+        edges = pq.read_table(data / f"imdb/edges_movie_{name}.parquet")
         for columns, table in {"all": movies, "without text": movies.drop_columns(TEXT)}.items():
             hg.build(work / "store", edges, nodes=table, label="labels", overwrite=True)
             with contextlib.redirect_stdout(io.StringIO()):
@@ -40,18 +39,6 @@ def imdb(data: Path, work: Path, seeds: int) -> None:
             _report(name, columns, [run["test"] for run in runs])
     for columns, words in {"without text": False, "all": True}.items():
         _report("gradient boosting", columns, [_boosted(movies, s, words) for s in range(seeds)])
-
-
-def _films(data: Path) -> pa.Table:
-    """Each pair of movies with a director or an actor in common."""
-    pairs = []
-    for role in ("director", "actor"):
-        credits = pq.read_table(data / f"imdb/edges_movie_{role}.parquet")
-        left, right = (credits.rename_columns([end, "person"]) for end in ("source", "target"))
-        pairs.append(left.join(right, "person").select(["source", "target"]))
-    edges = pa.concat_tables(pairs).filter(pc.field("source") != pc.field("target"))
-    edges = edges.group_by(["source", "target"]).aggregate([])
-    return edges.sort_by([("source", "ascending"), ("target", "ascending")])
 
 
 def _boosted(movies: pa.Table, seed: int, words: bool) -> float:
