@@ -1,4 +1,4 @@
-"""What a node column is: no feature, or one of which kind. docs/data.md has the same table."""
+"""What a node column is: no feature, or one of which kind. docs/columns.md describes it."""
 
 import re
 
