@@ -86,6 +86,12 @@ def test_a_matrix_as_pandas_saves_it(build, tmp_path, monkeypatch, labels, heade
     assert edge_values(graph, "edge_weight") == [0.5, 2, 3]
 
 
+def test_a_matrix_with_decimal_commas(build):
+    graph = build("a.csv", ";a;b;c\na;0,0;1,5;0,0\nb;0,0;0,0;2,0\nc;0,0;0,0;0,0\n")
+    assert edges_by_id(graph) == [("a", "b"), ("b", "c")]
+    assert edge_values(graph, "edge_weight") == [1.5, 2]
+
+
 def test_a_matrix_of_0_and_1(build):
     graph = build("a.csv", "1,1,0\n0,0,1\n1,0,0\n")
     assert edges_by_id(graph) == [(0, 0), (0, 1), (1, 2), (2, 0)]

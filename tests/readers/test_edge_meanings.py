@@ -49,6 +49,16 @@ def test_a_label_that_may_be_a_class_of_links_is_asked_about(load):
         load("src,dst,ok\n1,2,yes\n2,3,maybe\n", edge_exists="ok")
 
 
+@pytest.mark.parametrize("held_out", ["test", "valid"])
+@pytest.mark.parametrize("triples", [False, True])
+def test_only_the_held_out_file_may_mark_non_edges(tmp_path, held_out, triples):
+    (folder := tmp_path / "pairs").mkdir()
+    (folder / "train.csv").write_text("head,relation,tail\n1,r,2\n")
+    (folder / f"{held_out}.csv").write_text("head,relation,tail,label\n2,r,3,1\n3,r,1,0\n")
+    options = {"triples": True} if triples else {"edge_type": "relation"}
+    assert sorted(edges_by_id(hg.build(tmp_path / "g", folder, **options))) == [(1, 2), (2, 3)]
+
+
 @pytest.mark.parametrize("options", [{}, {"source": "1", "edge_type": "2", "target": "3"}])
 def test_false_triples_are_left_out(tmp_path, options):
     (folder := tmp_path / "kg").mkdir()
@@ -187,6 +197,16 @@ def test_a_node_table_may_have_both_kinds_with_their_prefixes(load):
         load("user,item" + CLICKS, "id\n1\n2\n3\n")
 
 
+def test_neo4js_id_spaces_are_kept_apart_in_triples(load):
+    graph = load(":START_ID(A),:END_ID(B),:TYPE\n1,1,SAW\n", triples=True)
+    assert edges_by_id(graph) == [("A 1", "B 1")]
+
+
+def test_a_part_without_an_end_is_not_taken_for_isolated_nodes(load):
+    with pytest.raises(HalographError, match="part-1 has no column 'dst'"):
+        load([{"src": [1], "dst": [2], "day": [3]}, {"src": [1], "day": [3]}])
+
+
 def test_ids_that_start_again_in_each_graph_are_kept_apart(load):
     edges = "graph_id,src,dst\n7,0,1\n8,1,0\n"
     assert edges_by_id(load(edges)) == [("7/0", "7/1"), ("8/1", "8/0")]
@@ -194,6 +214,7 @@ def test_ids_that_start_again_in_each_graph_are_kept_apart(load):
     assert graph.ids.tolist() == ["8/0", "8/1", "7/0", "7/1"]
     assert (edges_by_id(graph), graph.num_features) == ([("7/0", "7/1"), ("8/1", "8/0")], 0)
     assert load(edges, graph_id="").num_nodes == 2
+    assert edges_by_id(load("graph,src,dst\n,0,1\n")) == [(0, 1)]
     assert edges_by_id(load("graph_id,src,dst\n7,0,1\n8,2,3\n")) == [(0, 1), (2, 3)]
 
 
@@ -219,6 +240,8 @@ def test_row_numbers_are_the_ids_if_nothing_else_is(load):
     [
         "src,dst,weight\n1,2.0,5\n9,,\n2,1.0,6\n",
         "src,dst,weight\n1.0,2.0,5\n,9.0,\n2.0,1.0,6\n",
+        "src,dst,weight\n1.000e+00,2.000e+00,5\n9.000e+00,nan,nan\n2.000e+00,1.000e+00,6\n",
+        "src,dst,weight\n1,2,5\n9,#REF!,\n2,1,6\n",
         "src,dst,weight\n1,2,5\n9,NULL,NULL\n2,1,6\n",
         "src\tdst\tweight\n1\t2\t5\n9\t\\N\t\\N\n2\t1\t6\n",
         {"src": [1, 9, 2], "dst": [2.0, float("nan"), 1.0], "weight": [5, None, 6]},

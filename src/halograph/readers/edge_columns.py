@@ -98,9 +98,7 @@ _TRIPLE_RULES: list[Rule[_Spare]] = [
     Rule(
         "exists",
         "it marks each triple as true or false",
-        lambda c: (
-            (c.plain_name in _EXISTS | _LABEL or c.name == "4") and _is_answer(c) and _shares(c)[0]
-        ),
+        lambda c: (may_mark_links(c.name) or c.name == "4") and _is_answer(c) and _shares(c)[0],
     )
 ]
 
@@ -171,6 +169,10 @@ def _choose_ends(
         )
     source = free.pop(0) if source is None else source
     return source, free.pop(0) if target is None else target
+
+
+def may_mark_links(name: str) -> bool:
+    return plain_name(name) in _EXISTS | _LABEL
 
 
 def guess_exists(table: Table, candidates: list[str], *, of_triples: bool = False) -> str | None:

@@ -16,6 +16,7 @@ from halograph.readers.table import Table
 
 _TOTAL = r"(?i)(.* |sub)?totals?:?"
 _TOTAL_OF_NUMBERS = f"{_TOTAL}|sum|all|gesamt|summe"  # Among names, these may be names too.
+_GAP = f"{MISSING}|#[A-Z/0]+[!?]"  # A spreadsheet's errors too.
 _GLANCE = 64
 
 
@@ -62,13 +63,18 @@ def _ends_in_total(table: Table, source: str, target: str) -> bool:
 
 def _gaps(table: Table, name: str, other: str) -> np.ndarray:
     """bool [rows]. `NA` and `null` are ids, unless all others at both ends are numbers."""
+    if name in table.added and table.added[name].null_count:
+        raise HalographError(
+            f"{table.path} has no column {name!r}, as the other parts do. A folder must hold parts "
+            "of one table: name the edge file itself, and give a node table with --nodes."
+        )
     column = table.data[name]
     if not is_text(column):
         return column.is_null(nan_is_null=True).to_numpy()
-    if table.from_text and holds_any(column, b"Nn"):
+    if table.from_text and holds_any(column, b"Nn#"):
         ends = [table.data[end][:rows] for rows in (_GLANCE, None) for end in (name, other)]
-        if all(matches(ids, f"{NUMBER}|{MISSING}").all() for ids in ends):
-            return matches(column, MISSING)
+        if all(matches(ids, f"{NUMBER}|{_GAP}").all() for ids in ends):
+            return matches(column, _GAP)
     return pc.binary_length(column).fill_null(0).to_numpy() == 0
 
 

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from halograph.errors import HalographError
 from halograph.readers import names
 from halograph.readers.columns import NUMBER, matches
+from halograph.readers.edge_columns import may_mark_links
 from halograph.readers.graph_lines import read_graph_parts
 from halograph.readers.grids import read_grid
 from halograph.readers.names import list_names, plain_name
@@ -40,7 +41,9 @@ def read_edge_rows(
                 )
             first = first if first.named else _name_columns(first, options, is_node, model)
             model = model or first
-            if set(first.names) != set(model.names):
+            differing = set(first.names) ^ set(model.names)
+            # Often only the held-out files have non-edges, and a column to mark them.
+            if differing and not (by_file and all(map(may_mark_links, differing))):
                 raise HalographError(
                     f"{first.path} has the columns {list_names(first.names)}, but {model.path} "
                     f"has {list_names(model.names)}. A folder must hold parts of one table: "

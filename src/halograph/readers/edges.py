@@ -108,6 +108,7 @@ def read_edges(
     dialect = _Dialect(first.comments)
     check_declared(first.path, dialect.nodes or 0)
     _choose_roles(first, part is None, options, dialect, found)
+    seen = set(first.names)
     _choose_id_spaces(path, first, options, is_node, listed, dialect, found)
     if unused := [name for name in first.names if name not in found.roles.values()]:
         hint = "" if "weight" in found.columns else " Choose weights with --weight."
@@ -118,6 +119,9 @@ def read_edges(
         if len(table.data):
             count += len(table.data)
             found.decimal_commas |= table.decimal_commas
+            if new := [name for name in table.names if name not in seen]:
+                seen.update(new)
+                _guess_exists(table, new, options, found)
             yield edges_of(table, found.columns, own_part, options, found)
     found.note_left_out()
     # An undirected graph's edges may be declared once or twice.
@@ -136,10 +140,8 @@ def _choose_roles(
     columns = found.columns = choose_columns(first, options, dialect.weighted)
     if may_have_split:
         found.split = find_split(first, "--edge-split", options.edge_split, columns.values())
-    if options.edge_exists is None and len(first.data):
-        taken = [name for role, name in found.roles.items() if role != "weight"]
-        if guess := guess_exists(first, [name for name in first.names if name not in taken]):
-            columns["edge_exists"] = guess
+    taken = [name for role, name in found.roles.items() if role != "weight"]
+    _guess_exists(first, [name for name in first.names if name not in taken], options, found)
     if options.directed or options.undirected or not len(first.data):
         columns.pop("direction", None)
     elif "direction" in columns:
@@ -148,6 +150,11 @@ def _choose_roles(
         found.undirected = dialect.undirected
     if found.undirected:
         found.note("The file says that it is undirected, and was read so; see --directed.")
+
+
+def _guess_exists(table: Table, names: list[str], options: ImportOptions, found: Findings) -> None:
+    if options.edge_exists is None and (guess := guess_exists(table, names)):
+        found.columns["edge_exists"] = guess
 
 
 def _choose_id_spaces(
@@ -204,7 +211,7 @@ def edges_of(
         [_ids(rows, columns, found, (end,))[0]] if len(rows.data) else []
         for end, rows in enumerate(alone)
     ]
-    if name := columns.get("edge_exists"):
+    if (name := columns.get("edge_exists")) and name in table.names:
         exists = read_exists(table, name, is_weight=name == columns.get("weight"))
         if not exists.all():
             found.left_out["false"] += int(np.count_nonzero(~exists))
@@ -229,8 +236,10 @@ def _linked(
         )
     weight = types = split = None
     if name := columns.get("weight"):
+        table.require(name, "--weight")
         weight = to_numbers(table.pointed(name, options.decimal), table.where(name))
     if name := columns.get("edge_type"):
+        table.require(name, "--edge-type")
         types = as_integers(to_ids(table.data[name], table.where(name), "type"))
     if found.split is not None:
         split = found.split.read(table) if count else np.empty(0, np.int8)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from halograph.readers import names
 from halograph.readers.columns import NUMBER, Column, matches, read_numbers, to_numbers
@@ -77,7 +78,10 @@ class _Grid:
     def cells(self, data: pa.Table) -> Column:
         """Column after column."""
         columns = data.columns[self.has_index :]
-        return pa.chunked_array([part for each in columns for part in each.chunks], columns[0].type)
+        cells = pa.chunked_array(
+            [part for each in columns for part in each.chunks], columns[0].type
+        )
+        return pc.replace_substring(cells, ",", ".") if self.first.decimal_commas else cells
 
     @property
     def is_square(self) -> bool:

@@ -5,6 +5,7 @@ Ids that would clash get a prefix. All others stay as they were written.
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -228,9 +229,10 @@ def find_kinds(ends: Ends, *, is_declared: bool) -> Kinds:
 def start_again(batches: Iterator[tuple[Column, Column]]) -> bool:
     """Whether any id is in two graphs. Each batch has graphs and ids."""
     alone, with_graph = IdMap(), IdMap()
-    for graphs, ids in batches:
-        alone.numbers(ids, add=True)
-        with_graph.numbers(within(graphs, ids), add=True)
-        if len(with_graph) > len(alone):
-            return True
+    with suppress(HalographError):  # A column with gaps, or of lists, names no graphs.
+        for graphs, ids in batches:
+            alone.numbers(ids, add=True)
+            with_graph.numbers(within(graphs, ids), add=True)
+            if len(with_graph) > len(alone):
+                return True
     return False

@@ -20,8 +20,7 @@ _BYTES_TYPES = (
     pa.types.is_fixed_size_binary,
 )
 _UUID_TYPES = (pa.uuid(), pa.binary(16))
-_WHOLE_FLOAT = r"-?(0|[1-9]\d{0,14})[.,]0+"  # Longer ones may have been rounded.
-_ANY_FLOAT = r"-?\d+[.,]0+|-?\d[.,]\d+[eE]\+\d+"
+_FLOAT = r"-?(0|[1-9]\d*)[.,]0+|-?\d[.,]\d+[eE]\+\d\d"
 
 
 def to_ids(column: Column, where: Where, noun: str = "id") -> Column:
@@ -73,12 +72,13 @@ def _text_or_hex(value: bytes) -> str:
 
 
 def without_point_zero(ids: Column) -> Column:
-    """int64 if all are written like `7.0`, as pandas saves integers that had a gap among them."""
-    if not (is_text(ids) and len(ids) and matches(ids[:1], _WHOLE_FLOAT).all()):
+    """int64 if all are whole floats, as pandas saves integers with a gap, and `savetxt` any."""
+    if not is_text(ids) or not all(matches(some, _FLOAT).all() for some in (ids[:1], ids)):
         return ids
-    if not matches(ids, _WHOLE_FLOAT).all():
-        return ids
-    return pc.replace_substring_regex(ids, "[.,]0+", "").cast(pa.int64())
+    numbers = pc.replace_substring(ids, ",", ".").cast(pa.float64())
+    values = np.asarray(numbers)
+    is_exact = (values == np.trunc(values)) & (abs(values) < 2**53)
+    return numbers.cast(pa.int64()) if is_exact.all() else ids
 
 
 def as_integers(text: Column) -> Column:
@@ -110,7 +110,7 @@ def first_repeat(ids: pa.Array) -> tuple[int, int] | None:
 
 def check_spelling(ids: Column, other: Column, where: Where) -> None:
     """Refuse floats that are too long to be exact, against integers at the edges' other end."""
-    if is_text(ids) and not is_text(other) and len(ids) and matches(ids, _ANY_FLOAT).all():
+    if is_text(ids) and not is_text(other) and len(ids) and matches(ids, _FLOAT).all():
         raise HalographError(
             f"{where(0)}: the ids here are floats such as {ids[0].as_py()}, and may have been "
             "rounded. Save them as integers."

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from halograph.errors import HalographError
-from halograph.readers.edge_columns import find_column, guess_exists
+from halograph.readers.edge_columns import find_column, guess_exists, may_mark_links
 from halograph.readers.edges import Edges, Findings, edges_of
 from halograph.readers.graph_lines import read_graph_parts
+from halograph.readers.id_spaces import Kinds
 from halograph.readers.ids import are_among
-from halograph.readers.names import WEIGHT, list_names, plain_name
+from halograph.readers.names import WEIGHT, id_space, list_names, plain_name
 from halograph.readers.options import ImportOptions
 from halograph.readers.rules import AMBIGUOUS, Rule, decide
 from halograph.readers.splits import TRAIN, check_one_each, find_split, parts_by_name
@@ -18,9 +19,9 @@ from halograph.readers.survey import Survey
 from halograph.readers.table import Table
 
 _ROLES = {
-    "source": "head|subject|source|src|from|entity1|node1|h|s",
+    "source": "head|subject|source|src|from|start|entity1|node1|h|s",
     "edge_type": "relation|predicate|type|edge|metaedge|rel|label|r|p",
-    "target": "tail|object|target|dst|to|entity2|node2|t|o",
+    "target": "tail|object|target|dst|to|end|entity2|node2|t|o",
 }
 _ADVICE = "Name the columns with --source, --edge-type and --target"
 _FOR_PAIRS = "For edges without relations, use `embed --model deepwalk`, or leave out --triples."
@@ -88,6 +89,7 @@ def read_triples(path: Any, options: ImportOptions, found: Findings) -> Iterator
             if is_first and (options.edge_split or not files):
                 found.split = find_split(first, "--edge-split", options.edge_split, names)
             is_first = False
+            found.kinds = _kinds(columns, options)
             # Often only the held-out files have false triples, and a column to mark them.
             taken = [*names, *(found.split.roles.values() if found.split else ())]
             others = [name for name in first.names if name not in taken]
@@ -100,6 +102,13 @@ def read_triples(path: Any, options: ImportOptions, found: Findings) -> Iterator
                 found.note(*table.notes)
                 yield edges_of(table, columns, own_part, options, found)
     found.note_left_out()
+
+
+def _kinds(columns: dict[str, str], options: ImportOptions) -> Kinds:
+    """Neo4j's id spaces, unless a node table says what the ids are."""
+    source, target = id_space(columns["source"]), id_space(columns["target"])
+    is_two = source and target and source != target and options.nodes is None
+    return Kinds((f"{source} ", f"{target} ")) if is_two else Kinds()
 
 
 def _find_exists(table: Table, others: list[str], chosen: str | None) -> str | None:
@@ -135,7 +144,12 @@ def _name_columns(
         ]
         return table, [*map(str, names)]
     if table.data.num_columns != 3:
-        roles = _roles(table.names if table.named else table.row(0))
+        row = table.names if table.named else table.row(0)
+        roles = _roles(row)
+        if roles.count("edge_type") > 1:  # Beside a relation, a label is something else.
+            roles = [
+                "" if may_mark_links(name) else role for name, role in zip(row, roles, strict=True)
+            ]
         if header is not False and sorted(filter(None, roles)) == sorted(_ROLES):
             table = table if table.named else table.with_header()
             return table, [table.names[roles.index(role)] for role in _ROLES]

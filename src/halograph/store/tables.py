@@ -126,7 +126,7 @@ class Tables:
             "edge_split": "" if options.edge_split == "" else None,  # New edges need no split.
             "edge_exists": columns.get("edge_exists", options.edge_exists),
             "graph_id": columns.get("graph_id", options.graph_id),
-            "bipartite": any(kinds.prefixes) or options.bipartite,
+            "bipartite": (any(kinds.prefixes) and not options.triples) or options.bipartite,
             "nodes_of": None
             if kinds.listed is None
             else columns[("source", "target")[kinds.listed]],

@@ -66,7 +66,7 @@ def _find_repeats(contents: Contents, where: Where, scratch: Scratch) -> np.ndar
                 one, other = earlier[differs][0], later[differs][0]
                 raise HalographError(
                     f"{where(edges[one])} and {where(edges[other])} join the same nodes, but with "
-                    f"{name} {values[one]} and {values[other]}. An undirected graph has one "
+                    f"{name} {values[one]!s} and {values[other]!s}. An undirected graph has one "
                     "for each pair. Merge them, keep each edge one way with --directed in place "
                     "of any --undirected, or drop weights with --weight ''."
                 )
