@@ -17,7 +17,7 @@ _LOGS = {
     DELTA: ("_delta_log", "*"),
     "an Iceberg table": ("metadata", "*.metadata.json*"),
     "a Hudi table": (".hoodie", "*"),
-    "a Paimon table": ("snapshot", "snapshot-[0-9]*"),
+    "a Paimon table": ("schema", "schema-0"),
     "a Lance table": ("_versions", "*.manifest"),
     "the output of Spark's streaming": ("_spark_metadata", "*"),
 }

@@ -29,7 +29,7 @@ from halograph.store.tables import Tables
 from halograph.store.undirected import make_undirected
 from halograph.store.write import write_store
 
-READING_VERSION = 3  # It grows when the same files and options may give another store.
+READING_VERSION = 4  # It grows when the same files and options may give another store.
 
 
 def import_files(
