@@ -17,6 +17,7 @@ from halograph.readers.table import Table
 _TOTAL = r"(?i)(.* |sub)?totals?:?"
 _TOTAL_OF_NUMBERS = f"{_TOTAL}|sum|all|gesamt|summe"  # Among names, these may be names too.
 _GAP = f"{MISSING}|#[A-Z/0]+[!?]"  # A spreadsheet's errors too.
+_PLAIN_NUMBER = r"-?(0|[1-9]\d*)([.,]\d+([eE]\+\d+)?)?"  # Not 007, which is a name.
 _GLANCE = 64
 
 
@@ -73,7 +74,7 @@ def _gaps(table: Table, name: str, other: str) -> np.ndarray:
         return column.is_null(nan_is_null=True).to_numpy()
     if table.from_text and holds_any(column, b"Nn#"):
         ends = [table.data[end][:rows] for rows in (_GLANCE, None) for end in (name, other)]
-        if all(matches(ids, f"{NUMBER}|{_GAP}").all() for ids in ends):
+        if all(matches(ids, f"{_PLAIN_NUMBER}|{_GAP}").all() for ids in ends):
             return matches(column, _GAP)
     return pc.binary_length(column).fill_null(0).to_numpy() == 0
 

@@ -111,7 +111,7 @@ KINDS = [
 ]
 
 # By the label's kind: whether `sole_negative` means no label.
-UNLABELLED = {
+UNLABELLED: dict[str, list[Rule[Survey]]] = {
     "class": [
         Rule(
             AMBIGUOUS,
