@@ -156,6 +156,8 @@ def test_resuming_and_predict_keep_the_runs_direction(halograph, tmp_path, optio
         for path in (again, out / "predictions.parquet")
     )
     assert_equal(found, expected)
+    undirected = hg.build(tmp_path / "undirected", UPWARD, x=X, undirected=True).path
+    halograph("predict", out, undirected, "--out", tmp_path / "more.parquet", fails=bool(option))
 
 
 def test_a_graph_without_edges_trains(run, tmp_path):

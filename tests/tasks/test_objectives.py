@@ -98,6 +98,21 @@ def test_metrics_for_several_labels(run):
     assert baselines["most_frequent"] == pytest.approx(TAGS.mean())
 
 
+@pytest.mark.parametrize(("last", "expected"), [([0, 1], [0, 1]), ([0, 0], [0, 0])])
+def test_a_node_gets_its_likeliest_label_if_every_training_node_has_one(run, last, expected):
+    y, out = np.array([[1, 0]] * 6 + [last]), np.tile([-2.0, -1.0], (7, 1))
+
+    def described():
+        objective = objectives.choose_objective(Labels("multilabel", 2), None, mine(y))
+        return objective.describe(), objective.scores(mine(out), mine(y)).metric
+
+    recorded, micro_f1 = run(described)
+    assert micro_f1 == pytest.approx(sum(expected) / 7)
+    for labels, chosen in ((recorded, expected), ({}, [0, 0])):  # Earlier runs record nothing.
+        objective = objectives.of_run({"kind": "multilabel", "values": None} | labels)
+        assert objective.columns(torch.tensor(out))["prediction"][0].as_py() == chosen
+
+
 def test_balanced_weights_are_scikit_learns(run):
     scores, _ = run(scored, "class", TIED[:, :3], RARE, None, "balanced")
     chances, weights = torch.tensor(TIED[:, :3]).softmax(1), compute_sample_weight("balanced", RARE)

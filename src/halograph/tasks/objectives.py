@@ -171,8 +171,11 @@ class MultipleLabels(Objective):
         metric: str = "micro_f1",
         shares: np.ndarray | None = None,
         weights: Tensor | None = None,
+        at_least_one: bool = False,
     ) -> None:
+        """With `at_least_one`, a node gets its likeliest label even if that is under a half."""
         self._values, self.metric, self._shares, self._weights = values, metric, shares, weights
+        self._at_least_one = at_least_one
 
     def losses(self, out: Tensor, y: Tensor) -> Tensor:
         weights = None if self._weights is None else self._weights.to(out)
@@ -181,7 +184,7 @@ class MultipleLabels(Objective):
         ).mean(1)
 
     def columns(self, out: Tensor) -> dict[str, pa.Array]:
-        chosen = (out > 0).numpy()
+        chosen = self._chosen(out).numpy()
         if self._values is None:
             prediction = _lists(chosen.astype(np.int8))
         else:
@@ -205,10 +208,15 @@ class MultipleLabels(Objective):
         return {"most_frequent": float(score)}
 
     def describe(self) -> dict[str, Any]:
-        return {"class_weights": None if self._weights is None else self._weights.tolist()}
+        weights = None if self._weights is None else self._weights.tolist()
+        return {"class_weights": weights, "at_least_one": self._at_least_one}
+
+    def _chosen(self, out: Tensor) -> Tensor:
+        chosen = out > 0
+        return chosen.scatter(1, out.argmax(1, True), True) if self._at_least_one else chosen
 
     def _measure(self, out: Tensor, y: Tensor) -> _Measured:
-        is_chosen, is_true = out > 0, y > 0
+        is_chosen, is_true = self._chosen(out), y > 0
         own = [(is_chosen & is_true).sum(0), is_chosen.sum(0), is_true.sum(0)]
         counts = torch.stack([*own, torch.full_like(own[0], len(y))])
         hits, chosen, true, (rows, *_) = group.all_reduce(counts).cpu().numpy()
@@ -285,7 +293,10 @@ def choose_objective(
         shares, weights = _mean(train_y > 0), None
         if class_weight == "balanced":
             weights = torch.where((shares > 0) & (shares < 1), (1 - shares) / shares, 1)
-        return MultipleLabels(values, metric or "micro_f1", shares.cpu().numpy(), weights)
+        all_have_one = not group.anywhere(not (train_y > 0).any(1).all())
+        return MultipleLabels(
+            values, metric or "micro_f1", shares.cpu().numpy(), weights, all_have_one
+        )
     counts, weights = _counted(train_y, labels.width), None
     # Who asks for accuracy, or for no weights, wants every node to count alike.
     minds_rare = _has_rare(counts) and metric != "accuracy" and class_weight != "none"
@@ -303,7 +314,9 @@ def of_run(labels: dict[str, Any]) -> Objective:
     values = None if labels["values"] is None else pa.array(labels["values"])
     given = labels.get("class_weights")
     weights = None if given is None else torch.from_numpy(np.array(given))
-    return (Classes if labels["kind"] == "class" else MultipleLabels)(values, weights=weights)
+    if labels["kind"] == "class":
+        return Classes(values, weights=weights)
+    return MultipleLabels(values, weights=weights, at_least_one=labels.get("at_least_one", False))
 
 
 def _check_options(labels: Labels, metric: str | None, class_weight: str | None) -> None:

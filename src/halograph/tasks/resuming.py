@@ -45,6 +45,10 @@ class Checkpoints:
         fixed = {name: value for name, value in asdict(self.settings).items() if name not in _FREE}
         return {"graph": self._graph, "settings": fixed}
 
+    def predates(self, option: str) -> bool:
+        """Whether the run goes on from a checkpoint of a release without this option."""
+        return self.latest is not None and option not in self.latest.values["identity"]["settings"]
+
     def is_due(self) -> tuple[bool, bool]:
         """Whether to write one now, and whether to stop then."""
         own = [time.monotonic() >= self._due, stopping.requested()]

@@ -70,10 +70,12 @@ def run_task(graph: Graph | None, settings: Settings, folder: Path | None) -> di
 
     validate = (lambda: task.validate(model)) if task.sizes["valid"] else None
     is_outdated = isinstance(task, LinkTask) and splits.predates_splits(checkpoints)
+    if task.labels and task.labels.get("at_least_one"):  # Which came with that option.
+        is_outdated = checkpoints.predates("both_ways")
     loop = Loop(model, task.training_epoch(model), validate, settings, checkpoints, shard)
     first_epoch = loop.fit.epochs + 1
     with recipe.dense_precision(settings.precision):
-        if is_outdated:  # Its best epoch was scored against other negatives.
+        if is_outdated:  # Its best epoch was scored against other negatives, or by another rule.
             loop.rescore()
         with reporting(folder, settings, task.metric, loop.fit.epochs) as report:
             result = loop.run(report)

@@ -112,8 +112,7 @@ def for_prediction(run: Snapshot, source: Source) -> RunSplit:
 
 def predates_splits(checkpoints: Checkpoints) -> bool:
     """Whether the run goes on from a checkpoint of a release that stored no split."""
-    latest = checkpoints.latest
-    return latest is not None and "split_seed" not in latest.values["identity"]["settings"]
+    return checkpoints.predates("split_seed")
 
 
 def triple_codes(store: Store, split: RunSplit) -> np.ndarray:

@@ -63,12 +63,15 @@ def find_drift(
     now, then = store.num_edges / store.num_nodes, before["edges"] / before["nodes"]
     may_be_directed = not store.origin.get("undirected")
     was_undirected = reading.get("undirected") or (may_be_directed and own and not is_directed(own))
-    if may_be_directed and was_undirected and is_directed(store):
+    one_way = not summary["model"].get("both_ways")  # Otherwise the messages are the same.
+    if one_way and may_be_directed and was_undirected and is_directed(store):
         yield (
             "In the run's graph each edge had its reverse, and in this one some have none. "
             "Import it with --undirected."
         )
-    elif not may_be_directed and not reading.get("undirected") and own and is_directed(own):
+    elif (
+        one_way and not (may_be_directed or reading.get("undirected")) and own and is_directed(own)
+    ):
         yield "The run's graph was directed, and this one is not. Leave out --undirected."
     elif now < _LEAST_SHARE * then:
         yield (
