@@ -276,3 +276,10 @@ def test_a_column_of_molecules_may_be_the_id_or_say_whose_atom_a_node_is(load):
     assert load("src,dst\n7,8\n", "mol_id,rings\n8,1\n7,2\n").ids.tolist() == [8, 7]
     atoms = "mol_id,atom,charge\n7,0,1\n7,1,5\n8,0,6\n8,1,9\n"
     assert load("mol_id,src,dst\n7,0,1\n", atoms).ids.tolist() == ["7/0", "7/1", "8/0", "8/1"]
+
+
+@pytest.mark.parametrize("comment", ["# Nodes: 4 Edges: 3", "% asym unweighted\n% 3 4 4"])
+def test_a_file_with_fewer_edges_than_it_declares_is_refused(load, comment):
+    with pytest.raises(HalographError, match="declares 3 edges, but has 2"):
+        load(f"{comment}\n1 2\n2 3\n")
+    assert load(f"{comment}\n1 2\n2 3\n3 4\n").num_edges == 3

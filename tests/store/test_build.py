@@ -209,3 +209,9 @@ def test_a_matrixs_stored_zeros_are_no_edges(tmp_path):
 )
 def test_labels_of_only_minus_one_and_one_are_two_classes(tmp_path, y, stored):
     assert node_values(hg.build(tmp_path / "g", PATH, y=y), "y") == stored
+
+
+def test_labels_that_are_all_signs_are_two_classes(tmp_path):
+    graph = hg.build(tmp_path / "g", [[0, 1], [1, 2]], y=[1, -1, 1])
+    assert node_values(graph, "y") == [1, 0, 1]
+    assert graph._store.label_values().to_pylist() == [-1, 1]
