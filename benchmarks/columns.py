@@ -28,8 +28,8 @@ def imdb(data: Path, work: Path, seeds: int) -> None:
     for name in ("director", "actor", "keyword"):
         edges = pq.read_table(data / f"imdb/edges_movie_{name}.parquet")
         for columns, table in {"all": movies, "without text": movies.drop_columns(TEXT)}.items():
-            hg.build(work / "store", edges, nodes=table, label="labels", overwrite=True)
             with contextlib.redirect_stdout(io.StringIO()):
+                hg.build(work / "store", edges, nodes=table, label="labels", overwrite=True)
                 runs = [
                     train(
                         work / "store", Settings(seed=seed), Path(tempfile.mkdtemp(dir=work), "r")

@@ -101,6 +101,8 @@ def test_no_copy_of_the_id_or_of_a_class_is_a_feature(read, written, rng):
         "userid": rng.permutation(N),
         "code_of_y": (y * 7 + 2) % 5,
         "is_second": 1 * (y == 1),
+        "is_first": np.where(y == 0, "t", "f"),
+        "refund": (y == 2) * (5 + noise),
         "left_on": [float(v) if k == 2 else None for v, k in zip(noise, y, strict=True)],
         "species": [f"s{k}{i % 4}" for i, k in enumerate(y)],
         "dummies": 1 * one_hot(y),
@@ -174,6 +176,42 @@ def test_tags_are_a_feature_each(read, rng, cell, names):
     np.testing.assert_array_equal(x["tags"], expected)
 
 
+def test_bins_and_genotypes_are_categories_and_lists_of_nothing_are_left_out(read, rng):
+    bins, genes = (
+        rng.choice(["(0, 18]", "(18, 40]", "(40, 65]"], N),
+        rng.choice(["AA", "Aa", "aa"], N),
+    )
+    x, _ = read({"age_group": bins, "gene": genes, "empty": ["[]"] * N})
+    assert [*x] == ["age_group", "gene"]
+    np.testing.assert_array_equal(np.hstack([*x.values()]), np.c_[one_hot(bins), one_hot(genes)])
+
+
+def test_quantities_are_numbers_whatever_their_last_word_or_type(read, rng):
+    values = rng.integers(18, 60, N)
+    columns = {"lines_of_code": values, "miles_to_city": values, "age": values.astype(str)}
+    columns |= {"wait": [dt.timedelta(minutes=int(v)) for v in values]}
+    columns |= {"value": ["<18" if v == 18 else "59+" if v == 59 else str(v) for v in values]}
+    x, _ = read(columns, dict)
+    np.testing.assert_allclose(np.hstack([*x.values()]).T, [stats.zscore(values)] * 5, atol=1e-5)
+
+
+def test_a_date_that_means_never_is_a_gap_and_seasons_are_no_dates(read):
+    ends = ["03-Mar-55", "03-Mar-75", "03-Mar-25", "9999-12-31", "Never", "0000-00-00"]
+    x, _ = read({"until": ends, "season": ["2011-12", "2012-13", "2013-14"] * 2})
+    assert (x["until"][:3, 0].argsort().tolist(), x["until"][:, -1].tolist()) == (
+        [0, 1, 2],
+        [0, 0, 0, 1, 1, 1],
+    )
+    assert x["season"].tolist() == np.eye(3).tolist() * 2
+
+
+def test_a_wide_column_costs_the_others_no_rows_of_the_survey(read, monkeypatch, rng):
+    monkeypatch.setattr(sample, "MOST_BYTES", 1 << 15)
+    shops = np.array([f"s{i:02}" for i in np.arange(N) % 80])
+    x, _ = read({"v": rng.normal(size=(N, 200)), "shop": shops}, dict)
+    np.testing.assert_array_equal(x["shop"], one_hot(shops))
+
+
 def test_a_comma_within_a_category_makes_no_tags(read, rng):
     towns = rng.choice(["Paris, France", "Lyon, France", "Bern, Switzerland"], N)
     np.testing.assert_array_equal(read({"town": towns})[0]["town"], one_hot(towns))
@@ -192,7 +230,15 @@ def test_text_becomes_hashed_words_and_names_are_left_out(read, rng):
 
 @pytest.mark.parametrize(
     "cell",
-    ["%s,%s,%s", "%s, %s, %s", "{%s,%s,%s}", "%s;%s;%s", "[%s %s %s]", "c(%s, %s, %s)"],
+    [
+        "%s,%s,%s",
+        "%s, %s, %s",
+        "{%s,%s,%s}",
+        "%s;%s;%s",
+        "[%s %s %s]",
+        "c(%s, %s, %s)",
+        "[np.float64(%s), np.float64(%s), np.float64(%s)]",
+    ],
 )
 def test_vectors_in_text(read, rng, cell):
     vectors = rng.integers(-99, 99, (12, 3)) / 8
@@ -240,7 +286,8 @@ def test_a_date_that_may_start_with_day_or_month_needs_the_user(read):
     [
         ([*range(50), "12 kg"], {}, "line 52, column 'c': '12 kg' is not a number.*c=category"),
         (["a", "b"], {"column": ["c=number"]}, "line 2, column 'c': 'a' is not a number"),
-        (["2024-01-31", "2024-02-15", "soon"], {}, "line 4, column 'c': 'soon' is not a date"),
+        (["2024-01-31"] * 29 + ["2024-13"], {}, "line 31, column 'c': '2024-13' is not a date"),
+        (["[0.5 1. ... 2. 3.]", "[1.5 1. ... 2. 3.]"], {}, "line 2, column 'c': .* cut short"),
         (["[0.5, 1]", "[2.5]"], {}, "line 3, column 'c': the list has 1"),
         ([1, 2], {"column": ["d=text"]}, "no column 'd'"),
         ([1, 2], {"column": ["id=number"]}, "'id' holds the ids"),

@@ -38,17 +38,16 @@ def test_ids_labels_splits_and_text_stay_out_of_the_features(load):
 
 
 MIXED = (
-    "id;age;v;colour;set;name of topic;topic\n"
-    "1;1,5;[1, 2];red;train;A;0\n2;;[3, 6];blue;test;B;1\n3;4,5;;red;train;B;1\n"
-    "4;3;[2, 4];;test;A;0\n5;3;[2, 4];blue;test;A;0\n"
+    "id;age;v;colour;set;topic\n"
+    "1;1,5;[1, 2];red;train;0\n2;;[3, 6];blue;test;1\n3;4,5;;red;train;1\n"
+    "4;3;[2, 4];;test;0\n5;3;[2, 4];blue;test;0\n"
 )
 
 
-def test_categories_are_one_hot_gaps_take_the_mean_and_no_answer_slips_in(load):
+def test_categories_are_one_hot_and_gaps_take_the_mean(load):
     graph = load(EDGES, MIXED, label="topic")
     rows = [[1.5, 1, 2, 0, 1], [3, 3, 6, 1, 0], [4.5, 2, 4, 0, 1], [3, 2, 4, 0, 0], [3, 2, 4, 1, 0]]
     assert node_values(graph, "x") == rows
-    assert "topic' (gives" in " ".join(graph._store.origin["notes"])
     assert graph._store.origin["missing"] == {"age": 1, "v": 2, "colour": 1}
     assert node_values(graph, "split") == [0, 2, 0, 2, 2]
 

@@ -23,14 +23,27 @@ UNKNOWN_NUMBER = r"(?i)[-?.\x{2013}\x{2014}]+|unknown|missing|[+-]?inf(inity)?|#
 
 # Also 1,5 and $1 000 and (3%): a column of such values is refused, not taken for text.
 _NUMBER_LIKE = r"[(+\-\x{2212}\p{Sc} ]*[.,]?\d[\d.,' \x{a0}\x{202f}]*([eE][+-]?\d+)?[)%\p{Sc} -]*"
+_BOUND = r"^[<>≤≥]=? ?([\d.]+)$|^(\d+)\+$"  # Of a measurement: <0.5, or 90+.
+SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}  # In each of Arrow's units.
 _BOOLEAN = r"(?i)true|false"
 _BEYOND_FLOAT32 = np.float64(2**128 - 2**103)  # The least that rounds to infinity.
 
 
 def plain_type(column: Column) -> Column:
-    """Without dictionary encoding, and with one type for all strings."""
+    """Without dictionary encoding, with one type for all strings, and with durations in seconds."""
     if pa.types.is_dictionary(column.type):
-        column = column.cast(column.type.value_type)
+        chunks = [chunk.dictionary_decode() for chunk in getattr(column, "chunks", [column])]
+        column = pa.chunked_array(chunks, column.type.value_type)
+    if isinstance(column.type, pa.FixedShapeTensorType):
+        column = column.cast(column.type.storage_type)
+    if getattr(column.type, "extension_name", None) == "pandas.interval":  # A bin of `cut`.
+        ends = column.cast(column.type.storage_type).flatten()
+        text = [end.cast(pa.string()) for end in ends]
+        column = pc.binary_join_element_wise(*text, " to ")
+    if pa.types.is_duration(column.type):
+        column = pc.multiply(
+            column.cast(pa.int64()).cast(pa.float64(), safe=False), SECONDS[column.type.unit]
+        )
     if column.type in (pa.string(), pa.string_view(), pa.null()):
         column = column.cast(pa.large_string())
     return column
@@ -129,6 +142,7 @@ def read_numbers(column: Column) -> tuple[np.ndarray, np.ndarray]:
             column[:100].cast(pa.float64())  # A cast is slow to fail.
             numbers = column.cast(pa.float64())
         except pa.ArrowInvalid:
+            column = pc.replace_substring_regex(column, _BOUND, r"\1\2")
             is_number = matches(column, NUMBER)
             numbers = pc.if_else(is_number, column, None).cast(pa.float64())
             others = column.filter(~is_number)

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from halograph.errors import HalographError
-from halograph.readers.columns import MISSING, UNKNOWN_NUMBER, Column, Where, is_text, matches
+from halograph.readers.columns import SECONDS, Column, Where, is_text, matches
 
 Order = Literal["dmy", "mdy"]  # Of a date such as 01/02/2024.
 ORDERS: tuple[Order, ...] = ("dmy", "mdy")
@@ -16,7 +16,8 @@ HOUR, DAY, WEEK, YEAR = 3600, 86_400, 604_800, 31_556_952
 _PARTS = (
     r"^(?:[A-Z][a-z]{2,5}(?:day)?, )?(?P<day>.*?)"
     r"(?:(?:^|,? +|T)(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d(?:\.\d+)?))?"
-    r" ?(?P<half>[AaPp][Mm])? ?(?:Z|UTC|GMT)? ?(?:(?P<zone>[+-]\d\d):?(?P<zone_minute>\d\d)?)?)?$"
+    r" ?(?P<half>[AaPp][Mm])? ?(?:Z|[A-Z]{2,3}[TC])?"
+    r" ?(?:(?P<zone>[+-]\d\d):?(?P<zone_minute>\d\d)?)?)?$"
 )
 _MONTH = r"[A-Za-z]{3,9}\.?"
 # `{}` is the day and the month in their order. A version number such as 1.2.10 is no date.
@@ -31,7 +32,8 @@ _FORMATS = {
     r"\d{4}-\d\d": "%Y %m",
     r"(19|20)\d{6}": "%Y%m%d",
 }
-_SECONDS = {"s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
+_EARLIEST, _LATEST = -1968 * YEAR, 8000 * YEAR
+_PIVOT, _CENTURY = 70 * YEAR, 36_525 * DAY  # A year of two digits lies between 1940 and 2039.
 
 
 def is_temporal(column: Column) -> bool:
@@ -40,19 +42,19 @@ def is_temporal(column: Column) -> bool:
 
 
 def read_dates(column: Column, where: Where, order: Order) -> np.ndarray:
-    """float64 [n], NaN for a gap."""
+    """float64 [n], NaN for a gap: a word, zeros, or the years that databases write for `never`."""
     if not (is_temporal(column) or is_text(column) or pa.types.is_integer(column.type)):
         raise HalographError(f"{where(0)}: expected dates, not {column.type}.")
     seconds = to_seconds(column, order)
     if not is_temporal(column) and np.isnan(seconds).any():
-        gaps = matches(column.cast(pa.large_string()), f"{MISSING}|{UNKNOWN_NUMBER}|[-0 :]+")
+        gaps = matches(column.cast(pa.large_string()), r"[^1-9]*")
         if (bad := np.isnan(seconds) & ~gaps).any():
             row = int(bad.argmax())
             raise HalographError(
                 f"{where(row)}: {str(column[row])[:60]!r} is not a date like the others. Write it "
                 "as in 2024-01-31, or give the column another kind with --column."
             )
-    return seconds
+    return np.where((seconds < _EARLIEST) | (seconds > _LATEST), np.nan, seconds)
 
 
 def to_seconds(column: Column, order: Order) -> np.ndarray:
@@ -61,7 +63,7 @@ def to_seconds(column: Column, order: Order) -> np.ndarray:
         column = column.cast(pa.timestamp("s"), safe=False)
     if is_temporal(column):
         ticks = column.cast(pa.int32() if pa.types.is_time32(column.type) else pa.int64())
-        return _floats(ticks) * _SECONDS[column.type.unit]
+        return _floats(ticks) * SECONDS[column.type.unit]
     if not (is_text(column) or pa.types.is_integer(column.type)):
         return np.full(len(column), np.nan)
     parts = pc.extract_regex(column.cast(pa.large_string()), _PARTS)
@@ -87,7 +89,8 @@ def _days(text: Column, order: Order) -> np.ndarray:
         if (fits := matches(distinct, pattern)).any():
             form = form.format("%d %m" if order == "dmy" else "%m %d")
             days = pc.strptime(plain.filter(fits), form, "s", error_is_null=True)
-            seconds[fits] = _floats(days.cast(pa.int64()))
+            found = _floats(days.cast(pa.int64()))
+            seconds[fits] = found - _CENTURY * (found >= _PIVOT) if "%y" in form else found
     return seconds[pc.index_in(text, distinct).to_numpy()]
 
 

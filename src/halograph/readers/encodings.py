@@ -99,6 +99,8 @@ class Numbers(Encoding):
         return f"{'vector' if len(self.values) > 1 else 'number'}, {how}"
 
     def as_given(self) -> Encoding:
+        if not (self.scales or self.tail):
+            return super().as_given()
         return Numbers(column=self.column, values=self.values, exact=self.exact)
 
     @property
@@ -145,7 +147,7 @@ class Categories(Encoding):
 
     kind = "categories"
     values: list[str]
-    folds: bool = False  # Whether `Red` is `red`, and `NA` a gap.
+    folds: bool = False  # Whether `Red` is `red`.
 
     @property
     def description(self) -> str:
@@ -156,7 +158,7 @@ class Categories(Encoding):
         return len(self.values)
 
     def _encode(self, column: Column, where: Where, gaps: Gaps) -> tuple[np.ndarray, np.ndarray]:
-        text = _as_text(words.without_gaps(column) if self.folds else column, where)
+        text = _as_text(words.without_gaps(column) if self.flags_gaps else column, where)
         text = pc.if_else(pc.equal(text, ""), None, text)
         codes = words.find(text, self.values) if self.folds else _places(text, self.values)
         missing = text.is_null().to_numpy(zero_copy_only=False)
@@ -280,9 +282,10 @@ def from_json(records: list[dict[str, Any]]) -> list[Encoding]:
 
 
 def _as_text(column: Column, where: Where) -> Column:
-    if pa.types.is_nested(column.type):
-        raise HalographError(f"{where(0)}: expected one value, not {column.type}.")
-    return column.cast(pa.large_string())
+    try:
+        return column.cast(pa.large_string())
+    except pa.ArrowException:
+        raise HalographError(f"{where(0)}: expected text or a number, not {column.type}.") from None
 
 
 def _places(text: Column, values: list[str]) -> np.ndarray:

@@ -49,14 +49,16 @@ def choose_encodings(
         if told:
             kind, why = told, "by --column"
         else:
-            otherwise = ("category", "") if is_asked and survey.is_plain else (SKIP, _UNKNOWN)
+            otherwise = ("category", "") if is_asked else (SKIP, _UNKNOWN)
             kind, why = decide(KINDS if is_asked else ROLES + KINDS, survey) or otherwise
         if kind != SKIP:
-            encodings.append(fit(kind, survey, is_asked=is_asked, scale=options.scale))
+            try:
+                encodings.append(fit(kind, survey, is_asked=is_asked, scale=options.scale))
+            except HalographError as error:
+                raise HalographError(f"{error} Or add --column '{name}=skip'.") from None
         elif is_asked and not told:
-            what = survey.column.type if survey.filled else why
             raise HalographError(
-                f"{options.nodes_name}, column {name!r} has {what}. Take it out of --features."
+                f"{options.nodes_name}, column {name!r} has {why}. Take it out of --features."
             )
         else:
             left_out.setdefault(why, []).append(name)

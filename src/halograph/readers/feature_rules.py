@@ -4,6 +4,7 @@ import re
 
 from halograph.readers import leaks
 from halograph.readers.fitting import MAX_TAGS
+from halograph.readers.label_rules import QUANTITIES
 from halograph.readers.rules import AMBIGUOUS, Rule
 from halograph.readers.splits import PARTS
 from halograph.readers.survey import FREQUENT, Survey
@@ -16,8 +17,11 @@ _SPLIT_NAME = re.compile(r"(split|fold)s?\d*|(is|in)?(train|val|valid|test)(mask
 _ROW_NAME = re.compile(r"|node|vertex|index|indexlevel\d+|unnamed\d+|row(num(ber)?)?")
 _KEY_WORDS = {"id", "idx", "key", "uid", "uuid", "guid", "pk"}
 _SERIAL_WORDS = {"no", "nr", "number", "phone", "telephone", "mobile", "ssn", "isbn", "account"}
-_CODE_WORDS = {"code", "zip", "zipcode", "postcode", "plz", "fips", "type", "kind", "category"}
-_CODE_WORDS |= {"region", "country", "state", "city", "district", "department", "cluster"}
+_CODE_WORDS = {"code", "zip", "zipcode", "postcode", "plz", "fips", "ticket"}
+_GROUP_WORDS = {"type", "kind", "category", "cluster", "department"}
+_GROUP_WORDS |= {"region", "country", "state", "city", "district"}
+_PREPOSITIONS = {"per", "in", "by", "to", "of", "at", "from", "since"}  # As in `lines_of_code`.
+_NO_KEY = re.compile(r".*(paid|grid|lipid|acid|fluid|liquid|solid|humid)|bid")
 _MANY = 20  # Values, or rows.
 _SENTENCE = r"(?s)\S+(\s+\S+){3}.*|.*[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]{6}.*"
 
@@ -34,7 +38,7 @@ def _holds_split(s: Survey) -> bool:
 
 
 def _ends_in(s: Survey, names: set[str]) -> bool:
-    return bool(names.intersection(s.name_words[-1:]))
+    return bool(names.intersection(s.name_words[-1:]) and not _PREPOSITIONS & {*s.name_words})
 
 
 def _is_discrete(s: Survey) -> bool:
@@ -46,7 +50,7 @@ def _is_named_id(s: Survey) -> bool:
         return False
     if _ROW_NAME.fullmatch(s.plain_name) or (_ends_in(s, _KEY_WORDS) and not s.repeats):
         return True
-    is_key = s.plain_name.endswith("id") and s.plain_name[-4:] not in ("paid", "grid")
+    is_key = s.plain_name.endswith("id") and not _NO_KEY.fullmatch(s.plain_name)
     return (is_key or _ends_in(s, _SERIAL_WORDS)) and s.distinct == s.filled >= _MANY
 
 
@@ -54,9 +58,10 @@ def _is_code(s: Survey) -> bool:
     """Digits that name something, and do not count it."""
     if not s.is_whole or s.is_flag:
         return False
-    if s.is_text and (s.share(r"0\d+") > 0 or (s.beside.has_types and s.repeats)):
+    if s.share(r"0\d+") > 0 or _ends_in(s, _KEY_WORDS | _CODE_WORDS):
         return True
-    return _ends_in(s, _KEY_WORDS | _CODE_WORDS) and not {"per", "in", "by"} & {*s.name_words}
+    is_hinted = _ends_in(s, _GROUP_WORDS) or (s.is_text and s.beside.has_types)
+    return is_hinted and s.repeats and not QUANTITIES.intersection(s.name_words)
 
 
 def _is_packed_date(s: Survey) -> bool:
@@ -65,6 +70,8 @@ def _is_packed_date(s: Survey) -> bool:
 
 def _is_spoilt(s: Survey) -> bool:
     """Numbers with a few values that are none."""
+    if _ends_in(s, _KEY_WORDS | _SERIAL_WORDS | _CODE_WORDS):
+        return False
     return (
         s.is_text and len(s.known) >= 4 * s.strays.sum() > 0 and s.distinct > min(_MANY, s.rows / 2)
     )
@@ -83,8 +90,11 @@ def _has_many_words(s: Survey) -> bool:
     return s.items is not None and s.items.distinct > MAX_TAGS and not s.items.is_numeric
 
 
+_EMPTY: Rule[Survey] = Rule(SKIP, "no values", lambda s: s.is_empty)
+
 # These are passed over for a column that the user asks for.
-ROLES = [
+ROLES: list[Rule[Survey]] = [
+    _EMPTY,
     Rule(SKIP, "marked :IGNORE", lambda s: s.name.upper().endswith(":IGNORE")),
     Rule(SKIP, "named like a label; see --label and --column", _is_named_label),
     Rule(SKIP, "named like a split; see --split", lambda s: _SPLIT_NAME.fullmatch(s.plain_name)),
@@ -96,8 +106,8 @@ ROLES = [
     Rule(SKIP, "one value", lambda s: s.is_constant and not s.is_numeric and not s.is_bracketed),
 ]
 
-KINDS = [
-    Rule(SKIP, "no values", lambda s: not s.filled),
+KINDS: list[Rule[Survey]] = [
+    _EMPTY,
     Rule("date", "", lambda s: _is_packed_date(s) and s.date_orders),
     Rule("category", "", lambda s: _is_code(s) and s.repeats),
     Rule("number", "", lambda s: s.is_numeric),
@@ -124,4 +134,5 @@ KINDS = [
     Rule("category", "", lambda s: s.is_text and 2 * s.distinct <= s.filled and s.fits_categories),
     Rule("text", "", lambda s: s.is_text and _is_text(s)),
     Rule("category", "", lambda s: s.is_text and s.repeats),
+    Rule(SKIP, lambda s: f"the type {s.column.type}", lambda s: not s.is_plain),
 ]

@@ -25,6 +25,8 @@ _LEAST_SPREAD = 1e-13  # Of the mean. Less is the rounding of a constant column.
 
 def fit(kind: str, survey: Survey, *, is_asked: bool, scale: bool | None) -> Encoding:
     """`is_asked` is whether the user named the column. `scale` is the option's value."""
+    if survey.is_empty:
+        raise HalographError(f"{survey.where(0)}: the column has no values.")
     has_gaps = survey.filled < survey.rows
     encoding: Encoding
     if kind == "number":
@@ -34,7 +36,7 @@ def fit(kind: str, survey: Survey, *, is_asked: bool, scale: bool | None) -> Enc
         encoding, has_gaps = _vector(survey, x, scale), bool(np.isnan(x).any())
     elif kind == "category":
         values = _frequent(survey, MAX_ASKED_VALUES if is_asked else MAX_CATEGORIES)
-        encoding = Categories(column=survey.name, values=values, folds=True)
+        encoding = Categories(column=survey.name, values=values, folds=survey.folds)
     elif kind == "tags":
         values = _frequent(survey.items or survey, MAX_ASKED_VALUES if is_asked else MAX_TAGS)
         encoding = Tags(column=survey.name, values=values, separators=survey.separators)
@@ -53,11 +55,12 @@ def _number(survey: Survey, scale: bool | None) -> Numbers:
     x = survey.known if len(survey.known) else np.zeros(1)
     as_it_is = Numbers(column=survey.name, values=[x.mean().item()], exact=True)
     is_sparse = x.min() == 0 and 2 * np.count_nonzero(x) < len(x)
-    if scale is False or survey.is_flag:
+    if scale is False:
         return as_it_is
+    # A row outside the sample may hold anything.
+    if survey.is_flag or (is_sparse and not scale and _MODEST[0] <= x.max() <= _MODEST[1]):
+        return replace(as_it_is, limit=_MODEST[1])
     if is_sparse and not scale:  # Its zeros stay zeros.
-        if _MODEST[0] <= x.max() <= _MODEST[1] or not x.any():
-            return as_it_is
         return replace(as_it_is, values=[0.0], tail=[0.0, np.median(x[x > 0]).item()])
     encoding = replace(as_it_is, limit=_LIMIT)
     if np.mean(((x - x.mean()) / _spread(x)) ** 4) > _HEAVY:
@@ -70,8 +73,6 @@ def _number(survey: Survey, scale: bool | None) -> Numbers:
 
 def _vector(survey: Survey, x: np.ndarray, scale: bool | None) -> Numbers:
     """`x` is [n, width], with NaN for gaps."""
-    if not x.size:
-        raise HalographError(f"{survey.where(0)}: the lists are empty. Leave the column out.")
     known = ~np.isnan(x)
     means = x.sum(0, np.float64, where=known) / np.maximum(known.sum(0), 1)
     encoding = Numbers(column=survey.name, values=means.tolist(), exact=True)
@@ -92,7 +93,7 @@ def _spread(x: np.ndarray) -> np.ndarray:
 
 def _frequent(survey: Survey, most: int) -> list[str]:
     """Its values in order: all, or if they are too many, the most frequent."""
-    if not survey.is_plain or not survey.distinct:
+    if not survey.is_plain:
         raise HalographError(
             f"{survey.where(0)}: expected words or numbers, not {survey.column.type}. "
             "Choose another kind with --column."
@@ -102,7 +103,7 @@ def _frequent(survey: Survey, most: int) -> list[str]:
         frequent = np.count_nonzero(survey.counts >= FREQUENT) or most
         chosen = np.argsort(-survey.counts, kind="stable")[: min(most, frequent)]
     values = survey.values.take(chosen)
-    order = pc.sort_indices(words.folded(values) if survey.is_text else values)
+    order = pc.sort_indices(words.folded(values) if survey.is_text and survey.folds else values)
     return list(values.take(order).cast(pa.large_string()).to_pylist())
 
 

@@ -9,6 +9,7 @@ from halograph.errors import HalographError
 from halograph.readers.columns import Column, Where, join_parts
 from halograph.readers.labels import NodeLabels, read_labels, seem_labelled
 from halograph.readers.options import ImportOptions
+from halograph.readers.sample import has_types
 from halograph.readers.survey import Beside, Survey
 from halograph.readers.table import Table
 
@@ -49,7 +50,7 @@ class LabelColumn:
         """Also notes. `numbers` [rows] has each row's node."""
         what = f"{self._first.path}, column {self._name!r}"
         column, pointed = (join_parts(parts, what) for parts in (self._written, self._pointed))
-        beside = Beside(has_types=not self._first.from_text)
+        beside = Beside(has_types=has_types(self._first))
         if self.has_pairs and len(numbers) > numbers.max() + 1:
             column = _by_node(column, numbers)
 

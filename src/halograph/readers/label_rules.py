@@ -9,12 +9,16 @@ from halograph.readers.rules import AMBIGUOUS, Rule
 from halograph.readers.survey import FREQUENT, Survey
 
 _FEW = 20  # Whole numbers, up to which they are classes.
-_QUANTITIES = {
+_ROWS_A_CLASS = 10  # On average. With fewer, whole numbers are hardly classes.
+QUANTITIES = {
     *("price", "cost", "amount", "sales", "revenue", "income", "salary", "spend", "value"),
-    *("count", "num", "total", "quantity", "score", "rating", "age", "year", "duration", "days"),
-    *("size", "weight", "height", "length", "views", "clicks", "likes", "citations", "degree"),
+    *("count", "num", "n", "total", "quantity", "score", "rating", "population", "distance"),
+    *("age", "year", "years", "months", "days", "hours", "minutes", "duration", "tenure"),
+    *("size", "weight", "height", "length", "temp", "temperature", "degree"),
+    *("views", "clicks", "likes", "citations", "orders", "visits"),
 }
 _CLASSES = {"label", "class", "category", "type", "code", "id", "group", "cluster", "community"}
+_CLASSES |= {"topic", "subject", "venue", "genre", "field", "region", "country", "segment"}
 _MARKERS = r"NA|N/A|n/a|#N/A|<NA>|NaN|nan|NULL|null|\\N|\?"
 _REGIONS = r"(?i)EU|EMEA|APAC|LATAM|EUW|SA|OC|AF|Asia|Europe"
 _NEGATIVE_MARKERS = (-1, -9, -99, -100, -999, -9999)
@@ -73,33 +77,57 @@ def _holds_targets(s: Survey) -> bool:
 
 
 def _is_written_as_floats(s: Survey) -> bool:
-    return pa.types.is_floating(s.column.type) or s.share(r".*\.0+") > 0.5
+    """With no need: pandas turns whole numbers into floats for the sake of a gap."""
+    are_floats = pa.types.is_floating(s.column.type) or s.share(r".*\.0+") > 0.5
+    return are_floats and s.filled == s.rows
 
 
 def _is_quantity(s: Survey) -> bool:
-    is_named = bool(_QUANTITIES.intersection(s.name_words)) and not _CLASSES & {*s.name_words}
+    is_named = bool(QUANTITIES.intersection(s.name_words)) and not _CLASSES & {*s.name_words}
     return is_named and not s.is_flag and (s.distinct > _FEW or _is_written_as_floats(s))
 
 
-def _numbers_classes(s: Survey) -> bool:
+def _are_counted(s: Survey) -> bool:
     """Whether they run from 0 or 1, with hardly any left out."""
-    known = s.known[s.known >= 0]
-    return len(known) > 0 and known.min() <= 1 and known.max() <= 1.25 * s.distinct
+    known = s.known[s.known != sole_negative(s)]
+    return len(known) > 0 and 0 <= known.min() <= 1 and known.max() <= 1.25 * s.distinct
 
 
-KINDS = [
-    Rule("class", "strings", lambda s: s.beside.has_types and s.is_numeric and s.is_text),
-    Rule("regression", "fractions", _holds_fractions),
-    Rule("class", "one 1 in each list", _is_one_hot),
-    Rule("multilabel", "lists of 0 and 1", lambda s: s.holds_flags),
-    Rule("regression", "lists of fractions", _holds_targets),
-    Rule("multilabel", "lists", lambda s: s.is_bracketed or s.holds_tags),
-    Rule("class", "words", lambda s: not s.is_numeric),
-    Rule("regression", "named as a quantity", _is_quantity),
-    Rule("class", "few", lambda s: s.distinct <= _FEW and not _is_written_as_floats(s)),
-    Rule("class", "few", lambda s: s.distinct <= _FEW and (s.repeats or _numbers_classes(s))),
-    Rule("regression", "they do not recur", lambda s: not s.repeats),
-    Rule("class", "counted", lambda s: _numbers_classes(s) or _CLASSES & {*s.name_words}),
+def _are_few(s: Survey) -> bool:
+    is_tiny = s.filled < _ROWS_A_CLASS and not _is_written_as_floats(s)
+    return s.distinct <= _FEW and (s.repeats or _are_counted(s) or is_tiny)
+
+
+def _are_named_classes(s: Survey) -> bool:
+    if _CLASSES.intersection(s.name_words):
+        return s.repeats
+    is_neutral = s.plain_name in ("y", "target") or s.plain_name.isdigit()
+    return is_neutral and _are_counted(s) and s.filled >= FREQUENT * s.distinct
+
+
+def _are_scattered(s: Survey) -> bool:
+    return s.filled < _ROWS_A_CLASS * s.distinct
+
+
+def _are_codes(s: Survey) -> bool:
+    """Numbers that a file with types holds as strings."""
+    is_string = s.beside.has_types and s.is_numeric and s.is_text
+    return is_string and (s.distinct <= _FEW or not _are_scattered(s)) and not _is_quantity(s)
+
+
+# A reason is printed, so it stands only where the kind may surprise.
+KINDS: list[Rule[Survey]] = [
+    Rule("class", "", _are_codes),
+    Rule("regression", "", _holds_fractions),
+    Rule("class", "no list has more than one 1", _is_one_hot),
+    Rule("multilabel", "", lambda s: s.holds_flags),
+    Rule("regression", "", _holds_targets),
+    Rule("multilabel", "", lambda s: s.is_bracketed),
+    Rule("multilabel", "a cell may name several", lambda s: s.holds_tags),
+    Rule("class", "", lambda s: not s.is_numeric),
+    Rule("regression", "it is named as a quantity", _is_quantity),
+    Rule("class", "", lambda s: _are_few(s) or _are_named_classes(s)),
+    Rule("regression", "its whole numbers seldom recur", _are_scattered),
     Rule(
         AMBIGUOUS,
         lambda s: (

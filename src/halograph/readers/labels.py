@@ -53,7 +53,9 @@ def read_labels(
         notes += [_marker_note(marker) for marker in markers]
     if not survey.filled:
         raise HalographError(f"{survey.where(0)}: no node has a label. Choose another --label.")
-    found = kind or (decide(KINDS, survey) or ("class", ""))[0]
+    found, why = (kind, "") if kind else decide(KINDS, survey) or ("class", "")
+    if why:
+        notes.append(f"The label's kind is {found}, since {why}; see --label-kind.")
     if unlabelled is None and decide(UNLABELLED[found], survey):
         marker = f"{sole_negative(survey):g}"
         survey = survey_of(pc.if_else(survey.numbers < 0, None, survey.column))
@@ -62,9 +64,9 @@ def read_labels(
         return _several(survey, check_room), notes
     if found == "regression":
         return _targets(survey), notes
-    return _one_hot(survey) if survey.is_bracketed and survey.holds_flags else _classes(
-        survey
-    ), notes
+    if survey.is_bracketed and survey.holds_flags:
+        return _one_hot(survey), notes
+    return _classes(survey), notes
 
 
 def _marker_note(marker: str) -> str:
@@ -121,9 +123,7 @@ def _numbered(survey: Survey, has_types: bool) -> tuple[np.ndarray, pa.Array]:
             f"{survey.where(0)}: labels are numbers, strings or lists of those, not "
             f"{survey.column.type}."
         )
-    # In short labels, such as letters or genotypes, the case may be the point.
-    is_short = survey.share(r"\pL\pL?") == 1
-    codes, values = words.group_spellings(survey.column, folds=not is_short)
+    codes, values = words.group_spellings(survey.column, folds=survey.folds)
     if survey.is_text and not has_types:
         integers = as_integers(pc.replace_substring_regex(values, r"^(-?\d+)\.0+$", r"\1"))
         values = values if columns.is_text(integers) else integers

@@ -37,8 +37,8 @@ def copies_label(survey: Survey) -> bool:
     if labels is None:
         return False
     if labels.is_regression:
-        return _is_code(survey, labels.codes) or _follows_target(survey, labels.columns)
-    return _is_code(survey, labels.codes) or _marks_class(survey, labels.columns)
+        return _renames(survey, labels.codes) or _follows_target(survey, labels.columns)
+    return _renames(survey, labels.codes) or _marks_class(survey, labels.columns)
 
 
 def determines_label(survey: Survey) -> bool:
@@ -52,11 +52,10 @@ def determines_label(survey: Survey) -> bool:
         return False
     # Where nearly all have one label, so have most categories.
     agreeing = np.square(np.bincount(label) / max(1, len(label))).sum()
-    is_small = len(own) < _LEAST_ROWS
-    return bool(0 < agreeing < 1 and (is_small or agreeing ** (len(own) - distinct) < _CHANCE))
+    return bool(len(own) >= _LEAST_ROWS and agreeing ** (len(own) - distinct) < _CHANCE)
 
 
-def _is_code(survey: Survey, labels: np.ndarray) -> bool:
+def _renames(survey: Survey, labels: np.ndarray) -> bool:
     own, label = _paired(survey.codes, labels)
     counts = np.bincount(label)
     distinct = int(np.count_nonzero(counts))
@@ -66,11 +65,13 @@ def _is_code(survey: Survey, labels: np.ndarray) -> bool:
 
 
 def _marks_class(survey: Survey, members: np.ndarray) -> bool:
-    """Whether it is 1, or has a value at all, in just the rows of a class, or of all the others."""
+    """Whether it has one of two values, any but 0, or any at all, in just the rows of a class."""
     labelled = ~np.isnan(members).any(1)
     marks = [survey.is_filled]
     if survey.is_numeric:
-        marks = [~np.isnan(survey.numbers), *[survey.numbers == 1] * survey.is_flag]
+        marks = [~np.isnan(survey.numbers), abs(survey.numbers) > 0]
+    if survey.distinct == 2:
+        marks += [survey.codes == 0, survey.codes == 1]
     for mark in (each[labelled] for each in marks):
         if len(mark) >= _LEAST_ROWS and FREQUENT <= mark.sum() <= len(mark) - FREQUENT:
             agree = (members[labelled] == mark[:, None]).sum(0)

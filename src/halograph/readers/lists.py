@@ -22,13 +22,14 @@ MAX_SPARSE_SIZE = 2**20
 # [1, 2] and (1, 2), Postgres' {1,2}, R's c(1, 2), and array([1, 2], dtype=float32).
 _OPENING = r"(?:(?:c|array|tensor)\()?[\[{(]|c\("
 _CLOSING = r"[\]})](?:(?:, \w+=[\w.':]+)*\))?"
+INTERVAL = r"\([^(\[]*\]|\[[^(\]]*\)"  # pandas names a bin (0, 18].
 _SPARSE = r"\((?P<size>\d{1,9}), ?\[(?P<indices>[\d, ]*)\], ?\[(?P<values>[^\]]*)\]\)"
 _SPARK_FIELDS = ["type", "size", "indices", "values"]
 
 
 def is_bracketed(text: Column) -> np.ndarray:
     """bool [n]"""
-    return matches(text, rf"(?s)(?:{_OPENING}).*{_CLOSING}")
+    return matches(text, rf"(?s)(?:{_OPENING}).*{_CLOSING}") & ~matches(text, INTERVAL)
 
 
 def holds_lists(column: Column) -> bool:
@@ -55,6 +56,7 @@ def to_lists(column: Column, where: Where, separators: str = BETWEEN_NUMBERS) ->
         raise HalographError(f"{where(0)}: expected lists, not {column.type}.")
     brackets = rf"(?s)^(?:{_OPENING})\s*(.*?)\s*{_CLOSING}$"
     inner = pc.replace_substring_regex(column.cast(pa.large_string()), brackets, r"\1")
+    inner = pc.replace_substring_regex(inner, r"np\.\w+\(([^)]*)\)", r"\1")  # NumPy 2's scalars.
     lists = pc.split_pattern_regex(pc.utf8_trim(inner, ",;| "), separators)
     return pc.if_else(pc.equal(inner, ""), pa.scalar([], lists.type), lists)
 
@@ -87,6 +89,11 @@ def to_matrix(lists: Column, where: Where) -> np.ndarray:
         raise HalographError(
             f"{where(row)}: the list has {lengths[row]} items, but the first has {width}. "
             "Give all the same length."
+        )
+    if is_text(items) and (item := pc.index(items, "...").as_py()) >= 0:
+        raise HalographError(
+            f"{item_where(item)}: the list was cut short at '...' when it was saved, as NumPy "
+            "prints long arrays. Save the table as Parquet, or the arrays by .tolist()."
         )
     numbers = to_numbers(items, item_where, allow_missing=True, exact=True)
     numbers = numbers.reshape(np.count_nonzero(present), width)

@@ -2,27 +2,23 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
 from halograph.errors import HalographError
-from halograph.readers import columns
 from halograph.readers.encodings import Encoding, Gaps
 from halograph.readers.feature_columns import candidates, choose_encodings, encode
 from halograph.readers.feature_rules import HOLDS_SPLIT
 from halograph.readers.id_map import IdMap
 from halograph.readers.label_column import LabelColumn
 from halograph.readers.labels import NodeLabels
-from halograph.readers.leaks import known_labels
-from halograph.readers.names import list_names, plain_name
+from halograph.readers.names import list_names
 from halograph.readers.node_ids import EdgeIds, choose_id, number_nodes
 from halograph.readers.node_rows import NodeRows
 from halograph.readers.options import ImportOptions
-from halograph.readers.sample import Sample
+from halograph.readers.sample import Samples
 from halograph.readers.splits import TRAIN, SplitColumns, find_split, split_files
-from halograph.readers.survey import Beside, Survey
 from halograph.readers.table import Table
 from halograph.readers.totals import RowsWithoutTotals
 
@@ -60,7 +56,7 @@ def read_nodes(
     by_file = {} if given or options.split == "" else split_files(options.nodes, "--split")
     kinds = candidates(first, options, roles) if encodings is None else {}
     rows = RowsWithoutTotals(options, roles["id"])
-    sample = Sample(rows.place, options.decimal)
+    samples = Samples(first, kinds, options.decimal)
     label = LabelColumn(roles["label"], first, options) if "label" in roles else None
     numbers, splits, commas = [], [], False
     notes: dict[str, None] = {}
@@ -74,8 +70,7 @@ def read_nodes(
         elif by_file:
             splits.append(np.full(len(table.data), by_file[table.path], np.int8))
         labelled = label.add(table) if label else np.zeros(len(table.data), bool)
-        if kinds:
-            sample.add(table, labelled)
+        samples.add(table, labelled)
         check_room(label.num_bytes if label else 0)
 
     ids, found = id_map.ids(), None
@@ -84,7 +79,8 @@ def read_nodes(
         notes |= dict.fromkeys(said)
     left_out: dict[str, list[str]] = {}
     if kinds:
-        encodings, left_out = choose_encodings(kinds, _surveyor(sample, first, ids, found), options)
+        survey_of = samples.surveyor(rows.place, ids, found)
+        encodings, left_out = choose_encodings(kinds, survey_of, options)
     encodings = encodings or []
     said = [f"Node columns left out: {list_names(n)} ({why})." for why, n in left_out.items()]
     split = np.concatenate(splits) if splits else None
@@ -99,24 +95,6 @@ def read_nodes(
         )
     x = encode(rows, encodings, options, gaps := Gaps())
     return Nodes(ids, x, found, split, roles, encodings, gaps, commas, [*said, *notes, *rows.notes])
-
-
-def _surveyor(
-    sample: Sample, first: Table, ids: pa.Array, labels: NodeLabels | None
-) -> Callable[[str], Survey]:
-    sample.finish()
-    by_plain_name = {plain_name(name): name for name in first.names}
-    counters = [sample.rows]
-    if pa.types.is_integer(ids.type):
-        counters.append(ids.take(sample.rows).to_numpy())
-
-    def other(name: str) -> Survey | None:
-        return sample.survey(by_plain_name[name], Beside()) if name in by_plain_name else None
-
-    # Spark reads a CSV file as strings unless told otherwise, and then saves those.
-    has_types = not first.from_text and not all(map(columns.is_text, first.data.columns))
-    known = known_labels(labels, sample.rows) if labels else None
-    return partial(sample.survey, beside=Beside(has_types, counters, known, other))
 
 
 def _split_by_node(split: np.ndarray, numbers: np.ndarray, count: int) -> np.ndarray:

@@ -69,7 +69,7 @@ class Survey:
         """Of the filled values, those that fit `pattern`."""
         if not self.is_text or not self.filled:
             return 0
-        return columns.matches(self.column.drop_null(), pattern).sum() / self.filled
+        return float(columns.matches(self.column.drop_null(), pattern).mean())
 
     def first(self, rows: np.ndarray) -> str:
         """The place and the value of the first of these rows, bool [n], for a message."""
@@ -84,9 +84,14 @@ class Survey:
         return self.is_text or columns.looks_numeric(self.column)
 
     @cached_property
+    def folds(self) -> bool:
+        """Whether case does not count. In letters and in genotypes, it is the point."""
+        return self.share(r"\pL\pL?") < 1
+
+    @cached_property
     def _groups(self) -> tuple[np.ndarray, pa.Array]:
         if self.is_plain:
-            return words.group_spellings(self.column)
+            return words.group_spellings(self.column, folds=self.folds)
         if self.items is None or not self.items.is_plain:
             return np.full(self.rows, -1), pa.array([])
         # Equal lists get equal sums.
@@ -124,6 +129,13 @@ class Survey:
     def fits_categories(self) -> bool:
         """Whether a few values fill most of its rows."""
         return 2 * np.sort(self.counts)[-_COMMONEST:].sum() >= self.filled
+
+    @property
+    def is_empty(self) -> bool:
+        """Also if it has only empty lists."""
+        return not self.filled or (
+            self.is_bracketed and self.items is not None and not self.items.filled
+        )
 
     @property
     def is_constant(self) -> bool:
@@ -188,7 +200,8 @@ class Survey:
             return []
         found = {order: dates.to_seconds(self.column, order) for order in dates.ORDERS}
         counts = {order: np.count_nonzero(~np.isnan(found[order])) for order in found}
-        if 2 * (most := max(counts.values())) < self.filled:
+        # A word such as `Never` is a gap.
+        if (most := max(counts.values())) < 0.95 * self.filled * (self.share(r".*[1-9].*") or 1):
             return []
         orders = [order for order in counts if counts[order] == most]
         is_clear = (
@@ -214,7 +227,7 @@ class Survey:
     @cached_property
     def separators(self) -> str:
         """Blanks separate numbers, but may be part of a name."""
-        of_numbers = self.share(r"(?i)(\w+\()?([\d\W]|\de|nan?|null|dtype=[\w.]+)*") == 1
+        of_numbers = self.share(r"(?i)(\w+\()?([\d\W]|\de|nan?|null|np\.\w+|dtype=[\w.]+)*") == 1
         return lists.BETWEEN_NUMBERS if of_numbers else lists.BETWEEN_WORDS
 
     @cached_property
@@ -244,7 +257,9 @@ class Survey:
     @cached_property
     def _holds_several(self) -> bool:
         """Whether its cells are lists, and not numbers or words."""
-        if self.is_numeric or not (self.is_bracketed or self.is_text) or self.items is None:
+        if self.is_numeric or self.share(lists.INTERVAL) > 0.5:
+            return False
+        if not (self.is_bracketed or self.is_text) or self.items is None:
             return False
         return self.items.is_plain and (self.is_bracketed or self.lengths.max() > 1)
 
@@ -267,17 +282,21 @@ class Survey:
 
     @cached_property
     def holds_tags(self) -> bool:
-        """Without brackets, its items must combine into more cells than `Paris, France` does."""
+        """Without brackets, its items must take turns, which those of `Paris, France` do not."""
         if not self._holds_several or self.items is None:
             return False
         if self.items.is_numeric:
             return self.items.is_whole and (self.is_bracketed or self.items.repeats)
-        return self.is_bracketed or self.items.distinct < self.distinct
+        if self.is_bracketed:
+            return True
+        is_first = np.diff(lists.row_of_items(self.lengths), prepend=-1) > 0
+        in_turn = np.intersect1d(self.items.codes[is_first], self.items.codes[~is_first])
+        return 5 * len(in_turn) >= self.items.distinct and self.items.distinct < self.distinct
 
     # Its words.
 
     @cached_property
     def words(self) -> "Survey":
         cells = self.column if self.is_plain or self.items is None else self.items.column
-        found = words.split_words(cells)[0] if not pa.types.is_nested(cells.type) else pa.nulls(0)
+        found = words.split_words(cells)[0] if columns.is_text(cells) else pa.nulls(0)
         return Survey(self.name, columns.plain_type(found), self.where, finds_gaps=False)

@@ -55,12 +55,13 @@ class RowsWithoutTotals(NodeRows):
         own = {name: self._numbers(table, name)[row] for name in table.names if name != self._id}
         own = {name: value for name, value in own.items() if abs(value) > 0}
         values = np.array([*own.values()])
-        sums, counts = -values, -np.ones(len(own))
+        sums, counts, nonzero = -values, -np.ones(len(own)), -np.ones(len(own))
         for other in super().__iter__() if own else ():
             if other.path == table.path:
                 numbers = np.stack([self._numbers(other, name) for name in own])
                 sums, counts = sums + np.nansum(numbers, 1), counts + (~np.isnan(numbers)).sum(1)
-        is_sum = np.isclose(values, sums, _ROUNDING, 0) & (counts > 1)
+                nonzero += (abs(numbers) > 0).sum(1)
+        is_sum = np.isclose(values, sums, _ROUNDING, 0) & (nonzero > 1)
         # A constant column equals its mean in every row.
         are_means = len(own) > 0 and np.allclose(values * counts, sums, _ROUNDING, 0)
         return bool(is_sum.any() or (are_means and (counts > 1).all()))
