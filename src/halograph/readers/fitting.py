@@ -58,7 +58,8 @@ def _number(survey: Survey, scale: bool | None) -> Numbers:
     if scale is False:
         return as_it_is
     # A row outside the sample may hold anything.
-    if survey.is_flag or (is_sparse and not scale and _MODEST[0] <= x.max() <= _MODEST[1]):
+    is_modest = _MODEST[0] <= x.max() <= _MODEST[1]
+    if np.isin(x, (0, 1)).all() or (is_sparse and is_modest and not scale):
         return replace(as_it_is, limit=_MODEST[1])
     if is_sparse and not scale:  # Its zeros stay zeros.
         return replace(as_it_is, values=[0.0], tail=[0.0, np.median(x[x > 0]).item()])
