@@ -60,6 +60,50 @@ def test_moving_nodes_leaves_the_loss_curve_as_it_is(run, graph):
     assert moving == pytest.approx(still, abs=1e-9)
 
 
+def test_a_move_carries_the_state_of_any_optimizer_whenever_it_was_made(run, graph):
+    start = torch.randn(60, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(1))
+    names = "Adagrad Adam AdamW Adamax NAdam RAdam RMSprop Rprop Adadelta ASGD SGD"
+    options = {"SGD": {"momentum": 0.9}, "Adam": {"amsgrad": True}, "RMSprop": {"centered": True}}
+
+    def make(tables):
+        made = [getattr(torch.optim, k)([tables[k]], lr=0.1, **options.get(k, {})) for k in tables]
+        made.append(torch.optim.Adagrad([tables["Adagrad"]], lr=0.3))  # Two hold one table.
+        for scale, adagrad in ((1, made[0]), (5, made[-1])):  # As if read from a checkpoint.
+            adagrad.state[tables["Adagrad"]]["sum"] += scale * tables["Adagrad"].detach() ** 2
+        return made
+
+    def descend(optimizers, loss):
+        loss.backward()
+        for optimizer in optimizers:
+            optimizer.step()
+        for optimizer in optimizers:
+            optimizer.zero_grad()
+
+    def moving():
+        own = hg.Shard(graph, placement=np.arange(60) % 3).scatter(start)
+        tables = {name: own.clone().requires_grad_() for name in names.split()}
+        optimizers = make(tables)
+        if hg.rank() == 1:  # As one that the other workers have collected already.
+            discarded = torch.optim.Adagrad([tables["Adam"]])
+            discarded.cycle = discarded
+            del discarded
+        shard = hg.Shard(graph, placement=np.arange(60) % 3)
+        for name, table in tables.items():
+            shard[name] = table
+        # The first move keeps each worker's count, so that state left behind would still fit.
+        for placement in (np.arange(60) // 20, np.arange(60) % 2, np.arange(60) // 25):
+            assert shard.rebalance(placement=placement)
+            descend(optimizers, hg.sum(sum(t.sin().sum(1) for t in tables.values())))
+        return {name: shard.gather(table.detach()).cpu() for name, table in tables.items()}
+
+    tables = {name: start.clone().requires_grad_() for name in names.split()}
+    optimizers = make(tables)
+    for _ in range(3):
+        descend(optimizers, sum(t.sin().sum() for t in tables.values()))
+    for name, moved in run(moving).items():
+        assert_equal(moved, tables[name].detach())
+
+
 @pytest.mark.parametrize("name", ["gcn", "sage"])
 def test_built_in_models_rebuild_all_that_they_keep(run, graph, name):
     def losses(move):

@@ -6,6 +6,7 @@ replicated leaf it lies spread over the copies, which are averaged when the pass
 leaf has all of its own, and is divided by the number of workers.
 """
 
+import gc
 import warnings
 import weakref
 from collections import defaultdict
@@ -119,9 +120,22 @@ def watch_optimizers() -> None:
     register_optimizer_step_pre_hook(_check_step)
 
 
+def find_optimizers() -> None:
+    """Learn of those that have not stepped yet, which torch announces to nobody."""
+    kinds = [torch.optim.Optimizer]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    # An object refers to its class. One whose constructor refused its options has no state.
+    found = [each for each in gc.get_referrers(*kinds) if type(each) in kinds]
+    found = [each for each in found if getattr(each, "state", None)]
+    for optimizer in sorted(found, key=repr):  # Its class and options, which all workers share.
+        _optimizers.setdefault(optimizer)
+
+
 def optimizer_states(leaf: Tensor) -> list[dict[str, Any]]:
-    """What the optimizers that have stepped so far keep for this leaf."""
-    return [optimizer.state[leaf] for optimizer in _optimizers if leaf in optimizer.state]
+    """What the known optimizers keep for this leaf, in an order that all workers share."""
+    states = [optimizer.state[leaf] for optimizer in _optimizers if leaf in optimizer.state]
+    return list({id(state): state for state in states}.values())  # A wrapper shares its inner's.
 
 
 def forget_failed_passes() -> None:
@@ -198,7 +212,8 @@ def check_copies_agree(leaves: list[Tensor]) -> None:
 def _check_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if group.num_workers() == 1:
         return
-    _optimizers[optimizer] = None  # Unlike a set, this keeps the order, which all workers share.
+    _optimizers.pop(optimizer, None)
+    _optimizers[optimizer] = None  # In the order of their last steps, which all workers share.
     for parameters in optimizer.param_groups:
         for parameter in parameters["params"]:
             if parameter.grad is not None and parameter not in _known:

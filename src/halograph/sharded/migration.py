@@ -1,5 +1,6 @@
 """Moving rows from one placement to the next."""
 
+import gc
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,7 @@ class Move:
             return self._moved(rows)
         shape, grad, rows.grad = rows.shape, rows.grad, None
         for state, name in _row_states(rows):
-            state[name] = self._moved(state[name])
+            state[name] = self._moved(state[name].to_dense())
         with torch.no_grad():
             rows.set_(self._moved(rows))  # type: ignore[call-overload]
         if group.anywhere(grad is not None):
@@ -53,6 +54,9 @@ def check_movable(kept: dict[str, Tensor]) -> None:
         states = [(name, state[name].shape[1:]) for state, name in _row_states(rows)]
         return repr((alias, rows.dtype, rows.shape[1:], _is_parameter(rows), states))
 
+    gradients.find_optimizers()
+    if any(map(_row_states, kept.values())):
+        gc.collect()  # A discarded optimizer may linger on some workers and not on others.
     everyones = group.all_gather_json({name: describe(rows) for name, rows in kept.items()})
     for name in sorted(set().union(*everyones)):
         kinds = {own.get(name) for own in everyones}
