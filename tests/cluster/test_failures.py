@@ -15,6 +15,7 @@ from pool import send_tests_by_value
 import halograph as hg
 from halograph.cluster import group
 from halograph.cluster.outcome import Raised, Returned
+from halograph.sharded.exchange import Exchange
 
 
 class RowError(Exception):
@@ -25,12 +26,12 @@ class RowError(Exception):
         self.row = row
 
 
-def fail_on_worker_1(action):
+def fail_on_worker_1(action, wait=lambda: group.all_reduce(torch.zeros(1))):
     """Launch two workers; the second acts while the first waits for it."""
 
     def job():
         group.all_reduce(torch.zeros(1))
-        return action() if hg.rank() == 1 else group.all_reduce(torch.zeros(1))
+        return action() if hg.rank() == 1 else wait()
 
     send_tests_by_value()
     before = set(psutil.Process().children())
@@ -63,7 +64,7 @@ def test_an_exception_keeps_its_type_worker_and_traceback():
 )
 def test_a_worker_that_leaves_is_named(action, message):
     with pytest.raises(hg.HalographError, match=message):
-        fail_on_worker_1(action)
+        fail_on_worker_1(action, wait=lambda: Exchange.sending([0, 0]))
 
 
 class Formatted(Exception):

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -50,6 +52,7 @@ def test_messages_past_the_limit_are_sent_in_pieces(run):
         import torch.distributed as dist  # noqa: TID251
 
         with (
+            group.joined(replace(group.membership(), rings=None)),
             mock.patch.object(group, "MESSAGE_BYTES", 20),
             mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as sent,
         ):

@@ -1,4 +1,4 @@
-"""Connecting the workers: gloo always, and NCCL when each has a card of its own."""
+"""Connecting the workers: gloo always, rings within a machine, and NCCL if no card is shared."""
 
 import atexit
 import secrets
@@ -11,8 +11,9 @@ import torch
 import torch.distributed as dist
 
 from halograph import __version__
-from halograph.cluster import cards, group, pulse
+from halograph.cluster import cards, group, pulse, shared_memory
 from halograph.cluster.group import Membership
+from halograph.cluster.rings import Rings
 from halograph.errors import HalographError
 
 _SLACK_SECONDS = 60  # So that a watcher, which can name the worker, is ahead of the backend.
@@ -20,10 +21,12 @@ _POLL_SECONDS = 0.05
 
 # Groups outlive a job: a second one under torchrun would meet the first's stale keys.
 _groups: dict[str, Any] = {}
+_rings: Rings | None = None
 
 
 def connect(member: Membership, rendezvous: str | None, timeout: float | None) -> Membership:
     """Collective: `member` with its groups. Workers meet through the file `rendezvous`, if any."""
+    global _rings
     seconds = (timeout or pulse.WAITING_SECONDS) + _SLACK_SECONDS
     if not dist.is_initialized():
         _start(member, rendezvous, timedelta(seconds=seconds))
@@ -36,7 +39,9 @@ def connect(member: Membership, rendezvous: str | None, timeout: float | None) -
         advice = "An earlier launch failed on only some of them. Start the job again."
         group.require_same("NCCL groups", "nccl" in _groups, advice)
         identities = group.all_gather_json(cards.identity(member.device))
-    _check_same_kind(identities)
+        _check_same_kind(identities)
+        _rings = shared_memory.make_rings(seconds)
+    member = replace(member, rings=_rings)
     if not use_nccl(identities):
         return member
     member = replace(member, card_group=_group("nccl", seconds))
@@ -67,8 +72,17 @@ def abort_nccl() -> None:
         dist.distributed_c10d._abort_process_group(nccl)
 
 
+def close_rings() -> None:
+    """Unlike the groups, they serve one job."""
+    global _rings
+    if _rings is not None:
+        _rings.close()
+    _rings = None
+
+
 def disconnect() -> None:
     """Close the connections to the other workers."""
+    close_rings()
     _groups.clear()
     if dist.is_initialized():
         dist.destroy_process_group()

@@ -19,6 +19,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from halograph.cluster import cards, pulse
+from halograph.cluster.rings import Rings
 from halograph.errors import HalographError
 from halograph.kernels import clock, timeline
 
@@ -41,6 +42,7 @@ class Membership:
     memory: int | None = None  # The budget, in bytes.
     host_group: Any = None  # gloo, for tensors in host memory.
     card_group: Any = None  # NCCL. Without it, a card's tensors travel through host memory.
+    rings: Rings | None = None  # To this machine's workers, for a `Transfer` in host memory.
 
 
 _membership = Membership()
@@ -197,6 +199,7 @@ class Transfer:
     """An all-to-all of rows, under way in the background from construction until `wait`.
 
     NCCL runs it on a stream of its own, for which `wait` makes the device wait, not the host.
+    Rows in host memory go through a ring where there is one, and otherwise through gloo.
     `send` holds `send_counts[w]` rows for each worker w in turn, and `receive` likewise.
     """
 
@@ -216,20 +219,27 @@ class Transfer:
         incoming = _by_worker(self._arriving, receive_counts)
         bytes_sent.update({peer: len(own) for peer, own in enumerate(outgoing) if peer != rank()})
         incoming[rank()].copy_(outgoing[rank()])
+        self._pending: list[Callable[[], object]] = []  # Each waits for a part.
+        sends, receives = dict(enumerate(outgoing)), dict(enumerate(incoming))
+        del sends[rank()], receives[rank()]
+        if send.is_cpu and (rings := _membership.rings):
+            messages = [(ring, sends.pop(peer)) for peer, ring in rings.outgoing.items()]
+            messages += [(ring, receives.pop(peer)) for peer, ring in rings.incoming.items()]
+            self._pending.append(rings.start(messages).result)
         # Both ends of a pair know its size, so they cut it alike without asking anyone else.
         operations = [
             dist.P2POp(operation, piece, peer, _group_for(send))
-            for operation, messages in ((dist.irecv, incoming), (dist.isend, outgoing))
-            for peer, message in enumerate(messages)
-            if peer != rank()
+            for operation, by_peer in ((dist.irecv, receives), (dist.isend, sends))
+            for peer, message in by_peer.items()
             for piece in _pieces(message)
         ]
         self._operations = operations  # Keeps the buffers alive.
         with pulse.waiting():  # NCCL connects two workers at their first message, on the host.
-            self._pending = dist.batch_isend_irecv(operations) if operations else []
+            works = dist.batch_isend_irecv(operations) if operations else []
+        self._pending += [work.wait for work in works]
 
     def watch(self) -> "Transfer":
-        """Have a thread note when gloo is done, which may be long before `wait` is called."""
+        """Have a thread note when the rows are in, which may be long before `wait` is called."""
         if self._pending and device().type == "cpu":
             self._ending = _watcher().submit(self._finish)
         return self
@@ -246,8 +256,8 @@ class Transfer:
         return self._receive
 
     def _finish(self) -> timeline.Mark:
-        for work in self._pending:
-            work.wait()
+        for wait in self._pending:
+            wait()
         return timeline.mark(device())
 
 

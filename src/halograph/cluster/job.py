@@ -102,4 +102,6 @@ def work(job: Job, place: Place, rendezvous: str | None = None) -> Any:
             connection.abort_nccl()
         raise
     finally:
+        if rendezvous is None and place.num_workers > 1:
+            connection.close_rings()
         torch.set_num_threads(outer_threads)

@@ -10,11 +10,12 @@ from typing import Any
 from halograph.cluster import pickling
 from halograph.errors import HalographError
 
+RING_CLOSED = "A worker of this machine has closed its end of the shared memory."
 _LOST_PEER = re.compile(r"(?i)(gloo|nccl).*(closed|reset|refused|broken pipe|remote process)", re.S)
 
 
 def has_lost_peer(message: str) -> bool:
-    return _LOST_PEER.search(message) is not None
+    return RING_CLOSED in message or _LOST_PEER.search(message) is not None
 
 
 class WorkerTraceback(Exception):
