@@ -66,6 +66,23 @@ def _write_store(graph: Path, out: Path) -> None:
     hg.build(out, np.load(graph / "edge_index.npy"), **columns)
 
 
+def _write_half(graph: Path, out: Path) -> None:
+    """A store of half the work: a run of half the nodes that has half the edges.
+
+    Sources outside the run are folded into it, block onto block, which keeps their locality.
+    """
+    import halograph as hg
+
+    store = hg.open(ensure_form(graph, "store")[0])._store
+    nodes, edges, half = store.num_nodes, len(store.source), store.num_nodes // 2
+    twice_round = np.append(store.indptr[:-1], store.indptr.astype(np.int64) + edges)
+    first = np.abs(twice_round[half : half + nodes] - twice_round[:nodes] - edges / 2).argmin()
+    ends = (store.position[np.load(graph / "edge_index.npy")] - first) % nodes
+    kept = np.roll(store.n_id, -first)[:half]
+    columns = {name: np.load(graph / f"{name}.npy")[kept] for name in ("x", "y", "split")}
+    hg.build(out, ends[:, ends[1] < half] % half, **columns)
+
+
 def _write_csr(graph: Path, out: Path, *, loops: bool = False) -> None:
     """Each node's sources, with the nodes in the user's order."""
     source, target = np.load(graph / "edge_index.npy")
@@ -108,6 +125,7 @@ def _write_tables(graph: Path, out: Path, suffix: str = "parquet") -> None:
 
 FORMS = {
     "store": _write_store,
+    "half": _write_half,
     "csr": _write_csr,
     "looped-csr": _write_looped_csr,
     "parquet": _write_tables,

@@ -119,12 +119,16 @@ SUITES = {
         [
             Contender(
                 name,
-                "halograph_epoch.BuiltIn",
-                ("store",),
+                f"halograph_epoch.{job}",
+                (form,),
                 launch={"workers": workers, "threads": 1},
-                baseline=workers == 1,
+                baseline=name != "two-workers",
             )
-            for name, workers in (("two-workers", 2), ("one-worker", 1))
+            for name, job, form, workers in (
+                ("two-workers", "BuiltIn", "store", 2),
+                ("one-worker", "BuiltIn", "store", 1),
+                ("two-halves", "Halves", "half", 2),
+            )
         ],
     ),
 }

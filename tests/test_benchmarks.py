@@ -13,6 +13,8 @@ from xml.etree import ElementTree
 import psutil
 import pytest
 
+import halograph as hg
+
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The harness reads /proc.")
 
 ROOT = Path(__file__).parent.parent
@@ -219,9 +221,13 @@ def test_every_suite_is_recorded(work):
     assert bag["checksum"] == csr["checksum"] != 0
     assert (epoch["rows"], list(epoch["skipped"])) == ([], ["dgl"])
 
-    two, one = scaling["rows"][0]["results"].values()
+    two, one, halves = scaling["rows"][0]["results"].values()
     assert (two["workers"], two["threads"], one["workers"], one["threads"]) == (2, 1, 1, 1)
     assert two["losses"] == pytest.approx(one["losses"], rel=1e-3)
+    assert halves["workers"] == 2
+    half = hg.open(work / "tiny.half")
+    assert half.num_nodes == 1000
+    assert half.num_edges == pytest.approx(record["graphs"]["tiny"]["edges"] / 2, rel=0.01)
     speedup = scaling["geometric_means"][0]["speedup"]
     assert speedup == pytest.approx(one["median"] / two["median"])
 

@@ -7,6 +7,7 @@ from torch import Tensor
 import halograph as hg
 from benchmarks.contenders.epoch import LEARNING_RATE, Epoch, count_classes, layer_sizes
 from benchmarks.contenders.pyg_model import PygModel
+from halograph.cluster import group
 from halograph.tasks.node import training_step
 from halograph.tasks.objectives import Classes
 from halograph.tasks.recipe import make_model, model_arguments
@@ -35,6 +36,25 @@ class BuiltIn(OnShard):
 
     def load(self) -> None:
         self.step = training_step(self.model, self.shard, Classes(None), self.settings)
+
+
+class Halves(BuiltIn):
+    """Each worker trains alone on a copy of half the graph: all that two cores could give."""
+
+    def __init__(self, inputs: dict, **options) -> None:
+        self._alone = group.Membership(device=hg.device())
+        with group.joined(self._alone):
+            super().__init__(inputs | {"store": inputs["half"]}, **options)
+
+    def load(self) -> None:
+        super().load()
+        epoch = self.step
+
+        def step() -> Tensor:
+            with group.joined(self._alone):
+                return epoch()
+
+        self.step = step
 
 
 class UserModel(OnShard):
