@@ -1,6 +1,7 @@
 """Sharded models against plain PyG, in float64."""
 
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch_geometric.data import Data
 from torch_geometric.nn import GCN, GraphSAGE
 
 import halograph as hg
+from halograph.cluster import group
 from halograph.kernels import buffers, csr
 from halograph.nn import passes
 from halograph.nn.sparse_features import as_sparse
@@ -20,6 +22,7 @@ from halograph.tasks.models import on_shard
 pytestmark = pytest.mark.device
 
 DATA = awkward_graph()
+MAXIMUM = partial(pyg.SAGEConv, aggr="max")
 
 
 @pytest.fixture(scope="module")
@@ -106,7 +109,7 @@ def test_pygs_model_classes(run, graph, model):
     [[[], []], [[0, 0, 0, 1, 2], [1, 2, 3, 0, 0]], [[0, 1, 2], [1, 2, 3]]],
     ids=["no edges", "star", "chain"],
 )
-@pytest.mark.parametrize("conv", [pyg.GCNConv, pyg.SAGEConv])
+@pytest.mark.parametrize("conv", [pyg.GCNConv, pyg.SAGEConv, MAXIMUM, pyg.GATConv])
 def test_more_workers_than_nodes(run, tmp_path, conv, edges):
     data = Data(x=DATA.x[:4], edge_index=torch.tensor(edges, dtype=torch.int64))
     graph = hg.build(tmp_path / "store", data)
@@ -159,7 +162,7 @@ def test_built_in_models_skip_rows_without_changing_anything(
     run(check, workers=workers)
 
 
-@pytest.mark.parametrize("conv", [pyg.GCNConv, pyg.SAGEConv])
+@pytest.mark.parametrize("conv", [pyg.GCNConv, pyg.SAGEConv, MAXIMUM, pyg.GATConv])
 def test_the_routes_that_only_large_graphs_take(run, graph, conv):
     def check():
         with pytest.MonkeyPatch.context() as patch:
@@ -170,6 +173,37 @@ def test_the_routes_that_only_large_graphs_take(run, graph, conv):
             compare_with_plain(graph, DATA, lambda: Net(conv))
 
     run(check)
+
+
+@pytest.mark.parametrize(
+    ("make", "edge_inputs"),
+    [
+        (partial(pyg.GraphConv, 5, 7, aggr="max"), ("edge_weight",)),
+        (partial(pyg.SAGEConv, 5, 7, aggr="min"), ()),
+        (partial(pyg.GATConv, 5, 7, heads=2), ()),
+        (partial(pyg.GATv2Conv, 5, 7, heads=2), ()),
+        (partial(pyg.TransformerConv, 5, 7, heads=2), ()),
+    ],
+    ids=["maximum", "minimum", "gat", "gatv2", "transformer"],
+)
+def test_hubs_get_partial_results_and_ties_share_their_gradient(run, tmp_path, make, edge_inputs):
+    """Node 0 hears from all, and all hear from node 1. Whole numbers tie on every worker."""
+    nodes, hub = torch.arange(60), torch.zeros(60, dtype=torch.int64)
+    edges = torch.cat([torch.stack([nodes, hub]), torch.stack([hub + 1, nodes])], 1)
+    data = Data(x=DATA.x.round().clamp(-1, 1), edge_index=edges)
+    data.edge_weight = (torch.arange(120) % 2 + 1).double()
+    graph = hg.build(tmp_path / "store", data)
+
+    def bytes_sent():
+        compare_with_plain(graph, data, make, edge_inputs)
+        shard, conv = hg.Shard(graph), hg.parallelize(make().double())
+        for _ in range(2):  # The first pass plans.
+            before = group.bytes_sent.total()
+            conv(shard.x * 1, shard.edge_index)
+        return group.table([group.bytes_sent.total() - before]).sum()
+
+    # To each of two workers one row, and from each one partial result. A plain halo has 42 rows.
+    assert 0 < run(bytes_sent) <= 2 * (28 + 30) * 8
 
 
 def test_a_hubs_mean_does_not_overflow_half_precision(run, tmp_path):

@@ -4,7 +4,7 @@ import scipy.sparse
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from halograph.partition.plan import Pattern, make_plan
+from halograph.partition.plan import Pattern, make_plan, make_split
 from halograph.partition.selection import Selection
 
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
@@ -49,6 +49,29 @@ def test_the_cover_is_as_small_as_a_maximum_matching(seed, workers):
     cut = nx.convert_node_labels_to_integers(cut)
     matching = nx.max_weight_matching(cut, maxcardinality=True)
     assert sum(make_plan(own, owner, 0, workers).counts) == len(matching)
+
+
+@quick
+@given(st.integers(0, 10**6), st.integers(2, 3), st.sampled_from([1.25, 1.5, 2.25, None]))
+def test_a_split_has_each_entry_once_at_the_least_cost(seed, workers, cost):
+    own, owner, rng = random_case(seed, workers)
+    values, x = rng.standard_normal(len(own.columns)), rng.standard_normal(20)
+    split = make_split(own, owner, 0, workers, cost)
+    y = as_scipy(split.local, values[owner[own.columns] == 0], (owner == 0).sum()) @ x[owner == 0]
+    y += as_scipy(split.fetched, values[split.fetched_entries], len(split.halo)) @ x[split.halo]
+    partials = as_scipy(split.requests, values[split.request_entries], 20) @ x
+    np.add.at(y, split.partial_rows, partials)
+    np.testing.assert_allclose(y, as_scipy(own, values, 20) @ x, atol=1e-12)
+    assert owner[split.halo].tolist() == np.repeat(range(workers), split.halo_counts).tolist()
+
+    network, price = nx.empty_graph(["in", "out"], nx.DiGraph), cost or 99
+    for i, j in zip(*as_scipy(own, np.ones(len(values)), 20).nonzero(), strict=True):
+        if owner[j] != 0:
+            network.add_edge("in", int(j), capacity=1)
+            network.add_edge(int(j), f"{i} from {owner[j]}")
+            network.add_edge(f"{i} from {owner[j]}", "out", capacity=price)
+    least = nx.maximum_flow_value(network, "in", "out")
+    assert len(split.halo) + price * sum(split.partial_counts) == least
 
 
 @quick

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halograph.kernels import additive_cpu, budget, buffers, dropout, simd, timeline
+from halograph.kernels import additive_cpu, budget, buffers, dropout, simd, threads, timeline
 from halograph.kernels.column_sums import column_sums
 from halograph.kernels.csr import Csr, Hubs
 from halograph.kernels.first_order import first_order
@@ -32,6 +32,7 @@ class _Sweeps:
 
     def __init__(self, options: Any, key: Tensor, value: Tensor, bias: Tensor | None) -> None:
         self.value, heads, channels = value, options.heads, value.size(1) // options.heads
+        self.heads, self.by_entry = heads, bias is not None or options.ids is not None
         fitting = range(1, max(1, _WIDEST // channels) + 1)
         together = max(count for count in fitting if heads % count == 0)
         self.lanes = simd.lanes(together * channels)
@@ -60,18 +61,62 @@ class _Sweeps:
                 spans.run_tiles(kernel, self.tiles, self.value.size(1), rows, *shared, *own)
         return outs
 
-
-class _Additive(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, csr: Csr, options: Any, *tensors: Any) -> Tensor:
-        query, key, value, bias, offset = tensors
-        sweeps, widths = _Sweeps(options, key, value, bias), [value.size(1), 3 * options.heads]
-        (out, of_rows), partial = sweeps.run(
+    def forward(self, csr: Csr, query: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
+        """The result, and the first three runs of `of_rows`."""
+        widths = [self.value.size(1), 3 * self.heads]
+        (out, of_rows), partial = self.run(
             additive_cpu.forward, csr, query, offset[None], widths=widths
         )
         if (hubs := csr.hubs) is not None:
-            results, of_rows[hubs.rows, options.heads :] = _join_segments(hubs, *partial)
+            results, of_rows[hubs.rows, self.heads :] = _join_segments(hubs, *partial)
             out[hubs.rows] += results
+        return out, of_rows
+
+    def of_rows(self, query: Tensor, terms: Tensor) -> Tensor:
+        """All four runs, from `softmax.row_terms`: shifted by its log, a sum is one."""
+        out = self.new(len(query), 4 * self.heads)
+        arrays = map(threads.as_array, (query, terms, out))
+        threads.run_rows(additive_cpu.from_terms, len(out), out.numel(), *arrays)
+        return out
+
+    def by_rows(
+        self, csr: Csr, of_rows: Tensor, grad: Tensor, *, has_dots: bool
+    ) -> tuple[Tensor, Tensor]:
+        """The queries' gradient, and `of_rows` with its last run, unless it `has_dots` already."""
+        heads = self.heads
+        (grad_query, whole), partial = self.run(
+            additive_cpu.backward_by_rows, csr, of_rows, grad, has_dots, widths=[heads, 4 * heads]
+        )
+        whole = of_rows if has_dots else whole
+        if (hubs := csr.hubs) is not None:
+            sloped_dot, slopes, dot = hubs.combine(partial[1][:, : 3 * heads], "sum").chunk(3, 1)
+            if not has_dots:
+                whole[hubs.rows, 3 * heads :] = dot
+            grad_query[hubs.rows] = sloped_dot - whole[hubs.rows, 3 * heads :] * slopes
+        return grad_query, whole
+
+    def by_columns(
+        self, csr: Csr, of_rows: Tensor, grad: Tensor, for_bias: bool
+    ) -> dict[str, Tensor]:
+        places = csr.transposed_entries if self.by_entry else self.no_index
+        grad_bias = self.new(len(places) if for_bias else 0, self.heads)
+        grads, partial = self.run(
+            additive_cpu.backward_by_columns, csr.transposed, of_rows, grad, places, grad_bias,
+            widths=[self.heads, self.value.size(1)],
+        )  # fmt: skip
+        if (hubs := csr.transposed.hubs) is not None:
+            for whole, segments in zip(grads, partial, strict=True):
+                whole[hubs.rows] = hubs.combine(segments, "sum")
+        return {"key": grads[0], "value": grads[1]} | ({"bias": grad_bias} if for_bias else {})
+
+
+class _Additive(torch.autograd.Function):
+    """With all of each row's entries at hand, the result need not be kept."""
+
+    @staticmethod
+    def forward(ctx: Any, csr: Csr, options: Any, *tensors: Any) -> Tensor:
+        query, key, value, bias, offset = tensors
+        out, of_rows = _Sweeps(options, key, value, bias).forward(csr, query, offset)
         ctx.csr, ctx.options = csr, options
         ctx.save_for_backward(of_rows, key, value, bias)
         return out
@@ -79,31 +124,39 @@ class _Additive(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        csr, heads, grad = ctx.csr, ctx.options.heads, grad.contiguous()
-        (of_rows, key, value, bias), (for_bias, for_offset) = (
-            ctx.saved_tensors,
-            ctx.needs_input_grad[-2:],
-        )
+        (of_rows, key, value, bias), grad = ctx.saved_tensors, grad.contiguous()
+        for_bias, for_offset = ctx.needs_input_grad[-2:]
         sweeps = _Sweeps(ctx.options, key, value, bias)
-        (grad_query, of_rows), partial = sweeps.run(
-            additive_cpu.backward_by_rows, csr, of_rows, grad, widths=[heads, 4 * heads]
-        )
-        if (hubs := csr.hubs) is not None:
-            sloped_dot, slopes, dot = hubs.combine(partial[1][:, : 3 * heads], "sum").chunk(3, 1)
-            grad_query[hubs.rows], of_rows[hubs.rows, 3 * heads :] = sloped_dot - dot * slopes, dot
-
-        by_entry = bias is not None or ctx.options.ids is not None
-        places = csr.transposed_entries if by_entry else sweeps.no_index
-        grad_bias = sweeps.new(len(places) if for_bias else 0, heads)
-        grads, partial = sweeps.run(
-            additive_cpu.backward_by_columns, csr.transposed, of_rows, grad, places, grad_bias,
-            widths=[heads, value.size(1)],
-        )  # fmt: skip
-        if (hubs := csr.transposed.hubs) is not None:
-            for whole, segments in zip(grads, partial, strict=True):
-                whole[hubs.rows] = hubs.combine(segments, "sum")
+        grad_query, of_rows = sweeps.by_rows(ctx.csr, of_rows, grad, has_dots=False)
+        grads = sweeps.by_columns(ctx.csr, of_rows, grad, for_bias)
         grad_offset = column_sums(grad) if for_offset else None
-        return None, None, grad_query, *grads, grad_bias if for_bias else None, grad_offset
+        return None, None, grad_query, grads["key"], grads["value"], grads.get("bias"), grad_offset
+
+
+def partial_attention(csr: Csr, operands: Any, options: Any) -> tuple[Tensor, Tensor]:
+    """This and the next two are as in `attention`."""
+    query, key, value, _, bias, *_ = operands
+    sweeps = _Sweeps(options, key, value, bias)
+    out, of_rows = sweeps.forward(csr, query, value.new_zeros(value.size(1)))
+    _, shifts, shares = of_rows.chunk(3, 1)
+    # A row without entries has a share of zero.
+    return out, (shifts - shares.contiguous().log_()).nan_to_num_(torch.nan, -torch.inf, -torch.inf)
+
+
+def along_rows(
+    csr: Csr, operands: Any, options: Any, terms: Tensor, grad: Tensor
+) -> dict[str, Tensor]:
+    query, key, value, _, bias, *_ = operands
+    sweeps = _Sweeps(options, key, value, bias)
+    return {"query": sweeps.by_rows(csr, sweeps.of_rows(query, terms), grad, has_dots=True)[0]}
+
+
+def along_columns(
+    csr: Csr, operands: Any, options: Any, terms: Tensor, grad: Tensor, for_bias: bool
+) -> dict[str, Tensor]:
+    query, key, value, _, bias, *_ = operands
+    sweeps = _Sweeps(options, key, value, bias)
+    return sweeps.by_columns(csr, sweeps.of_rows(query, terms), grad, for_bias)
 
 
 def _join_segments(hubs: Hubs, sums: Tensor, of_segments: Tensor) -> tuple[Tensor, Tensor]:

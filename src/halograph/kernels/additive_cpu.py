@@ -137,6 +137,17 @@ def forward(
 
 
 @uncounted_kernel
+def from_terms(
+    first: int, stop: int, queries: np.ndarray, terms: np.ndarray, of_rows: np.ndarray
+) -> None:
+    count = queries.shape[1]
+    for i in range(first, stop):
+        for head in range(count):
+            of_rows[i, head], of_rows[i, count + head] = queries[i, head], terms[i, 2 * head]
+            of_rows[i, 2 * count + head], of_rows[i, 3 * count + head] = 1, terms[i, 2 * head + 1]
+
+
+@uncounted_kernel
 def backward_by_rows(
     first: int,
     stop: int,
@@ -151,10 +162,12 @@ def backward_by_rows(
     mask: Any,
     values: np.ndarray,
     grad: np.ndarray,
+    has_dots: bool,
     grad_query: np.ndarray,
     of_rows: np.ndarray,
 ) -> None:
-    """Completes `of_rows`. A segment leaves its three sums there instead, and no gradient."""
+    """Completes `of_rows`, unless that of `scoring` `has_dots`. A segment leaves its three sums
+    there instead, and no gradient."""
     column, keys, count = head * lanes.itemsize // heads.itemsize, scoring[1], scoring[1].shape[1]
     weights, slopes = scratch(keys, heads), scratch(keys, heads)
     for span in range(first, stop):
@@ -162,6 +175,9 @@ def backward_by_rows(
         plain = sloped = full(values, lanes, 0)
         shift = load(scoring[0], i, count + head, heads)
         share = load(scoring[0], i, 2 * count + head, heads)
+        if has_dots and starts[span] == stops[span]:
+            store(grad_query, span, head, mean_slope)
+            continue
         prefetch(grad, i + 2, column, lanes)
         for block in range(starts[span], stops[span], BLOCK):
             size = min(BLOCK, stops[span] - block)
@@ -194,9 +210,13 @@ def backward_by_rows(
             store(of_rows, span, count + head, mean_slope)
             store(of_rows, span, 2 * count + head, dot)
             continue
-        for run in range(3):
-            store(of_rows, i, run * count + head, load(scoring[0], i, run * count + head, heads))
-        store(of_rows, i, 3 * count + head, dot)
+        if has_dots:
+            dot = load(scoring[0], i, 3 * count + head, heads)
+        else:
+            for run in range(3):
+                at = run * count + head
+                store(of_rows, i, at, load(scoring[0], i, at, heads))
+            store(of_rows, i, 3 * count + head, dot)
         store(grad_query, i, head, subtract(sloped_dot, multiply(dot, mean_slope)))
 
 

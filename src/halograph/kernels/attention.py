@@ -20,11 +20,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halograph.kernels import attention_cpu, buffers, choice, dropout, timeline
-from halograph.kernels.additive import additive_attention
+from halograph.kernels import additive, attention_cpu, buffers, choice, dropout, timeline
 from halograph.kernels.csr import Csr, Spans, sample_matrix, sum_dtype
 from halograph.kernels.dense import add_bias
 from halograph.kernels.first_order import first_order
+from halograph.kernels.softmax import row_terms
 from halograph.kernels.take import take
 
 WIDEST_HEAD = 512  # A head is one vector, and wider ones take long to compile.
@@ -79,6 +79,40 @@ def attention(
 
     A row without entries is zero, before `offset` [heads x c] is added to every row.
     """
+    value, wide = operands.value, widened(operands)
+    _check(csr, operands, options)
+    if _is_additive_on_cpu(operands, options):
+        return additive.additive_attention(csr, wide, options, offset).to(value.dtype)
+    route = _by_kernel if has_kernel(*variant_of(operands, options)) else reference
+    out = route(csr, wide, options).to(value.dtype)
+    # A copy in any case, since the backward pass needs `out`.
+    return add_bias(out, out.new_zeros(out.size(1)) if offset is None else offset)
+
+
+def widened(operands: Operands) -> Operands:
+    """As the kernels take them: contiguous, and in the type of sums."""
+    dtype = sum_dtype(operands.value.dtype)
+    return Operands._make(None if t is None else t.to(dtype).contiguous() for t in operands)
+
+
+def variant_of(operands: Operands, options: Options) -> tuple[Any, ...]:
+    """What a GPU's kernel is checked for."""
+    _, key, value, mix, bias, features, _ = operands
+    present = (mix is not None, bias is not None, options.p > 0, options.additive)
+    widths = (key.size(1), value.size(1), 0 if features is None else features.size(1))
+    return options.heads, *widths, present, sum_dtype(value.dtype), value.device
+
+
+def has_kernel(*variant: Any) -> bool:
+    return choice.on_numba(variant[-1]) or _triton_works(*variant)
+
+
+def _is_additive_on_cpu(operands: Operands, options: Options) -> bool:
+    return options.additive and choice.on_numba(operands.value.device)
+
+
+def _check(csr: Csr, operands: Operands, options: Options) -> None:
+    """The kernels check no bounds."""
     query, key, value, mix, bias, features, projection = operands
     assert (len(query), len(key), len(value)) == (*csr.shape, csr.shape[1])
     assert query.size(1) == key.size(1)
@@ -95,17 +129,6 @@ def attention(
             key.size(1),
         )
     assert options.ids is None or options.ids.shape == csr.columns.shape
-    dtype = sum_dtype(value.dtype)
-    wide = Operands._make(None if t is None else t.to(dtype).contiguous() for t in operands)
-    if choice.on_numba(value.device) and options.additive:
-        return additive_attention(csr, wide, options, offset).to(value.dtype)
-    present = tuple(t is not None for t in (mix, bias, options.ids))
-    edge_width = 0 if features is None else features.size(1)
-    variant = (options.heads, key.size(1), value.size(1), edge_width, present, dtype, value.device)
-    route = _by_kernel if choice.on_numba(value.device) or _triton_works(*variant) else reference
-    out = route(csr, wide, options).to(value.dtype)
-    # A copy in any case, since the backward pass needs `out`.
-    return add_bias(out, out.new_zeros(out.size(1)) if offset is None else offset)
 
 
 def _by_kernel(csr: Csr, operands: Operands, options: Options) -> Tensor:
@@ -138,7 +161,7 @@ def _triton_works(
 
     def by(route: Callable[..., Tensor], inner: torch.dtype) -> tuple[Tensor, ...]:
         cast = Operands._make(None if t is None else t.to(inner) for t in operands)
-        out = route(csr, cast, Options(heads, 0.2, ids, 3**39, 0.3)).to(dtype)
+        out = route(csr, cast, Options(heads, 0.2, ids, 3**39, 0.3, present[3])).to(dtype)
         leaves = [operand for operand in operands if operand is not None]
         return out.detach(), *torch.autograd.grad(out, leaves, made[2])
 
@@ -163,28 +186,7 @@ def _new(spans: Spans, like: Tensor, width: int) -> Tensor:
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, csr: Csr, options: Options, *tensors: Any) -> Tensor:
-        operands, heads = Operands(*tensors), options.heads
-        value = operands.value
-
-        def over(spans: Spans, rows: Tensor | None) -> tuple[Tensor, Tensor]:
-            out, log_sums = _new(spans, value, value.size(1)), _new(spans, value, heads)
-            with timeline.span("sparse", value.device):
-                _kernels(value.device).forward(
-                    spans, rows, csr.columns, operands, options, out, log_sums
-                )
-            return out, log_sums
-
-        out, log_sums = over(csr.rows, None)
-        if (hubs := csr.hubs) is not None:
-            # Each segment has its own softmax, and counts by its share of the hub's sum.
-            partial, logs = over(hubs.segments, hubs.segment_rows)
-            log_sums[hubs.rows] = hubs.combine(logs, "max")
-            log_sums[hubs.rows] += hubs.combine(
-                (logs - log_sums[hubs.segment_rows]).exp(), "sum"
-            ).log()
-            shares = (logs - log_sums[hubs.segment_rows]).exp()
-            partial = (partial.unflatten(1, (heads, -1)) * shares[..., None]).flatten(1)
-            out[hubs.rows] = hubs.combine(partial, "sum")
+        out, log_sums = partial_attention(csr, Operands(*tensors), options)
         ctx.csr, ctx.options = csr, options
         ctx.save_for_backward(*tensors, out, log_sums)
         return out
@@ -192,32 +194,85 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        csr, options, (*tensors, out, log_sums) = ctx.csr, ctx.options, ctx.saved_tensors
-        operands, grad = Operands(*tensors), grad.contiguous()
-        # The softmax's backward pass takes this from each entry's grad . value.
-        products = torch.mul(grad, out, out=buffers.empty_like(out))
-        means = products.unflatten(1, (options.heads, -1)).sum(2)
-        del products
-        rows = torch.stack([log_sums, means], 2).flatten(1)
-        grad_bias = None if operands.bias is None else buffers.empty_like(operands.bias)
-        kernels, features = _kernels(grad.device), operands.features
-        grad_features = None
-        if features is not None and ctx.needs_input_grad[-2]:
-            grad_features = kernels.feature_gradients(features, options.heads)
+        (*tensors, out, log_sums), grad = ctx.saved_tensors, grad.contiguous()
+        wanted, terms = Operands(*ctx.needs_input_grad[2:]), row_terms(grad, out, log_sums)
+        for_entries = bool(wanted.bias or wanted.features)
+        arguments = (ctx.csr, Operands(*tensors), ctx.options, terms, grad, for_entries)
+        grads = along_rows(*arguments) | along_columns(*arguments)
+        return None, None, *(grads.get(name) for name in Operands._fields)
 
-        by_entry = (grad_bias, grad_features)
-        (grad_query, by_row), shares = _sums(csr, False, operands, options, grad, rows, *by_entry)
-        operands = operands._replace(
-            bias=_by_column(csr, operands.bias), features=_by_column(csr, features)
-        )
-        options = options._replace(ids=_by_column(csr, options.ids))
-        by_column, _ = _sums(csr.transposed, True, operands, options, grad, rows, None, None)
-        grad_mix = None if operands.mix is None else by_row.sum(0, keepdim=True)
-        grad_projection = None if features is None else sum(shares[1:], shares[0])
-        if grad_features is not None and grad_features.dim() == 3:
-            grad_features = grad_features.sum(1)
-        grads = (grad_query, *by_column, grad_mix, grad_bias, grad_features, grad_projection)
-        return None, None, *grads
+
+def partial_attention(csr: Csr, operands: Operands, options: Options) -> tuple[Tensor, Tensor]:
+    """The result and its log-sums, as `softmax.merge` takes them.
+
+    As the next two, it is outside autograd, and takes `widened` operands.
+    """
+    _check(csr, operands, options)
+    if _is_additive_on_cpu(operands, options):
+        return additive.partial_attention(csr, operands, options)
+    value, heads = operands.value, options.heads
+
+    def over(spans: Spans, rows: Tensor | None) -> tuple[Tensor, Tensor]:
+        out, log_sums = _new(spans, value, value.size(1)), _new(spans, value, heads)
+        with timeline.span("sparse", value.device):
+            _kernels(value.device).forward(
+                spans, rows, csr.columns, operands, options, out, log_sums
+            )
+        return out, log_sums
+
+    out, log_sums = over(csr.rows, None)
+    if (hubs := csr.hubs) is not None:
+        # Each segment has its own softmax, and counts by its share of the hub's sum.
+        partial, logs = over(hubs.segments, hubs.segment_rows)
+        log_sums[hubs.rows] = hubs.combine(logs, "max")
+        log_sums[hubs.rows] += hubs.combine((logs - log_sums[hubs.segment_rows]).exp(), "sum").log()
+        shares = (logs - log_sums[hubs.segment_rows]).exp()
+        partial = (partial.unflatten(1, (heads, -1)) * shares[..., None]).flatten(1)
+        out[hubs.rows] = hubs.combine(partial, "sum")
+    return out, log_sums
+
+
+def along_rows(
+    csr: Csr, operands: Operands, options: Options, terms: Tensor, grad: Tensor, for_entries: bool
+) -> dict[str, Tensor]:
+    """What these entries add to the gradients of the queries, by the operand's name.
+
+    `terms` are the `row_terms` of whole rows. This or `along_columns` also gives the gradients of
+    `mix` and `projection`, and `for_entries` those of `bias` and `features`.
+    """
+    if _is_additive_on_cpu(operands, options):
+        return additive.along_rows(csr, operands, options, terms, grad)
+    bias, features, grad_bias, grad_features = operands.bias, operands.features, None, None
+    if bias is not None and for_entries:
+        grad_bias = buffers.empty_like(bias)
+    if features is not None and for_entries:
+        grad_features = _kernels(grad.device).feature_gradients(features, options.heads)
+    by_entry = (grad_bias, grad_features)
+    (grad_query, by_row), shares = _sums(csr, False, operands, options, grad, terms, *by_entry)
+    if grad_features is not None and grad_features.dim() == 3:
+        grad_features = grad_features.sum(1)
+    grads = {
+        "query": grad_query,
+        "mix": None if operands.mix is None else by_row.sum(0, keepdim=True),
+        "bias": grad_bias,
+        "features": grad_features,
+        "projection": None if features is None else sum(shares[1:], shares[0]),
+    }
+    return {name: each for name, each in grads.items() if each is not None}
+
+
+def along_columns(
+    csr: Csr, operands: Operands, options: Options, terms: Tensor, grad: Tensor, for_entries: bool
+) -> dict[str, Tensor]:
+    """As `along_rows`, for the keys and the values."""
+    if _is_additive_on_cpu(operands, options):
+        return additive.along_columns(csr, operands, options, terms, grad, for_entries)
+    operands = operands._replace(
+        bias=_by_column(csr, operands.bias), features=_by_column(csr, operands.features)
+    )
+    options = options._replace(ids=_by_column(csr, options.ids))
+    (key, value), _ = _sums(csr.transposed, True, operands, options, grad, terms, None, None)
+    return {"key": key, "value": value}
 
 
 def _by_column(csr: Csr, of_entries: Tensor | None) -> Tensor | None:

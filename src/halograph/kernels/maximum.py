@@ -38,10 +38,17 @@ def maximum(csr: Csr, x: Tensor, values: Tensor | None = None) -> Tensor:
     assert x.size(0) == csr.shape[1]
     assert values is None or values.shape == csr.columns.shape
     values = None if values is None else values.to(sum_dtype(x.dtype)).contiguous()
-    variant = (x.size(1), x.dtype, x.device, values is not None)
-    if choice.on_numba(x.device) or _triton_works(*variant):
+    if has_kernel(*variant_of(x, values)):
         return _by_kernel(csr, x.contiguous(), values)
     return reference(csr, x, values)
+
+
+def variant_of(x: Tensor, values: Tensor | None) -> tuple[int, torch.dtype, torch.device, bool]:
+    return x.size(1), x.dtype, x.device, values is not None
+
+
+def has_kernel(width: int, dtype: torch.dtype, device: torch.device, weighted: bool) -> bool:
+    return choice.on_numba(device) or _triton_works(width, dtype, device, weighted)
 
 
 def _by_kernel(csr: Csr, x: Tensor, values: Tensor | None) -> Tensor:
@@ -70,7 +77,7 @@ def _triton_works(width: int, dtype: torch.dtype, device: torch.device, weighted
 class _Maximum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, csr: Csr, x: Tensor, values: Tensor | None) -> Tensor:
-        result = _scan(MAXIMUM, csr, x, values)
+        result = scan(MAXIMUM, csr, x, values)
         ctx.csr = csr
         ctx.save_for_backward(x, values, result)
         return result
@@ -79,20 +86,42 @@ class _Maximum(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor | None, Tensor | None]:
         csr, (x, values, result) = ctx.csr, ctx.saved_tensors
-        # torch's scatter counts the zero that it starts from as one more tie, and so does PyG.
-        ties = _scan(TIES, csr, x, values, result).add_(result == 0)
-        share = torch.div(grad, ties, out=ties)
+        share = share_of(grad, scan(TIES, csr, x, values, result), result)
         grad_x = grad_values = None
         if ctx.needs_input_grad[2]:
-            grad_values = torch.zeros_like(values)
-            _scan(TIES, csr, x, values, result, share, grad_values)
+            grad_values = gradient_of_values(csr, x, values, result, share)
         if ctx.needs_input_grad[1]:
-            flipped = None if values is None else values[csr.transposed_entries]
-            grad_x = _scan(GRADIENT, csr.transposed, x, flipped, result, share).to(x.dtype)
+            grad_x = gradient_of_rows(csr, x, values, result, share).to(x.dtype)
         return None, grad_x, grad_values
 
 
-def _scan(
+def share_of(grad: Tensor, ties: Tensor, result: Tensor) -> Tensor:
+    """What each winner gets of `grad`, in place of `ties`."""
+    # torch's scatter counts the zero that it starts from as one more tie, and so does PyG.
+    return torch.div(grad, ties.add_(result == 0), out=ties)
+
+
+def gradient_of_values(
+    csr: Csr, x: Tensor, values: Tensor, result: Tensor, share: Tensor
+) -> Tensor:
+    out = torch.zeros_like(values)
+    scan(TIES, csr, x, values, result, share, out)
+    return out
+
+
+def gradient_of_rows(
+    csr: Csr,
+    x: Tensor,
+    values: Tensor | None,
+    result: Tensor,
+    share: Tensor,
+    into: Tensor | None = None,
+) -> Tensor:
+    flipped = None if values is None else values[csr.transposed_entries]
+    return scan(GRADIENT, csr.transposed, x, flipped, result, share, into=into)
+
+
+def scan(
     mode: int,
     csr: Csr,
     x: Tensor,
@@ -100,21 +129,29 @@ def _scan(
     result: Tensor | None = None,
     share: Tensor | None = None,
     grad_values: Tensor | None = None,
+    into: Tensor | None = None,
 ) -> Tensor:
-    """One pass over all entries, hubs included. Returns [rows, width]."""
+    """One pass over all entries, hubs included. Returns [rows, width]: new, or else `into`, whose
+    maxima or sums it carries on."""
+    if into is not None and not len(csr.columns):
+        return into
 
-    def over(spans: Spans, rows: Tensor | None) -> Tensor:
-        out = buffers.empty((len(spans), x.size(1)), sum_dtype(x.dtype), x.device)
+    def over(spans: Spans, rows: Tensor | None, out: Tensor | None) -> Tensor:
+        resumes = out is not None
+        if out is None:
+            out = buffers.empty((len(spans), x.size(1)), sum_dtype(x.dtype), x.device)
         if not choice.on_numba(x.device):
             from halograph.kernels.gpu.maximum import scan_spans
 
-            scan_spans(spans, mode, rows, csr.columns, x, values, result, share, grad_values, out)
+            tensors = (rows, csr.columns, x, values, result, share, grad_values, out)
+            scan_spans(spans, mode, resumes, *tensors)
             return out
         vector, matrix = out.new_empty(0), out.new_empty(0, 0)
         spans.run(
             _scan_on_cpu,
             x,
             mode,
+            resumes,
             csr.indptr[:0] if rows is None else rows,
             csr.columns,
             x,
@@ -127,10 +164,13 @@ def _scan(
         return out
 
     with timeline.span("sparse", x.device):
-        out = over(csr.rows, None)
+        out = over(csr.rows, None, into)
         if (hubs := csr.hubs) is not None:
-            partial = over(hubs.segments, hubs.segment_rows)
-            out[hubs.rows] = hubs.combine(partial, "max" if mode == MAXIMUM else "sum")
+            partial = over(hubs.segments, hubs.segment_rows, None)
+            whole = hubs.combine(partial, "max" if mode == MAXIMUM else "sum")
+            if into is not None:
+                whole = (torch.maximum if mode == MAXIMUM else torch.add)(whole, into[hubs.rows])
+            out[hubs.rows] = whole
     return out
 
 
@@ -143,6 +183,7 @@ def _scan_on_cpu(
     column: int,
     lanes: Any,
     mode: int,
+    resumes: bool,
     rows: np.ndarray,
     columns: np.ndarray,
     x: np.ndarray,
@@ -156,6 +197,10 @@ def _scan_on_cpu(
     for span in range(first, stop):
         row = rows[span] if rows.size else span
         running = full(x, lanes, -np.inf if mode == MAXIMUM and starts[span] < stops[span] else 0)
+        if resumes:
+            if starts[span] == stops[span]:
+                continue
+            running = load(out, span, column, lanes)
         for entry in range(starts[span], stops[span]):
             other, coming = columns[entry], columns[min(entry + AHEAD, last)]
             weight = values[entry] if values.size else np.float32(1)

@@ -5,7 +5,7 @@ A span has a kind, and belongs to the phase that it ends in. The kinds are
     pass       a model's forward pass, or a backward pass, with all that it holds
     sparse     local work on edges
     messages   making messages and handing them over
-    transfer   messages under way, in the background
+    transfer   messages under way, in the background. The totals count overlapping ones once
     arrival    waiting for a transfer
     wait       waiting in any other collective
 """
@@ -41,6 +41,7 @@ _totals: Totals = defaultdict(lambda: np.zeros(2))
 _unread: deque[Span] = deque()  # A card may not have reached their ends yet.
 _recordings: list[list[Span]] = []
 _in_forward = _in_span = False
+_last_arrivals: dict[type, Mark] = {}  # By the kind of clock.
 
 
 def mark(device: torch.device) -> Mark:
@@ -117,4 +118,10 @@ def _phase() -> str:
 
 def _read_one(seconds: Callable[[clock.Moment, clock.Moment], float]) -> None:
     phase, kind, start, stop = _unread.popleft()
+    if kind == "transfer":
+        last = _last_arrivals.get(type(stop.moment), start)
+        start = last if seconds(start.moment, last.moment) > 0 else start
+        if seconds(start.moment, stop.moment) < 0:
+            return
+        _last_arrivals[type(stop.moment)] = stop
     _totals[phase, kind] += (seconds(start.moment, stop.moment), stop.cpu - start.cpu)

@@ -1,7 +1,8 @@
 """Layers that attend to their neighbours: GATConv, GATv2Conv and TransformerConv."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -11,14 +12,25 @@ from torch_geometric.nn import GATConv
 from torch_geometric.utils import add_self_loops, remove_self_loops
 
 from halograph.kernels import tall
-from halograph.kernels.attention import WIDEST_HEAD, Operands, Options, attention
+from halograph.kernels.attention import (
+    WIDEST_HEAD,
+    Operands,
+    Options,
+    attention,
+    has_kernel,
+    variant_of,
+)
 from halograph.kernels.csr import Csr
 from halograph.kernels.dense import project_each, project_sum
 from halograph.kernels.take import take
 from halograph.nn.linear import apply_linear, weight_of
 from halograph.nn.passes import current_pass
+from halograph.partition.plan import Pattern
 from halograph.sharded.adjacency import Adjacency
+from halograph.sharded.attention import attention_in_parts, partial_cost
 from halograph.sharded.edge_index import ShardEdges
+
+T = TypeVar("T")
 
 _LEAST_SCORES = 16  # The narrowest weight that `tall` multiplies.
 
@@ -43,7 +55,6 @@ def transformer_fits(conv: Any, inputs: dict[str, Any]) -> bool:
 def gat(
     conv: Any, x: Tensor, edge_index: ShardEdges, edge_attr: Tensor | None = None, **_: Any
 ) -> Tensor:
-    halo, targets_of = edge_index.adjacency.halo, edge_index.adjacency.targets_of
     weight = weight_of(conv.lin_src if conv.lin is None else conv.lin, x)
     target_weight = weight_of(conv.lin_dst, x) if conv.lin is None else weight
     # A score is linear in x, so it needs no pass over the projected rows.
@@ -57,7 +68,7 @@ def gat(
         edge_attr = _edge_features(conv, edge_index.adjacency, edge_attr, conv.add_self_loops)
         bias = edge_attr @ _fold(conv.att_edge, weight_of(conv.lin_edge, edge_attr)).t()
     ones = x.new_ones(1, conv.heads)
-    operands = Operands(targets_of(query), halo.extend(key), halo.extend(value), ones, bias)
+    operands = Operands(edge_index.adjacency.targets_of(query), key, value, ones, bias)
     return _with_residual(conv, x, edge_index, operands)
 
 
@@ -67,7 +78,6 @@ def gatv2(
     left = apply_linear(conv.lin_l, x)
     targets_of = edge_index.adjacency.targets_of
     right = targets_of(left) if conv.share_weights else apply_linear(conv.lin_r, targets_of(x))
-    left = edge_index.adjacency.halo.extend(left)
     operands = Operands(right, left, left, conv.att.flatten(1))
     operands = _with_features(conv, edge_index, operands, edge_attr, conv.add_self_loops)
     return _with_residual(conv, x, edge_index, operands)
@@ -76,9 +86,9 @@ def gatv2(
 def transformer(
     conv: Any, x: Tensor, edge_index: ShardEdges, edge_attr: Tensor | None = None, **_: Any
 ) -> Tensor:
-    extend, target = edge_index.adjacency.halo.extend, edge_index.adjacency.targets_of(x)
+    target = edge_index.adjacency.targets_of(x)
     query = apply_linear(conv.lin_query, target) / math.sqrt(conv.out_channels)
-    key, value = (extend(apply_linear(lin, x)) for lin in (conv.lin_key, conv.lin_value))
+    key, value = (apply_linear(lin, x) for lin in (conv.lin_key, conv.lin_value))
     operands = _with_features(conv, edge_index, Operands(query, key, value), edge_attr, loops=False)
     out = _attend(conv, edge_index, operands, loops=False)
     if not conv.root_weight:
@@ -97,7 +107,7 @@ def _edge_features(conv: Any, adjacency: Adjacency, edge_attr: Tensor, loops: bo
         return edge_attr
     others, nodes = remove_self_loops(adjacency.halo.edge_index, edge_attr), len(adjacency.nodes)
     _, edge_attr = add_self_loops(*others, fill_value=conv.fill_value, num_nodes=nodes)
-    return take(edge_attr, _looped(adjacency).order)
+    return take(edge_attr, _looped_order(adjacency))
 
 
 def _with_features(
@@ -121,46 +131,82 @@ def _attend(
     conv: Any, edges: ShardEdges, operands: Operands, loops: bool, bias: Tensor | None = None
 ) -> Tensor:
     """[nodes, heads x channels], or the heads' mean, plus `bias`."""
-    adjacency, current = edges.adjacency, current_pass()
+    current = current_pass()
     assert current is not None
     slope = getattr(conv, "negative_slope", 0.0)
     options = Options(conv.heads, slope, additive=isinstance(conv, GATConv))
     if conv.training and conv.dropout:
-        ids = _ids_with_loops(adjacency) if loops else adjacency.edges.index
-        options = options._replace(ids=ids, key=current.next_key(), p=conv.dropout)
-    csr = _looped(adjacency).csr if loops else adjacency.halo.csr
-    if edges.targets is not None:
-        csr, operands, options = _into_targets(edges, loops, csr, operands, options)
+        options = options._replace(key=current.next_key(), p=conv.dropout)
     if conv.concat or conv.heads == 1:
-        return attention(csr, operands, options, bias)
-    out = attention(csr, operands, options).unflatten(1, (conv.heads, -1)).mean(1)
+        return _Attended(edges, loops).run(operands, options, bias)
+    out = _Attended(edges, loops).run(operands, options, None)
+    out = out.unflatten(1, (conv.heads, -1)).mean(1)
     return out if bias is None else out.add_(bias)
 
 
-def _into_targets(
-    edges: ShardEdges, loops: bool, csr: Csr, operands: Operands, options: Options
-) -> tuple[Csr, Operands, Options]:
-    """Without the entries of the rows that nobody reads."""
-    kept, targets = edges.adjacency.kept, edges.targets
-    assert targets is not None
+class _Attended:
+    """The entries that a layer attends over: the edges, perhaps with new `loops` in place of their
+    own, and without those into rows that nobody reads."""
 
-    def entries() -> Tensor:
-        return targets.repeat_interleave(csr.indptr.diff()).nonzero().flatten()
+    def __init__(self, edges: ShardEdges, loops: bool) -> None:
+        self._adjacency, self._targets, self._loops = edges.adjacency, edges.targets, loops
 
-    def rows() -> Csr:
-        mask, lengths = targets.cpu().numpy(), csr.indptr.diff().cpu().numpy()
+    def run(self, operands: Operands, options: Options, offset: Tensor | None) -> Tensor:
+        """The operands have this worker's rows, and entries into all of them."""
+        halo, variant = self._adjacency.halo, variant_of(operands, options)
+        bias, features = self._read(operands.bias), self._read(operands.features)
+        operands = operands._replace(bias=bias, features=features)
+        if self._adjacency.runs_in_parts(variant, lambda: has_kernel(*variant)):
+            cost = partial_cost(operands, options.heads)
+            parts = self._kept(("parts", cost), lambda: halo.parts(self._pattern(), cost))
+            ids = None
+            if options.p:
+                ids = self._kept(("ids", cost), lambda: parts.spread(self._ids()))
+            return attention_in_parts(parts, ids, operands, options, offset)
+
+        key = halo.extend(operands.key)
+        value = key if operands.value is operands.key else halo.extend(operands.value)
+        csr = halo.csr
+        if self._loops or self._targets is not None:
+            csr = self._kept("csr", lambda: Csr(*self._pattern(), halo.csr.shape[1], key.device))
+        options = options._replace(ids=self._kept("ids", self._ids) if options.p else None)
+        return attention(csr, operands._replace(key=key, value=value), options, offset)
+
+    def _kept(self, key: Hashable, make: Callable[[], T]) -> T:
+        return self._adjacency.kept.get(("attended", self._loops, key), [self._targets], make)
+
+    def _pattern(self) -> Pattern:
+        indptr, columns = _looped(self._adjacency) if self._loops else self._adjacency.halo.pattern
+        if self._targets is None:
+            return Pattern(indptr, columns)
+        mask, lengths = self._targets.cpu().numpy(), np.diff(indptr)
         indptr = np.concatenate([[0], np.cumsum(lengths * mask)])
-        columns = csr.columns.cpu().numpy()[np.repeat(mask, lengths)]
-        return Csr(indptr, columns, csr.shape[1], csr.device)
+        return Pattern(indptr, columns[np.repeat(mask, lengths)])
 
-    def of(tensor: Tensor | None) -> Tensor | None:
-        if tensor is None:
-            return None
-        return take(tensor, kept.get(("attended entries", loops), [targets], entries))
+    def _read(self, of_entries: Tensor | None) -> Tensor | None:
+        """Those of the rows that are read."""
+        if of_entries is None or self._targets is None:
+            return of_entries
+        return take(of_entries, self._kept("entries", self._read_entries))
 
-    fewer = kept.get(("attended", loops), [targets], rows)
-    operands = operands._replace(bias=of(operands.bias), features=of(operands.features))
-    return fewer, operands, options._replace(ids=of(options.ids))
+    def _read_entries(self) -> Tensor:
+        assert self._targets is not None
+        adjacency, mask = self._adjacency, self._targets.cpu().numpy()
+        lengths = np.diff(adjacency.indptr)
+        if self._loops:
+            lengths = np.diff(_without_loops(adjacency)) + 1
+        return torch.from_numpy(np.flatnonzero(np.repeat(mask, lengths))).to(self._targets.device)
+
+    def _ids(self) -> Tensor:
+        """[entries]: what dropout knows each by."""
+        adjacency = self._adjacency
+        ids = adjacency.edges.index
+        if self._loops:
+            is_other = torch.ones_like(ids, dtype=torch.bool)
+            is_other[adjacency.loops[1]] = False
+            loop_ids = adjacency.nodes.index + adjacency.edges.total
+            ids = torch.cat([ids[is_other], loop_ids])[_looped_order(adjacency)]
+        return ids if self._targets is None else ids[self._read_entries()]
 
 
 def _fold(att: Tensor, weight: Tensor) -> Tensor:
@@ -168,36 +214,26 @@ def _fold(att: Tensor, weight: Tensor) -> Tensor:
     return (att[0, :, :, None] * weight.unflatten(0, att.shape[1:])).sum(1)
 
 
-class _Looped(NamedTuple):
+def _without_loops(adjacency: Adjacency) -> np.ndarray:
+    """[nodes + 1]: the `indptr` of the edges that are no self-loops."""
+
+    def make() -> np.ndarray:
+        loops = adjacency.loops[1].cpu().numpy()
+        return adjacency.indptr - np.searchsorted(loops, adjacency.indptr)
+
+    return adjacency.kept.get("without loops", [], make)
+
+
+def _looped(adjacency: Adjacency) -> Pattern:
     """The edges without their self-loops, and with one new loop for each node."""
-
-    csr: Csr
-    places: np.ndarray  # [nodes]: where each loop goes among the other edges.
-
-    @property
-    def order(self) -> Tensor:
-        """[entries]: each entry's place in a list of the other edges and then the new loops."""
-        others = len(self.csr.columns) - len(self.places)
-        order = np.insert(np.arange(others), self.places, others + np.arange(len(self.places)))
-        return torch.from_numpy(order).to(self.csr.device)
+    others = np.delete(adjacency.halo.pattern.columns, adjacency.loops[1].cpu().numpy())
+    indptr = _without_loops(adjacency)
+    nodes = np.arange(len(indptr))
+    return Pattern(indptr + nodes, np.insert(others, indptr[1:], nodes[:-1]))
 
 
-def _looped(adjacency: Adjacency) -> _Looped:
-    def make() -> _Looped:
-        csr, loops = adjacency.halo.csr, adjacency.loops[1].cpu().numpy()
-        indptr = adjacency.indptr - np.searchsorted(loops, adjacency.indptr)
-        others, nodes = np.delete(csr.columns.cpu().numpy(), loops), np.arange(len(indptr))
-        columns = np.insert(others, indptr[1:], nodes[:-1])
-        return _Looped(Csr(indptr + nodes, columns, csr.shape[1], csr.device), indptr[1:])
-
-    return adjacency.kept.get("looped", [], make)
-
-
-def _ids_with_loops(adjacency: Adjacency) -> Tensor:
-    def make() -> Tensor:
-        is_other = torch.ones_like(adjacency.edges.index, dtype=torch.bool)
-        is_other[adjacency.loops[1]] = False
-        loop_ids = adjacency.nodes.index + adjacency.edges.total
-        return torch.cat([adjacency.edges.index[is_other], loop_ids])[_looped(adjacency).order]
-
-    return adjacency.kept.get("looped ids", [], make)
+def _looped_order(adjacency: Adjacency) -> Tensor:
+    """[entries of `_looped`]: the place of each in a list of the other edges and then the loops."""
+    indptr = _without_loops(adjacency)
+    order = np.insert(np.arange(indptr[-1]), indptr[1:], indptr[-1] + np.arange(len(indptr) - 1))
+    return torch.from_numpy(order).to(adjacency.nodes.index.device)

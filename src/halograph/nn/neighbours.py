@@ -7,12 +7,13 @@ from torch import Tensor
 
 from halograph.kernels.csr import sum_dtype
 from halograph.kernels.dense import project_each, project_sum
-from halograph.kernels.maximum import maximum
+from halograph.kernels.maximum import has_kernel, maximum, variant_of
 from halograph.kernels.product import Terms
 from halograph.nn.sparse_features import as_sparse
 from halograph.sampling.hop import Hop
 from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.edge_index import ShardEdges
+from halograph.sharded.maximum import PARTIAL_COST, maximum_in_parts
 from halograph.sharded.product import Product
 from halograph.sharded.rooted import rooted_product, sums_and_targets
 
@@ -109,15 +110,25 @@ def gcn_sum(
 
 def extreme(edges: ShardEdges, aggr: str, x: Tensor, edge_weight: Tensor | None) -> Tensor:
     """The maximum or the minimum of the weighted neighbours."""
-    adjacency, halo = edges.adjacency, edges.adjacency.halo
+    adjacency = edges.adjacency
 
     def compute() -> Tensor:
-        extended = halo.extend(x if aggr == "max" else -x)
-        out = maximum(halo.csr, extended, edge_weight)
+        out = _maximum(adjacency, x if aggr == "max" else -x, edge_weight)
         return out if aggr == "max" else -out
 
     is_features = x is adjacency.features
     return adjacency.kept.get(aggr, [edge_weight, x], compute) if is_features else compute()
+
+
+def _maximum(adjacency: Adjacency, x: Tensor, edge_weight: Tensor | None) -> Tensor:
+    halo, kept, variant = adjacency.halo, adjacency.kept, variant_of(x, edge_weight)
+    if not adjacency.runs_in_parts(variant, lambda: has_kernel(*variant)):
+        return maximum(halo.csr, halo.extend(x), edge_weight)
+    parts = kept.get("maximum", [], lambda: halo.parts(halo.pattern, PARTIAL_COST))
+    if edge_weight is None:
+        return maximum_in_parts(parts, x, None)
+    values = kept.get("maximum's values", [edge_weight], lambda: parts.spread(edge_weight))
+    return maximum_in_parts(parts, x, values)
 
 
 def _gcn_terms(

@@ -9,14 +9,17 @@ add to row i. So a product takes three local ones,
 
 and its transpose takes the same three, transposed and in reverse. A worker's `send` matrix is
 made of the `requests` that the others address to it.
+
+A maximum or a softmax treats rows and partial results differently, so a `Split` keeps them apart.
 """
 
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
-from scipy.sparse.csgraph import breadth_first_order, maximum_bipartite_matching
+from scipy.sparse.csgraph import breadth_first_order, maximum_bipartite_matching, maximum_flow
 
 UNIT = -1  # In place of an entry's number: the value is one.
 
@@ -38,19 +41,24 @@ class Plan:
     counts: list[int]  # Messages from each worker.
 
 
+@dataclass(frozen=True)
+class Split:
+    """Each entry is in one of `local`, `fetched` and `requests`."""
+
+    local: Pattern  # [own rows, own columns]
+    fetched: Pattern  # [own rows, halo]
+    requests: Pattern  # [partial results, all columns], grouped by the worker asked
+    halo: np.ndarray  # The columns whose rows are fetched, grouped by their owner.
+    partial_rows: np.ndarray  # [partial results]: the row of each.
+    fetched_entries: np.ndarray  # Where each entry of `fetched` stood.
+    request_entries: np.ndarray  # Likewise.
+    halo_counts: list[int]  # Rows from each worker.
+    partial_counts: list[int]  # Partial results from each worker.
+
+
 def make_plan(own: Pattern, owner: np.ndarray, rank: int, num_workers: int) -> Plan:
     """Plan for the rows `own` [own rows, all columns], given each column's `owner`."""
-    mine = owner == rank
-    is_local = mine[own.columns]
-    cut = np.flatnonzero(~is_local)
-    local = own
-    if not mine.all():
-        own_index = (np.cumsum(mine) - 1).astype(own.columns.dtype)
-        kept = own.indptr - np.searchsorted(cut, own.indptr)
-        local = Pattern(kept, own_index[own.columns[is_local]])
-
-    rows, columns = np.searchsorted(own.indptr, cut, side="right") - 1, own.columns[cut]
-    peers = owner[columns].astype(np.int64)
+    local, cut, rows, columns, peers = _cut(own, owner, rank)
     summed = choose_partial_sums(rows, columns, peers)
     span = len(owner) + len(own.indptr)
     keys = peers * span + np.where(summed, len(owner) + rows, columns)
@@ -70,6 +78,78 @@ def make_plan(own: Pattern, owner: np.ndarray, rank: int, num_workers: int) -> P
         request_entries=np.where(summed[there], cut[there], UNIT),
         counts=np.bincount(keys // span, minlength=num_workers).tolist(),
     )
+
+
+def make_split(
+    own: Pattern, owner: np.ndarray, rank: int, num_workers: int, partial_cost: float | None
+) -> Split:
+    """As `make_plan`, where a partial result costs as much as `partial_cost` rows, or is not to
+    be had. That is at least one, and a fraction of small numbers."""
+    local, cut, rows, columns, peers = _cut(own, owner, rank)
+    served = np.zeros(len(cut), bool)
+    if partial_cost is not None:
+        # As partial results get dearer, the cheapest cover only ever drops some of them.
+        some = np.flatnonzero(choose_partial_sums(rows, columns, peers))
+        served[some] = _worth_serving(rows[some], columns[some], peers[some], partial_cost)
+
+    here, there, span = np.flatnonzero(~served), np.flatnonzero(served), len(own.indptr)
+    halo, places = np.unique(peers[here] * len(owner) + columns[here], return_inverse=True)
+    keys = peers[there] * span + rows[there]
+    there = there[np.argsort(keys, kind="stable")]
+    partials, lengths = np.unique(keys, return_counts=True)
+    return Split(
+        local=local,
+        fetched=Pattern(np.searchsorted(rows[here], np.arange(span)), places),
+        requests=Pattern(np.concatenate([[0], np.cumsum(lengths)]), columns[there]),
+        halo=halo % len(owner),
+        partial_rows=partials % span,
+        fetched_entries=cut[here],
+        request_entries=cut[there],
+        halo_counts=np.bincount(halo // len(owner), minlength=num_workers).tolist(),
+        partial_counts=np.bincount(partials // span, minlength=num_workers).tolist(),
+    )
+
+
+def _cut(
+    own: Pattern, owner: np.ndarray, rank: int
+) -> tuple[Pattern, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """The local entries. Then the cut ones: their numbers, rows, columns and columns' owners."""
+    mine = owner == rank
+    is_local = mine[own.columns]
+    cut = np.flatnonzero(~is_local)
+    local = own
+    if not mine.all():
+        own_index = (np.cumsum(mine) - 1).astype(own.columns.dtype)
+        kept = own.indptr - np.searchsorted(cut, own.indptr)
+        local = Pattern(kept, own_index[own.columns[is_local]])
+    rows, columns = np.searchsorted(own.indptr, cut, side="right") - 1, own.columns[cut]
+    return local, cut, rows, columns, owner[columns].astype(np.int64)
+
+
+def _worth_serving(
+    rows: np.ndarray, columns: np.ndarray, peers: np.ndarray, partial_cost: float
+) -> np.ndarray:
+    """As `choose_partial_sums`, for the cover of least cost.
+
+    That is a minimum cut of the network from a source through the columns and the partial results
+    to a sink, with their costs as capacities. The columns on the source's side are not fetched.
+    """
+    if len(rows) == 0:
+        return np.zeros(0, bool)
+    of_partial, of_row = Fraction(partial_cost).as_integer_ratio()
+    left = np.unique(columns, return_inverse=True)[1]
+    right = left.max() + 1 + np.unique(peers * (rows.max() + 1) + rows, return_inverse=True)[1]
+    lefts, rights = np.arange(left.max() + 1), np.arange(left.max() + 1, right.max() + 1)
+    source, sink = right.max() + 1, right.max() + 2
+    tails = np.concatenate([np.full(len(lefts), source), left, rights])
+    heads = np.concatenate([lefts, right, np.full(len(rights), sink)])
+    # An entry has room for more than its column can bring, so no minimum cut passes through it.
+    room = np.repeat([of_row, of_row + 1, of_partial], [len(lefts), len(left), len(rights)])
+    network = scipy.sparse.csr_matrix((room, (tails, heads)), (sink + 1, sink + 1), np.int32)
+    unused = network - maximum_flow(network, source, sink).flow
+    reached = np.zeros(sink + 1, bool)
+    reached[breadth_first_order(unused > 0, source, return_predecessors=False)] = True
+    return reached[left]
 
 
 def choose_partial_sums(rows: np.ndarray, columns: np.ndarray, peers: np.ndarray) -> np.ndarray:

@@ -1,10 +1,12 @@
 """The edges that a layer runs on: those of a shard, or of one hop of a batch."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
 
 import numpy as np
 from torch import Tensor
 
+from halograph.cluster import group
 from halograph.kernels.product import Terms
 from halograph.sharded.halo import Halo
 from halograph.sharded.kept import Kept
@@ -34,6 +36,13 @@ class Adjacency(ABC):
     def targets_of(self, x: Tensor) -> Tensor:
         """The rows of `nodes`, among those of `inputs`."""
         return x if len(x) == len(self.nodes) else x[: len(self.nodes)]
+
+    def runs_in_parts(self, variant: Hashable, has_kernel: Callable[[], bool]) -> bool:
+        """Collective: whether a maximum or attention does. torch's own route, which a card takes
+        if our kernel for this `variant` fails there, needs the whole halo."""
+        return self.halo.crosses_workers and self.kept.get(
+            ("in parts", variant), [], lambda: not group.anywhere(not has_kernel())
+        )
 
     @property
     @abstractmethod

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from halograph.cluster import group
-from halograph.kernels import buffers, timeline
+from halograph.kernels import buffers
 from halograph.kernels.csr import Csr
 from halograph.kernels.first_order import first_order
-from halograph.kernels.product import Terms, product
 from halograph.partition.plan import Pattern
 from halograph.sharded.exchange import Exchange
+from halograph.sharded.parts import Parts
+from halograph.sharded.supply import Supply
 
 
 class Halo:
@@ -33,21 +34,34 @@ class Halo:
 
     @cached_property
     @torch.inference_mode(False)
-    def supply(self) -> tuple[Csr, Exchange]:
-        """Collective: the matrix that picks the rows which others read, and their exchange."""
+    def supply(self) -> Supply:
+        """Collective: the rows that others read."""
         ask = Exchange.sending(self._counts)
         wanted = np.searchsorted(self._own_nodes, ask.of_array(self._halo_nodes))
-        pick = Csr(np.arange(len(wanted) + 1), wanted, len(self._own_nodes), group.device())
-        return pick, ask.transposed
+        return Supply.of(wanted, len(self._own_nodes), ask.transposed)
+
+    @property
+    def crosses_workers(self) -> bool:
+        return group.num_workers() > 1
+
+    @property
+    def pattern(self) -> Pattern:
+        return Pattern(self.csr.indptr.cpu().numpy(), self.csr.columns.cpu().numpy())
+
+    def parts(self, own: Pattern, partial_cost: float | None) -> Parts:
+        """Collective: the parts of edges whose sources are numbered as those of `csr` are."""
+        nodes = np.concatenate([self._own_nodes, self._halo_nodes])
+        workers = [group.rank(), *range(group.num_workers())]
+        owners = np.repeat(workers, [len(self._own_nodes), *self._counts])
+        return Parts(own, nodes, owners, partial_cost)
 
     def extend(self, x: Tensor) -> Tensor:
         """Collective and differentiable: [own, ...] to [own + halo, ...]."""
-        if group.num_workers() == 1:
+        if not self.crosses_workers:
             return x
         if x.dim() == 2 and x.is_floating_point():
             return _Extend.apply(x, self)
-        pick, exchange = self.supply
-        return torch.cat([x, exchange(x.index_select(0, pick.columns))])
+        return torch.cat([x, self.supply.exchange(x.index_select(0, self.supply.pick.columns))])
 
     @cached_property
     @torch.inference_mode(False)
@@ -62,17 +76,17 @@ class NoHalo(Halo):
     def __init__(self, csr: Csr) -> None:
         self.csr = csr
 
-    def extend(self, x: Tensor) -> Tensor:
-        return x
+    @property
+    def crosses_workers(self) -> bool:
+        return False
 
 
 class _Extend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, halo: Halo) -> Tensor:
-        pick, exchange = ctx.supply = halo.supply
+        ctx.supply = halo.supply
         out = buffers.empty((halo.csr.shape[1], x.size(1)), x.dtype, x.device)
-        with timeline.span("messages", x.device):
-            transfer = exchange.start(product(pick, x, Terms()), out=out[len(x) :]).watch()
+        transfer = halo.supply.send(x, out[len(x) :])
         out[: len(x)] = x
         transfer.wait()
         return out
@@ -80,8 +94,7 @@ class _Extend(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        pick, exchange = ctx.supply
-        own = grad[: pick.shape[1]]
-        transfer = exchange.transposed.start(grad[len(own) :]).watch()
+        own = grad[: ctx.supply.pick.shape[1]]
+        transfer = ctx.supply.send_back(grad[len(own) :])
         out = buffers.empty_like(own).copy_(own)
-        return product(pick.transposed, transfer.wait(), Terms(), add_to=out), None
+        return ctx.supply.add_back(transfer.wait(), out), None

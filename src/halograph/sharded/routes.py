@@ -42,13 +42,10 @@ class Routes:
         plan = make_plan(own, column_owner, rank, group.num_workers())
         own_columns = np.flatnonzero(column_owner == rank)
 
-        ask = Exchange.sending(plan.counts)
-        bounds = plan.requests.indptr[[0, *accumulate(plan.counts)]]
-        self._ask_entries = Exchange.sending(np.diff(bounds).tolist())
-        lengths = ask.of_array(np.diff(plan.requests.indptr))
-        wanted = np.searchsorted(own_columns, self._ask_entries.of_array(plan.requests.columns))
+        send, ask, self._ask_entries = deliver(plan.requests, plan.counts)
+        wanted = np.searchsorted(own_columns, send.columns)
         self.stages = Stages(
-            send=Csr(np.concatenate([[0], np.cumsum(lengths)]), wanted, len(own_columns), device),
+            send=Csr(send.indptr, wanted, len(own_columns), device),
             local=Csr(*plan.local, len(own_columns), device),
             remote=Csr(*plan.remote, sum(plan.counts), device),
             exchange=ask.transposed,
@@ -79,6 +76,15 @@ class LocalRoutes(Routes):
 
     def __init__(self, csr: Csr) -> None:
         self.stages = Stages(_nothing(csr.device), csr, _nothing(csr.device), Exchange([], []))
+
+
+def deliver(requests: Pattern, counts: list[int]) -> tuple[Pattern, Exchange, Exchange]:
+    """Collective: hand each worker its `counts` rows of `requests`. Returns the rows that this
+    worker got, and the exchanges that brought those and their entries."""
+    ask = Exchange.sending(counts)
+    ask_entries = Exchange.sending(np.diff(requests.indptr[[0, *accumulate(counts)]]).tolist())
+    indptr = np.concatenate([[0], np.cumsum(ask.of_array(np.diff(requests.indptr)))])
+    return Pattern(indptr, ask_entries.of_array(requests.columns)), ask, ask_entries
 
 
 @cache

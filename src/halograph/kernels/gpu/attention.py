@@ -253,7 +253,8 @@ def _forward(
         step += 1
     weights = tl.where(length > 0, weights, 1)
     _store(out, span, real, running / weights, HEADS, C, C_BLOCK)
-    _store(log_sums, span, real, top + tl.log(weights), HEADS, 1, 1)
+    log_sum = tl.where(length > 0, top + tl.log(weights), float("-inf"))
+    _store(log_sums, span, real, log_sum, HEADS, 1, 1)
 
 
 @triton.jit(do_not_specialize=["count", "key", "least"])

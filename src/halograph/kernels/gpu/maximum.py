@@ -11,6 +11,7 @@ from halograph.kernels.gpu.launch import load_rows, over_spans, own_spans, own_t
 def scan_spans(
     spans: Spans,
     mode: int,
+    resumes: bool,
     rows: Tensor | None,
     columns: Tensor,
     x: Tensor,
@@ -22,7 +23,8 @@ def scan_spans(
 ) -> None:
     """`mode` is 0, 1 or 2 for the MAXIMUM, TIES and GRADIENT of `kernels.maximum`."""
     arguments = (rows, columns, x, values, result, share, grad_values, out)
-    over_spans(_scan, spans, x.size(1), *arguments, in_turn=grad_values is not None, MODE=mode)
+    in_turn = grad_values is not None
+    over_spans(_scan, spans, x.size(1), *arguments, in_turn=in_turn, MODE=mode, RESUMES=resumes)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -41,6 +43,7 @@ def _scan(
     grad_values: tl.tensor,
     out: tl.tensor,
     MODE: tl.constexpr,
+    RESUMES: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -51,6 +54,9 @@ def _scan(
         row = tl.load(rows + span, mask=real, other=0)
     tile = own_tile(first, COLUMNS)
     running = tl.zeros((ROWS, COLUMNS), out.dtype.element_ty)
+    if RESUMES:
+        real = real & (length > 0)
+        running = load_rows(out, span, real, tile, WIDTH)
     step, longest = 0, tl.max(length)
     while step < longest:
         live, entry = step < length, start + step
@@ -60,7 +66,9 @@ def _scan(
             weight = tl.load(values + entry, mask=live, other=0)
         if MODE == 0:
             message = load_rows(x, other, live, tile, WIDTH) * weight
-            wins = (message > running) | (message != message) | (step == 0)
+            wins = (message > running) | (message != message)
+            if not RESUMES:
+                wins = wins | (step == 0)
             running = tl.where(live & wins, message, running)
         elif MODE == 1:
             source = load_rows(x, other, live, tile, WIDTH)

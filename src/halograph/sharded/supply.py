@@ -1,0 +1,46 @@
+"""Copies of this worker's rows for the workers that need them, and what comes back for each."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from halograph.cluster import group
+from halograph.kernels import buffers, timeline
+from halograph.kernels.csr import Csr
+from halograph.kernels.product import Terms, product
+from halograph.sharded.exchange import Exchange
+
+
+@dataclass(frozen=True)
+class Supply:
+    """Its transfers are collective, run in the background, and are outside autograd."""
+
+    pick: Csr  # [copies, own rows], with one entry in each row.
+    exchange: Exchange
+
+    @classmethod
+    def of(cls, rows: np.ndarray, num_rows: int, exchange: Exchange) -> "Supply":
+        return cls(Csr(np.arange(len(rows) + 1), rows, num_rows, group.device()), exchange)
+
+    def copies(self, x: Tensor) -> Tensor:
+        """[own rows, width] to [copies, width]."""
+        out = buffers.empty((self.pick.shape[0], x.size(1)), x.dtype, x.device)
+        return torch.index_select(x.detach(), 0, self.pick.columns, out=out)
+
+    def send(self, x: Tensor, out: Tensor | None = None) -> group.Transfer:
+        """The copies of x [own rows, width]."""
+        with timeline.span("messages", x.device):
+            return self.exchange.start(self.copies(x), out).watch()
+
+    def send_back(self, rows: Tensor) -> group.Transfer:
+        """A row for each copy that `send` brings here."""
+        with timeline.span("messages", rows.device):
+            return self.exchange.transposed.start(rows).watch()
+
+    def add_back(self, returned: Tensor, out: Tensor) -> Tensor:
+        """Add `returned` [copies, width] to the rows of `out` that were copied."""
+        if not len(returned):
+            return out
+        return product(self.pick.transposed, returned, Terms(), add_to=out)
