@@ -17,6 +17,7 @@ from own_layers import Counting, Doubling, Forces, Indexing, Mesh, OwnAttention,
 from reference import assert_equal, awkward_graph, compare_with_plain
 
 import halograph as hg
+from halograph.kernels import timeline
 from halograph.nn import general, layers
 from halograph.nn.weighted import WeightedMeanConv
 from halograph.sharded.edge_index import ShardEdges
@@ -88,9 +89,9 @@ ON_KERNELS = [
     case(pyg.SGConv, 5, 7, K=2, add_self_loops=False),
     case(pyg.LGConv),
     case(pyg.LGConv, normalize=False, inputs=WEIGHT),
-    case(pyg.RGCNConv, 5, 7, 4, inputs=TYPE),
+    case(pyg.RGCNConv, 5, 7, 6, inputs=TYPE),
     case(pyg.RGCNConv, 5, 7, 3, num_bases=2, aggr="add", root_weight=False, inputs=TYPE),
-    case(pyg.RGCNConv, 5, 5, 3, num_blocks=5, inputs=TYPE),
+    case(pyg.RGCNConv, 5, 5, 2, num_blocks=5, inputs=TYPE),
     case(pyg.GAT, 5, 14, 2, 7, heads=2, jk="max", norm="layer_norm"),
     case(pyg.GAT, 5, 14, 2, 7, heads=2, v2=True, jk="cat", norm="graph_norm"),
     case(pyg.GIN, 5, 7, 2, 7, jk="lstm", norm="batch_norm", act="tanh"),
@@ -195,6 +196,31 @@ def test_attention_into_some_targets_gives_their_rows_and_gradients(run, graph, 
         assert_equal(results(mask), results(None))
 
     run(check)
+
+
+@pytest.mark.parametrize(
+    ("make", "edge_inputs"),
+    [
+        case(pyg.RGCNConv, 5, 7, 6, inputs=TYPE),
+        case(pyg.SAGEConv, 5, 7, aggr="max"),
+        case(pyg.GATConv, 5, 7, heads=2),
+        case(pyg.GATv2Conv, 5, 7, heads=2),
+    ],
+)
+def test_local_edges_run_while_the_rows_travel_in_both_passes(run, graph, make, edge_inputs):
+    def kinds():
+        shard, conv = hg.Shard(graph), hg.parallelize(make().double())
+        inputs = [getattr(shard, name) for name in edge_inputs]
+        for _ in range(2):  # The first pass plans.
+            with timeline.recording() as spans:
+                hg.sum(conv(shard.x.requires_grad_(), shard.edge_index, *inputs)).backward()
+        phases = ("forward", "backward")
+        return [" ".join(span.kind for span in spans if span.phase == phase) for phase in phases]
+
+    for order in run(kinds):
+        # After the last messages have left, edges are worked on before the last arrival.
+        assert re.search("sparse.*arrival", order.rpartition("messages")[2])
+        assert make.func is not pyg.RGCNConv or order.count("transfer") == 1
 
 
 class Stack(torch.nn.Module):

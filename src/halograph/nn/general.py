@@ -2,6 +2,8 @@
 
 The layer sees this worker's rows, and edges whose sources are numbered over owned nodes and the
 halo. Where PyG would gather `x_j` from `x`, it gathers from `x` with the halo's rows appended.
+Only that gathering overlaps the transfer. `message` must get all edges in one call, since it may
+normalise over them.
 """
 
 from collections.abc import Callable, Collection
@@ -14,6 +16,7 @@ from halograph.cluster import group
 from halograph.errors import HalographError
 from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.edge_index import ShardEdges
+from halograph.sharded.gathered import Gathered, Sources
 
 # The methods through which a layer reaches its neighbours.
 METHODS = ("propagate", "edge_updater", "_collect")
@@ -52,9 +55,9 @@ def _collect(
     size: list[int | None],
     given: dict[str, Any],
 ) -> dict[str, Any]:
-    nodes = len(adjacency.nodes)
+    nodes, halo = len(adjacency.nodes), adjacency.halo
     if isinstance(edge_index, ShardEdges):
-        edge_index = adjacency.halo.edge_index
+        edge_index = halo.edge_index
     elif not isinstance(edge_index, Tensor) or edge_index.is_sparse or edge_index.dim() != 2:
         raise cannot_reach(conv, "it passes messages over something other than an edge_index")
     elif edge_index.numel() and int(edge_index[1].max()) >= nodes:
@@ -63,21 +66,38 @@ def _collect(
     if {"edge_index", "edge_index_j", "size_j"}.intersection(names):
         adjacency.numbers_read += 1
 
-    pairs = {}
+    pairs, travelling = {}, {}
     for name in sorted({name[:-2] for name in names if name.endswith(("_i", "_j"))} & set(given)):
         source, target = given[name] if isinstance(given[name], tuple | list) else [given[name]] * 2
-        is_read = f"{name}_j" in names and isinstance(source, Tensor)
-        pairs[name] = (_with_halo(conv, adjacency, name, source) if is_read else None, target)
-    size[:] = adjacency.halo.csr.shape[1], nodes
+        if f"{name}_j" not in names or not isinstance(source, Tensor):
+            source = None
+        elif source.size(conv.node_dim) != len(adjacency.inputs):
+            raise cannot_reach(conv, f"its `{name}` has no row for each of this worker's nodes")
+        elif _can_travel_meanwhile(conv, adjacency, source):
+            travelling[f"{name}_j"], source = Gathered(halo.supply, source), None
+        else:
+            source = _with_halo(conv, adjacency, source)
+        pairs[name] = (source, target)
+    size[:] = halo.csr.shape[1], nodes
     collected = MessagePassing._collect(conv, names, edge_index, size, given | pairs)
+    if travelling:
+        sources = (
+            halo.sources if edge_index is halo.edge_index else Sources.of(edge_index[0], nodes)
+        )
+        collected |= {name: gathered.rows(sources) for name, gathered in travelling.items()}
     # A method may take `x` itself beside `x_j`.
     return collected | {name: given[name] for name in pairs if name in names}
 
 
-def _with_halo(conv: Any, adjacency: Adjacency, name: str, rows: Tensor) -> Tensor:
+def _can_travel_meanwhile(conv: Any, adjacency: Adjacency, rows: Tensor) -> bool:
+    """The halo of a shard's constant features is kept instead."""
+    is_kept = rows is adjacency.features and not rows.requires_grad
+    is_matrix = rows.dim() == 2 and conv.node_dim in (0, -2) and rows.is_floating_point()
+    return adjacency.halo.crosses_workers and is_matrix and not is_kept
+
+
+def _with_halo(conv: Any, adjacency: Adjacency, rows: Tensor) -> Tensor:
     dim, halo = conv.node_dim, adjacency.halo
-    if rows.size(dim) != len(adjacency.inputs):
-        raise cannot_reach(conv, f"its `{name}` has no row for each of this worker's nodes")
     if rows is adjacency.features and group.num_workers() > 1:
         return adjacency.kept.get("halo", [rows], lambda: halo.extend(rows))
     return halo.extend(rows.movedim(dim, 0)).movedim(0, dim)

@@ -1,5 +1,6 @@
-"""RGCNConv: one sum over neighbours for each type of edge."""
+"""RGCNConv: one sum over neighbours for each type of edge, and one exchange for all of them."""
 
+from collections import deque
 from typing import Any
 
 import torch
@@ -10,8 +11,13 @@ from halograph.kernels.csr import sum_dtype
 from halograph.kernels.dense import project_each, project_sum
 from halograph.kernels.product import Terms
 from halograph.sharded.adjacency import Adjacency
+from halograph.sharded.arriving import Arriving
+from halograph.sharded.crossing import Crossing
 from halograph.sharded.edge_index import ShardEdges
 from halograph.sharded.product import Product
+
+# The last few relations' local sums run behind the exchange. Each keeps a matrix until then.
+_HELD_BACK = 4
 
 
 def rgcn(conv: Any, x: Tensor, edge_index: ShardEdges, edge_type: Tensor | None = None) -> Tensor:
@@ -20,20 +26,36 @@ def rgcn(conv: Any, x: Tensor, edge_index: ShardEdges, edge_type: Tensor | None 
         raise HalographError("RGCNConv needs a type for each edge. Pass shard.edge_type.")
     source, target = (x, x) if isinstance(x, Tensor) else x
     variant = (conv.num_relations, conv.aggr == "mean", sum_dtype(source.dtype))
-    products = adjacency.kept.get(
+    products, crossing = adjacency.kept.get(
         ("relations", variant), [edge_type], lambda: _products(adjacency, edge_type, *variant)
     )
-    out = None
-    if conv.root is not None:
-        out = project_sum([adjacency.targets_of(target)], [conv.root.t()], None)
-    # Projecting first keeps no sum per relation for the backward pass.
-    for relation, (product, weight) in enumerate(zip(products, _weights(conv), strict=True)):
-        bias = None if relation else conv.bias
-        if adjacency.is_trimmed:  # Here the sums are far fewer than the sources.
-            projected = project_sum([product(source)], [weight.t()], bias)
-            out = projected if out is None else out + projected
-        else:
-            out = product(project_each(source, [weight.t()])[0], add_to=out, bias=bias)
+
+    def with_relation(out: Tensor | None, relation: int, rows: Tensor) -> Tensor:
+        """Adds its local edges. The first also brings the root and the bias."""
+        if relation == 0 and conv.root is not None:
+            out = project_sum([adjacency.targets_of(target)], [conv.root.t()], None)
+        product, bias = products[relation], None if relation else conv.bias
+        if not adjacency.is_trimmed:
+            return product(rows, add_to=out, bias=bias)
+        projected = project_sum([product(rows)], [weights[relation].t()], bias)
+        return projected if out is None else out + projected
+
+    weights, out, sent, held = _weights(conv), None, None, deque[tuple[int, Tensor]]()
+    for relation, weight in enumerate(weights):
+        # Projecting first keeps no sum per relation for the backward pass. But in a trimmed hop
+        # the sums are far fewer than the sources.
+        rows = source if adjacency.is_trimmed else project_each(source, [weight.t()])[0]
+        held.append((relation, rows))
+        if crossing is not None:
+            sent = crossing.send[relation](rows, add_to=sent)
+        del rows
+        if crossing is None or len(held) > _HELD_BACK:
+            out = with_relation(out, *held.popleft())
+    if crossing is not None and sent is not None:
+        arriving = Arriving(crossing.exchange, sent)
+        while held:
+            out = with_relation(out, *held.popleft())
+        out = crossing.remote(arriving.wait(), add_to=out)
     assert out is not None
     return out
 
@@ -49,9 +71,12 @@ def _weights(conv: Any) -> list[Tensor]:
 
 def _products(
     adjacency: Adjacency, edge_type: Tensor, relations: int, is_mean: bool, dtype: torch.dtype
-) -> list[Product]:
-    products = []
+) -> tuple[list[Product], Crossing | None]:
+    """Each relation's product over its local edges, and the cut edges of all."""
+    products, scales = [], []
+    one = torch.ones(1, dtype=dtype, device=edge_type.device)
     for routes, degree in adjacency.routes_by_type(edge_type, relations):
         scale = degree.clamp(min=1).to(dtype).reciprocal() if is_mean else None
         products.append(Product(routes, Terms(row_scale=scale)))
-    return products
+        scales.append(one.expand(len(degree)) if scale is None else scale)
+    return products, adjacency.crossing(edge_type, scales)

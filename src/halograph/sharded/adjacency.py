@@ -8,6 +8,7 @@ from torch import Tensor
 
 from halograph.cluster import group
 from halograph.kernels.product import Terms
+from halograph.sharded.crossing import Crossing
 from halograph.sharded.halo import Halo
 from halograph.sharded.kept import Kept
 from halograph.sharded.product import Product
@@ -69,7 +70,12 @@ class Adjacency(ABC):
 
     @abstractmethod
     def routes_by_type(self, edge_type: Tensor, types: int) -> list[tuple[Routes, Tensor]]:
-        """For each type, the routes over its edges alone, and the nodes' degrees under it."""
+        """For each type, the routes over its local edges, and the nodes' whole degrees under it."""
+
+    def crossing(self, edge_type: Tensor, scales: list[Tensor]) -> Crossing | None:
+        """Collective: the edges that those leave out, if any worker may have some. Each type has
+        a scale [nodes] for its targets."""
+        return None
 
     @abstractmethod
     def rows_like(self, x: Tensor) -> Rows | None:

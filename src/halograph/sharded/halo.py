@@ -13,6 +13,7 @@ from halograph.kernels.csr import Csr
 from halograph.kernels.first_order import first_order
 from halograph.partition.plan import Pattern
 from halograph.sharded.exchange import Exchange
+from halograph.sharded.gathered import Sources
 from halograph.sharded.parts import Parts
 from halograph.sharded.supply import Supply
 
@@ -68,6 +69,12 @@ class Halo:
     def edge_index(self) -> Tensor:
         """[2, edges], source to target."""
         return torch.stack([self.csr.columns.long(), self.csr.entry_rows()])
+
+    @cached_property
+    @torch.inference_mode(False)
+    def sources(self) -> Sources:
+        """Those of `edge_index`."""
+        return Sources.of(self.edge_index[0], self.csr.shape[0])
 
 
 class NoHalo(Halo):

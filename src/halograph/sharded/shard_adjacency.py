@@ -9,14 +9,16 @@ import torch
 from torch import Tensor
 
 from halograph.cluster import group
+from halograph.kernels.csr import Csr
 from halograph.kernels.product import Terms
 from halograph.partition.plan import Pattern
 from halograph.partition.selection import Selection
 from halograph.sharded.adjacency import Adjacency
+from halograph.sharded.crossing import Crossing
 from halograph.sharded.halo import Halo
 from halograph.sharded.kept import Kept
 from halograph.sharded.product import Product
-from halograph.sharded.routes import Routes
+from halograph.sharded.routes import LocalRoutes, Routes
 from halograph.sharded.rows import Rows
 from halograph.store.format import Store
 
@@ -112,13 +114,27 @@ class ShardAdjacency(Adjacency):
         return Product(routes, terms)
 
     def routes_by_type(self, edge_type: Tensor, types: int) -> list[tuple[Routes, Tensor]]:
-        (indptr, sources), kinds, found = self._pattern(self.own), edge_type.cpu().numpy(), []
+        (indptr, sources), kinds = self._pattern(self.own), edge_type.cpu().numpy()
+        mine, found = self.owner == group.rank(), list[tuple[Routes, Tensor]]()
+        own_index = (np.cumsum(mine) - 1).astype(sources.dtype)
         for kind in range(types):
             edges = np.flatnonzero(kinds == kind)
-            pattern = Pattern(np.searchsorted(edges, indptr), sources[edges])
-            degree = torch.from_numpy(np.diff(pattern.indptr)).to(group.device())
-            found.append((Routes(pattern, self.owner), degree))
+            degree = torch.from_numpy(np.diff(np.searchsorted(edges, indptr))).to(group.device())
+            edges = edges[mine[sources[edges]]]
+            local = Pattern(np.searchsorted(edges, indptr), own_index[sources[edges]])
+            found.append((LocalRoutes(Csr(*local, len(self.nodes), group.device())), degree))
         return found
+
+    def crossing(self, edge_type: Tensor, scales: list[Tensor]) -> Crossing | None:
+        if group.num_workers() == 1:
+            return None
+        (indptr, sources), kinds = self._pattern(self.own), edge_type.cpu().numpy()
+        is_known = np.isin(kinds, np.arange(len(scales)))
+        cut = np.flatnonzero((self.owner[sources] != group.rank()) & is_known)
+        kinds, targets = kinds[cut].astype(np.int64), np.searchsorted(indptr, cut, "right") - 1
+        values = torch.stack(scales).cpu().numpy()[kinds, targets]
+        pattern = Pattern(np.searchsorted(cut, indptr), sources[cut])
+        return Crossing(pattern, kinds, values, len(scales), self.owner, scales[0].dtype)
 
     def _pattern(self, selection: Selection) -> Pattern:
         sources = selection.entries(self.store.source)

@@ -1,0 +1,62 @@
+"""Each edge's source row, gathered from this worker's rows while the halo travels."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from halograph.cluster import group
+from halograph.kernels import buffers
+from halograph.kernels.first_order import first_order
+from halograph.sharded.supply import Supply
+
+
+class Sources(NamedTuple):
+    """The edges' sources, apart by where their rows are."""
+
+    own: Tensor  # [edges]: the source, or for a cut edge a stand-in.
+    cut: Tensor  # [cut edges]
+    in_halo: Tensor  # [cut edges]: the source's place in the halo.
+
+    @classmethod
+    def of(cls, sources: Tensor, num_own: int) -> "Sources":
+        """From `sources` [edges], numbered over the own rows and then the halo."""
+        cut = (sources >= num_own).nonzero().flatten()
+        return cls(sources.index_fill(0, cut, 0), cut, sources[cut] - num_own)
+
+
+class Gathered:
+    """Collective: the halo of x [own rows, width] leaves at once."""
+
+    def __init__(self, supply: Supply, x: Tensor) -> None:
+        self._supply, self._x, self._transfer = supply, x, supply.send(x)
+
+    def rows(self, sources: Sources) -> Tensor:
+        """Differentiable: [edges, width]."""
+        return _Gather.apply(self._x, self._supply, self._transfer, sources)
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, supply: Supply, transfer: group.Transfer, sources: Sources
+    ) -> Tensor:
+        out = buffers.empty((len(sources.own), x.size(1)), x.dtype, x.device)
+        torch.index_select(x, 0, sources.own, out=out)
+        halo = transfer.wait()
+        ctx.supply, ctx.sources, ctx.sizes = supply, sources, (len(x), len(halo))
+        return out.index_copy_(0, sources.cut, halo.index_select(0, sources.in_halo))
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        (own, cut, in_halo), (num_own, num_halo) = ctx.sources, ctx.sizes
+
+        def sums(rows: int, index: Tensor, terms: Tensor) -> Tensor:
+            out = buffers.empty((rows, grad.size(1)), grad.dtype, grad.device)
+            return out.zero_().index_add_(0, index, terms)
+
+        transfer = ctx.supply.send_back(sums(num_halo, in_halo, grad.index_select(0, cut)))
+        # The cut edges go to a spare row.
+        out = sums(num_own + 1, own.index_fill(0, cut, num_own), grad)[:num_own]
+        return ctx.supply.add_back(transfer.wait(), out), None, None, None
