@@ -14,7 +14,11 @@ EXPERIMENTS = {
     "intruder": ("a core gets busy", "small", {"before": 8, "during": 20, "after": 20}),
     "overhead": ("the cost of profiling", "small", {"epochs": 100}),
     "cover": ("the rows sent", "small", {"workers": 8}),
-    "overlap": ("transfers hidden on a slow link (needs root)", "medium", {"rounds": 9}),
+    "overlap": (
+        "transfers hidden on a slow link (needs root)",
+        "medium",
+        {"rounds": 9, "model": "sage"},
+    ),
 }
 OPTIONS = {
     "workers": "one thread each",
@@ -23,7 +27,9 @@ OPTIONS = {
     "before": "epochs before the busy process",
     "during": "epochs beside it",
     "after": "epochs after it",
+    "model": "max is sage with the maximum over neighbours, and attention has 4 heads",
 }
+CHOICES = {"model": ("gcn", "sage", "max", "gat", "gatv2")}
 
 
 def parse() -> argparse.Namespace:
@@ -36,7 +42,8 @@ def parse() -> argparse.Namespace:
         add("--work", type=Path, default=Path(__file__).parents[1] / "work", help="holds graphs")
         for option, default in options.items():
             text = f"{OPTIONS[option]} (default: %(default)s)"
-            add(f"--{option}", type=positive, default=default, help=text)
+            accepted = {"choices": CHOICES[option]} if option in CHOICES else {"type": positive}
+            add(f"--{option}", default=default, help=text, **accepted)
     return parser.parse_args()
 
 

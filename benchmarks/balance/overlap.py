@@ -21,11 +21,11 @@ CALIBRATION_EPOCHS = 3
 TIMEOUT_SECONDS = 1800
 
 
-def run(store: Path, rounds: int) -> str:
+def run(store: Path, rounds: int, model: str) -> str:
     with link.namespaces() as names, ExitStack() as stack:
         workers = []
         for rank, name in enumerate(names):
-            workers.append(stack.enter_context(_start(name, rank, store, rounds)))
+            workers.append(stack.enter_context(_start(name, rank, [store, str(rounds), model])))
             stack.callback(workers[-1].kill)
         deadline = time.monotonic() + TIMEOUT_SECONDS
         while (codes := [worker.poll() for worker in workers]) != [0, 0]:
@@ -35,7 +35,7 @@ def run(store: Path, rounds: int) -> str:
         return workers[0].stdout.read().strip()
 
 
-def _start(namespace: str, rank: int, store: Path, rounds: int) -> subprocess.Popen:
+def _start(namespace: str, rank: int, arguments: list) -> subprocess.Popen:
     environment = os.environ | {
         "RANK": str(rank),
         "WORLD_SIZE": "2",
@@ -44,12 +44,12 @@ def _start(namespace: str, rank: int, store: Path, rounds: int) -> subprocess.Po
         "GLOO_SOCKET_IFNAME": link.DEVICE,
         **{f"{library}_NUM_THREADS": "1" for library in ("OMP", "MKL", "OPENBLAS")},
     }
-    command = ["ip", "netns", "exec", namespace, sys.executable, "-m", __name__, store, str(rounds)]
+    command = ["ip", "netns", "exec", namespace, sys.executable, "-m", __name__, *arguments]
     return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
 
 
-def _measure(store: Path, rounds: int) -> str:
-    load = Workload(store)
+def _measure(store: Path, rounds: int, model: str) -> str:
+    load = Workload(store, kind=model)
     load.epoch()  # Builds the plans, and sends the input features once.
     before = link.bytes_sent()
     compute = np.median([max(load.epoch().busy) for _ in range(CALIBRATION_EPOCHS)])
@@ -64,7 +64,7 @@ def _measure(store: Path, rounds: int) -> str:
             _barrier()  # Removing the throttle drops what it still holds.
         _barrier()
         fast.append(load.epoch())
-    return f"{store.stem}: " + _report(fast, slow, sent, rate)
+    return f"{model} on {store.stem}: " + _report(fast, slow, sent, rate)
 
 
 def _barrier() -> None:
@@ -100,4 +100,5 @@ def _column(epochs: list[Timings], kind: str) -> np.ndarray:
 
 
 if __name__ == "__main__":
-    print(hg.launch(_measure, Path(sys.argv[1]), int(sys.argv[2]), device="cpu", threads=1) or "")
+    store, rounds, model = sys.argv[1:]
+    print(hg.launch(_measure, Path(store), int(rounds), model, device="cpu", threads=1) or "")

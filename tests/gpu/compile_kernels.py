@@ -17,7 +17,18 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from halograph.kernels import attention, choice, csr, dots, dropout, maximum, product, relu, update
+from halograph.kernels import (
+    attention,
+    choice,
+    csr,
+    dots,
+    dropout,
+    maximum,
+    product,
+    relu,
+    softmax,
+    update,
+)
 
 
 class AbsentCard:
@@ -82,6 +93,9 @@ def launch_all(dtype, width):
         operands = {name: ones(*shape).requires_grad_() for name, shape in shapes.items()}
         options = attention.Options(4, ids=ids, p=0.5, additive="mix" in extras)
         attention.attention(matrix, attention.Operands(**operands), options).sum().backward()
+
+    maximum.scan(maximum.MAXIMUM, matrix, x.detach(), None, into=ones(40, width))
+    softmax.merge(matrix, ones(40, 4 * width), ones(40, 4), ones(40, 4 * width), ones(40, 4))
 
     for kind, widths in enumerate([[], [width], [1], [width, width]]):
         arrays = [ones(40, columns) for columns in (width, *widths)]

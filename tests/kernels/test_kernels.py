@@ -19,6 +19,7 @@ from halograph.kernels import (
     maximum,
     product,
     relu,
+    softmax,
     tall,
     threads,
     update,
@@ -302,6 +303,22 @@ def test_additive_attention_and_its_gradients(dtype, heads, c, p, size):
     )
     for actual, wanted in zip(ours, theirs, strict=True):
         close(actual, wanted, dtype)
+
+
+def test_merged_parts_give_the_softmax_over_all_of_them():
+    matrix = random_pattern(40, 25)
+    results, logs = torch.randn(65, 2, 7).double(), torch.randn(65, 2).double() * 500
+    results[::3], logs[::3] = 0, -torch.inf  # As a row without entries has.
+    counts = torch.zeros(40, 25).index_put_(
+        (matrix.entry_rows(), matrix.columns.long()), torch.tensor(1.0), accumulate=True
+    )
+    scores = torch.cat([counts, torch.eye(40)], 1).double().log()[..., None] + logs
+    expected = torch.einsum("ijh,jhc->ihc", scores.softmax(1).nan_to_num(), results)
+    for route in (softmax.merge, softmax.reference):
+        out, log_sums = results[25:].flatten(1).clone(), logs[25:].clone()
+        route(matrix, results[:25].flatten(1), logs[:25], out, log_sums)
+        close(out, expected.flatten(1), torch.float64)
+        close(log_sums, scores.logsumexp(1), torch.float64)
 
 
 def test_attention_takes_scores_whose_exponentials_would_overflow():

@@ -4,6 +4,9 @@ A part's result is [rows, heads x c], beside its log-sums of exponentials [rows,
 minus infinity where a row has no entries.
 """
 
+from collections.abc import Callable
+from functools import cache
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -27,7 +30,29 @@ def merge(csr: Csr, partial: Tensor, partial_logs: Tensor, out: Tensor, log_sums
             results = (threads.as_array(out), threads.as_array(log_sums))
             threads.run_rows(_merge, len(out), partial.numel(), lanes, *arrays, *results)
         else:
-            reference(csr, partial, partial_logs, out, log_sums)
+            works = _triton_works(log_sums.size(1), out.size(1), out.dtype, out.device)
+            (_by_triton if works else reference)(csr, partial, partial_logs, out, log_sums)
+
+
+def _by_triton(csr: Csr, *tensors: Tensor) -> None:
+    from halograph.kernels.gpu import softmax as softmax_gpu
+
+    softmax_gpu.merge(csr, *tensors)
+
+
+@cache
+def _triton_works(heads: int, width: int, dtype: torch.dtype, device: torch.device) -> bool:
+    csr = Csr(np.array([0, 0, 1, 4, 5]), np.array([2, 0, 1, 3, 3]), 4, device)
+    like = torch.empty(0, dtype=dtype, device=device)
+    results, logs = choice.noise(like, 8, width), choice.noise(like, 8, heads)
+
+    def by(route: Callable[..., None]) -> tuple[Tensor, Tensor]:
+        out, log_sums = results[4:].clone(), logs[4:].clone()
+        log_sums[1].fill_(-torch.inf)
+        route(csr, results[:4], logs[:4], out, log_sums)
+        return out, log_sums
+
+    return choice.prefer_triton("merge", device, lambda: by(_by_triton), lambda: by(reference))
 
 
 def reference(
