@@ -13,7 +13,7 @@ import halograph as hg
 from benchmarks.graphs import RECIPES, generate
 from benchmarks.inputs import ensure_form
 from halograph.partition.borders import readers
-from halograph.partition.placement import even_runs
+from halograph.partition.runs import even_runs
 from halograph.partition.plan import Pattern
 
 # A child starts with its parent's peak memory, so it reports its own.

@@ -24,20 +24,8 @@ def reversed_edges(graph: Pattern) -> Pattern:
 def readers(graph: Pattern, owner: np.ndarray, num_workers: int) -> np.ndarray:
     """[p, q]: how many of worker p's nodes have a neighbour in `graph` on another worker q."""
     counts = np.zeros((num_workers, num_workers), np.int64)
-    _count_readers(*_read_only(graph), owner, counts)
+    _count_readers(*graph.read_only(), owner, counts)
     return counts
-
-
-def estimated_messages(
-    sources: Pattern, targets: Pattern, owner: np.ndarray, num_workers: int
-) -> np.ndarray:
-    """[workers]: an upper bound on the rows that each sends and receives in one product.
-
-    It takes two passes over the edges, where the true minimum cover takes a matching.
-    """
-    rows, sums = readers(targets, owner, num_workers), readers(sources, owner, num_workers).T
-    fewer = np.minimum(rows, sums)
-    return fewer.sum(0) + fewer.sum(1)
 
 
 def refine(
@@ -52,20 +40,8 @@ def refine(
     unsettled = np.ones(len(owner), bool)
     for least_cut in _SWEEPS:
         _sweep(
-            *_read_only(sources), *_read_only(targets), owner, weights, room, unsettled, least_cut
+            *sources.read_only(), *targets.read_only(), owner, weights, room, unsettled, least_cut
         )
-
-
-def compile_for(dtype: np.dtype) -> None:
-    readers(Pattern(np.zeros(1, np.int64), np.zeros(0, dtype)), np.zeros(0, np.int16), 1)
-
-
-def _read_only(graph: Pattern) -> list[np.ndarray]:
-    """As the store's arrays are, so that Numba sees one type."""
-    views = [array.view() for array in graph]
-    for view in views:
-        view.flags.writeable = False
-    return views
 
 
 @kernel

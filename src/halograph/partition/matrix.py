@@ -9,7 +9,7 @@ import scipy.sparse
 from halograph.indices import index_dtype
 from halograph.partition.blocks import cut_blocks
 from halograph.partition.costs import NODE_COST
-from halograph.partition.placement import even_runs
+from halograph.partition.runs import even_runs
 from halograph.partition.plan import Pattern
 from halograph.partition.selection import Selection
 

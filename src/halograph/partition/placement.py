@@ -1,94 +1,127 @@
 """Which worker owns which nodes.
 
-Neighbouring blocks are close in the graph, so a placement starts as one run of the store's order
-per worker. Moving a border then moves only the nodes beside it. The borders are then refined.
+A placement starts from runs of the store's order, or from a partition of the graph of blocks,
+whichever is predicted to be faster. Its borders are refined. Then the slow workers hand nodes to
+the fast ones, which splits a block where it must, until the predicted times are even.
 """
-
-from functools import cached_property
 
 import numpy as np
 
 from halograph.partition import borders
-from halograph.partition.costs import NODE_COST, Costs
+from halograph.partition.block_graph import partition_blocks
+from halograph.partition.costs import Costs, Load
 from halograph.partition.plan import Pattern
+from halograph.partition.runs import runs
+from halograph.partition.work import LOCAL_EDGE, NODE, STEP
 
-# Refining holds a reversed copy of the edges on one worker, so larger graphs keep their runs.
+# Refining holds a reversed copy of the edges on one worker, so larger graphs do without.
 MOST_REFINED_EDGES = 2**28
-_SLACK = 0.005  # How much of the balance refining may trade for a smaller cut.
+_SLACK = 0.01  # How much of the balance refining may trade for a smaller cut.
 _NODE_SIZE = 300  # A node's activations take about as much memory as this many edges.
-
-
-def sizes(degree: np.ndarray) -> np.ndarray:
-    """[nodes]: memory, in a unit of about one edge."""
-    return (degree + _NODE_SIZE).astype(np.float64)
-
-
-def even_runs(indptr: np.ndarray, num_workers: int, node_cost: float = NODE_COST) -> np.ndarray:
-    """[nodes]: each node's owner, as runs of equal guessed cost."""
-    degree, zeros = np.diff(indptr), np.zeros(num_workers)
-    weights = np.stack([degree + node_cost, sizes(degree)])
-    return _runs(weights, zeros + 1, zeros, zeros + np.inf)[0]
+_FAR = 1.15  # From this imbalance on, starting afresh may beat handing nodes over.
+_SPLITTING = 0.3  # The share of an imbalance that evening it out is expected to cost.
+_TOLERANCE = 0.01  # Of `Costs.doubt`: evening out a rough prediction further gains nothing.
+_ROUNDS = 8
 
 
 class Placer:
     """Finds placements of one graph, given as each node's sources."""
 
-    def __init__(self, graph: Pattern, num_workers: int) -> None:
-        self._graph, self._num_workers = graph, num_workers
-        self._refines = num_workers > 1 and len(graph.columns) <= MOST_REFINED_EDGES
-        self.degree = np.diff(graph.indptr)
+    def __init__(self, graph: Pattern) -> None:
+        self._graph = graph
 
-    def place(self, costs: Costs, most_size: np.ndarray | None = None) -> np.ndarray:
-        """[nodes]: the owners that minimise the slowest worker's predicted time.
+    def load(self, owner: np.ndarray, costs: Costs) -> Load:
+        return costs.load(self._graph, owner)
 
-        No worker's `sizes` add up to more than its `most_size` [workers], if that can be helped.
+    def place(self, costs: Costs, now: Load | None = None, growth: np.ndarray | None = None) -> Load:
+        """The placement with the least predicted time of the slowest worker.
+
+        With the placement that holds `now`, it keeps close to that if it can. No worker's memory
+        then grows by more than its `growth` [workers], as a share of what all use now.
         """
-        weights = np.stack([costs.of_nodes(self.degree), sizes(self.degree)])
-        unlimited = np.full(self._num_workers, np.inf)
-        if most_size is None or most_size.sum() < weights[1].sum():
-            most_size = unlimited
-        owner, limits = _runs(weights, costs.speed, np.zeros(self._num_workers), most_size)
-        if costs.message:  # Traffic depends on the borders, so it joins in a second round.
-            traffic = costs.message * self.messages(owner)
-            owner, limits = _runs(weights, costs.speed, traffic, most_size)
-        if self._refines:
-            limits = np.stack([limits * (1 + _SLACK), most_size])
-            borders.refine(self._graph, self._targets, owner, weights, limits)
-        return owner
+        sizes = (np.diff(self._graph.indptr) + _NODE_SIZE).astype(np.float64)
+        most = np.full(len(costs.slowness), np.inf)
+        if now is not None and growth is not None:
+            most = np.bincount(now.owner, sizes, len(most)) + growth * sizes.sum()
+        starts = [] if now is None else [now]
+        if now is None or now.times.max() > _FAR * self.even_time(now, costs):
+            fresh = self._fresh(costs, now, sizes, most)
+            starts += [fresh] * bool((np.bincount(fresh.owner, sizes, len(most)) <= most).all())
+        found = [self._evened(start, costs, sizes, most) for start in starts]
+        return min(found, key=lambda load: load.times.max())
 
-    def messages(self, owner: np.ndarray) -> np.ndarray:
-        """[workers]: about how many rows each would send and receive in one product."""
-        if self._refines:
-            return borders.estimated_messages(self._graph, self._targets, owner, self._num_workers)
-        sums = borders.readers(self._graph, owner, self._num_workers)
-        return sums.sum(0) + sums.sum(1)
+    def even_time(self, load: Load, costs: Costs) -> float:
+        """If work could be handed over at no cost."""
+        return float((load.times / costs.slowness).sum() / (1 / costs.slowness).sum())
 
-    @cached_property
-    def _targets(self) -> Pattern:
-        return borders.reversed_edges(self._graph)
+    def _fresh(self, costs: Costs, now: Load | None, sizes: np.ndarray, most: np.ndarray) -> Load:
+        def expected(load: Load) -> float:
+            return (1 - _SPLITTING) * self.even_time(load, costs) + _SPLITTING * load.times.max()
+
+        graph, shares = self._graph, 1 / costs.slowness
+        if now is None:
+            weights = costs.unit[NODE] + costs.unit[LOCAL_EDGE] * np.diff(graph.indptr)
+            now = self.load(runs(weights, shares), costs)
+        owners = (
+            runs(now.of_nodes, shares),
+            partition_blocks(graph, costs.block_ptr, now.of_nodes, shares),
+        )
+        best = min((self.load(each, costs) for each in owners if each is not None), key=expected)
+        if len(graph.columns) > MOST_REFINED_EDGES:
+            return best
+        time = np.maximum(best.times, self.even_time(best, costs)) * (1 + _SLACK)
+        limits = np.stack([time / costs.slowness - costs.unit[STEP], most])
+        owner, weights = best.owner.copy(), np.stack([best.of_nodes, sizes])
+        borders.refine(graph, borders.reversed_edges(graph), owner, weights, limits)
+        return min(self.load(owner, costs), best, key=expected)
+
+    def _evened(self, load: Load, costs: Costs, sizes: np.ndarray, most: np.ndarray) -> Load:
+        best, vain = load, 0
+        for _ in range(_ROUNDS):
+            if best.times.max() < (1 + _TOLERANCE * costs.doubt) * self.even_time(best, costs):
+                break
+            owner = _handed_over(load, costs.slowness, sizes, most)
+            if vain == 2 or np.array_equal(owner, load.owner):
+                break
+            load = self.load(owner, costs)
+            best, vain = (load, 0) if load.times.max() < best.times.max() else (best, vain + 1)
+        return best
 
 
-def _runs(
-    weights: np.ndarray, speed: np.ndarray, overhead: np.ndarray, most_size: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The runs with the least largest cost / speed + overhead, and the cost that each may have.
+def _handed_over(load: Load, slowness: np.ndarray, sizes: np.ndarray, most: np.ndarray) -> np.ndarray:
+    """[nodes]: the owners, after each slow worker has given its surplus to near fast ones.
 
-    `weights` are [2, nodes]: costs and sizes. The time is found by bisection.
+    It gives from the end of its nodes that is nearer to the taker's in store order. There lie its
+    strays, and the block that it has split already.
     """
-    nodes = weights.shape[1]
-    cost, size = np.concatenate([np.zeros((2, 1)), np.cumsum(weights, axis=1)], axis=1)
+    workers, owner = len(slowness), load.owner.copy()
+    by_worker = np.argsort(owner, kind="stable")
+    nodes = np.split(by_worker, np.cumsum(np.bincount(owner, minlength=workers))[:-1])
+    room = np.maximum(most - np.bincount(owner, sizes, workers), 0)
+    surplus = _surplus(load, slowness, room * load.of_nodes.sum() / sizes.sum())
+    middle = np.array([own[len(own) // 2] if len(own) else 0 for own in nodes])
+    order = np.argsort(middle, kind="stable")
+    givers, takers = (order[sign * surplus[order] > 0].tolist() for sign in (1, -1))
+    while givers and takers:
+        giver, taker = givers[-1], takers[-1]
+        amount = min(surplus[giver], -surplus[taker])
+        own = nodes[giver] if middle[taker] < middle[giver] else nodes[giver][::-1]
+        own = own[(owner[own] == giver) & (load.of_nodes[own] <= amount)]  # Hubs stay.
+        half_way = np.cumsum(load.of_nodes[own]) - load.of_nodes[own] / 2
+        given = own[(half_way <= amount) & (np.cumsum(sizes[own]) <= room[taker])]
+        owner[given] = taker
+        room[taker] -= sizes[given].sum()
+        (givers if amount == surplus[giver] else takers).pop()
+        surplus[giver] -= amount
+        surplus[taker] += amount
+    return owner
 
-    def stops(time: float) -> list[int]:
-        at, found = 0, []
-        for budget, room in zip(np.maximum((time - overhead) * speed, 0), most_size, strict=True):
-            by_cost = cost.searchsorted(cost[at] + budget, "right")
-            at = int(min(by_cost, size.searchsorted(size[at] + room, "right"))) - 1
-            found.append(at)
-        return found
 
-    low, high = 0.0, 2 * (cost[-1] / speed.min() + overhead.max())
+def _surplus(load: Load, slowness: np.ndarray, room: np.ndarray) -> np.ndarray:
+    """[workers]: the cost that each must give, or take if negative. None takes over its `room`."""
+    held = np.bincount(load.owner, load.of_nodes, len(slowness))
+    low, high = 0.0, load.times.max()
     for _ in range(40):
-        middle = (low + high) / 2
-        low, high = (low, middle) if stops(middle)[-1] == nodes else (middle, high)
-    lengths = np.diff([0, *stops(high)[:-1], nodes])
-    return np.repeat(np.arange(len(speed), dtype=np.int16), lengths), (high - overhead) * speed
+        surplus = np.clip((load.times - (time := (low + high) / 2)) / slowness, -room, held)
+        low, high = (time, high) if surplus.sum() > 0 else (low, time)
+    return surplus

@@ -30,6 +30,13 @@ class Pattern(NamedTuple):
     indptr: np.ndarray  # [rows + 1]
     columns: np.ndarray  # [entries]
 
+    def read_only(self) -> list[np.ndarray]:
+        """As the store's arrays are, so that Numba sees one type."""
+        views = [array.view() for array in self]
+        for view in views:
+            view.flags.writeable = False
+        return views
+
 
 @dataclass(frozen=True)
 class Plan:

@@ -1,84 +1,77 @@
-"""When to move: telling a lasting imbalance from noise, and whether a move would repay itself."""
+"""What the steps under one placement show: each worker's level, and when it changes."""
 
-import math
 from collections import deque
 from typing import NamedTuple
 
 import numpy as np
+import scipy.stats
 
-from halograph.partition.costs import Measured
-
-_WINDOWS = (96, 64, 48, 32, 24, 16, 12, 8, 6, 4)
-# Over n steps, the slowest worker must be (floor + noise / n) above the mean.
-_FLOOR, _NOISE = 0.025, 0.6
-# An imbalance is expected to last as long again as it has, and at least this many steps.
-_LEAST_HORIZON = 10
-_BUILT_IN = 4  # One that came with the placement is no passing disturbance, and lasts longer.
-_CALM = 64  # Steps without a move, after which caution is halved.
-_GUESSED_MOVE = 2.0  # In steps, until a move has been timed.
+LEAST_STEPS = 3
+_MOST_STEPS = 128
+_WINDOWS = (4, 8, 16, 32)  # The latest steps, which are compared with those before them.
+_LEAST_CHANGE = 0.04
+_SIGNIFICANT = 5.0  # Standard errors. Every worker is tested at every step.
+_USUAL_NOISE, _USUAL_WEIGHT = 0.04, 3  # Assumed until more differences than this have been seen.
+_LEAST_ERROR = 0.002  # What no number of steps averages out, such as luck with memory.
 
 
-class Evidence(NamedTuple):
-    measured: Measured  # The median over the steps that show the imbalance.
-    least_gain: float  # The seconds per step that a move must save.
+class Level(NamedTuple):
+    times: np.ndarray  # [workers]: seconds
+    error: float  # The standard error of each, as a share of it.
+    quartiles: np.ndarray  # [2]: of the workers' mean time, over the steps
 
 
 class Trend:
-    """The steps since the last move. Given the same steps, every worker decides alike."""
+    """The steps since the last move or change."""
 
     def __init__(self) -> None:
-        self._steps: deque[np.ndarray] = deque(maxlen=_WINDOWS[0])
-        self._settling: float | None = None  # The slowest time of the step that rebuilt the plans.
-        self._moving: float | None = None  # The seconds that the last move took before that.
-        self._age = 0  # Steps since the last move, or since the last search for one.
-        self._caution = 1.0  # How many times over a move must repay itself.
+        self._steps: deque[np.ndarray] = deque(maxlen=_MOST_STEPS)  # Logarithms of seconds.
+        self._jitters: deque[np.ndarray] = deque(maxlen=32)  # From one step to the next.
 
-    def add(self, step: Measured) -> None:
-        self._age += 1
-        if self._age % _CALM == 0:
-            self._caution = max(1.0, self._caution / 2)
-        if self._settling is None:
-            self._settling = float(np.sum(step, axis=0).max())
-        else:
-            self._steps.append(np.stack(step))
+    def __len__(self) -> int:
+        return len(self._steps)
 
-    def moved(self, seconds: float) -> None:
-        if self._moving is not None and self._age < _CALM:  # The last move did not last.
-            self._caution *= 2
+    def clear(self) -> None:
         self._steps.clear()
-        self._settling, self._moving, self._age = None, seconds, 0
 
-    def gave_up(self) -> None:
-        """No placement was better by enough. Looking takes time too, so look more rarely."""
-        self._steps.clear()
-        self._caution, self._age = 2 * self._caution, 0
-
-    def evidence(self, steps_left: float = math.inf) -> Evidence | None:
-        """What was measured, if one worker has been the slowest long and far enough."""
-        for window in (window for window in _WINDOWS if window <= len(self._steps)):
-            steps = np.stack(list(self._steps)[-window:])  # [steps, kinds, workers]
-            busy = steps.sum(1)
-            mean = busy.mean(1, keepdims=True)
-            if not mean.all():
-                return None
-            excess = busy / mean - 1
-            slowest = excess[:, np.median(excess, axis=0).argmax()]
-            typical, step_seconds = np.median(slowest), float(np.median(mean))
-            lasted = self._age if window == _WINDOWS[0] else window
-            is_built_in = window == len(self._steps) and window > _WINDOWS[-1]
-            horizon: float = max(lasted * (_BUILT_IN if is_built_in else 1), _LEAST_HORIZON)
-            horizon = min(horizon, steps_left)
-            cost = self._caution * self._move_seconds(float(np.median(busy.max(1))))
-            if (
-                typical > _FLOOR + _NOISE / window
-                and min(np.quantile(slowest, 0.25), np.median(slowest[-3:])) > typical / 2
-                and typical * step_seconds * horizon > cost
-            ):
-                least_gain = max(cost / horizon / self._caution, _FLOOR * step_seconds)
-                return Evidence(Measured(*np.median(steps, axis=0)), least_gain)
+    def add(self, seconds: np.ndarray) -> Level | None:
+        """If a worker's time has changed, this starts anew and returns the level before that."""
+        self._steps.append(np.log(np.maximum(seconds, 1e-3 * seconds.mean())))
+        if len(self) > 1:
+            self._jitters.append(abs(_centred(self._steps[-1] - self._steps[-2])))
+        steps = np.array(self._steps)
+        own, noise = _centred(steps), self._noise()
+        for window in (each for each in _WINDOWS if each + LEAST_STEPS <= len(self)):
+            shifts = own[-window:] - np.median(own[:-window], axis=0)
+            shift = np.median(shifts, axis=0)
+            error = noise * np.sqrt(np.pi / 2 * (1 / window + 1 / (len(self) - window)))
+            for worker in np.flatnonzero(abs(shift) > max(_LEAST_CHANGE, _SIGNIFICANT * error)):
+                if np.mean(shifts[:, worker] / shift[worker] > 0.5) > 0.8:  # It is no spike.
+                    self._steps = deque(steps[-window + window // 8 :], _MOST_STEPS)
+                    return self._level(steps[:-window])
         return None
 
-    def _move_seconds(self, step_seconds: float) -> float:
-        if self._moving is None or self._settling is None:
-            return _GUESSED_MOVE * step_seconds
-        return self._moving + max(0.0, self._settling - step_seconds)
+    def level(self) -> Level:
+        return self._level(np.array(self._steps))
+
+    def _level(self, steps: np.ndarray) -> Level:
+        cut = 1 / 3 if len(steps) < 4 else 1 / 4
+        own = scipy.stats.trim_mean(_centred(steps), cut + 1e-9, axis=0)
+        times = np.exp(own + np.median(np.median(steps, axis=1)))
+        error = np.hypot(self._noise() * np.sqrt(1.3 / len(steps)), _LEAST_ERROR)
+        return Level(times, float(error), np.quantile(np.exp(steps).mean(1), [0.25, 0.75]))
+
+    def _noise(self) -> float:
+        """The standard deviation of one worker's step, beside the others'."""
+        if not self._jitters:
+            return _USUAL_NOISE
+        # Of normal noise, the median difference of two draws is about one standard deviation.
+        jitters = np.array(self._jitters)
+        seen = jitters.size - len(jitters)
+        variance = seen * (1.05 * np.median(jitters)) ** 2 + _USUAL_WEIGHT * _USUAL_NOISE**2
+        return float(np.sqrt(variance / (seen + _USUAL_WEIGHT)))
+
+
+def _centred(steps: np.ndarray) -> np.ndarray:
+    """Without what all workers share in each step."""
+    return steps - np.median(steps, axis=-1, keepdims=True)

@@ -1,0 +1,142 @@
+"""When to move, where to, and whether to go back."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from halograph.partition.costs import Costs, Load
+from halograph.partition.fitting import Fit, Observation
+from halograph.partition.placement import Placer
+from halograph.partition.trend import LEAST_STEPS, Level, Trend
+
+_LEAST_GAIN = 0.006  # Of a step.
+_USUAL_STEPS = 200  # That are left, where nobody says.
+_LEAST_HORIZON = 10  # Steps that a disturbance is expected to last.
+_CALM = 64  # Steps without a move, after which caution is halved.
+_GUESSED_MOVE = 2.0  # In steps, until a move has been timed.
+_PATIENCE = 1.5  # After a look that found nothing, so many times the steps until the next.
+_TRIAL = 24  # Steps for which a move may be undone.
+
+
+class _Trial(NamedTuple):
+    """What held before the last move."""
+
+    owner: np.ndarray
+    level: Level
+    growth: float  # Of the mean time, as predicted.
+    moved: float  # The share of the nodes.
+
+
+class Policy:
+    """It is told each step's times, and answers with a placement when a move would pay."""
+
+    def __init__(self, placer: Placer, costs: Costs, owner: np.ndarray) -> None:
+        self._placer, self._fit, self._owner = placer, Fit(costs), owner
+        self._trend, self._is_observed = Trend(), False  # Whether the fit has this stretch.
+        self._age = self._moved_at = 0
+        self._changed_at: int | None = None
+        self._wait = self._next_look = LEAST_STEPS
+        self._caution = 1.0  # How many times over a move must repay itself.
+        self._moving: float | None = None  # The seconds that the last move took.
+        self._settling: float | None = None  # Those of the step after it, which builds the plans.
+        self._trial: _Trial | None = None
+
+    @property
+    def costs(self) -> Costs:
+        return self._fit.costs
+
+    def step(
+        self, seconds: np.ndarray, steps_left: float = math.inf, growth: np.ndarray | None = None
+    ) -> np.ndarray | None:
+        """`seconds` [workers] are without waiting, and `growth` is as `Placer.place` takes it."""
+        self._age += 1
+        if (self._age - self._moved_at) % _CALM == 0:
+            self._caution = max(1.0, self._caution / 2)
+        if self._settling is None:
+            self._settling = float(seconds.max())
+            return None
+        if (before := self._trend.add(seconds)) is not None:
+            self._observe(before)
+            self._begin()
+            self._changed_at, self._trial = self._age, None
+        if len(self._trend) < LEAST_STEPS:
+            return None
+        level = self._trend.level()
+        if self._trial is not None and self._was_a_mistake(self._trial, level):
+            self._observe(level)
+            owner, self._trial = self._trial.owner, None
+            self._caution *= 2
+            return owner
+        if self._age < self._next_look:
+            return None
+        return self._look(level, self._least_gain(level, steps_left), growth)
+
+    def moved(self, owner: np.ndarray, seconds: float | None) -> None:
+        """Also for a move that somebody else chose."""
+        if self._trial is not None and self._trial.owner is not self._owner:
+            self._trial = None
+        if self._changed_at is not None and 0 < self._moved_at < self._changed_at:
+            self._caution *= 2 if self._age - self._moved_at < _CALM else 1  # It did not last.
+        self._owner, self._moved_at = owner, self._age
+        self._moving, self._settling = seconds, None
+        self._trend.clear()
+        self._begin()
+
+    def _begin(self) -> None:
+        self._is_observed, self._wait, self._next_look = False, LEAST_STEPS, self._age
+
+    def _look(self, level: Level, least_gain: float, growth: np.ndarray | None) -> np.ndarray | None:
+        def gain(before: np.ndarray, after: float) -> float:
+            """Noise hides part of any imbalance, and that part stays."""
+            hidden = _hidden(level)
+            return math.hypot(before.max() / after - 1, hidden) - hidden
+
+        if gain(level.times, level.times.mean()) < least_gain:
+            return None
+        self._wait = math.ceil(_PATIENCE * self._wait)
+        self._next_look = self._age + self._wait // 2
+        now = self._observe(level)
+        if gain(now.times, self._placer.even_time(now, self.costs)) < least_gain:
+            return None
+        found = self._placer.place(self.costs, now, growth)
+        if found.times.max() >= now.times.max() or gain(now.times, found.times.max()) < least_gain:
+            self._wait *= 2  # A search takes time too.
+            self._next_look += self._wait
+            return None
+        moved = float(np.mean(found.owner != now.owner))
+        self._trial = _Trial(self._owner, level, found.times.mean() / now.times.mean(), moved)
+        return found.owner
+
+    def _observe(self, level: Level) -> Load:
+        """Refit. Returns the present placement under the new costs."""
+        load = self._placer.load(self._owner, self.costs)
+        observation = Observation(load.counts, self.costs.shares(load), level)
+        self._fit.add(observation, replaces_last=self._is_observed)
+        self._is_observed = True
+        return self._placer.load(self._owner, self.costs)
+
+    def _least_gain(self, level: Level, steps_left: float) -> float:
+        """As a share of a step. What came with the placement lasts, but a disturbance may pass."""
+        horizon = steps_left if math.isfinite(steps_left) else max(_USUAL_STEPS, self._age)
+        if self._changed_at is not None:
+            horizon = min(horizon, max(_LEAST_HORIZON, 3 * (self._age - self._changed_at)))
+        steps, step = _GUESSED_MOVE, float(level.times.max())
+        if self._moving is not None and self._settling is not None:
+            steps = (self._moving + max(0.0, self._settling - step)) / step
+        return self._caution * max(_LEAST_GAIN, steps / max(horizon, 1e-9))
+
+    def _was_a_mistake(self, trial: _Trial, level: Level) -> bool:
+        """The machine's own speed drifts, so a move is blamed for no more than it can explain."""
+        if self._age - self._moved_at > _TRIAL:
+            self._trial = None
+            return False
+        growth = level.quartiles[0] / trial.level.quartiles[1]
+        growth = np.clip(growth, *trial.growth * (1 + np.array([-trial.moved, trial.moved])))
+        before, after = (each.times.max() / each.times.mean() for each in (trial.level, level))
+        return bool(growth * (after - _hidden(level)) > before + _LEAST_GAIN)
+
+
+def _hidden(level: Level) -> float:
+    """How far noise alone would put the slowest worker above the mean."""
+    return level.error * math.sqrt(2 * math.log(len(level.times)))
