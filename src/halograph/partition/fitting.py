@@ -18,6 +18,7 @@ _BLOCK = 0.1
 _SPEED = 0.01  # Of a worker against the calibration. With heavy tails, as is the next.
 _DRIFT = 0.003  # Of a worker, from one observation to the next.
 _FIRST_TRY = 0.05  # Of both, until the data have shown where the tails are needed.
+_SIGNIFICANT = 3.0  # Standard errors, from which a change of speed is believed.
 _LEAST_UNIT = 0.03  # Of the guess. From zero, no later fit could raise a cost.
 _ROUNDS = 6
 _REMEMBERED = 6
@@ -80,7 +81,7 @@ class Fit:
         weights = np.repeat([1 / each.level.error for each in seen], workers)
         since = scipy.sparse.kron(np.tri(stretches), scipy.sparse.eye_array(workers))
         tails = np.repeat([_SPEED] + [_DRIFT] * (stretches - 1), workers)
-        unit, speed = np.zeros(len(first.unit)), np.full(len(tails), _FIRST_TRY)
+        unit, speed = np.zeros(len(first.unit)), np.maximum(_FIRST_TRY, _SIGNIFICANT / weights)
 
         def centred(values: np.ndarray) -> np.ndarray:
             """The whole machine's speed comes and goes, so only differences between workers count."""
@@ -91,7 +92,8 @@ class Fit:
             parts = counts * first.unit * np.exp(unit)
             slopes = parts / parts.sum(1, keepdims=True)
             spreads = [np.full(len(unit), first.doubt), np.full(len(first.block), _BLOCK)]
-            spread = np.concatenate([*spreads, np.hypot(tails, speed)])
+            standing_out = np.minimum(1, abs(speed * weights / _SIGNIFICANT) ** 2)
+            spread = np.concatenate([*spreads, np.hypot(tails, speed * standing_out)])
             design = scipy.sparse.hstack([slopes, shares, since], "csr") * spread * weights[:, None]
             design, transposed = design.tocsr(), design.T.tocsr()
             operator = scipy.sparse.linalg.LinearOperator(

@@ -5,6 +5,9 @@ whichever is predicted to be faster. Its borders are refined. Then the slow work
 the fast ones, which splits a block where it must, until the predicted times are even.
 """
 
+from collections.abc import Sequence
+from functools import partial
+
 import numpy as np
 
 from halograph.partition import borders
@@ -33,7 +36,13 @@ class Placer:
     def load(self, owner: np.ndarray, costs: Costs) -> Load:
         return costs.load(self._graph, owner)
 
-    def place(self, costs: Costs, now: Load | None = None, growth: np.ndarray | None = None) -> Load:
+    def place(
+        self,
+        costs: Costs,
+        now: Load | None = None,
+        growth: np.ndarray | None = None,
+        earlier: Sequence[np.ndarray] = (),
+    ) -> Load:
         """The placement with the least predicted time of the slowest worker.
 
         With the placement that holds `now`, it keeps close to that if it can. No worker's memory
@@ -43,21 +52,24 @@ class Placer:
         most = np.full(len(costs.slowness), np.inf)
         if now is not None and growth is not None:
             most = np.bincount(now.owner, sizes, len(most)) + growth * sizes.sum()
-        starts = [] if now is None else [now]
+        starts = [self.load(owner, costs) for owner in earlier if now and owner is not now.owner]
         if now is None or now.times.max() > _FAR * self.even_time(now, costs):
-            fresh = self._fresh(costs, now, sizes, most)
-            starts += [fresh] * bool((np.bincount(fresh.owner, sizes, len(most)) <= most).all())
-        found = [self._evened(start, costs, sizes, most) for start in starts]
+            starts.append(self._fresh(costs, now, sizes, most))
+        starts = [s for s in starts if (np.bincount(s.owner, sizes, len(most)) <= most).all()]
+        starts = sorted(starts + [now] * bool(now), key=lambda load: self._expected(load, costs))
+        found = [self._evened(start, costs, sizes, most) for start in starts[:2]]
         return min(found, key=lambda load: load.times.max())
 
     def even_time(self, load: Load, costs: Costs) -> float:
         """If work could be handed over at no cost."""
         return float((load.times / costs.slowness).sum() / (1 / costs.slowness).sum())
 
-    def _fresh(self, costs: Costs, now: Load | None, sizes: np.ndarray, most: np.ndarray) -> Load:
-        def expected(load: Load) -> float:
-            return (1 - _SPLITTING) * self.even_time(load, costs) + _SPLITTING * load.times.max()
+    def _expected(self, load: Load, costs: Costs) -> float:
+        """The time once it has been evened out."""
+        return float((1 - _SPLITTING) * self.even_time(load, costs) + _SPLITTING * load.times.max())
 
+    def _fresh(self, costs: Costs, now: Load | None, sizes: np.ndarray, most: np.ndarray) -> Load:
+        expected = partial(self._expected, costs=costs)
         graph, shares = self._graph, 1 / costs.slowness
         if now is None:
             weights = costs.unit[NODE] + costs.unit[LOCAL_EDGE] * np.diff(graph.indptr)

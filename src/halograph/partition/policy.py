@@ -9,6 +9,7 @@ from halograph.partition.costs import Costs, Load
 from halograph.partition.fitting import Fit, Observation
 from halograph.partition.placement import Placer
 from halograph.partition.trend import LEAST_STEPS, Level, Trend
+from halograph.partition.work import NODE
 
 _LEAST_GAIN = 0.006  # Of a step.
 _USUAL_STEPS = 200  # That are left, where nobody says.
@@ -16,6 +17,7 @@ _LEAST_HORIZON = 10  # Steps that a disturbance is expected to last.
 _CALM = 64  # Steps without a move, after which caution is halved.
 _GUESSED_MOVE = 2.0  # In steps, until a move has been timed.
 _PATIENCE = 1.5  # After a look that found nothing, so many times the steps until the next.
+_LOST = 0.15  # Of a move's time, before one is made.
 _TRIAL = 24  # Steps for which a move may be undone.
 
 
@@ -24,8 +26,8 @@ class _Trial(NamedTuple):
 
     owner: np.ndarray
     level: Level
-    growth: float  # Of the mean time, as predicted.
-    moved: float  # The share of the nodes.
+    growth: np.ndarray  # [workers]: of each one's time, as predicted
+    turnover: np.ndarray  # [workers]: the nodes that came or went, as a share of its own
 
 
 class Policy:
@@ -41,6 +43,7 @@ class Policy:
         self._moving: float | None = None  # The seconds that the last move took.
         self._settling: float | None = None  # Those of the step after it, which builds the plans.
         self._trial: _Trial | None = None
+        self._settled = [owner]  # Placements to come back to, once a disturbance has passed.
 
     @property
     def costs(self) -> Costs:
@@ -58,6 +61,8 @@ class Policy:
             return None
         if (before := self._trend.add(seconds)) is not None:
             self._observe(before)
+            if self._changed_at is None or self._age - self._changed_at > _CALM:
+                self._settled = [*self._settled[:1], *self._settled[1:][-1:], self._owner]
             self._begin()
             self._changed_at, self._trial = self._age, None
         if len(self._trend) < LEAST_STEPS:
@@ -99,13 +104,15 @@ class Policy:
         now = self._observe(level)
         if gain(now.times, self._placer.even_time(now, self.costs)) < least_gain:
             return None
-        found = self._placer.place(self.costs, now, growth)
+        found = self._placer.place(self.costs, now, growth, self._settled)
         if found.times.max() >= now.times.max() or gain(now.times, found.times.max()) < least_gain:
             self._wait *= 2  # A search takes time too.
             self._next_look += self._wait
             return None
-        moved = float(np.mean(found.owner != now.owner))
-        self._trial = _Trial(self._owner, level, found.times.mean() / now.times.mean(), moved)
+        moved, workers = found.owner != now.owner, len(now.times)
+        came_or_went = sum(np.bincount(each.owner[moved], minlength=workers) for each in (now, found))
+        turnover = came_or_went / np.maximum(now.counts[:, NODE], 1)
+        self._trial = _Trial(self._owner, level, found.times / now.times, turnover)
         return found.owner
 
     def _observe(self, level: Level) -> Load:
@@ -124,17 +131,22 @@ class Policy:
         steps, step = _GUESSED_MOVE, float(level.times.max())
         if self._moving is not None and self._settling is not None:
             steps = (self._moving + max(0.0, self._settling - step)) / step
-        return self._caution * max(_LEAST_GAIN, steps / max(horizon, 1e-9))
+        # While little has been lost, waiting for better figures is cheaper than moving twice.
+        repaid = steps * max(1 / max(horizon, 1e-9), _LOST / len(self._trend))
+        return self._caution * max(_LEAST_GAIN, repaid)
 
     def _was_a_mistake(self, trial: _Trial, level: Level) -> bool:
-        """The machine's own speed drifts, so a move is blamed for no more than it can explain."""
+        """Speeds drift and jump by themselves, so a move is blamed for no more than it can explain."""
         if self._age - self._moved_at > _TRIAL:
             self._trial = None
             return False
-        growth = level.quartiles[0] / trial.level.quartiles[1]
-        growth = np.clip(growth, *trial.growth * (1 + np.array([-trial.moved, trial.moved])))
-        before, after = (each.times.max() / each.times.mean() for each in (trial.level, level))
-        return bool(growth * (after - _hidden(level)) > before + _LEAST_GAIN)
+        before = trial.level
+        surprise = level.times / (before.times * trial.growth)
+        beyond_drift = level.quartiles[0] / (before.quartiles[1] * trial.growth.mean())
+        surprise *= max(1.0, beyond_drift) / np.median(surprise)
+        most = 1 + 2 * trial.turnover
+        after = before.times * trial.growth * np.clip(surprise, 1 / most, most)
+        return bool(after.max() > before.times.max() * (1 + _hidden(level) + _LEAST_GAIN))
 
 
 def _hidden(level: Level) -> float:
