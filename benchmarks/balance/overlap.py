@@ -49,7 +49,7 @@ def _start(namespace: str, rank: int, arguments: list) -> subprocess.Popen:
 
 
 def _measure(store: Path, rounds: int, model: str) -> str:
-    load = Workload(store, kind=model)
+    load = Workload(store, model=model)
     load.epoch()  # Builds the plans, and sends the input features once.
     before = link.bytes_sent()
     compute = np.median([max(load.epoch().busy) for _ in range(CALIBRATION_EPOCHS)])

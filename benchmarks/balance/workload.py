@@ -1,40 +1,87 @@
-"""What the experiments train: a built-in model of 3 layers, width 128 and dropout 0.5."""
+"""What the experiments train: by default the built-in GraphSAGE, 3 layers, width 128."""
 
 from pathlib import Path
 
 import numpy as np
-from torch_geometric.nn import SAGEConv
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch_geometric.nn import MessagePassing, SAGEConv
 
 import halograph as hg
+from halograph.tasks.descent import Descent
+from halograph.tasks.models import calibrate
 from halograph.tasks.node import training_step
 from halograph.tasks.objectives import Classes
 from halograph.tasks.profile import Timings, timed
 from halograph.tasks.settings import Settings
 
+# Layers, width and heads.
+BUILT_IN = {"gcn": (3, 128, 1), "sage": (3, 128, 1), "gat": (3, 128, 4), "gatv2": (2, 64, 4)}
+MODELS = (*BUILT_IN, "general")  # Also "max": sage with the maximum over neighbours.
+
+
+class GatedConv(MessagePassing):
+    """A user's own layer, for the general route: each neighbour passes a gate of both ends."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(aggr="mean")
+        self.own, self.other = torch.nn.Linear(inputs, outputs), torch.nn.Linear(inputs, outputs)
+
+    def forward(self, x: Tensor, edge_index: Tensor) -> Tensor:
+        own = self.own(x)
+        return own + self.propagate(edge_index, x=self.other(x), gate=own[:, :1])
+
+    def message(self, x_j: Tensor, gate_i: Tensor) -> Tensor:
+        return x_j * (gate_i + x_j[:, :1]).sigmoid()
+
+
+class Gated(torch.nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.first, self.last = GatedConv(inputs, 8), torch.nn.Linear(8, outputs)
+
+    def forward(self, x: Tensor, edge_index: Tensor) -> Tensor:
+        return self.last(self.first(x, edge_index).relu())
+
 
 class Workload:
     """A shard with a model of its own, so that several can take turns. Collective."""
 
-    def __init__(
-        self, store: Path, placement: np.ndarray | None = None, kind: str = "sage"
-    ) -> None:
+    def __init__(self, store: Path, placement: np.ndarray | None = None, model: str = "sage") -> None:
         graph = hg.open(store)
-        self.shard = hg.Shard(graph, placement=placement)
-        model = hg.NodeModel(
-            "sage" if kind == "max" else kind,
+        self.shard = shard = hg.Shard(graph, placement=placement)
+        if model == "general":
+            self._model = hg.parallelize(Gated(graph.num_features, graph.num_classes))
+
+            def losses(_: None) -> Tensor:
+                out, mask = self._model(shard.x, shard.edge_index), shard.train_mask
+                return F.cross_entropy(out[mask], shard.y[mask], reduction="none")
+
+            optimizer = torch.optim.Adam(self._model.parameters())
+            self.step = Descent([optimizer], lambda *_: [None], losses)
+            return
+        layers, width, heads = BUILT_IN[kind := "sage" if model == "max" else model]
+        plain = hg.NodeModel(
+            kind,
             in_channels=graph.num_features,
-            hidden_channels=128,
+            hidden_channels=width,
             out_channels=graph.num_classes,
-            num_layers=3,
+            num_layers=layers,
+            heads=heads,
             dropout=0.5,
-            input_dropout=0.0,
-            heads=4 if kind in ("gat", "gatv2") else 1,
         )
-        if kind == "max":
-            for layer, conv in enumerate(model.convs):
-                model.convs[layer] = SAGEConv(conv.in_channels, conv.out_channels, aggr="max")
-        settings = Settings(weight_decay=0.0)
-        self.step = training_step(hg.parallelize(model), self.shard, Classes(None), settings)
+        if model == "max":
+            for layer, conv in enumerate(plain.convs):
+                plain.convs[layer] = SAGEConv(conv.in_channels, conv.out_channels, aggr="max")
+        self._model = hg.parallelize(plain)
+        self.step = training_step(self._model, shard, Classes(None), Settings(weight_decay=0.0))
+
+    def calibrate(self) -> None:
+        if isinstance(self._model, hg.NodeModel):
+            calibrate(self._model, self.shard, 0, "node")
+        else:
+            self.shard.calibrate(self._model)
 
     def epoch(self) -> Timings:
         return timed(self.step)[1]

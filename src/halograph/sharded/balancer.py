@@ -1,5 +1,6 @@
 """Profiling the steps between calls of `rebalance`, and proposing placements from that."""
 
+import math
 import time
 from typing import Any
 
@@ -9,22 +10,23 @@ import torch
 from halograph.cluster import group, machine
 from halograph.errors import HalographError
 from halograph.kernels import timeline
-from halograph.partition import borders
-from halograph.partition.costs import Costs, Measured
-from halograph.partition.placement import Placer, sizes
+from halograph.partition.costs import Costs
+from halograph.partition.fitting import calibrated
+from halograph.partition.placement import Placer
 from halograph.partition.plan import Pattern
-from halograph.partition.trend import Evidence, Trend
+from halograph.partition.policy import Policy
 from halograph.store.format import Store
 
 _USABLE = 0.8  # Of a worker's free memory: a move holds old and new rows for a moment.
 
 
 class Balancer:
-    """Collective in all that it does. Worker 0 holds the cost model and does the placing."""
+    """Collective in all that it does. Worker 0 holds the policy, and does the placing."""
 
     def __init__(self, store: Store) -> None:
-        self._store, self._trend = store, Trend()
+        self._store, self._placer = store, Placer(Pattern(store.indptr, store.source))
         self._costs = Costs.guess(store.block_ptr, group.num_workers())
+        self._policy: Policy | None = None  # From the first step on.
         self._sharing = machine.sharing()
         self._totals = timeline.totals()
 
@@ -34,9 +36,8 @@ class Balancer:
             return np.zeros(self._store.num_nodes, np.int16)
         if not _leads():
             return self._from_worker_0(None)
-        # Compiled now, and not in the first move, whose time decides on later ones.
-        borders.compile_for(self._store.source.dtype)
-        return self._from_worker_0(self._placer().place(self._costs))
+        self._store.check_positions("source", self._store.source)
+        return self._from_worker_0(self._placer.place(self._costs).owner)
 
     def given_placement(self, placement: Any) -> np.ndarray:
         """[nodes] in store order, from worker 0's `placement` in the user's order."""
@@ -55,41 +56,43 @@ class Balancer:
             f"but this one {problem}."
         )
 
-    def end_step(self, steps_left: float) -> Evidence | None:
-        """Take in the passes since the last call. Returns the case for a move, if there is one."""
-        step = self._measure()
-        if step is None:
-            return None
-        self._trend.add(step)
-        return self._trend.evidence(steps_left)
-
-    def propose(self, owner: np.ndarray, evidence: Evidence) -> np.ndarray | None:
-        """A placement whose predicted gain repays the move, if there is one."""
-        used, free = group.table(machine.memory(self._sharing.local_workers))
-        better = None
+    def calibrated_placement(
+        self, owner: np.ndarray, counts: np.ndarray, seconds: np.ndarray
+    ) -> np.ndarray:
+        """[nodes], from what `calibration.measure` gives."""
+        growth, found = self._growth(), None
+        self._policy, self._totals = None, timeline.totals()
         if _leads():
-            placer = self._placer()
-            messages = placer.messages(owner)
-            costs = self._costs.fitted(evidence.measured, placer.degree, owner, messages)
-            held = np.bincount(owner, sizes(placer.degree), group.num_workers())
-            found = placer.place(costs, held + _USABLE * free * held.sum() / max(used.sum(), 1))
-            before = costs.times(placer.degree, owner, messages).max()
-            after = costs.times(placer.degree, found, placer.messages(found)).max()
-            self._costs, better = costs, found if before - after > evidence.least_gain else None
-        if group.anywhere(better is not None):
-            return self._from_worker_0(better)
-        self._trend.gave_up()
-        return None
+            self._store.check_positions("source", self._store.source)
+            self._costs = calibrated(self._costs, counts, seconds)
+            found = self._placer.place(self._costs, self._placer.load(owner, self._costs), growth)
+        return self._from_worker_0(found and found.owner)
+
+    def end_step(self, owner: np.ndarray, steps_left: float = math.inf) -> np.ndarray | None:
+        """Take in the passes since the last call. Returns a placement, if a move would pay."""
+        seconds, found = self.measure(), None
+        if not seconds.any():
+            return None
+        growth = self._growth()
+        if _leads():
+            if self._policy is None:
+                self._store.check_positions("source", self._store.source)
+                self._policy = Policy(self._placer, self._costs, owner)
+            found = self._policy.step(seconds, steps_left, growth)
+        return self._from_worker_0(found) if group.anywhere(found is not None) else None
+
+    def moved(self, owner: np.ndarray, started: float) -> None:
+        seconds = float(group.table([self.now() - started]).max())
+        if self._policy is not None:
+            self._policy.moved(owner, seconds)
+        self._totals = timeline.totals()
 
     def now(self) -> float:
         """The clock by which steps are measured."""
         return time.process_time() if self._sharing.crowded else time.perf_counter()
 
-    def moved(self, started: float) -> None:
-        self._trend.moved(float(group.table([self.now() - started]).max()))
-        self._totals = timeline.totals()
-
-    def _measure(self) -> Measured | None:
+    def measure(self) -> np.ndarray:
+        """[workers]: the seconds of each one's passes since the last call, without its waiting."""
         spent = timeline.since(self._totals)
         self._totals = timeline.totals()
         # Workers that queue for cores would each measure the others, unless by CPU time. What
@@ -99,17 +102,14 @@ class Balancer:
         def seconds(kind: str) -> float:
             return sum(spent[phase, kind][int(crowded)] for phase in ("forward", "backward"))
 
-        kinds = ("pass", "sparse", "messages", "arrival", "wait")
-        passes, sparse, messages, arrival, wait = group.table([seconds(kind) for kind in kinds])
-        if not passes.any():
-            return None
-        dense = np.maximum(passes - sparse - messages - arrival - wait, 0)
+        passes, arrival, wait = group.table([seconds(kind) for kind in ("pass", "arrival", "wait")])
         # What even the slowest worker waits for is the link, and not another worker.
-        return Measured(dense, sparse, messages + (arrival if crowded else arrival.min()))
+        return passes if crowded else np.maximum(passes - arrival - wait, 0) + arrival.min()
 
-    def _placer(self) -> Placer:
-        self._store.check_positions("source", self._store.source)
-        return Placer(Pattern(self._store.indptr, self._store.source), group.num_workers())
+    def _growth(self) -> np.ndarray:
+        """[workers]: the memory that each may add, as a share of what all use."""
+        used, free = group.table(machine.memory(self._sharing.local_workers))
+        return _USABLE * free / max(used.sum(), 1)
 
     def _from_worker_0(self, owner: np.ndarray | None) -> np.ndarray:
         self._store.drop_pages()

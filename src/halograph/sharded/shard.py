@@ -1,19 +1,22 @@
 """One worker's nodes, and the edges into them."""
 
+import copy
 import math
 import os
 import weakref
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from halograph.cluster import group, machine
 from halograph.errors import HalographError
 from halograph.kernels import budget, buffers
-from halograph.sharded import gradients, migration
+from halograph.sharded import calibration, gradients, migration, reductions
 from halograph.sharded.balancer import Balancer
 from halograph.sharded.edge_index import ShardEdges
 from halograph.sharded.lookup import look_up
@@ -176,15 +179,44 @@ class Shard:
         started, owner = self._balancer.now(), self._adjacency.owner
         if is_given:
             target: np.ndarray | None = self._balancer.given_placement(placement)
-        elif group.num_workers() > 1 and (evidence := self._balancer.end_step(left)):
-            target = self._balancer.propose(owner, evidence)
         else:
+            target = self._balancer.end_step(owner, left) if group.num_workers() > 1 else None
+        return self._move_to(target, started)
+
+    def calibrate(
+        self, model: Module, forward: "Callable[[Any, Shard], Tensor] | None" = None
+    ) -> bool:
+        """Collective: time a parallelized model on a few blocks, and place the nodes for it.
+
+        `forward(model, shard)` gives its output or its loss, and is by default
+        `model(shard.x, shard.edge_index)`. It is run, with a backward pass, on a copy of the model
+        and on small shards. It says whether any nodes moved, which is as in `rebalance`.
+        """
+        global _latest
+        model = copy.deepcopy(model)  # On any number of workers: later copies draw by their count.
+        workers, started = group.num_workers(), self._balancer.now()
+        if workers == 1 or self._store.num_edges < workers * calibration.LEAST_EDGES:
             return False
-        if target is None or np.array_equal(target, owner):
-            return False
-        self._move(target)
-        self._balancer.moved(started)
-        return True
+
+        def step_on(adjacency: ShardAdjacency) -> Callable[[], None]:
+            global _latest
+            _latest = weakref.ref(probe := self._probe(adjacency))
+
+            def step() -> None:
+                out = forward(model, probe) if forward else model(probe.x, probe.edge_index)
+                reductions.sum(out).backward()
+
+            return step
+
+        cards = [] if group.device().type == "cpu" else [group.device()]
+        try:
+            with torch.random.fork_rng(cards), torch.enable_grad():
+                timed = calibration.measure(self._store, step_on, self._balancer.measure)
+        finally:
+            _latest = weakref.ref(self)
+            buffers.release()
+        target = self._balancer.calibrated_placement(self._adjacency.owner, *timed)
+        return self._move_to(target, started)
 
     def __getitem__(self, name: str) -> Tensor:
         return self._node_rows[name]
@@ -233,6 +265,26 @@ class Shard:
             f"Shard(worker {group.rank()} of {group.num_workers()}, num_nodes={self.num_nodes}, "
             f"num_edges={self.num_edges})"
         )
+
+    def _probe(self, adjacency: ShardAdjacency) -> "Shard":
+        """A shard like this one, on other edges."""
+        probe = copy.copy(self)
+        probe._store, probe._adjacency = adjacency.store, adjacency
+        probe._edge_index, probe._node_rows = ShardEdges(adjacency), {}
+        for name, rows in self._node_rows.items():
+            probe[name] = calibration.stand_in(rows, probe.num_nodes)
+        probe._edge_rows = {
+            name: None if rows is None else calibration.stand_in(rows, probe.num_edges)
+            for name, rows in self._edge_rows.items()
+        }
+        return probe
+
+    def _move_to(self, owner: np.ndarray | None, started: float) -> bool:
+        if owner is None or np.array_equal(owner, self._adjacency.owner):
+            return False
+        self._move(owner)
+        self._balancer.moved(owner, started)
+        return True
 
     @torch.inference_mode(False)
     def _move(self, owner: np.ndarray) -> None:

@@ -27,6 +27,7 @@ from halograph.nn.weighted import WeightedMeanConv
 from halograph.sampling.hop import Hop, StoreHop
 from halograph.sampling.requests import Source
 from halograph.sampling.sampler import Sampler
+from halograph.sharded import lockstep
 from halograph.sharded.edge_index import ShardEdges
 from halograph.sharded.shard import Shard
 from halograph.tasks.settings import MODELS, NORMS
@@ -186,6 +187,21 @@ def on_shard(model: NodeModel, shard: Shard, mask: Tensor | None = None) -> Tens
     name, edges = model._edge_input, ShardEdges(shard._adjacency, targets=mask)
     out = model(inputs_of(model, shard.x, shard.n_id), edges, name and getattr(shard, name))
     return out if mask is None else select(shard, out, mask)
+
+
+def calibrate(model: NodeModel, shard: Shard, learnt: int, task: str) -> None:
+    """Collective, before the model has its `learnt` numbers for each node: zeros stand for them."""
+
+    def forward(model: NodeModel, probe: Shard) -> Tensor:
+        if not learnt:
+            return on_shard(model, probe, probe.train_mask if task == "node" else None)
+        weight, name = next(model.parameters()), model._edge_input
+        x = weight.new_zeros((probe.num_nodes, learnt), requires_grad=True)
+        x = x if probe.x is None else torch.cat([probe.x, x], 1)
+        return model(x, probe.edge_index, name and getattr(probe, name))
+
+    with lockstep.assumed():
+        shard.calibrate(model, forward)
 
 
 def reads_in_place(model: NodeModel, source: Source) -> bool:

@@ -22,6 +22,7 @@ from halograph.store.graph import Graph
 from halograph.tasks import export, provenance, recipe, run_folder, splits
 from halograph.tasks.link import LinkTask
 from halograph.tasks.loop import Loop, require_finite
+from halograph.tasks.models import calibrate
 from halograph.tasks.modes import FullGraph, Mode, Sampled, compute_dtype, ids_of
 from halograph.tasks.node import NodeTask
 from halograph.tasks.progress import describe_resources, reporting
@@ -62,6 +63,9 @@ def run_task(graph: Graph | None, settings: Settings, folder: Path | None) -> di
     model = recipe.make_model(arguments, settings, dtype := compute_dtype(source))
     if folder is not None:
         _announce(source, settings, task, split)
+    if shard is not None and settings.rebalances and not (settings.placement or checkpoints.latest):
+        with recipe.dense_precision(settings.precision):
+            calibrate(model, shard, settings.embed_dim or 0, settings.task)
     if settings.embed_dim:
         size, storage = (facts.num_nodes, settings.embed_dim), settings.storage
         model._vectors = ShardedEmbedding(*size, storage=storage, std=_VECTOR_STD, dtype=dtype)

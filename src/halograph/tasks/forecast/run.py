@@ -58,7 +58,7 @@ def _forecast(graph: Graph, settings: Settings, link: float, threads: int) -> di
     store.check_positions("source", store.source)
     edges, owner = Pattern(store.indptr, store.source), np.zeros(store.num_nodes, np.int16)
     if workers > 1:
-        owner = Placer(edges, workers).place(Costs.guess(store.block_ptr, workers))
+        owner = Placer(edges).place(Costs.guess(store.block_ptr, workers)).owner
     whole, train = (
         count_traffic(edges, owner, workers, targets, cores.usable_cores())
         for targets in (np.ones_like(train_mask), train_mask)

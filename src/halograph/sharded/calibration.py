@@ -1,0 +1,72 @@
+"""Timing a model on the probes, before it has run on the graph."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from halograph.cluster import group
+from halograph.partition.plan import Pattern
+from halograph.partition.probes import Probe, make_probes
+from halograph.sharded.shard_adjacency import ShardAdjacency
+from halograph.store.format import Store
+
+LEAST_EDGES = 100_000  # A worker. With fewer, a step is mostly its fixed costs.
+_REPEATS = 3
+
+
+class Timed(NamedTuple):
+    counts: np.ndarray  # [probes, workers, KINDS]
+    seconds: np.ndarray  # [probes, workers]
+
+
+def measure(
+    store: Store,
+    step_on: Callable[[ShardAdjacency], Callable[[], Any]],
+    seconds_since: Callable[[], np.ndarray],
+) -> Timed:
+    """Collective. `step_on` gives a step on a probe's edges, and `seconds_since` is the clock."""
+    workers, counts, seconds = group.num_workers(), [], []
+    for probe in make_probes(Pattern(store.indptr, store.source), store.block_ptr, workers):
+        owner = np.repeat(np.arange(workers, dtype=np.int16), probe.nodes)
+        adjacency = ShardAdjacency(_ProbeStore(probe, store), owner)  # type: ignore[arg-type]
+        step, times = step_on(adjacency), []
+        for _ in range(1 + _REPEATS):
+            step()
+            times.append(seconds_since())
+        adjacency.retire()
+        counts.append(probe.counts(workers))
+        seconds.append(np.median(times[1:], axis=0))  # The first step builds the plans.
+    return Timed(np.stack(counts), np.stack(seconds))
+
+
+def stand_in(rows: Tensor, count: int) -> Tensor:
+    """[count, ...]: some of `rows`, as a new leaf."""
+    if not len(rows):
+        return rows.new_zeros((count, *rows.shape[1:])).requires_grad_(rows.requires_grad)
+    index = torch.arange(count, device=rows.device) * len(rows) // max(count, 1)
+    return rows.detach().index_select(0, index).requires_grad_(rows.requires_grad)
+
+
+class _ProbeStore:
+    """What a `ShardAdjacency` reads of a store. It has only this worker's edges."""
+
+    def __init__(self, probe: Probe, real: Store) -> None:
+        self._real = real
+        self.indptr, self.source = probe.of_worker(group.rank(), group.num_workers())
+        self.num_nodes, self.num_edges = len(self.indptr) - 1, len(self.source)
+        self.n_id = self.position = np.arange(self.num_nodes)
+        self.e_id = np.arange(self.num_edges)
+
+    def edges(self, name: str) -> np.ndarray | None:
+        """Any of the real edges' rows."""
+        array = self._real.edges(name)
+        return None if array is None else array[np.arange(self.num_edges) % len(array)]
+
+    def check_positions(self, name: str, positions: np.ndarray) -> None:
+        pass
+
+    def drop_pages(self) -> None:
+        pass
