@@ -13,8 +13,8 @@ import halograph as hg
 from benchmarks.graphs import RECIPES, generate
 from benchmarks.inputs import ensure_form
 from halograph.partition.borders import readers
-from halograph.partition.runs import even_runs
 from halograph.partition.plan import Pattern
+from halograph.partition.runs import even_runs
 
 # A child starts with its parent's peak memory, so it reports its own.
 _IMPORT = """

@@ -19,8 +19,8 @@ from halograph.store.format import Store
 def run(store: Path, work: Path, workers: int) -> str:
     graph = Store(store)
     owners = {name: owner[graph.n_id] for name, owner in baselines(graph, workers, work).items()}
-    placer = Placer(Pattern(graph.indptr, graph.source), workers)
-    owners["Halograph, static"] = placer.place(Costs.guess(graph.block_ptr, workers))
+    placer = Placer(Pattern(graph.indptr, graph.source))
+    owners["Halograph, static"] = placer.place(Costs.guess(graph.block_ptr, workers)).owner
     rows = []
     for name, owner in owners.items():
         cover, (halo, matching) = _cover(graph, owner, workers), _bounds(graph, owner, workers)

@@ -48,7 +48,9 @@ class Gated(torch.nn.Module):
 class Workload:
     """A shard with a model of its own, so that several can take turns. Collective."""
 
-    def __init__(self, store: Path, placement: np.ndarray | None = None, model: str = "sage") -> None:
+    def __init__(
+        self, store: Path, placement: np.ndarray | None = None, model: str = "sage"
+    ) -> None:
         graph = hg.open(store)
         self.shard = shard = hg.Shard(graph, placement=placement)
         if model == "general":

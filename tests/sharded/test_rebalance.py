@@ -11,8 +11,8 @@ from reference import assert_equal, awkward_graph
 import halograph as hg
 from halograph.cluster import group
 from halograph.kernels import clock
-from halograph.partition.costs import NODE_COST, Measured
-from halograph.sharded import routes
+from halograph.partition.costs import NODE_COST
+from halograph.sharded import calibration, routes
 from halograph.sharded.exchange import Exchange
 from halograph.tasks.models import on_shard
 from halograph.tasks.node import training_step
@@ -159,7 +159,7 @@ def test_waiting_for_a_slow_worker_is_not_counted_as_work(run, graph):
             patch.setattr(group.Transfer, "watch", lambda transfer: transfer)
             patch.setattr(group.Transfer, "_finish", late)
             hg.mean(model(shard.x, shard.edge_index)).backward()
-        return np.sum(shard._balancer._measure(), axis=0)
+        return shard._balancer.measure()
 
     assert run(measure, workers=2) == pytest.approx([0, 1000], abs=100)
 
@@ -206,27 +206,59 @@ def test_nodes_leave_a_slow_worker_and_come_back(run, tmp_path):
         shard, history = hg.Shard(graph), []
         for step in range(60):
             slowness = 2 if hg.rank() == 1 and 10 <= step < 35 else 1
-            own = [NODE_COST * shard.num_nodes * slowness, shard.num_edges * slowness, 0]
-            shard._balancer._measure = lambda own=own: Measured(*group.table(own))
+            own = [(NODE_COST * shard.num_nodes + shard.num_edges) * slowness]
+            shard._balancer.measure = lambda own=own: group.table(own)[0]
             shard.rebalance()
             work = group.table([NODE_COST * shard.num_nodes + shard.num_edges])[0]
             history.append(work[1] / work.sum())
         return history, shard.version
 
     history, moves = run(shares, workers=2)
-    assert moves == 2
+    assert moves <= 3
     assert [history[i] for i in (9, 17, 42)] == pytest.approx([1 / 2, 1 / 3, 1 / 2], abs=0.015)
+
+
+def test_calibrating_places_nodes_by_the_models_costs_and_changes_no_result(run, tmp_path):
+    """Its times are simulated: an edge costs 40 times as much as a node."""
+    rng = np.random.default_rng(0)
+    target = (600 * rng.random(4000) ** 3).astype(int)
+    edges = [(target + rng.integers(-9, 9, 4000)).clip(0, 599), target]
+    graph = hg.build(
+        tmp_path / "g", edges, x=rng.normal(size=(600, 5)), edge_weight=rng.random(4000)
+    )
+
+    def train():
+        shard = hg.Shard(graph)
+        model = hg.parallelize(pyg.GCN(-1, 7, 2, 3, dropout=0.4, norm="batch_norm").double())
+        shard["offset"] = torch.ones_like(shard.x, requires_grad=True)
+
+        def forward(model, shard):
+            costs.append(shard.num_nodes + 40 * shard.num_edges)
+            return model(shard.x + shard["offset"], shard.edge_index, shard.edge_weight)
+
+        costs, before = [], shard.num_edges
+        shard._balancer.measure = lambda: group.table(costs[-1:])[0]
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(calibration, "LEAST_EDGES", 0)
+            assert shard.calibrate(model, forward) == (hg.num_workers() > 1)
+        hg.mean(out := forward(model, shard) ** 2).backward()
+        results = [shard.gather(out), shard.gather(shard["offset"].grad)]
+        results += [*model.buffers(), *(each.grad for each in model.parameters())]
+        return [each.detach().cpu() for each in results], group.table([before, shard.num_edges])
+
+    (expected, _), (found, (before, after)) = run(train, workers=1), run(train, workers=3)
+    torch.testing.assert_close(found, expected, atol=1e-9, rtol=0)
+    assert after.max() / after.mean() < 1.08 < 1.5 < before.max() / before.mean()
 
 
 def test_the_profile_covers_both_passes_and_leaves_out_the_rest(run, graph):
     def check():
         shard, model = hg.Shard(graph), hg.parallelize(pyg.GCN(5, 7, 2).double())
-        assert shard._balancer._measure() is None
+        assert not shard._balancer.measure().any()
         hg.mean(model(shard.x, shard.edge_index)).backward()
-        step = shard._balancer._measure()
-        assert all((kind > 0).all() and kind.shape == (3,) for kind in step)
+        assert (shard._balancer.measure() > 0).tolist() == [True] * 3
         shard.gather(shard.x)
-        assert shard._balancer._measure() is None
+        assert not shard._balancer.measure().any()
 
     run(check)
 

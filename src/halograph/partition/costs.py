@@ -50,4 +50,6 @@ class Costs:
         """[workers, blocks]: the part of each worker's time that goes to each block."""
         block = np.repeat(np.arange(len(self.block), dtype=np.int32), np.diff(self.block_ptr))
         parts = load.of_nodes * (self.slowness / load.times)[load.owner]
-        return scipy.sparse.csr_array((parts, (load.owner, block)), (len(load.times), len(self.block)))
+        return scipy.sparse.csr_array(
+            (parts, (load.owner, block)), (len(load.times), len(self.block))
+        )

@@ -84,7 +84,7 @@ class Fit:
         unit, speed = np.zeros(len(first.unit)), np.maximum(_FIRST_TRY, _SIGNIFICANT / weights)
 
         def centred(values: np.ndarray) -> np.ndarray:
-            """The whole machine's speed comes and goes, so only differences between workers count."""
+            """The whole machine's speed drifts, so only differences between workers count."""
             rows = values.reshape(stretches, workers)
             return (rows - rows.mean(1, keepdims=True)).ravel()
 

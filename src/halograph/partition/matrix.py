@@ -9,8 +9,8 @@ import scipy.sparse
 from halograph.indices import index_dtype
 from halograph.partition.blocks import cut_blocks
 from halograph.partition.costs import NODE_COST
-from halograph.partition.runs import even_runs
 from halograph.partition.plan import Pattern
+from halograph.partition.runs import even_runs
 from halograph.partition.selection import Selection
 
 # Lets one worker compute an order [size] for all: share(size, compute).

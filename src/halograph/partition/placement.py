@@ -13,6 +13,7 @@ import numpy as np
 from halograph.partition import borders
 from halograph.partition.block_graph import partition_blocks
 from halograph.partition.costs import Costs, Load
+from halograph.partition.handover import hand_over
 from halograph.partition.plan import Pattern
 from halograph.partition.runs import runs
 from halograph.partition.work import LOCAL_EDGE, NODE, STEP
@@ -92,48 +93,9 @@ class Placer:
         for _ in range(_ROUNDS):
             if best.times.max() < (1 + _TOLERANCE * costs.doubt) * self.even_time(best, costs):
                 break
-            owner = _handed_over(load, costs.slowness, sizes, most)
+            owner = hand_over(self._graph, load, costs.slowness, sizes, most)
             if vain == 2 or np.array_equal(owner, load.owner):
                 break
             load = self.load(owner, costs)
             best, vain = (load, 0) if load.times.max() < best.times.max() else (best, vain + 1)
         return best
-
-
-def _handed_over(load: Load, slowness: np.ndarray, sizes: np.ndarray, most: np.ndarray) -> np.ndarray:
-    """[nodes]: the owners, after each slow worker has given its surplus to near fast ones.
-
-    It gives from the end of its nodes that is nearer to the taker's in store order. There lie its
-    strays, and the block that it has split already.
-    """
-    workers, owner = len(slowness), load.owner.copy()
-    by_worker = np.argsort(owner, kind="stable")
-    nodes = np.split(by_worker, np.cumsum(np.bincount(owner, minlength=workers))[:-1])
-    room = np.maximum(most - np.bincount(owner, sizes, workers), 0)
-    surplus = _surplus(load, slowness, room * load.of_nodes.sum() / sizes.sum())
-    middle = np.array([own[len(own) // 2] if len(own) else 0 for own in nodes])
-    order = np.argsort(middle, kind="stable")
-    givers, takers = (order[sign * surplus[order] > 0].tolist() for sign in (1, -1))
-    while givers and takers:
-        giver, taker = givers[-1], takers[-1]
-        amount = min(surplus[giver], -surplus[taker])
-        own = nodes[giver] if middle[taker] < middle[giver] else nodes[giver][::-1]
-        own = own[(owner[own] == giver) & (load.of_nodes[own] <= amount)]  # Hubs stay.
-        half_way = np.cumsum(load.of_nodes[own]) - load.of_nodes[own] / 2
-        given = own[(half_way <= amount) & (np.cumsum(sizes[own]) <= room[taker])]
-        owner[given] = taker
-        room[taker] -= sizes[given].sum()
-        (givers if amount == surplus[giver] else takers).pop()
-        surplus[giver] -= amount
-        surplus[taker] += amount
-    return owner
-
-
-def _surplus(load: Load, slowness: np.ndarray, room: np.ndarray) -> np.ndarray:
-    """[workers]: the cost that each must give, or take if negative. None takes over its `room`."""
-    held = np.bincount(load.owner, load.of_nodes, len(slowness))
-    low, high = 0.0, load.times.max()
-    for _ in range(40):
-        surplus = np.clip((load.times - (time := (low + high) / 2)) / slowness, -room, held)
-        low, high = (time, high) if surplus.sum() > 0 else (low, time)
-    return surplus

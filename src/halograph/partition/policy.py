@@ -42,6 +42,7 @@ class Policy:
         self._caution = 1.0  # How many times over a move must repay itself.
         self._moving: float | None = None  # The seconds that the last move took.
         self._settling: float | None = None  # Those of the step after it, which builds the plans.
+        self._promised = math.inf  # The gain that the last move was predicted to bring.
         self._trial: _Trial | None = None
         self._settled = [owner]  # Placements to come back to, once a disturbance has passed.
 
@@ -71,7 +72,7 @@ class Policy:
         if self._trial is not None and self._was_a_mistake(self._trial, level):
             self._observe(level)
             owner, self._trial = self._trial.owner, None
-            self._caution *= 2
+            self._caution *= 4
             return owner
         if self._age < self._next_look:
             return None
@@ -81,8 +82,6 @@ class Policy:
         """Also for a move that somebody else chose."""
         if self._trial is not None and self._trial.owner is not self._owner:
             self._trial = None
-        if self._changed_at is not None and 0 < self._moved_at < self._changed_at:
-            self._caution *= 2 if self._age - self._moved_at < _CALM else 1  # It did not last.
         self._owner, self._moved_at = owner, self._age
         self._moving, self._settling = seconds, None
         self._trend.clear()
@@ -91,7 +90,9 @@ class Policy:
     def _begin(self) -> None:
         self._is_observed, self._wait, self._next_look = False, LEAST_STEPS, self._age
 
-    def _look(self, level: Level, least_gain: float, growth: np.ndarray | None) -> np.ndarray | None:
+    def _look(
+        self, level: Level, least_gain: float, growth: np.ndarray | None
+    ) -> np.ndarray | None:
         def gain(before: np.ndarray, after: float) -> float:
             """Noise hides part of any imbalance, and that part stays."""
             hidden = _hidden(level)
@@ -109,8 +110,14 @@ class Policy:
             self._wait *= 2  # A search takes time too.
             self._next_look += self._wait
             return None
+        promised = float(now.times.max() / found.times.max() - 1)
+        if self._age - self._moved_at < _CALM and promised > self._promised / 2:
+            self._caution *= 2  # The last move did not last, or it would have left less to gain.
+        self._promised = promised
         moved, workers = found.owner != now.owner, len(now.times)
-        came_or_went = sum(np.bincount(each.owner[moved], minlength=workers) for each in (now, found))
+        came_or_went = sum(
+            np.bincount(each.owner[moved], minlength=workers) for each in (now, found)
+        )
         turnover = came_or_went / np.maximum(now.counts[:, NODE], 1)
         self._trial = _Trial(self._owner, level, found.times / now.times, turnover)
         return found.owner
@@ -136,7 +143,7 @@ class Policy:
         return self._caution * max(_LEAST_GAIN, repaid)
 
     def _was_a_mistake(self, trial: _Trial, level: Level) -> bool:
-        """Speeds drift and jump by themselves, so a move is blamed for no more than it can explain."""
+        """Speeds also change by themselves, so a move is blamed only for what it can explain."""
         if self._age - self._moved_at > _TRIAL:
             self._trial = None
             return False

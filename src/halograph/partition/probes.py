@@ -31,7 +31,7 @@ class Probe(NamedTuple):
         return len(self.graph.indptr) // 2
 
     def of_worker(self, rank: int, num_workers: int) -> Pattern:
-        """[all nodes, all nodes], with only this worker's edges. A last odd one out reads nothing."""
+        """[all nodes, all nodes], with this worker's edges. One without a partner reads none."""
         half = 1 if rank == num_workers - 1 else rank % 2
         indptr = self.graph.indptr[half * self.nodes : (half + 1) * self.nodes + 1]
         sources = self.graph.columns[indptr[0] : indptr[-1]] + (rank - half) * self.nodes
@@ -69,7 +69,9 @@ def make_probes(graph: Pattern, block_ptr: np.ndarray, num_workers: int) -> Iter
 
 def probe_counts(graph: Pattern, block_ptr: np.ndarray, num_workers: int) -> np.ndarray:
     """[probes, workers, KINDS]"""
-    return np.stack([each.counts(num_workers) for each in make_probes(graph, block_ptr, num_workers)])
+    return np.stack(
+        [each.counts(num_workers) for each in make_probes(graph, block_ptr, num_workers)]
+    )
 
 
 def _sample(
@@ -81,7 +83,10 @@ def _sample(
     starts = block_ptr[(np.arange(_BLOCKS) * 2 + 1) * (len(block_ptr) - 1) // (2 * _BLOCKS)]
     rows = np.unique(starts[:, None] + np.arange(most_nodes // _BLOCKS))
     own = Selection(graph.indptr, rows := rows[rows < block_ptr[-1]])
-    sources, target = own.entries(graph.columns), np.repeat(np.arange(len(rows)), np.diff(own.indptr))
+    sources, target = (
+        own.entries(graph.columns),
+        np.repeat(np.arange(len(rows)), np.diff(own.indptr)),
+    )
     place = np.searchsorted(rows, sources).clip(max=len(rows) - 1)
     source = np.where(rows[place] == sources, place, sources % len(rows))
     kept = np.linspace(0, len(target), min(most_edges, len(target)), endpoint=False).astype(int)

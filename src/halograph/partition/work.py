@@ -9,7 +9,16 @@ from halograph.partition.plan import Pattern
 
 # A layer takes one of two routes. With the halo, a cut edge is its target's work, and each source
 # row travels. With the cover, it is the work of the end that has fewer, and a message travels.
-KINDS = ("step", "node", "local_edge", "cut_edge", "halo_row", "sent_row", "covered_edge", "message")
+KINDS = (
+    "step",
+    "node",
+    "local_edge",
+    "cut_edge",
+    "halo_row",
+    "sent_row",
+    "covered_edge",
+    "message",
+)
 STEP, NODE, LOCAL_EDGE, CUT_EDGE, HALO_ROW, SENT_ROW, COVERED_EDGE, MESSAGE = range(len(KINDS))
 
 
