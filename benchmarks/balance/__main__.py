@@ -6,11 +6,14 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
+from benchmarks.balance import simulations
 from benchmarks.balance.stores import ensure_store, require_features
+from benchmarks.balance.workload import MODELS
 
 # Each experiment's summary, default graph, and options with their defaults.
 EXPERIMENTS = {
-    "evenness": ("the busiest worker", "skewed", {"workers": 2, "epochs": 30, "rounds": 7}),
+    "evenness": ("the busiest worker", "skewed", {"workers": 8, "epochs": 24, "rounds": 5}),
+    "simulations": ("the policy on hidden costs", None, {"runs": 1000, "workers": 2}),
     "intruder": ("a core gets busy", "small", {"before": 8, "during": 20, "after": 20}),
     "overhead": ("the cost of profiling", "small", {"epochs": 100}),
     "cover": ("the rows sent", "small", {"workers": 8}),
@@ -22,6 +25,7 @@ EXPERIMENTS = {
 }
 OPTIONS = {
     "workers": "one thread each",
+    "runs": "each with its own seed",
     "epochs": "epochs with rebalancing",
     "rounds": "timed epochs of each kind, interleaved",
     "before": "epochs before the busy process",
@@ -38,7 +42,10 @@ def parse() -> argparse.Namespace:
     for name, (summary, graph, options) in EXPERIMENTS.items():
         add = experiments.add_parser(name, help=summary, description=summary).add_argument
         kinds = "a graph's name, a store or a SNAP edge list (default: %(default)s)"
-        add("graph", nargs="?", default=graph, help=kinds)
+        if graph is not None:
+            add("graph", nargs="?", default=graph, help=kinds)
+        if name == "evenness":
+            add("--models", default=",".join(MODELS), help="default: %(default)s")
         add("--work", type=Path, default=Path(__file__).parents[1] / "work", help="holds graphs")
         for option, default in options.items():
             text = f"{OPTIONS[option]} (default: %(default)s)"
@@ -56,8 +63,13 @@ def positive(text: str) -> int:
 def main() -> None:
     args = parse()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Terminated."))  # So that cleaning up runs.
-    store = ensure_store(args.graph, args.work)
     options = {name: getattr(args, name) for name in EXPERIMENTS[args.experiment][2]}
+    if args.experiment == "simulations":
+        print(simulations.run(**options))
+        return
+    store = ensure_store(args.graph, args.work)
+    if args.experiment == "evenness":
+        options["models"] = args.models.split(",")
     if args.experiment != "cover":
         require_features(store)
     if args.experiment in ("evenness", "cover"):

@@ -15,6 +15,7 @@ _LEAST_GAIN = 0.006  # Of a step.
 _USUAL_STEPS = 200  # That are left, where nobody says.
 _LEAST_HORIZON = 10  # Steps that a disturbance is expected to last.
 _CALM = 64  # Steps without a move, after which caution is halved.
+_MOST_CAUTION = 32
 _GUESSED_MOVE = 2.0  # In steps, until a move has been timed.
 _PATIENCE = 1.5  # After a look that found nothing, so many times the steps until the next.
 _LOST = 0.15  # Of a move's time, before one is made.
@@ -39,7 +40,7 @@ class Policy:
         self._age = self._moved_at = 0
         self._changed_at: int | None = None
         self._wait = self._next_look = LEAST_STEPS
-        self._caution = 1.0  # How many times over a move must repay itself.
+        self._caution = 1.0  # How many times the least number of steps it watches before a move.
         self._moving: float | None = None  # The seconds that the last move took.
         self._settling: float | None = None  # Those of the step after it, which builds the plans.
         self._promised = math.inf  # The gain that the last move was predicted to bring.
@@ -66,17 +67,20 @@ class Policy:
                 self._settled = [*self._settled[:1], *self._settled[1:][-1:], self._owner]
             self._begin()
             self._changed_at, self._trial = self._age, None
-        if len(self._trend) < LEAST_STEPS:
+        is_due = self._age >= self._next_look
+        is_due &= len(self._trend) >= LEAST_STEPS * min(self._caution, _MOST_CAUTION)
+        if (
+            len(self._trend) < LEAST_STEPS
+            or not (is_due or self._trial)
+            or not self._trend.is_steady()
+        ):
             return None
         level = self._trend.level()
         if self._trial is not None and self._was_a_mistake(self._trial, level):
-            self._observe(level)
             owner, self._trial = self._trial.owner, None
             self._caution *= 4
             return owner
-        if self._age < self._next_look:
-            return None
-        return self._look(level, self._least_gain(level, steps_left), growth)
+        return self._look(level, self._least_gain(level, steps_left), growth) if is_due else None
 
     def moved(self, owner: np.ndarray, seconds: float | None) -> None:
         """Also for a move that somebody else chose."""
@@ -84,7 +88,7 @@ class Policy:
             self._trial = None
         self._owner, self._moved_at = owner, self._age
         self._moving, self._settling = seconds, None
-        self._trend.clear()
+        self._trend.keep_last(0)
         self._begin()
 
     def _begin(self) -> None:
@@ -99,6 +103,7 @@ class Policy:
             return math.hypot(before.max() / after - 1, hidden) - hidden
 
         if gain(level.times, level.times.mean()) < least_gain:
+            self._next_look = self._age + len(self._trend) // 8
             return None
         self._wait = math.ceil(_PATIENCE * self._wait)
         self._next_look = self._age + self._wait // 2
@@ -139,8 +144,7 @@ class Policy:
         if self._moving is not None and self._settling is not None:
             steps = (self._moving + max(0.0, self._settling - step)) / step
         # While little has been lost, waiting for better figures is cheaper than moving twice.
-        repaid = steps * max(1 / max(horizon, 1e-9), _LOST / len(self._trend))
-        return self._caution * max(_LEAST_GAIN, repaid)
+        return max(_LEAST_GAIN, steps / max(horizon, 1e-9), steps * _LOST / len(self._trend))
 
     def _was_a_mistake(self, trial: _Trial, level: Level) -> bool:
         """Speeds also change by themselves, so a move is blamed only for what it can explain."""
@@ -148,12 +152,21 @@ class Policy:
             self._trial = None
             return False
         before = trial.level
-        surprise = level.times / (before.times * trial.growth)
-        beyond_drift = level.quartiles[0] / (before.quartiles[1] * trial.growth.mean())
-        surprise *= max(1.0, beyond_drift) / np.median(surprise)
-        most = 1 + 2 * trial.turnover
-        after = before.times * trial.growth * np.clip(surprise, 1 / most, most)
-        return bool(after.max() > before.times.max() * (1 + _hidden(level) + _LEAST_GAIN))
+        surprise = np.log(level.times / (before.times * trial.growth))
+        surprise -= np.median(surprise)
+        noise = _hidden(level) + 2 * math.hypot(level.error, before.error)
+        surprise -= surprise.clip(-noise, noise)
+        common = max(0, math.log(level.quartiles[0] / (before.quartiles[1] * trial.growth.mean())))
+        most = np.log1p(2 * trial.turnover)
+        after = before.times * trial.growth * np.exp((surprise + common).clip(-most, most))
+        if after.max() < before.times.max() * (1 + _LEAST_GAIN):
+            return False
+        now = self._observe(level)  # The costs can explain all but what slowed every worker.
+        earlier = self._placer.load(trial.owner, self.costs)
+        if earlier.times.max() < now.times.max() * math.exp(common):
+            return True
+        self._trial = None
+        return False
 
 
 def _hidden(level: Level) -> float:

@@ -4,7 +4,6 @@ from collections import deque
 from typing import NamedTuple
 
 import numpy as np
-import scipy.stats
 
 LEAST_STEPS = 3
 _MOST_STEPS = 128
@@ -25,53 +24,66 @@ class Trend:
     """The steps since the last move or change."""
 
     def __init__(self) -> None:
-        self._steps: deque[np.ndarray] = deque(maxlen=_MOST_STEPS)  # Logarithms of seconds.
-        self._jitters: deque[np.ndarray] = deque(maxlen=32)  # From one step to the next.
+        # Logarithms of seconds: the middle worker's, and each worker's less that.
+        self._shared: deque[float] = deque(maxlen=_MOST_STEPS)
+        self._own: deque[np.ndarray] = deque(maxlen=_MOST_STEPS)
+        self._jitters: deque[float] = deque(maxlen=32)  # The median, from one step to the next.
+        self._noise = _USUAL_NOISE  # The standard deviation of one worker's step.
+        self._count = 0
 
     def __len__(self) -> int:
-        return len(self._steps)
+        return len(self._own)
 
-    def clear(self) -> None:
-        self._steps.clear()
+    def keep_last(self, steps: int) -> None:
+        while len(self) > steps:
+            self._shared.popleft()
+            self._own.popleft()
 
     def add(self, seconds: np.ndarray) -> Level | None:
         """If a worker's time has changed, this starts anew and returns the level before that."""
-        self._steps.append(np.log(np.maximum(seconds, 1e-3 * seconds.mean())))
+        step = np.log(np.maximum(seconds, 1e-3 * seconds.mean()))
+        self._shared.append(shared := float(_median(step)))
+        self._own.append(step - shared)
+        self._count += 1
         if len(self) > 1:
-            self._jitters.append(abs(_centred(self._steps[-1] - self._steps[-2])))
-        steps = np.array(self._steps)
-        own, noise = _centred(steps), self._noise()
-        for window in (each for each in _WINDOWS if each + LEAST_STEPS <= len(self)):
-            shifts = own[-window:] - np.median(own[:-window], axis=0)
-            shift = np.median(shifts, axis=0)
-            error = noise * np.sqrt(np.pi / 2 * (1 / window + 1 / (len(self) - window)))
+            self._note_jitter(self._own[-1] - self._own[-2])
+        own = np.array(self._own)
+        for window in _WINDOWS:
+            if window + LEAST_STEPS > len(self) or self._count % (window // _WINDOWS[0]):
+                continue
+            shifts = own[-window:] - _median(own[:-window])
+            shift = _median(shifts)
+            error = self._noise * np.sqrt(np.pi / 2 * (1 / window + 1 / (len(self) - window)))
             for worker in np.flatnonzero(abs(shift) > max(_LEAST_CHANGE, _SIGNIFICANT * error)):
                 if np.mean(shifts[:, worker] / shift[worker] > 0.5) > 0.8:  # It is no spike.
-                    self._steps = deque(steps[-window + window // 8 :], _MOST_STEPS)
-                    return self._level(steps[:-window])
+                    before = self.level(len(self) - window)
+                    self.keep_last(window - window // 8)
+                    return before
         return None
 
-    def level(self) -> Level:
-        return self._level(np.array(self._steps))
+    def is_steady(self) -> bool:
+        """Whether the last two steps are like the rest, and so no change is under way."""
+        own = np.array(self._own)
+        shifts, far = own[-2:] - _median(own), max(_LEAST_CHANGE, _SIGNIFICANT * self._noise)
+        return not ((shifts > far).all(0) | (shifts < -far).all(0)).any()
 
-    def _level(self, steps: np.ndarray) -> Level:
-        cut = 1 / 3 if len(steps) < 4 else 1 / 4
-        own = scipy.stats.trim_mean(_centred(steps), cut + 1e-9, axis=0)
-        times = np.exp(own + np.median(np.median(steps, axis=1)))
-        error = np.hypot(self._noise() * np.sqrt(1.3 / len(steps)), _LEAST_ERROR)
-        return Level(times, float(error), np.quantile(np.exp(steps).mean(1), [0.25, 0.75]))
+    def level(self, first_steps: int | None = None) -> Level:
+        own, shared = np.array(self._own)[:first_steps], np.array(self._shared)[:first_steps]
+        cut = (len(own) + 1) // 4  # Spikes would sway a plain mean.
+        times = np.exp(np.sort(own, axis=0)[cut : len(own) - cut].mean(0) + _median(shared))
+        error = np.hypot(self._noise * np.sqrt(1.3 / len(own)), _LEAST_ERROR)
+        means = np.sort(np.exp(own + shared[:, None]).mean(1))
+        return Level(times, float(error), means[[cut, -1 - cut]])
 
-    def _noise(self) -> float:
-        """The standard deviation of one worker's step, beside the others'."""
-        if not self._jitters:
-            return _USUAL_NOISE
+    def _note_jitter(self, change: np.ndarray) -> None:
         # Of normal noise, the median difference of two draws is about one standard deviation.
-        jitters = np.array(self._jitters)
-        seen = jitters.size - len(jitters)
-        variance = seen * (1.05 * np.median(jitters)) ** 2 + _USUAL_WEIGHT * _USUAL_NOISE**2
-        return float(np.sqrt(variance / (seen + _USUAL_WEIGHT)))
+        self._jitters.append(1.05 * float(_median(abs(change - _median(change)))))
+        seen, jitter = len(self._jitters) * (len(change) - 1), _median(np.array(self._jitters))
+        variance = seen * jitter**2 + _USUAL_WEIGHT * _USUAL_NOISE**2
+        self._noise = float(np.sqrt(variance / (seen + _USUAL_WEIGHT)))
 
 
-def _centred(steps: np.ndarray) -> np.ndarray:
-    """Without what all workers share in each step."""
-    return steps - np.median(steps, axis=-1, keepdims=True)
+def _median(values: np.ndarray) -> np.ndarray:
+    """Along the first axis. It runs at every step, and np.median takes ten times as long."""
+    ordered = np.sort(values, axis=0)
+    return (ordered[len(ordered) // 2] + ordered[(len(ordered) - 1) // 2]) / 2
