@@ -69,7 +69,7 @@ def read_parts(
 
 def _read_joined(source: Path, skip: Any, encoding: str | None) -> Iterator[Iterator[Table]]:
     parts = find_parts(source, skip)
-    schemas = [_peek(path, encoding) for path in parts.paths] if len(parts.paths) > 1 else [None]
+    schemas = [_peek(path, encoding) if len(parts.paths) > 1 else None for path in parts.paths]
     joiner = Joiner(schemas, parts.partitions)
     notation = Notation(
         lambda: ((path, t.data.columns) for path in parts.paths for t in read_file(path, encoding))
