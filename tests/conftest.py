@@ -10,6 +10,7 @@ import pytest
 import standin
 from pool import Pool
 from samplers import serving
+from startup import collecting
 
 import halograph as hg
 
@@ -31,6 +32,12 @@ def pytest_runtest_setup(item):
 
 
 def pytest_configure(config):
+    # xdist would start the files with the fewest tests last, and some of those take minutes.
+    config.option.loadscopereorder = False
+    collecting.rarely()
+    startup = str(Path(collecting.__file__).parent)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, os.getenv("PYTHONPATH")]))
+    sys.path.insert(0, startup)
     if config.getoption("--device") == "stand-in":
         standin.install()
         os.environ.update(standin.environment())

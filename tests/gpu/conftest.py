@@ -1,7 +1,9 @@
+import numpy as np
 import pytest
 import standin
 from cli.conftest import halograph  # noqa: F401
-from jobs import build_graph
+
+import halograph as hg
 
 
 @pytest.fixture
@@ -21,4 +23,9 @@ def machine():
 
 @pytest.fixture(scope="session")
 def store(tmp_path_factory):
-    return build_graph(tmp_path_factory.mktemp("gpu") / "store").path
+    """No node has over three edges in or out: the interpreter's time goes by the longest row."""
+    rng = np.random.default_rng(0)
+    edges = np.hstack([[rng.permutation(90), rng.permutation(90)] for _ in range(3)])[:, :240]
+    x, kinds = rng.normal(size=(90, 5)), rng.integers(3, size=240)
+    path = tmp_path_factory.mktemp("gpu") / "store"
+    return hg.build(path, edges, x=x, y=x[:, :3].argmax(1), edge_type=kinds).path

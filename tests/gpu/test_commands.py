@@ -20,10 +20,12 @@ pytestmark = [pytest.mark.device, pytest.mark.usefixtures("card")]
 
 COMMANDS = {
     **RUNS,
-    "sampled": ["train", "--num-neighbors", "3,3", "--batch-size", "32", "--hidden", "8"],
-    "sampled links": [*RUNS["links"], "--num-neighbors", "3,3", "--batch-size", "256"],
+    "sampled": ["train", "--num-neighbors", "2,2", "--batch-size", "32", "--hidden", "8"],
+    "sampled links": [*RUNS["links"], "--num-neighbors", "2,2", "--batch-size", "128"],
     "attention in a budget": ["train", "--model", "gat", "--hidden", "8", "--memory", "2G"],
-    "triples on the card": [*RUNS["triples"], "--storage", "device"],
+    # A run that ends after one epoch validates it, so the unbroken one must too.
+    "triples": [*RUNS["triples"], "--eval-every", "1"],
+    "triples on the card": [*RUNS["triples"], "--eval-every", "1", "--storage", "device"],
     "walks": [*RUNS["walks"], "--walk-length", "5", "--window", "2", "--negatives", "2"],
 }
 

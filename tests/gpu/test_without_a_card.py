@@ -23,7 +23,9 @@ def test_on_the_stand_in(chosen):
     pytest.importorskip("triton")
     options = ["-q", "--device", "stand-in", "-m", "device", "-k", "not scipy"]
     command = [sys.executable, "-m", "pytest", *options, TESTS / chosen]
-    done = subprocess.run(command, capture_output=True, text=True)
+    # The kernels' own tests keep a card's sizes of blocks.
+    environment = os.environ | ({"STANDIN_LARGE_BLOCKS": "1"} if chosen == "gpu" else {})
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-4000:]
     assert int(re.search(r"(\d+) passed", done.stdout)[1]) > 30
 

@@ -2,6 +2,7 @@
 
 import os
 import time
+from dataclasses import replace
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -20,7 +21,10 @@ _patches = {}  # Of this launch, by module.
 def install():
     interpreter.InterpretedFunction.run, interpreter._patch_lang = _launch, _patch_once
     # The interpreter steps through a segment entry by entry. Short ones give small graphs hubs.
-    csr.GPU_HUB_ENTRIES = 16
+    csr.GPU_HUB_ENTRIES = 4
+    # It would work out whether each integer operation overflows, and then not look at the answer.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
     if os.environ.get("STANDIN_LARGE_BLOCKS"):  # Its time goes by programs, and not by their size.
         launch._WARP, launch.MOST_ROWS = 2**11, 2**9
 
