@@ -136,7 +136,7 @@ def test_malformed_requests_are_refused_and_it_goes_on_serving(graph, addresses)
         *(good | change for change in changes),
         *(links | change for change in ({"part": 3}, {"numbers": [999]}, {"numbers": [-1]})),
         *(negatives | c for c in ({"counters": []}, {"count": 2**40}, {"candidates": [60]})),
-        ranges | {"kind": "NodeRange", "split_seed": 0},
+        ranges | {"kind": "NodeRange", "split_seed": 0, "both_ways": False},
         ranges | {"kind": "EdgeRange", "split": None},
     ]
     texts = [json.dumps(message).encode() for message in messages]
