@@ -283,3 +283,39 @@ def test_a_file_with_fewer_edges_than_it_declares_is_refused(load, comment):
     with pytest.raises(HalographError, match="declares 3 edges, but has 2"):
         load(f"{comment}\n1 2\n2 3\n")
     assert load(f"{comment}\n1 2\n2 3\n3 4\n").num_edges == 3
+
+
+@pytest.mark.parametrize("links", [0, 1])
+def test_a_time_does_not_make_drawn_non_edges_a_class_of_events(load, links):
+    rows = "src,dst,ts,label\n" + "1,2,30,0\n" * 4 + "2,3,31,1\n" * links
+    with pytest.raises(HalographError, match="--edge-exists 'label'"):
+        load(rows)
+
+
+def test_two_words_for_one_kind_of_node_do_not_split_it(load):
+    with pytest.raises(HalographError, match="--no-bipartite"):
+        load("doc_id,cited_paper_id" + CLICKS)
+    assert load("item,related_product\npen,ink\nink,pad\n", header=True).num_nodes == 3
+    assert load("player,opponent" + CLICKS).num_nodes == 3
+
+
+def test_names_of_keys_are_a_header_above_words(load):
+    assert edges_by_id(load("user_id,itemId\nann,pen\n")) == [("ann", "pen")]
+    with pytest.raises(HalographError, match="--no-header"):
+        load("David,Astrid\nann,bo\n")
+
+
+def test_a_numbered_partition_hides_neither_the_header_nor_the_ends(tmp_path):
+    (folder := tmp_path / "edges" / "year=2020").mkdir(parents=True)
+    (folder / "part-0.csv").write_text("a,b\n1,2\n2,3\n")
+    graph = hg.build(tmp_path / "store", folder.parent)
+    assert edges_by_id(graph) == [(1, 2), (2, 3)]
+
+
+def test_a_chosen_flag_may_be_in_the_held_out_file_alone(tmp_path):
+    (folder := tmp_path / "pairs").mkdir()
+    (folder / "train.csv").write_text("src,dst\n1,2\n")
+    (folder / "valid.csv").write_text("src,dst,label\n2,3,1\n3,1,0\n1,4,0\n")
+    assert edges_by_id(hg.build(tmp_path / "a", folder, edge_exists="label")) == [(1, 2), (2, 3)]
+    with pytest.raises(HalographError, match=r"no column 'label'.*--edge-exists ''"):
+        hg.build(tmp_path / "b", folder / "train.csv", edge_exists="label")

@@ -23,15 +23,18 @@ _UNDIRECTED, _DIRECTED = "(?i)undirected|mutual", "(?i)directed|"
 _LINK_WORDS = ("exists", "exist", "link", "linked", "edge", "connected")
 _EXISTS = {start + word for start in ("", "is", "has", "edge", "link") for word in _LINK_WORDS}
 _LABEL = {"label", "labels", "edgelabel", "y", "class", "truth", "groundtruth", "value"}
-_NO_END = names.GRAPH | _EXISTS | _LABEL | {"rating", "score", "count", "time", "timestamp", "date"}
+_TIME = {"time", "timestamp", "ts", "date", "datetime", "dt", "createdat"}
+_NO_END = names.GRAPH | _EXISTS | _LABEL | _TIME | {"rating", "score", "count"}
 
 
 class _Spare(Survey):
-    """A column that has no role yet, and may be the only such."""
+    """A column that has no role yet. `spare` are all such."""
 
-    def __init__(self, table: Table, name: str, *, is_alone: bool) -> None:
+    def __init__(self, table: Table, name: str, spare: list[str]) -> None:
         super().__init__(name, table.data[name], table.where(name))
-        self.is_alone = is_alone
+        self.is_alone = len(spare) == 1
+        # Drawn non-edges often get a time, but no amount or other detail of an event.
+        self.has_details = any(plain_name(each) not in _TIME for each in spare if each != name)
 
 
 def _shares(column: Survey) -> tuple[float, float]:
@@ -79,7 +82,7 @@ _EXISTS_RULES: list[Rule[_Spare]] = [
     Rule(
         "left out",
         "a rare class of events, such as fraud",
-        lambda c: _is_label(c) and not c.is_alone and _shares(c)[0] < 0.25,
+        lambda c: _is_label(c) and c.has_details and _shares(c)[0] < 0.25,
     ),
     Rule(AMBIGUOUS, _ask, _is_label),
     Rule(
@@ -155,6 +158,8 @@ def _choose_ends(
     missing = (source is None) + (target is None)
     if len(free) > missing:
         free = [n for n in free if n != options.graph_id and plain_name(n) not in _NO_END]
+    if len(own := [name for name in free if name not in table.added]) == missing:
+        free = own
     keys = [name for name in free if plain_name(name).endswith("id") and plain_name(name) != "id"]
     free = keys if len(keys) == missing == 2 else free
     # By custom the ends come first, but in triples the second column is a relation.
@@ -179,7 +184,7 @@ def guess_exists(table: Table, candidates: list[str], *, of_triples: bool = Fals
     """The column that says whether a row is a link."""
     others = [name for name in candidates if plain_name(name) not in names.ROW_NUMBER]
     for name in others:
-        column = _Spare(table, name, is_alone=len(others) == 1)
+        column = _Spare(table, name, others)
         outcome = decide(_TRIPLE_RULES if of_triples else _EXISTS_RULES, column)
         if outcome and outcome[0] == "exists":
             return name

@@ -13,7 +13,7 @@ from halograph.readers.columns import NUMBER, matches
 from halograph.readers.edge_columns import may_mark_links
 from halograph.readers.graph_lines import read_graph_parts
 from halograph.readers.grids import read_grid
-from halograph.readers.names import list_names, plain_name
+from halograph.readers.names import list_names, name_words, plain_name
 from halograph.readers.options import ImportOptions
 from halograph.readers.splits import split_files
 from halograph.readers.table import Table
@@ -105,7 +105,7 @@ def _names_ends(row: Sequence[str], options: ImportOptions) -> bool:
 def _guess_header(table: Table, is_node: IsNode) -> bool | None:
     """Whether the values show the first row to be a header; None if they show nothing."""
     row = table.row(0)
-    numeric = [matches(column[:_HEADER_SAMPLE], NUMBER) for column in table.data.columns]
+    numeric = [matches(table.data[name][:_HEADER_SAMPLE], NUMBER) for name in table.own_names]
     # pandas' header for unnamed columns, ",0,1", is all numbers after its empty first name.
     if row[0] and numeric[0][0] and numeric[1][0]:
         return False
@@ -117,4 +117,4 @@ def _guess_header(table: Table, is_node: IsNode) -> bool | None:
         recurs = any(pc.index(column, value).as_py() >= 0 for column in ends for value in row[:2])
         if recurs or any(map(is_node, row[:2])):
             return False
-    return None
+    return True if all(name_words(name)[-1:] == ["id"] for name in row[:2]) else None

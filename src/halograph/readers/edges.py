@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -13,7 +13,9 @@ from halograph.errors import HalographError
 from halograph.readers.columns import Column, Where, to_numbers
 from halograph.readers.edge_columns import (
     choose_columns,
+    find_column,
     guess_exists,
+    may_mark_links,
     read_exists,
     read_undirected,
 )
@@ -107,7 +109,10 @@ def read_edges(
         first, part = next((each for each in tables if len(each[0].data)), start)
     dialect = _Dialect(first.comments)
     check_declared(first.path, dialect.nodes or 0)
-    _choose_roles(first, part is None, options, dialect, found)
+    of_first = options
+    if may_mark_links(options.edge_exists or "") and not any(map(may_mark_links, first.names)):
+        of_first = replace(options, edge_exists="")  # Often only the held-out files have it.
+    _choose_roles(first, part is None, of_first, dialect, found)
     seen = set(first.names)
     _choose_id_spaces(path, first, options, is_node, listed, dialect, found)
     if unused := [name for name in first.names if name not in found.roles.values()]:
@@ -121,8 +126,13 @@ def read_edges(
             found.decimal_commas |= table.decimal_commas
             if new := [name for name in table.names if name not in seen]:
                 seen.update(new)
-                _guess_exists(table, new, options, found)
+                _choose_exists(table, new, options, found)
             yield edges_of(table, found.columns, own_part, options, found)
+    if options.edge_exists and "edge_exists" not in found.columns:
+        raise HalographError(
+            f"{path} has no column {options.edge_exists!r} to say which rows are links. If all "
+            "are, add --edge-exists ''."
+        )
     found.note_left_out()
     # An undirected graph's edges may be declared once or twice.
     if dialect.edges is not None and count < dialect.edges != 2 * count:
@@ -141,7 +151,7 @@ def _choose_roles(
     if may_have_split:
         found.split = find_split(first, "--edge-split", options.edge_split, columns.values())
     taken = [name for role, name in found.roles.items() if role != "weight"]
-    _guess_exists(first, [name for name in first.names if name not in taken], options, found)
+    _choose_exists(first, [name for name in first.names if name not in taken], options, found)
     if options.directed or options.undirected or not len(first.data):
         columns.pop("direction", None)
     elif "direction" in columns:
@@ -152,9 +162,13 @@ def _choose_roles(
         found.note("The file says that it is undirected, and was read so; see --directed.")
 
 
-def _guess_exists(table: Table, names: list[str], options: ImportOptions, found: Findings) -> None:
-    if options.edge_exists is None and (guess := guess_exists(table, names)):
-        found.columns["edge_exists"] = guess
+def _choose_exists(table: Table, names: list[str], options: ImportOptions, found: Findings) -> None:
+    if options.edge_exists is None:
+        name = guess_exists(table, names)
+    else:
+        name = find_column(table, (), "--edge-exists", options.edge_exists)
+    if name:
+        found.columns["edge_exists"] = name
 
 
 def _choose_id_spaces(

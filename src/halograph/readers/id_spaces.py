@@ -30,7 +30,6 @@ def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# Two words for people may or may not be one kind: a user can be another's author.
 _PEOPLE = _words(
     "user customer client member person people account buyer seller shopper visitor viewer reader "
     "listener reviewer player student teacher patient doctor author actor director employee driver"
@@ -43,13 +42,16 @@ _THINGS = _words(
     "drug disease symptom gene protein compound device card order session event repo project race "
     "circuit constructor school club supplier vendor warehouse invoice transaction channel concept"
 )
+# The words of each set may or may not name one kind, as a user can be another's author.
+_SYNONYMS = (_PEOPLE, _words("item product sku asin"), _words("paper article doc document"))
 # These say how a node stands to another of its kind.
 _ROLES = _words(
     "source src from start head target dst dest destination tgt to end tail node vertex left right "
     "first second other friend follower followee followed following follows parent child manager "
     "boss supervisor mentor sender receiver recipient caller callee payer payee citing cited "
     "reference neighbor neighbour contact partner coauthor related similar next previous origin "
-    "referrer trustor trustee winner loser"
+    "referrer trustor trustee winner loser peer opponent competitor collaborator counterparty "
+    "knows referred citation dependency"
 )
 _SHORT = {"uid": "user", "iid": "item"}
 _KEY = re.compile(r"(id|idx|index|key)s?\d*$|\d+$")
@@ -111,6 +113,10 @@ class Ends:
         """As `user_1,user_2` and `user,friend` are."""
         source, target = ({*name.words} for name in self.names)
         return bool(source & target or (source | target) & _ROLES or not (source and target))
+
+    @property
+    def may_be_synonyms(self) -> bool:
+        return any(all(name.kind in words for name in self.names) for words in _SYNONYMS)
 
     @property
     def may_be_keys(self) -> bool:
@@ -176,11 +182,7 @@ _RULES: list[Rule[Ends]] = [
     Rule(_ONE, "nothing suggests two", lambda ends: not ends.may_be_keys),
     Rule(_ONE, "no id is in both", lambda ends: not ends.clash),
     Rule(_TWO, "Neo4j's id spaces", lambda ends: ends.names[0].space != ends.names[1].space),
-    Rule(
-        _TWO,
-        "their names",
-        lambda ends: ends.are_named_apart and not all(name.kind in _PEOPLE for name in ends.names),
-    ),
+    Rule(_TWO, "their names", lambda ends: ends.are_named_apart and not ends.may_be_synonyms),
     Rule(_ONE, "words do not clash by chance", lambda ends: any(map(is_text, ends.first))),
     Rule(
         _ONE,
