@@ -22,6 +22,8 @@ def written(edges, encoding):
         (POLISH, "cp1250"),
         (RUSSIAN, "cp1251"),
         (GERMAN, "cp1252"),
+        ([("José", "Muñoz")], "cp1252"),
+        ([("Søren", "Hélène"), ("Zoë", "Núñez")], "cp1252"),
         ([("£5", "£7")], "cp1252"),
         ([("東京", "大阪"), ("名古屋", "横浜")], "cp932"),
     ],
@@ -46,7 +48,7 @@ def test_a_named_encoding_overrules_and_is_remembered(load):
 @pytest.mark.parametrize(
     ("content", "encoding", "message"),
     [
-        (written([("é", "b")], "cp1252"), None, r"may say .* or .*--encoding"),
+        (written([("Київ", "b")], "cp1251"), None, r"may say .* or .*--encoding"),
         (written(GERMAN, "utf-8") + b"\xeb,b\n", None, "is UTF-8 but for lines like"),
         (written(GERMAN, "cp1252"), "utf-8", "is not all utf-8, near .*--encoding"),
         (b"1,2\n", "klingon", "--encoding 'klingon' is unknown"),

@@ -19,6 +19,10 @@ _ENCODINGS += [_WESTERN, "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp12
 _ENCODINGS += ["cp932", "cp949", "gb18030"]
 # chardet knows prose. To it Hive's separators are binary data, and the pound of a price is Polish.
 _NO_PROSE = re.compile(rb"[\1\2\3\x1a]|(?<![\x80-\xff])\xa3(?= ?\d)")
+# A sign such as £ or ³ against a letter, or Ÿ, which is how Polish looks in Windows-1252.
+_ODD_IN_WESTERN = re.compile(
+    rb"[\xa3\xa5\xaf\xb3][A-Za-z\xc0-\xff]|[A-Za-z][\xb3\xb9\xbe\xbf]|\x9f"
+)
 _SAMPLE_LINES = 1000
 _CLEAR_LEAD = 3  # How many times likelier than the next an encoding must be.
 _ADVICE = "Name its encoding with --encoding, or save it as UTF-8."
@@ -77,10 +81,14 @@ def _detect(path: Path, data: bytes) -> str:
     # Any bytes are text in a Windows encoding, so a wrong guess would garble them unseen.
     if not best.lower().startswith("utf"):
         _refuse_damaged_utf8(path, lines)
-    if best != _WESTERN:  # Which is by far the commonest.
-        for rival in found[1:]:
-            if _CLEAR_LEAD * rival["confidence"] > found[0]["confidence"]:
-                _refuse_two_readings(path, sample, best, str(rival["encoding"]))
+    least = found[0]["confidence"] / _CLEAR_LEAD
+    rivals = [str(each["encoding"]) for each in found[1:] if each["confidence"] > least]
+    # It is by far the commonest, so it wins a close call if it gives ordinary words.
+    if best == _WESTERN or (_WESTERN in rivals and not _ODD_IN_WESTERN.search(sample)):
+        return _WESTERN
+    for rival in rivals:
+        if rival != _WESTERN:
+            _refuse_two_readings(path, sample, best, rival)
     return best
 
 

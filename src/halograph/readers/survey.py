@@ -86,7 +86,8 @@ class Survey:
     @cached_property
     def folds(self) -> bool:
         """Whether case does not count. In letters and in genotypes, it is the point."""
-        return self.share(r"\pL\pL?") < 1
+        is_short = self.share(r"\D\D?") == 1  # The pattern of all letters is slow to compile.
+        return not is_short or self.share(r"\pL\pL?") < 1
 
     @cached_property
     def _groups(self) -> tuple[np.ndarray, pa.Array]:
