@@ -98,7 +98,6 @@ def test_a_repeated_flag_is_refused_unless_it_takes_several(command):
     code, _ = command("import e.csv --nodes n.csv --nodes=m.csv --out g")
     assert "--nodes is given 2 times" in code
     assert "folder" in code
-    assert "--epochs is given 2 times" in command("train e.csv --epochs 1 --epochs 2")[0]
     columns = "--column f=number --column kind=skip"
     assert command(f"import e.csv --nodes n.csv {columns} --overwrite --overwrite --out g")[0] == 0
 

@@ -160,6 +160,9 @@ def join_parts(parts: list[Column], what: str) -> Column:
     # A column of nothing but nulls has whatever type its writer fell back on.
     tables = [pa.table({"": pa.nulls(len(c)) if c.null_count == len(c) else c}) for c in parts]
     try:
-        return plain_type(pa.concat_tables(tables, promote_options="permissive")[""])
+        # In one piece, since Arrow compiles a pattern anew for each.
+        return plain_type(
+            pa.concat_tables(tables, promote_options="permissive").combine_chunks()[""]
+        )
     except pa.ArrowException as error:
         raise HalographError(f"{what}: later rows have another type: {error}") from None

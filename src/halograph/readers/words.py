@@ -21,9 +21,10 @@ def without_gaps(column: Column) -> Column:
 
 
 def folded(column: Column) -> Column:
-    """Text that is the same for `Red` and `red`, for Unicode's forms, and for `2` and `2.0`."""
+    """Text that is the same for `Red` and `red.`, for Unicode's forms, and for `2` and `2.0`."""
     text = pc.utf8_lower(pc.utf8_normalize(column.cast(pa.large_string()), "NFKC"))
-    return pc.replace_substring_regex(pc.utf8_trim_whitespace(text), r"^(-?\d+)\.0+$", r"\1")
+    text = pc.utf8_rtrim(pc.utf8_trim_whitespace(text), ".")
+    return pc.replace_substring_regex(text, r"^(-?\d+)\.0+$", r"\1")
 
 
 def find(text: Column, values: list[str]) -> np.ndarray:
