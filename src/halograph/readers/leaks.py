@@ -7,6 +7,7 @@ from halograph.readers.survey import FREQUENT, KnownLabels, Survey
 
 _LEAST_ROWS = 20  # Fewer may agree by chance.
 _LEAST_STEPS = 20  # A column that orders a target into fewer may be its honest cause.
+_GLANCE = 256  # Rows.
 _CHANCE = 1e-3
 _MOST_COLUMNS = 64  # Of classes, labels or targets, that a column is compared with one by one.
 
@@ -56,6 +57,10 @@ def determines_label(survey: Survey) -> bool:
 
 
 def _renames(survey: Survey, labels: np.ndarray) -> bool:
+    head = Survey(survey.name, survey.column[:_GLANCE], survey.where)
+    own, label = _paired(head.codes, labels[:_GLANCE])
+    if _count_pairs(own, label) > len(np.unique(label)):  # As in nearly every column.
+        return False
     own, label = _paired(survey.codes, labels)
     counts = np.bincount(label)
     distinct = int(np.count_nonzero(counts))
