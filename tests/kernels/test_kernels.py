@@ -22,6 +22,7 @@ from halograph.kernels import (
     softmax,
     tall,
     threads,
+    timeline,
     update,
 )
 from halograph.kernels.column_sums import column_sums
@@ -202,6 +203,14 @@ def test_results_too_large_for_the_caches():
         product.product(matrix, x, product.Terms()), x[columns[::2]] + x[columns[1::2]]
     )
     assert torch.equal(torch.autograd.grad(relu.relu(x), x, x)[0], x.relu())
+
+
+def test_transfers_under_way_together_count_once(monkeypatch):
+    monkeypatch.setattr(timeline, "_last_arrivals", {})
+    before = timeline.totals()
+    for moments in [(1.0, 4.0), (2.0, 6.0), (3.0, 5.0), (8.0, 9.0)]:
+        timeline.record("transfer", *(timeline.Mark(moment, 0.0) for moment in moments))
+    assert timeline.since(before)["between", "transfer"][0] == pytest.approx(6)
 
 
 def test_live_buffers_never_overlap_and_idle_ones_join_again():

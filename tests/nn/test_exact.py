@@ -2,6 +2,7 @@
 
 import warnings
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -204,6 +205,30 @@ def test_hubs_get_partial_results_and_ties_share_their_gradient(run, tmp_path, m
 
     # To each of two workers one row, and from each one partial result. A plain halo has 42 rows.
     assert 0 < run(bytes_sent) <= 2 * (28 + 30) * 8
+
+
+@pytest.mark.parametrize(("conv", "module"), [(MAXIMUM, "neighbours"), (pyg.GATConv, "attention")])
+def test_all_take_the_plain_halo_if_one_worker_lacks_the_kernel(run, graph, conv, module):
+    def check():
+        with (
+            mock.patch(f"halograph.nn.{module}.has_kernel", return_value=hg.rank() != 1),
+            mock.patch("halograph.sharded.halo.Parts", side_effect=AssertionError),
+        ):
+            compare_with_plain(graph, DATA, lambda: conv(5, 7))
+
+    run(check)
+
+
+@pytest.mark.parametrize("conv", [MAXIMUM, pyg.GATConv])
+def test_half_types_are_the_same_on_any_workers(run, graph, conv):
+    def results():
+        shard, layer = hg.Shard(graph), hg.parallelize(conv(5, 7).bfloat16())
+        x = shard.x.bfloat16().requires_grad_()
+        out = layer(x, shard.edge_index)
+        hg.sum(out.float().sin()).backward()
+        return [shard.gather(rows).detach().cpu() for rows in (out, x.grad)]
+
+    assert_equal(run(results), run(results, workers=1), 3e-2)
 
 
 def test_a_hubs_mean_does_not_overflow_half_precision(run, tmp_path):

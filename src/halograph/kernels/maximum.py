@@ -86,7 +86,8 @@ class _Maximum(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor | None, Tensor | None]:
         csr, (x, values, result) = ctx.csr, ctx.saved_tensors
-        share = share_of(grad, scan(TIES, csr, x, values, result), result)
+        ties = ties_of(csr, x, values, result)
+        share = torch.div(grad, ties, out=ties)
         grad_x = grad_values = None
         if ctx.needs_input_grad[2]:
             grad_values = gradient_of_values(csr, x, values, result, share)
@@ -95,10 +96,11 @@ class _Maximum(torch.autograd.Function):
         return None, grad_x, grad_values
 
 
-def share_of(grad: Tensor, ties: Tensor, result: Tensor) -> Tensor:
-    """What each winner gets of `grad`, in place of `ties`."""
+def ties_of(csr: Csr, x: Tensor, values: Tensor | None, result: Tensor) -> Tensor:
+    """[rows, width]: how many share each gradient."""
     # torch's scatter counts the zero that it starts from as one more tie, and so does PyG.
-    return torch.div(grad, ties.add_(result == 0), out=ties)
+    zeros = torch.eq(result, 0, out=buffers.empty_like(result))
+    return scan(TIES, csr, x, values, result, into=zeros)
 
 
 def gradient_of_values(

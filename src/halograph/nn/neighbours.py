@@ -13,7 +13,7 @@ from halograph.nn.sparse_features import as_sparse
 from halograph.sampling.hop import Hop
 from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.edge_index import ShardEdges
-from halograph.sharded.maximum import PARTIAL_COST, maximum_in_parts
+from halograph.sharded.maximum import maximum_in_parts, partial_cost
 from halograph.sharded.product import Product
 from halograph.sharded.rooted import rooted_product, sums_and_targets
 
@@ -124,10 +124,11 @@ def _maximum(adjacency: Adjacency, x: Tensor, edge_weight: Tensor | None) -> Ten
     halo, kept, variant = adjacency.halo, adjacency.kept, variant_of(x, edge_weight)
     if not adjacency.runs_in_parts(variant, lambda: has_kernel(*variant)):
         return maximum(halo.csr, halo.extend(x), edge_weight)
-    parts = kept.get("maximum", [], lambda: halo.parts(halo.pattern, PARTIAL_COST))
+    cost = partial_cost(x.dtype)
+    parts = kept.get(("maximum", cost), [], lambda: halo.parts(halo.pattern, cost))
     if edge_weight is None:
         return maximum_in_parts(parts, x, None)
-    values = kept.get("maximum's values", [edge_weight], lambda: parts.spread(edge_weight))
+    values = kept.get(("spread", cost), [edge_weight], lambda: parts.spread(edge_weight))
     return maximum_in_parts(parts, x, values)
 
 

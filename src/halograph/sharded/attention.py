@@ -21,6 +21,7 @@ from halograph.kernels.attention import (
     partial_attention,
     widened,
 )
+from halograph.kernels.csr import sum_dtype
 from halograph.kernels.dense import add_bias
 from halograph.kernels.first_order import first_order
 from halograph.kernels.softmax import merge, row_terms
@@ -34,9 +35,11 @@ def partial_cost(operands: Operands, heads: int) -> float | None:
     if operands.bias is not None or operands.features is not None:  # They would travel too.
         return None
     keys, values = operands.key.size(1), operands.value.size(1)
-    row = 2 * (values if operands.value is operands.key else keys + values)
+    carried = operands.value.dtype  # Rows travel as they are, and the rest in the type of sums.
+    row = 2 * (values if operands.value is operands.key else keys + values) * carried.itemsize
+    partial = (2 * (keys + values) + 3 * heads) * sum_dtype(carried).itemsize
     # Rounded up to quarters, so that like layers share a plan.
-    return math.ceil(4 * (2 * (keys + values) + 3 * heads) / row) / 4
+    return math.ceil(4 * partial / row) / 4
 
 
 def attention_in_parts(
@@ -51,7 +54,7 @@ def attention_in_parts(
     wide = widened(operands)
     if operands.value is operands.key:
         wide = wide._replace(value=None)  # type: ignore[arg-type]
-    out = _Attention.apply(parts, each, *wide).to(operands.value.dtype)
+    out = _Attention.apply(parts, each, operands.value.dtype, *wide).to(operands.value.dtype)
     # A copy in any case, since the backward pass needs `out`.
     return add_bias(out, out.new_zeros(out.size(1)) if offset is None else offset)
 
@@ -88,10 +91,12 @@ def _served(parts: Parts, whole: Operands, queries: Tensor) -> Operands:
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, parts: Parts, options: list[Options], *tensors: Any) -> Tensor:
+    def forward(
+        ctx: Any, parts: Parts, options: list[Options], carried: torch.dtype, *tensors: Any
+    ) -> Tensor:
         whole, (of_local, of_fetched, of_served) = Operands(*tensors), options
         queries = parts.targets.send(whole.query)
-        rows = [parts.sources.send(each) for each in _of_sources(whole)]
+        rows = [parts.sources.send(each, dtype=carried) for each in _of_sources(whole)]
 
         def serve() -> list[group.Transfer]:
             served = _served(parts, whole, queries.wait())
@@ -102,12 +107,12 @@ class _Attention(torch.autograd.Function):
         answers = serve() if of_served.additive else None
         out, log_sums = partial_attention(parts.local, _local(parts, whole), of_local)
         answers = answers or serve()
-        halo = [transfer.wait() for transfer in rows]
+        halo = [transfer.wait().to(out.dtype) for transfer in rows]
         partial = partial_attention(parts.fetched, _fetched(parts, whole, halo), of_fetched)
         merge(parts.border, *partial, out, log_sums)
         partial = answers[0].wait(), answers[1].wait()
         merge(parts.targets.pick.transposed, *partial, out, log_sums)
-        ctx.parts, ctx.options = parts, options
+        ctx.parts, ctx.options, ctx.carried = parts, options, carried
         ctx.save_for_backward(out, log_sums, queries.wait(), *tensors, *halo)
         return out
 
@@ -117,7 +122,7 @@ class _Attention(torch.autograd.Function):
         parts, (of_local, of_fetched, of_served) = ctx.parts, ctx.options
         (out, log_sums, queries, *saved), count = ctx.saved_tensors, len(Operands._fields)
         whole, halo, grad = Operands(*saved[:count]), saved[count:], grad.contiguous()
-        wanted, terms = Operands(*ctx.needs_input_grad[2:]), row_terms(grad, out, log_sums)
+        wanted, terms = Operands(*ctx.needs_input_grad[3:]), row_terms(grad, out, log_sums)
         asking = [parts.targets.send(each) for each in (terms, grad)]
         shared = (terms, grad, bool(wanted.bias or wanted.features))
         local = (parts.local, _local(parts, whole), of_local, *shared)
@@ -132,7 +137,9 @@ class _Attention(torch.autograd.Function):
 
         # What must travel comes first, and each pass over the local edges hides a transfer.
         outer = by_sources(*fetched)
-        returning = {name: parts.sources.send_back(outer.pop(name)) for name in names}
+        returning = {
+            name: parts.sources.send_back(outer.pop(name).to(ctx.carried)) for name in names
+        }
         grads = by_sources(*local)
         asked = asking[0].wait(), asking[1].wait()
         served = (parts.served, _served(parts, whole, queries), of_served, *asked, False)
@@ -151,4 +158,4 @@ class _Attention(torch.autograd.Function):
         for name, transfer in returning.items():
             parts.sources.add_back(transfer.wait(), grads[name])
         parts.targets.add_back(answer.wait(), grads["query"])
-        return None, None, *(grads.get(name) for name in Operands._fields)
+        return None, None, None, *(grads.get(name) for name in Operands._fields)

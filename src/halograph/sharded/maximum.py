@@ -18,11 +18,14 @@ from halograph.kernels.maximum import (
     gradient_of_rows,
     gradient_of_values,
     scan,
-    share_of,
+    ties_of,
 )
 from halograph.sharded.parts import Parts
 
-PARTIAL_COST = 1.5  # A partial maximum takes three transfers, and a row takes two.
+
+def partial_cost(dtype: torch.dtype) -> float:
+    """In rows: a partial maximum takes three transfers in the type of sums, and a row two."""
+    return 3 * sum_dtype(dtype).itemsize / (2 * dtype.itemsize)
 
 
 def maximum_in_parts(parts: Parts, x: Tensor, values: tuple[Tensor, ...] | None) -> Tensor:
@@ -56,11 +59,11 @@ class _Maximum(torch.autograd.Function):
         )
         sources, targets = parts.sources, parts.targets
         counts = targets.send_back(scan(TIES, parts.served, x, served, given))
-        ties = scan(TIES, parts.local, x, local, result)
+        ties = ties_of(parts.local, x, local, result)
         scan(TIES, parts.fetched, halo, fetched, result, into=ties)
         lost = taken != targets.copies(result)
         targets.add_back(counts.wait().masked_fill(lost, 0), ties)
-        share = share_of(grad, ties, result)
+        share = torch.div(grad, ties, out=ties)
 
         with timeline.span("messages", x.device):
             shares = targets.exchange.start(targets.copies(share).masked_fill_(lost, 0)).watch()
