@@ -19,6 +19,7 @@ _SPEED = 0.01  # Of a worker against the calibration. With heavy tails, as is th
 _DRIFT = 0.003  # Of a worker, from one observation to the next.
 _FIRST_TRY = 0.05  # Of both, until the data have shown where the tails are needed.
 _SIGNIFICANT = 3.0  # Standard errors, from which a change of speed is believed.
+_STANDS_OUT = 5.0  # Likewise for the probes, whose noise is known less well.
 _LEAST_UNIT = 0.03  # Of the guess. From zero, no later fit could raise a cost.
 _ROUNDS = 6
 _REMEMBERED = 6
@@ -35,8 +36,8 @@ def calibrated(costs: Costs, counts: np.ndarray, seconds: np.ndarray) -> Costs:
         found = np.median(ratios, axis=0)
         error = 1.5 * np.median(abs(ratios - found)) * np.sqrt(np.pi / 2 / len(seconds))
         found -= np.median(found)
-        # Workers are mostly alike, so a difference counts only as far as it stands out.
-        slowness = np.exp(found * found**2 / (found**2 + (3 * error) ** 2 + 1e-12))
+        # Workers are mostly alike, so a difference counts only if it stands out.
+        slowness = np.exp(np.where(abs(found) > _STANDS_OUT * error, found, 0))
     scale = min(unit[kind] / GUESS[kind] or np.inf for kind in (NODE, LOCAL_EDGE))
     if np.isinf(scale):  # The probes took no longer for being larger.
         return costs

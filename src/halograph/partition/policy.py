@@ -18,7 +18,7 @@ _CALM = 64  # Steps without a move, after which caution is halved.
 _MOST_CAUTION = 32
 _GUESSED_MOVE = 2.0  # In steps, until a move has been timed.
 _PATIENCE = 1.5  # After a look that found nothing, so many times the steps until the next.
-_LOST = 0.15  # Of a move's time, before one is made.
+_LOST = 0.06  # Of a move's time, before one is made.
 _TRIAL = 24  # Steps for which a move may be undone.
 
 
