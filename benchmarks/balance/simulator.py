@@ -17,7 +17,7 @@ from halograph.partition.work import HALO_ROW, MESSAGE, SENT_ROW, STEP
 
 STEPS = 400
 QUIET = 100  # The last steps, in which a policy that has settled makes no move.
-WORKERS = {8: 0.3, 16: 0.25, 32: 0.2, 64: 0.13, 128: 0.07, 256: 0.03, 512: 0.01, 1024: 0.01}
+WORKERS = {8: 0.42, 16: 0.3, 32: 0.16, 64: 0.07, 128: 0.03, 256: 0.01, 512: 0.005, 1024: 0.005}
 _BLOCK, _BLOCKS = 64, 8  # Nodes a block, and blocks a worker.
 
 

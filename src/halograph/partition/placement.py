@@ -24,7 +24,8 @@ _SLACK = 0.01  # How much of the balance refining may trade for a smaller cut.
 _NODE_SIZE = 300  # A node's activations take about as much memory as this many edges.
 _FAR = 1.15  # From this imbalance on, starting afresh may beat handing nodes over.
 _SPLITTING = 0.3  # The share of an imbalance that evening it out is expected to cost.
-_TOLERANCE = 0.01  # Of `Costs.doubt`: evening out a rough prediction further gains nothing.
+_TOLERANCE = 0.006  # Of `Costs.doubt`: evening out a rough prediction further gains nothing.
+_RISK = 0.01  # How much slower than predicted a placement may be whose nodes have all moved.
 _ROUNDS = 8
 
 
@@ -43,23 +44,26 @@ class Placer:
         now: Load | None = None,
         growth: np.ndarray | None = None,
         earlier: Sequence[np.ndarray] = (),
+        *,
+        afresh: bool = False,
     ) -> Load:
         """The placement with the least predicted time of the slowest worker.
 
         With the placement that holds `now`, it keeps close to that if it can. No worker's memory
         then grows by more than its `growth` [workers], as a share of what all use now.
+        It also tries the `earlier` owners, and with `afresh` a new start.
         """
         sizes = (np.diff(self._graph.indptr) + _NODE_SIZE).astype(np.float64)
         most = np.full(len(costs.slowness), np.inf)
         if now is not None and growth is not None:
             most = np.bincount(now.owner, sizes, len(most)) + growth * sizes.sum()
         starts = [self.load(owner, costs) for owner in earlier if now and owner is not now.owner]
-        if now is None or now.times.max() > _FAR * self.even_time(now, costs):
+        if afresh or now is None or now.times.max() > _FAR * self.even_time(now, costs):
             starts.append(self._fresh(costs, now, sizes, most))
         starts = [s for s in starts if (np.bincount(s.owner, sizes, len(most)) <= most).all()]
         starts = sorted(starts + [now] * bool(now), key=lambda load: self._expected(load, costs))
         found = [self._evened(start, costs, sizes, most) for start in starts[:2]]
-        return min(found, key=lambda load: load.times.max())
+        return min(found, key=lambda load: load.times.max() * (1 + _risk(load, now)))
 
     def even_time(self, load: Load, costs: Costs) -> float:
         """If work could be handed over at no cost."""
@@ -99,3 +103,7 @@ class Placer:
             load = self.load(owner, costs)
             best, vain = (load, 0) if load.times.max() < best.times.max() else (best, vain + 1)
         return best
+
+
+def _risk(load: Load, now: Load | None) -> float:
+    return 0.0 if now is None else _RISK * float(np.mean(load.owner != now.owner))

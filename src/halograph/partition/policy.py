@@ -11,7 +11,7 @@ from halograph.partition.placement import Placer
 from halograph.partition.trend import LEAST_STEPS, Level, Trend
 from halograph.partition.work import NODE
 
-_LEAST_GAIN = 0.006  # Of a step.
+_LEAST_GAIN = 0.004  # Of a step.
 _USUAL_STEPS = 200  # That are left, where nobody says.
 _LEAST_HORIZON = 10  # Steps that a disturbance is expected to last.
 _CALM = 64  # Steps without a move, after which caution is halved.
@@ -19,6 +19,7 @@ _MOST_CAUTION = 32
 _GUESSED_MOVE = 2.0  # In steps, until a move has been timed.
 _PATIENCE = 1.5  # After a look that found nothing, so many times the steps until the next.
 _LOST = 0.06  # Of a move's time, before one is made.
+_WELL_KNOWN = 24  # Steps, after which the costs are good enough to judge a wholly new placement.
 _TRIAL = 24  # Steps for which a move may be undone.
 
 
@@ -110,7 +111,8 @@ class Policy:
         now = self._observe(level)
         if gain(now.times, self._placer.even_time(now, self.costs)) < least_gain:
             return None
-        found = self._placer.place(self.costs, now, growth, self._settled)
+        afresh = len(self._trend) >= _WELL_KNOWN
+        found = self._placer.place(self.costs, now, growth, self._settled, afresh=afresh)
         if found.times.max() >= now.times.max() or gain(now.times, found.times.max()) < least_gain:
             self._wait *= 2  # A search takes time too.
             self._next_look += self._wait
