@@ -9,6 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 from statistics import median
+from unittest import mock
 
 import halograph as hg
 from halograph.tasks.run import run_task
@@ -18,46 +19,36 @@ WARM_UP = 2  # Epochs that make plans and fill the pool.
 
 
 def train(path, settings, folder):
-    """Run what `halograph train` runs, and return each worker's measurements."""
+    """Each worker's measurements of what `halograph train` runs, but without later moves."""
     from halograph.cluster import group
-    from halograph.sharded.exchange import Exchange
-    from halograph.tasks import node
+    from halograph.tasks.descent import Descent
 
-    start, make_step = Exchange.start, node.training_step
-    sent, cpu, found = [], [], {}
+    step, cpu, found = Descent.__call__, [], {}
 
-    def counting_start(exchange, rows, out=None):
-        sent.append(rows.nbytes)
-        return start(exchange, rows, out)
+    def counted(*args):
+        sent, started = group.bytes_sent.total(), time.process_time()
+        loss = step(*args)
+        cpu.append(time.process_time() - started)
+        found["epoch_bytes_sent"] = group.bytes_sent.total() - sent
+        return loss
 
-    def counting_step(model, shard, *rest):
-        step = make_step(model, shard, *rest)
-
-        def counted():
-            sent.clear()
-            started = time.process_time()
-            loss = step()
-            cpu.append(time.process_time() - started)
-            found["rows_sent"] = sum(shard._adjacency.routes.stages.exchange.send_counts)
-            found["epoch_bytes_sent"] = sum(sent)
-            return loss
-
-        return counted
-
-    Exchange.start, node.training_step = counting_start, counting_step
-    try:
+    with (
+        mock.patch.object(Descent, "__call__", counted),
+        mock.patch.object(hg.Shard, "rebalance", autospec=True, return_value=False) as rebalance,
+    ):
         run_task(hg.open(path), settings, folder if hg.rank() == 0 else None)
-    finally:
-        Exchange.start, node.training_step = start, make_step
     # Not getrusage, whose peak a child inherits from its parent.
     peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
     found |= {"peak_bytes": 1024 * int(peak[1]), "cpu_seconds": median(cpu[WARM_UP:])}
+    # Only now, since attention would not hold these routes.
+    shard = rebalance.call_args.args[0]
+    found["rows_sent"] = sum(shard._adjacency.routes.stages.exchange.send_counts)
     return group.all_gather_json(found)
 
 
 def measure(path, options, epochs, eval_every):
     """Each worker's measurements, and the median seconds of a steady epoch."""
-    settings = Settings(**options, epochs=epochs, eval_every=eval_every, balance="static")
+    settings = Settings(**options, epochs=epochs, eval_every=eval_every)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         resources = {"workers": settings.workers, "threads": settings.threads, "device": "cpu"}

@@ -1,6 +1,7 @@
 """`halograph plan`: its counts against real workers', its warnings and its options."""
 
 import json
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -9,7 +10,9 @@ import pytest
 
 import halograph as hg
 from halograph.cluster import group
+from halograph.sharded import calibration
 from halograph.sharded.exchange import Exchange
+from halograph.tasks.forecast import predictions
 from halograph.tasks.node import training_step
 from halograph.tasks.objectives import Classes
 from halograph.tasks.recipe import make_model, model_arguments
@@ -25,17 +28,25 @@ def store(tmp_path_factory):
     edges = (NODES * rng.random((2, 900)) ** [[1], [3]]).astype(np.int64)
     x = rng.random((NODES, FEATURES), np.float32)
     y = rng.integers(-1, CLASSES, NODES)
-    return hg.build(tmp_path_factory.mktemp("plan") / "store", edges, x=x, y=y).path
+    path, types = tmp_path_factory.mktemp("plan") / "store", rng.integers(2, size=900)
+    return hg.build(path, edges, x=x, y=y, edge_type=types).path
 
 
 @pytest.fixture
-def plan(halograph):
+def plan(halograph, run, device, monkeypatch):
+    """Its probes run on workers that are up already."""
+
+    def launch(function, *args, workers, **_):
+        return run(function, *args, workers=workers)
+
+    if device == "cpu":
+        monkeypatch.setattr("halograph.tasks.forecast.run.launch", launch)
     return partial(halograph, "plan")
 
 
 def real_counts(path, settings):
     shard = hg.Shard(hg.open(path))
-    model = make_model(model_arguments(settings, FEATURES, CLASSES), settings, shard.x.dtype)
+    model = make_model(model_arguments(settings, FEATURES, CLASSES, 2), settings, shard.x.dtype)
     step = training_step(model, shard, Classes(None), settings)
     step()
     with mock.patch.object(Exchange, "start", autospec=True, side_effect=Exchange.start) as start:
@@ -61,6 +72,7 @@ def real_counts(path, settings):
         {"model": "sage", "layers": 3, "hidden": 8},
         {"model": "sage", "layers": 2, "hidden": 4, "precision": "bf16"},
         {"model": "gcn", "layers": 1},
+        {"model": "appnp", "layers": 3},
     ],
 )
 def test_counts_equal_a_real_run(plan, run, store, options):
@@ -71,6 +83,36 @@ def test_counts_equal_a_real_run(plan, run, store, options):
     for name in real[0]:
         assert result[name] == sum(worker[name] for worker in real)
     assert 0 < result["rows_sent"] < result["halo_rows"]
+
+
+@pytest.mark.parametrize("model", ["gatv2", "rgcn"])
+def test_the_bytes_of_other_routes_are_near_a_real_run(plan, run, store, model):
+    result = json.loads(plan(store, "--workers=3", "--json", f"--model={model}").out)
+    real = run(real_counts, store, Settings(model=model), workers=3)
+    sent = sum(worker["epoch_bytes_sent"] for worker in real)
+    assert result["epoch_bytes_sent"] == pytest.approx(sent, rel=0.15)
+
+
+def test_a_graph_that_is_worth_it_is_placed_by_the_probes(plan, store, monkeypatch):
+    def edges_alone(costs, *_):
+        return replace(costs, unit=np.array([0, 0, 1, 1, 0, 0, 0, 0]) + 1e-6)
+
+    def imbalance():
+        result = json.loads(plan(store, "--workers=3", "--json").out)
+        return 3 * max(worker["edges"] for worker in result["per_worker"]) / result["edges"]
+
+    monkeypatch.setattr("halograph.tasks.forecast.run.calibrated", edges_alone)
+    guessed = imbalance()
+    monkeypatch.setattr(calibration, "LEAST_EDGES", 0)
+    assert imbalance() < min(guessed, 1.05)
+
+
+def test_memory_is_what_the_model_holds(plan, store):
+    """Of 200 nodes, a wide hidden layer and its gradient take 52 MB."""
+    with mock.patch.object(predictions, "peak_bytes", wraps=predictions.peak_bytes) as peak:
+        result = json.loads(plan(store, "--workers=1", "--json", "--hidden=32768").out)
+    process = peak.call_args.args[2].process_bytes
+    assert 50e6 < result["predicted_peak_bytes"] - process < 200e6
 
 
 def test_reverses_are_counted_where_messages_pass_both_ways(plan, tmp_path):

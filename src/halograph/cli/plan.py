@@ -4,6 +4,7 @@ import json
 import math
 import sys
 from collections.abc import Callable
+from dataclasses import fields
 from pathlib import Path
 from statistics import fmean
 from typing import Annotated, Any
@@ -18,19 +19,14 @@ from halograph.tasks.settings import Settings
 
 _MOST_WORKERS = 2**15 - 1  # A placement holds 16 bits a node.
 _LISTED, _WORST = 16, 3
-_MODELS = ("gcn", "sage")
-_SETTINGS = ("task", "hidden", "both_ways", "precision", "seed", "split_seed", "threads")
+_SETTINGS = ["task", "precision", "seed", "split_seed", "threads"]
+_SETTINGS += [field.name for field in fields(Settings) if field.metadata["heading"] == "Model"]
 
 
 @flags_of(Settings, only=_SETTINGS)
 def plan(
     store: Annotated[Path, typer.Argument(help="A store's folder.", metavar="STORE")],
     workers: Annotated[int, typer.Option(help="Processes on all machines.")],
-    model: Annotated[
-        str,
-        typer.Option(help="The kind of layer.", metavar="|".join(_MODELS), rich_help_panel="Model"),
-    ] = Settings.model,
-    layers: Annotated[int, typer.Option(help="Graph layers.", rich_help_panel="Model")] = 2,
     link: Annotated[
         str,
         typer.Option(help="Each worker's bits a second, each way. 1G is 10^9.", metavar="RATE"),
@@ -48,9 +44,7 @@ def plan(
     """Count a run's traffic, and predict its memory and time, without starting it."""
     if not 1 <= workers <= _MOST_WORKERS:
         raise HalographError(f"--workers must be from 1 to {_MOST_WORKERS}, not {workers}.")
-    if model not in _MODELS:
-        raise HalographError(f"--model must be one of {', '.join(_MODELS)}, not {model!r}.")
-    settings = Settings(model=model, layers=layers, workers=workers, **given)
+    settings = Settings(workers=workers, **given)
     rate = read_rate(link, "--link")
     room = free_host_bytes() / workers
     if memory is not None:

@@ -162,15 +162,22 @@ def _worth_serving(
 def choose_partial_sums(rows: np.ndarray, columns: np.ndarray, peers: np.ndarray) -> np.ndarray:
     """[cut entries]: which to serve by a partial sum, so that messages are fewest.
 
-    Possible messages are the vertices of a bipartite graph whose edges are the cut entries. By
-    Kőnig's theorem, a maximum matching gives a minimum vertex cover: the columns that alternating
-    paths from unmatched columns do not reach, and the partial sums that they do.
+    Possible messages are the vertices of a bipartite graph whose edges are the cut entries.
     """
     if len(rows) == 0:
         return np.zeros(0, bool)
     left = np.unique(columns, return_inverse=True)[1]
     right = np.unique(peers * (rows.max() + 1) + rows, return_inverse=True)[1]
-    cut = scipy.sparse.csr_matrix((np.ones(len(rows), bool), (left, right)))
+    return covered_from_right(left, right)
+
+
+def covered_from_right(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """[edges] of a bipartite graph: those whose left end a minimum vertex cover leaves out.
+
+    By Kőnig's theorem, a maximum matching gives that cover: the left vertices that alternating
+    paths from unmatched left vertices do not reach, and the right vertices that they do.
+    """
+    cut = scipy.sparse.csr_matrix((np.ones(len(left), bool), (left, right)))
     mate = maximum_bipartite_matching(cut, perm_type="row")  # of each right vertex, or -1
 
     # Two steps of a path lead from a column to the mate of one of its partial sums.

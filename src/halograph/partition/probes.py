@@ -50,7 +50,17 @@ class Probe(NamedTuple):
 
 
 def make_probes(graph: Pattern, block_ptr: np.ndarray, num_workers: int) -> Iterator[Probe]:
-    nodes, source, target = _sample(graph, block_ptr, num_workers)
+    """Those that take a small share of a step of so many workers."""
+    nodes = min(_MOST_NODES, max(_FEW, _SHARE * block_ptr[-1] / num_workers))
+    edges = min(_MOST_EDGES, _SHARE * graph.indptr[-1] / num_workers)
+    return probes_up_to(graph, block_ptr, int(nodes), int(edges))
+
+
+def probes_up_to(
+    graph: Pattern, block_ptr: np.ndarray, most_nodes: int, most_edges: int
+) -> Iterator[Probe]:
+    """Those with at most so many nodes and edges a worker. All but the first have equal nodes."""
+    nodes, source, target = _sample(graph, block_ptr, most_nodes, most_edges)
     none, each = target[:0], np.arange(nodes)
     few = max(1, nodes // _FEW)
 
@@ -75,11 +85,9 @@ def probe_counts(graph: Pattern, block_ptr: np.ndarray, num_workers: int) -> np.
 
 
 def _sample(
-    graph: Pattern, block_ptr: np.ndarray, num_workers: int
+    graph: Pattern, block_ptr: np.ndarray, most_nodes: int, most_edges: int
 ) -> tuple[int, np.ndarray, np.ndarray]:
     """How many nodes, and the edges into them. A source outside them stands for one within."""
-    most_nodes = int(min(_MOST_NODES, max(_FEW, _SHARE * block_ptr[-1] / num_workers)))
-    most_edges = int(min(_MOST_EDGES, _SHARE * graph.indptr[-1] / num_workers))
     starts = block_ptr[(np.arange(_BLOCKS) * 2 + 1) * (len(block_ptr) - 1) // (2 * _BLOCKS)]
     rows = np.unique(starts[:, None] + np.arange(most_nodes // _BLOCKS))
     own = Selection(graph.indptr, rows := rows[rows < block_ptr[-1]])

@@ -1,19 +1,13 @@
-"""Counting what a placement's plans would send, without making them.
-
-A minimum vertex cover is as large as a maximum matching, between each pair of workers too. So
-the counts are exact, though they do not say which rows travel.
-"""
+"""Counting what a placement's plans would send, without making them."""
 
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
-import scipy.sparse
-from scipy.sparse.csgraph import maximum_bipartite_matching
 
 from halograph.indices import index_dtype
 from halograph.kernels.jit import kernel
-from halograph.partition.plan import Pattern
+from halograph.partition.plan import Pattern, covered_from_right
 
 
 class Traffic(NamedTuple):
@@ -21,11 +15,21 @@ class Traffic(NamedTuple):
 
     edges: np.ndarray  # Into the worker's nodes.
     cut_in: np.ndarray  # Those of them that come from another worker.
-    cut_out: np.ndarray  # From its nodes into other workers'.
     rows_sent: np.ndarray
     rows_received: np.ndarray
+    sums_sent: np.ndarray  # The rows that are partial sums.
+    sums_received: np.ndarray
     halo_rows: np.ndarray  # What it would receive without partial sums.
     peers: np.ndarray  # The workers that it receives from.
+
+
+class Received(NamedTuple):
+    """By one worker, in one forward product."""
+
+    rows: np.ndarray  # [workers]: from each.
+    sums: np.ndarray  # [workers]: those that are partial sums.
+    cut_edges: int
+    halo_rows: int
 
 
 def count_traffic(
@@ -37,41 +41,43 @@ def count_traffic(
     bounds = np.searchsorted(owner[nodes], np.arange(num_workers + 1))
     edges = np.bincount(owner[nodes], np.diff(graph.indptr)[nodes], num_workers).astype(np.int64)
 
-    def count(rank: int) -> tuple[np.ndarray, np.ndarray, int]:
-        rows = nodes[bounds[rank] : bounds[rank + 1]]
-        return _count_worker(graph, owner, num_workers, rows, edges[rank])
+    def count(rank: int) -> Received:
+        return count_received(graph, owner, num_workers, nodes[bounds[rank] : bounds[rank + 1]])
 
-    traffic = Traffic(edges, *np.zeros((6, num_workers), np.int64))
+    traffic = Traffic(edges, *np.zeros((7, num_workers), np.int64))
     ranks = np.flatnonzero(edges if num_workers > 1 else [])
     pool = ThreadPoolExecutor(threads)
     try:
-        for rank, (cut, messages, halo) in zip(ranks, pool.map(count, ranks), strict=True):
-            traffic.cut_in[rank] = cut.sum()
-            traffic.cut_out[:] += cut
-            traffic.rows_received[rank] = messages.sum()
-            traffic.rows_sent[:] += messages
-            traffic.halo_rows[rank] = halo
-            traffic.peers[rank] = np.count_nonzero(messages)
+        for rank, received in zip(ranks, pool.map(count, ranks), strict=True):
+            traffic.cut_in[rank] = received.cut_edges
+            traffic.rows_received[rank] = received.rows.sum()
+            traffic.rows_sent[:] += received.rows
+            traffic.sums_received[rank] = received.sums.sum()
+            traffic.sums_sent[:] += received.sums
+            traffic.halo_rows[rank] = received.halo_rows
+            traffic.peers[rank] = np.count_nonzero(received.rows)
     finally:
         pool.shutdown(cancel_futures=True)  # So that Ctrl-C does not wait for all workers.
     return traffic
 
 
-def _count_worker(
-    graph: Pattern, owner: np.ndarray, num_workers: int, rows: np.ndarray, edges: int
-) -> tuple[np.ndarray, np.ndarray, int]:
-    """The cut edges [workers] and the messages [workers] from each peer, and the halo's size."""
+def count_received(
+    graph: Pattern, owner: np.ndarray, num_workers: int, rows: np.ndarray
+) -> Received:
+    """For the edges into `rows`, which have one owner."""
+    edges = int((graph.indptr[rows + 1] - graph.indptr[rows]).sum())
     left, right, peers = np.empty((3, edges), index_dtype(edges))
     numbers = np.zeros(len(owner), left.dtype)
-    cut, halo, sums = _number_cut(*graph, owner, num_workers, rows, numbers, left, right, peers)
+    arrays = (*graph.read_only(), owner, num_workers, rows, numbers, left, right, peers)
+    cut, halo, sums = _number_cut(*arrays)
     left, right, peers = left[:cut], right[:cut], peers[:sums]
-    matrix = scipy.sparse.csr_matrix((np.ones(cut, bool), (left, right)), (halo, sums))
-    matched = maximum_bipartite_matching(matrix, perm_type="row") >= 0
-    return (
-        np.bincount(peers[right], minlength=num_workers),
-        np.bincount(peers[matched], minlength=num_workers),
-        halo,
-    )
+    is_summed = covered_from_right(left, right) if cut else np.zeros(0, bool)
+    is_made, holders = np.zeros(sums, bool), np.full(halo, num_workers)
+    is_made[right[is_summed]] = True
+    holders[left[~is_summed]] = peers[right[~is_summed]]
+    made = np.bincount(peers[is_made], minlength=num_workers)
+    fetched = np.bincount(holders[holders < num_workers], minlength=num_workers)
+    return Received(made + fetched, made, cut, halo)
 
 
 @kernel

@@ -30,16 +30,30 @@ def measure(
     """Collective. `step_on` gives a step on a probe's edges, and `seconds_since` is the clock."""
     workers, counts, seconds = group.num_workers(), [], []
     for probe in make_probes(Pattern(store.indptr, store.source), store.block_ptr, workers):
-        owner = np.repeat(np.arange(workers, dtype=np.int16), probe.nodes)
-        adjacency = ShardAdjacency(_ProbeStore(probe, store), owner)  # type: ignore[arg-type]
-        step, times = step_on(adjacency), []
-        for _ in range(1 + _REPEATS):
-            step()
-            times.append(seconds_since())
+        adjacency = adjacency_of(probe, store)
+        seconds.append(typical_seconds(step_on(adjacency), seconds_since))
         adjacency.retire()
         counts.append(probe.counts(workers))
-        seconds.append(np.median(times[1:], axis=0))  # The first step builds the plans.
     return Timed(np.stack(counts), np.stack(seconds))
+
+
+def is_worthwhile(num_edges: int, num_workers: int) -> bool:
+    return num_workers > 1 and num_edges >= num_workers * LEAST_EDGES
+
+
+def adjacency_of(probe: Probe, store: Store) -> ShardAdjacency:
+    """This worker's part of a probe, whose edges have the weights and types of the store's."""
+    owner = np.repeat(np.arange(group.num_workers(), dtype=np.int16), probe.nodes)
+    return ShardAdjacency(_ProbeStore(probe, store), owner)  # type: ignore[arg-type]
+
+
+def typical_seconds(step: Callable[[], Any], seconds_since: Callable[[], np.ndarray]) -> np.ndarray:
+    """Collective: [workers]."""
+    times = []
+    for _ in range(1 + _REPEATS):
+        step()
+        times.append(seconds_since())
+    return np.median(times[1:], axis=0)  # The first step builds the plans.
 
 
 def stand_in(rows: Tensor, count: int) -> Tensor:
@@ -63,7 +77,9 @@ class _ProbeStore:
     def edges(self, name: str) -> np.ndarray | None:
         """Any of the real edges' rows."""
         array = self._real.edges(name)
-        return None if array is None else array[np.arange(self.num_edges) % len(array)]
+        if array is None:
+            return None
+        return np.resize(array[: self.num_edges], (self.num_edges, *array.shape[1:]))
 
     def check_positions(self, name: str, positions: np.ndarray) -> None:
         pass

@@ -129,6 +129,13 @@ class Shard:
         cls.__init__(shard, graph, placement=placement)
         return shard
 
+    @classmethod
+    def _of_rows(cls, node_rows: dict[str, Tensor]) -> "Shard":
+        """Without a graph, so only good for making a `_probe`."""
+        shard = cls.__new__(cls)
+        shard._node_rows, shard._edge_rows = node_rows, {}
+        return shard
+
     @property
     def num_nodes(self) -> int:
         """The nodes that this worker owns."""
@@ -194,8 +201,8 @@ class Shard:
         """
         global _latest
         model = copy.deepcopy(model)  # On any number of workers: later copies draw by their count.
-        workers, started = group.num_workers(), self._balancer.now()
-        if workers == 1 or self._store.num_edges < workers * calibration.LEAST_EDGES:
+        started = self._balancer.now()
+        if not calibration.is_worthwhile(self._store.num_edges, group.num_workers()):
             return False
 
         def step_on(adjacency: ShardAdjacency) -> Callable[[], None]:

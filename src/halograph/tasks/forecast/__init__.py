@@ -1,1 +1,1 @@
-"""What a training run would take, worked out in one process: `halograph plan`."""
+"""What a training run would take, worked out from its probes: `halograph plan`."""

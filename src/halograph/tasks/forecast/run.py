@@ -4,80 +4,90 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from halograph.cluster import cores
 from halograph.cluster.launch import launch
-from halograph.kernels.host_memory import process_bytes
 from halograph.partition.costs import Costs
+from halograph.partition.fitting import calibrated
 from halograph.partition.placement import Placer
 from halograph.partition.plan import Pattern
+from halograph.partition.probes import Probe, probes_up_to
 from halograph.partition.traffic import count_traffic
-from halograph.store.both_ways import BothWays, direction_of, is_default, written
+from halograph.partition.work import NODE
+from halograph.sampling.sampler import Sampler
+from halograph.sharded import calibration
+from halograph.store.both_ways import is_default
+from halograph.store.format import Store
 from halograph.store.graph import Graph
 from halograph.store.split import labelled_nodes, split_of
-from halograph.tasks.forecast import memory, probes
-from halograph.tasks.forecast.seconds import epoch_seconds
-from halograph.tasks.forecast.workload import Shares, Workload
-from halograph.tasks.settings import Settings
+from halograph.tasks.forecast import predictions
+from halograph.tasks.forecast.predictions import Shares
+from halograph.tasks.forecast.rehearsal import rehearse
+from halograph.tasks.recipe import model_arguments
+from halograph.tasks.settings import EMBED_DIM, Settings
 from halograph.tasks.train import check_trainable
+
+# A probe is a worker's share of the graph, or just enough of that to overflow the caches.
+_PROBE_NUMBERS = 2**24  # In its features and in all its layers' results.
+_PROBE_EDGES = 2**20
+_LEAST_NODES, _LEAST_EDGES = 256, 2048  # With fewer, the kinds of work would not show apart.
 
 
 def forecast(graph: Graph, settings: Settings, link: float) -> dict[str, Any]:
     """What `halograph train` would take on CPU workers joined by `link` bits a second."""
     check_trainable(graph.num_classes > 0, settings)
-    threads = settings.threads or cores.share(settings.workers or 1)
-    result: dict[str, Any] = launch(
-        lambda: _forecast(graph, settings, link, threads),
-        workers=1,
-        device="cpu",
-        seed=settings.seed,
-        threads=min(threads, cores.usable_cores()),
-    )
-    return result
-
-
-def _forecast(graph: Graph, settings: Settings, link: float, threads: int) -> dict[str, Any]:
-    store, workers = graph._store, settings.workers or 1
-    store.check_structure()
+    source, workers = Sampler(graph._store), settings.workers or 1
+    facts = source.facts
+    if not (facts.num_features or settings.embed_dim):
+        settings = replace(settings, embed_dim=EMBED_DIM)
     if settings.both_ways is None:
-        settings = replace(settings, both_ways=is_default(direction_of(store), settings.task))
-    if settings.both_ways:
-        with written(store) as folder:
-            store = BothWays(store, folder)
-    weighted = store.edges("edge_weight") is not None
-    workload = Workload.of(graph, settings, weighted)
-    train_mask = np.ones(store.num_nodes, bool)  # Any node may end a link.
-    if settings.task == "node":
-        train_mask = labelled_nodes(store) & (split_of(store, settings.split_seed or 0) == 0)
-    with probes.beside_other_workers(workers):
-        node = probes.node_costs(graph, workload, store.num_nodes // workers, train_mask.mean())
-    store.drop_pages()
-    process = process_bytes() or memory.USUAL_PROCESS  # Before the edges are read.
-
+        settings = replace(settings, both_ways=is_default(facts.direction, settings.task))
+    inputs = facts.num_features + (settings.embed_dim or 0)
+    outputs = graph.num_classes if settings.task == "node" else settings.hidden
+    arguments = model_arguments(settings, inputs, outputs, facts.relations, weighted=facts.weighted)
+    store = source.of_messages(bool(settings.both_ways)).store
     store.check_positions("source", store.source)
-    edges, owner = Pattern(store.indptr, store.source), np.zeros(store.num_nodes, np.int16)
-    if workers > 1:
-        owner = Placer(edges).place(Costs.guess(store.block_ptr, workers)).owner
-    whole, train = (
-        count_traffic(edges, owner, workers, targets, cores.usable_cores())
-        for targets in (np.ones_like(train_mask), train_mask)
-    )
-    shares = Shares(np.bincount(owner, minlength=workers), whole, train)
-    with probes.beside_other_workers(workers):
-        edge = probes.edge_costs(edges, owner == whole.edges.argmax(), workload)
-    seconds = epoch_seconds(workload, shares, node, edge, link, threads / torch.get_num_threads())
-    peak = memory.peak_bytes(workload, shares, node, process)
+    edges, split = Pattern(store.indptr, store.source), np.zeros(store.num_nodes, np.int8)
+    if settings.task == "node":  # Any node may end a link.
+        split = np.where(labelled_nodes(store), split_of(store, settings.split_seed or 0), -1)
 
+    pair, threads = min(workers, 2), settings.threads or cores.share(workers)
+    measured_threads = min(threads, max(1, cores.usable_cores() // pair))
+    probes = _probes(store, workers, inputs + settings.hidden * (settings.layers - 1) + outputs)
+    splits = [np.random.default_rng(0).choice(split, 2 * probe.nodes) for probe in probes]
+    resources: dict[str, Any] = {"workers": pair, "threads": measured_threads, "device": "cpu"}
+    seen = launch(rehearse, graph, settings, arguments, probes, splits, **resources)
+    halves = np.array([0, pair - 1], np.int16)
+    probed = [
+        _shares(probe.graph, halves.repeat(probe.nodes), probe.counts(pair), s)
+        for probe, s in zip(probes, splits, strict=True)
+    ]
+
+    # The probes' two workers say nothing of the speed of the others.
+    guess, counts = Costs.guess(store.block_ptr, workers), np.stack([p.counts for p in probed])
+    costs = replace(calibrated(guess, counts, seen.seconds), slowness=guess.slowness)
+    placer = Placer(edges)
+    load = placer.place(guess) if workers > 1 else guess.load(edges, np.zeros(len(split), np.int16))
+    if calibration.is_worthwhile(store.num_edges, workers):
+        load = placer.place(costs, placer.load(load.owner, costs))
+    shares = _shares(edges, load.owner, load.counts, split)
+
+    sent, looked_up = predictions.bytes_sent(shares, probed, seen)
+    unit = predictions.in_seconds(costs.unit, counts, seen, threads / measured_threads)
+    per_machine = max(1, cores.usable_cores() // threads)
+    seconds = predictions.epoch_seconds(shares, unit, seen, sent + looked_up, link, per_machine)
     counted = {
-        "nodes": shares.nodes,
-        "edges": whole.edges,
-        "rows_sent": whole.rows_sent,
-        "rows_received": whole.rows_received,
-        "halo_rows": whole.halo_rows,
-        "epoch_bytes_sent": workload.bytes_sent(shares),
+        "nodes": shares.counts[:, NODE].astype(np.int64),
+        "edges": shares.whole.edges,
+        "rows_sent": shares.whole.rows_sent,
+        "rows_received": shares.whole.rows_received,
+        "halo_rows": shares.whole.halo_rows,
+        "epoch_bytes_sent": sent,
     }
-    predicted = {"predicted_peak_bytes": peak, "predicted_epoch_seconds": seconds}
+    predicted = {
+        "predicted_peak_bytes": predictions.peak_bytes(shares, probed, seen),
+        "predicted_epoch_seconds": seconds,
+    }
     return {
         "store": str(graph.path),
         "task": settings.task,
@@ -86,9 +96,9 @@ def _forecast(graph: Graph, settings: Settings, link: float, threads: int) -> di
         "seed": settings.seed,
         "workers": workers,
         "threads": threads,
-        "measured_threads": torch.get_num_threads(),
+        "measured_threads": measured_threads,
         "link_bits_per_second": link,
-        "gradient_bytes": workload.weight_bytes,
+        "gradient_bytes": seen.gradient_bytes,
         **{name: column.sum().item() for name, column in counted.items()},
         **{name: column.max().item() for name, column in predicted.items()},
         "per_worker": [
@@ -96,3 +106,18 @@ def _forecast(graph: Graph, settings: Settings, link: float, threads: int) -> di
             for rank in range(workers)
         ],
     }
+
+
+def _probes(store: Store, workers: int, width: int) -> list[Probe]:
+    """For a model that has `width` numbers for each node."""
+    nodes = max(_LEAST_NODES, min(store.num_nodes // workers, _PROBE_NUMBERS // width))
+    edges = max(_LEAST_EDGES, min(store.num_edges // workers, _PROBE_EDGES))
+    return list(probes_up_to(Pattern(store.indptr, store.source), store.block_ptr, nodes, edges))
+
+
+def _shares(graph: Pattern, owner: np.ndarray, counts: np.ndarray, split: np.ndarray) -> Shares:
+    whole, train = (
+        count_traffic(graph, owner, len(counts), targets, cores.usable_cores())
+        for targets in (np.ones(len(split), bool), split == 0)
+    )
+    return Shares(counts, whole, train)

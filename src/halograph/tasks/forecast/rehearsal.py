@@ -1,0 +1,133 @@
+"""Training on the balancer's probes, to see what a step takes, sends and holds."""
+
+import gc
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from halograph.cluster import collector, group
+from halograph.embedding.table import ShardedEmbedding
+from halograph.kernels import buffers, host_memory, timeline
+from halograph.partition.probes import Probe
+from halograph.sampling.sampler import Sampler
+from halograph.sharded import calibration, lockstep
+from halograph.sharded.shard import Shard
+from halograph.store.graph import Graph
+from halograph.tasks.descent import Descent, adam
+from halograph.tasks.models import NodeModel, on_shard
+from halograph.tasks.modes import compute_dtype
+from halograph.tasks.node import training_step
+from halograph.tasks.objectives import choose_objective
+from halograph.tasks.pair_score import pair_scores
+from halograph.tasks.recipe import make_model
+from halograph.tasks.settings import Settings
+
+_SAMPLE_ROWS = 256  # Of the real features: a model reads sparse ones in another way.
+
+
+class Rehearsal(NamedTuple):
+    """Of a steady step. Each array is [probes, workers]."""
+
+    seconds: np.ndarray  # Without waiting.
+    bytes_sent: np.ndarray
+    transfers: np.ndarray
+    held_bytes: np.ndarray  # At its peak, beside `process_bytes`.
+    process_bytes: float  # Of a worker that has trained, and holds nothing.
+    gradient_bytes: int
+
+
+def rehearse(
+    graph: Graph,
+    settings: Settings,
+    arguments: dict[str, Any],
+    probes: list[Probe],
+    splits: list[np.ndarray],
+) -> Rehearsal:
+    """Collective. `arguments` are the model's, and `splits` have a code for each probe's nodes."""
+    store, dtype = graph._store, compute_dtype(Sampler(graph._store))
+    rows = {}
+    if (x := store.nodes("x")) is not None:
+        sample = np.linspace(0, len(x), _SAMPLE_ROWS, endpoint=False).astype(int)
+        rows["x"] = torch.from_numpy(x[sample]).to(dtype)
+    if (y := store.nodes("y")) is not None:
+        rows["y"] = torch.from_numpy(np.zeros((1, *y.shape[1:]), y.dtype))
+    store.drop_pages()
+    model, like = make_model(arguments, settings, dtype), Shard._of_rows(rows)
+    gradient_bytes = sum(weight.nbytes for weight in model.parameters())
+
+    def run(probe: Probe, split: np.ndarray) -> tuple[float, int, int, float]:
+        shard = like._probe(calibration.adjacency_of(probe, store))
+        own = torch.from_numpy(split.reshape(2, -1)[group.rank()])
+        shard.train_mask, shard.val_mask = own == 0, own == 1
+        if settings.embed_dim:
+            size = (group.num_workers() * probe.nodes, settings.embed_dim)
+            model._vectors = ShardedEmbedding(*size, dtype=dtype)
+        step = _step(model, shard, graph, settings)
+        step()
+        with torch.no_grad(), lockstep.assumed():  # Validation has plans of its own.
+            on_shard(model.eval(), shard, shard.val_mask if settings.task == "node" else None)
+        model.train()
+        host_memory.reset_peak()
+        seconds = calibration.typical_seconds(step, _clock())[group.rank()]
+        before = group.bytes_sent.total()
+        with timeline.recording() as spans:
+            step()
+        transfers = sum(span.kind == "transfer" for span in spans)
+        shard._adjacency.retire()
+        model._vectors = None
+        peak = host_memory.peak_process_bytes()
+        return seconds, group.bytes_sent.total() - before, transfers, peak
+
+    found = []
+    for probe, split in zip(probes, splits, strict=True):
+        with collector.paused():  # So that all its garbage is young, and quick to find.
+            *spent, peak = run(probe, split)
+            gc.collect(0)
+        pooled = buffers.idle_bytes()  # The least, where the system does not say.
+        buffers.release()
+        host_memory.reset_peak()
+        # Not the growth since before it, which has the kernels that it was the first to load.
+        found.append(group.table([*spent, max(peak - host_memory.process_bytes(), pooled)]))
+    seconds, sent, transfers, held = np.stack(found, axis=1)
+    process = host_memory.process_bytes() - sum(a.nbytes for probe in probes for a in probe.graph)
+    return Rehearsal(seconds, sent, transfers, held, max(process, 0), gradient_bytes)
+
+
+def _step(model: NodeModel, shard: Shard, graph: Graph, settings: Settings) -> Descent:
+    if settings.task == "node":
+        assert graph._store.labels is not None
+        objective = choose_objective(graph._store.labels, None, shard.y)
+        return training_step(model, shard, objective, settings)
+    # The probe's nodes get their share of an epoch's pairs.
+    pairs = min(settings.batch_size, graph.num_edges) * (1 + settings.negatives)
+    shape = (2, max(1, pairs * shard.num_nodes // graph.num_nodes))
+    ends = np.random.default_rng(0).integers(group.num_workers() * shard.num_nodes, size=shape)
+
+    def losses(_: None) -> Tensor:
+        return pair_scores(*shard.rows(on_shard(model, shard), ends), directed=False).sigmoid()
+
+    return Descent(adam(model, settings), lambda *_: [None], losses)
+
+
+def _clock() -> Callable[[], np.ndarray]:
+    """Gives [workers]: the seconds of work since its last call."""
+
+    def now() -> float:
+        if torch.get_num_threads() == 1:  # CPU time leaves out other processes.
+            return time.process_time()
+        spent = timeline.totals().items()
+        return time.perf_counter() - sum(s[0] for (_, k), s in spent if k in ("arrival", "wait"))
+
+    last = now()
+
+    def seconds_since() -> np.ndarray:
+        nonlocal last
+        seconds = group.table([now() - last])[0]
+        last = now()
+        return seconds
+
+    return seconds_since
