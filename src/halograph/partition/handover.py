@@ -68,6 +68,6 @@ def _newly_cut(
         home, lost, degree = owner[node], 0, indptr[node + 1] - indptr[node]
         for edge in range(indptr[node], indptr[node + 1]):
             worker = owner[np.uint64(sources[np.uint64(edge)])]
-            lost += np.int64(worker == home) - np.int64(worker == taker)
+            lost += int(worker == home) - int(worker == taker)
         cut[place] = lost + out_degree[node] * (lost / degree if degree else 1)
     return cut

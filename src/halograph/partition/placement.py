@@ -61,7 +61,9 @@ class Placer:
         if afresh or now is None or now.times.max() > _FAR * self.even_time(now, costs):
             starts.append(self._fresh(costs, now, sizes, most))
         starts = [s for s in starts if (np.bincount(s.owner, sizes, len(most)) <= most).all()]
-        starts = sorted(starts + [now] * bool(now), key=lambda load: self._expected(load, costs))
+        starts = sorted(
+            [*starts, now] if now else starts, key=lambda load: self._expected(load, costs)
+        )
         found = [self._evened(start, costs, sizes, most) for start in starts[:2]]
         return min(found, key=lambda load: load.times.max() * (1 + _risk(load, now)))
 

@@ -40,7 +40,7 @@ class Probe(NamedTuple):
 
     def counts(self, num_workers: int) -> np.ndarray:
         """[workers, KINDS]"""
-        owner = np.repeat(np.int16([0, 1]), self.nodes)
+        owner = np.repeat(np.arange(2, dtype=np.int16), self.nodes)
         pair = count_work(self.graph, owner, 2, np.zeros(len(KINDS))).counts
         counts = np.resize(pair, (num_workers, len(KINDS)))
         if num_workers % 2:

@@ -53,10 +53,10 @@ def _count(
     for node in range(len(owner)):
         home, cut = owner[node], 0
         for edge in range(indptr[node], indptr[node + 1]):
-            source = np.uint64(sources[np.uint64(edge)])
-            is_cut = owner[source] != home
+            other = np.uint64(sources[np.uint64(edge)])
+            is_cut = owner[other] != home
             cut += is_cut
-            cut_out[source] += is_cut
+            cut_out[other] += is_cut
         cut_in[node] = cut
         add(node, NODE, 1)
         add(node, CUT_EDGE, cut)
@@ -68,7 +68,7 @@ def _count(
     for node in by_worker:
         home = owner[node]
         for edge in range(indptr[node], indptr[node + 1] if cut_in[node] else 0):
-            source = np.int64(sources[np.uint64(edge)])
+            source = int(sources[np.uint64(edge)])
             if owner[source] == home:
                 continue
             if reader[source] != home:
