@@ -65,7 +65,8 @@ class Policy:
         if (before := self._trend.add(seconds)) is not None:
             self._observe(before)
             if self._changed_at is None or self._age - self._changed_at > _CALM:
-                self._settled = [*self._settled[:1], *self._settled[1:][-1:], self._owner]
+                self._settled.append(self._owner)
+                del self._settled[1:-2]  # The first one stays.
             self._begin()
             self._changed_at, self._trial = self._age, None
         is_due = self._age >= self._next_look
@@ -83,7 +84,7 @@ class Policy:
             return owner
         return self._look(level, self._least_gain(level, steps_left), growth) if is_due else None
 
-    def moved(self, owner: np.ndarray, seconds: float | None) -> None:
+    def moved(self, owner: np.ndarray, seconds: float) -> None:
         """Also for a move that somebody else chose."""
         if self._trial is not None and self._trial.owner is not self._owner:
             self._trial = None
