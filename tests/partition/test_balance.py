@@ -1,3 +1,4 @@
+import ctypes
 from dataclasses import replace
 
 import numpy as np
@@ -119,6 +120,22 @@ def test_probes_tell_each_kind_of_work_and_each_workers_speed(workers, unit):
         whole = Pattern(sum(p.indptr for p in parts), np.concatenate([p.columns for p in parts]))
         owner = np.repeat(np.arange(workers, dtype=np.int16), probe.nodes)
         assert (work.count_work(whole, owner, workers, GUESS).counts == expected).all()
+
+
+@pytest.mark.parametrize("tick", [0.3, 5])
+def test_probes_shorter_than_a_tick_of_the_clock_still_give_costs(tick):
+    counts = probe_counts(GRAPH, BLOCKS, 2)
+    seconds = counts @ GUESS
+    found = calibrated(costs_of(2), counts, seconds // (tick * seconds.max()))
+    assert (found.unit > 0).all()
+    assert found.slowness.tolist() == [1, 1]
+
+
+def test_a_block_heavier_than_a_share_is_split_in_silence(capfd):
+    times = Placer(GRAPH).place(costs_of(8, block=np.r_[300.0, np.ones(39)])).times
+    ctypes.CDLL(None).fflush(None)
+    assert capfd.readouterr().out == ""
+    assert times.max() < 1.1 * times.mean()
 
 
 def play(times_of, steps, workers=2, steps_left=np.inf, move_seconds=0.5):

@@ -251,6 +251,28 @@ def test_calibrating_places_nodes_by_the_models_costs_and_changes_no_result(run,
     assert after.max() / after.mean() < 1.08 < 1.5 < before.max() / before.mean()
 
 
+def test_calibrating_refuses_what_it_cannot_time_or_would_change(run, graph):
+    def check():
+        shard, model = hg.Shard(graph), hg.parallelize(pyg.GCN(5, 7, 2).double())
+        head = hg.parallelize(torch.nn.Linear(7, 3).double())
+
+        def forward(both, shard):
+            return both[1](both[0](shard.x, shard.edge_index))
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(calibration, "LEAST_EDGES", 0)
+            with pytest.raises(hg.HalographError, match="one tensor that has a gradient"):
+                shard.calibrate(model, lambda model, shard: (shard.x, shard.x))
+            with pytest.raises(hg.HalographError, match="outside the copy"):
+                shard.calibrate(model, lambda model, shard: forward([model, head], shard))
+            shard.calibrate(torch.nn.ModuleList([model, head]), forward)
+        assert head.weight.grad is None
+        hg.mean(forward([model, head], shard)).backward()
+        assert head.bias.grad.tolist() == pytest.approx([1 / 3] * 3)
+
+    run(check)
+
+
 def test_the_profile_covers_both_passes_and_leaves_out_the_rest(run, graph):
     def check():
         shard, model = hg.Shard(graph), hg.parallelize(pyg.GCN(5, 7, 2).double())

@@ -22,6 +22,9 @@ def partition_blocks(
     blocks = len(bounds) - 1
     if blocks < _LEAST_BLOCKS * len(shares) or not find_spec("pymetis"):
         return None
+    weights = np.add.reduceat(costs, bounds[:-1])
+    if weights.max() / weights.sum() > shares.min() / shares.sum():
+        return None  # METIS would leave workers empty, and complain on the standard output.
     import pymetis
 
     block = np.repeat(np.arange(blocks, dtype=np.int16), np.diff(bounds))
@@ -38,7 +41,7 @@ def partition_blocks(
     _, owner = pymetis.part_graph(
         len(shares),
         pymetis.CSRAdjacency(joined.indptr.astype(index), joined.indices.astype(index)),
-        vweights=whole(np.add.reduceat(costs, bounds[:-1])),
+        vweights=whole(weights),
         eweights=whole(joined.data),
         tpwgts=(shares / shares.sum()).tolist(),
         recursive=True,

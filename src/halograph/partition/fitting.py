@@ -27,6 +27,10 @@ _REMEMBERED = 6
 
 def calibrated(costs: Costs, counts: np.ndarray, seconds: np.ndarray) -> Costs:
     """From probes' `counts` [probes, workers, KINDS] and `seconds` [probes, workers]."""
+    if not seconds.any():
+        return costs
+    # A coarse clock gives a short probe no time at all.
+    seconds = np.maximum(seconds, seconds[seconds > 0].min())
     rows, times = counts.reshape(-1, counts.shape[2]), seconds.ravel()
     slowness = np.ones(seconds.shape[1])
     for _ in range(_ROUNDS):  # Errors are relative, and each worker runs every probe.

@@ -10,7 +10,8 @@ import gc
 import warnings
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from itertools import count
 from typing import Any
@@ -48,6 +49,20 @@ def replicate(leaves: Iterable[Tensor]) -> None:
         frozen = not leaf.requires_grad  # It may thaw later, and hooks need a trainable leaf.
         leaf.requires_grad_().register_post_accumulate_grad_hook(lambda _, n=number: _touch(n))
         leaf.requires_grad_(not frozen)
+
+
+@contextmanager
+def refusing(message: str) -> Iterator[None]:
+    """Raise if a backward pass reaches a leaf that was replicated before this."""
+
+    def refuse(_: Tensor) -> None:
+        raise HalographError(message)
+
+    with ExitStack() as hooks:
+        for reference in _replicated:
+            if (leaf := reference()) is not None and leaf.requires_grad:
+                hooks.enter_context(leaf.register_hook(refuse))
+        yield
 
 
 def mark_sharded(rows: Tensor | None) -> None:

@@ -27,6 +27,16 @@ from halograph.store.graph import Graph
 from halograph.store.links import link_codes
 from halograph.store.split import Split, labelled_nodes, split_of
 
+_NO_GRADIENT = (
+    "shard.calibrate times a backward pass, so it needs one tensor that has a gradient. Give it a "
+    "trainable model, and a forward(model, shard) that returns such a tensor."
+)
+_NO_COPY = (
+    "The `forward` of shard.calibrate uses a parameter outside the copy of the model that it is "
+    "given, which would change your training. Use only its two arguments. For several modules, "
+    "pass a torch.nn.ModuleList of them as the model."
+)
+
 _latest: "weakref.ref[Shard] | None" = None
 
 
@@ -197,7 +207,8 @@ class Shard:
 
         `forward(model, shard)` gives its output or its loss, and is by default
         `model(shard.x, shard.edge_index)`. It is run, with a backward pass, on a copy of the model
-        and on small shards. It says whether any nodes moved, which is as in `rebalance`.
+        and on small shards, and must use no other modules or rows. Those shards are of other
+        graphs, some without edges. It says whether any nodes moved, which is as in `rebalance`.
         """
         global _latest
         model = copy.deepcopy(model)  # On any number of workers: later copies draw by their count.
@@ -211,13 +222,15 @@ class Shard:
 
             def step() -> None:
                 out = forward(model, probe) if forward else model(probe.x, probe.edge_index)
+                if not (isinstance(out, Tensor) and out.requires_grad):
+                    raise HalographError(_NO_GRADIENT)
                 reductions.sum(out).backward()
 
             return step
 
         cards = [] if group.device().type == "cpu" else [group.device()]
         try:
-            with torch.random.fork_rng(cards), torch.enable_grad():
+            with torch.random.fork_rng(cards), torch.enable_grad(), gradients.refusing(_NO_COPY):
                 timed = calibration.measure(self._store, step_on, self._balancer.measure)
         finally:
             _latest = weakref.ref(self)
