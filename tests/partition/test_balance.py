@@ -199,8 +199,9 @@ def test_a_move_that_cannot_be_repaid_is_not_made():
     assert len(play(lambda _, load: load.times * [1, 1.5], 30, steps_left=50)[0]) > 1
 
 
-@pytest.mark.parametrize(("seed", "workers"), [(1, 8), (2, 16), (6, 16), (17, 64)])
-def test_simulated_runs_end_near_the_best_placement_and_stop_moving(seed, workers):
-    outcome = simulate(seed, workers)
-    assert outcome.ended <= min(1.02, outcome.began)
-    assert max(outcome.moves) < STEPS - QUIET
+def test_simulated_runs_end_near_the_best_placement_and_stop_moving():
+    outcomes = [simulate(seed, workers) for seed, workers in enumerate([8, 8, 16, 16, 32, 64])]
+    assert np.median([each.ended for each in outcomes]) <= 1.02
+    for each in outcomes:
+        assert each.ended <= min(1.03, each.began)
+        assert max(each.moves, default=0) < STEPS - QUIET

@@ -263,6 +263,8 @@ def test_calibrating_refuses_what_it_cannot_time_or_would_change(run, graph):
             patch.setattr(calibration, "LEAST_EDGES", 0)
             with pytest.raises(hg.HalographError, match="one tensor that has a gradient"):
                 shard.calibrate(model, lambda model, shard: (shard.x, shard.x))
+            with pytest.raises(hg.HalographError, match="parallelize"):
+                shard.calibrate(pyg.GCN(5, 7, 2))
             with pytest.raises(hg.HalographError, match="outside the copy"):
                 shard.calibrate(model, lambda model, shard: forward([model, head], shard))
             shard.calibrate(torch.nn.ModuleList([model, head]), forward)

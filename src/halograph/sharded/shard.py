@@ -211,6 +211,8 @@ class Shard:
         graphs, some without edges. It says whether any nodes moved, which is as in `rebalance`.
         """
         global _latest
+        if not any("forward" in vars(module) for module in model.modules()):
+            raise HalographError("shard.calibrate takes the model that hg.parallelize returns.")
         model = copy.deepcopy(model)  # On any number of workers: later copies draw by their count.
         started = self._balancer.now()
         if not calibration.is_worthwhile(self._store.num_edges, group.num_workers()):
