@@ -296,7 +296,9 @@ def test_constant_features_cross_once(run, graph, aggr):
             patch.setattr(
                 Exchange,
                 "start",
-                lambda self, rows, **k: widths.extend(rows.shape[1:]) or start(self, rows, **k),
+                lambda self, rows, *a, **k: (
+                    widths.extend(rows.shape[1:]) or start(self, rows, *a, **k)
+                ),
             )
             for _ in range(3):
                 hg.mean(model(shard.x, shard.edge_index)).backward()

@@ -31,17 +31,13 @@ def calibrated(costs: Costs, counts: np.ndarray, seconds: np.ndarray) -> Costs:
         return costs
     # A coarse clock gives a short probe no time at all.
     seconds = np.maximum(seconds, seconds[seconds > 0].min())
-    rows, times = counts.reshape(-1, counts.shape[2]), seconds.ravel()
-    slowness = np.ones(seconds.shape[1])
-    for _ in range(_ROUNDS):  # Errors are relative, and each worker runs every probe.
-        weights = np.tile(slowness, len(seconds)) / times
-        unit = scipy.optimize.nnls(rows * weights[:, None] * GUESS, np.ones(len(times)))[0] * GUESS
-        ratios = np.log(seconds / (counts @ unit))
-        found = np.median(ratios, axis=0)
-        error = 1.5 * np.median(abs(ratios - found)) * np.sqrt(np.pi / 2 / len(seconds))
-        found -= np.median(found)
-        # Workers are mostly alike, so a difference counts only if it stands out.
-        slowness = np.exp(np.where(abs(found) > _STANDS_OUT * error, found, 0))
+    alike = np.log(seconds[(counts == counts[:, :1]).all((1, 2))])  # The same work for all.
+    alike -= np.median(alike, axis=1, keepdims=True)
+    found, error = np.median(alike, axis=0), np.sqrt(alike.var(0, ddof=1).mean() / len(alike))
+    # Workers are mostly as fast as each other, so a difference counts only if it stands out.
+    slowness = np.exp(np.where(abs(found) > _STANDS_OUT * error, found, 0))
+    relative = (counts * (slowness / seconds)[:, :, None]).reshape(seconds.size, -1)
+    unit = scipy.optimize.nnls(relative * GUESS, np.ones(seconds.size))[0] * GUESS
     scale = min(unit[kind] / GUESS[kind] or np.inf for kind in (NODE, LOCAL_EDGE))
     if np.isinf(scale):  # The probes took no longer for being larger.
         return costs
