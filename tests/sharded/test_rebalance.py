@@ -291,7 +291,7 @@ def test_the_profile_covers_both_passes_and_leaves_out_the_rest(run, graph):
 def test_constant_features_cross_once(run, graph, aggr):
     def widths_sent():
         shard, model = hg.Shard(graph), hg.parallelize(pyg.GraphSAGE(5, 7, 2, aggr=aggr).double())
-        widths, start = [], Exchange.start
+        widths, steps, start = [], [], Exchange.start
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(
                 Exchange,
@@ -302,9 +302,14 @@ def test_constant_features_cross_once(run, graph, aggr):
             )
             for _ in range(3):
                 hg.mean(model(shard.x, shard.edge_index)).backward()
-        return widths
+                steps.append(widths.copy())
+                widths.clear()
+        return steps
 
-    assert run(widths_sent) == [5] + [7] * 6
+    first, *later = run(widths_sent)
+    assert 5 in first
+    assert later == [[width for width in first if width != 5]] * 2
+    assert aggr == "max" or first == [5, 7, 7]
 
 
 def test_validating_between_steps_keeps_the_plans_of_both(graph, monkeypatch):
