@@ -20,6 +20,7 @@ _TEXT_NORM = 4.0
 _LIMIT = 10.0  # Standard deviations.
 _HEAVY = 10  # The kurtosis from which a tail is tamed. A normal distribution's is 3.
 _MODEST = (0.01, 30)  # Numbers whose largest is within these do a model no harm.
+_ORDERS = {f"date:{order}": order for order in dates.ORDERS}  # By the kind that names one.
 _LEAST_SPREAD = 1e-13  # Of the mean. Less is the rounding of a constant column.
 
 
@@ -45,8 +46,8 @@ def fit(kind: str, survey: Survey, *, is_asked: bool, scale: bool | None) -> Enc
         buckets = min(MAX_BUCKETS, 1 << (wanted - 1).bit_length())
         encoding = Text(column=survey.name, buckets=buckets, norm=_TEXT_NORM)
     else:
-        order = kind.partition(":")[2] or (*survey.date_orders, "dmy")[0]
-        seconds = dates.read_dates(survey.column, survey.where, "mdy" if order == "mdy" else "dmy")
+        order = _ORDERS.get(kind) or (survey.date_orders[0] if survey.date_orders else "dmy")
+        seconds = dates.read_dates(survey.column, survey.where, order)
         encoding, has_gaps = _dates(survey, seconds, order), bool(np.isnan(seconds).any())
     return replace(encoding, flags_gaps=has_gaps and scale is not False)
 
@@ -108,7 +109,7 @@ def _frequent(survey: Survey, most: int) -> list[str]:
     return list(values.take(order).cast(pa.large_string()).to_pylist())
 
 
-def _dates(survey: Survey, seconds: np.ndarray, order: str) -> Dates:
+def _dates(survey: Survey, seconds: np.ndarray, order: dates.Order) -> Dates:
     seconds = seconds[~np.isnan(seconds)] if not np.isnan(seconds).all() else np.zeros(1)
     days = seconds[seconds % dates.DAY == 0].astype("M8[s]")
     is_daily = len(days) == len(seconds)
@@ -119,7 +120,7 @@ def _dates(survey: Survey, seconds: np.ndarray, order: str) -> Dates:
     periods = [each for each, varies in cycles.items() if varies and np.ptp(seconds) > each / 2]
     return Dates(
         column=survey.name,
-        order="mdy" if order == "mdy" else "dmy",
+        order=order,
         centre=seconds.mean().item(),
         scale=_spread(seconds).item(),
         periods=periods,
