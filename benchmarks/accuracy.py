@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 import halograph as hg
-from halograph.readers.options import ImportOptions
-from halograph.store.importing import import_files
-from halograph.tasks.settings import Settings
+from halograph.importing.importer import import_files
+from halograph.importing.readers.options import ImportOptions
+from halograph.runs.settings import Settings
 from halograph.tasks.train import train
 
 GCN = {"model": "gcn", "hidden": 16}

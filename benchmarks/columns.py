@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from pyarrow import csv
 
 import halograph as hg
-from halograph.tasks.settings import Settings
+from halograph.runs.settings import Settings
 from halograph.tasks.train import train
 
 TEXT = ["movie_title", "plot_keywords"]

@@ -12,8 +12,8 @@ from statistics import median
 from unittest import mock
 
 import halograph as hg
+from halograph.runs.settings import Settings
 from halograph.tasks.run import run_task
-from halograph.tasks.settings import Settings
 
 WARM_UP = 2  # Epochs that make plans and fill the pool.
 

@@ -10,11 +10,11 @@ import torch
 import halograph as hg
 from benchmarks.contenders.halograph_batches import OPTIONS
 from halograph.cluster import group
+from halograph.runs.settings import Settings
 from halograph.sampling.loaders import InPlaceLoader
 from halograph.tasks.node import sampled_epoch
 from halograph.tasks.objectives import Classes
 from halograph.tasks.recipe import make_model, model_arguments
-from halograph.tasks.settings import Settings
 
 
 def proportional_bytes(store: Path) -> Counter:

@@ -12,7 +12,7 @@ import typer
 
 import halograph as hg
 from halograph.cli.main import app
-from halograph.tasks import run_folder
+from halograph.runs import run_folder
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -15,8 +15,8 @@ import halograph as hg
 from benchmarks.balance.table import listed, table
 from benchmarks.balance.workload import Workload
 from halograph.cluster import group
-from halograph.kernels import timeline
 from halograph.partition.costs import NODE_COST
+from halograph.runtime import timeline
 
 DEADLINE = 10  # Epochs after the busy process starts.
 # It also stops by itself if its worker is killed.

@@ -15,7 +15,7 @@ import halograph as hg
 from benchmarks.balance.table import table
 from benchmarks.balance.workload import Workload
 from halograph.cluster import group
-from halograph.kernels import timeline
+from halograph.runtime import timeline
 from halograph.tasks.profile import timed
 
 REPEATS = 2_000

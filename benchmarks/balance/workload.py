@@ -9,12 +9,12 @@ from torch import Tensor
 from torch_geometric.nn import MessagePassing, SAGEConv
 
 import halograph as hg
+from halograph.models.node_model import calibrate
+from halograph.runs.settings import Settings
 from halograph.tasks.descent import Descent
-from halograph.tasks.models import calibrate
 from halograph.tasks.node import training_step
 from halograph.tasks.objectives import Classes
 from halograph.tasks.profile import Timings, timed
-from halograph.tasks.settings import Settings
 
 # Layers, width and heads.
 BUILT_IN = {"gcn": (3, 128, 1), "sage": (3, 128, 1), "gat": (3, 128, 4), "gatv2": (2, 64, 4)}

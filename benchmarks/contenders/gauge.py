@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 
 from benchmarks.contenders.job import Job
-from halograph.kernels.dense import sum_of_products
+from halograph.kernels.ops.dense import sum_of_products
 
 SIDE = 2048
 NUMBERS = 2**27  # Far more than a cache holds.

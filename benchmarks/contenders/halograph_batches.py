@@ -6,11 +6,11 @@ import halograph as hg
 from benchmarks.contenders.batches import BATCH_SIZE, DROPOUT, NUM_NEIGHBORS, WIDTH, seeds
 from benchmarks.contenders.epoch import LEARNING_RATE
 from benchmarks.contenders.job import Job
+from halograph.runs.settings import Settings
 from halograph.sampling.loaders import InPlaceLoader
 from halograph.tasks.node import sampled_epoch
 from halograph.tasks.objectives import Classes
 from halograph.tasks.recipe import make_model, model_arguments
-from halograph.tasks.settings import Settings
 
 OPTIONS = {"num_neighbors": NUM_NEIGHBORS, "batch_size": BATCH_SIZE, "shuffle": True}
 

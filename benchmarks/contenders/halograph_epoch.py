@@ -8,10 +8,10 @@ import halograph as hg
 from benchmarks.contenders.epoch import LEARNING_RATE, Epoch, count_classes, layer_sizes
 from benchmarks.contenders.pyg_model import PygModel
 from halograph.cluster import group
+from halograph.runs.settings import Settings
 from halograph.tasks.node import training_step
 from halograph.tasks.objectives import Classes
 from halograph.tasks.recipe import make_model, model_arguments
-from halograph.tasks.settings import Settings
 
 
 class OnShard(Epoch):

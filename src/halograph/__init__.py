@@ -10,11 +10,13 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from halograph import optim
+    from halograph.base.errors import HalographError
     from halograph.checkpoint.saving import load, save
     from halograph.cluster.group import device, num_workers, rank
     from halograph.cluster.launch import launch
     from halograph.embedding.table import ShardedEmbedding
-    from halograph.errors import HalographError
+    from halograph.importing.build import build
+    from halograph.models.node_model import NodeModel
     from halograph.nn.parallelize import parallelize
     from halograph.nn.verify import verify
     from halograph.optim.clipping import clip_grad_norm_
@@ -23,20 +25,18 @@ if TYPE_CHECKING:
     from halograph.sharded.reductions import mean, sum
     from halograph.sharded.shard import Shard
     from halograph.sharded.trace import trace
-    from halograph.store.build import build
     from halograph.store.graph import Graph, open
-    from halograph.tasks.models import NodeModel
 
 _HOMES = {
     "Graph": "store.graph",
-    "HalographError": "errors",
+    "HalographError": "base.errors",
     "LinkNeighborLoader": "sampling.loaders",
     "NeighborLoader": "sampling.loaders",
-    "NodeModel": "tasks.models",
+    "NodeModel": "models.node_model",
     "Shard": "sharded.shard",
     "ShardedEmbedding": "embedding.table",
     "ShardedMatrix": "sharded.matrix",
-    "build": "store.build",
+    "build": "importing.build",
     "clip_grad_norm_": "optim.clipping",
     "device": "cluster.group",
     "launch": "cluster.launch",

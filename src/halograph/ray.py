@@ -9,7 +9,7 @@ import runpy
 import sys
 from pathlib import Path
 
-from halograph.errors import require_extra
+from halograph.base.errors import require_extra
 
 
 def main() -> None:

@@ -10,13 +10,13 @@ import pytest
 
 import halograph as hg
 from halograph.cluster import group
+from halograph.runs.settings import Settings
 from halograph.sharded import calibration
 from halograph.sharded.exchange import Exchange
 from halograph.tasks.forecast import predictions
 from halograph.tasks.node import training_step
 from halograph.tasks.objectives import Classes
 from halograph.tasks.recipe import make_model, model_arguments
-from halograph.tasks.settings import Settings
 
 NODES, FEATURES, CLASSES = 200, 6, 5
 

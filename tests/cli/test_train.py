@@ -14,9 +14,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import halograph as hg
-from halograph.tasks import run_folder
+from halograph.runs import run_folder
+from halograph.runs.settings import Settings
 from halograph.tasks.run import run_task
-from halograph.tasks.settings import Settings
 
 COMMAND = [sys.executable, "-m", "halograph", "train"]
 RUN_FILES = [

@@ -17,18 +17,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from halograph.kernels import (
-    attention,
-    choice,
-    csr,
-    dots,
-    dropout,
-    maximum,
-    product,
-    relu,
-    softmax,
-    update,
-)
+from halograph.kernels import choice, csr
+from halograph.kernels.ops import attention, dots, dropout, maximum, product, relu, softmax, update
 
 
 class AbsentCard:

@@ -7,9 +7,10 @@ import torch
 
 import halograph as hg
 from halograph.cluster import group
+from halograph.models.catalog import MODELS
+from halograph.runs.settings import Settings
 from halograph.tasks.node import training_step
 from halograph.tasks.objectives import Classes
-from halograph.tasks.settings import MODELS, Settings
 
 
 def warm_step(graph, kind, objective=None):

@@ -9,8 +9,9 @@ from reference import assert_equal, awkward_graph, compare_with_plain
 from torch_geometric.nn import GraphSAGE
 
 import halograph as hg
-from halograph.kernels import choice, csr, dropout, maximum, product
-from halograph.kernels.product import Terms
+from halograph.kernels import choice, csr
+from halograph.kernels.ops import dropout, maximum, product
+from halograph.kernels.ops.product import Terms
 
 pytestmark = [pytest.mark.device, pytest.mark.usefixtures("card")]
 

@@ -10,11 +10,11 @@ import torch
 from jobs import RUNS, assert_same_result, result_of
 
 import halograph as hg
-from halograph.amounts import read_bytes
+from halograph.base.amounts import read_bytes
 from halograph.cluster import group, limit
+from halograph.runs.settings import Settings
 from halograph.sharded.shard import Shard
 from halograph.tasks.run import run_task
-from halograph.tasks.settings import Settings
 
 pytestmark = [pytest.mark.device, pytest.mark.usefixtures("card")]
 

@@ -5,8 +5,9 @@ import pytest
 import standin
 import torch
 
-from halograph.kernels import clock, dropout, product
 from halograph.kernels.csr import Csr
+from halograph.kernels.ops import dropout, product
+from halograph.runtime import clock
 
 pytestmark = pytest.mark.device
 

@@ -9,9 +9,9 @@ import torch_geometric.nn as pyg
 from reference import assert_equal, awkward_graph
 
 import halograph as hg
+from halograph.runs.settings import Settings
 from halograph.tasks.demo import build_demo
 from halograph.tasks.run import run_task
-from halograph.tasks.settings import Settings
 
 pytestmark = pytest.mark.device
 

@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import halograph as hg
-from halograph.kernels import (
+from halograph.kernels import choice, csr
+from halograph.kernels.cpu import tall
+from halograph.kernels.csr import Csr, sum_dtype
+from halograph.kernels.ops import (
     attention,
-    buffers,
-    choice,
-    csr,
     dense,
     dots,
     dropout,
@@ -20,16 +20,13 @@ from halograph.kernels import (
     product,
     relu,
     softmax,
-    tall,
-    threads,
-    timeline,
     update,
 )
-from halograph.kernels.column_sums import column_sums
-from halograph.kernels.cross_entropy import cross_entropy
-from halograph.kernels.csr import Csr, sum_dtype
-from halograph.kernels.product import Terms
-from halograph.kernels.take import take
+from halograph.kernels.ops.column_sums import column_sums
+from halograph.kernels.ops.cross_entropy import cross_entropy
+from halograph.kernels.ops.product import Terms
+from halograph.kernels.ops.take import take
+from halograph.runtime import buffers, threads, timeline
 
 pytestmark = pytest.mark.device
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from halograph.kernels import threads
+from halograph.runtime import threads
 
 
 @pytest.fixture(autouse=True)

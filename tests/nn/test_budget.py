@@ -16,7 +16,7 @@ from reference import assert_equal, awkward_graph, compare_with_plain
 
 import halograph as hg
 from halograph.cluster import group, limit
-from halograph.kernels import budget, buffers
+from halograph.runtime import budget, buffers
 
 pytestmark = [pytest.mark.filterwarnings("ignore:.* is held in memory")]
 

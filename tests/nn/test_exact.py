@@ -15,10 +15,11 @@ from torch_geometric.nn import GCN, GraphSAGE
 
 import halograph as hg
 from halograph.cluster import group
-from halograph.kernels import buffers, csr
+from halograph.kernels import csr
+from halograph.models.node_model import on_shard
 from halograph.nn import passes
 from halograph.nn.sparse_features import as_sparse
-from halograph.tasks.models import on_shard
+from halograph.runtime import buffers
 
 pytestmark = pytest.mark.device
 

@@ -17,9 +17,9 @@ from own_layers import Counting, Doubling, Forces, Indexing, Mesh, OwnAttention,
 from reference import assert_equal, awkward_graph, compare_with_plain
 
 import halograph as hg
-from halograph.kernels import timeline
 from halograph.nn import general, layers
 from halograph.nn.weighted import WeightedMeanConv
+from halograph.runtime import timeline
 from halograph.sharded.edge_index import ShardEdges
 
 pytestmark = pytest.mark.device

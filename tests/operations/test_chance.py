@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 from sklearn.metrics import roc_auc_score
 
+from halograph.runs.split_record import SplitRecord
 from halograph.store import keys
-from halograph.tasks.split_record import SplitRecord
 
 SEEDS = pytest.mark.parametrize(
     "seeds", [[0], pytest.param(range(5), marks=pytest.mark.long)], ids=["one", "five"]

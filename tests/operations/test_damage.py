@@ -15,11 +15,11 @@ from mishaps import forked, write_files
 import halograph as hg
 from halograph.cli.main import main
 from halograph.cluster import machine
+from halograph.runs import run_folder
+from halograph.runs.snapshot import Snapshot
+from halograph.runs.staging import staged
 from halograph.store import format as fmt
-from halograph.tasks import run_folder
 from halograph.tasks.loop import Loop
-from halograph.tasks.snapshot import Snapshot
-from halograph.tasks.staging import staged
 
 
 def flip(file, bit):

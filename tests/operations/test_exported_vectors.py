@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import halograph as hg
-from halograph.tasks.split_record import SplitRecord
+from halograph.runs.split_record import SplitRecord
 
 RANDOM = np.random.default_rng(0)
 EDGES = np.stack(np.nonzero(np.triu(RANDOM.random((40, 40)) < 0.3, 1)))

@@ -12,6 +12,8 @@ import torch
 from scipy.stats import rankdata
 
 import halograph as hg
+from halograph.runs.settings import Settings
+from halograph.runs.split_record import SplitRecord
 from halograph.sampling.address import Address
 from halograph.sampling.sampler import Sampler
 from halograph.sampling.service import Service
@@ -19,8 +21,6 @@ from halograph.store import keys
 from halograph.tasks.embed.run import run_embedding
 from halograph.tasks.embed.settings import EmbedSettings
 from halograph.tasks.run import run_task
-from halograph.tasks.settings import Settings
-from halograph.tasks.split_record import SplitRecord
 
 RANDOM = np.random.default_rng(0)
 EDGES = np.stack(np.nonzero(np.triu(RANDOM.random((40, 40)) < 0.3, 1)))

@@ -20,11 +20,11 @@ from mishaps import forked, write_files
 import halograph as hg
 from halograph.cli.main import main
 from halograph.report import page
+from halograph.runs import run_folder
+from halograph.runs.settings import Settings
+from halograph.runs.snapshot import Snapshot
 from halograph.sampling.remote import Remote
-from halograph.tasks import run_folder
 from halograph.tasks.loop import Loop
-from halograph.tasks.settings import Settings
-from halograph.tasks.snapshot import Snapshot
 from halograph.tasks.train import _work
 
 SIGNALS = [signal.SIGKILL] * 3 + [signal.SIGTERM, signal.SIGINT, signal.SIGHUP]

@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import load_file
 
 import halograph as hg
+from halograph.runs.snapshot import Snapshot
 from halograph.tasks.predict.request import Request
 from halograph.tasks.predict.run import run_prediction
-from halograph.tasks.snapshot import Snapshot
 
 RANDOM = np.random.default_rng(0)
 IDS = ["=SUM(A1)", *(f"{i:02}" for i in range(1, 30))]

@@ -11,7 +11,7 @@ import pytest
 from sklearn.metrics import r2_score, roc_auc_score
 
 import halograph as hg
-from halograph.tasks import run_folder
+from halograph.runs import run_folder
 from halograph.tasks.predict import request
 
 NODES = 60

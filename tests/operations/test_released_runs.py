@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 from jobs import assert_same_result, result_of
 
-from halograph.tasks.snapshot import Snapshot
+from halograph.runs.snapshot import Snapshot
 
 FILES = ["edges.csv", "--nodes", "nodes.csv"]
 TRAIN = ["train", "--hidden", 2, "--embed-dim", 2]

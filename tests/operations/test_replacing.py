@@ -11,11 +11,11 @@ import pytest
 from mishaps import forked
 
 import halograph as hg
-from halograph import drafts
-from halograph.tasks import run_folder
-from halograph.tasks.resuming import Checkpoints
-from halograph.tasks.snapshot import Snapshot
-from halograph.tasks.staging import output, staged
+from halograph.base import drafts
+from halograph.runs import run_folder
+from halograph.runs.resuming import Checkpoints
+from halograph.runs.snapshot import Snapshot
+from halograph.runs.staging import output, staged
 
 
 def write_store(path, number):

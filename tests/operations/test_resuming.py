@@ -17,9 +17,9 @@ from jobs import COMMAND, RUNS, assert_same_result, epochs_of, is_gone, started,
 import halograph as hg
 from halograph.checkpoint import folder as checkpoint_folder
 from halograph.cluster import stopping
-from halograph.tasks import run_folder
-from halograph.tasks.resuming import Checkpoints
-from halograph.tasks.staging import staged
+from halograph.runs import run_folder
+from halograph.runs.resuming import Checkpoints
+from halograph.runs.staging import staged
 
 
 def stop_at_pause(patch, number):

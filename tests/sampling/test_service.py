@@ -18,6 +18,7 @@ from reference import assert_equal, awkward_graph
 from samplers import serving
 
 import halograph as hg
+from halograph.runs.settings import Settings
 from halograph.sampling import requests, wire
 from halograph.sampling.address import Address
 from halograph.sampling.sampler import Sampler
@@ -26,7 +27,6 @@ from halograph.sampling.tokens import token_for
 from halograph.store.split import Split
 from halograph.tasks import node
 from halograph.tasks.run import run_task
-from halograph.tasks.settings import Settings
 
 DATA = awkward_graph()
 OPTIONS = {"num_neighbors": [3, 2], "batch_size": 7, "shuffle": True}

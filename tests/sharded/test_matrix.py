@@ -6,7 +6,7 @@ from reference import assert_equal
 
 import halograph as hg
 from halograph.cluster import group
-from halograph.kernels import buffers
+from halograph.runtime import buffers
 
 pytestmark = pytest.mark.device
 

@@ -10,14 +10,14 @@ from reference import assert_equal, awkward_graph
 
 import halograph as hg
 from halograph.cluster import group
-from halograph.kernels import clock
+from halograph.models.node_model import on_shard
 from halograph.partition.costs import NODE_COST
+from halograph.runs.settings import Settings
+from halograph.runtime import clock
 from halograph.sharded import calibration, routes
 from halograph.sharded.exchange import Exchange
-from halograph.tasks.models import on_shard
 from halograph.tasks.node import training_step
 from halograph.tasks.objectives import Classes
-from halograph.tasks.settings import Settings
 
 pytestmark = pytest.mark.device
 

@@ -9,8 +9,8 @@ import pytest
 from store.contents import edge_values, edges_by_id, node_values
 
 import halograph as hg
+from halograph.importing import write
 from halograph.store import format as fmt
-from halograph.store import write
 
 PATH = [[0, 1], [1, 2]]
 

@@ -5,12 +5,12 @@ import pytest
 from scipy.stats import chisquare
 
 import halograph as hg
+from halograph.runs import split_record
+from halograph.runs.split_record import Items, SplitRecord, entries_of
 from halograph.sampling import requests
 from halograph.sampling.sampler import Sampler
 from halograph.store import negatives, triples
 from halograph.store.split import Split, split_of
-from halograph.tasks import split_record
-from halograph.tasks.split_record import Items, SplitRecord, entries_of
 
 
 @pytest.fixture

@@ -13,16 +13,15 @@ from reference import assert_equal
 from safetensors.torch import load_file
 
 import halograph as hg
-from halograph.readers import scratch
+from halograph.runs.settings import Settings
 from halograph.sampling import requests
 from halograph.sampling.address import Address
 from halograph.sampling.sampler import Sampler
 from halograph.sampling.service import Service
-from halograph.store import sorting
+from halograph.store import scratch, sorting
 from halograph.store.both_ways import direction_of, is_default
 from halograph.store.split import Split
 from halograph.tasks.run import run_task
-from halograph.tasks.settings import Settings
 
 RNG = np.random.default_rng(0)
 UPWARD = np.sort(RNG.integers(38, size=(2, 150)), axis=0)  # With loops and repeats.

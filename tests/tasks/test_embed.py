@@ -13,8 +13,8 @@ from scipy.stats import chisquare, rankdata
 from table_rows import whole
 
 import halograph as hg
-from halograph.kernels.bilinear import Questions, total_loss
-from halograph.kernels.walk import walk
+from halograph.kernels.cpu.walk import walk
+from halograph.kernels.ops.bilinear import Questions, total_loss
 from halograph.store.triples import triple_codes
 from halograph.tasks.embed import filtered
 from halograph.tasks.embed.run import run_embedding

@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 from sklearn import metrics
 
 import halograph as hg
+from halograph.runs.settings import Settings
 from halograph.tasks import ranking
 from halograph.tasks.run import run_task
-from halograph.tasks.settings import Settings
 
 DATA = awkward_graph()
 IDS = [f"n{7 * i % 60}" for i in range(60)]

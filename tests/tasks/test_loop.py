@@ -2,9 +2,9 @@ import pytest
 import torch
 
 import halograph as hg
+from halograph.runs.resuming import Checkpoints
+from halograph.runs.settings import Settings
 from halograph.tasks.loop import Loop, Scores
-from halograph.tasks.resuming import Checkpoints
-from halograph.tasks.settings import Settings
 
 
 def scripted(history, loss=1.0, **settings):

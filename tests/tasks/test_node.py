@@ -12,11 +12,12 @@ from safetensors.torch import load_file
 from sklearn import metrics
 
 import halograph as hg
+from halograph.models.catalog import MODELS
+from halograph.models.node_model import on_batch
+from halograph.runs.settings import Settings
 from halograph.sharded import parquet
 from halograph.tasks import modes
-from halograph.tasks.models import on_batch
 from halograph.tasks.run import run_task
-from halograph.tasks.settings import MODELS, Settings
 
 N = 17
 RANDOM = np.random.default_rng(0)

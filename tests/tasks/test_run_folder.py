@@ -1,8 +1,8 @@
 import pytest
 
 import halograph as hg
-from halograph.tasks import run_folder
-from halograph.tasks.staging import staged
+from halograph.runs import run_folder
+from halograph.runs.staging import staged
 
 
 def write_run(path, text, *, fail=False, **options):

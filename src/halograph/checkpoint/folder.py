@@ -9,8 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from halograph import __version__, checksums, drafts
-from halograph.errors import HalographError
+from halograph import __version__
+from halograph.base import checksums, drafts
+from halograph.base.errors import HalographError
 
 FORMAT = "halograph-checkpoint"
 VERSION = 1

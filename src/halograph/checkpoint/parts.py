@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from halograph.base.errors import HalographError
 from halograph.embedding.table import ShardedEmbedding, tables_in
-from halograph.errors import HalographError
 from halograph.nn.parallelize import Entry
 from halograph.optim.optimizers import TableOptimizer
 from halograph.sharded import gradients

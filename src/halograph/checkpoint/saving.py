@@ -12,10 +12,10 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from halograph.base.errors import HalographError
 from halograph.checkpoint import folder, parts, trees
 from halograph.cluster import group
 from halograph.embedding import streams
-from halograph.errors import HalographError
 
 
 def save(path: str | os.PathLike[str], /, **objects: Any) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from halograph.errors import HalographError
+from halograph.base.errors import HalographError
 
 
 def encode(value: Any, tensors: dict[str, Tensor], where: str) -> Any:

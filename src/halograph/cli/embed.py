@@ -7,7 +7,7 @@ import typer
 
 from halograph.cli import running
 from halograph.cli.flags import flags_of, from_flags
-from halograph.readers.options import ImportOptions
+from halograph.importing.readers.options import ImportOptions
 from halograph.tasks.embed.settings import EmbedSettings
 
 _READING = ["source", "target", "weight", "edge_type", "edge_split", "edge_exists", "graph_id"]
@@ -31,7 +31,7 @@ def embed(
     """Learn a vector for each node, from a knowledge graph's triples or from random walks."""
     settings, options = from_flags(EmbedSettings, given), from_flags(ImportOptions, given)
 
-    from halograph.store.importing import holds_arrays
+    from halograph.importing.importer import holds_arrays
 
     if settings.walks:
         usual = {"undirected": not options.directed}

@@ -10,8 +10,8 @@ from typing import Annotated, Any, TypeVar
 import typer
 from typer.core import TyperCommand
 
-from halograph.errors import HalographError
-from halograph.options import flag
+from halograph.base.errors import HalographError
+from halograph.base.options import flag
 
 T = TypeVar("T")
 

@@ -5,11 +5,11 @@ from typing import Annotated, Any
 
 import typer
 
-from halograph.amounts import read_bytes
+from halograph.base.amounts import read_bytes
 from halograph.cli.flags import flags_of, from_flags
 from halograph.cli.info import describe
 from halograph.cli.running import import_progress, tidy_exit
-from halograph.readers.options import ImportOptions
+from halograph.importing.readers.options import ImportOptions
 
 
 @flags_of(ImportOptions)
@@ -30,7 +30,7 @@ def import_(
     **given: Any,
 ) -> None:
     """Turn a graph's files into a store, and say what was understood."""
-    from halograph.store.importing import import_files
+    from halograph.importing.importer import import_files
     from halograph.store.summary import summarize
 
     options = from_flags(ImportOptions, given)

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from halograph import __version__
+from halograph.base.errors import HalographError, MissingExtra
 from halograph.cli.embed import embed
 from halograph.cli.flags import Command
 from halograph.cli.import_ import import_
@@ -19,7 +20,6 @@ from halograph.cli.report import report
 from halograph.cli.sampler import sampler
 from halograph.cli.train import train
 from halograph.cluster.stopping import Stopped
-from halograph.errors import HalographError, MissingExtra
 
 app = typer.Typer(
     help="Train graph neural networks on graphs that outgrow one device.",
@@ -67,7 +67,7 @@ def main() -> None:
     except (HalographError, MissingExtra) as error:
         sys.exit(f"Error: {error}")
     except OSError as error:
-        from halograph.drafts import shown
+        from halograph.base.drafts import shown
 
         place = f"{shown(error.filename)}: " if error.filename else ""
         sys.exit(f"Error: {place}{error.strerror or error}")

@@ -11,11 +11,11 @@ from typing import Annotated, Any
 
 import typer
 
-from halograph.amounts import read_bytes, read_rate
+from halograph.base.amounts import read_bytes, read_rate
+from halograph.base.errors import HalographError
 from halograph.cli.flags import flags_of
-from halograph.errors import HalographError
-from halograph.kernels.host_memory import free_host_bytes
-from halograph.tasks.settings import Settings
+from halograph.runs.settings import Settings
+from halograph.runtime.host_memory import free_host_bytes
 
 _MOST_WORKERS = 2**15 - 1  # A placement holds 16 bits a node.
 _LISTED, _WORST = 16, 3

@@ -5,11 +5,11 @@ from typing import Annotated, Any
 
 import typer
 
+from halograph.base.errors import HalographError
 from halograph.cli import running
 from halograph.cli.flags import flags_of, from_flags
-from halograph.errors import HalographError
-from halograph.readers.options import ImportOptions
-from halograph.tasks.settings import RunSettings
+from halograph.importing.readers.options import ImportOptions
+from halograph.runs.settings import RunSettings
 
 _OF_LINKS = ("source", "target", "edge_type", "header")
 _OF_THE_RUN = (

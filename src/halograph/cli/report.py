@@ -9,8 +9,8 @@ import typer
 def report(run: Annotated[Path, typer.Argument(help="A run's folder.", metavar="RUN")]) -> None:
     """Write RUN/report.html again, or for a run that is unfinished."""
     from halograph.report.page import write_report
-    from halograph.tasks import run_folder
-    from halograph.tasks.snapshot import Snapshot
+    from halograph.runs import run_folder
+    from halograph.runs.snapshot import Snapshot
 
     summary = None
     if run_folder.is_finished(run) or not (run / run_folder.UNFINISHED).is_file():

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from halograph.base.errors import HalographError
 from halograph.cli.info import describe
 from halograph.cluster import stopping
-from halograph.errors import HalographError
-from halograph.readers.options import ImportOptions
+from halograph.importing.readers.options import ImportOptions
 from halograph.report.scores import figures_of, remarks, shown
-from halograph.tasks.settings import RunSettings
+from halograph.runs.settings import RunSettings
 
 if TYPE_CHECKING:
     from halograph.tasks.train import Origin
@@ -30,8 +30,8 @@ Overwrite = Annotated[
 
 def origin_of(graph: Path, options: ImportOptions, **usual: Any) -> "Origin":
     """A store, or the function that imports one. `usual` are further options for that."""
+    from halograph.importing.importer import import_files
     from halograph.store.format import is_store
-    from halograph.store.importing import import_files
     from halograph.store.summary import summarize
 
     def make(path: Path) -> None:
@@ -53,7 +53,7 @@ def import_progress() -> Iterator[None]:
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-    from halograph.readers.progress import watcher
+    from halograph.base.progress import watcher
 
     stage = TextColumn("{task.description}", markup=False)
     columns = (stage, BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
@@ -86,7 +86,7 @@ def run(
     origin: "Origin", settings: RunSettings, out: Path | None, overwrite: bool, *inputs: Path | None
 ) -> None:
     from halograph.report.page import write_report
-    from halograph.tasks.run_folder import fresh_path
+    from halograph.runs.run_folder import fresh_path
     from halograph.tasks.train import leads, train
 
     if settings.resume and out is None:

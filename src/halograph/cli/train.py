@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from halograph.base.errors import HalographError
 from halograph.cli import running
 from halograph.cli.flags import flags_of, from_flags
-from halograph.errors import HalographError
-from halograph.readers.options import ImportOptions
-from halograph.tasks.settings import Settings
+from halograph.importing.readers.options import ImportOptions
+from halograph.runs.settings import Settings
 
 if TYPE_CHECKING:
     from halograph.tasks.train import Origin

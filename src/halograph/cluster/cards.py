@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from halograph.errors import HalographError
+from halograph.base.errors import HalographError
 
 DEVICES = Path("/dev")
 

@@ -18,12 +18,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Pipe, wait
 from typing import Any
 
+from halograph.base.errors import HalographError
 from halograph.cluster import bus_error, cores, pickling, pulse, stopping
 from halograph.cluster.job import Job
 from halograph.cluster.outcome import Raised, Returned
 from halograph.cluster.pulse import Observer, Pulse
 from halograph.cluster.stopping import TERMINAL_SIGNALS
-from halograph.errors import HalographError
 
 POLL_SECONDS = 0.2
 # How long to look for the real cause after a worker reports that it lost a peer.

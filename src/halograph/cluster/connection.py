@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 
 from halograph import __version__
+from halograph.base.errors import HalographError
 from halograph.cluster import cards, group, pulse, shared_memory
 from halograph.cluster.group import Membership
 from halograph.cluster.rings import Rings
-from halograph.errors import HalographError
 
 _SLACK_SECONDS = 60  # So that a watcher, which can name the worker, is ahead of the backend.
 _POLL_SECONDS = 0.05

@@ -18,10 +18,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from halograph.base.errors import HalographError
 from halograph.cluster import cards, pulse
 from halograph.cluster.rings import Rings
-from halograph.errors import HalographError
-from halograph.kernels import clock, timeline
+from halograph.runtime import clock, timeline
 
 T = TypeVar("T")
 

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 import torch
 
-from halograph.kernels import budget, buffers
-from halograph.kernels.pooled_results import PooledResults
+from halograph.runtime import budget, buffers
+from halograph.runtime.pooled_results import PooledResults
 
 
 @contextmanager

@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from halograph.base.errors import HalographError
 from halograph.cluster import pickling
-from halograph.errors import HalographError
 
 RING_CLOSED = "A worker of this machine has closed its end of the shared memory."
 _LOST_PEER = re.compile(r"(?i)(gloo|nccl).*(closed|reset|refused|broken pipe|remote process)", re.S)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO, cast
 
-from halograph.errors import HalographError
+from halograph.base.errors import HalographError
 
 TERMINAL_SIGNALS = (signal.SIGINT, signal.SIGHUP)  # These reach every process of a terminal's job.
 SIGNALS = (signal.SIGTERM, *TERMINAL_SIGNALS)

@@ -17,10 +17,10 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
+from halograph.base.errors import HalographError
 from halograph.cluster import group, pulse
 from halograph.cluster.outcome import has_lost_peer
 from halograph.cluster.pulse import Observer, Pulse
-from halograph.errors import HalographError
 
 _CAUSE_SECONDS = 4 * pulse.SECONDS  # To find who is gone, once a connection has closed.
 

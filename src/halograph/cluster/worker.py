@@ -13,10 +13,10 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NoReturn
 
+from halograph.base.errors import HalographError
 from halograph.cluster import job, pulse
 from halograph.cluster.outcome import Raised, Returned
 from halograph.cluster.stopping import TERMINAL_SIGNALS
-from halograph.errors import HalographError
 
 # Closing a connection can discard its last bytes, so a worker that has returned waits this long
 # for the others. It then leaves, which fails a peer that would wait for it for ever.

@@ -13,13 +13,13 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import torch
 
+from halograph.base.drafts import replacing
+from halograph.base.errors import HalographError
 from halograph.cluster import group
-from halograph.drafts import replacing
 from halograph.embedding import streams
 from halograph.embedding.groups import Groups
 from halograph.embedding.storage import block_rows
-from halograph.errors import HalographError
-from halograph.readers.ids import first_repeat, join_ids
+from halograph.importing.readers.ids import first_repeat, join_ids
 from halograph.sharded.parquet import as_they_are, write_tables
 from halograph.store.graph import Graph
 

@@ -6,12 +6,12 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor
 
-from halograph.indices import sort_stably
-from halograph.kernels import buffers
+from halograph.base.indices import sort_stably
+from halograph.kernels.cpu.gather import sum_runs
 from halograph.kernels.csr import Csr
-from halograph.kernels.gather import sum_runs
-from halograph.kernels.product import Terms, product
-from halograph.kernels.threads import as_array
+from halograph.kernels.ops.product import Terms, product
+from halograph.runtime import buffers
+from halograph.runtime.threads import as_array
 
 _MOST_PLAIN = 2**20  # Numbers. Fewer are added up in less time than a product takes to set up.
 _choices: dict[Hashable, bool] = {}  # A GPU's choice of kernel for one list serves all.

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from halograph.base.errors import HalographError
 from halograph.cluster import group
-from halograph.errors import HalographError
-from halograph.kernels import budget, buffers
-from halograph.kernels.gather import gather
-from halograph.kernels.host_memory import free_host_bytes
+from halograph.kernels.cpu.gather import gather
+from halograph.runtime import budget, buffers
+from halograph.runtime.host_memory import free_host_bytes
 
 CACHED_ROWS = 4096  # Of files, mapped at a time. The system may map 64 KB around each.
 BLOCK_BYTES = 2**26  # Of rows that are streamed in order.

@@ -10,16 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from halograph.base.errors import HalographError
 from halograph.cluster import group
 from halograph.embedding import files
 from halograph.embedding.groups import Groups
 from halograph.embedding.owners import Gradient, Owners, Pull, joined
 from halograph.embedding.storage import Storage
-from halograph.errors import HalographError
-from halograph.kernels import buffers
 from halograph.kernels.first_order import first_order
-from halograph.kernels.normal import normal_rows
-from halograph.kernels.update import Rule, update
+from halograph.kernels.ops.normal import normal_rows
+from halograph.kernels.ops.update import Rule, update
+from halograph.runtime import buffers
 from halograph.sharded import gradients
 
 _MOST_PENDING = 8  # Backward passes whose gradients are kept apart.

@@ -1,6 +1,6 @@
 """One sparse-dense product over many devices, from JAX."""
 
-from halograph.errors import require_extra
+from halograph.base.errors import require_extra
 
 require_extra("jax")
 

@@ -15,7 +15,7 @@ from jax.experimental import multihost_utils
 from jax.experimental.sparse import BCOO, BCSR
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from halograph.errors import HalographError
+from halograph.base.errors import HalographError
 from halograph.jax.product import product
 from halograph.partition import operands
 from halograph.partition.stacked import ACCELERATOR_CHUNK, CPU_CHUNK, Stages, stack_plans

@@ -13,10 +13,9 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from halograph.kernels import simd
-from halograph.kernels.dropout import is_kept
-from halograph.kernels.jit import uncounted_kernel
-from halograph.kernels.simd import (
+from halograph.kernels.cpu import simd
+from halograph.kernels.cpu.jit import uncounted_kernel
+from halograph.kernels.cpu.simd import (
     add,
     divide,
     full,
@@ -30,7 +29,7 @@ from halograph.kernels.simd import (
     stream,
     subtract,
 )
-from halograph.kernels.simd_heads import (
+from halograph.kernels.cpu.simd_heads import (
     BLOCK,
     any_above,
     exp,
@@ -39,6 +38,7 @@ from halograph.kernels.simd_heads import (
     scratch,
     spread,
 )
+from halograph.kernels.ops.dropout import is_kept
 
 _AHEAD = 40
 _FULL = simd.lanes(16)

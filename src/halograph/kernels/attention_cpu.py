@@ -7,12 +7,14 @@ import numpy as np
 from numba import njit
 from torch import Tensor
 
-from halograph.kernels import budget, buffers, dropout, simd
+from halograph.kernels.cpu import simd
+from halograph.kernels.cpu.jit import uncounted_kernel
+from halograph.kernels.cpu.simd import add, full, load, multiply, prefetch, slope_at, store, total
 from halograph.kernels.csr import Spans
-from halograph.kernels.dropout import is_kept
-from halograph.kernels.jit import uncounted_kernel
-from halograph.kernels.product import AHEAD
-from halograph.kernels.simd import add, full, load, multiply, prefetch, slope_at, store, total
+from halograph.kernels.ops import dropout
+from halograph.kernels.ops.dropout import is_kept
+from halograph.kernels.ops.product import AHEAD
+from halograph.runtime import budget, buffers
 
 
 def forward(spans: Spans, *arguments: Any) -> None:

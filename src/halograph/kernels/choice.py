@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halograph.kernels import clock
+from halograph.runtime import clock
 
 _TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-4, torch.bfloat16: 2e-2, torch.float16: 4e-3}
 _TIMED_CALLS = 3

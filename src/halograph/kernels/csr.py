@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from halograph.indices import index_dtype
-from halograph.kernels import budget, buffers, choice, simd, threads
+from halograph.base.indices import index_dtype
+from halograph.kernels import choice
+from halograph.kernels.cpu import simd
+from halograph.runtime import budget, buffers, threads
 
 # A row with more entries than this is a hub, and is cut into segments of this length.
 HUB_ENTRIES = 4096

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from halograph.errors import HalographError
+from halograph.base.errors import HalographError
 
 
 def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:

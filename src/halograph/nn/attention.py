@@ -11,8 +11,9 @@ from torch import Tensor
 from torch_geometric.nn import GATConv
 from torch_geometric.utils import add_self_loops, remove_self_loops
 
-from halograph.kernels import tall
-from halograph.kernels.attention import (
+from halograph.kernels.cpu import tall
+from halograph.kernels.csr import Csr
+from halograph.kernels.ops.attention import (
     WIDEST_HEAD,
     Operands,
     Options,
@@ -20,9 +21,8 @@ from halograph.kernels.attention import (
     has_kernel,
     variant_of,
 )
-from halograph.kernels.csr import Csr
-from halograph.kernels.dense import project_each, project_sum
-from halograph.kernels.take import take
+from halograph.kernels.ops.dense import project_each, project_sum
+from halograph.kernels.ops.take import take
 from halograph.nn.linear import apply_linear, weight_of
 from halograph.nn.passes import current_pass
 from halograph.partition.plan import Pattern

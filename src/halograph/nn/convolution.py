@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch_geometric import backend
 
+from halograph.base.errors import HalographError
 from halograph.cluster import group
-from halograph.errors import HalographError
 from halograph.nn import general, layers
 from halograph.nn.on_batch import run_on_hops
 from halograph.nn.passes import Pass, current_pass

@@ -12,8 +12,8 @@ from typing import Any
 from torch import Tensor
 from torch_geometric.nn import MessagePassing
 
+from halograph.base.errors import HalographError
 from halograph.cluster import group
-from halograph.errors import HalographError
 from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.edge_index import ShardEdges
 from halograph.sharded.gathered import Gathered, Sources

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch_geometric.nn as pyg
 from torch import Tensor, nn
 
-from halograph.errors import HalographError
+from halograph.base.errors import HalographError
 from halograph.nn import attention, linear, norms, propagation, relational, weighted
 from halograph.nn.neighbours import EXTREMES, SUMS
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from halograph.kernels.dense import project_sum
+from halograph.kernels.ops.dense import project_sum
 from halograph.nn.neighbours import SUMS, extreme, gcn_sum, plain_sum
 from halograph.sharded.edge_index import ShardEdges
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from halograph.kernels.csr import sum_dtype
-from halograph.kernels.dense import project_each, project_sum
-from halograph.kernels.maximum import has_kernel, maximum, variant_of
-from halograph.kernels.product import Terms
+from halograph.kernels.ops.dense import project_each, project_sum
+from halograph.kernels.ops.maximum import has_kernel, maximum, variant_of
+from halograph.kernels.ops.product import Terms
 from halograph.nn.sparse_features import as_sparse
 from halograph.sampling.hop import Hop
 from halograph.sharded.adjacency import Adjacency

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from halograph.base.errors import HalographError
 from halograph.cluster import group
-from halograph.errors import HalographError
 from halograph.kernels.csr import sum_dtype
 from halograph.sharded.reductions import all_reduce
 

@@ -13,7 +13,7 @@ import torch
 import torch_geometric.nn as pyg
 from torch import Tensor
 
-from halograph.errors import HalographError
+from halograph.base.errors import HalographError
 from halograph.nn.passes import is_checkpointed
 from halograph.nn.propagation import appnp
 from halograph.sampling.batch import BatchEdges

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch_geometric.nn import MessagePassing
 
+from halograph.base.errors import HalographError
 from halograph.cluster import group
-from halograph.errors import HalographError
 from halograph.nn import convolution, general, layers
 from halograph.nn.passes import Draws, Pass, current_pass
 from halograph.nn.recompute import saving_to_host

@@ -15,9 +15,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from halograph.cluster import group
-from halograph.kernels import dropout, relu, timeline
-from halograph.kernels.hashing import key_of
+from halograph.kernels.cpu.hashing import key_of
+from halograph.kernels.ops import dropout, relu
 from halograph.nn import norms
+from halograph.runtime import timeline
 from halograph.sampling.hop import Hop
 from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.gradients import backward_pass

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from halograph.kernels.csr import sum_dtype
-from halograph.kernels.dense import project_sum
-from halograph.kernels.dropout import dropout
-from halograph.kernels.product import Terms
+from halograph.kernels.ops.dense import project_sum
+from halograph.kernels.ops.dropout import dropout
+from halograph.kernels.ops.product import Terms
 from halograph.nn.linear import weight_of
 from halograph.nn.neighbours import NeighbourSum, gcn_sum, plain_sum
 from halograph.nn.passes import current_pass

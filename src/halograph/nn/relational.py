@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halograph.errors import HalographError
+from halograph.base.errors import HalographError
 from halograph.kernels.csr import sum_dtype
-from halograph.kernels.dense import project_each, project_sum
-from halograph.kernels.product import Terms
+from halograph.kernels.ops.dense import project_each, project_sum
+from halograph.kernels.ops.product import Terms
 from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.arriving import Arriving
 from halograph.sharded.crossing import Crossing

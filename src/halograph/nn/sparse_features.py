@@ -6,8 +6,8 @@ from torch import Tensor
 
 from halograph.cluster import group
 from halograph.kernels.csr import Csr
-from halograph.kernels.dense import compute_dtype
-from halograph.kernels.product import Terms
+from halograph.kernels.ops.dense import compute_dtype
+from halograph.kernels.ops.product import Terms
 from halograph.sampling.hop import Hop
 from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.product import Product

@@ -15,14 +15,14 @@ from torch.utils._pytree import tree_leaves
 from torch_geometric.data import Data
 from torch_geometric.nn import MessagePassing
 
+from halograph.base.errors import HalographError
 from halograph.cluster import group
 from halograph.cluster.job import working
 from halograph.cluster.launch import launch
-from halograph.errors import HalographError
+from halograph.importing.build import build
 from halograph.nn.parallelize import parallelize
 from halograph.sharded import reductions
 from halograph.sharded.shard import Shard
-from halograph.store.build import build
 from halograph.store.graph import Graph
 
 _NODES, _EDGES, _TOLERANCE = 101, 503, 1e-8

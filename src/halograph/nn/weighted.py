@@ -7,7 +7,7 @@ from torch import Tensor
 from torch_geometric.nn import GraphConv
 
 from halograph.kernels.csr import sum_dtype
-from halograph.kernels.product import Terms
+from halograph.kernels.ops.product import Terms
 from halograph.nn.linear import weight_of
 from halograph.nn.neighbours import NeighbourSum
 from halograph.sampling.hop import Hop

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+from halograph.base.errors import HalographError
 from halograph.cluster import group
 from halograph.embedding.table import tables_in
-from halograph.errors import HalographError
 from halograph.sharded import gradients
 
 

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from halograph.base.errors import HalographError
 from halograph.embedding.table import ShardedEmbedding
-from halograph.errors import HalographError
-from halograph.kernels import update
-from halograph.kernels.update import Rule
+from halograph.kernels.ops import update
+from halograph.kernels.ops.update import Rule
 
 Tables = ShardedEmbedding | Iterable[ShardedEmbedding] | Iterable[dict[str, Any]]
 

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import numpy as np
 import scipy.sparse
 
-from halograph.kernels.jit import kernel
+from halograph.kernels.cpu.jit import kernel
 from halograph.partition.plan import Pattern
 
 _LEAST_BLOCKS = 4  # For each worker. With fewer, whole ones cannot come out even.

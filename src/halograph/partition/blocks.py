@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 import scipy.sparse as sp
 
-from halograph.errors import HalographError
-from halograph.indices import index_dtype
+from halograph.base.errors import HalographError
+from halograph.base.indices import index_dtype
 
 BLOCK_NODES = 2_000  # The rows of so many nodes stay in a core's cache.
 MIN_BLOCKS = 64  # Small graphs still need enough pieces to place on workers.

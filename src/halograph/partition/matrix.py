@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.sparse
 
-from halograph.indices import index_dtype
+from halograph.base.indices import index_dtype
 from halograph.partition.blocks import cut_blocks
 from halograph.partition.costs import NODE_COST
 from halograph.partition.plan import Pattern

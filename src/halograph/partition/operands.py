@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from halograph.errors import HalographError
+from halograph.base.errors import HalographError
 
 Shape = Sequence[int | None]
 _FLOATS = ("float64", "float32", "float16", "bfloat16")

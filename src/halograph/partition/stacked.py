@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from halograph.errors import HalographError
+from halograph.base.errors import HalographError
 from halograph.partition.matrix import Share, lay_out
 from halograph.partition.plan import UNIT, Pattern, make_plan
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from halograph.indices import index_dtype
-from halograph.kernels.jit import kernel
+from halograph.base.indices import index_dtype
+from halograph.kernels.cpu.jit import kernel
 from halograph.partition.plan import Pattern, covered_from_right
 
 

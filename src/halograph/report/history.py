@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from halograph.errors import HalographError
-from halograph.tasks.run_folder import METRICS
+from halograph.base.errors import HalographError
+from halograph.runs.run_folder import METRICS
 
 KINDS = ("compute", "transfer", "waiting")
 _UNEVEN = 1.15  # The busiest worker over the mean.

@@ -9,11 +9,11 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
-from halograph.drafts import replacing
+from halograph.base.drafts import replacing
 from halograph.report.figures import figures
 from halograph.report.history import bottleneck, read_epochs
 from halograph.report.scores import figures_of, remarks, shown
-from halograph.tasks import run_folder
+from halograph.runs import run_folder
 
 _ROWS = 10
 _PAGE = """<!doctype html>

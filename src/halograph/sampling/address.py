@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from typing import NamedTuple
 
-from halograph.errors import HalographError
+from halograph.base.errors import HalographError
 
 
 class Address(NamedTuple):

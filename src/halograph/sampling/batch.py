@@ -10,9 +10,9 @@ from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.nn import MessagePassing
 
+from halograph.base.errors import HalographError
 from halograph.cluster.cards import copying_stream, start_copy
-from halograph.errors import HalographError
-from halograph.kernels import buffers
+from halograph.runtime import buffers
 from halograph.sampling.hop import Hop, Sample
 from halograph.sampling.requests import Neighbourhood, Source
 from halograph.sampling.sampler import EDGE_ARRAYS

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from halograph.base.errors import HalographError
+from halograph.base.indices import index_dtype
 from halograph.cluster import group
-from halograph.errors import HalographError
-from halograph.indices import index_dtype
-from halograph.kernels import buffers, threads
+from halograph.kernels.cpu.gather import gather
 from halograph.kernels.csr import Csr
-from halograph.kernels.gather import gather
-from halograph.kernels.product import Terms
+from halograph.kernels.ops.product import Terms
+from halograph.runtime import buffers, threads
 from halograph.sampling import degrees
 from halograph.sampling.requests import Facts, Reply
 from halograph.sampling.turns import Turns

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch_geometric.data import Data
 
+from halograph.base.errors import HalographError
 from halograph.cluster import group
-from halograph.errors import HalographError
-from halograph.kernels.hashing import key_of, shuffled
+from halograph.kernels.cpu.hashing import key_of, shuffled
 from halograph.sampling import batch, requests
 from halograph.sampling.prefetch import prefetched
 from halograph.sampling.requests import Neighbourhood

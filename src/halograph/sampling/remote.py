@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import flight
 
-from halograph.errors import HalographError
+from halograph.base.errors import HalographError
 from halograph.sampling import tokens, wire
 from halograph.sampling.address import Address
 from halograph.sampling.prefetch import is_abandoned

@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from halograph.errors import HalographError
-from halograph.kernels.draw import draw_edges, number_sources
-from halograph.kernels.gather import gather
-from halograph.kernels.hashing import key_of
-from halograph.kernels.host_memory import free_host_bytes
+from halograph.base.errors import HalographError
+from halograph.kernels.cpu.draw import draw_edges, number_sources
+from halograph.kernels.cpu.gather import gather
+from halograph.kernels.cpu.hashing import key_of
+from halograph.runtime.host_memory import free_host_bytes
 from halograph.sampling import requests
 from halograph.sampling.degrees import Degrees
 from halograph.sampling.requests import Allocate, Facts, Reply

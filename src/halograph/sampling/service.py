@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import flight
 
-from halograph.errors import HalographError
+from halograph.base.errors import HalographError
 from halograph.sampling import tokens, wire
 from halograph.sampling.address import Address
 from halograph.sampling.sampler import Sampler

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from numbers import Real
 from weakref import WeakValueDictionary
 
+from halograph.base.errors import HalographError
 from halograph.cluster import group, machine
-from halograph.errors import HalographError
-from halograph.kernels import budget
+from halograph.runtime import budget
 from halograph.sampling.requests import Source
 from halograph.sampling.sampler import Sampler
 from halograph.store.graph import Graph

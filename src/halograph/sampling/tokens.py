@@ -7,7 +7,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from halograph.errors import HalographError
+from halograph.base.errors import HalographError
 from halograph.sampling.address import Address
 
 VARIABLE = "HALOGRAPH_TOKEN"

@@ -9,7 +9,7 @@ from typing import Any, get_args
 import numpy as np
 import pyarrow as pa
 
-from halograph.errors import HalographError
+from halograph.base.errors import HalographError
 from halograph.sampling import requests
 from halograph.sampling.requests import Allocate, Facts, Reply, Request
 from halograph.store.format import Labels

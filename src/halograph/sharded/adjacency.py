@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from halograph.cluster import group
-from halograph.kernels.product import Terms
+from halograph.kernels.ops.product import Terms
 from halograph.sharded.crossing import Crossing
 from halograph.sharded.halo import Halo
 from halograph.sharded.kept import Kept

@@ -6,8 +6,8 @@ from torch import Tensor
 from torch.autograd import Function
 
 from halograph.cluster import group
-from halograph.kernels import timeline
 from halograph.kernels.first_order import first_order
+from halograph.runtime import timeline
 from halograph.sharded.exchange import Exchange
 
 

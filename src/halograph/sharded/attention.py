@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from halograph.cluster import group
-from halograph.kernels import buffers
-from halograph.kernels.attention import (
+from halograph.kernels.csr import sum_dtype
+from halograph.kernels.first_order import first_order
+from halograph.kernels.ops.attention import (
     Operands,
     Options,
     along_columns,
@@ -21,10 +22,9 @@ from halograph.kernels.attention import (
     partial_attention,
     widened,
 )
-from halograph.kernels.csr import sum_dtype
-from halograph.kernels.dense import add_bias
-from halograph.kernels.first_order import first_order
-from halograph.kernels.softmax import merge, row_terms
+from halograph.kernels.ops.dense import add_bias
+from halograph.kernels.ops.softmax import merge, row_terms
+from halograph.runtime import buffers
 from halograph.sharded.parts import Parts
 
 _OF_ENTRIES = ("bias", "features")

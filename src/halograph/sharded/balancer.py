@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from halograph.base.errors import HalographError
 from halograph.cluster import group, machine
-from halograph.errors import HalographError
-from halograph.kernels import timeline
 from halograph.partition.costs import Costs
 from halograph.partition.fitting import calibrated
 from halograph.partition.placement import Placer
 from halograph.partition.plan import Pattern
 from halograph.partition.policy import Policy
+from halograph.runtime import timeline
 from halograph.store.format import Store
 
 _USABLE = 0.8  # Of a worker's free memory: a move holds old and new rows for a moment.

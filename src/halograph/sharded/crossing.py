@@ -8,7 +8,7 @@ import torch
 
 from halograph.cluster import group
 from halograph.kernels.csr import Csr
-from halograph.kernels.product import Terms
+from halograph.kernels.ops.product import Terms
 from halograph.partition.plan import Pattern, make_plan
 from halograph.sharded.product import Product
 from halograph.sharded.routes import LocalRoutes, deliver

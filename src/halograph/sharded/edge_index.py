@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from halograph.errors import HalographError
+from halograph.base.errors import HalographError
 from halograph.sharded.adjacency import Adjacency
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from halograph.cluster import group
-from halograph.kernels import buffers
+from halograph.runtime import buffers
 from halograph.sharded import gradients
 
 

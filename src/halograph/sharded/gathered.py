@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from halograph.cluster import group
-from halograph.kernels import buffers
 from halograph.kernels.first_order import first_order
+from halograph.runtime import buffers
 from halograph.sharded.supply import Supply
 
 

@@ -21,9 +21,9 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from halograph.base.errors import HalographError
 from halograph.cluster import group
-from halograph.errors import HalographError
-from halograph.kernels import timeline
+from halograph.runtime import timeline
 from halograph.sharded import lockstep
 
 # Workers number their replicated leaves alike. They may collect dead ones at different times, so

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from halograph.cluster import group
-from halograph.kernels import buffers
 from halograph.kernels.csr import Csr
 from halograph.kernels.first_order import first_order
 from halograph.partition.plan import Pattern
+from halograph.runtime import buffers
 from halograph.sharded.exchange import Exchange
 from halograph.sharded.gathered import Sources
 from halograph.sharded.parts import Parts

@@ -11,10 +11,10 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
+from halograph.base.errors import HalographError
 from halograph.cluster import group
-from halograph.errors import HalographError
 from halograph.kernels.csr import sum_dtype
-from halograph.kernels.product import Terms
+from halograph.kernels.ops.product import Terms
 from halograph.partition import operands
 from halograph.partition.matrix import MatrixLayout, lay_out
 from halograph.sharded.product import Product

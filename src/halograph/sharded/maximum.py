@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halograph.kernels import timeline
 from halograph.kernels.csr import sum_dtype
 from halograph.kernels.first_order import first_order
-from halograph.kernels.maximum import (
+from halograph.kernels.ops.maximum import (
     MAXIMUM,
     TIES,
     gradient_of_rows,
@@ -20,6 +19,7 @@ from halograph.kernels.maximum import (
     scan,
     ties_of,
 )
+from halograph.runtime import timeline
 from halograph.sharded.parts import Parts
 
 

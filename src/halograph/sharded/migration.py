@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from halograph.base.errors import HalographError
 from halograph.cluster import group
-from halograph.errors import HalographError
 from halograph.sharded import gradients
 from halograph.sharded.exchange import Exchange
 from halograph.sharded.shard_adjacency import ShardAdjacency

@@ -13,9 +13,9 @@ import pyarrow.parquet as pq
 import torch
 from torch import Tensor
 
+from halograph.base.drafts import replacing
+from halograph.base.errors import HalographError
 from halograph.cluster import group
-from halograph.drafts import replacing
-from halograph.errors import HalographError
 from halograph.kernels.csr import sum_dtype
 from halograph.sharded.exchange import Exchange
 from halograph.sharded.rows import Rows

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halograph.kernels import timeline
-from halograph.kernels.column_sums import column_sums
 from halograph.kernels.csr import sum_dtype
-from halograph.kernels.dots import dots
 from halograph.kernels.first_order import first_order
-from halograph.kernels.product import Terms, product
+from halograph.kernels.ops.column_sums import column_sums
+from halograph.kernels.ops.dots import dots
+from halograph.kernels.ops.product import Terms, product
+from halograph.runtime import timeline
 from halograph.sharded import gradients
 from halograph.sharded.routes import Routes, Stages
 

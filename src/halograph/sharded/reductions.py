@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halograph.base.errors import HalographError
 from halograph.cluster import group
-from halograph.errors import HalographError
 from halograph.kernels.csr import sum_dtype
 from halograph.sharded import gradients
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halograph.kernels.column_sums import column_sums
 from halograph.kernels.csr import sum_dtype
-from halograph.kernels.dense import add_product, as_autocast, sum_of_products, weight_gradient
 from halograph.kernels.first_order import first_order
+from halograph.kernels.ops.column_sums import column_sums
+from halograph.kernels.ops.dense import add_product, as_autocast, sum_of_products, weight_gradient
 from halograph.sharded.product import Product
 
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from halograph.base.errors import HalographError
 from halograph.cluster import group
-from halograph.errors import HalographError
-from halograph.kernels import buffers
+from halograph.runtime import buffers
 from halograph.sharded import gradients
 from halograph.sharded.exchange import Exchange
 

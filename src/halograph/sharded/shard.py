@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from halograph.base.errors import HalographError
 from halograph.cluster import group, machine
-from halograph.errors import HalographError
-from halograph.kernels import budget, buffers
+from halograph.runtime import budget, buffers
 from halograph.sharded import calibration, gradients, migration, reductions
 from halograph.sharded.balancer import Balancer
 from halograph.sharded.edge_index import ShardEdges

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from halograph.cluster import group
 from halograph.kernels.csr import Csr
-from halograph.kernels.product import Terms
+from halograph.kernels.ops.product import Terms
 from halograph.partition.plan import Pattern
 from halograph.partition.selection import Selection
 from halograph.sharded.adjacency import Adjacency

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from halograph.cluster import group
-from halograph.kernels import buffers, timeline
 from halograph.kernels.csr import Csr
-from halograph.kernels.product import Terms, product
+from halograph.kernels.ops.product import Terms, product
+from halograph.runtime import buffers, timeline
 from halograph.sharded.exchange import Exchange
 
 

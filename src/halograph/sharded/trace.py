@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from halograph.base.drafts import replacing
 from halograph.cluster import group
-from halograph.drafts import replacing
-from halograph.kernels import clock, timeline
+from halograph.runtime import clock, timeline
 
 _COMPUTE, _LINK = 0, 1
 _NAMES = {"messages": "make messages", "arrival": "wait for rows", "wait": "wait for workers"}

@@ -13,14 +13,14 @@ from typing import Literal, cast
 
 import numpy as np
 
-from halograph.errors import HalographError
-from halograph.indices import index_dtype, order_of
-from halograph.kernels.budget import temporary_folder
-from halograph.kernels.hashing import shuffled
-from halograph.kernels.jit import kernel
-from halograph.readers.scratch import Scratch, pieces, row_bytes
+from halograph.base.errors import HalographError
+from halograph.base.indices import index_dtype, order_of
+from halograph.kernels.cpu.hashing import shuffled
+from halograph.kernels.cpu.jit import kernel
+from halograph.runtime.budget import temporary_folder
 from halograph.store.format import Store
 from halograph.store.links import run_of
+from halograph.store.scratch import Scratch, pieces, row_bytes
 from halograph.store.sides import STRAY
 from halograph.store.sorting import Columns, indptr_of, runs
 

@@ -13,9 +13,9 @@ from typing import Any, Literal, cast
 import numpy as np
 import pyarrow as pa
 
-from halograph import checksums
-from halograph.errors import HalographError
-from halograph.readers.options import LabelKind
+from halograph.base import checksums
+from halograph.base.errors import HalographError
+from halograph.store.label_kinds import LabelKind
 
 FORMAT = "halograph-store"
 VERSION = 1

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from halograph.errors import HalographError
+from halograph.base.errors import HalographError
 from halograph.store.format import Store
 
 

@@ -3,8 +3,8 @@
 import numpy as np
 import scipy.sparse
 
-from halograph.indices import index_dtype
-from halograph.kernels.jit import kernel
+from halograph.base.indices import index_dtype
+from halograph.kernels.cpu.jit import kernel
 from halograph.store.format import Store
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from halograph.kernels.hashing import fraction, key_of, mix
-from halograph.kernels.jit import kernel
+from halograph.kernels.cpu.hashing import fraction, key_of, mix
+from halograph.kernels.cpu.jit import kernel
 from halograph.store.format import SPLITS, Store
 from halograph.store.keys import id_numbers
 

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit
 
-from halograph.indices import index_dtype
-from halograph.kernels.hashing import below, mix
-from halograph.kernels.jit import kernel
+from halograph.base.indices import index_dtype
+from halograph.kernels.cpu.hashing import below, mix
+from halograph.kernels.cpu.jit import kernel
 from halograph.store import links
 from halograph.store.format import Store
 from halograph.store.links import run_of

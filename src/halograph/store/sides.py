@@ -3,7 +3,7 @@
 import numpy as np
 from numba import njit
 
-from halograph.kernels.jit import kernel
+from halograph.kernels.cpu.jit import kernel
 from halograph.store import links
 from halograph.store.format import Store
 

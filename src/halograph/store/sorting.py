@@ -9,10 +9,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from halograph.indices import index_dtype
-from halograph.kernels.jit import kernel
-from halograph.readers import progress
-from halograph.readers.scratch import Scratch, Spool, let_go
+from halograph.base import progress
+from halograph.base.indices import index_dtype
+from halograph.kernels.cpu.jit import kernel
+from halograph.store.scratch import Scratch, Spool, let_go
 
 Columns = tuple[np.ndarray, ...]  # Of one length. The first holds the keys.
 

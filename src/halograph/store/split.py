@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from halograph.errors import HalographError
-from halograph.kernels.hashing import key_of
+from halograph.base.errors import HalographError
+from halograph.kernels.cpu.hashing import key_of
 from halograph.store import keys
 from halograph.store.format import SPLITS, Store
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from halograph.store.build import build
+from halograph.importing.build import build
 
 NUM_NODES = 5_000
 NUM_FEATURES = 32

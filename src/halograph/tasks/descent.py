@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 
 from halograph.embedding.table import tables_in
 from halograph.optim import SparseAdam
+from halograph.runs.settings import Settings
 from halograph.sharded import lockstep, reductions
-from halograph.tasks.settings import Settings
 
 _NO_BATCH = object()
 

@@ -8,9 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from halograph.base.errors import HalographError
 from halograph.cluster import group
-from halograph.errors import HalographError
-from halograph.kernels.hashing import key_of, shuffled
+from halograph.kernels.cpu.hashing import key_of, shuffled
+from halograph.models.node_model import NodeModel, on_batch
+from halograph.models.pair_score import pair_scores
+from halograph.runs.settings import Settings
 from halograph.sampling import requests
 from halograph.sampling.loaders import LinkNeighborLoader
 from halograph.sharded.lookup import own_share
@@ -19,10 +22,7 @@ from halograph.store.negatives import BOTH_ENDS, EITHER_END, TARGET
 from halograph.tasks import ranking
 from halograph.tasks.descent import Descent, adam
 from halograph.tasks.loop import Scores
-from halograph.tasks.models import NodeModel, on_batch
 from halograph.tasks.modes import Mode, Sampled
-from halograph.tasks.pair_score import pair_scores
-from halograph.tasks.settings import Settings
 
 MOST_SCORED = 100_000  # Edges of a split. A larger one is scored on a seeded sample.
 RIVALS = 100  # The other targets that an edge is ranked among.

@@ -11,18 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from halograph.base.errors import HalographError
 from halograph.checkpoint.saving import Checkpoint
 from halograph.cluster import group
 from halograph.cluster.stopping import Stopped
 from halograph.embedding.table import tables_in
-from halograph.errors import HalographError
+from halograph.runs.resuming import Checkpoints
+from halograph.runs.settings import RunSettings
 from halograph.sharded import gradients
 from halograph.sharded.shard import Shard
 from halograph.sharded.trace import Trace
 from halograph.tasks.descent import Descent
 from halograph.tasks.profile import Timings, timed
-from halograph.tasks.resuming import Checkpoints
-from halograph.tasks.settings import RunSettings
 
 _BLOWN_UP = 1000  # Times the first step's loss, or times 1: about the loss of a guess.
 

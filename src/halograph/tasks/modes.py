@@ -12,9 +12,13 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from halograph.base.errors import HalographError
 from halograph.cluster import group
-from halograph.errors import HalographError
-from halograph.kernels import buffers
+from halograph.models import node_model
+from halograph.models.catalog import MODELS
+from halograph.models.node_model import NodeModel
+from halograph.runs.settings import Settings
+from halograph.runtime import buffers
 from halograph.sampling import batch, requests
 from halograph.sampling.loaders import LinkNeighborLoader, NeighborLoader
 from halograph.sampling.prefetch import prefetched
@@ -26,9 +30,6 @@ from halograph.sharded.lookup import look_up, own_share
 from halograph.sharded.rows import Rows
 from halograph.sharded.shard import Shard
 from halograph.store.graph import Graph
-from halograph.tasks import models
-from halograph.tasks.models import NodeModel
-from halograph.tasks.settings import MODELS, Settings
 from halograph.tasks.splits import RunSplit
 
 Loader = TypeVar("Loader", bound=NeighborLoader | LinkNeighborLoader)
@@ -68,7 +69,7 @@ class FullGraph:
 
     def outputs(self, model: NodeModel, mask: Tensor | None = None) -> Tensor:
         """Collective: [nodes, outputs], or only the rows in `mask`."""
-        return models.on_shard(model, self.shard, mask)
+        return node_model.on_shard(model, self.shard, mask)
 
     def rows(self, z: Tensor, n_id: np.ndarray) -> Tensor:
         return self.shard.rows(z, n_id)
@@ -130,9 +131,9 @@ class Sampled:
         for layer in range(last + 1):
             results, firsts = _Filling(len(self.nodes)), _Filling(len(self.nodes))
             for own, data in self._chunks(layer, mask if layer == last else None):
-                with models.precision(model, data.n_id.device):
+                with node_model.precision(model, data.n_id.device):
                     if x is None:
-                        rows = model._encode(models.inputs_of(model, data.x, data.n_id))
+                        rows = model._encode(node_model.inputs_of(model, data.x, data.n_id))
                         start = rows[: len(own)]
                     else:
                         rows = self.rows(x, data.n_id.cpu().numpy(), distinct=True).to(
@@ -140,7 +141,7 @@ class Sampled:
                         )
                         start = rows[: len(own)] if first is None else first[own].to(rows.device)
                     hop = data.edge_index.adjacency.sample.trimmed(0)
-                    out = models.step_on_batch(model, layer, hop, rows, start, data)
+                    out = node_model.step_on_batch(model, layer, hop, rows, start, data)
                     results.put(own, model._decode(out, dtype) if layer == last else out)
                 if x is None and MODELS[model._kind].one_width:
                     firsts.put(own, start)

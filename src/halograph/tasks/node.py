@@ -7,20 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halograph.base.errors import HalographError
 from halograph.cluster import group, machine
-from halograph.errors import HalographError
-from halograph.kernels.host_memory import free_host_bytes
+from halograph.models.node_model import NodeModel, on_batch, on_shard, reads_in_place, select
+from halograph.runs import export, run_folder
+from halograph.runs.settings import Settings
+from halograph.runtime.host_memory import free_host_bytes
 from halograph.sampling.loaders import InPlaceLoader, NeighborLoader
 from halograph.sampling.requests import Names
 from halograph.sharded.shard import Shard
 from halograph.store.format import SPLITS, Labels
-from halograph.tasks import export, run_folder
 from halograph.tasks.descent import Descent, adam
 from halograph.tasks.loop import Scores
-from halograph.tasks.models import NodeModel, on_batch, on_shard, reads_in_place, select
 from halograph.tasks.modes import FullGraph, Mode, compute_dtype, ids_of
 from halograph.tasks.objectives import Objective, choose_objective
-from halograph.tasks.settings import Settings
 
 _MASKS = dict(zip(SPLITS, Shard._MASKS, strict=True))
 

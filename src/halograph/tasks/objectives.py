@@ -13,9 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from halograph.base.errors import HalographError
 from halograph.cluster import group
-from halograph.errors import HalographError
-from halograph.kernels.cross_entropy import cross_entropy
+from halograph.kernels.ops.cross_entropy import cross_entropy
 from halograph.store.format import Labels
 from halograph.tasks import ranking
 from halograph.tasks.class_metrics import effective_size, f1, macro_average_precision

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from halograph.cluster import group, machine
-from halograph.kernels import clock, timeline
+from halograph.runtime import clock, timeline
 
 _COLUMNS = ("compute", "transfer", "waiting")
 

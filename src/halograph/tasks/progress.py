@@ -13,12 +13,12 @@ import torch
 from rich import progress
 from rich.console import Console
 
+from halograph.base.drafts import explaining
+from halograph.base.errors import HalographError
 from halograph.cluster import group
-from halograph.drafts import explaining
-from halograph.errors import HalographError
+from halograph.runs.run_folder import METRICS, TENSORBOARD
+from halograph.runs.settings import RunSettings
 from halograph.tasks.loop import Epoch
-from halograph.tasks.run_folder import METRICS, TENSORBOARD
-from halograph.tasks.settings import RunSettings
 
 LINES = 10
 QUIET_SECONDS = 30.0

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halograph.errors import HalographError
+from halograph.base.errors import HalographError
+from halograph.models.catalog import MODELS
+from halograph.models.node_model import NodeModel
 from halograph.nn.parallelize import parallelize
-from halograph.tasks.models import NodeModel
-from halograph.tasks.settings import MODELS, Settings
+from halograph.runs.settings import Settings
 
 _MOST_RELATIONS = 1024  # Each has a weight matrix and an exchange in every layer.
 _FOLDING_ERROR = 1e-5  # In standard deviations of a target.

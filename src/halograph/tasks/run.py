@@ -7,27 +7,28 @@ from typing import Any
 import numpy as np
 import torch
 
+from halograph.base.drafts import replacing
+from halograph.base.errors import HalographError
 from halograph.cluster import group
-from halograph.drafts import replacing
 from halograph.embedding import files
 from halograph.embedding.table import ShardedEmbedding
-from halograph.errors import HalographError
 from halograph.kernels import choice
+from halograph.models.node_model import calibrate
+from halograph.runs import export, provenance, run_folder
+from halograph.runs.resuming import Checkpoints
+from halograph.runs.settings import EMBED_DIM, Settings
 from halograph.sampling.requests import Facts, Links, Names, Source
 from halograph.sampling.sources import open_source
 from halograph.sharded.parquet import write_rows, write_tables
 from halograph.store.both_ways import is_default
 from halograph.store.format import SPLITS
 from halograph.store.graph import Graph
-from halograph.tasks import export, provenance, recipe, run_folder, splits
+from halograph.tasks import recipe, splits
 from halograph.tasks.link import LinkTask
 from halograph.tasks.loop import Loop, require_finite
-from halograph.tasks.models import calibrate
 from halograph.tasks.modes import FullGraph, Mode, Sampled, compute_dtype, ids_of
 from halograph.tasks.node import NodeTask
 from halograph.tasks.progress import describe_resources, reporting
-from halograph.tasks.resuming import Checkpoints
-from halograph.tasks.settings import EMBED_DIM, Settings
 from halograph.tasks.summary import summarize
 from halograph.tasks.train import check_trainable
 

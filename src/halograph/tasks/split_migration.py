@@ -8,16 +8,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from halograph.runs import run_folder, split_items
+from halograph.runs.snapshot import Snapshot
+from halograph.runs.split_record import Items, SplitRecord, entries_of
 from halograph.sampling.requests import Source
 from halograph.sampling.sampler import Sampler
 from halograph.store import keys
 from halograph.store.format import SPLITS, Store, is_store
 from halograph.store.split import Split
 from halograph.store.triples import triple_codes
-from halograph.tasks import run_folder, split_items
 from halograph.tasks.embed.settings import EmbedSettings
-from halograph.tasks.snapshot import Snapshot
-from halograph.tasks.split_record import Items, SplitRecord, entries_of
 
 _SHARES = (0.6, 0.2)  # Of the labelled nodes, for training and validation.
 

@@ -4,10 +4,10 @@ import math
 from dataclasses import asdict
 from typing import Any
 
+from halograph.runs.settings import RunSettings
 from halograph.store.format import SPLITS
 from halograph.tasks.loop import Fit, Scores
 from halograph.tasks.progress import resources
-from halograph.tasks.settings import RunSettings
 
 _DEVIATIONS = 2
 _CHI_SQUARED = 6  # Exceeded one time in twenty, with two degrees of freedom.

@@ -11,16 +11,16 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from halograph import drafts
+from halograph.base import drafts
+from halograph.base.errors import HalographError
 from halograph.cluster import collector, stopping
 from halograph.cluster.job import outside_place
 from halograph.cluster.launch import launch
-from halograph.errors import HalographError
+from halograph.runs import run_folder
+from halograph.runs.settings import RunSettings, Settings
+from halograph.runs.staging import finish_replacement, staged
 from halograph.store.graph import Graph
-from halograph.tasks import run_folder
 from halograph.tasks.embed.settings import EmbedSettings
-from halograph.tasks.settings import RunSettings, Settings
-from halograph.tasks.staging import finish_replacement, staged
 
 # A store, a function that writes one at the path that it is given, or None with samplers.
 Origin = Path | Callable[[Path], object] | None

@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from halograph.cluster import group
 from halograph.embedding.table import ShardedEmbedding
-from halograph.tasks import run_folder
-from halograph.tasks.snapshot import Snapshot
+from halograph.runs import run_folder
+from halograph.runs.snapshot import Snapshot
 
 
 class WarmStart:

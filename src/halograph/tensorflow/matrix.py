@@ -10,7 +10,7 @@ import scipy.sparse
 import tensorflow as tf
 from tensorflow.python.eager import record
 
-from halograph.errors import HalographError
+from halograph.base.errors import HalographError
 from halograph.partition import operands
 from halograph.partition.stacked import ACCELERATOR_CHUNK, CPU_CHUNK, Entries, Stages, stack_plans
 from halograph.tensorflow.product import product

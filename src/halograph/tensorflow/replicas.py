@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from halograph.errors import HalographError
+from halograph.base.errors import HalographError
 
 
 def replicas_of(strategy: Any) -> "Replicas":

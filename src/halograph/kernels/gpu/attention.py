@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from halograph.kernels import dropout
 from halograph.kernels.csr import Spans
 from halograph.kernels.gpu.dropout import kept
 from halograph.kernels.gpu.launch import MOST_ROWS, OPTIONS, addressable, block_shape, own_spans
+from halograph.kernels.ops import dropout
 
 _DEPTH = 2  # Half the usual block, since the backward pass holds several.
 # A program that keeps a share of the gradient of `projection` takes many rows however they are

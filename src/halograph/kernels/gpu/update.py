@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from halograph.kernels.gpu.launch import OPTIONS, block_shape, load_rows, store_rows
-from halograph.kernels.update import ADAM, ROW_WISE, Rule
+from halograph.kernels.ops.update import ADAM, ROW_WISE, Rule
 
 
 def update(arrays: Sequence[Tensor], rows: Tensor, grad: Tensor, rule: Rule) -> None:

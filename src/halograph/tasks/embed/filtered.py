@@ -4,11 +4,11 @@ import numpy as np
 import scipy.sparse
 import torch
 
+from halograph.base.errors import HalographError
 from halograph.cluster import group
-from halograph.errors import HalographError
+from halograph.models.scoring import KnowledgeModel
 from halograph.store.format import Store
 from halograph.store.links import ends_of
-from halograph.tasks.embed.scoring import KnowledgeModel
 
 QUERIES, CANDIDATES = 512, 8192  # Scored at a time.
 _ROUNDINGS = 8

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from halograph.errors import HalographError
-from halograph.options import (
+from halograph.base.errors import HalographError
+from halograph.base.options import (
     COUNT,
     NOT_NEGATIVE,
     POSITIVE,
@@ -16,7 +16,7 @@ from halograph.options import (
     option,
     require,
 )
-from halograph.tasks.settings import RunSettings
+from halograph.runs.settings import RunSettings
 
 _TRIPLES: dict[str, Any] = {
     "dim": 256,

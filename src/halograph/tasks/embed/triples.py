@@ -12,20 +12,21 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from halograph.base.errors import HalographError
 from halograph.cluster import group
 from halograph.embedding import files
 from halograph.embedding.groups import Groups
-from halograph.errors import HalographError
-from halograph.kernels.bilinear import Questions, total_loss
-from halograph.kernels.hashing import key_of, shuffled
+from halograph.kernels.cpu.hashing import key_of, shuffled
+from halograph.kernels.ops.bilinear import Questions, total_loss
+from halograph.models import scoring
 from halograph.optim import Adagrad
+from halograph.runs import run_folder
 from halograph.sharded.lookup import own_share
 from halograph.sharded.parquet import as_they_are, write_tables
 from halograph.store import links
 from halograph.store.format import SPLITS, Store
-from halograph.tasks import ranking, run_folder, splits
+from halograph.tasks import ranking, splits
 from halograph.tasks.descent import Descent
-from halograph.tasks.embed import scoring
 from halograph.tasks.embed.filtered import Queries, both_ways, triples_at
 from halograph.tasks.embed.popularity import popularity_ranks
 from halograph.tasks.embed.settings import EmbedSettings
@@ -66,7 +67,9 @@ class TriplesTask:
         self.sizes = dict(zip(SPLITS, self._split.sizes, strict=True))
         if not self.sizes["train"]:
             raise HalographError("No triple is in the train split.")
-        self.model = scoring.KnowledgeModel(settings, store.num_nodes, store.num_types or 1)
+        self.model = scoring.KnowledgeModel(
+            settings.model, store.num_nodes, store.num_types or 1, settings.dim, settings.storage
+        )
         self.table = self.model.entities
         self._queries = cache(self._choose_queries)
 

@@ -8,16 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from halograph.base.errors import HalographError
 from halograph.cluster import group
 from halograph.embedding.groups import Groups
 from halograph.embedding.table import ShardedEmbedding
-from halograph.errors import HalographError
+from halograph.kernels.cpu.hashing import key_of, shuffled
+from halograph.kernels.cpu.walk import pairs_of, walk
 from halograph.kernels.csr import Csr
-from halograph.kernels.dots import dots
 from halograph.kernels.first_order import first_order
-from halograph.kernels.hashing import key_of, shuffled
-from halograph.kernels.product import Terms, product
-from halograph.kernels.walk import pairs_of, walk
+from halograph.kernels.ops.dots import dots
+from halograph.kernels.ops.product import Terms, product
 from halograph.optim import RowWiseAdagrad
 from halograph.partition.selection import Selection
 from halograph.sampling.prefetch import prefetched

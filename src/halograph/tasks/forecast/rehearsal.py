@@ -11,20 +11,20 @@ from torch import Tensor
 
 from halograph.cluster import collector, group
 from halograph.embedding.table import ShardedEmbedding
-from halograph.kernels import buffers, host_memory, timeline
+from halograph.models.node_model import NodeModel, on_shard
+from halograph.models.pair_score import pair_scores
 from halograph.partition.probes import Probe
+from halograph.runs.settings import Settings
+from halograph.runtime import buffers, host_memory, timeline
 from halograph.sampling.sampler import Sampler
 from halograph.sharded import calibration, lockstep
 from halograph.sharded.shard import Shard
 from halograph.store.graph import Graph
 from halograph.tasks.descent import Descent, adam
-from halograph.tasks.models import NodeModel, on_shard
 from halograph.tasks.modes import compute_dtype
 from halograph.tasks.node import training_step
 from halograph.tasks.objectives import choose_objective
-from halograph.tasks.pair_score import pair_scores
 from halograph.tasks.recipe import make_model
-from halograph.tasks.settings import Settings
 
 _SAMPLE_ROWS = 256  # Of the real features: a model reads sparse ones in another way.
 

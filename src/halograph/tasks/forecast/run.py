@@ -14,6 +14,7 @@ from halograph.partition.plan import Pattern
 from halograph.partition.probes import Probe, probes_up_to
 from halograph.partition.traffic import count_traffic
 from halograph.partition.work import NODE
+from halograph.runs.settings import EMBED_DIM, Settings
 from halograph.sampling.sampler import Sampler
 from halograph.sharded import calibration
 from halograph.store.both_ways import is_default
@@ -24,7 +25,6 @@ from halograph.tasks.forecast import predictions
 from halograph.tasks.forecast.predictions import Shares
 from halograph.tasks.forecast.rehearsal import rehearse
 from halograph.tasks.recipe import model_arguments
-from halograph.tasks.settings import EMBED_DIM, Settings
 from halograph.tasks.train import check_trainable
 
 # A probe is a worker's share of the graph, or just enough of that to overflow the caches.

@@ -10,13 +10,13 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from halograph.errors import HalographError
-from halograph.readers.encodings import from_json
-from halograph.readers.ids import join_ids
-from halograph.readers.names import list_names
+from halograph.base.errors import HalographError
+from halograph.importing.readers.encodings import from_json
+from halograph.importing.readers.ids import join_ids
+from halograph.importing.readers.names import list_names
+from halograph.models.catalog import MODELS
 from halograph.store.format import Store
 from halograph.store.summary import is_directed
-from halograph.tasks.settings import MODELS
 
 _LEAST_SHARE = 0.5  # Of the run's edges per node, and of its known values in a column.
 AGAIN = "Give predict the graph's files, and it reads them as the run did."

@@ -8,12 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from halograph.errors import HalographError
-from halograph.readers.options import ImportOptions
+from halograph.base.errors import HalographError
+from halograph.importing.importer import holds_arrays, import_files, pair_in
+from halograph.importing.readers.options import ImportOptions
+from halograph.runs.snapshot import Snapshot
 from halograph.store.format import is_store
 from halograph.store.graph import Graph
-from halograph.store.importing import holds_arrays, import_files, pair_in
-from halograph.tasks.snapshot import Snapshot
 
 _EDGE_ROLES = ("source", "target", "weight", "edge_type", "graph_id")
 # How files were read by the releases that did not record these options.

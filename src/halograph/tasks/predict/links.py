@@ -10,16 +10,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from torch import Tensor
 
+from halograph.base.errors import HalographError
 from halograph.cluster import group
-from halograph.errors import HalographError
-from halograph.readers.columns import Column, Where, plain_type
-from halograph.readers.edge_rows import IsNode
-from halograph.readers.edges import Findings, read_edges
-from halograph.readers.graph_lines import read_graph_parts
-from halograph.readers.id_map import IdMap
-from halograph.readers.ids import prefixed
-from halograph.readers.options import ImportOptions
-from halograph.readers.triples import read_triples
+from halograph.importing.readers.columns import Column, Where, plain_type
+from halograph.importing.readers.edge_rows import IsNode
+from halograph.importing.readers.edges import Findings, read_edges
+from halograph.importing.readers.graph_lines import read_graph_parts
+from halograph.importing.readers.id_map import IdMap
+from halograph.importing.readers.ids import prefixed
+from halograph.importing.readers.options import ImportOptions
+from halograph.importing.readers.triples import read_triples
 from halograph.sharded.parquet import write_tables
 from halograph.tasks.predict.request import Links
 from halograph.tasks.predict.spreadsheet import writer_for

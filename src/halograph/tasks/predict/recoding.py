@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from halograph.errors import HalographError
-from halograph.readers.encodings import Encoding, Gaps, Numbers, Text, from_json
-from halograph.readers.names import list_names
-from halograph.readers.scratch import pieces
+from halograph.base.errors import HalographError
+from halograph.importing.readers.encodings import Encoding, Gaps, Numbers, Text, from_json
+from halograph.importing.readers.names import list_names
+from halograph.importing.write import write_with_features
 from halograph.store.format import Store
 from halograph.store.graph import Graph
-from halograph.store.write import write_with_features
+from halograph.store.scratch import pieces
 from halograph.tasks.predict.fit import AGAIN, added_nodes, missing_values
 
 

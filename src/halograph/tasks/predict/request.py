@@ -10,18 +10,18 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from halograph.base.errors import HalographError
 from halograph.cluster import collector
 from halograph.cluster.launch import launch
-from halograph.errors import HalographError
-from halograph.readers.options import ImportOptions
-from halograph.readers.parts import list_parts
+from halograph.importing.importer import rereadable
+from halograph.importing.readers.options import ImportOptions
+from halograph.importing.readers.parts import list_parts
+from halograph.runs import run_folder, staging
+from halograph.runs.snapshot import Snapshot
 from halograph.store.format import is_store
 from halograph.store.graph import Graph
-from halograph.store.importing import rereadable
-from halograph.tasks import run_folder, staging
 from halograph.tasks.predict import fit, graphs
 from halograph.tasks.predict.recoding import recode, wanted_encodings
-from halograph.tasks.snapshot import Snapshot
 from halograph.tasks.train import leads
 
 

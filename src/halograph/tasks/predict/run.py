@@ -8,28 +8,29 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from halograph.base.errors import HalographError
 from halograph.cluster import group, machine
 from halograph.embedding import files
 from halograph.embedding.table import ShardedEmbedding
-from halograph.errors import HalographError
+from halograph.models.node_model import NodeModel
+from halograph.models.pair_score import pair_scores
+from halograph.models.scoring import KnowledgeModel
 from halograph.nn.parallelize import parallelize
+from halograph.runs import run_folder
+from halograph.runs.provenance import Provenance
+from halograph.runs.settings import Settings
 from halograph.sampling.sources import open_source
 from halograph.sharded.parquet import as_they_are, write_rows, write_tables
 from halograph.store.format import Store
 from halograph.store.graph import Graph
-from halograph.tasks import recipe, run_folder, splits
-from halograph.tasks.embed.scoring import KnowledgeModel
+from halograph.tasks import recipe, splits
 from halograph.tasks.embed.settings import EmbedSettings
 from halograph.tasks.loop import require_finite
-from halograph.tasks.models import NodeModel
 from halograph.tasks.modes import FullGraph, Mode, Sampled, compute_dtype
 from halograph.tasks.objectives import of_run
-from halograph.tasks.pair_score import pair_scores
 from halograph.tasks.predict.links import write_scores
 from halograph.tasks.predict.request import Request, ids_in
 from halograph.tasks.predict.spreadsheet import writer_for
-from halograph.tasks.provenance import Provenance
-from halograph.tasks.settings import Settings
 
 
 @torch.no_grad()
@@ -134,7 +135,11 @@ def _from_vectors(request: Request) -> int:
     settings = EmbedSettings(model=given["model"], dim=given["dim"])
     ids = ids_in(run, run_folder.EMBEDDINGS)
     names = None if settings.walks else ids_in(run, run_folder.RELATIONS)
-    model = None if names is None else KnowledgeModel(settings, len(ids), len(names))
+    model = (
+        None
+        if names is None
+        else KnowledgeModel(settings.model, len(ids), len(names), settings.dim, settings.storage)
+    )
     table = model.entities if model else ShardedEmbedding(len(ids), settings.dim, std=0)
     with run.file(run_folder.EMBEDDINGS) as path:
         files.warm_start(table, path, ids)

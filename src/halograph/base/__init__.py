@@ -1,0 +1,1 @@
+"""What every package needs: errors, options, sizes, index types and writing a file whole."""

@@ -1,0 +1,1 @@
+"""From users' files, tables and arrays to a store."""

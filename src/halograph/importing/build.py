@@ -1,0 +1,134 @@
+"""Building a store from Python."""
+
+import os
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import scipy.sparse
+
+from halograph.base.amounts import read_bytes
+from halograph.base.errors import HalographError
+from halograph.importing.contents import Contents, check_contents
+from halograph.importing.importer import create, import_files
+from halograph.importing.pyg_data import unpack_data
+from halograph.importing.readers.arrays import edges_of_matrix
+from halograph.importing.readers.columns import Where
+from halograph.importing.readers.options import ImportOptions
+from halograph.store.graph import Graph
+from halograph.store.scratch import Scratch
+
+
+def build(
+    path: str | os.PathLike[str],
+    edge_index: Any,
+    *,
+    num_nodes: int | None = None,
+    ids: Any = None,
+    x: Any = None,
+    y: Any = None,
+    split: Any = None,
+    edge_weight: Any = None,
+    edge_attr: Any = None,
+    edge_type: Any = None,
+    edge_split: Any = None,
+    overwrite: bool = False,
+    undirected: bool = False,
+    memory: str | int | None = None,
+    **reading: Any,
+) -> Graph:
+    """Write a store at `path` and open it. Arrays may be lists, NumPy arrays or tensors.
+
+    Args:
+        path: The folder to create.
+        edge_index: [2, E] node indices, source to target, kept as given. Or a PyG `Data`, which
+            supplies the arguments that are left out; its masks or indices become the split. Or a
+            square scipy matrix. Or a pandas or Arrow table of edges, or a path, as `halograph
+            import` takes them.
+        num_nodes: By default the length of a node array, or else the largest index plus one.
+        ids: [N] distinct integers or strings, by which results are keyed.
+        x: [N, F] features.
+        y: Classes as integers [N] (-1: unlabelled, unless the only other is 1) or strings;
+            several labels as 0 and 1 [N, K] (a row of -1: unlabelled); or regression targets as
+            floats [N] or [N, K] (NaN).
+        split: [N] of "train", "valid", "test" or None; or of 0, 1, 2 and -1.
+        edge_weight: [E] floats.
+        edge_attr: [E, ...] floats.
+        edge_type: [E] integers from 0.
+        edge_split: [E], as `split`.
+        overwrite: Whether to replace a store at `path`. Nothing else is ever replaced.
+        undirected: Whether to give each joined pair one edge each way.
+        memory: A budget such as "4G". By default most of what is free.
+        reading: For a table or a path, the options of `halograph import`, such as `nodes` and
+            `label`. `split`, `edge_split` and `edge_type` then name columns.
+    """
+    budget = None if memory is None else read_bytes(memory, "memory")
+    given = {
+        "num_nodes": num_nodes,
+        "ids": ids,
+        "x": x,
+        "y": y,
+        "split": split,
+        "edge_weight": edge_weight,
+        "edge_attr": edge_attr,
+        "edge_type": edge_type,
+        "edge_split": edge_split,
+    }
+    given = {name: value for name, value in given.items() if value is not None}
+    if _is_table(edge_index):
+        options = _options(given | reading | {"undirected": undirected})
+        edges = _as_source(edge_index)
+        return _noted(import_files(edges, Path(path), options, overwrite=overwrite, memory=budget))
+    if reading:
+        raise TypeError(
+            f"build() takes no {min(reading)!r} with arrays, only with a table of edges"
+        )
+    origin: dict[str, Any] = {"undirected": True} if undirected else {}
+    if hasattr(edge_index, "node_stores"):
+        edge_index, given, origin["notes"] = unpack_data(edge_index, given)
+    elif scipy.sparse.issparse(edge_index):
+        given = edges_of_matrix("The matrix", edge_index) | given
+        edge_index = given.pop("edge_index")
+
+    def read(scratch: Scratch) -> tuple[Contents, Where]:
+        return check_contents(edge_index, given, scratch), lambda edge: f"edge {edge}"
+
+    return _noted(create(path, read, origin, overwrite, budget))
+
+
+def _noted(graph: Graph) -> Graph:
+    for note in graph._store.origin.get("notes", []):
+        print(f"Note: {note}")
+    return graph
+
+
+def _is_table(edges: Any) -> bool:
+    if hasattr(edges, "iloc"):  # A DataFrame of two rows with numbered columns is [2, E].
+        return not (
+            len(edges) == 2 and all(isinstance(n, int) for n in getattr(edges, "columns", ()))
+        )
+    return isinstance(edges, str | os.PathLike) or hasattr(edges, "__arrow_c_stream__")
+
+
+def _as_source(table: Any) -> Any:
+    if isinstance(table, pa.RecordBatchReader):  # A table may be read more than once.
+        return table.read_all()
+    return Path(table).expanduser() if isinstance(table, str | os.PathLike) else table
+
+
+def _options(given: dict[str, Any]) -> ImportOptions:
+    if isinstance(given.get("features"), list | tuple):
+        given["features"] = ",".join(given["features"])
+    if isinstance(column := given.get("column"), dict):
+        given["column"] = [f"{name}={kind}" for name, kind in column.items()]
+    elif isinstance(column, str | tuple):
+        given["column"] = [column] if isinstance(column, str) else list(column)
+    kinds = {field.name: field.type for field in fields(ImportOptions)} | {"column": list | None}
+    for name, value in given.items():
+        if name != "nodes" and not (name in kinds and isinstance(value, kinds[name])):  # type: ignore[arg-type]
+            raise HalographError(
+                f"With a table of edges, build takes the options of `halograph import`, and "
+                f"{name}={type(value).__name__} is none. Give node data as a table, by nodes=."
+            )
+    return ImportOptions(**given | {"nodes": _as_source(given.get("nodes"))})

@@ -1,0 +1,155 @@
+"""Building a store from the user's files, tables or arrays."""
+
+import re
+import shutil
+import tempfile
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from halograph.base import drafts
+from halograph.base.errors import HalographError
+from halograph.importing.contents import Contents, check_contents
+from halograph.importing.folder import check_destination
+from halograph.importing.readers import remote
+from halograph.importing.readers.arrays import is_numpy_folder, read_numpy_file, read_numpy_folder
+from halograph.importing.readers.columns import Where
+from halograph.importing.readers.encodings import from_json
+from halograph.importing.readers.files import format_of
+from halograph.importing.readers.ogb import raw_folder, read_ogb
+from halograph.importing.readers.options import ImportOptions
+from halograph.importing.tables import Tables
+from halograph.importing.undirected import make_undirected
+from halograph.importing.write import write_store
+from halograph.store.format import is_store
+from halograph.store.graph import Graph
+from halograph.store.scratch import Scratch
+
+READING_VERSION = 4  # It grows when the same files and options may give another store.
+
+
+def import_files(
+    edges: Any,
+    out: Path,
+    options: ImportOptions,
+    *,
+    overwrite: bool,
+    memory: int | None = None,
+    encodings: list[dict[str, Any]] | None = None,
+) -> Graph:
+    """Write the store `out` from a path or a table. `encodings` are an earlier store's."""
+    is_path = isinstance(edges, Path)
+    if is_path and is_store(edges):
+        raise HalographError(f"{edges} is a store already. Import the files that it was made from.")
+
+    def read(scratch: Scratch) -> tuple[Contents, Where]:
+        source = rereadable(edges, scratch.folder)
+        if is_path and holds_arrays(source):
+            return _read_arrays(source, options, scratch)
+        source, nodes = pair_in(source) if is_path and options.nodes is None else (source, None)
+        own = replace(options, nodes=nodes or rereadable(options.nodes, scratch.folder))
+        replayed = None if encodings is None else from_json(encodings)
+        tables = Tables(source, own, scratch, replayed)
+        return tables.contents(), tables.where
+
+    origin: dict[str, Any] = {"edges": edges.resolve().name} if is_path else {}
+    origin |= {"undirected": options.undirected, "reading_version": READING_VERSION}
+    return create(out, read, origin, overwrite, memory)
+
+
+def create(
+    out: Any,
+    read: Callable[[Scratch], tuple[Contents, Where]],
+    origin: dict[str, Any],
+    overwrite: bool,
+    memory: int | None,
+) -> Graph:
+    """Write what `read` gives as the store `out`, whole or not at all."""
+    out = drafts.resolved(out)
+    with drafts.replacing_folder(out, lambda path: check_destination(path, overwrite)) as draft:
+        scratch = Scratch(draft.parent / "scratch", memory)
+        scratch.folder.mkdir()
+        try:
+            with remote.naming_addresses(scratch.folder):
+                _write(draft, out, read, origin, scratch)
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # They hold maps, too.
+            raise
+    graph = Graph(out)
+    graph._store.is_verified = True  # Its checksums were just read from the files.
+    return graph
+
+
+def _write(
+    draft: Path,
+    out: Path,
+    read: Callable[[Scratch], tuple[Contents, Where]],
+    origin: dict[str, Any],
+    scratch: Scratch,
+) -> None:
+    """No scratch file is mapped once this returns. NFS cannot remove a folder with one that is."""
+    contents, where = read(scratch)
+    contents = replace(contents, origin=origin | contents.origin)
+    ids, y = contents.values.get("ids"), contents.nodes.get("y")
+    wide_labels = y.nbytes if y is not None and y.ndim > 1 else 0
+    scratch.reserve(contents.num_nodes, 0 if ids is None else ids.nbytes, wide_labels)
+    if contents.origin.get("undirected"):
+        contents = make_undirected(contents, where, scratch)
+    del where
+    pa.default_memory_pool().release_unused()  # The partitioner cannot reuse what Arrow keeps.
+    with drafts.explaining(out, 3 * contents.num_bytes):
+        write_store(draft, contents, scratch)
+
+
+def holds_arrays(path: Path) -> bool:
+    """Whether its nodes are numbered already, with no tables to choose columns from."""
+    is_numpy = format_of(path) == "NumPy" if path.is_file() else is_numpy_folder(path)
+    return is_numpy or raw_folder(path) is not None
+
+
+def _read_arrays(path: Path, options: ImportOptions, scratch: Scratch) -> tuple[Contents, Where]:
+    if flags := options.given_except("undirected", "split"):
+        raise HalographError(f"{path} holds arrays, not tables. Leave out {flags[0]}.")
+    if is_numpy_folder(path):
+        arrays, notes = read_numpy_folder(path, options.split)
+    elif raw := raw_folder(path):
+        arrays, notes = read_ogb(raw, options.split, scratch)
+    else:
+        arrays, notes = read_numpy_file(path, options.split, scratch)
+    try:
+        contents = check_contents(arrays.pop("edge_index"), arrays, scratch)
+    except HalographError as error:
+        raise HalographError(f"{path}: {error}") from None
+    return replace(contents, origin={"notes": notes}), lambda row: f"{path}, edge {row}"
+
+
+def pair_in(path: Path) -> tuple[Path, Path | None]:
+    """The edges and the nodes, if a folder has just the two, named so."""
+    entries = sorted(path.glob("[!._]*")) if path.is_dir() else []
+    edges, nodes = (
+        [entry for entry in entries if re.search(rf"(?i)(^|[\W_])({words})(\.|$)", entry.name)]
+        for words in ("edges|relationships", "nodes|vertices")
+    )
+    return (
+        (edges[0], nodes[0])
+        if (len(entries), len(edges), len(nodes)) == (2, 1, 1)
+        else (path, None)
+    )
+
+
+def rereadable(source: Any, folder: Path) -> Any:
+    """For a pipe, or an address such as s3://bucket/key, a copy in `folder`."""
+    if isinstance(source, Path) and remote.is_address(source):
+        return remote.fetch(source, folder)
+    if not isinstance(source, Path) or not (source.is_fifo() or source.is_char_device()):
+        return source
+    if source.is_char_device():
+        raise HalographError(f"{source} is a device. Give a file, or a pipe.")
+    copy = Path(tempfile.mkdtemp(dir=folder), source.name)
+    with source.open("rb") as pipe, copy.open("wb") as file:
+        shutil.copyfileobj(pipe, file)
+    return copy

@@ -1,0 +1,1 @@
+"""Numba kernels, and the vectors and compiler settings that they share."""

@@ -1,0 +1,1 @@
+"""The operations, each with its formula, its plain reference and its gradient."""

@@ -1,0 +1,1 @@
+"""The built-in models, and the scores of pairs and triples."""

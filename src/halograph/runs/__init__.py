@@ -1,0 +1,1 @@
+"""The run folder: its settings, its staging, its checkpoints, its summary and its exports."""

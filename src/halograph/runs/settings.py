@@ -1,0 +1,280 @@
+"""Everything that a user can choose about a training run."""
+
+import re
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Self
+
+from halograph.base.amounts import read_bytes
+from halograph.base.errors import HalographError, require_extra
+from halograph.base.options import (
+    COUNT,
+    FRACTION,
+    NOT_NEGATIVE,
+    POSITIVE,
+    WEIGHT,
+    Rule,
+    check,
+    flag,
+    one_of,
+    option,
+    require,
+)
+from halograph.cluster.job import DEVICES
+from halograph.cluster.pulse import SILENT_SECONDS, WAITING_SECONDS
+from halograph.models.catalog import MODELS, NORMS
+
+EMBED_DIM = 64  # For a graph without features.
+CHECKPOINT_SECONDS = 60
+_HEADS = 4
+_WEIGHT_DECAY = 5e-4
+_BATCH_SIZE = 1024
+_LINKS_PER_EPOCH = 2**18  # On the whole graph, where an epoch is one step.
+_FANOUT = r" *(-1|[0-9]{1,10}) *"
+_RANGE = r"([0-9]{1,10})(?:-([0-9]{1,10}))?"
+_FANOUTS = Rule(
+    "a number for each layer, as in 15,10,5; -1 for all",
+    lambda text: bool(re.fullmatch(rf"{_FANOUT}(,{_FANOUT})*", text)),
+    "15,10,5",
+)
+_SEED = Rule("from 0 to 2**63 - 1", lambda seed: 0 <= seed < 2**63)
+
+_general, _model = partial(option, "Options"), partial(option, "Model")
+_training, _batches = partial(option, "Training"), partial(option, "Mini-batches")
+_hardware, _failures = partial(option, "Hardware"), partial(option, "Failures")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings:
+    """The options of every command that trains."""
+
+    resume: bool = _general(False, "Go on from the last checkpoint at --out, if there is one.")
+    tensorboard: bool = _general(False, "Also log to RUN/tensorboard.")
+
+    lr: float = _training(0.01, "Adam's learning rate.", POSITIVE)
+    epochs: int = _training(200, "The most epochs to run.", COUNT)
+    eval_every: int = _training(1, "Epochs between validations.", COUNT)
+    patience: int = _training(
+        100, "Stop after this many epochs without a better validation. 0: never.", NOT_NEGATIVE
+    )
+    seed: int = _training(0, "For first weights and all draws.", _SEED)
+    split_seed: int | None = _training(
+        None, "For a drawn split. By default 0, or that of --warm-start's run.", _SEED
+    )
+    warm_start: str | None = _training(
+        None, "Start learnt vectors from an earlier run's, by id.", metavar="RUN|FILE"
+    )
+
+    workers: int | None = _hardware(
+        None, "Processes on all machines. By default 1, or torchrun's.", COUNT
+    )
+    threads: int | None = _hardware(
+        None, "For each worker. By default its share of the cores.", COUNT
+    )
+    device: str = _hardware("auto", "Where to compute.", one_of(DEVICES))
+    storage: str = _hardware("host", "Where learnt vectors are kept.", metavar="host|device|FOLDER")
+    memory: str | None = _hardware(
+        None, "A budget for each worker, as in 8G. By default none.", metavar="SIZE"
+    )
+
+    checkpoints: bool = _failures(True, "Keep what --resume needs.")
+    checkpoint_seconds: float | None = _failures(
+        None,
+        f"Between checkpoints. By default {CHECKPOINT_SECONDS}, or more if they are slow.",
+        NOT_NEGATIVE,
+    )
+    timeout: float | None = _failures(
+        None,
+        f"Seconds that a worker may be silent ({SILENT_SECONDS:g}) "
+        f"or keep others waiting ({WAITING_SECONDS:g}).",
+    )
+
+    def __post_init__(self) -> None:
+        check(self)
+        if self.tensorboard:
+            require_extra("tensorboard")
+        if self.memory is not None:
+            read_bytes(self.memory, "--memory")
+
+    @property
+    def launching(self) -> dict[str, Any]:
+        """The options of `launch`."""
+        names = ("workers", "device", "seed", "threads", "memory", "timeout")
+        return {name: getattr(self, name) for name in names}
+
+    @property
+    def rebalances(self) -> bool:
+        return False
+
+    def traces(self, epoch: int) -> bool:
+        return False
+
+    def resumed(self, begun: dict[str, Any]) -> Self:
+        """The settings for going on with a run whose checkpoint has those `begun`."""
+        kept = {}
+        for name, earlier in self._before_options().items():
+            if getattr(self, name) is None:
+                kept[name] = begun.get(name, earlier)
+            elif name not in begun and getattr(self, name) != earlier:
+                raise HalographError(
+                    f"Cannot resume: the run began without {flag(name)}. Leave it out, or give "
+                    "another --out."
+                )
+        return replace(self, **kept)
+
+    def _before_options(self) -> dict[str, Any]:
+        """For options that changed a default: the value that stands for a run from before them."""
+        return {}
+
+    def _fill(self, name: str, default: Any) -> None:
+        """For a default that depends on other options."""
+        if getattr(self, name) is None:
+            object.__setattr__(self, name, default)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(RunSettings):
+    """The options of `halograph train`."""
+
+    task: str = _general("node", "Predict labels of nodes, or links.", one_of(["node", "link"]))
+
+    model: str = _model("gcn", "The kind of layer.", one_of(MODELS))
+    layers: int = _model(None, "Graph layers. By default 2; 10 for appnp and 8 for gcn2.", COUNT)
+    hidden: int = _model(64, "The width between layers.", COUNT)
+    embed_dim: int | None = _model(
+        None,
+        f"Learn a vector for each node, beside any features. Without them, {EMBED_DIM}.",
+        COUNT,
+    )
+    heads: int = _model(None, f"Of attention, which share the width. By default {_HEADS}.")
+    # Its flag is the reading option of this name.
+    weight: str | None = _model(
+        None, "'' leaves a store's edge weights unread.", Rule("''", "".__eq__)
+    )
+    both_ways: bool | None = _model(
+        None,
+        "Also pass messages against the edges. By default so if none has a reverse; for links, "
+        "only if no source is also a target.",
+    )
+    norm: str = _model("none", "After each hidden layer.", one_of(NORMS))
+    residual: bool = _model(False, "Add each layer to its input.")
+    dropout: float = _model(0.5, "Dropout between layers.", FRACTION)
+    input_dropout: float = _model(0.0, "Dropout on the features.", FRACTION)
+    attention_dropout: float = _model(0.0, "Dropout on attention weights.", FRACTION)
+
+    metric: str | None = _training(
+        None,
+        "By default accuracy; with rare classes, average_precision for two and macro_f1 for more.",
+        one_of(["accuracy", "roc_auc", "average_precision", "macro_f1"]),
+    )
+    class_weight: str | None = _training(
+        None,
+        "balanced: all classes weigh the same in the loss. By default so if some are rare.",
+        one_of(["balanced", "none"]),
+    )
+    weight_decay: float = _training(
+        None, f"Adam's L2 penalty. By default {_WEIGHT_DECAY}; 0 for links.", WEIGHT
+    )
+    negatives: int = _training(1, "For each edge of --task link.", COUNT)
+
+    num_neighbors: str | None = _batches(
+        None, "Train on batches, with so many neighbours per layer. -1: all.", _FANOUTS
+    )
+    batch_size: int = _batches(
+        None, f"Nodes or edges, on all workers together. By default {_BATCH_SIZE}.", COUNT
+    )
+    draw_by_weight: bool = _batches(False, "Draw neighbours by edge weight.")
+    sampler: list[str] | None = _batches(  # noqa: RUF009
+        None, "A `halograph sampler` to ask. Repeat it for several.", metavar="HOST:PORT"
+    )
+    sampler_timeout: float = _batches(
+        60.0, "Seconds for a batch to arrive, retries included.", POSITIVE
+    )
+
+    precision: str = _hardware(
+        "full",
+        "tf32 rounds within a GPU's dense products, and bf16 rounds activations.",
+        one_of(["full", "tf32", "bf16"]),
+    )
+    balance: str = _hardware(
+        "profile", "Move nodes by measured times, or never.", one_of(["profile", "static"])
+    )
+    placement: str | None = _hardware(
+        None, "Start from the placement that this run ended with.", metavar="RUN"
+    )
+    trace: str | None = _hardware(
+        None, "Write trace.json for these epochs, as in 3,10-12.", metavar="EPOCHS"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        # Any penalty would flatten the dot products that score links.
+        self._fill("weight_decay", 0.0 if self.task == "link" else _WEIGHT_DECAY)
+        self._check_sampling()
+        self._check_model()
+        if self.trace is not None:
+            is_list = bool(re.fullmatch(rf"{_RANGE}(,{_RANGE})*", self.trace))
+            fits = all(1 <= first <= last <= self.epochs for first, last in self._traced())
+            rule = f"epochs from 1 to {self.epochs}, as in 3 or 3,10-12"
+            require(self, "trace", is_list and fits, rule)
+
+    @property
+    def fanouts(self) -> list[int]:
+        """The neighbours to draw for each layer. Empty for training on the whole graph."""
+        given = [int(n) for n in self.num_neighbors.split(",")] if self.num_neighbors else []
+        return given * (self.layers or 1) if len(given) == 1 else given
+
+    def _check_sampling(self) -> None:
+        is_sampled, is_link = self.num_neighbors is not None, self.task == "link"
+        for name, needs, is_met in (
+            ("sampler", "--num-neighbors", is_sampled),
+            ("draw_by_weight", "--num-neighbors", is_sampled),
+            ("batch_size", "--num-neighbors or --task link", is_sampled or is_link),
+            ("negatives", "--task link", is_link),
+            ("metric", "--task node", not is_link),
+            ("class_weight", "--task node", not is_link),
+            ("placement", "training on the whole graph", not is_sampled),
+        ):
+            if not is_met and getattr(self, name) not in (getattr(Settings, name), []):
+                raise HalographError(f"{flag(name)} needs {needs}.")
+        if is_sampled or is_link:
+            self._fill("batch_size", _BATCH_SIZE if is_sampled else _LINKS_PER_EPOCH)
+        if self.num_neighbors is None:
+            return
+        if "," in self.num_neighbors:
+            self._fill("layers", len(self.fanouts))
+            rule = f"one number, or one for each of the {self.layers} --layers"
+            require(self, "num_neighbors", len(self.fanouts) == self.layers, rule)
+        require(self, "layers", (self.layers or 1) <= 64, "at most 64 with --num-neighbors")
+        rule = "none, layer or batch with --num-neighbors"
+        require(self, "norm", self.norm not in ("graph", "pair"), rule)
+
+    def _check_model(self) -> None:
+        kind = MODELS[self.model]
+        self._fill("layers", kind.layers)
+        self._fill("heads", _HEADS if kind.attends else 1)
+        divides = self.heads >= 1 and self.hidden % self.heads == 0
+        require(self, "heads", divides, f"a divisor of --hidden {self.hidden}")
+        if not kind.attends and (self.heads > 1 or self.attention_dropout):
+            raise HalographError("--heads and --attention-dropout need --model gat or gatv2.")
+        if self.residual and self.model == "appnp":
+            raise HalographError("appnp has no hidden layers to add up. Leave out --residual.")
+
+    def _before_options(self) -> dict[str, Any]:
+        return super()._before_options() | {
+            "both_ways": False,
+            "class_weight": "none" if self.task == "node" else None,
+            "weight": None if MODELS[self.model].edge_input == "edge_weight" else "",
+        }
+
+    @property
+    def rebalances(self) -> bool:
+        return self.balance == "profile"
+
+    def traces(self, epoch: int) -> bool:
+        return any(first <= epoch <= last for first, last in self._traced())
+
+    def _traced(self) -> list[tuple[int, int]]:
+        return [
+            (int(first), int(last or first)) for first, last in re.findall(_RANGE, self.trace or "")
+        ]

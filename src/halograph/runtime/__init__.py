@@ -1,0 +1,1 @@
+"""A worker's buffers, memory budget, threads, clocks and timeline."""

@@ -1,0 +1,119 @@
+"""An import's memory budget, and its files for the arrays that exceed it.
+
+What is as long as the nodes stays in memory. Edges and features pass through in pieces.
+"""
+
+import mmap
+import shutil
+from collections.abc import Iterable, Iterator
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+
+from halograph.base.errors import HalographError
+from halograph.runtime import host_memory
+
+PIECE_BYTES = 16 << 20
+LEAST_BYTES = 512 << 20
+_BASE_BYTES = 400 << 20  # Python, its libraries, and a piece with what is computed from it.
+_NODE_BYTES = 200  # The id map, the order, degrees, labels, and the partitioner's own.
+_ID_COPIES = 3
+_USUAL_SHARE = 0.8  # Of the free memory.
+
+
+class Scratch:
+    def __init__(self, folder: Path, memory: int | None) -> None:
+        if memory is not None and memory < LEAST_BYTES:
+            raise HalographError(f"An import needs a --memory of {LEAST_BYTES >> 20}M at least.")
+        usual = min(_USUAL_SHARE * host_memory.free_host_bytes(), 2**40)
+        self.folder, self._names = folder, count()
+        self._total = memory or int(max(usual, LEAST_BYTES))
+        self._for_nodes = 0
+
+    @property
+    def room(self) -> int:
+        """Bytes for sorting and cutting."""
+        return self._total - _BASE_BYTES - self._for_nodes
+
+    @property
+    def most_nodes(self) -> int:
+        return self._total // _NODE_BYTES
+
+    def reserve(self, nodes: int, id_bytes: int, other_bytes: int = 0) -> None:
+        self._for_nodes = 0
+        needed = _NODE_BYTES * nodes + _ID_COPIES * id_bytes + other_bytes
+        self.require(needed + 2 * PIECE_BYTES, f"A graph of {nodes:,} nodes or more")
+        self._for_nodes = needed
+
+    def require(self, size: int, what: str) -> None:
+        if size > self.room:
+            needed = -((self.room - size - self._total) // 2**20)
+            raise HalographError(
+                f"{what} needs {needed:,}M of memory to import, but there is "
+                f"{self._total >> 20:,}M. Raise --memory, or use a larger machine."
+            )
+
+    def check_disk(self, what: str, size: int) -> None:
+        if size > (free := shutil.disk_usage(self.folder).free):
+            raise HalographError(f"{what} need {size:,} bytes, but the disk has {free:,} free.")
+
+    def new_file(self) -> Path:
+        return self.folder / f"{next(self._names)}.scratch"
+
+    def keep(self, parts: Iterable[np.ndarray], otherwise: np.ndarray | None = None) -> np.ndarray:
+        """The parts end to end, mapped from a file."""
+        spool = Spool(self)
+        for part in parts:
+            spool.add(part)
+        return spool.finish(otherwise)
+
+
+class Spool:
+    """An array in a file. It is filled by `write`: a map of a full disk is a bus error."""
+
+    def __init__(self, scratch: Scratch) -> None:
+        self._path, self._rows = scratch.new_file(), 0
+        self._path.touch()
+        self._like: np.ndarray | None = None
+
+    def add(self, rows: np.ndarray, at: int | None = None) -> None:
+        """At the end, by default."""
+        self._like = like = rows[:0].copy() if self._like is None else self._like
+        at = self._rows if at is None else at
+        with self._path.open("r+b") as file:
+            file.seek(at * row_bytes(like))
+            file.write(np.ascontiguousarray(rows, like.dtype).reshape(-1).view(np.uint8).data)
+        self._rows = max(self._rows, at + len(rows))
+
+    def finish(self, otherwise: np.ndarray | None = None) -> np.ndarray:
+        """Read-only. The disk is free again when it dies."""
+        like = otherwise if self._like is None else self._like
+        like = np.empty(0, np.float32) if like is None else like
+        shape = (self._rows, *like.shape[1:])
+        if not self._rows * row_bytes(like):
+            return np.empty(shape, like.dtype)
+        array = np.asarray(np.memmap(self._path, like.dtype, "r", shape=shape))
+        self._path.unlink()
+        return array
+
+
+def pieces(*arrays: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
+    """The same rows of each, in order. Mapped pages are let go after each piece."""
+    step = max(1, PIECE_BYTES // max(16, sum(map(row_bytes, arrays))))
+    for start in range(0, len(arrays[0]), step):
+        yield tuple(array[start : start + step] for array in arrays)
+        let_go(*arrays)
+
+
+def let_go(*arrays: np.ndarray) -> None:
+    for array in arrays:
+        while isinstance(array.base, np.ndarray):
+            array = array.base
+        # A user's own map may be copy-on-write, and would lose its changes.
+        if isinstance(array.base, mmap.mmap) and getattr(array, "mode", None) == "r":
+            array.base.madvise(mmap.MADV_DONTNEED)
+
+
+def row_bytes(array: np.ndarray) -> int:
+    return array.itemsize * int(np.prod(array.shape[1:]))
