@@ -17,7 +17,7 @@ import halograph as hg
 from halograph.cluster import group
 from halograph.kernels import csr
 from halograph.models.node_model import on_shard
-from halograph.nn import passes
+from halograph.nn import forward_pass
 from halograph.nn.sparse_features import as_sparse
 from halograph.runtime import buffers
 
@@ -169,7 +169,7 @@ def test_the_routes_that_only_large_graphs_take(run, graph, conv):
     def check():
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(buffers, "LEAST_BYTES", 1)
-            patch.setattr(passes, "_LEAST_POOLED", 1)
+            patch.setattr(forward_pass, "_LEAST_POOLED", 1)
             patch.setattr(csr, "HUB_ENTRIES", 4)
             patch.setattr(csr, "GPU_HUB_ENTRIES", 4)
             compare_with_plain(graph, DATA, lambda: Net(conv))
@@ -208,7 +208,9 @@ def test_hubs_get_partial_results_and_ties_share_their_gradient(run, tmp_path, m
     assert 0 < run(bytes_sent) <= 2 * (28 + 30) * 8
 
 
-@pytest.mark.parametrize(("conv", "module"), [(MAXIMUM, "neighbours"), (pyg.GATConv, "attention")])
+@pytest.mark.parametrize(
+    ("conv", "module"), [(MAXIMUM, "neighbours"), (pyg.GATConv, "layers.attention")]
+)
 def test_all_take_the_plain_halo_if_one_worker_lacks_the_kernel(run, graph, conv, module):
     def check():
         with (

@@ -17,8 +17,9 @@ from own_layers import Counting, Doubling, Forces, Indexing, Mesh, OwnAttention,
 from reference import assert_equal, awkward_graph, compare_with_plain
 
 import halograph as hg
-from halograph.nn import general, layers
-from halograph.nn.weighted import WeightedMeanConv
+from halograph.nn import general
+from halograph.nn.layers import table
+from halograph.nn.layers.weighted import WeightedMeanConv
 from halograph.runtime import timeline
 from halograph.sharded.edge_index import ShardEdges
 
@@ -189,7 +190,7 @@ def test_attention_into_some_targets_gives_their_rows_and_gradients(run, graph, 
         leaves, mask = [shard.x.requires_grad_(), shard.edge_attr.requires_grad_()], shard.y == 1
 
         def results(targets):
-            with mock.patch("halograph.nn.passes.Pass.next_key", return_value=3**39):
+            with mock.patch("halograph.nn.forward_pass.ForwardPass.next_key", return_value=3**39):
                 out = conv(leaves[0], ShardEdges(shard._adjacency, targets), leaves[1])[mask]
             return out, torch.autograd.grad(hg.sum(out.sin()), leaves)
 
@@ -269,9 +270,9 @@ def test_the_manuals_tables_are_the_codes():
         cells = re.findall(r"^\| (`.*?) \|", sections[section], re.MULTILINE)
         return {name for cell in cells for name in re.findall(r"`(\w+)`", cell)}
 
-    of_pyg = {kind.__name__ for kind in layers.KERNELS if kind is not WeightedMeanConv}
+    of_pyg = {kind.__name__ for kind in table.KERNELS if kind is not WeightedMeanConv}
     assert listed("Layers with kernels") == of_pyg
-    assert listed("Norms") == {kind.__name__ for kind in layers.NORMS}
+    assert listed("Norms") == {kind.__name__ for kind in table.NORMS}
 
 
 @pytest.mark.long

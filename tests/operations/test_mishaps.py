@@ -23,7 +23,7 @@ from halograph.report import page
 from halograph.runs import run_folder
 from halograph.runs.settings import Settings
 from halograph.runs.snapshot import Snapshot
-from halograph.sampling.remote import Remote
+from halograph.sampling.remote import RemoteSampler
 from halograph.tasks.loop import Loop
 from halograph.tasks.train import _work
 
@@ -239,7 +239,7 @@ def test_a_sampler_that_fails_one_worker_costs_no_step(run, serve, store, tmp_pa
     def train(out, failing=None):
         done = epochs_of(out)
 
-        def ask(source, request, *more, ask=Remote.ask):
+        def ask(source, request, *more, ask=RemoteSampler.ask):
             is_failing = getattr(request, "num_neighbors", []) == failing
             if is_failing and hg.rank() == 1 and epochs_of(out) > done:
                 raise hg.HalographError("No sampler answered.")
@@ -247,7 +247,7 @@ def test_a_sampler_that_fails_one_worker_costs_no_step(run, serve, store, tmp_pa
 
         out.mkdir(exist_ok=True)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Remote, "ask", ask)
+            patch.setattr(RemoteSampler, "ask", ask)
             summary = _work(None, settings, out)
         if hg.rank() == 0:
             run_folder.write_summary(out, summary)

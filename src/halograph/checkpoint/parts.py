@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from halograph.base.errors import HalographError
 from halograph.embedding.table import ShardedEmbedding, tables_in
-from halograph.nn.parallelize import Entry
+from halograph.nn.parallelize import WrappedMethod
 from halograph.optim.optimizers import TableOptimizer
 from halograph.sharded import gradients
 
@@ -49,7 +49,7 @@ def state_of(name: str, thing: Any) -> Any:
             "ShardedEmbedding for them, or save what shard.gather() gives."
         )
     if isinstance(thing, nn.Module):
-        draws = thing.forward.draws if isinstance(thing.forward, Entry) else None
+        draws = thing.forward.dropout_state if isinstance(thing.forward, WrappedMethod) else None
         return {"weights": thing.state_dict(), "draws": draws and (draws.seed, draws.passes)}
     return thing.state_dict() if has_state(thing) else thing
 
@@ -74,5 +74,5 @@ def restore(thing: Any, state: Any) -> None:
         thing.load_state_dict(state)
         return
     thing.load_state_dict(state["weights"])
-    if state["draws"] and isinstance(thing.forward, Entry):  # Dropout goes on where it was.
-        thing.forward.draws.seed, thing.forward.draws.passes = state["draws"]
+    if state["draws"] and isinstance(thing.forward, WrappedMethod):  # Dropout goes on where it was.
+        thing.forward.dropout_state.seed, thing.forward.dropout_state.passes = state["draws"]

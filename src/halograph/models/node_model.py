@@ -21,10 +21,10 @@ from halograph.kernels.ops.dropout import relu_dropout_
 from halograph.kernels.ops.elu import elu_dropout_
 from halograph.kernels.ops.take import take
 from halograph.models.catalog import MODELS, NORMS
-from halograph.nn.linear import apply_linear
+from halograph.nn.forward_pass import current_pass
+from halograph.nn.layers.linear import apply_linear
+from halograph.nn.layers.weighted import WeightedMeanConv
 from halograph.nn.parallelize import in_one_pass
-from halograph.nn.passes import current_pass
-from halograph.nn.weighted import WeightedMeanConv
 from halograph.sampling.hop import Hop, StoreHop
 from halograph.sampling.requests import Source
 from halograph.sampling.sampler import Sampler
@@ -210,7 +210,7 @@ def reads_in_place(model: NodeModel, source: Source) -> bool:
     return (
         isinstance(source, Sampler)
         and choice.on_numba(weight.device)
-        and f"torch.{source.facts.dtype}" == str(weight.dtype)
+        and f"torch.{source.metadata.dtype}" == str(weight.dtype)
         and model._kind in ("sage", "gin", "rgcn")
         and model._vectors is None
         and not (model.first or model._input_dropout or group.membership().memory)

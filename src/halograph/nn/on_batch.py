@@ -14,8 +14,8 @@ import torch_geometric.nn as pyg
 from torch import Tensor
 
 from halograph.base.errors import HalographError
-from halograph.nn.passes import is_checkpointed
-from halograph.nn.propagation import appnp
+from halograph.nn.forward_pass import is_checkpointed
+from halograph.nn.layers.propagation import appnp
 from halograph.sampling.batch import BatchEdges
 from halograph.sampling.hop import Hop, Sample
 from halograph.sharded.edge_index import ShardEdges
@@ -58,9 +58,9 @@ def _hop_for(conv: Any, sample: Sample, x: Any, given: Any) -> Hop:
     source, target = x if isinstance(x, tuple | list) else (x, None)
     inputs = source.size(conv.node_dim) if isinstance(source, Tensor) else len(sample.nodes)
     nodes = inputs if target is None else target.size(conv.node_dim)
-    if (number := sample.turns.take(given)) < 0:
+    if (number := sample.hop_counter.take(given)) < 0:
         raise HalographError(
-            f"{type(conv).__name__} is graph layer {sample.turns.layers} of this model, but "
+            f"{type(conv).__name__} is graph layer {sample.hop_counter.layers} of this model, but "
             f"num_neighbors has {sample.num_hops} numbers. Give it one for each layer."
         )
     least = sample.num_nodes[number : number + 2]

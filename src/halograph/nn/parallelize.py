@@ -1,8 +1,9 @@
 """Running an unchanged PyG model on a shard.
 
-Each module gets an `Entry` in place of its forward, on the instance, so that classes, parameters
-and state_dict keys stay as they are. The outermost call opens a `Pass`. A graph layer that is
-given a shard's `edge_index` runs on the kernels or by the general route, and otherwise as ever.
+Each module gets a `WrappedMethod` in place of its forward, on the instance, so that classes,
+parameters and state_dict keys stay as they are. The outermost call opens a `ForwardPass`. A graph
+layer that is given a shard's `edge_index` runs on the kernels or by the general route, and
+otherwise as ever.
 """
 
 import inspect
@@ -16,8 +17,9 @@ from torch_geometric.nn import MessagePassing
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group
-from halograph.nn import convolution, general, layers
-from halograph.nn.passes import Draws, Pass, current_pass
+from halograph.nn import dispatch, general
+from halograph.nn.forward_pass import DropoutState, ForwardPass, current_pass
+from halograph.nn.layers import table
 from halograph.nn.recompute import saving_to_host
 from halograph.sampling.hop import Hop
 from halograph.sharded import gradients
@@ -42,25 +44,25 @@ def parallelize(model: Model) -> Model:
     _take_from_worker_0([*model.parameters(), *model.buffers()])
     gradients.watch_optimizers()
 
-    draws = Draws(seed=int(group.broadcast(torch.randint(2**62, (1,)))))
+    dropout_state = DropoutState(seed=int(group.broadcast(torch.randint(2**62, (1,)))))
     for module in model.modules():
-        _enter(module, _methods(module), draws)
+        _enter(module, _methods(module), dropout_state)
     return model
 
 
 def in_one_pass(model: nn.Module, function: Callable[..., Any], *inputs: Any) -> Any:
     """`function(*inputs)`, as if it were the forward of the parallelized `model`."""
-    assert isinstance(model.forward, Entry)
+    assert isinstance(model.forward, WrappedMethod)
     return model.forward.open_pass(lambda: function(*inputs), list(inputs))
 
 
-class Entry:
+class WrappedMethod:
     """A module's method, run within a pass. Unlike a closure, it survives `deepcopy`."""
 
-    def __init__(self, module: nn.Module, method: str, draws: Draws) -> None:
-        self.module, self.method, self.draws = module, method, draws
+    def __init__(self, module: nn.Module, method: str, dropout_state: DropoutState) -> None:
+        self.module, self.method, self.dropout_state = module, method, dropout_state
         own = vars(module).get(method)  # The user may have replaced the method on the instance.
-        self.own: Callable[..., Any] | None = own.own if isinstance(own, Entry) else own
+        self.own: Callable[..., Any] | None = own.own if isinstance(own, WrappedMethod) else own
         self.was_lazy = method == "forward" and any(map(is_lazy, module.parameters(recurse=False)))
 
     @property
@@ -76,15 +78,17 @@ class Entry:
 
     def open_pass(self, run: Callable[[], Any], inputs: list[Any]) -> Any:
         adjacency = _find_adjacency(inputs)
-        turns = adjacency.sample.turns if isinstance(adjacency, Hop) else None
-        if turns is not None:
-            turns.begin(None if isinstance(self.module, MessagePassing) else self.module, inputs)
+        hop_counter = adjacency.sample.hop_counter if isinstance(adjacency, Hop) else None
+        if hop_counter is not None:
+            hop_counter.begin(
+                None if isinstance(self.module, MessagePassing) else self.module, inputs
+            )
         if torch.is_grad_enabled():  # A copy of the model, or a new parameter, is not known yet.
             gradients.replicate(p for p in self.module.parameters() if not is_lazy(p))
         with saving_to_host():
-            result = Pass(self.draws, adjacency, inputs).run(run)
-        if turns is not None and turns.layers:
-            turns.end(result)
+            result = ForwardPass(self.dropout_state, adjacency, inputs).run(run)
+        if hop_counter is not None and hop_counter.layers:
+            hop_counter.end(result)
         return result
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -96,29 +100,31 @@ class Entry:
             current.accept_draws()
         module, own = self.module, self.__wrapped__
         if self.method == "forward" and isinstance(module, MessagePassing):
-            _enter(module, general.METHODS, self.draws)  # PyG resets them, as for an explainer.
+            _enter(
+                module, general.METHODS, self.dropout_state
+            )  # PyG resets them, as for an explainer.
             replaced = self.own is not None
-            return convolution.run_forward(module, own, current, args, kwargs, replaced=replaced)
+            return dispatch.run_forward(module, own, current, args, kwargs, replaced=replaced)
         if self.method in general.METHODS and isinstance(module, MessagePassing):
-            return convolution.run_method(module, self.method, own, current, args, kwargs)
-        if self.method == "forward" and type(module) in layers.NORMS:
+            return dispatch.run_method(module, self.method, own, current, args, kwargs)
+        if self.method == "forward" and type(module) in table.NORMS:
             if getattr(module, "mode", "graph") == "graph" and not hasattr(module, "module"):
                 current.note_norm()
             if group.num_workers() > 1:
-                return layers.NORMS[type(module)](module, *args, **kwargs)
+                return table.NORMS[type(module)](module, *args, **kwargs)
         nodes = None if current.adjacency is None else len(current.adjacency.nodes)
-        layers.check_row_wise(module, [*args, *kwargs.values()], nodes)
+        table.check_row_wise(module, [*args, *kwargs.values()], nodes)
         return own(*args, **kwargs)
 
 
-def _enter(module: nn.Module, methods: Iterable[str], draws: Draws) -> None:
+def _enter(module: nn.Module, methods: Iterable[str], dropout_state: DropoutState) -> None:
     for method in methods:
-        if getattr(vars(module).get(method), "draws", None) is not draws:
-            setattr(module, method, Entry(module, method, draws))
+        if getattr(vars(module).get(method), "dropout_state", None) is not dropout_state:
+            setattr(module, method, WrappedMethod(module, method, dropout_state))
 
 
 def _check_modules(module: nn.Module, name: str = "", *, in_layer: bool = False) -> None:
-    layers.check(name, module, in_layer=in_layer)
+    table.check(name, module, in_layer=in_layer)
     for part, child in module.named_children():
         inside = in_layer or isinstance(module, MessagePassing)
         _check_modules(child, f"{name}.{part}" if name else part, in_layer=inside)

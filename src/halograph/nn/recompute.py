@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from halograph.cluster import group
-from halograph.nn.passes import Pass, is_checkpointed
+from halograph.nn.forward_pass import ForwardPass, is_checkpointed
 
 
 def saving_to_host() -> AbstractContextManager[Any]:
@@ -20,7 +20,7 @@ def saving_to_host() -> AbstractContextManager[Any]:
     return torch.autograd.graph.save_on_cpu(pin_memory=True)
 
 
-def recomputed(conv: nn.Module, current: Pass, run: Callable[..., Any], *inputs: Any) -> Any:
+def recomputed(conv: nn.Module, current: ForwardPass, run: Callable[..., Any], *inputs: Any) -> Any:
     """`run(*inputs)`, of which only the inputs are kept: the backward pass runs it again."""
     if group.membership().memory is None or not torch.is_grad_enabled() or is_checkpointed():
         return run(*inputs)

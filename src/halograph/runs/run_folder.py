@@ -138,7 +138,7 @@ def read_placement(run: Path, fingerprint: str, workers: int) -> np.ndarray:
 
 
 def identify(graph: Any) -> dict[str, Any]:
-    """The summary's `graph`, of a store or of its `Facts`."""
+    """The summary's `graph`, of a store or of its `GraphMetadata`."""
     return {"nodes": graph.num_nodes, "edges": graph.num_edges, "fingerprint": graph.fingerprint}
 
 

@@ -15,7 +15,7 @@ from halograph.store.split import Split
 
 def nodes(source: Source, seed: int) -> Iterator[Items]:
     """In the user's order. An unlabelled node is in no part."""
-    for first, stop in requests.pieces(slice(0, source.facts.num_nodes)):
+    for first, stop in requests.pieces(slice(0, source.metadata.num_nodes)):
         reply = source.ask(requests.NodeRange(first, stop, seed))
         ids = source.ask(requests.Names(first, stop))["ids"]
         yield Items(first, keys.id_keys(ids), np.where(reply["labelled"], reply["split"], -1))
@@ -23,7 +23,7 @@ def nodes(source: Source, seed: int) -> Iterator[Items]:
 
 def pairs(source: Source, split: Split | None) -> Iterator[Items]:
     """The pair of each edge, in store order. One that carries messages counts as trained on."""
-    for first, stop in requests.pieces(slice(0, source.facts.num_edges)):
+    for first, stop in requests.pieces(slice(0, source.metadata.num_edges)):
         reply = source.ask(requests.EdgeRange(first, stop, split))
         yield Items(first, reply["keys"], reply["codes"].clip(0))
 

@@ -61,7 +61,7 @@ def fetch(source: Source, request: Neighbourhood, device: torch.device) -> Calla
         copying_stream(device).synchronize()  # The pinned buffers are about to be freed.
 
     def assemble() -> Data:
-        sample = Sample(reply | rows, source.facts)
+        sample = Sample(reply | rows, source.metadata)
         if "x" in rows:
             sample.nodes.mark(rows["x"])
         return Data(

@@ -17,8 +17,8 @@ from halograph.kernels.csr import Csr
 from halograph.kernels.ops.product import Terms
 from halograph.runtime import buffers, threads
 from halograph.sampling import degrees
-from halograph.sampling.requests import Facts, Reply
-from halograph.sampling.turns import Turns
+from halograph.sampling.hop_counter import HopCounter
+from halograph.sampling.requests import GraphMetadata, Reply
 from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.halo import NoHalo
 from halograph.sharded.kept import Kept
@@ -36,11 +36,11 @@ class Sample:
     The last hop serves the first layer, and hop 0 the last.
     """
 
-    def __init__(self, reply: Reply, facts: Facts) -> None:
+    def __init__(self, reply: Reply, metadata: GraphMetadata) -> None:
         self.num_nodes: list[int] = reply["num_nodes"].tolist()
         self.num_hops, self.chances = len(self.num_nodes) - 1, reply.get("chances")
-        self.nodes = Rows(reply["n_id"], facts.num_nodes, "node")
-        self.edges = Rows(reply["e_id"], facts.num_edges, "edge")
+        self.nodes = Rows(reply["n_id"], metadata.num_nodes, "node")
+        self.edges = Rows(reply["e_id"], metadata.num_edges, "edge")
         self.degrees, self.edge_weight = reply["degrees"], reply.get("edge_weight")
         self.counts = np.split(reply["counts"], np.cumsum(self.num_nodes[:-2], dtype=np.int64))
         self.num_edges = [int(counts.sum()) for counts in self.counts]
@@ -51,7 +51,7 @@ class Sample:
             target = self.target()
             is_loop = reply["n_id"][self.source] == reply["n_id"][target]
             self.source[is_loop] = target[is_loop]
-        self.turns = Turns(self.num_hops, reply.get("x"))
+        self.hop_counter = HopCounter(self.num_hops, reply.get("x"))
         self.numbers_read = 0
 
     def target(self) -> np.ndarray:

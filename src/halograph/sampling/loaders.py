@@ -58,7 +58,7 @@ class _Loader(ABC):
         self._num_neighbors, self._batch_size = [*map(int, hops)], int(batch_size)
         self._shuffle, self._weighted, self._seed = shuffle, bool(weighted), group.seed()
         self._device = group.device()
-        if self._source.facts.has_edge_split and not self._is_settled:
+        if self._source.metadata.has_edge_split and not self._is_settled:
             self._split = Split()
         options = [self._num_neighbors, self._batch_size, bool(shuffle), self._weighted]
         group.require_same("options for a loader", options)
@@ -75,11 +75,11 @@ class _Loader(ABC):
     @property
     def num_features(self) -> int:
         """As a `Graph`'s, for a trainer that has none."""
-        return self._source.facts.num_features
+        return self._source.metadata.num_features
 
     @property
     def num_classes(self) -> int:
-        labels = self._source.facts.labels
+        labels = self._source.metadata.labels
         return labels.width if labels else 0
 
     def __len__(self) -> int:
@@ -112,7 +112,7 @@ class _Loader(ABC):
 
     def _nodes(self, given: Any, name: str) -> np.ndarray:
         """Node indices, checked."""
-        nodes, count = _as_array(given), self._source.facts.num_nodes
+        nodes, count = _as_array(given), self._source.metadata.num_nodes
         if nodes.size and (nodes.dtype.kind not in "iu" or nodes.min() < 0 or nodes.max() >= count):
             raise HalographError(
                 f"{name} takes one of {', '.join(map(repr, SPLITS))}, or node indices from 0 to "
@@ -153,13 +153,13 @@ class NeighborLoader(_Loader):
         timeout: float = TIMEOUT,
     ) -> None:
         super().__init__(graph, num_neighbors, batch_size, shuffle, weighted, samplers, timeout)
-        count = self._source.facts.num_nodes
+        count = self._source.metadata.num_nodes
         self._seeds = None if input_nodes is None else self._read_seeds(input_nodes)
         self._count = count if self._seeds is None else len(self._seeds)
         group.require_same("input_nodes", [self._count, _checksum(self._seeds)])
 
     def _read_seeds(self, given: Any) -> np.ndarray:
-        count = self._source.facts.num_nodes
+        count = self._source.metadata.num_nodes
         if isinstance(given, str) and given in SPLITS:
             found = [np.empty(0, np.int64)]
             for part in requests.pieces(slice(0, count)):

@@ -17,7 +17,7 @@ from halograph.base.errors import HalographError
 from halograph.sampling import tokens, wire
 from halograph.sampling.address import Address
 from halograph.sampling.prefetch import is_abandoned
-from halograph.sampling.requests import Allocate, Facts, Reply, Request
+from halograph.sampling.requests import Allocate, GraphMetadata, Reply, Request
 
 T = TypeVar("T")
 
@@ -45,10 +45,10 @@ class _Peer:
             address.location, tls_root_certs=roots, generic_options=_OPTIONS
         )
 
-    def facts(self, seconds: float) -> Facts:
-        def ask(options: Any) -> Facts:
-            (result,) = self._client.do_action("facts", options)
-            return wire.read_facts(result.body.to_pybytes())
+    def metadata(self, seconds: float) -> GraphMetadata:
+        def ask(options: Any) -> GraphMetadata:
+            (result,) = self._client.do_action("metadata", options)
+            return wire.read_metadata(result.body.to_pybytes())
 
         return self._call(ask, seconds)
 
@@ -77,7 +77,7 @@ class _Peer:
         raise HalographError(f"The sampler at {self.address} refused. {refusal}")
 
 
-class Remote:
+class RemoteSampler:
     """A `Source`. Each request is answered within `timeout` seconds, or raises."""
 
     def __init__(
@@ -88,10 +88,10 @@ class Remote:
         self._timeout, self._turns = timeout, itertools.count(turn)
         self._patience = timeout / min(len(self._peers), _MOST_TURNS)
         self.threads = min(2 * len(self._peers), 8)
-        self.facts = self._greet(fingerprint)
+        self.metadata = self._greet(fingerprint)
 
     def ask(self, request: Request, allocate: Allocate = np.empty) -> Reply:
-        message = wire.write_request(request, self.facts.fingerprint)
+        message = wire.write_request(request, self.metadata.fingerprint)
         deadline, failures = time.monotonic() + self._timeout, dict[_Peer, _Failure]()
         turn = next(self._turns)
         while (left := deadline - time.monotonic()) > 0 and not is_abandoned():
@@ -111,10 +111,10 @@ class Remote:
                 return wire.read_reply(table, allocate)
         raise _none_left(list(failures.values()), f" for {self._timeout:g} s")
 
-    def _greet(self, fingerprint: str | None) -> Facts:
+    def _greet(self, fingerprint: str | None) -> GraphMetadata:
         found, failures = {}, []
         with ThreadPoolExecutor(len(self._peers)) as pool:
-            answers = {peer: pool.submit(peer.facts, self._patience) for peer in self._peers}
+            answers = {peer: pool.submit(peer.metadata, self._patience) for peer in self._peers}
         for peer, answer in answers.items():
             try:
                 found[peer.address] = answer.result()
@@ -124,8 +124,8 @@ class Remote:
         if not found:
             raise _none_left(failures, "")
         first = next(iter(found))
-        for address, facts in found.items():
-            if facts.fingerprint != (fingerprint or found[first].fingerprint):
+        for address, metadata in found.items():
+            if metadata.fingerprint != (fingerprint or found[first].fingerprint):
                 raise HalographError(
                     f"The sampler at {address} serves a different store from "
                     f"{'this one' if fingerprint else f'the one at {first}'}. Copy one store to "
@@ -133,7 +133,7 @@ class Remote:
                 )
         for absent in failures:
             warnings.warn(f"The sampler {absent}. Going on with the others.", stacklevel=1)
-        return min(found.values(), key=lambda facts: facts.most_bytes)
+        return min(found.values(), key=lambda metadata: metadata.most_bytes)
 
 
 def _none_left(failures: list[_Failure], when: str) -> HalographError:

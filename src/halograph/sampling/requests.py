@@ -23,7 +23,7 @@ _NO_PAIRS = partial(np.empty, (2, 0), np.int64)
 
 
 @dataclass(frozen=True)
-class Facts:
+class GraphMetadata:
     """What a trainer must know of a graph."""
 
     fingerprint: str
@@ -140,7 +140,7 @@ class Source(Protocol):
     threads: int  # How many requests are worth having under way.
 
     @property
-    def facts(self) -> Facts: ...
+    def metadata(self) -> GraphMetadata: ...
 
     def ask(self, request: Request, allocate: Allocate = np.empty) -> Reply:
         """`allocate` provides the reply's large arrays."""

@@ -17,7 +17,7 @@ from halograph.kernels.cpu.hashing import key_of
 from halograph.runtime.host_memory import free_host_bytes
 from halograph.sampling import requests
 from halograph.sampling.degrees import Degrees
-from halograph.sampling.requests import Allocate, Facts, Reply
+from halograph.sampling.requests import Allocate, GraphMetadata, Reply
 from halograph.store import keys, links, negatives
 from halograph.store.both_ways import BothWays, direction_of, written
 from halograph.store.format import SPLITS, Store
@@ -50,9 +50,9 @@ class Sampler:
         self._is_directed = self._per_split(lambda s: links.is_directed(store, self._codes(s)))
 
     @cached_property
-    def facts(self) -> Facts:
+    def metadata(self) -> GraphMetadata:
         store, x = self.store, self.store.nodes("x")
-        return Facts(
+        return GraphMetadata(
             fingerprint=store.fingerprint,
             num_nodes=store.num_nodes,
             num_edges=store.num_edges,
@@ -123,7 +123,7 @@ class Sampler:
         )
         filters = (weight, self._codes(request.split), barred)
         of_edges = {k: array for k in EDGE_ARRAYS if (array := store.edges(k)) is not None}
-        edge_bytes = self.facts.edge_bytes
+        edge_bytes = self.metadata.edge_bytes
 
         num_nodes, hops, total = [len(nodes)], [], 0
         for hop, wanted in enumerate(request.num_neighbors):
@@ -293,8 +293,8 @@ class Sampler:
 
     @cached_property
     def _draw_weights(self) -> np.ndarray:
-        if not self.facts.weighted or self._weight.min(initial=0) < 0:
-            problem = "some are negative" if self.facts.weighted else "this graph has none"
+        if not self.metadata.weighted or self._weight.min(initial=0) < 0:
+            problem = "some are negative" if self.metadata.weighted else "this graph has none"
             raise HalographError(f"Neighbours cannot be drawn by edge weight: {problem}.")
         return self._weight
 

@@ -27,7 +27,7 @@ class Service(flight.FlightServerBase):
         if address.tls and tls is None:
             raise HalographError("TLS needs --tls-cert and --tls-key.")
         self._sampler, address = sampler, address._replace(tls=tls is not None)
-        self._facts = wire.write_facts(sampler.facts)
+        self._metadata = wire.write_metadata(sampler.metadata)
         _check_free(address)
         try:
             super().__init__(
@@ -41,11 +41,11 @@ class Service(flight.FlightServerBase):
         self.address = address._replace(port=self.port)
 
     def do_action(self, context: Any, action: Any) -> Iterator[bytes]:
-        yield self._facts
+        yield self._metadata
 
     def do_get(self, context: Any, ticket: Any) -> Any:
         try:
-            request = wire.read_request(ticket.ticket, self._sampler.facts.fingerprint)
+            request = wire.read_request(ticket.ticket, self._sampler.metadata.fingerprint)
             return flight.RecordBatchStream(wire.write_reply(self._sampler.ask(request)))
         except HalographError as error:
             raise flight.FlightServerError("Refused", str(error).encode()) from None

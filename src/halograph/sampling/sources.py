@@ -30,17 +30,17 @@ def open_source(
         machine.verify(graph._store)
     source: Source
     if samplers:
-        from halograph.sampling.remote import Remote  # gRPC is slow to load.
+        from halograph.sampling.remote import RemoteSampler  # gRPC is slow to load.
 
         addresses = [samplers] if isinstance(samplers, str) else samplers
-        source = Remote(addresses, timeout, graph and graph._store.fingerprint, group.rank())
+        source = RemoteSampler(addresses, timeout, graph and graph._store.fingerprint, group.rank())
     else:
         assert graph is not None
         store = graph._store
         source = _samplers.get(id(store)) or _samplers.setdefault(id(store), Sampler(store))
         for mapping in store.maps:
             budget.watch_pages(mapping)
-    group.require_same_graph(source.facts.fingerprint)
+    group.require_same_graph(source.metadata.fingerprint)
     return source
 
 

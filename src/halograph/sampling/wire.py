@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from halograph.base.errors import HalographError
 from halograph.sampling import requests
-from halograph.sampling.requests import Allocate, Facts, Reply, Request
+from halograph.sampling.requests import Allocate, GraphMetadata, Reply, Request
 from halograph.store.format import Labels
 from halograph.store.split import Split
 
@@ -100,12 +100,12 @@ def read_reply(table: pa.Table, allocate: Allocate) -> Reply:
     return reply
 
 
-def write_facts(facts: Facts) -> bytes:
-    return json.dumps(asdict(facts) | {"version": VERSION}).encode()
+def write_metadata(metadata: GraphMetadata) -> bytes:
+    return json.dumps(asdict(metadata) | {"version": VERSION}).encode()
 
 
-def read_facts(data: bytes) -> Facts:
+def read_metadata(data: bytes) -> GraphMetadata:
     given = json.loads(data)
     if given.pop("version") != VERSION:
         raise HalographError("It runs another release of Halograph. Install the same on both.")
-    return Facts(**given | {"labels": given["labels"] and Labels(**given["labels"])})
+    return GraphMetadata(**given | {"labels": given["labels"] and Labels(**given["labels"])})

@@ -55,7 +55,7 @@ class FullGraph:
         self.shard = Shard._under(split.nodes, messages.store, held_out, graph, placement)
         if self.shard.x is not None:
             self.shard.x = self.shard.x.to(compute_dtype(source))
-        is_weighted = source.facts.weighted and settings.weight is None
+        is_weighted = source.metadata.weighted and settings.weight is None
         if is_weighted and MODELS[settings.model].edge_input == "edge_weight":
             _check_degrees(self.shard)
 
@@ -82,17 +82,17 @@ class Sampled:
         self, graph: Graph | None, source: Source, settings: Settings, split: RunSplit
     ) -> None:
         self.source, self.split, self._graph, self._settings = source, split, graph, settings
-        self._own, self._both_ways = own_share(source.facts.num_nodes), bool(settings.both_ways)
+        self._own, self._both_ways = own_share(source.metadata.num_nodes), bool(settings.both_ways)
         if self._both_ways:
             prepare_both_ways(source)
         indices = np.arange(self._own.start, self._own.stop)
-        self.nodes = Rows(indices, source.facts.num_nodes, "node")
+        self.nodes = Rows(indices, source.metadata.num_nodes, "node")
         parts = [
             source.ask(requests.NodeRange(*p, split.nodes.seed, self._both_ways))
             for p in requests.pieces(self._own)
         ]
         own = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-        moved, codes = split.nodes.moves(source.facts.num_nodes)
+        moved, codes = split.nodes.moves(source.metadata.num_nodes)
         is_own = (self._own.start <= moved) & (moved < self._own.stop)
         own["split"][moved[is_own] - self._own.start] = codes[is_own]
         self._order = np.argsort(own.pop("position"))  # Neighbours in it share neighbours.
@@ -158,10 +158,10 @@ class Sampled:
 
     def _chunks(self, layer: int, mask: Tensor | None) -> Iterator[tuple[Tensor, Any]]:
         """Own rows, and the batch of all their neighbours. Every worker gets as many."""
-        facts, settings = self.source.facts, self._settings
-        width = settings.hidden if layer else facts.num_features + (settings.embed_dim or 0)
-        room = min(CHUNK_BYTES, facts.most_bytes / 2)  # A chunk's last node may go beyond it.
-        edges = min(int(room / (8 * width + facts.edge_bytes)) + 1, requests.MOST_NODES // 2)
+        metadata, settings = self.source.metadata, self._settings
+        width = settings.hidden if layer else metadata.num_features + (settings.embed_dim or 0)
+        room = min(CHUNK_BYTES, metadata.most_bytes / 2)  # A chunk's last node may go beyond it.
+        edges = min(int(room / (8 * width + metadata.edge_bytes)) + 1, requests.MOST_NODES // 2)
         total = self._edges_before[-1] if len(self.nodes) else 0
         count = int(group.table([total // edges + 1]).max())
         cuts = np.searchsorted(self._edges_before, np.arange(1, count) * total // count)
@@ -207,11 +207,11 @@ def _from_all_workers(own: np.ndarray) -> np.ndarray:
 
 def compute_dtype(source: Source) -> torch.dtype:
     """Half precision is for storage: Adam's updates would vanish in it."""
-    return torch.float64 if source.facts.dtype == "float64" else torch.float32
+    return torch.float64 if source.metadata.dtype == "float64" else torch.float32
 
 
 def ids_of(source: Source) -> pa.Array:
-    whole = slice(0, source.facts.num_nodes)
+    whole = slice(0, source.metadata.num_nodes)
     return pa.concat_arrays([source.ask(requests.Names(*p))["ids"] for p in requests.pieces(whole)])
 
 

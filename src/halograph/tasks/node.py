@@ -39,7 +39,10 @@ class NodeTask:
                 "No labelled node is in the train split. Mark some as 'train' in the split column, "
                 "or leave that column out to have a split drawn."
             )
-        labels, values = mode.source.facts.labels, mode.source.ask(Names(0, 0)).get("label_values")
+        labels, values = (
+            mode.source.metadata.labels,
+            mode.source.ask(Names(0, 0)).get("label_values"),
+        )
         assert labels is not None
         train_y = mode["y"][mode["train_mask"]]
         _check_room(mode, labels, settings)

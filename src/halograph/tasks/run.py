@@ -17,7 +17,7 @@ from halograph.models.node_model import calibrate
 from halograph.runs import export, provenance, run_folder
 from halograph.runs.resuming import Checkpoints
 from halograph.runs.settings import EMBED_DIM, Settings
-from halograph.sampling.requests import Facts, Links, Names, Source
+from halograph.sampling.requests import GraphMetadata, Links, Names, Source
 from halograph.sampling.sources import open_source
 from halograph.sharded.parquet import write_rows, write_tables
 from halograph.store.both_ways import is_default
@@ -38,28 +38,28 @@ _VECTOR_STD = 0.1
 def run_task(graph: Graph | None, settings: Settings, folder: Path | None) -> dict[str, Any]:
     """Train as one of the workers, and return the summary. Only worker 0 is given a `folder`."""
     source = open_source(graph, settings.sampler, settings.sampler_timeout)
-    facts = source.facts
-    check_trainable(facts.labels is not None, settings)
-    if not (facts.num_features or settings.embed_dim):
+    metadata = source.metadata
+    check_trainable(metadata.labels is not None, settings)
+    if not (metadata.num_features or settings.embed_dim):
         settings = replace(settings, embed_dim=EMBED_DIM)
     if not settings.embed_dim and (settings.warm_start or settings.storage != Settings.storage):
         raise HalographError("--warm-start and --storage are for learnt vectors. Add --embed-dim.")
-    identity = run_folder.identify(facts)
+    identity = run_folder.identify(metadata)
     checkpoints = Checkpoints(folder, settings, identity)
     settings = checkpoints.settings
     if settings.both_ways is None:
-        both_ways = is_default(facts.direction, settings.task)
+        both_ways = is_default(metadata.direction, settings.task)
         settings = checkpoints.settings = replace(settings, both_ways=both_ways)
     split, start = splits.for_training(source, settings.task, checkpoints, folder)
     if graph is None or settings.fanouts:
         mode: Mode = Sampled(graph, source, settings, split)
     else:
-        mode = FullGraph(graph, source, settings, split, _earlier_placement(facts, settings))
+        mode = FullGraph(graph, source, settings, split, _earlier_placement(metadata, settings))
     shard = mode.shard if isinstance(mode, FullGraph) else None
     task = (LinkTask if settings.task == "link" else NodeTask)(mode, settings)
-    inputs = facts.num_features + (settings.embed_dim or 0)
+    inputs = metadata.num_features + (settings.embed_dim or 0)
     arguments = recipe.model_arguments(
-        settings, inputs, task.outputs, facts.relations, weighted=facts.weighted
+        settings, inputs, task.outputs, metadata.relations, weighted=metadata.weighted
     )
     model = recipe.make_model(arguments, settings, dtype := compute_dtype(source))
     if folder is not None:
@@ -68,7 +68,7 @@ def run_task(graph: Graph | None, settings: Settings, folder: Path | None) -> di
         with recipe.dense_precision(settings.precision):
             calibrate(model, shard, settings.embed_dim or 0, settings.task)
     if settings.embed_dim:
-        size, storage = (facts.num_nodes, settings.embed_dim), settings.storage
+        size, storage = (metadata.num_nodes, settings.embed_dim), settings.storage
         model._vectors = ShardedEmbedding(*size, storage=storage, std=_VECTOR_STD, dtype=dtype)
         if start is not None:
             start.fill(model._vectors, ids_of(source))
@@ -127,18 +127,19 @@ def run_task(graph: Graph | None, settings: Settings, folder: Path | None) -> di
     }
 
 
-def _earlier_placement(facts: Facts, settings: Settings) -> np.ndarray | None:
+def _earlier_placement(metadata: GraphMetadata, settings: Settings) -> np.ndarray | None:
     if settings.placement is None or group.rank() > 0:  # Only one machine needs the run folder.
         return None
     run = Path(settings.placement)
-    return run_folder.read_placement(run, facts.fingerprint, group.num_workers())
+    return run_folder.read_placement(run, metadata.fingerprint, group.num_workers())
 
 
 def _announce(
     source: Source, settings: Settings, task: NodeTask | LinkTask, split: splits.RunSplit
 ) -> None:
-    facts = source.facts
-    graph = f"{facts.num_nodes:,} nodes, {facts.num_edges:,} edges, {facts.num_features:,} features"
+    metadata = source.metadata
+    graph = f"{metadata.num_nodes:,} nodes, {metadata.num_edges:,} edges"
+    graph += f", {metadata.num_features:,} features"
     if task.labels:
         outputs = {"class": "classes", "multilabel": "labels", "regression": "regression targets"}
         graph += f", {task.outputs:,} {outputs[task.labels['kind']]}"
@@ -150,7 +151,7 @@ def _announce(
     ]
     if settings.both_ways:
         lines.append("Messages: both ways along each edge. For one way, add --no-both-ways.")
-    elif facts.direction != "mutual":
+    elif metadata.direction != "mutual":
         lines.append("Messages: from source to target. To pass them back too, add --both-ways.")
     if isinstance(task, LinkTask):
         score = "that depends on direction" if task.directed else "that is the same both ways"

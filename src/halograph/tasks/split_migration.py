@@ -24,7 +24,7 @@ _SHARES = (0.6, 0.2)  # Of the labelled nodes, for training and validation.
 
 def redrawn(source: Source, task: str, seed: int) -> SplitRecord:
     """`source` has the run's own graph. `task` is node, link, triples or walks."""
-    facts, pieces = source.facts, list[Iterable[Items]]()
+    metadata, pieces = source.metadata, list[Iterable[Items]]()
     if task == "triples":
         assert isinstance(source, Sampler)
         codes = triple_codes(source.store, seed)
@@ -34,13 +34,13 @@ def redrawn(source: Source, task: str, seed: int) -> SplitRecord:
     if task == "node":
         _, *columns = zip(*split_items.nodes(source, seed), strict=True)
         names, codes = map(np.concatenate, columns)
-        if not facts.has_split:
+        if not metadata.has_split:
             drawn = np.random.default_rng(seed).permutation(np.flatnonzero(codes >= 0))
             cuts = np.rint(np.cumsum(_SHARES) * len(drawn)).astype(int)
             for code, part in enumerate(np.split(drawn, cuts)):
                 codes[part] = code
         pieces.append([Items(0, names, codes)])
-    entries = entries_of(chain(*pieces), facts.num_nodes + 2 * facts.num_edges, None)
+    entries = entries_of(chain(*pieces), metadata.num_nodes + 2 * metadata.num_edges, None)
     return SplitRecord(entries, seed, task == "triples", is_migrated=True)
 
 
@@ -51,7 +51,7 @@ def of_finished_run(run: Snapshot, source: Source) -> SplitRecord | None:
     if task == "embed":
         task = "walks" if EmbedSettings(model=settings["model"]).walks else "triples"
     # Triples cannot be listed by a remote sampler.
-    if source.facts.fingerprint == theirs and (task != "triples" or isinstance(source, Sampler)):
+    if source.metadata.fingerprint == theirs and (task != "triples" or isinstance(source, Sampler)):
         return redrawn(source, task, settings["seed"])
     path = summary["store"] and run.path / summary["store"]
     if path and is_store(path) and (store := Store(path)).fingerprint == theirs:

@@ -97,9 +97,9 @@ def for_prediction(run: Snapshot, source: Source) -> RunSplit:
     They are those that the store holds out, or else those that the run did.
     """
     summary = run.summary
-    if source.facts.has_edge_split or summary["task"] != "link":
+    if source.metadata.has_edge_split or summary["task"] != "link":
         holds_out = summary["task"] == "link" or summary.get("split", {}).get("holds_out_edges")
-        return RunSplit(edges=Split() if holds_out and source.facts.has_edge_split else None)
+        return RunSplit(edges=Split() if holds_out and source.metadata.has_edge_split else None)
 
     def settle() -> RunSplit:
         if (record := _of_run(run, source)) is None:
@@ -130,14 +130,14 @@ def triple_codes(store: Store, split: RunSplit) -> np.ndarray:
 def _settle(
     source: Source, task: str, settings: RunSettings, earlier: SplitRecord | None, *, resumes: bool
 ) -> RunSplit:
-    facts, is_migrated = source.facts, bool(resumes and earlier and earlier.is_migrated)
+    metadata, is_migrated = source.metadata, bool(resumes and earlier and earlier.is_migrated)
     seed = settings.split_seed
     if seed is None or is_migrated:
         seed = earlier.seed if earlier else 0
     scores_edges = task in ("link", "triples")
     plain = Split(seed)
-    edges = plain if scores_edges or (facts.has_edge_split and not is_migrated) else None
-    if task == "walks" or (facts.has_edge_split if scores_edges else facts.has_split):
+    edges = plain if scores_edges or (metadata.has_edge_split and not is_migrated) else None
+    if task == "walks" or (metadata.has_edge_split if scores_edges else metadata.has_split):
         split = RunSplit(plain, edges, "given", is_migrated)
         if earlier and not resumes and task != "walks":
             _check_untrained(_scored(source, task, split, earlier), earlier, task, settings)
@@ -219,9 +219,9 @@ def _check_untrained(
 def _record(
     source: Source, task: str, split: RunSplit, earlier: SplitRecord | None, with_edges: bool
 ) -> SplitRecord:
-    facts, pieces = source.facts, list[Iterable[Items]]()
+    metadata, pieces = source.metadata, list[Iterable[Items]]()
     if task == "node":
-        nodes, parts = split.nodes.moves(facts.num_nodes)
+        nodes, parts = split.nodes.moves(metadata.num_nodes)
         for items in split_items.nodes(source, split.nodes.seed):
             own = slice(*np.searchsorted(nodes, [items.first, items.first + len(items.keys)]))
             items.codes[nodes[own] - items.first] = parts[own]
@@ -232,7 +232,7 @@ def _record(
         pieces += [split_items.triples(store, codes, as_pairs=way) for way in (True, False)]
     elif with_edges:  # Learnt vectors remember their edges, and may start a run on links.
         pieces.append(split_items.pairs(source, split.edges))
-    most = facts.num_nodes + facts.num_edges * (with_edges + (task == "triples"))
+    most = metadata.num_nodes + metadata.num_edges * (with_edges + (task == "triples"))
     entries = entries_of(chain(*pieces), most, earlier)
     omits_edges = earlier is not None and earlier.omits_edges
     return SplitRecord(entries, split.nodes.seed, task == "triples", False, omits_edges)

@@ -37,14 +37,16 @@ def forecast(graph: Graph, settings: Settings, link: float) -> dict[str, Any]:
     """What `halograph train` would take on CPU workers joined by `link` bits a second."""
     check_trainable(graph.num_classes > 0, settings)
     source, workers = Sampler(graph._store), settings.workers or 1
-    facts = source.facts
-    if not (facts.num_features or settings.embed_dim):
+    metadata = source.metadata
+    if not (metadata.num_features or settings.embed_dim):
         settings = replace(settings, embed_dim=EMBED_DIM)
     if settings.both_ways is None:
-        settings = replace(settings, both_ways=is_default(facts.direction, settings.task))
-    inputs = facts.num_features + (settings.embed_dim or 0)
+        settings = replace(settings, both_ways=is_default(metadata.direction, settings.task))
+    inputs = metadata.num_features + (settings.embed_dim or 0)
     outputs = graph.num_classes if settings.task == "node" else settings.hidden
-    arguments = model_arguments(settings, inputs, outputs, facts.relations, weighted=facts.weighted)
+    arguments = model_arguments(
+        settings, inputs, outputs, metadata.relations, weighted=metadata.weighted
+    )
     store = source.of_messages(bool(settings.both_ways)).store
     store.check_positions("source", store.source)
     edges, split = Pattern(store.indptr, store.source), np.zeros(store.num_nodes, np.int8)

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 
-class Turns:
+class HopCounter:
     def __init__(self, hops: int, x: Tensor | None) -> None:
         self._hops, self._x, self.layers = hops, x, 0
         self._inputs: list[tuple[weakref.ref[Tensor], int]] = []  # The last layer's.

@@ -23,8 +23,8 @@ from halograph.kernels.ops.attention import (
 )
 from halograph.kernels.ops.dense import project_each, project_sum
 from halograph.kernels.ops.take import take
-from halograph.nn.linear import apply_linear, weight_of
-from halograph.nn.passes import current_pass
+from halograph.nn.forward_pass import current_pass
+from halograph.nn.layers.linear import apply_linear, weight_of
 from halograph.partition.plan import Pattern
 from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.attention import attention_in_parts, partial_cost

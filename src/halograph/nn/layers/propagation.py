@@ -10,9 +10,9 @@ from halograph.kernels.csr import sum_dtype
 from halograph.kernels.ops.dense import project_sum
 from halograph.kernels.ops.dropout import dropout
 from halograph.kernels.ops.product import Terms
-from halograph.nn.linear import weight_of
+from halograph.nn.forward_pass import current_pass
+from halograph.nn.layers.linear import weight_of
 from halograph.nn.neighbours import NeighbourSum, gcn_sum, plain_sum
-from halograph.nn.passes import current_pass
 from halograph.sampling.hop import Hop
 from halograph.sharded.edge_index import ShardEdges
 

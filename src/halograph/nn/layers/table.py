@@ -9,7 +9,8 @@ import torch_geometric.nn as pyg
 from torch import Tensor, nn
 
 from halograph.base.errors import HalographError
-from halograph.nn import attention, linear, norms, propagation, relational, weighted
+from halograph.nn import norms
+from halograph.nn.layers import attention, linear, propagation, relational, weighted
 from halograph.nn.neighbours import EXTREMES, SUMS
 
 Fits = Callable[[Any, dict[str, Any]], bool]

@@ -11,9 +11,10 @@ from torch_geometric import backend
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group
-from halograph.nn import general, layers
+from halograph.nn import general
+from halograph.nn.forward_pass import ForwardPass, current_pass
+from halograph.nn.layers import table
 from halograph.nn.on_batch import run_on_hops
-from halograph.nn.passes import Pass, current_pass
 from halograph.nn.recompute import recomputed
 from halograph.sampling.batch import BatchEdges
 from halograph.sampling.hop import Hop
@@ -30,7 +31,13 @@ _SEVERAL_STEPS = (
 
 
 def run_forward(
-    conv: Any, own: Callable[..., Any], current: Pass, args: Any, kwargs: Any, *, replaced: bool
+    conv: Any,
+    own: Callable[..., Any],
+    current: ForwardPass,
+    args: Any,
+    kwargs: Any,
+    *,
+    replaced: bool,
 ) -> Any:
     """`own` is the layer's forward, which the user has `replaced` or not."""
     given = [*args, *kwargs.values()]
@@ -40,15 +47,15 @@ def run_forward(
     if isinstance(edges, BatchEdges):
         return run_on_hops(conv, own, edges.adjacency.sample, args, kwargs)
     adjacency = current.adjacency = edges.adjacency
-    if type(conv) in layers.KERNELS and not replaced:
+    if type(conv) in table.KERNELS and not replaced:
         inputs = inspect.signature(own).bind(*args, **kwargs).arguments
         _check_inputs(conv, adjacency, inputs)
-        if (forward := layers.kernel_for(conv, inputs)) is not None:
+        if (forward := table.kernel_for(conv, inputs)) is not None:
             if not hasattr(conv, "heads"):  # A sum keeps no more than its input anyway.
                 return forward(conv, **inputs)
             return recomputed(conv, current, lambda named: forward(conv, **named), inputs)
-    if type(conv) in layers.KERNELS:
-        layers.check_general(conv)
+    if type(conv) in table.KERNELS:
+        table.check_general(conv)
 
     if any(map(_is_other_edge_index, given)):
         raise general.cannot_reach(
@@ -75,7 +82,7 @@ def _run_general(conv: Any, own: Callable[..., Any], args: Any, kwargs: Any) -> 
     finally:
         current.layer_shard, backend.use_segment_matmul = outer, segment_matmul
     # These only add or drop loops and edges, which is exact unless they hand the numbers out.
-    if type(conv) in layers.KERNELS and isinstance(out, Tensor):
+    if type(conv) in table.KERNELS and isinstance(out, Tensor):
         adjacency.numbers_read = numbers_read
     return out
 
@@ -86,7 +93,7 @@ def _is_other_edge_index(argument: Any) -> bool:
 
 
 def run_method(
-    conv: Any, method: str, own: Callable[..., Any], current: Pass, args: Any, kwargs: Any
+    conv: Any, method: str, own: Callable[..., Any], current: ForwardPass, args: Any, kwargs: Any
 ) -> Any:
     """One of `general.METHODS`, which may also be called from outside the layer's forward."""
     edges = _issued(conv, [*args, *kwargs.values()], current)
@@ -99,12 +106,12 @@ def run_method(
         return own(*args, **kwargs)
     if method == "propagate" and isinstance(adjacency, Hop) and not current.repeats:
         adjacency.propagations += 1
-        if adjacency.propagations > 1 and type(conv) not in layers.KERNELS:
+        if adjacency.propagations > 1 and type(conv) not in table.KERNELS:
             current.warn_once(_SEVERAL_STEPS)
     return general.run(method, own, conv, adjacency, *args, **kwargs)
 
 
-def _issued(conv: Any, given: list[Any], current: Pass) -> ShardEdges | None:
+def _issued(conv: Any, given: list[Any], current: ForwardPass) -> ShardEdges | None:
     """The shard's edge_index among a call's arguments. Another will do only on a whole graph, or
     where a layer on the general route has derived it."""
     layer = type(conv).__name__

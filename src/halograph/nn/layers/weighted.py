@@ -8,7 +8,7 @@ from torch_geometric.nn import GraphConv
 
 from halograph.kernels.csr import sum_dtype
 from halograph.kernels.ops.product import Terms
-from halograph.nn.linear import weight_of
+from halograph.nn.layers.linear import weight_of
 from halograph.nn.neighbours import NeighbourSum
 from halograph.sampling.hop import Hop
 from halograph.sharded.edge_index import ShardEdges

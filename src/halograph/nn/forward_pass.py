@@ -41,15 +41,15 @@ _SAMPLED_NORM = (
     "its results will depend on the number of workers. A layer norm over each node's row does not."
 )
 
-_current: ContextVar["Pass | None"] = ContextVar("pass", default=None)
+_current: ContextVar["ForwardPass | None"] = ContextVar("pass", default=None)
 
 
-def current_pass() -> "Pass | None":
+def current_pass() -> "ForwardPass | None":
     return _current.get()
 
 
 @dataclass
-class Draws:
+class DropoutState:
     """A model's source of dropout keys."""
 
     seed: int
@@ -57,31 +57,31 @@ class Draws:
     copies: int = 0
     warned: set[str] = field(default_factory=set)
 
-    def __deepcopy__(self, memo: Any) -> "Draws":
+    def __deepcopy__(self, memo: Any) -> "DropoutState":
         """A copy of a model, such as a teacher, draws other masks."""
         self.copies += 1
-        return Draws(key_of(self.seed, "copy", self.copies))
+        return DropoutState(key_of(self.seed, "copy", self.copies))
 
 
-class Pass(TorchFunctionMode):
+class ForwardPass(TorchFunctionMode):
     """Reroutes the functions that a model calls on node rows without any layer's help."""
 
-    def __init__(self, draws: Draws, adjacency: Adjacency | None, inputs: list[Any]) -> None:
+    def __init__(self, state: DropoutState, adjacency: Adjacency | None, inputs: list[Any]) -> None:
         super().__init__()
         self.adjacency = adjacency
         self.layer_shard: Adjacency | None = None  # Within a layer on the general route.
         self.has_shard_rows = any(map(is_marked, inputs))
         self.repeats = False  # Within a layer that the backward pass will run again.
-        self._draws, self._number, self._calls = draws, draws.passes, 0
+        self._state, self._number, self._calls = state, state.passes, 0
 
-    def copy(self) -> "Pass":
+    def copy(self) -> "ForwardPass":
         """A pass that will draw what this one draws next."""
-        other = Pass(self._draws, self.adjacency, [])
+        other = ForwardPass(self._state, self.adjacency, [])
         vars(other).update(vars(self))
         return other
 
     @contextmanager
-    def entered(self) -> Iterator["Pass"]:
+    def entered(self) -> Iterator["ForwardPass"]:
         token = _current.set(self)
         try:
             with self:
@@ -90,7 +90,7 @@ class Pass(TorchFunctionMode):
             _current.reset(token)
 
     @contextmanager
-    def repeating(self) -> Iterator["Pass"]:
+    def repeating(self) -> Iterator["ForwardPass"]:
         self.repeats = True
         try:
             yield self
@@ -105,7 +105,7 @@ class Pass(TorchFunctionMode):
             with timeline.forward_pass(group.device()), self.entered():
                 result = function()
         finally:
-            self._draws.passes += self._calls > 0
+            self._state.passes += self._calls > 0
         if not torch.equal(self._generator, _generator_state()):
             self.warn_once(_OTHER_DRAWS)
         is_part = group.num_workers() > 1 or isinstance(watched, Hop)
@@ -116,7 +116,7 @@ class Pass(TorchFunctionMode):
     def next_key(self) -> int:
         """A 63-bit key for this pass's next random call, the same on all workers."""
         self._calls += 1
-        return key_of(self._draws.seed, self._number, self._calls)
+        return key_of(self._state.seed, self._number, self._calls)
 
     def accept_draws(self) -> None:
         """What torch's generator has drawn so far gives no cause for a warning."""
@@ -172,8 +172,8 @@ class Pass(TorchFunctionMode):
         return relu.relu(input)
 
     def warn_once(self, message: str) -> None:
-        if message not in self._draws.warned:
-            self._draws.warned.add(message)
+        if message not in self._state.warned:
+            self._state.warned.add(message)
             warnings.warn(message, stacklevel=2)
 
     def _checkpointed(self) -> bool:
@@ -200,10 +200,10 @@ def _generator_state() -> Tensor:
 
 
 _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
-    F.dropout: Pass._dropout,
+    F.dropout: ForwardPass._dropout,
     torch.dropout: lambda self, input, p, train: self._dropout(input, p, train),
-    F.batch_norm: Pass._batch_norm,
-    F.relu: Pass._relu,
-    torch.relu: Pass._relu,
-    Tensor.relu: Pass._relu,
+    F.batch_norm: ForwardPass._batch_norm,
+    F.relu: ForwardPass._relu,
+    torch.relu: ForwardPass._relu,
+    Tensor.relu: ForwardPass._relu,
 }
