@@ -10,7 +10,7 @@ import torch
 from jobs import RUNS, assert_same_result, result_of
 
 import halograph as hg
-from halograph.base.amounts import read_bytes
+from halograph.base.sizes import read_bytes
 from halograph.cluster import group, limit
 from halograph.runs.settings import Settings
 from halograph.sharded.shard import Shard

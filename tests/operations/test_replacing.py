@@ -11,7 +11,7 @@ import pytest
 from mishaps import forked
 
 import halograph as hg
-from halograph.base import drafts
+from halograph.base import atomic
 from halograph.runs import run_folder
 from halograph.runs.resuming import Checkpoints
 from halograph.runs.snapshot import Snapshot
@@ -75,14 +75,14 @@ def test_a_killed_writer_leaves_the_old_or_the_new_and_the_next_clears_up(
     tmp_path, monkeypatch, exchanges
 ):
     if not exchanges:  # As on NFS, where the folder is briefly under another name.
-        monkeypatch.setattr(drafts, "_exchange", lambda *_: False)
+        monkeypatch.setattr(atomic, "_exchange", lambda *_: False)
     write_checkpoint(path := tmp_path / "out", 1)
     changes = forked(lambda: write_checkpoint(path, 1)).changes
     for change in range(changes):
         write_checkpoint(path, 1)
         forked(lambda: write_checkpoint(path, 2), signal=signal.SIGKILL, at_change=change)
         assert path.exists() or not exchanges
-        with pytest.raises(KeyError), drafts.drafting(path, lambda _: None):
+        with pytest.raises(KeyError), atomic.staging(path, lambda _: None):
             raise KeyError
         assert hg.load(path)["number"] in (1, 2)
         assert [*tmp_path.iterdir()] == [path]

@@ -23,7 +23,7 @@ def of_json(value: Any) -> int:
     return zlib.crc32(json.dumps(read, sort_keys=True).encode())
 
 
-def sealed(document: dict[str, Any]) -> dict[str, Any]:
+def with_checksum(document: dict[str, Any]) -> dict[str, Any]:
     """With a checksum of all its other keys."""
     content = {key: value for key, value in document.items() if key != KEY}
     return content | {KEY: of_json(content)}
@@ -31,4 +31,4 @@ def sealed(document: dict[str, Any]) -> dict[str, Any]:
 
 def is_intact(document: dict[str, Any]) -> bool:
     """One from before there were checksums counts as intact."""
-    return KEY not in document or document[KEY] == sealed(document)[KEY]
+    return KEY not in document or document[KEY] == with_checksum(document)[KEY]

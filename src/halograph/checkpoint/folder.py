@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from halograph import __version__
-from halograph.base import checksums, drafts
+from halograph.base import atomic, checksums
 from halograph.base.errors import HalographError
 
 FORMAT = "halograph-checkpoint"
@@ -44,7 +44,7 @@ class Writer:
 
     @contextmanager
     def file(self, name: str) -> Iterator[Summing]:
-        with drafts.explaining(self._draft), (self._draft / name).open("wb") as file:
+        with atomic.explaining(self._draft), (self._draft / name).open("wb") as file:
             yield (writer := Summing(file))
         self.checksums[name] = writer.checksum
 
@@ -52,14 +52,15 @@ class Writer:
 @contextmanager
 def writing(path: Path, size: int) -> Iterator[Writer]:
     """The files that the block writes, of about `size` bytes, become the checkpoint `path`."""
-    with drafts.replacing_folder(path, _check_destination) as draft:
+    with atomic.replacing_folder(path, _check_destination) as draft:
         if size > (free := shutil.disk_usage(draft).free):
             raise HalographError(
-                f"The checkpoint {drafts.shown(path)} needs {size:,} bytes, but {free:,} are free."
+                f"The checkpoint {atomic.final_name(path)} needs {size:,} bytes, "
+                f"but {free:,} are free."
             )
         yield (writer := Writer(draft))
         header = {"format": FORMAT, "version": VERSION, "halograph": __version__}
-        manifest = checksums.sealed(header | {"crc32": writer.checksums})
+        manifest = checksums.with_checksum(header | {"crc32": writer.checksums})
         (draft / MANIFEST).write_text(json.dumps(manifest, indent=2))
 
 
@@ -87,7 +88,7 @@ def _damaged(path: Path, name: str) -> HalographError:
 
 def _check_destination(path: Path) -> None:
     is_empty = path.is_dir() and not any(path.iterdir())
-    is_ours = is_empty or (_is_checkpoint(path) and not drafts.strangers(path, OWN_FILE))
+    is_ours = is_empty or (_is_checkpoint(path) and not atomic.foreign_entries(path, OWN_FILE))
     if path == Path.cwd() or (path.exists() and not is_ours):
         raise HalographError(
             f"{path} holds something other than a checkpoint, so it is never replaced. Choose "

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from halograph.base.amounts import read_bytes
+from halograph.base.sizes import read_bytes
 from halograph.cli.flags import flags_of, from_flags
 from halograph.cli.info import describe
 from halograph.cli.running import import_progress, tidy_exit

@@ -67,9 +67,9 @@ def main() -> None:
     except (HalographError, MissingExtra) as error:
         sys.exit(f"Error: {error}")
     except OSError as error:
-        from halograph.base.drafts import shown
+        from halograph.base.atomic import final_name
 
-        place = f"{shown(error.filename)}: " if error.filename else ""
+        place = f"{final_name(error.filename)}: " if error.filename else ""
         sys.exit(f"Error: {place}{error.strerror or error}")
     except MemoryError as error:
         sys.exit(f"Error: out of memory. {error}")

@@ -11,8 +11,8 @@ from typing import Annotated, Any
 
 import typer
 
-from halograph.base.amounts import read_bytes, read_rate
 from halograph.base.errors import HalographError
+from halograph.base.sizes import read_bytes, read_rate
 from halograph.cli.flags import flags_of
 from halograph.runs.settings import Settings
 from halograph.runtime.host_memory import free_host_bytes

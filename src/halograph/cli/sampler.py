@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-from halograph.base.amounts import read_bytes
 from halograph.base.errors import HalographError
+from halograph.base.sizes import read_bytes
 
 _LARGEST_REPLY = 2**31 - 2**20  # gRPC counts a message's bytes in 32 bits.
 

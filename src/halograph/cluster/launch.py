@@ -5,8 +5,8 @@ from functools import partial
 from numbers import Integral, Real
 from typing import Any
 
-from halograph.base.amounts import read_bytes
 from halograph.base.errors import HalographError
+from halograph.base.sizes import read_bytes
 from halograph.cluster import cores
 from halograph.cluster.children import run_children
 from halograph.cluster.job import DEVICES, Job, Place, outside_place, work, working

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import torch
 
-from halograph.base.drafts import replacing
+from halograph.base.atomic import replacing
 from halograph.base.errors import HalographError
 from halograph.cluster import group
 from halograph.embedding import streams

@@ -8,8 +8,8 @@ from typing import Any
 import pyarrow as pa
 import scipy.sparse
 
-from halograph.base.amounts import read_bytes
 from halograph.base.errors import HalographError
+from halograph.base.sizes import read_bytes
 from halograph.importing.contents import Contents, check_contents
 from halograph.importing.importer import create, import_files
 from halograph.importing.pyg_data import unpack_data

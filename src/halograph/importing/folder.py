@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from halograph.base.drafts import strangers
+from halograph.base.atomic import foreign_entries
 from halograph.base.errors import HalographError
 from halograph.store.format import MANIFEST, is_store
 
@@ -25,7 +25,7 @@ def check_destination(path: Path, overwrite: bool) -> None:
             f"There is a store at {path} already. "
             "Replace it with --overwrite (overwrite=True in Python), or choose another path."
         )
-    if others := strangers(path, OWN_FILE):
+    if others := foreign_entries(path, OWN_FILE):
         raise HalographError(
             f"Replacing the store would delete {others[0]}, which is no part of it. "
             "Move that away, or choose another path."

@@ -11,7 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from halograph.base import drafts
+from halograph.base import atomic
 from halograph.base.errors import HalographError
 from halograph.importing.contents import Contents, check_contents
 from halograph.importing.folder import check_destination
@@ -69,8 +69,8 @@ def create(
     memory: int | None,
 ) -> Graph:
     """Write what `read` gives as the store `out`, whole or not at all."""
-    out = drafts.resolved(out)
-    with drafts.replacing_folder(out, lambda path: check_destination(path, overwrite)) as draft:
+    out = atomic.resolved(out)
+    with atomic.replacing_folder(out, lambda path: check_destination(path, overwrite)) as draft:
         scratch = Scratch(draft.parent / "scratch", memory)
         scratch.folder.mkdir()
         try:
@@ -101,7 +101,7 @@ def _write(
         contents = make_undirected(contents, where, scratch)
     del where
     pa.default_memory_pool().release_unused()  # The partitioner cannot reuse what Arrow keeps.
-    with drafts.explaining(out, 3 * contents.num_bytes):
+    with atomic.explaining(out, 3 * contents.num_bytes):
         write_store(draft, contents, scratch)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
-from halograph.base.drafts import replacing
+from halograph.base.atomic import replacing
 from halograph.report.figures import figures
 from halograph.report.history import bottleneck, read_epochs
 from halograph.report.scores import figures_of, remarks, shown

@@ -7,7 +7,7 @@ import pyarrow as pa
 import safetensors.torch
 from torch import Tensor
 
-from halograph.base.drafts import replacing
+from halograph.base.atomic import replacing
 from halograph.sharded.parquet import write_rows
 from halograph.sharded.rows import Rows
 from halograph.store.format import SPLITS

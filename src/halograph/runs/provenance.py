@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from halograph.base import checksums
-from halograph.base.drafts import NEXT
+from halograph.base.atomic import NEXT
 from halograph.base.errors import HalographError
 from halograph.runs import run_folder
 from halograph.runs.snapshot import Snapshot

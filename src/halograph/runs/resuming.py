@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TextIO
 
-from halograph.base.drafts import explaining, sync
+from halograph.base.atomic import explaining, sync
 from halograph.base.errors import HalographError
 from halograph.base.options import flag
 from halograph.checkpoint.saving import Checkpoint, save

@@ -11,7 +11,7 @@ import numpy as np
 
 from halograph import __version__
 from halograph.base import checksums
-from halograph.base.drafts import NEXT, replacing, sync
+from halograph.base.atomic import NEXT, replacing, sync
 from halograph.base.errors import HalographError
 
 FORMAT = "halograph-run"
@@ -59,7 +59,7 @@ def write_summary(folder: Path, summary: dict[str, Any]) -> None:
     if (run := extended(folder)) is not None:  # What is not written again stays.
         files = ((read_summary(run) or {}).get("files") or _checksums(run)) | files
     header = {"format": FORMAT, "version": VERSION, "halograph": __version__}
-    document = checksums.sealed(header | summary | {"files": files})
+    document = checksums.with_checksum(header | summary | {"files": files})
     with replacing(folder / SUMMARY) as file:
         file.write(json.dumps(document, indent=2, default=str).encode() + b"\n")
 

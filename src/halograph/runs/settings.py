@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
-from halograph.base.amounts import read_bytes
 from halograph.base.errors import HalographError, require_extra
 from halograph.base.options import (
     COUNT,
@@ -20,6 +19,7 @@ from halograph.base.options import (
     option,
     require,
 )
+from halograph.base.sizes import read_bytes
 from halograph.cluster.job import DEVICES
 from halograph.cluster.pulse import SILENT_SECONDS, WAITING_SECONDS
 from halograph.models.catalog import MODELS, NORMS

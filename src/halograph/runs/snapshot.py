@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from halograph.base import checksums, drafts
+from halograph.base import atomic, checksums
 from halograph.base.errors import HalographError
 from halograph.cluster.job import outside_place
 from halograph.runs import run_folder
@@ -77,7 +77,7 @@ class Snapshot:
 
     def _locate(self, name: str) -> Path:
         """A finished extension moves in file by file, and its summary moves last."""
-        extension = self.path / drafts.NEXT
+        extension = self.path / atomic.NEXT
         is_moving = (extension / run_folder.SUMMARY).is_file() and (extension / name).is_file()
         return (extension if is_moving else self.path) / name
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from halograph.base.drafts import replacing
+from halograph.base.atomic import replacing
 from halograph.runs import run_folder
 from halograph.store.format import SPLITS
 

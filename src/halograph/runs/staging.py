@@ -13,8 +13,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from halograph.base import drafts
-from halograph.base.drafts import LOCK, NEXT, remove
+from halograph.base import atomic
+from halograph.base.atomic import LOCK, NEXT, remove
 from halograph.base.errors import HalographError
 from halograph.checkpoint import folder as checkpoint_folder
 from halograph.importing import folder as store_folder
@@ -50,19 +50,19 @@ def staged(
 
     If the block fails, the folder stays only if it has a model, or something to resume from.
     """
-    path = drafts.resolved(path)
+    path = atomic.resolved(path)
     beside = _beside(path)
     if Path.cwd().is_relative_to(path):
         raise HalographError(f"--out {path} holds the current folder. Give the run its own.")
     _check_name(path)
-    with drafts.explaining(path):
-        drafts.recover(beside, path)
+    with atomic.explaining(path):
+        atomic.recover(beside, path)
         existed = path.exists()
         _is_run(path)
-        drafts.check_writable(path, deep=False)
+        atomic.check_writable(path, deep=False)
         path.mkdir(parents=True, exist_ok=True)
         try:
-            with drafts.locked(path, path):
+            with atomic.locked(path, path):
                 folder = _choose(path, beside, overwrite, resume, inputs)
                 with _working(folder, is_new=folder != path or not _is_run(path)):
                     yield folder
@@ -78,14 +78,14 @@ def staged(
 
 def finish_replacement(path: Path, inputs: Sequence[Path] = ()) -> bool:
     """Put a finished run in place that could not take it when it ended, if there is one."""
-    path = drafts.resolved(path)
-    with drafts.explaining(path):
-        drafts.recover(beside := _beside(path), path)
+    path = atomic.resolved(path)
+    with atomic.explaining(path):
+        atomic.recover(beside := _beside(path), path)
         if not is_finished(beside) or (beside / LOCK).exists():
             return False
         _is_run(path)
         path.mkdir(exist_ok=True)
-        with drafts.locked(path, path):
+        with atomic.locked(path, path):
             _clear_drafts(beside)
             remove(beside / UNFINISHED)
             _replace(beside, path, inputs)
@@ -97,8 +97,8 @@ def output(path: Path, *, overwrite: bool, inputs: Sequence[Path | None] = ()) -
     """Yield the name under which to write a command's one file. Its folder is for scratch."""
 
     def check(path: Path) -> None:
-        drafts.check_file(path)
-        if any(path.is_relative_to(drafts.resolved(each)) for each in filter(None, inputs)):
+        atomic.check_file(path)
+        if any(path.is_relative_to(atomic.resolved(each)) for each in filter(None, inputs)):
             raise HalographError(f"--out {path} is an input, or in one. Choose another --out.")
         in_run = is_finished(path.parent) or (path.parent / UNFINISHED).is_file()
         if is_store(path.parent) or (in_run and path.name in run_folder.own_files(path.parent)):
@@ -109,8 +109,8 @@ def output(path: Path, *, overwrite: bool, inputs: Sequence[Path | None] = ()) -
                 f"{path} exists. Replace it with --overwrite, or choose another --out."
             )
 
-    _check_name(drafts.resolved(path))
-    with drafts.drafting(path, check) as draft:
+    _check_name(atomic.resolved(path))
+    with atomic.staging(path, check) as draft:
         yield draft
 
 
@@ -119,10 +119,10 @@ def prune_checkpoints(folder: Path, kept: Sequence[Path]) -> None:
     for path in checkpoints_of(folder):
         if path not in kept and path.parent.parent == folder:
             with suppress(HalographError, OSError):
-                drafts.check_writable(path)
-                if not drafts.strangers(path, checkpoint_folder.OWN_FILE):
+                atomic.check_writable(path)
+                if not atomic.foreign_entries(path, checkpoint_folder.OWN_FILE):
                     # Under its own name, a kill would leave it looking damaged.
-                    remove(path.rename(drafts.workspace_of(path)))
+                    remove(path.rename(atomic.workspace_of(path)))
 
 
 def _beside(path: Path) -> Path:
@@ -155,7 +155,7 @@ def _choose(
         _check_replaceable(path, overwrite, inputs)
         remove(beside)
         beside.mkdir()
-        drafts.keep_permissions(path, beside)
+        atomic.keep_permissions(path, beside)
         return beside
     remove(beside)  # It has nothing to resume from, or the run that it was to replace is gone.
     return _prepare_extension(path) if is_finished(path) else path
@@ -169,7 +169,7 @@ def _prepare_extension(path: Path) -> Path:
             "Replace it with --overwrite, or choose another --out."
         )
     for name in FILES:
-        drafts.check_writable(path / name, deep=False)
+        atomic.check_writable(path / name, deep=False)
     for name in set(_ADDED) - run_folder.own_files(path):
         if (path / name).exists():
             raise HalographError(
@@ -217,8 +217,8 @@ def _working(folder: Path, is_new: bool) -> Iterator[None]:
 def _replace(beside: Path, path: Path, inputs: Sequence[Path]) -> None:
     try:
         _check_replaceable(path, True, inputs)  # Hours may have passed.
-        with drafts.explaining(path):
-            drafts.put_in_place(beside, path)
+        with atomic.explaining(path):
+            atomic.put_in_place(beside, path)
     except HalographError as error:
         raise HalographError(
             f"{error}\nThe finished run is in {beside} for now. To put it in place, repeat the "
@@ -236,7 +236,7 @@ def _move_up(extension: Path) -> None:
     for entry in sorted(extension.iterdir(), key=lambda entry: entry.name == SUMMARY):
         joins = entry.is_dir() and (path / entry.name).exists()
         for part in list(entry.iterdir()) if joins else [entry]:
-            drafts.put_in_place(part, path / part.relative_to(extension))
+            atomic.put_in_place(part, path / part.relative_to(extension))
     _discard(extension)
     prune_checkpoints(path, checkpoints_of(path)[: run_folder.KEPT_CHECKPOINTS])
 
@@ -268,7 +268,7 @@ def _is_run(path: Path) -> bool:
 
 
 def _check_replaceable(path: Path, overwrite: bool, inputs: Sequence[Path]) -> None:
-    for source in map(drafts.resolved, inputs):
+    for source in map(atomic.resolved, inputs):
         if source.is_relative_to(path):
             raise HalographError(f"--out {path} holds the input {source}. Choose another --out.")
     if not overwrite:
@@ -281,7 +281,7 @@ def _check_replaceable(path: Path, overwrite: bool, inputs: Sequence[Path]) -> N
             f"Replacing the run would delete {stranger}, which is no part of it. "
             "Move that away, or choose another --out."
         )
-    drafts.check_writable(path)
+    atomic.check_writable(path)
 
 
 def _strangers(path: Path) -> Iterator[Path]:
@@ -296,13 +296,13 @@ def _strangers(path: Path) -> Iterator[Path]:
         if not entry.is_dir():
             yield from [entry] * (entry.name not in own)
         elif entry.name == STORE == summary.get("store", STORE):
-            yield from drafts.strangers(entry, store_folder.OWN_FILE)
+            yield from atomic.foreign_entries(entry, store_folder.OWN_FILE)
         elif entry.name == TENSORBOARD:
-            yield from {*drafts.strangers(entry, _EVENTS)} - {entry / NEXT}
+            yield from {*atomic.foreign_entries(entry, _EVENTS)} - {entry / NEXT}
         elif entry.name == CHECKPOINTS:
             numbered = checkpoints_of(path)
             yield from {*entry.iterdir()} - {*numbered, entry / ".DS_Store", entry / NEXT}
             for checkpoint in numbered:
-                yield from drafts.strangers(checkpoint, checkpoint_folder.OWN_FILE)
+                yield from atomic.foreign_entries(checkpoint, checkpoint_folder.OWN_FILE)
         elif entry.name != NEXT:
             yield entry

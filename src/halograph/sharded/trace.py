@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from halograph.base.drafts import replacing
+from halograph.base.atomic import replacing
 from halograph.cluster import group
 from halograph.runtime import clock, timeline
 

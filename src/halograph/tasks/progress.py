@@ -13,7 +13,7 @@ import torch
 from rich import progress
 from rich.console import Console
 
-from halograph.base.drafts import explaining
+from halograph.base.atomic import explaining
 from halograph.base.errors import HalographError
 from halograph.cluster import group
 from halograph.runs.run_folder import METRICS, TENSORBOARD

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from halograph.base.drafts import replacing
+from halograph.base.atomic import replacing
 from halograph.base.errors import HalographError
 from halograph.cluster import group
 from halograph.embedding import files

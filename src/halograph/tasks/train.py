@@ -11,7 +11,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from halograph.base import drafts
+from halograph.base import atomic
 from halograph.base.errors import HalographError
 from halograph.cluster import collector, stopping
 from halograph.cluster.job import outside_place
@@ -52,7 +52,7 @@ def train(
         with stopping.deferred():
             return _launch(Graph(source) if isinstance(source, Path) else None, settings, None)
     if overwrite and settings.resume and finish_replacement(out, inputs):
-        overwrite, done = False, drafts.resolved(out)
+        overwrite, done = False, atomic.resolved(out)
         if not run_folder.checkpoints_of(done) and outside_place() is None:
             return run_folder.read_summary(done)
     with (
@@ -100,17 +100,17 @@ def _import(make: Callable[[Path], object], folder: Path) -> Graph:
     own = folder / run_folder.STORE
     store = (run_folder.extended(folder) or folder) / run_folder.STORE
     if not run_folder.checkpoints_of(folder) or not store.exists():
-        drafts.remove(own)
+        atomic.remove(own)
         make(own)
         return Graph(own)
-    make(again := drafts.workspace_of(own) / "again")
+    make(again := atomic.workspace_of(own) / "again")
     new, old = Graph(again), Graph(store)
     ours, theirs = (run_folder.identify(graph._store) for graph in (new, old))
     if len({graph._store.origin.get("reading_version") for graph in (new, old)}) > 1:
         ours["fingerprint"] = theirs["fingerprint"]
         print("Note: this release reads files in another way, so the run keeps to its own store.")
     run_folder.check_same_graph(ours, theirs)
-    drafts.remove(again.parent)
+    atomic.remove(again.parent)
     return old
 
 

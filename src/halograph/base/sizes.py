@@ -1,4 +1,4 @@
-"""Amounts as people write them, such as 16G."""
+"""Sizes and rates as people write them, such as 16G."""
 
 import re
 from numbers import Real

@@ -2,7 +2,7 @@
 
     .NAME.partial/       the workspace, which only its owner can enter
         .lock            held for as long as the writer lives
-        new              the draft, which becomes NAME
+        new              what is staged, and becomes NAME
 
 The names are fixed, so the next writer finds what a killed one has left, and the lock tells it
 that nobody needs that any longer.
@@ -24,7 +24,7 @@ from filelock import FileLock, Timeout
 from halograph.base.errors import HalographError
 
 LOCK = ".lock"
-# A draft that outlives its writer: `.NAME.partial-next` beside a folder, or this within it.
+# A staged folder that outlives its writer: `.NAME.partial-next` beside a folder, or this within it.
 NEXT = ".partial-next"
 _HIDDEN = re.compile(r"/\.partial-next|(?<=/)\.([^/]+)\.partial(?:-next|/[^/]+)?(?=/|$)")
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -34,7 +34,7 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that becomes `path` if the block succeeds."""
-    with drafting(path, check_file) as draft, draft.open("wb") as file:
+    with staging(path, check_file) as staged, staged.open("wb") as file:
         yield file
 
 
@@ -43,36 +43,36 @@ def replacing_folder(path: Path, check: Callable[[Path], object]) -> Iterator[Pa
     """An empty folder that becomes `path` if the block succeeds."""
     with explaining(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-    with drafting(path, check) as draft:
-        draft.mkdir()
-        yield draft
+    with staging(path, check) as staged:
+        staged.mkdir()
+        yield staged
 
 
 @contextmanager
-def drafting(path: Path, check: Callable[[Path], object]) -> Iterator[Path]:
+def staging(path: Path, check: Callable[[Path], object]) -> Iterator[Path]:
     """A free name with the suffix of `path`. What the block makes there becomes `path`.
 
     `check(path)` refuses what must not be replaced, before the block and again after it. The
-    block may keep scratch files beside the draft.
+    block may keep scratch files beside it.
     """
     path = resolved(path)
     with explaining(path):
         workspace = workspace_of(path)
-        draft = workspace / f"new{path.suffix}"
+        staged = workspace / f"new{path.suffix}"
         check(path)
         workspace.mkdir(0o700, exist_ok=True)
         try:
             with locked(workspace, path):
-                recover(draft, path)
+                recover(staged, path)
                 _empty(workspace)
                 check(path)
                 check_writable(path)
                 try:
-                    yield draft
+                    yield staged
                     check(path)
-                    put_in_place(draft, path)
+                    put_in_place(staged, path)
                 finally:
-                    recover(draft, path)
+                    recover(staged, path)
                     _empty(workspace)
         finally:
             with suppress(OSError):  # Another writer has it.
@@ -96,7 +96,7 @@ def locked(folder: Path, path: Path) -> Iterator[None]:
         lock.acquire()
     except Timeout:
         raise HalographError(
-            f"Another process is writing {shown(path)}. Wait for it, or choose another path."
+            f"Another process is writing {final_name(path)}. Wait for it, or choose another path."
         ) from None
     except OSError as error:
         if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):  # It has no locks.
@@ -110,32 +110,32 @@ def locked(folder: Path, path: Path) -> Iterator[None]:
         lock.release()
 
 
-def put_in_place(draft: Path, path: Path) -> None:
-    """Rename `draft` to `path`, with the permissions of what it replaces."""
+def put_in_place(staged: Path, path: Path) -> None:
+    """Rename `staged` to `path`, with the permissions of what it replaces."""
     check_writable(path)
-    for entry in [*_within(draft), draft]:
+    for entry in [*_within(staged), staged]:
         sync(entry)
-        keep_permissions(path / entry.relative_to(draft), entry)
+        keep_permissions(path / entry.relative_to(staged), entry)
     if not (path.is_dir() and any(path.iterdir())):
-        draft.replace(path)
-    elif _exchange(draft, path):
-        draft.rename(_outgoing(draft))
+        staged.replace(path)
+    elif _exchange(staged, path):
+        staged.rename(_outgoing(staged))
     else:
         try:
-            path.rename(_outgoing(draft))
-            draft.rename(path)
+            path.rename(_outgoing(staged))
+            staged.rename(path)
         finally:
-            recover(draft, path)
+            recover(staged, path)
     with suppress(OSError):  # It is in place, and not every file system can sync a folder.
         sync(path.parent)
-    remove(_outgoing(draft))
+    remove(_outgoing(staged))
 
 
-def recover(draft: Path, path: Path) -> None:
+def recover(staged: Path, path: Path) -> None:
     """Clear up after a `put_in_place` that was cut short."""
-    if _outgoing(draft).exists() and not path.exists():
-        _outgoing(draft).rename(path)
-    remove(_outgoing(draft))
+    if _outgoing(staged).exists() and not path.exists():
+        _outgoing(staged).rename(path)
+    remove(_outgoing(staged))
 
 
 def keep_permissions(old: Path, new: Path) -> None:
@@ -149,7 +149,7 @@ def keep_permissions(old: Path, new: Path) -> None:
 
 def check_file(path: Path) -> None:
     if path.exists() and not path.is_file():
-        raise HalographError(f"{shown(path)} is not a regular file, so it is never replaced.")
+        raise HalographError(f"{final_name(path)} is not a regular file, so it is never replaced.")
 
 
 def check_writable(path: Path, *, deep: bool = True) -> None:
@@ -161,7 +161,7 @@ def check_writable(path: Path, *, deep: bool = True) -> None:
             )
 
 
-def strangers(folder: Path, own: re.Pattern[str]) -> list[Path]:
+def foreign_entries(folder: Path, own: re.Pattern[str]) -> list[Path]:
     """What `folder` has besides files with names of the pattern `own`."""
     entries = (entry for entry in folder.iterdir() if entry.name != ".DS_Store")
     return [entry for entry in entries if entry.is_dir() or not own.fullmatch(entry.name)]
@@ -176,8 +176,8 @@ def explaining(path: Path, size: int = 0) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        named = Path(shown(error.filename)) if isinstance(error.filename, str) else None
-        visible = Path(shown(path))
+        named = Path(final_name(error.filename)) if isinstance(error.filename, str) else None
+        visible = Path(final_name(path))
         if named and not (named.is_relative_to(visible) or visible.is_relative_to(named)):
             raise
         advice = "Choose another path."
@@ -188,8 +188,8 @@ def explaining(path: Path, size: int = 0) -> Iterator[None]:
         raise HalographError(f"Cannot write {visible}: {reason}. {advice}") from None
 
 
-def shown(path: str | Path) -> str:
-    """The name that a path within a draft will have."""
+def final_name(path: str | Path) -> str:
+    """The name that a path within a staged folder will have."""
     return _HIDDEN.sub(lambda match: match[1] or "", str(path))
 
 
@@ -222,8 +222,8 @@ def _exchange(one: Path, other: Path) -> bool:
     return rename is not None and rename(*names, _RENAME_EXCHANGE) == 0
 
 
-def _outgoing(draft: Path) -> Path:
-    return draft.with_name(f"{draft.name}.old")
+def _outgoing(staged: Path) -> Path:
+    return staged.with_name(f"{staged.name}.old")
 
 
 def _empty(workspace: Path) -> None:
