@@ -21,9 +21,9 @@ WARM_UP = 2  # Epochs that make plans and fill the pool.
 def train(path, settings, folder):
     """Each worker's measurements of what `halograph train` runs, but without later moves."""
     from halograph.cluster import group
-    from halograph.tasks.descent import Descent
+    from halograph.tasks.trainer import Trainer
 
-    step, cpu, found = Descent.__call__, [], {}
+    step, cpu, found = Trainer.__call__, [], {}
 
     def counted(*args):
         sent, started = group.bytes_sent.total(), time.process_time()
@@ -33,7 +33,7 @@ def train(path, settings, folder):
         return loss
 
     with (
-        mock.patch.object(Descent, "__call__", counted),
+        mock.patch.object(Trainer, "__call__", counted),
         mock.patch.object(hg.Shard, "rebalance", autospec=True, return_value=False) as rebalance,
     ):
         run_task(hg.open(path), settings, folder if hg.rank() == 0 else None)

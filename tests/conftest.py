@@ -8,11 +8,13 @@ from pathlib import Path
 
 import pytest
 import standin
+from jobs import build_graph
 from pool import Pool
 from samplers import serving
 from startup import collecting
 
 import halograph as hg
+from halograph.cli.main import main
 
 
 def pytest_addoption(parser):
@@ -106,6 +108,26 @@ def run(device):
     yield run
     for pool in pools.values():
         pool.close()
+
+
+@pytest.fixture
+def halograph(monkeypatch, capsys):
+    """Run a command in this process. Returns its output, or the message that it exits with."""
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # Typer replaces it.
+
+    def halograph(*arguments, fails=False):
+        monkeypatch.setattr(sys, "argv", ["halograph", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        assert bool(ending.value.code) == fails, ending.value.code
+        return ending.value.code if fails else capsys.readouterr()
+
+    return halograph
+
+
+@pytest.fixture(scope="session")
+def store(tmp_path_factory):
+    return build_graph(tmp_path_factory.mktemp("graph") / "store").path
 
 
 @pytest.fixture

@@ -11,10 +11,10 @@ from torch_geometric.nn import MessagePassing, SAGEConv
 import halograph as hg
 from halograph.models.node_model import calibrate
 from halograph.runs.settings import Settings
-from halograph.tasks.descent import Descent
 from halograph.tasks.node import training_step
 from halograph.tasks.objectives import Classes
 from halograph.tasks.profile import Timings, timed
+from halograph.tasks.trainer import Trainer
 
 # Layers, width and heads.
 BUILT_IN = {"gcn": (3, 128, 1), "sage": (3, 128, 1), "gat": (3, 128, 4), "gatv2": (2, 64, 4)}
@@ -61,7 +61,7 @@ class Workload:
                 return F.cross_entropy(out[mask], shard.y[mask], reduction="none")
 
             optimizer = torch.optim.Adam(self._model.parameters())
-            self.step = Descent([optimizer], lambda *_: [None], losses)
+            self.step = Trainer([optimizer], lambda *_: [None], losses)
             return
         layers, width, heads = BUILT_IN[kind := "sage" if model == "max" else model]
         plain = hg.NodeModel(

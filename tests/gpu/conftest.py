@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 import standin
-from cli.conftest import halograph  # noqa: F401
 
 import halograph as hg
 

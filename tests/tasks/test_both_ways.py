@@ -8,7 +8,6 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
-from cli.conftest import halograph  # noqa: F401
 from reference import assert_equal
 from safetensors.torch import load_file
 
@@ -140,7 +139,7 @@ def test_the_default_follows_the_graph_and_the_task(tmp_path, name):
 
 
 @pytest.mark.parametrize("option", [[], ["--no-both-ways"]], ids=str)
-def test_resuming_and_predict_keep_the_runs_direction(halograph, tmp_path, option):  # noqa: F811
+def test_resuming_and_predict_keep_the_runs_direction(halograph, tmp_path, option):
     graph = hg.build(tmp_path / "store", UPWARD, x=X, y=Y)
     out, again = tmp_path / "run", tmp_path / "again.parquet"
     train = ["train", graph.path, "--hidden", 7, "--out", out]

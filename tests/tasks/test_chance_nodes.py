@@ -5,7 +5,6 @@ import json
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from cli.conftest import halograph  # noqa: F401
 from sklearn import metrics
 
 import halograph as hg
@@ -43,7 +42,7 @@ def by_scikit_learn(metric, y, guess, chances):
     )
 
 
-def trial(halograph, folder, kind, metric, mode, seed, epochs):  # noqa: F811
+def trial(halograph, folder, kind, metric, mode, seed, epochs):
     """The summary, and by how many deviations its score exceeds those of unrelated labels."""
     rng = np.random.default_rng(seed)
     x = rng.normal(size=(N, 16)).astype(np.float32)
@@ -66,7 +65,7 @@ def trial(halograph, folder, kind, metric, mode, seed, epochs):  # noqa: F811
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(("kind", "metric"), CASES)
-def test_shuffled_labels_score_chance(halograph, tmp_path, kind, metric, mode):  # noqa: F811
+def test_shuffled_labels_score_chance(halograph, tmp_path, kind, metric, mode):
     summary, deviations = trial(halograph, tmp_path, kind, metric, mode, 0, epochs=8)
     assert deviations < 3.5
     assert summary["beats_baselines"] is False
@@ -75,7 +74,7 @@ def test_shuffled_labels_score_chance(halograph, tmp_path, kind, metric, mode): 
 @pytest.mark.long
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(("kind", "metric"), CASES)
-def test_they_do_over_five_seeds(halograph, record_property, tmp_path, kind, metric, mode):  # noqa: F811
+def test_they_do_over_five_seeds(halograph, record_property, tmp_path, kind, metric, mode):
     trials = [trial(halograph, tmp_path, kind, metric, mode, seed, 40) for seed in range(5)]
     summaries, deviations = zip(*trials, strict=True)
     record_property("test", np.mean([summary["test"] for summary in summaries]))

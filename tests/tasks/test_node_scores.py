@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
-from cli.conftest import halograph  # noqa: F401
 from jobs import assert_same_result
 from safetensors.torch import load_file
 from sklearn import metrics
@@ -36,7 +35,7 @@ def _folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def train(halograph):  # noqa: F811
+def train(halograph):
     """Gives what was printed, the summary and the predictions, or else the refusal."""
 
     def train(y, options="", *, fails=False, edges=EDGES, **arrays):
@@ -64,7 +63,7 @@ def in_plain_pyg(summary, **edge_inputs):
     return model.eval()(torch.tensor(X), torch.tensor(EDGES), **edge_inputs).detach()
 
 
-def test_a_rare_class_is_found_and_its_probabilities_stay_true(train, halograph):  # noqa: F811
+def test_a_rare_class_is_found_and_its_probabilities_stay_true(train, halograph):
     said, summary, table = train(np.where(FRAUD, "fraud", "ok"), "--epochs 60")
     chance = table["probabilities"][:, 0]
     assert summary["metric"] == "average_precision"
@@ -150,7 +149,7 @@ def test_nor_are_weights_kept_from_within_a_spike(train):
     ],
     ids=["bf16", "bf16 on batches", "a large offset"],
 )
-def test_predict_gives_a_regressions_own_numbers(train, halograph, y, options):  # noqa: F811
+def test_predict_gives_a_regressions_own_numbers(train, halograph, y, options):
     _, summary, table = train(y, options)
     halograph("predict", "run", "--out", "new.parquet", "--threads", 1)
     np.testing.assert_array_equal(read("new.parquet")["prediction"], table["prediction"])
@@ -167,7 +166,7 @@ def test_an_ordinary_regression_loads_in_pygs_own_class(train):
 
 
 @pytest.mark.parametrize("mode", ["", "--num-neighbors 2 --draw-by-weight"])
-def test_sage_follows_the_heavy_edges(train, halograph, mode):  # noqa: F811
+def test_sage_follows_the_heavy_edges(train, halograph, mode):
     edges = np.stack([EDGES[0], np.arange(3 * N) % N])
     weight, y = np.repeat([5e4, 1e3, 1e3], N), (X[edges[0, :N], 0] > 0).astype(int)
     _, summary, table = train(y, mode, edges=edges, edge_weight=weight)
@@ -185,7 +184,7 @@ def test_the_weighted_mean_is_sages_mean_over_repeated_edges():
 
 
 @pytest.mark.parametrize("model", ["gat", "gcn"])
-def test_weights_are_used_or_left_out_on_request(train, halograph, model):  # noqa: F811
+def test_weights_are_used_or_left_out_on_request(train, halograph, model):
     y, options = X.argmax(1), f"--model {model} --epochs 2"
     weight = np.linspace(1, 9, 3 * N)
     if model == "gat":
@@ -207,7 +206,7 @@ def test_too_many_classes_are_named_as_the_cause(train, monkeypatch):
         assert "--label-kind regression" in said
 
 
-def test_an_earlier_release_resumes_as_it_began(halograph):  # noqa: F811
+def test_an_earlier_release_resumes_as_it_began(halograph):
     """The sample is two epochs of `sage`, on edges with weights and with a rare class."""
     shutil.copytree(Path(__file__).with_name("version_1") / "rare_and_weighted", "old")
     halograph("predict", "old", "--out", "new.parquet")

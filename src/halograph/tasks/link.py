@@ -20,9 +20,9 @@ from halograph.sharded.lookup import own_share
 from halograph.store.format import SPLITS
 from halograph.store.negatives import BOTH_ENDS, EITHER_END, TARGET
 from halograph.tasks import ranking
-from halograph.tasks.descent import Descent, adam
 from halograph.tasks.loop import Scores
 from halograph.tasks.modes import Mode, Sampled
+from halograph.tasks.trainer import Trainer, adam
 
 MOST_SCORED = 100_000  # Edges of a split. A larger one is scored on a seeded sample.
 RIVALS = 100  # The other targets that an edge is ranked among.
@@ -70,7 +70,7 @@ class LinkTask:
         """For the summary."""
         return {"directed": self.directed, "bipartite": self.bipartite}
 
-    def training_epoch(self, model: NodeModel) -> Descent:
+    def training_epoch(self, model: NodeModel) -> Trainer:
         mode, settings = self._mode, self._settings
         ends = EITHER_END if self.directed else TARGET
 
@@ -90,8 +90,8 @@ class LinkTask:
         if isinstance(mode, Sampled):
             loader = mode.loader(LinkNeighborLoader, negatives=settings.negatives)
             loader._ends = ends
-            return Descent(adam(model, settings), loader._batches, batch_losses)
-        return Descent(adam(model, settings), lambda epoch, _: [epoch], graph_losses)
+            return Trainer(adam(model, settings), loader._batches, batch_losses)
+        return Trainer(adam(model, settings), lambda epoch, _: [epoch], graph_losses)
 
     def validate(self, model: NodeModel) -> Scores:
         return self._against_random_pairs(self._mode.outputs(model), "valid")

@@ -21,8 +21,8 @@ from halograph.runs.settings import RunSettings
 from halograph.sharded import gradients
 from halograph.sharded.shard import Shard
 from halograph.sharded.trace import Trace
-from halograph.tasks.descent import Descent
 from halograph.tasks.profile import Timings, timed
+from halograph.tasks.trainer import Trainer
 
 _BLOWN_UP = 1000  # Times the first step's loss, or times 1: about the loss of a guess.
 
@@ -70,20 +70,20 @@ class Loop:
     def __init__(
         self,
         model: nn.Module,
-        descent: Descent,
+        trainer: Trainer,
         validate: Callable[[], Scores] | None,
         settings: RunSettings,
         checkpoints: Checkpoints,
         shard: Shard | None = None,
     ) -> None:
-        self._model, self._descent, self._validate = model, descent, validate
+        self._model, self._trainer, self._validate = model, trainer, validate
         self._settings, self._checkpoints, self._shard = settings, checkpoints, shard
         self.fit, self.trace, self._best = Fit(), Trace(), _Best(model)
         self._has_converged, self._is_saved = False, checkpoints.latest is not None
         self._first_loss: float | None = None
         self._is_remote = bool(getattr(settings, "sampler", None))
         if self._is_remote:  # A sampler may fail one worker alone, and saving takes them all.
-            descent.fetch = group.together
+            trainer.fetch = group.together
         if checkpoints.latest is not None:
             self._resume(checkpoints.latest)
             checkpoints.latest = None
@@ -133,12 +133,12 @@ class Loop:
         """A sampler that fails, between two steps or in validation, costs none of the steps."""
         if not (self._is_remote and self._checkpoints.enabled):
             return self._epoch(epoch)
-        position, fit = self._descent.position, replace(self.fit)
+        position, fit = self._trainer.position, replace(self.fit)
         try:
             return self._epoch(epoch)
         except group.SharedFailure as failure:
             # The steps have moved `position` on. At the epoch's end, it only lacks validation.
-            self._descent.position, self.fit = position, fit
+            self._trainer.position, self.fit = position, fit
             require_finite(float(position["loss"]), "training loss")
             self._save(is_last_chance=True)
             raise HalographError(f"{failure} Then go on with --resume.") from None
@@ -151,7 +151,7 @@ class Loop:
             moved = self._shard.rebalance(steps_left=settings.epochs - epoch + 1)
         fit.balancing_seconds += time.perf_counter() - start
         with self.trace.section(f"epoch {epoch}") if settings.traces(epoch) else nullcontext():
-            loss, timings = timed(lambda: self._descent(self._pause))
+            loss, timings = timed(lambda: self._trainer(self._pause))
         require_finite(loss, f"training loss of epoch {epoch}")
         self._first_loss = loss if self._first_loss is None else self._first_loss
         gradients.check_copies_agree(list(self._model.parameters()))
@@ -168,17 +168,17 @@ class Loop:
         return Epoch(epoch, loss, timings, moved, scores.metric, scores.loss)
 
     def _pause(self) -> None:
-        if self._first_loss is None and (steps := self._descent.position["step"]):
-            self._first_loss = float(self._descent.position["loss"]) / steps
+        if self._first_loss is None and (steps := self._trainer.position["step"]):
+            self._first_loss = float(self._trainer.position["loss"]) / steps
         is_due, stops = self._checkpoints.is_due()
         if is_due:
-            require_finite(float(self._descent.position["loss"]), "training loss")
+            require_finite(float(self._trainer.position["loss"]), "training loss")
             self._save(is_last_chance=stops)
         if stops:
             raise Stopped(can_resume=is_due)
 
     def _objects(self) -> dict[str, Any]:
-        optimizers = {f"optimizer{n}": each for n, each in enumerate(self._descent.optimizers)}
+        optimizers = {f"optimizer{n}": each for n, each in enumerate(self._trainer.optimizers)}
         return {"model": self._model, **optimizers}
 
     def _save(self, is_last_chance: bool = False) -> None:
@@ -188,7 +188,7 @@ class Loop:
             is_last_chance=is_last_chance,
             **self._objects(),
             **({"best_weights": best.weights, "best_tables": best.tables} if is_kept else {}),
-            position=self._descent.position,
+            position=self._trainer.position,
             fit=asdict(self.fit),
             best_scores=best.scores and asdict(best.scores),
             first_loss=self._first_loss,
@@ -198,7 +198,7 @@ class Loop:
 
     def _resume(self, checkpoint: Checkpoint) -> None:
         values, best = checkpoint.values, self._best
-        self.fit, self._descent.position = Fit(**values["fit"]), values["position"]
+        self.fit, self._trainer.position = Fit(**values["fit"]), values["position"]
         if self.fit.epochs + bool(values["position"]["step"]) > self._settings.epochs:
             raise HalographError(f"The run is past {self._settings.epochs} epochs. Raise --epochs.")
         waited = self.fit.epochs - self.fit.best_epoch

@@ -17,10 +17,10 @@ from halograph.sampling.loaders import InPlaceLoader, NeighborLoader
 from halograph.sampling.requests import Names
 from halograph.sharded.shard import Shard
 from halograph.store.format import SPLITS, Labels
-from halograph.tasks.descent import Descent, adam
 from halograph.tasks.loop import Scores
 from halograph.tasks.modes import FullGraph, Mode, compute_dtype, ids_of
 from halograph.tasks.objectives import Objective, choose_objective
+from halograph.tasks.trainer import Trainer, adam
 
 _MASKS = dict(zip(SPLITS, Shard._MASKS, strict=True))
 
@@ -54,7 +54,7 @@ class NodeTask:
         self.labels: dict[str, Any] = asdict(labels) | self._objective.describe()
         self.labels["values"] = None if values is None else values.to_pylist()
 
-    def training_epoch(self, model: NodeModel) -> Descent:
+    def training_epoch(self, model: NodeModel) -> Trainer:
         mode, objective = self._mode, self._objective
         if isinstance(mode, FullGraph):
             return training_step(model, mode.shard, objective, self._settings)
@@ -104,22 +104,22 @@ def _check_room(mode: Mode, labels: Labels, settings: Settings) -> None:
 
 def training_step(
     model: NodeModel, shard: Shard, objective: Objective, settings: Settings
-) -> Descent:
+) -> Trainer:
     """An epoch on the whole graph."""
 
     def losses(_: None) -> Tensor:
         mask = shard.train_mask  # Read afresh: rows may move between epochs.
         return objective.losses(on_shard(model, shard, mask), select(shard, shard.y, mask))
 
-    return Descent(adam(model, settings), lambda *_: [None], losses)
+    return Trainer(adam(model, settings), lambda *_: [None], losses)
 
 
 def sampled_epoch(
     model: NodeModel, loader: NeighborLoader, objective: Objective, settings: Settings
-) -> Descent:
+) -> Trainer:
     features = loader.features if isinstance(loader, InPlaceLoader) else None
 
     def losses(batch: Any) -> Tensor:
         return objective.losses(on_batch(model, batch, features), batch.y[: batch.batch_size])
 
-    return Descent(adam(model, settings), loader._batches, losses)
+    return Trainer(adam(model, settings), loader._batches, losses)

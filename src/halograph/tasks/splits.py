@@ -17,20 +17,19 @@ import torch
 from halograph.base import checksums
 from halograph.base.errors import HalographError
 from halograph.cluster import group
-from halograph.runs import run_folder, split_items
+from halograph.runs import run_folder, split_items, split_migration
 from halograph.runs.provenance import Provenance
 from halograph.runs.resuming import Checkpoints
 from halograph.runs.settings import RunSettings
 from halograph.runs.snapshot import Snapshot
 from halograph.runs.split_record import Items, SplitRecord, entries_of
+from halograph.runs.warm_start import WarmStart
 from halograph.sampling import requests
 from halograph.sampling.requests import Source
 from halograph.sampling.sampler import Sampler
 from halograph.store import triples
 from halograph.store.format import Store
 from halograph.store.split import Split
-from halograph.tasks import split_migration
-from halograph.tasks.vectors import WarmStart
 
 _NOUNS = {"node": "nodes", "link": "edges", "triples": "triples"}  # What each task scores.
 

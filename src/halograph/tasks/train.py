@@ -17,10 +17,10 @@ from halograph.cluster import collector, stopping
 from halograph.cluster.job import outside_place
 from halograph.cluster.launch import launch
 from halograph.runs import run_folder
+from halograph.runs.embed_settings import EmbedSettings
 from halograph.runs.settings import RunSettings, Settings
 from halograph.runs.staging import finish_replacement, staged
 from halograph.store.graph import Graph
-from halograph.tasks.embed.settings import EmbedSettings
 
 # A store, a function that writes one at the path that it is given, or None with samplers.
 Origin = Path | Callable[[Path], object] | None

@@ -6,13 +6,13 @@ from typing import Any
 from halograph.cluster import group
 from halograph.embedding import files
 from halograph.runs import provenance, run_folder
+from halograph.runs.embed_settings import EmbedSettings
 from halograph.runs.resuming import Checkpoints
 from halograph.sampling.sampler import Sampler
 from halograph.sharded.parquet import write_tables
 from halograph.store.format import SPLITS
 from halograph.store.graph import Graph
 from halograph.tasks import splits
-from halograph.tasks.embed.settings import EmbedSettings
 from halograph.tasks.embed.triples import TriplesTask
 from halograph.tasks.embed.walks import WalksTask
 from halograph.tasks.loop import Loop

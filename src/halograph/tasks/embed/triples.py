@@ -21,17 +21,17 @@ from halograph.kernels.ops.bilinear import Questions, total_loss
 from halograph.models import scoring
 from halograph.optim import Adagrad
 from halograph.runs import run_folder
+from halograph.runs.embed_settings import EmbedSettings
+from halograph.runs.warm_start import WarmStart
 from halograph.sharded.lookup import own_share
 from halograph.sharded.parquet import as_they_are, write_tables
 from halograph.store import links
 from halograph.store.format import SPLITS, Store
 from halograph.tasks import ranking, splits
-from halograph.tasks.descent import Descent
 from halograph.tasks.embed.filtered import Queries, both_ways, triples_at
 from halograph.tasks.embed.popularity import popularity_ranks
-from halograph.tasks.embed.settings import EmbedSettings
 from halograph.tasks.loop import Scores
-from halograph.tasks.vectors import WarmStart
+from halograph.tasks.trainer import Trainer
 
 HITS = (1, 3, 10)
 MOST_VALIDATED = 2500  # Triples, between epochs.
@@ -91,14 +91,14 @@ class TriplesTask:
         names = self._store.type_values()
         return pa.array(np.arange(self.model.num_relations)) if names is None else names
 
-    def training_epoch(self) -> Descent:
+    def training_epoch(self) -> Trainer:
         optimizer = Adagrad([self.table, self.model.relations], lr=self._settings.lr)
 
         def steps(epoch: int, first: int) -> Iterator[tuple[Step, Step | None]]:
             now, coming = itertools.tee(self._steps(epoch, first))
             return zip(now, itertools.chain(itertools.islice(coming, 1, None), [None]), strict=True)
 
-        return Descent([optimizer], steps, lambda pair: self._losses(*pair))
+        return Trainer([optimizer], steps, lambda pair: self._losses(*pair))
 
     def validate(self) -> Scores:
         return self.scores("valid", MOST_VALIDATED)

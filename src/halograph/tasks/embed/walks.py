@@ -20,13 +20,13 @@ from halograph.kernels.ops.dots import dots
 from halograph.kernels.ops.product import Terms, product
 from halograph.optim import RowWiseAdagrad
 from halograph.partition.selection import Selection
+from halograph.runs.embed_settings import EmbedSettings
 from halograph.sampling.prefetch import prefetched
 from halograph.sharded.lookup import own_share
 from halograph.store.format import Store
 from halograph.store.links import link_codes
-from halograph.tasks.descent import Descent
-from halograph.tasks.embed.settings import EmbedSettings
 from halograph.tasks.splits import RunSplit
+from halograph.tasks.trainer import Trainer
 
 _FIRST_RATE = 0.03  # On the gradient of one pair, until a row has met many.
 _choices: dict[Hashable, bool] = {}  # A GPU's choice of kernel for one batch serves all.
@@ -71,7 +71,7 @@ class WalksTask:
         self._contexts = ShardedEmbedding(*size, storage=storage, std=0.3 / settings.dim)
         self.model = nn.ModuleList([self.table, self._contexts])
 
-    def training_epoch(self) -> Descent:
+    def training_epoch(self) -> Trainer:
         settings = self._settings
         # From zero, Adagrad's first step on each row is a long one in a direction of noise.
         walks = min(settings.batch_size, self._store.num_nodes)
@@ -80,7 +80,7 @@ class WalksTask:
         start = (settings.lr / (_FIRST_RATE * pairs)) ** 2
         tables = [self.table, self._contexts]
         optimizer = RowWiseAdagrad(tables, lr=settings.lr, initial_accumulator_value=start)
-        return Descent([optimizer], self._batches, self._losses)
+        return Trainer([optimizer], self._batches, self._losses)
 
     def baselines(self) -> dict[str, float]:
         return {}

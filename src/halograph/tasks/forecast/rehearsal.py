@@ -20,11 +20,11 @@ from halograph.sampling.sampler import Sampler
 from halograph.sharded import calibration, lockstep
 from halograph.sharded.shard import Shard
 from halograph.store.graph import Graph
-from halograph.tasks.descent import Descent, adam
 from halograph.tasks.modes import compute_dtype
 from halograph.tasks.node import training_step
 from halograph.tasks.objectives import choose_objective
 from halograph.tasks.recipe import make_model
+from halograph.tasks.trainer import Trainer, adam
 
 _SAMPLE_ROWS = 256  # Of the real features: a model reads sparse ones in another way.
 
@@ -97,7 +97,7 @@ def rehearse(
     return Rehearsal(seconds, sent, transfers, held, max(process, 0), gradient_bytes)
 
 
-def _step(model: NodeModel, shard: Shard, graph: Graph, settings: Settings) -> Descent:
+def _step(model: NodeModel, shard: Shard, graph: Graph, settings: Settings) -> Trainer:
     if settings.task == "node":
         assert graph._store.labels is not None
         objective = choose_objective(graph._store.labels, None, shard.y)
@@ -110,7 +110,7 @@ def _step(model: NodeModel, shard: Shard, graph: Graph, settings: Settings) -> D
     def losses(_: None) -> Tensor:
         return pair_scores(*shard.rows(on_shard(model, shard), ends), directed=False).sigmoid()
 
-    return Descent(adam(model, settings), lambda *_: [None], losses)
+    return Trainer(adam(model, settings), lambda *_: [None], losses)
 
 
 def _clock() -> Callable[[], np.ndarray]:

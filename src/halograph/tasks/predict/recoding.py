@@ -17,7 +17,7 @@ from halograph.importing.write import write_with_features
 from halograph.store.format import Store
 from halograph.store.graph import Graph
 from halograph.store.scratch import pieces
-from halograph.tasks.predict.fit import AGAIN, added_nodes, missing_values
+from halograph.tasks.predict.drift import AGAIN, added_nodes, missing_values
 
 
 def wanted_encodings(store: Store, reading: dict[str, Any]) -> list[Encoding] | None:

@@ -20,7 +20,7 @@ from halograph.runs import run_folder, staging
 from halograph.runs.snapshot import Snapshot
 from halograph.store.format import is_store
 from halograph.store.graph import Graph
-from halograph.tasks.predict import fit, graphs
+from halograph.tasks.predict import drift, graphs
 from halograph.tasks.predict.recoding import recode, wanted_encodings
 from halograph.tasks.train import leads
 
@@ -135,15 +135,15 @@ def _compare(
 ) -> None:
     store, summary = graph._store, run.summary
     store.verify()
-    fit.check_fits(store, summary, reading)
+    drift.check_fits(store, summary, reading)
     if store.fingerprint == summary["graph"]["fingerprint"]:
         return
     if own is not None:
         own._store.verify()
     names = (run_folder.PREDICTIONS, run_folder.EMBEDDINGS)
     run_ids = cache(partial(ids_in, run, names[summary["task"] == "link"]))
-    drift = [*fit.find_drift(store, summary, reading, own._store if own else None, run_ids)]
-    if drift and not allow_drift:
-        raise HalographError(f"{' '.join(drift)} To predict all the same, add --allow-drift.")
-    for note in drift + fit.describe_gaps(store):
+    problems = [*drift.find_drift(store, summary, reading, own._store if own else None, run_ids)]
+    if problems and not allow_drift:
+        raise HalographError(f"{' '.join(problems)} To predict all the same, add --allow-drift.")
+    for note in problems + drift.describe_gaps(store):
         print(f"Note: {note}")

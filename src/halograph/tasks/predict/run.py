@@ -17,6 +17,7 @@ from halograph.models.pair_score import pair_scores
 from halograph.models.scoring import KnowledgeModel
 from halograph.nn.parallelize import parallelize
 from halograph.runs import run_folder
+from halograph.runs.embed_settings import EmbedSettings
 from halograph.runs.provenance import Provenance
 from halograph.runs.settings import Settings
 from halograph.sampling.sources import open_source
@@ -24,7 +25,6 @@ from halograph.sharded.parquet import as_they_are, write_rows, write_tables
 from halograph.store.format import Store
 from halograph.store.graph import Graph
 from halograph.tasks import recipe, splits
-from halograph.tasks.embed.settings import EmbedSettings
 from halograph.tasks.loop import require_finite
 from halograph.tasks.modes import FullGraph, Mode, Sampled, compute_dtype
 from halograph.tasks.objectives import of_run

@@ -12,6 +12,7 @@ import torch
 from scipy.stats import rankdata
 
 import halograph as hg
+from halograph.runs.embed_settings import EmbedSettings
 from halograph.runs.settings import Settings
 from halograph.runs.split_record import SplitRecord
 from halograph.sampling.address import Address
@@ -19,7 +20,6 @@ from halograph.sampling.sampler import Sampler
 from halograph.sampling.service import Service
 from halograph.store import keys
 from halograph.tasks.embed.run import run_embedding
-from halograph.tasks.embed.settings import EmbedSettings
 from halograph.tasks.run import run_task
 
 RANDOM = np.random.default_rng(0)
@@ -181,7 +181,7 @@ def test_a_released_run_on_edges_keeps_its_split_and_its_score(halograph, name, 
 
 
 def test_without_its_store_a_released_run_still_passes_on_its_nodes_but_not_its_edges(halograph):
-    shutil.copytree(TESTS / "operations/version_1", ".", dirs_exist_ok=True)
+    shutil.copytree(TESTS / "runs/version_1", ".", dirs_exist_ok=True)
     expected = column("with_checkpoints", "split", "predictions")
     Path("more.csv").write_text(Path("edges.csv").read_text() + "n0,n5\n")
     files = ["more.csv", "--nodes", "nodes.csv", "--label", "kind", "--embed-dim", 2]

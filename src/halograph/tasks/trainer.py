@@ -18,7 +18,7 @@ from halograph.sharded import lockstep, reductions
 _NO_BATCH = object()
 
 
-class Descent:
+class Trainer:
     """A call takes a step for each batch that is left of an epoch, and returns the epoch's mean
     loss without waiting for a GPU.
 

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from halograph.runs import run_folder, split_items
+from halograph.runs.embed_settings import EmbedSettings
 from halograph.runs.snapshot import Snapshot
 from halograph.runs.split_record import Items, SplitRecord, entries_of
 from halograph.sampling.requests import Source
@@ -17,7 +18,6 @@ from halograph.store import keys
 from halograph.store.format import SPLITS, Store, is_store
 from halograph.store.split import Split
 from halograph.store.triples import triple_codes
-from halograph.tasks.embed.settings import EmbedSettings
 
 _SHARES = (0.6, 0.2)  # Of the labelled nodes, for training and validation.
 
