@@ -12,6 +12,7 @@ from statistics import median
 from unittest import mock
 
 import halograph as hg
+from halograph.cluster.worker import current_worker
 from halograph.runs.settings import Settings
 from halograph.tasks.run import run_task
 
@@ -26,10 +27,10 @@ def train(path, settings, folder):
     step, cpu, found = Trainer.__call__, [], {}
 
     def counted(*args):
-        sent, started = group.bytes_sent.total(), time.process_time()
+        sent, started = current_worker().group.bytes_sent.total(), time.process_time()
         loss = step(*args)
         cpu.append(time.process_time() - started)
-        found["epoch_bytes_sent"] = group.bytes_sent.total() - sent
+        found["epoch_bytes_sent"] = current_worker().group.bytes_sent.total() - sent
         return loss
 
     with (

@@ -19,7 +19,7 @@ from halograph.tasks.recipe import make_model, model_arguments
 
 def proportional_bytes(store: Path) -> Counter:
     """Collective: all workers' proportional set size, in the store's files and elsewhere."""
-    group.anywhere(False)
+    group.barrier()
     sizes = Counter()
     for name, size in re.findall(
         r"(?ms)^\S+-\S+ (.*?)$.*?^Pss: +(\d+)", Path("/proc/self/smaps").read_text()

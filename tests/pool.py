@@ -8,8 +8,7 @@ import tempfile
 import threading
 import time
 import warnings
-from contextlib import suppress
-from dataclasses import replace
+from contextlib import closing, suppress
 from multiprocessing.connection import Client, Connection, wait
 from pathlib import Path
 from socket import AF_UNIX, socket
@@ -38,7 +37,7 @@ def serve(address):
     """Run jobs on this worker until told to stop."""
     import torch
 
-    from halograph.cluster import group
+    from halograph.cluster.worker import Worker, current_worker
 
     connection = Client(address, "AF_UNIX")
     connection.send(hg.rank())
@@ -57,9 +56,10 @@ def serve(address):
         try:
             function, args, filters = pickle.loads(message)
             torch.manual_seed(0)
-            # A new membership, as in a new launch: nothing keyed on it carries over.
-            fresh = replace(group.membership())
-            with group.joined(fresh), warnings.catch_warnings():
+            # A new worker, as in a new launch: only the connections carry over.
+            outer, place = current_worker(), (hg.rank(), hg.num_workers(), hg.device())
+            fresh = Worker(*place, heartbeat=outer.heartbeat, outer=outer)
+            with closing(fresh), fresh.entered(), warnings.catch_warnings():
                 warnings.filters[:] = filters
                 value = function(*args)
             reply = cloudpickle.dumps(value if hg.rank() == 0 else None)

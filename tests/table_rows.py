@@ -4,8 +4,8 @@ import torch
 
 import halograph as hg
 from halograph.cluster import group
+from halograph.cluster.worker import current_worker
 from halograph.embedding import streams
-from halograph.sharded import gradients
 
 ROWS = 23
 
@@ -19,7 +19,9 @@ def whole(table, array=None):
 
 def plain_twin(table, sparse=True):
     twin = torch.nn.Embedding.from_pretrained(whole(table), freeze=False, sparse=sparse)
-    gradients.mark_settled(twin.weight)  # Every worker trains it on the joined batch.
+    current_worker().gradients.mark_settled(
+        twin.weight
+    )  # Every worker trains it on the joined batch.
     return twin
 
 

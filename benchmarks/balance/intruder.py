@@ -16,7 +16,7 @@ from benchmarks.balance.table import listed, table
 from benchmarks.balance.workload import Workload
 from halograph.cluster import group
 from halograph.partition.costs import NODE_COST
-from halograph.runtime import timeline
+from halograph.runtime.context import current_runtime
 
 DEADLINE = 10  # Epochs after the busy process starts.
 # It also stops by itself if its worker is killed.
@@ -82,7 +82,7 @@ def _measure(store: Path, cores: list[int], phases: dict[str, int]) -> list[Epoc
     def unseen_static_epoch() -> float:
         seconds = static.epoch().seconds
         # The balancer would take every pass of this process for one of its own.
-        shard._balancer._totals = timeline.totals()
+        shard._balancer._totals = current_runtime().timeline.totals()
         return seconds
 
     unseen_static_epoch()  # Builds its plans.
@@ -90,11 +90,11 @@ def _measure(store: Path, cores: list[int], phases: dict[str, int]) -> list[Epoc
     for phase, count in phases.items():
         with _busy_process() if phase == "busy" and hg.rank() == 1 else nullcontext():
             for _ in range(count):
-                (work,) = group.table([shard.num_edges + NODE_COST * shard.num_nodes])
+                (work,) = group.all_gather([shard.num_edges + NODE_COST * shard.num_nodes])
                 seconds = live.epoch().seconds
                 start = time.perf_counter()
                 moved = shard.rebalance()
-                spent = group.table([time.perf_counter() - start]).max()
+                spent = group.all_gather([time.perf_counter() - start]).max()
                 other = unseen_static_epoch() if phase == "busy" else None
                 shares = tuple(work / work.sum())
                 epochs.append(Epoch(len(epochs) + 1, phase, shares, seconds, other, moved, spent))

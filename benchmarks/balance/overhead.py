@@ -16,6 +16,7 @@ from benchmarks.balance.table import table
 from benchmarks.balance.workload import Workload
 from halograph.cluster import group
 from halograph.runtime import timeline
+from halograph.runtime.context import current_runtime
 from halograph.tasks.profile import timed
 
 REPEATS = 2_000
@@ -54,23 +55,23 @@ def _measure(store: Path, epochs: int) -> tuple[float, dict[str, float], list[tu
             moves.append((epoch, spent))
 
     load.step()  # The last epoch may have ended in a move.
-    with timeline.recording() as spans:
+    with current_runtime().timeline.recording() as spans:
         load.step()
     transfers = sum(span.kind == "transfer" for span in spans)
-    per_span, per_watch = group.table([_span_seconds(), _watch_seconds()]).max(1)
+    per_span, per_watch = group.all_gather([_span_seconds(), _watch_seconds()]).max(1)
     parts = {
-        "`rebalance()`, without moves": group.table(deciding).max(1).mean(),
+        "`rebalance()`, without moves": group.all_gather(deciding).max(1).mean(),
         # The worker that ends its step first also waits there for the other.
-        "`timed`, around the step": group.table(around).min(1).mean(),
+        "`timed`, around the step": group.all_gather(around).min(1).mean(),
         f"{len(spans)} spans of {1e6 * per_span:.1f} µs": len(spans) * per_span,
         f"{transfers} transfers watched, {1e6 * per_watch:.1f} µs each": transfers * per_watch,
     }
-    return float(np.median(group.table(steps).max(1))), parts, moves
+    return float(np.median(group.all_gather(steps).max(1))), parts, moves
 
 
 def _span_seconds() -> float:
     def empty_span() -> None:
-        with timeline.span("sparse", hg.device()):
+        with current_runtime().timeline.span("sparse", hg.device()):
             pass
 
     return timeit(empty_span, number=REPEATS) / REPEATS

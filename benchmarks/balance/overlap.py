@@ -54,7 +54,7 @@ def _measure(store: Path, rounds: int, model: str) -> str:
     before = link.bytes_sent()
     compute = np.median([max(load.epoch().busy) for _ in range(CALIBRATION_EPOCHS)])
     # Both directions run at once, so the fuller one sets the time.
-    sent = group.table([link.bytes_sent() - before]).max() / CALIBRATION_EPOCHS
+    sent = group.all_gather([link.bytes_sent() - before]).max() / CALIBRATION_EPOCHS
     rate = sent / (WIRE_SHARE * compute)
     fast, slow = [], []
     for _ in range(rounds):
@@ -68,7 +68,7 @@ def _measure(store: Path, rounds: int, model: str) -> str:
 
 
 def _barrier() -> None:
-    group.table([0])
+    group.all_gather([0])
 
 
 def _report(fast: list[Timings], slow: list[Timings], sent: float, rate: float) -> str:

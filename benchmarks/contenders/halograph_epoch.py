@@ -7,7 +7,7 @@ from torch import Tensor
 import halograph as hg
 from benchmarks.contenders.epoch import LEARNING_RATE, Epoch, count_classes, layer_sizes
 from benchmarks.contenders.pyg_model import PygModel
-from halograph.cluster import group
+from halograph.cluster.worker import Worker
 from halograph.runs.settings import Settings
 from halograph.tasks.node import training_step
 from halograph.tasks.objectives import Classes
@@ -42,8 +42,8 @@ class Halves(BuiltIn):
     """Each worker trains alone on a copy of half the graph: all that two cores could give."""
 
     def __init__(self, inputs: dict, **options) -> None:
-        self._alone = group.Membership(device=hg.device())
-        with group.joined(self._alone):
+        self._alone = Worker(device=hg.device())
+        with self._alone.entered():
             super().__init__(inputs | {"store": inputs["half"]}, **options)
 
     def load(self) -> None:
@@ -51,7 +51,7 @@ class Halves(BuiltIn):
         epoch = self.step
 
         def step() -> Tensor:
-            with group.joined(self._alone):
+            with self._alone.entered():
                 return epoch()
 
         self.step = step

@@ -1,10 +1,9 @@
-from dataclasses import replace
-
 import pytest
 import torch
 
 import halograph as hg
-from halograph.cluster import group
+from halograph.cluster import communicator, group
+from halograph.cluster.worker import current_worker
 
 # COUNTS[a][b] rows go from worker a to worker b. Worker 2 sends nothing.
 COUNTS = [[2, 0, 5], [1, 0, 37], [0, 0, 0]]
@@ -21,7 +20,7 @@ def exchange(dtype, width=3):
     send = torch.cat([rows(me, peer, dtype, width) for peer in everyone])
     expected = torch.cat([rows(peer, me, dtype, width) for peer in everyone])
     incoming = [COUNTS[peer][me] for peer in everyone]
-    received = group.Transfer(send, COUNTS[me], torch.empty_like(expected), incoming).wait()
+    received = group.all_to_all(send, COUNTS[me], torch.empty_like(expected), incoming).wait()
     assert torch.equal(received, expected)
 
 
@@ -38,7 +37,7 @@ def test_transfers_in_flight_together_stay_apart(run):
     def job():
         ones = [1] * 3
         sends = [torch.full((3, n), n + hg.rank()) for n in (10, 20)]
-        first, second = (group.Transfer(s, ones, torch.empty_like(s), ones) for s in sends)
+        first, second = (group.all_to_all(s, ones, torch.empty_like(s), ones) for s in sends)
         assert second.wait()[:, 0].tolist() == [20, 21, 22]
         assert first.wait()[:, 0].tolist() == [10, 11, 12]
 
@@ -52,8 +51,8 @@ def test_messages_past_the_limit_are_sent_in_pieces(run):
         import torch.distributed as dist  # noqa: TID251
 
         with (
-            group.joined(replace(group.membership(), rings=None)),
-            mock.patch.object(group, "MESSAGE_BYTES", 20),
+            mock.patch.object(current_worker().group.transports, "rings", None),
+            mock.patch.object(communicator, "MESSAGE_BYTES", 20),
             mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as sent,
         ):
             exchange(torch.float64)

@@ -64,13 +64,11 @@ def test_a_script_needs_no_main_guard(tmp_path):
 
 def test_a_group_that_is_up_already_is_joined(run):
     def job():
-        from unittest import mock
-
-        from halograph.cluster import job
+        from halograph.cluster.worker import Worker
 
         # The pool's workers stand in for processes whose own code set up the group.
         rank = hg.rank()
-        with mock.patch.object(job, "_working", False), group.joined(group.Membership()):
+        with Worker().entered():
             value = hg.launch(lambda: group.all_gather_json(hg.rank()))
             assert value == ([0, 1, 2] if rank == 0 else None)
             with pytest.raises(hg.HalographError, match=r"given as 2, but .* group of 3"):

@@ -15,7 +15,7 @@ from jobs import COMMAND, assert_same_result, epochs_of, is_gone, started, until
 
 import halograph as hg
 from halograph.cluster import group, slurm
-from halograph.cluster.pulse import Observer, Pulse
+from halograph.cluster.heartbeat import Beat, Observer
 
 ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": "lan"}
 
@@ -105,7 +105,7 @@ def test_a_frozen_worker_is_named():
     def freeze():
         if hg.rank() == 1:
             os.kill(os.getpid(), signal.SIGSTOP)
-        group.anywhere(True)
+        group.all_reduce_any(True)
 
     with pytest.raises(hg.HalographError, match="Worker 1 has given no sign of life for 8 s"):
         hg.launch(freeze, workers=2, timeout=8)
@@ -114,22 +114,22 @@ def test_a_frozen_worker_is_named():
 @pytest.mark.parametrize(
     ("second", "fault"),
     [
-        (lambda beat: Pulse(beat, None), "Worker 1 has kept the others waiting for 5 s"),
-        (lambda beat: Pulse(beat, 3), "All workers have waited"),
-        (lambda beat: Pulse(0, 3), "Worker 1 has given no sign"),
+        (lambda beat: Beat(beat, None), "Worker 1 has kept the others waiting for 5 s"),
+        (lambda beat: Beat(beat, 3), "All workers have waited"),
+        (lambda beat: Beat(0, 3), "Worker 1 has given no sign"),
         (lambda beat: None, "Worker 1 has given no sign"),
     ],
 )
 def test_who_holds_up_a_worker_that_waits(second, fault):
     observer = Observer(2, 5)
-    faults = [observer.look([Pulse(beat, 7), second(beat)]) for beat in range(6)]
+    faults = [observer.look([Beat(beat, 7), second(beat)]) for beat in range(6)]
     assert not any(faults[:4])
     assert fault in faults[-1]
 
 
 def test_workers_that_move_on_or_are_done_are_no_fault():
     observer = Observer(2, 5)
-    assert not any(observer.look([Pulse(beat, beat), Pulse(0, None, True)]) for beat in range(20))
+    assert not any(observer.look([Beat(beat, beat), Beat(0, None, True)]) for beat in range(20))
 
 
 def test_workers_say_what_differs_between_them(run):

@@ -35,6 +35,6 @@ def test_workers_are_shared_evenly_among_nodes_or_left_free():
 
 def test_a_job_runs_pinned_and_leaves_the_process_as_it_was(monkeypatch):
     before = os.sched_getaffinity(0)
-    monkeypatch.setattr("halograph.cluster.cards.address", lambda _: "near")
+    monkeypatch.setattr("halograph.cluster.devices.address", lambda _: "near")
     assert hg.launch(os.sched_getaffinity, 0) == {CORES[1]}
     assert os.sched_getaffinity(0) == before

@@ -7,7 +7,6 @@ import socket
 import stat
 import sys
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -16,8 +15,9 @@ import torch
 from jobs import started
 
 import halograph as hg
-from halograph.cluster import group, shared_memory
+from halograph.cluster import communicator, group, shared_memory
 from halograph.cluster.outcome import has_lost_peer
+from halograph.cluster.worker import current_worker
 
 
 @contextmanager
@@ -29,7 +29,7 @@ def own_rings(*patches):
         rings = shared_memory.make_rings(60)
     peers = [sorted(rings.outgoing), sorted(rings.incoming)] if rings else [[], []]
     try:
-        with group.joined(replace(group.membership(), rings=rings)):
+        with mock.patch.object(current_worker().group.transports, "rings", rings):
             yield group.all_gather_json(peers)
     finally:
         if rings:
@@ -49,23 +49,23 @@ def start(size):
     sent = [message(hg.rank(), peer) for peer in range(3)]
     due = [message(peer, hg.rank()) for peer in range(3)]
     counts, expected = [[len(part) for part in parts] for parts in (sent, due)], torch.cat(due)
-    transfer = group.Transfer(torch.cat(sent), counts[0], torch.zeros_like(expected), counts[1])
+    transfer = group.all_to_all(torch.cat(sent), counts[0], torch.zeros_like(expected), counts[1])
     return transfer, expected
 
 
 def check_transfers():
     """Several at once, of which some go round a ring more than once. Any order of waits will do."""
-    before = group.bytes_sent.total()
+    before = current_worker().group.bytes_sent.total()
     transfers = [start(size) for size in (5, 600_000, 0, 70_000)]
     for transfer, expected in transfers[hg.rank() :] + transfers[: hg.rank()]:
         assert torch.equal(transfer.wait(), expected)
     extra = sum(3 * hg.rank() + peer for peer in range(3) if peer != hg.rank())
-    assert group.bytes_sent.total() - before == 8 * (2 * 670_005 + 4 * extra)
+    assert current_worker().group.bytes_sent.total() - before == 8 * (2 * 670_005 + 4 * extra)
 
 
 def test_rows_of_local_workers_never_reach_the_backend(run):
     def job():
-        with mock.patch.object(group.dist, "batch_isend_irecv", side_effect=AssertionError):
+        with mock.patch.object(communicator.dist, "batch_isend_irecv", side_effect=AssertionError):
             check_transfers()
 
     run(job)
@@ -92,7 +92,7 @@ def test_rings_shrink_with_the_room_and_then_give_way(run, free, ring):
         usage = shutil.disk_usage("/")._replace(free=free)
         with own_rings(mock.patch.object(shutil, "disk_usage", return_value=usage)):
             check_transfers()
-            rings = group.membership().rings
+            rings = current_worker().group.transports.rings
             return [len(each._memory) for each in rings.outgoing.values()] if rings else [0, 0]
 
     assert run(job) == [ring, ring]
@@ -139,15 +139,15 @@ def test_a_peer_that_has_gone_ends_the_wait_and_what_it_sent_before_arrives(run)
         rows, none = torch.arange(4.0), [0, 0, 0]
         with own_rings():
             if hg.rank() == 1:
-                group.Transfer(rows, [4, 0, 0], rows[:0], none).wait()
-                for ring in group.membership().rings.outgoing.values():
+                group.all_to_all(rows, [4, 0, 0], rows[:0], none).wait()
+                for ring in current_worker().group.transports.rings.outgoing.values():
                     ring.bell.close()
-            group.anywhere(False)
+            group.barrier()
             if hg.rank() == 0:
-                got = group.Transfer(rows[:0], none, torch.zeros(4), [0, 4, 0]).wait()
+                got = group.all_to_all(rows[:0], none, torch.zeros(4), [0, 4, 0]).wait()
                 assert torch.equal(got, rows)
                 with pytest.raises(RuntimeError) as caught:
-                    group.Transfer(rows[:0], none, got, [0, 4, 0]).watch().wait()
+                    group.all_to_all(rows[:0], none, got, [0, 4, 0]).watch().wait()
                 assert has_lost_peer(str(caught.value))
 
     run(job)
@@ -156,9 +156,10 @@ def test_a_peer_that_has_gone_ends_the_wait_and_what_it_sent_before_arrives(run)
 SCRIPT = """
 import halograph as hg
 from halograph.cluster import group
+from halograph.cluster.worker import current_worker
 
 def job():
-    rings = group.membership().rings
+    rings = current_worker().group.transports.rings
     own = [list(rings.outgoing), list(rings.incoming)] if rings else None
     everyone = group.all_gather_json([own, "x" * 3_000_000])
     print([peers for peers, text in everyone if text == "x" * 3_000_000])

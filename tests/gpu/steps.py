@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 
 import halograph as hg
-from halograph.cluster import group
+from halograph.cluster.worker import current_worker
 from halograph.models.catalog import MODELS
 from halograph.runs.settings import Settings
 from halograph.tasks.node import training_step
@@ -36,11 +36,11 @@ def never_waiting():
 @contextmanager
 def counting_votes():
     """Gives a list that gains an item whenever a host waits for the other hosts."""
-    votes, waiting = [], group._waiting
+    votes, waiting = [], current_worker().group.waiting
 
     def counted(kind, carried):
         votes.extend([kind] if carried.is_cpu else [])
         return waiting(kind, carried)
 
-    with mock.patch.object(group, "_waiting", counted):
+    with mock.patch.object(current_worker().group, "waiting", counted):
         yield votes

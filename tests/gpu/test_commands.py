@@ -1,7 +1,6 @@
 """Every command gives on a card what it gives on the CPU, on one worker and on two."""
 
 import json
-from dataclasses import replace
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -11,7 +10,7 @@ from jobs import RUNS, assert_same_result, result_of
 
 import halograph as hg
 from halograph.base.sizes import read_bytes
-from halograph.cluster import group, limit
+from halograph.cluster.worker import current_worker
 from halograph.runs.settings import Settings
 from halograph.sharded.shard import Shard
 from halograph.tasks.run import run_task
@@ -36,11 +35,9 @@ def on_cards(request, run, halograph, monkeypatch):
 
     def launch(function, *args, memory=None, **_):
         def work():
-            size = memory and read_bytes(memory, "memory")
-            with group.joined(replace(group.membership(), memory=size)):
-                assert hg.device().type != "cpu"
-                with limit.limited(size, hg.device()):
-                    return function(*args)
+            assert hg.device().type != "cpu"
+            with current_worker().limited(memory and read_bytes(memory, "memory")):
+                return function(*args)
 
         return run(work, workers=request.param)
 

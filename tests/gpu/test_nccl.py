@@ -13,11 +13,12 @@ pytestmark = [pytest.mark.device(starts_workers=True), pytest.mark.usefixtures("
 # The first all-reduce shows that NCCL is up. Then worker 1 does something else than the second.
 SCRIPT = """
 import threading, torch, halograph as hg
+from halograph.cluster.worker import current_worker
 from halograph.cluster import group
 from halograph.sharded.exchange import Exchange
 
 def job():
-    assert group.membership().card_group is not None
+    assert current_worker().group.uses_nccl
     assert hg.sum(torch.ones(1)).item() == 2
     {}
 

@@ -13,7 +13,8 @@ import torch
 from gpu.steps import never_waiting, warm_step
 
 import halograph as hg
-from halograph.cluster import cards, group
+from halograph.cluster import group
+from halograph.cluster.worker import Worker
 from halograph.kernels import csr
 from halograph.tasks.objectives import Classes
 
@@ -58,7 +59,7 @@ def test_a_buffer_that_is_freed_while_another_stream_reads_it(monkeypatch):
 def test_a_missing_wait_for_nccl(run):
     def check():
         sent, arriving = torch.ones(2, 2, 3, device=hg.device())
-        transfer = group.Transfer(sent, [1, 1], arriving, [1, 1])
+        transfer = group.all_to_all(sent, [1, 1], arriving, [1, 1])
         with pytest.raises(standin.streams.StreamFault, match="has not waited for NCCL"):
             arriving.sum()
         assert transfer.wait().sum() == 6
@@ -108,8 +109,7 @@ def test_threads_share_one_copying_stream():
         return make(device)
 
     with (
-        mock.patch.dict(cards._copying_streams, clear=True),
         mock.patch.object(torch.cuda, "Stream", when_both_ask),
         ThreadPoolExecutor(2) as threads,
     ):
-        assert len(set(threads.map(cards.copying_stream, [hg.device()] * 2))) == 1
+        assert len(set(threads.map(Worker.copy_stream, [Worker(device=hg.device())] * 2))) == 1

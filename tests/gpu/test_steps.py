@@ -12,8 +12,7 @@ from gpu.steps import counting_votes, never_waiting, warm_step
 from reference import awkward_graph
 
 import halograph as hg
-from halograph.cluster import group
-from halograph.sharded import gradients
+from halograph.cluster.worker import current_worker
 
 pytestmark = [
     pytest.mark.device,
@@ -33,10 +32,10 @@ def test_a_step_reads_nothing_back_and_votes_once(run, tmp_path, kind, workers):
     )  # With edge weights, which gcn and sage read.
 
     def check():
-        assert (group.membership().card_group is not None) == (workers > 1)
+        assert (current_worker().group.uses_nccl) == (workers > 1)
         step = warm_step(graph, kind)
         # The step at which a user's own loop would compare the workers' copies.
-        due = mock.patch.object(gradients, "_averagings", itertools.count(1))
+        due = mock.patch.object(current_worker().gradients, "_averagings", itertools.count(1))
         with due, never_waiting(), counting_votes() as votes:
             loss = step()
         assert loss.isfinite()

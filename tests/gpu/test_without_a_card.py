@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import halograph as hg
-from halograph.cluster import cards, connection
+from halograph.cluster import connection, devices
 from halograph.kernels import choice
 
 TESTS = Path(__file__).parent.parent
@@ -82,7 +82,7 @@ def test_cuda_without_a_gpu_is_one_line(tmp_path):
 
 def test_auto_says_when_it_leaves_a_card_unused(monkeypatch, tmp_path):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(cards, "DEVICES", tmp_path)
+    monkeypatch.setattr(devices, "DEVICES", tmp_path)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     assert hg.launch(hg.device).type == "cpu"
     (tmp_path / "nvidia0").touch()

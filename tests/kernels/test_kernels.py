@@ -27,6 +27,7 @@ from halograph.kernels.ops.cross_entropy import cross_entropy
 from halograph.kernels.ops.product import Terms
 from halograph.kernels.ops.take import take
 from halograph.runtime import buffers, threads, timeline
+from halograph.runtime.context import current_runtime
 
 pytestmark = pytest.mark.device
 
@@ -202,12 +203,11 @@ def test_results_too_large_for_the_caches():
     assert torch.equal(torch.autograd.grad(relu.relu(x), x, x)[0], x.relu())
 
 
-def test_transfers_under_way_together_count_once(monkeypatch):
-    monkeypatch.setattr(timeline, "_last_arrivals", {})
-    before = timeline.totals()
+def test_transfers_under_way_together_count_once():
+    own = timeline.Timeline()
     for moments in [(1.0, 4.0), (2.0, 6.0), (3.0, 5.0), (8.0, 9.0)]:
-        timeline.record("transfer", *(timeline.Mark(moment, 0.0) for moment in moments))
-    assert timeline.since(before)["between", "transfer"][0] == pytest.approx(6)
+        own.record("transfer", *(timeline.Mark(moment, 0.0) for moment in moments))
+    assert own.totals()["between", "transfer"][0] == pytest.approx(6)
 
 
 def test_live_buffers_never_overlap_and_idle_ones_join_again():
@@ -221,9 +221,9 @@ def test_live_buffers_never_overlap_and_idle_ones_join_again():
             oldest = rng.choice(list(live))
             assert live.pop(oldest).aminmax() == (oldest, oldest)
     live.clear()
-    assert buffers.idle_bytes() == 2**26
+    assert current_runtime().pool.idle_bytes() == 2**26
     whole = buffers.empty((2**26,), torch.uint8, CPU)
-    assert (len(whole), buffers.idle_bytes()) == (2**26, 0)
+    assert (len(whole), current_runtime().pool.idle_bytes()) == (2**26, 0)
 
 
 def test_a_buffer_is_reused_only_once_nothing_holds_it():

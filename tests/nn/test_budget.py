@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -15,8 +14,9 @@ from own_layers import Mesh
 from reference import assert_equal, awkward_graph, compare_with_plain
 
 import halograph as hg
-from halograph.cluster import group, limit
-from halograph.runtime import budget, buffers
+from halograph.cluster.worker import current_worker
+from halograph.runtime import buffers
+from halograph.runtime.context import current_runtime
 
 pytestmark = [pytest.mark.filterwarnings("ignore:.* is held in memory")]
 
@@ -31,11 +31,7 @@ def graph(tmp_path_factory):
 
 def under_a_budget(function, *args):
     """On a worker that is up already. Even small tensors go to disk."""
-    with (
-        mock.patch.object(buffers, "LEAST_BYTES", 64),
-        group.joined(replace(group.membership(), memory=PLENTY)),
-        limit.limited(PLENTY, hg.device()),
-    ):
+    with mock.patch.object(buffers, "LEAST_BYTES", 64), current_worker().limited(PLENTY):
         return function(*args)
 
 
@@ -90,12 +86,12 @@ def test_the_general_route_keeps_nothing_per_edge(run, graph):
 
 def test_a_product_wider_than_the_room_goes_in_strips(run, graph):
     def check():
-        with mock.patch.object(budget, "room", return_value=60 * 9 * 8):
+        with mock.patch.object(current_runtime().budget, "room", return_value=60 * 9 * 8):
             make = partial(pyg.GraphSAGE, 5, 23, 3, 23)
             compare_with_plain(graph, DATA, make)
         for make in (partial(pyg.SAGEConv, 5, 7), partial(pyg.GATConv, 5, 7, heads=2)):
             with (
-                mock.patch.object(budget, "room", return_value=100),
+                mock.patch.object(current_runtime().budget, "room", return_value=100),
                 pytest.raises(hg.HalographError, match=r"too small for .*60 rows.* at least"),
             ):
                 compare_with_plain(graph, DATA, make)

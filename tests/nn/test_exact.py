@@ -15,6 +15,7 @@ from torch_geometric.nn import GCN, GraphSAGE
 
 import halograph as hg
 from halograph.cluster import group
+from halograph.cluster.worker import current_worker
 from halograph.kernels import csr
 from halograph.models.node_model import on_shard
 from halograph.nn import forward_pass
@@ -200,9 +201,9 @@ def test_hubs_get_partial_results_and_ties_share_their_gradient(run, tmp_path, m
         compare_with_plain(graph, data, make, edge_inputs)
         shard, conv = hg.Shard(graph), hg.parallelize(make().double())
         for _ in range(2):  # The first pass plans.
-            before = group.bytes_sent.total()
+            before = current_worker().group.bytes_sent.total()
             conv(shard.x * 1, shard.edge_index)
-        return group.table([group.bytes_sent.total() - before]).sum()
+        return group.all_gather([current_worker().group.bytes_sent.total() - before]).sum()
 
     # To each of two workers one row, and from each one partial result. A plain halo has 42 rows.
     assert 0 < run(bytes_sent) <= 2 * (28 + 30) * 8

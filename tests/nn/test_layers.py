@@ -20,7 +20,7 @@ import halograph as hg
 from halograph.nn import general
 from halograph.nn.layers import table
 from halograph.nn.layers.weighted import WeightedMeanConv
-from halograph.runtime import timeline
+from halograph.runtime.context import current_runtime
 from halograph.sharded.edge_index import ShardEdges
 
 pytestmark = pytest.mark.device
@@ -213,7 +213,7 @@ def test_local_edges_run_while_the_rows_travel_in_both_passes(run, graph, make, 
         shard, conv = hg.Shard(graph), hg.parallelize(make().double())
         inputs = [getattr(shard, name) for name in edge_inputs]
         for _ in range(2):  # The first pass plans.
-            with timeline.recording() as spans:
+            with current_runtime().timeline.recording() as spans:
                 hg.sum(conv(shard.x.requires_grad_(), shard.edge_index, *inputs)).backward()
         phases = ("forward", "backward")
         return [" ".join(span.kind for span in spans if span.phase == phase) for phase in phases]

@@ -9,7 +9,7 @@ from reference import assert_equal, awkward_graph
 from torch.utils.checkpoint import checkpoint
 
 import halograph as hg
-from halograph.sharded import gradients
+from halograph.cluster.worker import current_worker
 
 pytestmark = pytest.mark.device
 
@@ -239,7 +239,7 @@ def test_slips_that_depend_on_the_workers_are_noticed(run, graph):
         torch.manual_seed(hg.rank())
         conv.reset_parameters()
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(gradients, "_averagings", itertools.count(1))
+            patch.setattr(current_worker().gradients, "_averagings", itertools.count(1))
             with pytest.raises(hg.HalographError, match="copies of the model differ"):
                 hg.mean(conv(shard.x, shard.edge_index)).backward()
         hg.mean(hg.parallelize(conv)(shard.x, shard.edge_index)).backward()

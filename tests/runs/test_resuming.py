@@ -16,7 +16,6 @@ from jobs import COMMAND, RUNS, assert_same_result, epochs_of, is_gone, started,
 
 import halograph as hg
 from halograph.checkpoint import folder as checkpoint_folder
-from halograph.cluster import stopping
 from halograph.runs import run_folder
 from halograph.runs.resuming import Checkpoints
 from halograph.runs.staging import staged
@@ -105,7 +104,7 @@ def test_a_full_disk_and_then_a_damaged_checkpoint_lose_nothing(halograph, store
 
     def filling(self, data):
         if epochs_of(run) >= 5:
-            stopping._request(signal.SIGTERM, None)
+            signal.raise_signal(signal.SIGTERM)
             raise OSError(errno.ENOSPC, "No space left on device")
         write(self, data)
 

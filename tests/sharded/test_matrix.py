@@ -6,7 +6,7 @@ from reference import assert_equal
 
 import halograph as hg
 from halograph.cluster import group
-from halograph.runtime import buffers
+from halograph.runtime.context import current_runtime
 
 pytestmark = pytest.mark.device
 
@@ -126,8 +126,9 @@ def test_a_hub_sums_half_precision_ones_exactly(run, workers):
 @pytest.mark.large
 def test_entries_times_width_past_2_to_the_31(monkeypatch):
     """A buffer of that size would take 8.6 GB."""
-    pooled, take = [], buffers._take
-    monkeypatch.setattr(buffers, "_take", lambda size: pooled.append(size) or take(size))
+    pool = current_runtime().pool
+    pooled, lease = [], pool.lease
+    monkeypatch.setattr(pool, "lease", lambda size: pooled.append(size) or lease(size))
     side, width, cpu = 1500, 1024, torch.profiler.ProfilerActivity.CPU
     a = hg.ShardedMatrix(scipy.sparse.csr_array(np.ones((side, side), np.float32)))
     assert side * side * width > 2**31

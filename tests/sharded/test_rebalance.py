@@ -10,6 +10,7 @@ from reference import assert_equal, awkward_graph
 
 import halograph as hg
 from halograph.cluster import group
+from halograph.cluster.communicator import Transfer
 from halograph.models.node_model import on_shard
 from halograph.partition.costs import NODE_COST
 from halograph.runs.settings import Settings
@@ -148,7 +149,7 @@ def test_waiting_for_a_slow_worker_is_not_counted_as_work(run, graph):
     def measure():
         shard, model = hg.Shard(graph), hg.parallelize(Slow(5, 7, 2).double())
         shard._balancer._sharing = shard._balancer._sharing._replace(crowded=False)
-        finish = group.Transfer._finish
+        finish = Transfer._finish
 
         def late(transfer):
             ahead[0] += 1000 * (hg.rank() == 0)
@@ -156,8 +157,8 @@ def test_waiting_for_a_slow_worker_is_not_counted_as_work(run, graph):
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(clock, "now", lambda _: time.perf_counter() + ahead[0])
-            patch.setattr(group.Transfer, "watch", lambda transfer: transfer)
-            patch.setattr(group.Transfer, "_finish", late)
+            patch.setattr(Transfer, "watch", lambda transfer: transfer)
+            patch.setattr(Transfer, "_finish", late)
             hg.mean(model(shard.x, shard.edge_index)).backward()
         return shard._balancer.measure()
 
@@ -207,9 +208,9 @@ def test_nodes_leave_a_slow_worker_and_come_back(run, tmp_path):
         for step in range(60):
             slowness = 2 if hg.rank() == 1 and 10 <= step < 35 else 1
             own = [(NODE_COST * shard.num_nodes + shard.num_edges) * slowness]
-            shard._balancer.measure = lambda own=own: group.table(own)[0]
+            shard._balancer.measure = lambda own=own: group.all_gather(own)[0]
             shard.rebalance()
-            work = group.table([NODE_COST * shard.num_nodes + shard.num_edges])[0]
+            work = group.all_gather([NODE_COST * shard.num_nodes + shard.num_edges])[0]
             history.append(work[1] / work.sum())
         return history, shard.version
 
@@ -237,14 +238,16 @@ def test_calibrating_places_nodes_by_the_models_costs_and_changes_no_result(run,
             return model(shard.x + shard["offset"], shard.edge_index, shard.edge_weight)
 
         costs, before = [], shard.num_edges
-        shard._balancer.measure = lambda: group.table(costs[-1:])[0]
+        shard._balancer.measure = lambda: group.all_gather(costs[-1:])[0]
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(calibration, "LEAST_EDGES", 0)
             assert shard.calibrate(model, forward) == (hg.num_workers() > 1)
         hg.mean(out := forward(model, shard) ** 2).backward()
         results = [shard.gather(out), shard.gather(shard["offset"].grad)]
         results += [*model.buffers(), *(each.grad for each in model.parameters())]
-        return [each.detach().cpu() for each in results], group.table([before, shard.num_edges])
+        return [each.detach().cpu() for each in results], group.all_gather(
+            [before, shard.num_edges]
+        )
 
     (expected, _), (found, (before, after)) = run(train, workers=1), run(train, workers=3)
     torch.testing.assert_close(found, expected, atol=1e-9, rtol=0)

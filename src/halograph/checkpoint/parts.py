@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from halograph.base.errors import HalographError
+from halograph.cluster.worker import current_worker
 from halograph.embedding.table import ShardedEmbedding, tables_in
 from halograph.nn.parallelize import WrappedMethod
 from halograph.optim.optimizers import TableOptimizer
-from halograph.sharded import gradients
 
 
 class Array(NamedTuple):
@@ -43,7 +43,7 @@ def state_of(name: str, thing: Any) -> Any:
     leaves = [thing] if isinstance(thing, Tensor) else []
     if isinstance(thing, torch.optim.Optimizer):
         leaves = [leaf for options in thing.param_groups for leaf in options["params"]]
-    if any(map(gradients.is_sharded, leaves)):
+    if any(map(current_worker().gradients.is_sharded, leaves)):
         raise HalographError(
             f"hg.save cannot keep `{name}`, which holds one worker's rows of a shard. Use a "
             "ShardedEmbedding for them, or save what shard.gather() gives."

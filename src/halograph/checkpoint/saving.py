@@ -116,7 +116,7 @@ def _check_fits(path: Path, name: str, thing: Any, state: dict[str, Any]) -> Non
 
 def _shared_bytes(path: Path) -> bytes:
     data = group.on_first_worker(path.read_bytes) or b""
-    size = group.from_first_worker(len(data))
+    size = group.broadcast_json(len(data))
     shared = torch.frombuffer(bytearray(data or size), dtype=torch.uint8)
     return group.broadcast(shared).numpy().tobytes()
 

@@ -1,6 +1,6 @@
 """The parent's side of a local launch: start the workers, watch them, and end them all.
 
-Each child has one private pipe. The parent sends the job, and the child answers with pulses and
+Each child has one private pipe. The parent sends the job, and the child answers with beats and
 then its outcome. A child that has failed keeps its connections open until it is killed, so that its
 peers cannot report a closed connection ahead of the real cause. A child whose pipe closes has lost
 its parent, and exits.
@@ -19,10 +19,10 @@ from multiprocessing.connection import Pipe, wait
 from typing import Any
 
 from halograph.base.errors import HalographError
-from halograph.cluster import bus_error, cores, pickling, pulse, stopping
+from halograph.cluster import bus_error, cores, heartbeat, pickling, stopping
+from halograph.cluster.heartbeat import Beat, Observer
 from halograph.cluster.job import Job
 from halograph.cluster.outcome import Raised, Returned
-from halograph.cluster.pulse import Observer, Pulse
 from halograph.cluster.stopping import TERMINAL_SIGNALS
 
 POLL_SECONDS = 0.2
@@ -38,13 +38,13 @@ class Child:
     def __init__(self, rank: int, workers: int, folder: str, environment: dict[str, str]) -> None:
         self.rank = rank
         self.outcome: Returned | Raised | None = None
-        self.pulse: Pulse | None = None
+        self.beat: Beat | None = None
         self.died = False
         self.pipe, theirs = Pipe()
         with theirs:
             arguments = map(str, (rank, workers, theirs.fileno(), folder))
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "halograph.cluster.worker", *arguments],
+                [sys.executable, "-P", "-m", "halograph.cluster.child", *arguments],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env=environment,
@@ -60,10 +60,10 @@ class Child:
         exited = self.process.poll() is not None
         try:
             while self.outcome is None and self.pipe.poll():
-                if isinstance(message := self.pipe.recv(), Pulse):
-                    self.pulse = message
+                if isinstance(message := self.pipe.recv(), Beat):
+                    self.beat = message
                 else:
-                    self.outcome, self.pulse = message, Pulse(0, None, is_done=True)
+                    self.outcome, self.beat = message, Beat(0, None, is_done=True)
             self.died = exited and self.outcome is None
         except (EOFError, OSError):
             self.died = True
@@ -152,8 +152,8 @@ def _watch(children: list[Child], observer: Observer) -> None:
             for child in running:
                 child.process.terminate()
         if time.monotonic() >= next_look:
-            next_look = time.monotonic() + pulse.SECONDS - POLL_SECONDS / 2
-            if fault := observer.look([child.pulse for child in children]):
+            next_look = time.monotonic() + heartbeat.SECONDS - POLL_SECONDS / 2
+            if fault := observer.look([child.beat for child in children]):
                 raise HalographError(fault)
         for child in running:
             child.check()

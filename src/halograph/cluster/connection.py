@@ -3,51 +3,41 @@
 import atexit
 import secrets
 import time
-from dataclasses import replace
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from halograph import __version__
 from halograph.base.errors import HalographError
-from halograph.cluster import cards, group, pulse, shared_memory
-from halograph.cluster.group import Membership
-from halograph.cluster.rings import Rings
+from halograph.cluster import devices, group, heartbeat, shared_memory
+from halograph.cluster.communicator import Communicator
 
 _SLACK_SECONDS = 60  # So that a watcher, which can name the worker, is ahead of the backend.
 _POLL_SECONDS = 0.05
 
-# Groups outlive a job: a second one under torchrun would meet the first's stale keys.
-_groups: dict[str, Any] = {}
-_rings: Rings | None = None
 
-
-def connect(member: Membership, rendezvous: str | None, timeout: float | None) -> Membership:
-    """Collective: `member` with its groups. Workers meet through the file `rendezvous`, if any."""
-    global _rings
-    seconds = (timeout or pulse.WAITING_SECONDS) + _SLACK_SECONDS
+def connect(own: Communicator, rendezvous: str | None, timeout: float | None) -> None:
+    """Collective: open the current worker's transports. Workers meet in `rendezvous`, if any."""
+    patience = timedelta(seconds=(timeout or heartbeat.WAITING_SECONDS) + _SLACK_SECONDS)
+    transports = own.transports
     if not dist.is_initialized():
-        _start(member, rendezvous, timedelta(seconds=seconds))
-        _groups.clear()
-        atexit.register(disconnect)
-    if "gloo" not in dist.get_backend():  # The user's own group may serve cards alone.
-        member = replace(member, host_group=_group("gloo", seconds))
-    with group.joined(member):
-        group.require_same("versions", {"halograph": __version__}, "Install one on every machine.")
-        advice = "An earlier launch failed on only some of them. Start the job again."
-        group.require_same("NCCL groups", "nccl" in _groups, advice)
-        identities = group.all_gather_json(cards.identity(member.device))
-        _check_same_kind(identities)
-        _rings = shared_memory.make_rings(seconds)
-    member = replace(member, rings=_rings)
-    if not use_nccl(identities):
-        return member
-    member = replace(member, card_group=_group("nccl", seconds))
-    # NCCL connects at a group's first call, which needs every worker. An exchange may not.
-    dist.all_reduce(torch.zeros(1, device=member.device), group=member.card_group)
-    return member
+        transports.close()  # The user's own code may have destroyed their groups.
+        _start(own.rank, own.num_workers, rendezvous, patience)
+        atexit.register(transports.close)
+    if "gloo" not in dist.get_backend() and transports.gloo is None:  # The user's may be NCCL.
+        transports.gloo = dist.new_group(backend="gloo", timeout=patience)
+    group.require_same("versions", {"halograph": __version__}, "Install one on every machine.")
+    advice = "An earlier launch failed on only some of them. Start the job again."
+    group.require_same("NCCL groups", transports.nccl is not None, advice)
+    identities = group.all_gather_json(devices.identity(own.device))
+    _check_same_kind(identities)
+    transports.rings = shared_memory.make_rings(patience.total_seconds())
+    if use_nccl(identities):
+        if transports.nccl is None:
+            transports.nccl = dist.new_group(backend="nccl", timeout=patience)
+        # NCCL connects at a group's first call, which needs every worker. An exchange may not.
+        dist.all_reduce(torch.zeros(1, device=own.device), group=transports.nccl)
 
 
 def _check_same_kind(identities: list[str | None]) -> None:
@@ -61,35 +51,12 @@ def _check_same_kind(identities: list[str | None]) -> None:
         )
 
 
-def use_nccl(cards: list[str | None]) -> bool:
+def use_nccl(gpus: list[str | None]) -> bool:
     """NCCL refuses two workers on one card."""
-    return None not in cards and len(set(cards)) == len(cards) and dist.is_nccl_available()
+    return None not in gpus and len(set(gpus)) == len(gpus) and dist.is_nccl_available()
 
 
-def abort_nccl() -> None:
-    """Leave NCCL's group alone. Closing it is collective, and would wait for the other workers."""
-    if (nccl := _groups.pop("nccl", None)) is not None:
-        dist.distributed_c10d._abort_process_group(nccl)
-
-
-def close_rings() -> None:
-    """Unlike the groups, they serve one job."""
-    global _rings
-    if _rings is not None:
-        _rings.close()
-    _rings = None
-
-
-def disconnect() -> None:
-    """Close the connections to the other workers."""
-    close_rings()
-    _groups.clear()
-    if dist.is_initialized():
-        dist.destroy_process_group()
-
-
-def _start(member: Membership, rendezvous: str | None, timeout: timedelta) -> None:
-    rank, workers = member.rank, member.num_workers
+def _start(rank: int, workers: int, rendezvous: str | None, timeout: timedelta) -> None:
     try:
         if rendezvous:
             store: dist.Store = dist.FileStore(rendezvous, workers)
@@ -122,9 +89,3 @@ def _own_attempt(store: dist.Store, rank: int, workers: int, timeout: timedelta)
             raise RuntimeError("some never came")
         time.sleep(_POLL_SECONDS)
     return dist.PrefixStore(own, store)
-
-
-def _group(backend: str, seconds: float) -> Any:
-    if backend not in _groups:
-        _groups[backend] = dist.new_group(backend=backend, timeout=timedelta(seconds=seconds))
-    return _groups[backend]

@@ -5,20 +5,18 @@ torch is imported late here: a parent that only starts children never needs it.
 
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from halograph.cluster import collector, slurm
+from halograph.cluster.heartbeat import Heartbeat
 
 DEVICES = ("auto", "cpu", "cuda")
 
-_working = False
 
-
-@dataclass(frozen=True)
-class Place:
+class Place(NamedTuple):
     """A worker's position among all workers, and among those of its machine."""
 
     rank: int = 0
@@ -39,23 +37,16 @@ class Job:
 
 def working() -> bool:
     """Whether this process is running a job now."""
-    return _working
+    if "torch" not in sys.modules:
+        return False
+    from halograph.cluster.worker import current_worker
 
-
-@contextmanager
-def claimed() -> Iterator[None]:
-    """Mark this process as running a job, for the length of the block."""
-    global _working
-    _working = True
-    try:
-        yield
-    finally:
-        _working = False
+    return current_worker().is_launched
 
 
 def outside_place() -> Place | None:
     """This process's place in a group that an engine or the user's own code has set up."""
-    if "RANK" not in os.environ and not _working:
+    if "RANK" not in os.environ:
         os.environ.update(slurm.variables())
     dist = sys.modules.get("torch.distributed")
     if dist is not None and dist.is_available() and dist.is_initialized():
@@ -68,40 +59,42 @@ def outside_place() -> Place | None:
     return Place(rank, size, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", size)))
 
 
-def work(job: Job, place: Place, rendezvous: str | None = None) -> Any:
-    """Run the job as the worker at `place`. Workers meet through the file `rendezvous`, if any."""
+def work(job: Job, place: Place, heartbeat: Heartbeat, rendezvous: str | None = None) -> Any:
+    """Run the job as the worker at `place`. A parent's children meet in the file `rendezvous`."""
     with collector.paused():
         import torch
 
-        from halograph.cluster import cards, connection, group, limit, numa, watch
+        from halograph.cluster import connection, devices, numa, watch
+        from halograph.cluster.worker import Worker, current_worker
 
-    outer_threads = torch.get_num_threads()
+    outer, (rank, workers, local_rank, local_workers) = current_worker(), place
+    # A parent watches its children, and ends them itself once it knows a failure's cause.
+    has_parent = rendezvous is not None
     try:
-        with cards.explaining_out_of_memory(place.rank):
-            device = cards.choose_device(job.device, place.local_rank)
-            member = group.Membership(place.rank, place.num_workers, device, job.seed, job.memory)
-            cores = numa.cores_for(place.local_rank, place.local_workers, cards.address(device))
-            with numa.pinned(cores):
-                if place.num_workers > 1:
-                    member = connection.connect(member, rendezvous, job.timeout)
-                torch.set_num_threads(min(job.threads, len(cores)) if cores else job.threads)
-                torch.manual_seed(job.seed)
-                is_watched = place.num_workers > 1 and rendezvous is None  # Or else a parent does.
-                with (
-                    claimed(),
-                    group.joined(member),
-                    watch.watched(job.timeout) if is_watched else nullcontext(),
-                    limit.limited(job.memory, device),
-                ):
-                    value = job.call()
-                    if member.card_group is not None:  # Its last collectives may only be queued.
-                        torch.cuda.synchronize(device)
-                    return value
+        with devices.explaining_out_of_memory(rank), ExitStack() as stack:
+            device = devices.choose_device(job.device, local_rank)
+            worker = Worker(rank, workers, device, seed=job.seed, heartbeat=heartbeat, outer=outer)
+            outer.runtime.pool.release()  # The new worker has a pool of its own.
+            stack.enter_context(closing(worker))
+            stack.enter_context(worker.entered())
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            cores = numa.cores_for(local_rank, local_workers, devices.address(device))
+            stack.enter_context(numa.pinned(cores))
+            if workers > 1:
+                connection.connect(worker.group, rendezvous, job.timeout)
+            torch.set_num_threads(min(job.threads, len(cores)) if cores else job.threads)
+            torch.manual_seed(job.seed)
+            if workers > 1 and not has_parent:
+                stack.enter_context(watch.watched(job.timeout))
+            stack.enter_context(worker.limited(job.memory))
+            value = job.call()
+            if worker.group.uses_nccl:  # Its last collectives may only be queued.
+                torch.cuda.synchronize(device)
+            return value
     except BaseException:
-        if rendezvous is None:  # A parent ends its children itself, once it knows the cause.
-            connection.abort_nccl()
+        if not has_parent:
+            outer.group.transports.abort_nccl()
         raise
     finally:
-        if rendezvous is None and place.num_workers > 1:
-            connection.close_rings()
-        torch.set_num_threads(outer_threads)
+        if not has_parent:
+            outer.group.transports.close_rings()

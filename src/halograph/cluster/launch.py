@@ -9,6 +9,7 @@ from halograph.base.errors import HalographError
 from halograph.base.sizes import read_bytes
 from halograph.cluster import cores
 from halograph.cluster.children import run_children
+from halograph.cluster.heartbeat import Heartbeat
 from halograph.cluster.job import DEVICES, Job, Place, outside_place, work, working
 
 
@@ -74,5 +75,5 @@ def launch(
     if place is None and local_workers > 1:
         return run_children(job, local_workers)
     place = place or Place()
-    value = work(job, place)
+    value = work(job, place, Heartbeat())
     return value if place.rank == 0 else None

@@ -33,7 +33,7 @@ def sharing() -> Sharing:
     local = [(mask, threads) for name, mask, threads in everyone if name == host]
     usable = min(quota, len({core for mask, _ in local for core in mask}))
     crowded = group.device().type == "cpu" and sum(threads for _, threads in local) > usable
-    return Sharing(len(local), group.anywhere(crowded))
+    return Sharing(len(local), group.all_reduce_any(crowded))
 
 
 def verify(store: Store) -> None:
@@ -42,7 +42,7 @@ def verify(store: Store) -> None:
     everyone = group.all_gather_json(own)
     if any(everyone):
         peers = [rank for rank, theirs in enumerate(everyone) if theirs == own]
-        group.together(lambda: store.verify(peers.index(group.rank()), len(peers)))
+        group.on_all_workers(lambda: store.verify(peers.index(group.rank()), len(peers)))
         store.is_verified = True
 
 
@@ -59,9 +59,11 @@ def both_ways(store: Store | None) -> BothWays | None:
             # Containers may share a host name and a store, but not their temporary files.
             return BothWays(store, Path(folder if Path(folder).exists() else write(store)))
 
-        mine = group.together(lambda: write(store) if store and writer == group.rank() else None)
+        mine = group.on_all_workers(
+            lambda: write(store) if store and writer == group.rank() else None
+        )
         folder = group.all_gather_json(mine)[writer]
-        return group.together(lambda: read(store, folder) if store else None)
+        return group.on_all_workers(lambda: read(store, folder) if store else None)
 
 
 def _copy_of(store: Store) -> list[str]:
@@ -74,7 +76,7 @@ def reading(own: Graph | None) -> Iterator[Graph | None]:
 
     A worker without its `own` takes worker 0's: under torchrun, only that one imports files.
     """
-    leaders = group.from_first_worker(own and [str(own.path), own._store.fingerprint])
+    leaders = group.broadcast_json(own and [str(own.path), own._store.fingerprint])
     if (graph := own or (leaders and reopen(*leaders))) is None:
         yield None
         return

@@ -71,7 +71,7 @@ def _meet() -> dict[int, socket.socket]:
         for peer, theirs in enumerate(group.all_gather_json(own)[: group.rank()]):
             if own and theirs and (line := _call(*theirs)):
                 lines[peer] = line
-        group.anywhere(False)  # All calls have been made.
+        group.barrier()  # All calls have been made.
         with suppress(OSError):  # Until none is left.
             for _ in range(socket.SOMAXCONN if own else 0):
                 line = listener.accept()[0]

@@ -13,14 +13,12 @@ from halograph.base.errors import HalographError
 TERMINAL_SIGNALS = (signal.SIGINT, signal.SIGHUP)  # These reach every process of a terminal's job.
 SIGNALS = (signal.SIGTERM, *TERMINAL_SIGNALS)
 
-_requested: signal.Signals | None = None
-
 
 class Stopped(HalographError):
     """The request has been met."""
 
     def __init__(self, cause: signal.Signals | None = None, can_resume: bool = False) -> None:
-        self.cause, self.can_resume = cause or _requested or signal.SIGTERM, can_resume
+        self.cause, self.can_resume = cause or requested() or signal.SIGTERM, can_resume
         super().__init__(self.cause, can_resume)
 
     def __str__(self) -> str:
@@ -28,9 +26,24 @@ class Stopped(HalographError):
         return f"Stopped by {name}." + " Go on with --resume." * self.can_resume
 
 
-def requested() -> bool:
+class _Request:
+    """The handler within `deferred`. It keeps the signal that came."""
+
+    cause: signal.Signals | None = None
+
+    def __call__(self, number: int, _: object) -> None:
+        if number == signal.SIGINT:
+            if self.cause == signal.SIGINT:
+                raise KeyboardInterrupt
+            with suppress(OSError):  # Not `print`, which the signal may have interrupted.
+                os.write(2, b"\nStopping after this step. Ctrl-C again stops at once.\n")
+        self.cause = signal.Signals(number)
+
+
+def requested() -> signal.Signals | None:
     """Signals are for the main thread's work, and not for a launch in another thread."""
-    return _requested is not None and _is_main_thread()
+    request = _installed_request()
+    return request.cause if request and _is_main_thread() else None
 
 
 @contextmanager
@@ -39,17 +52,12 @@ def deferred() -> Iterator[None]:
 
     `launch` passes the request on to its children. A second Ctrl-C does not wait.
     """
-    global _requested
-    if signal.getsignal(signal.SIGTERM) is _request:
-        yield
-        return
+    request = _installed_request() or _Request()
     try:
-        with handling(_request):
+        with handling(request):
             yield
     except Stopped as stop:  # Children get SIGTERM, whatever came here.
-        raise Stopped(_requested or stop.cause, stop.can_resume) from None
-    finally:
-        _requested = None
+        raise Stopped(request.cause or stop.cause, stop.can_resume) from None
 
 
 @contextmanager
@@ -77,14 +85,9 @@ def _is_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-def _request(number: int, _: object) -> None:
-    global _requested
-    if number == signal.SIGINT:
-        if _requested == signal.SIGINT:
-            raise KeyboardInterrupt
-        with suppress(OSError):  # Not `print`, which the signal may have interrupted.
-            os.write(2, b"\nStopping after this step. Ctrl-C again stops at once.\n")
-    _requested = signal.Signals(number)
+def _installed_request() -> _Request | None:
+    handlers = map(signal.getsignal, SIGNALS)
+    return next((handler for handler in handlers if isinstance(handler, _Request)), None)
 
 
 class _Expendable:

@@ -18,11 +18,12 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from halograph.base.errors import HalographError
-from halograph.cluster import group, pulse
+from halograph.cluster import group, heartbeat
+from halograph.cluster.heartbeat import Beat, Observer
 from halograph.cluster.outcome import has_lost_peer
-from halograph.cluster.pulse import Observer, Pulse
+from halograph.cluster.worker import current_worker
 
-_CAUSE_SECONDS = 4 * pulse.SECONDS  # To find who is gone, once a connection has closed.
+_CAUSE_SECONDS = 4 * heartbeat.SECONDS  # To find who is gone, once a connection has closed.
 
 
 @contextmanager
@@ -43,13 +44,14 @@ def watched(timeout: float | None) -> Iterator[None]:
 class _Watch:
     def __init__(self, timeout: float | None) -> None:
         self._rank, self.is_done = group.rank(), False
+        self._heartbeat = current_worker().heartbeat
         own = [socket.gethostname(), secrets.token_hex(8)]
         self._hosts, (job, *_) = zip(*group.all_gather_json(own), strict=True)
         self._keys = [f"halograph/{job}/{name}" for name in [*range(len(self._hosts)), "fault"]]
         # The group's own connection is busy while it waits for a key.
         self._store = dist.distributed_c10d._get_default_store().clone()  # type: ignore[attr-defined]
         self._store.multi_set([self._keys[self._rank], self._keys[-1]], ["null", ""])
-        group.anywhere(False)  # Reading a key waits until it is there.
+        group.barrier()  # Reading a key waits until it is there.
         self._observer, self._ended = Observer(len(self._hosts), timeout), threading.Event()
         self._unanswered, self._has_store = 0.0, True
         self._threads = [threading.Thread(target=f, daemon=True) for f in (self._beat, self._guard)]
@@ -59,7 +61,7 @@ class _Watch:
     def who_is_gone(self) -> str:
         time.sleep(_CAUSE_SECONDS)
         silent = self._observer.silent
-        if self._has_store and max(silent) < 2 * pulse.SECONDS:
+        if self._has_store and max(silent) < 2 * heartbeat.SECONDS:
             return (
                 "A worker returned while this one still needed it. Every worker must make the same "
                 "collective calls in the same order."
@@ -75,26 +77,24 @@ class _Watch:
     def _beat(self) -> None:
         try:
             while not self._ended.is_set():
-                self._store.set(self._keys[self._rank], json.dumps(pulse.now()))
-                *pulses, published = self._store.multi_get(self._keys)
+                self._store.set(self._keys[self._rank], json.dumps(self._heartbeat.now()))
+                *beats, published = self._store.multi_get(self._keys)
                 self._unanswered = 0
-                fault = self._observer.look(
-                    [own and Pulse(*own) for own in map(json.loads, pulses)]
-                )
+                fault = self._observer.look([own and Beat(*own) for own in map(json.loads, beats)])
                 if published or fault:
                     self._exit(published.decode() or self._publish(fault or ""))
-                self._ended.wait(pulse.SECONDS)
+                self._ended.wait(heartbeat.SECONDS)
             if self.is_done:
-                self._store.set(self._keys[self._rank], json.dumps(Pulse(0, None, True)))
+                self._store.set(self._keys[self._rank], json.dumps(Beat(0, None, True)))
         except RuntimeError:  # Its host may simply have finished.
             self._has_store = False
 
     def _guard(self) -> None:
-        while not self._ended.wait(pulse.SECONDS):
+        while not self._ended.wait(heartbeat.SECONDS):
             # Without the store, only a wait that never ends is a fault.
-            is_blind = self._has_store or pulse.now().wait is not None
-            self._unanswered = self._unanswered + pulse.SECONDS if is_blind else 0
-            if self._unanswered > self._observer.most_silent + pulse.SECONDS:
+            is_blind = self._has_store or self._heartbeat.now().wait is not None
+            self._unanswered = self._unanswered + heartbeat.SECONDS if is_blind else 0
+            if self._unanswered > self._observer.most_silent + heartbeat.SECONDS:
                 self._exit(
                     f"Worker {self._rank} has not reached the job's first machine for "
                     f"{self._observer.most_silent:g} s. Either it is cut off, or worker 0 is dead, "
@@ -109,7 +109,5 @@ class _Watch:
 
     def _exit(self, fault: str) -> NoReturn:
         print(f"Error: {fault}", file=sys.stderr, flush=True)
-        time.sleep(
-            2 * pulse.SECONDS
-        )  # The store may live here, and the others have yet to read it.
+        time.sleep(2 * heartbeat.SECONDS)  # The store may live here, for the others to read.
         os._exit(1)

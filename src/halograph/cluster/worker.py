@@ -1,96 +1,116 @@
-"""The program that each child of a local launch runs. `children` describes the protocol."""
+"""All that a worker owns, and the one place that says which worker this process is."""
 
-import os
-import pickle
-import shutil
-import signal
-import sys
 import threading
-import time
-import warnings
-from contextlib import suppress
-from multiprocessing.connection import Connection
-from pathlib import Path
-from typing import NoReturn
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Protocol
 
-from halograph.base.errors import HalographError
-from halograph.cluster import job, pulse
-from halograph.cluster.outcome import Raised, Returned
-from halograph.cluster.stopping import TERMINAL_SIGNALS
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
-# Closing a connection can discard its last bytes, so a worker that has returned waits this long
-# for the others. It then leaves, which fails a peer that would wait for it for ever.
-LINGER_SECONDS = 2.0
+from halograph.cluster.communicator import Communicator
+from halograph.cluster.gradients import GradientSync
+from halograph.cluster.heartbeat import Heartbeat
+from halograph.cluster.transports import Transports
+from halograph.runtime.context import Runtime, current_runtime
+from halograph.runtime.pooled_results import PooledResults
+
+CPU = torch.device("cpu")
 
 
-def main(rank: int, workers: int, descriptor: int, folder: Path) -> None:
-    for number in TERMINAL_SIGNALS:  # The parent acts on them for all.
-        signal.signal(number, signal.SIG_IGN)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, TERMINAL_SIGNALS)
-    os.set_inheritable(descriptor, False)
-    # A worker may be killed at any time, and what it has printed should not die with it.
-    # Whole lines, even under PYTHONUNBUFFERED, so that no two workers' words mix.
-    if sys.stdout is not None:
-        sys.stdout.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
-    # PyG calls it on import, which the user can do nothing about.
-    warnings.filterwarnings("ignore", "`torch.jit.script` is", FutureWarning)
-    pipe = Connection(descriptor)
-    sending = threading.Lock()
-    threading.Thread(target=_beat, args=(pipe, sending), daemon=True).start()
-    sys.argv = pickle.loads(_receive(pipe, folder))
-    pickled = _receive(pipe, folder)
-    released = threading.Thread(target=_receive, args=(pipe, folder), daemon=True)
-    released.start()
+class HasEdges(Protocol):
+    @property
+    def edge_index(self) -> Tensor: ...
 
-    outcome: Returned | Raised
-    try:
-        with job.claimed():  # Unpickling imports the user's modules, and one may call launch.
-            task = pickle.loads(pickled)
-        del pickled
-        value = job.work(task, job.Place(rank, workers, rank, workers), str(folder / "rendezvous"))
-        outcome = Returned.of(value if rank == 0 else None)
-    except SystemExit as request:
-        error = HalographError(
-            f"Worker {rank} called sys.exit({request.code!r}), which ends all workers. "
-            "To finish early, return from the function on every worker."
+
+class Worker:
+    """`launch` makes one and closes it. Outside `launch`, a process is the only worker.
+
+    `outer` is the worker that the process was before. It hands on the two things that outlive a
+    launch: the transports, and the choices of kernels.
+    """
+
+    def __init__(
+        self,
+        rank: int = 0,
+        num_workers: int = 1,
+        device: torch.device = CPU,
+        *,
+        seed: int = 0,
+        heartbeat: Heartbeat | None = None,
+        outer: "Worker | None" = None,
+    ) -> None:
+        self.device, self.seed, self.is_launched = device, seed, outer is not None
+        self.heartbeat = heartbeat or Heartbeat()
+        self.runtime: Runtime = (
+            Runtime(outer.runtime.kernel_choices) if outer else current_runtime()
         )
-        outcome = Raised.of(error.with_traceback(request.__traceback__))
-    except BaseException as error:
-        outcome = Raised.of(error)
-    with suppress(OSError, ValueError, AttributeError):
-        sys.stdout.flush()
-    sending.acquire()  # For good: the parent reads no pulse after the outcome.
-    try:
-        pipe.send(outcome)
-    except OSError:
-        _abandon(folder)
-    released.join(LINGER_SECONDS if isinstance(outcome, Returned) else None)
-    from halograph.cluster.connection import abort_nccl, disconnect
+        transports = outer.group.transports if outer else Transports()
+        self.group: Communicator = Communicator(
+            rank, num_workers, device, transports, self.heartbeat, self.runtime.timeline
+        )
+        self.gradients = GradientSync(self.group)
+        self.memory: int | None = None  # The budget, in bytes.
+        # Whose rows a tensor holds, where that is known: see `sharded.rows`.
+        self.row_tags = WeakIdKeyDictionary()
+        # A model that is given no `edge_index` is taken to run on this one.
+        self.latest_shard: weakref.ref[HasEdges] | None = None
+        self._copy_stream: torch.cuda.Stream | None = None
+        self._lock = threading.Lock()
 
-    abort_nccl()  # This card's work is done, and the other workers may never come.
-    disconnect()
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        """Be this worker for the length of the block."""
+        global _current
+        outer, _current = _current, self
+        try:
+            with self.runtime.entered():
+                yield
+        finally:
+            _current = outer
+
+    @contextmanager
+    def limited(self, memory: int | None) -> Iterator[None]:
+        """Keep to a budget of `memory` bytes on the device, if any."""
+        with ExitStack() as stack:
+            stack.callback(setattr, self, "memory", self.memory)
+            self.memory, device = memory, self.device
+            if memory is not None and device.type != "cpu":
+                total = torch.cuda.get_device_properties(device).total_memory
+                torch.cuda.set_per_process_memory_fraction(min(1.0, memory / total), device)
+                stack.callback(torch.cuda.set_per_process_memory_fraction, 1.0, device)
+            elif memory is not None:
+                stack.enter_context(self.runtime.budget.limited(memory))
+                stack.enter_context(PooledResults())
+            yield
+
+    def copy_stream(self) -> torch.cuda.Stream:
+        """For copies to the GPU that run beside its kernels. All threads get the same one."""
+        with self._lock:
+            if self._copy_stream is None:
+                self._copy_stream = torch.cuda.Stream(self.device)
+            return self._copy_stream
+
+    def start_copy(self, tensor: Tensor) -> Tensor:
+        """To the device, from pinned memory. Wait for `copy_stream` before reading it."""
+        if tensor.device == self.device:
+            return tensor
+        with torch.cuda.stream(self.copy_stream()):
+            copy = tensor.to(self.device, non_blocking=True)
+        copy.record_stream(torch.cuda.current_stream(self.device))
+        return copy
+
+    def close(self) -> None:
+        self.gradients.close()
+        self.group.watcher.shutdown(wait=False)
+        self.runtime.pool.release()
 
 
-def _beat(pipe: Connection, sending: "threading.Lock") -> None:
-    with suppress(OSError):
-        while True:
-            with sending:
-                pipe.send(pulse.now())
-            time.sleep(pulse.SECONDS)
+# Not a context variable, which the threads of autograd and of the loaders would not see.
+_current = Worker()
 
 
-def _receive(pipe: Connection, folder: Path) -> bytes:
-    try:
-        return pipe.recv_bytes()
-    except (EOFError, OSError):
-        _abandon(folder)
-
-
-def _abandon(folder: Path) -> NoReturn:
-    """The parent is dead: clear up in its place, and exit whatever the main thread is doing."""
-    shutil.rmtree(folder, ignore_errors=True)
-    os._exit(1)
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), Path(sys.argv[4]))
+def current_worker() -> Worker:
+    return _current

@@ -68,7 +68,7 @@ def warm_start(
         own = torch.from_numpy(table._owners.places(keys)).to(table._weight.device)
         for piece in table._storage.pieces(len(own)):
             table._weight[own[piece]] = rows[piece].to(own.device)
-    return group.from_first_worker(0 if matched is None else int((matched >= 0).sum()))
+    return group.broadcast_json(0 if matched is None else int((matched >= 0).sum()))
 
 
 def as_ids(table: "ShardedEmbedding", ids: Any) -> pa.Array:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from halograph.cluster import group
-from halograph.cluster.cards import copying_stream, start_copy
+from halograph.cluster.worker import current_worker
 from halograph.embedding.groups import Groups
 from halograph.embedding.storage import Storage
 from halograph.sharded.exchange import Exchange
@@ -57,7 +57,7 @@ class Owners:
             return Gradient(keys, rows)
         exchange, arrived = self.send(keys)
         groups = Groups(arrived)
-        # Every worker's backward pass starts from the same loss: see `sharded.gradients`.
+        # Every worker's backward pass starts from the same loss: see `cluster.gradients`.
         return Gradient(groups.keys, groups.sum(exchange(rows)).div_(self.workers))
 
 
@@ -70,7 +70,7 @@ class Pull:
         self._transfer = None
         if owners.workers == 1:
             self._ask, self._asked = Exchange([len(keys)], [len(keys)]), keys
-            self._rows = start_copy(storage.gather(weight, keys), group.device())
+            self._rows = current_worker().start_copy(storage.gather(weight, keys))
         else:
             self._ask, self._asked = owners.send(keys)
             own = storage.gather(weight, owners.places(self._asked))
@@ -79,10 +79,10 @@ class Pull:
 
     def rows(self) -> Tensor:
         """Collective: [keys, width], as they are now."""
-        transfer = self._transfer
-        rows = self._rows if transfer is None else start_copy(transfer.wait(), group.device())
+        transfer, worker = self._transfer, current_worker()
+        rows = self._rows if transfer is None else worker.start_copy(transfer.wait())
         if not rows.is_cpu:
-            torch.cuda.current_stream().wait_stream(copying_stream(rows.device))
+            torch.cuda.current_stream().wait_stream(worker.copy_stream())
         if self.changed:  # All workers step together, so all agree on this.
             stale = np.flatnonzero(np.isin(self._asked, np.concatenate(self.changed)))
             bounds = np.searchsorted(stale, np.cumsum([0, *self._ask.receive_counts]))

@@ -14,7 +14,8 @@ from torch import Tensor
 from halograph.base.errors import HalographError
 from halograph.cluster import group
 from halograph.kernels.cpu.gather import gather
-from halograph.runtime import budget, buffers
+from halograph.runtime import buffers
+from halograph.runtime.context import current_runtime
 from halograph.runtime.host_memory import free_host_bytes
 
 CACHED_ROWS = 4096  # Of files, mapped at a time. The system may map 64 KB around each.
@@ -34,14 +35,18 @@ class Storage:
         """Filled with `value`, if any."""
         shape, size = (self.rows, width), self.rows * width * self.dtype.itemsize
         if self._folder is None or size == 0:
-            if self.device.type == "cpu" and not budget.active() and size > free_host_bytes():
+            if (
+                self.device.type == "cpu"
+                and not current_runtime().budget.is_active
+                and size > free_host_bytes()
+            ):
                 raise HalographError(
                     f"A table needs {size:,} more bytes of this worker, but the machine has "
                     f"{free_host_bytes():,.0f} free. Give it a folder as its storage."
                 )
             array = buffers.empty(shape, self.dtype, self.device)
             return array if value is None else array.fill_(value)
-        mapping = budget.map_file(size, self._folder)
+        mapping = current_runtime().budget.map_file(size, self._folder)
         mapping.madvise(mmap.MADV_RANDOM)  # Or one changed row would be written back with 2 MB.
         array = torch.frombuffer(mapping, dtype=self.dtype).view(shape)
         self._maps[array.data_ptr()] = mapping

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group
+from halograph.cluster.worker import current_worker
 from halograph.embedding import files
 from halograph.embedding.groups import Groups
 from halograph.embedding.owners import Gradient, Owners, Pull, joined
@@ -20,7 +21,6 @@ from halograph.kernels.first_order import first_order
 from halograph.kernels.ops.normal import normal_rows
 from halograph.kernels.ops.update import Rule, update
 from halograph.runtime import buffers
-from halograph.sharded import gradients
 
 _MOST_PENDING = 8  # Backward passes whose gradients are kept apart.
 
@@ -149,7 +149,7 @@ class ShardedEmbedding(nn.Module):
 
     def _pull(self, keys: np.ndarray, groups: Groups) -> Tensor:
         pull, self._prefetched = self._prefetched, None
-        if pull is not None and group.anywhere(not np.array_equal(pull.keys, groups.keys)):
+        if pull is not None and group.all_reduce_any(not np.array_equal(pull.keys, groups.keys)):
             pull.rows()  # No transfer may be left under way.
             pull = None
         if pull is None and self._owners.workers == 1 and self._storage.device == group.device():
@@ -168,7 +168,7 @@ class ShardedEmbedding(nn.Module):
 
         Gradients travel only now, so a worker whose backward pass misses the table stalls nobody.
         """
-        if group.anywhere(bool(self._pending)):
+        if group.all_reduce_any(bool(self._pending)):
             nothing = Gradient(np.empty(0, np.int64), self._weight.new_empty(0, self.embedding_dim))
             pushed = self._owners.push(joined(self._pending or [nothing]), self._storage)
             self._pending = []
@@ -197,7 +197,7 @@ class _LookUp(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
-        gradients.expect_joint_loss()
+        current_worker().gradients.expect_joint_loss()
         pending = ctx.table._pending
         pending.append(Gradient(ctx.groups.keys, ctx.groups.sum(grad)))
         if len(pending) > _MOST_PENDING:

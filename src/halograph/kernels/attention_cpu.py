@@ -14,7 +14,8 @@ from halograph.kernels.csr import Spans
 from halograph.kernels.ops import dropout
 from halograph.kernels.ops.dropout import is_kept
 from halograph.kernels.ops.product import AHEAD
-from halograph.runtime import budget, buffers
+from halograph.runtime import buffers
+from halograph.runtime.context import current_runtime
 
 
 def forward(spans: Spans, *arguments: Any) -> None:
@@ -53,7 +54,7 @@ def _over_heads(
     value = operands.value
     heads, absent, no_index = options.heads, value.new_empty(0, 0), spans.starts[:0]
     lanes = simd.lanes(value.size(1) // heads)
-    budget.make_room(2 * value.nbytes, f"attention over {len(value):,} rows")
+    current_runtime().budget.make_room(2 * value.nbytes, f"attention over {len(value):,} rows")
     spans.run_tiles(
         function,
         [(head, lanes) for head in range(heads)],

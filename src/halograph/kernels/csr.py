@@ -14,7 +14,8 @@ from torch.utils._pytree import tree_map_only
 from halograph.base.indices import index_dtype
 from halograph.kernels import choice
 from halograph.kernels.cpu import simd
-from halograph.runtime import budget, buffers, threads
+from halograph.runtime import buffers, threads
+from halograph.runtime.context import current_runtime
 
 # A row with more entries than this is a hub, and is cut into segments of this length.
 HUB_ENTRIES = 4096
@@ -47,7 +48,7 @@ class Spans:
 
         The calls cover every span, and every tile of the columns of `x`.
         """
-        budget.make_room(x.nbytes, f"{len(x):,} rows of width {x.size(1)}")
+        current_runtime().budget.make_room(x.nbytes, f"{len(x):,} rows of width {x.size(1)}")
         tiles = list(simd.tiles(x.size(1), _TILE_BYTES // max(4, x.element_size())))
         self.run_tiles(kernel, tiles, x.size(1), *args)
 

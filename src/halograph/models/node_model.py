@@ -14,6 +14,7 @@ from torch_geometric.data import Data
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group
+from halograph.cluster.worker import current_worker
 from halograph.embedding.table import ShardedEmbedding
 from halograph.kernels import choice
 from halograph.kernels.ops.attention import WIDEST_HEAD
@@ -28,7 +29,6 @@ from halograph.nn.parallelize import in_one_pass
 from halograph.sampling.hop import Hop, StoreHop
 from halograph.sampling.requests import Source
 from halograph.sampling.sampler import Sampler
-from halograph.sharded import lockstep
 from halograph.sharded.edge_index import ShardEdges
 from halograph.sharded.shard import Shard
 
@@ -200,7 +200,7 @@ def calibrate(model: NodeModel, shard: Shard, learnt: int, task: str) -> None:
         x = x if probe.x is None else torch.cat([probe.x, x], 1)
         return model(x, probe.edge_index, name and getattr(probe, name))
 
-    with lockstep.assumed():
+    with group.lockstep():
         shard.calibrate(model, forward)
 
 
@@ -213,7 +213,7 @@ def reads_in_place(model: NodeModel, source: Source) -> bool:
         and f"torch.{source.metadata.dtype}" == str(weight.dtype)
         and model._kind in ("sage", "gin", "rgcn")
         and model._vectors is None
-        and not (model.first or model._input_dropout or group.membership().memory)
+        and not (model.first or model._input_dropout or current_worker().memory)
     )
 
 
@@ -260,7 +260,7 @@ def precision(model: NodeModel, device: torch.device) -> torch.autocast:
 
 def select(shard: Shard, rows: Tensor, mask: Tensor) -> Tensor:
     """rows[mask], without the wait for a GPU that counting the mask would take each time."""
-    index = shard._adjacency.kept.get("index", [mask], lambda: mask.nonzero().flatten())
+    index = shard._adjacency.cache.get("index", [mask], lambda: mask.nonzero().flatten())
     return take(rows, index)
 
 

@@ -11,6 +11,7 @@ from torch_geometric import backend
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group
+from halograph.cluster.worker import current_worker
 from halograph.nn import general
 from halograph.nn.forward_pass import ForwardPass, current_pass
 from halograph.nn.layers import table
@@ -18,7 +19,6 @@ from halograph.nn.on_batch import run_on_hops
 from halograph.nn.recompute import recomputed
 from halograph.sampling.batch import BatchEdges
 from halograph.sampling.hop import Hop
-from halograph.sharded import gradients
 from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.edge_index import ShardEdges
 from halograph.sharded.rows import is_marked
@@ -159,4 +159,4 @@ def _check_inputs(conv: Any, adjacency: Adjacency, inputs: dict[str, Any]) -> No
                 f"{adjacency.num_edges:,} edges, but got shape {list(rows.shape)}. "
                 f"Pass shard.{name}, or {name}[shard.e_id.cpu()] moved to hg.device()."
             )
-        gradients.mark_sharded(rows)
+        current_worker().gradients.mark_sharded(rows)

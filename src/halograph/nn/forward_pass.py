@@ -15,13 +15,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from halograph.cluster import group
+from halograph.cluster.gradients import backward_pass
 from halograph.kernels.cpu.hashing import key_of
 from halograph.kernels.ops import dropout, relu
 from halograph.nn import norms
-from halograph.runtime import timeline
+from halograph.runtime.context import current_runtime
 from halograph.sampling.hop import Hop
 from halograph.sharded.adjacency import Adjacency
-from halograph.sharded.gradients import backward_pass
 from halograph.sharded.rows import is_marked
 
 _LEAST_POOLED = 2**18  # Smaller results cost the allocator nothing.
@@ -102,7 +102,7 @@ class ForwardPass(TorchFunctionMode):
         watched = self.adjacency
         numbers_read = watched and watched.numbers_read
         try:
-            with timeline.forward_pass(group.device()), self.entered():
+            with current_runtime().timeline.forward_pass(group.device()), self.entered():
                 result = function()
         finally:
             self._state.passes += self._calls > 0

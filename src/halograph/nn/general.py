@@ -16,7 +16,7 @@ from halograph.base.errors import HalographError
 from halograph.cluster import group
 from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.edge_index import ShardEdges
-from halograph.sharded.gathered import Gathered, Sources
+from halograph.sharded.source_rows import SourceRows, Sources
 
 # The methods through which a layer reaches its neighbours.
 METHODS = ("propagate", "edge_updater", "_collect")
@@ -74,7 +74,7 @@ def _collect(
         elif source.size(conv.node_dim) != len(adjacency.inputs):
             raise cannot_reach(conv, f"its `{name}` has no row for each of this worker's nodes")
         elif _can_travel_meanwhile(conv, adjacency, source):
-            travelling[f"{name}_j"], source = Gathered(halo.supply, source), None
+            travelling[f"{name}_j"], source = SourceRows(halo.exchange, source), None
         else:
             source = _with_halo(conv, adjacency, source)
         pairs[name] = (source, target)
@@ -99,5 +99,5 @@ def _can_travel_meanwhile(conv: Any, adjacency: Adjacency, rows: Tensor) -> bool
 def _with_halo(conv: Any, adjacency: Adjacency, rows: Tensor) -> Tensor:
     dim, halo = conv.node_dim, adjacency.halo
     if rows is adjacency.features and group.num_workers() > 1:
-        return adjacency.kept.get("halo", [rows], lambda: halo.extend(rows))
+        return adjacency.cache.get("halo", [rows], lambda: halo.extend(rows))
     return halo.extend(rows.movedim(dim, 0)).movedim(0, dim)

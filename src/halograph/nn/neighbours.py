@@ -15,7 +15,7 @@ from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.edge_index import ShardEdges
 from halograph.sharded.maximum import maximum_in_parts, partial_cost
 from halograph.sharded.product import Product
-from halograph.sharded.rooted import rooted_product, sums_and_targets
+from halograph.sharded.root_weight import product_with_root_weight, sums_and_targets
 
 SUMS = ("add", "sum", "mean")
 EXTREMES = ("max", "min")
@@ -37,7 +37,7 @@ class NeighbourSum:
         """[nodes, width] to [nodes, width]. The result may be kept: do not change it in place."""
         if not self.is_constant(x):
             return self._product(self._edges.targets)(x)
-        return self._edges.adjacency.kept.get(
+        return self._edges.adjacency.cache.get(
             ("features", self._key), [self._edge_weight, x], lambda: self._product(None)(x)
         )
 
@@ -63,7 +63,7 @@ class NeighbourSum:
             return project_sum([self(x), x][: len(weights)], weights, bias)
         product = self._product(self._edges.targets)
         if root_weight is not None and product.is_constant:
-            return rooted_product(product, x, weight, root_weight, bias)
+            return product_with_root_weight(product, x, weight, root_weight, bias)
         projected, *root = project_each(x, weights)
         return product(projected, add_to=root[0] if root else None, bias=bias)
 
@@ -74,7 +74,7 @@ class NeighbourSum:
 
     def _product(self, targets: Tensor | None) -> Product:
         adjacency = self._edges.adjacency
-        return adjacency.kept.get(
+        return adjacency.cache.get(
             self._key,
             [self._edge_weight, targets],
             lambda: adjacency.product(self.terms(), targets),
@@ -117,11 +117,11 @@ def extreme(edges: ShardEdges, aggr: str, x: Tensor, edge_weight: Tensor | None)
         return out if aggr == "max" else -out
 
     is_features = x is adjacency.features
-    return adjacency.kept.get(aggr, [edge_weight, x], compute) if is_features else compute()
+    return adjacency.cache.get(aggr, [edge_weight, x], compute) if is_features else compute()
 
 
 def _maximum(adjacency: Adjacency, x: Tensor, edge_weight: Tensor | None) -> Tensor:
-    halo, kept, variant = adjacency.halo, adjacency.kept, variant_of(x, edge_weight)
+    halo, kept, variant = adjacency.halo, adjacency.cache, variant_of(x, edge_weight)
     if not adjacency.runs_in_parts(variant, lambda: has_kernel(*variant)):
         return maximum(halo.csr, halo.extend(x), edge_weight)
     cost = partial_cost(x.dtype)
@@ -146,7 +146,7 @@ def _gcn_terms(
         if values is None:
             diagonal = diagonal - torch.bincount(nodes, minlength=len(degree))
         else:
-            last = adjacency.kept.get("last loops", [], lambda: _last_of_each(nodes))
+            last = adjacency.cache.get("last loops", [], lambda: _last_of_each(nodes))
             given = values[loops]
             diagonal = diagonal.index_put((nodes[last],), given.detach()[last])
             # This adds zero. It gives the overwritten loops a gradient too, as PyG does.

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group
+from halograph.cluster.communicator import host_tensor
 from halograph.kernels.csr import sum_dtype
 from halograph.sharded.reductions import all_reduce
 
@@ -89,7 +90,7 @@ def _graph_means(x: Tensor, batch: Tensor | None) -> Callable[[Tensor], Tensor]:
     if batch is None:
         count = max(count_rows(x), 1)
         return lambda rows: (all_reduce(rows.sum(0, keepdim=True, dtype=wide)) / count).to(x.dtype)
-    graphs = int(group.table([int(batch.max()) + 1 if len(batch) else 0]).max())
+    graphs = int(group.all_gather([int(batch.max()) + 1 if len(batch) else 0]).max())
     counts = group.all_reduce(batch.bincount(minlength=graphs)).clamp(min=1)[:, None]
 
     def mean(rows: Tensor) -> Tensor:
@@ -101,4 +102,4 @@ def _graph_means(x: Tensor, batch: Tensor | None) -> Callable[[Tensor], Tensor]:
 
 def count_rows(x: Tensor) -> int:
     """Collective: the rows of x on all workers."""
-    return int(group.all_reduce(group.host_numbers([len(x)])))
+    return int(group.all_reduce(host_tensor([len(x)])))

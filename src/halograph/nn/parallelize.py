@@ -17,15 +17,14 @@ from torch_geometric.nn import MessagePassing
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group
+from halograph.cluster.worker import current_worker
 from halograph.nn import dispatch, general
 from halograph.nn.forward_pass import DropoutState, ForwardPass, current_pass
 from halograph.nn.layers import table
 from halograph.nn.recompute import saving_to_host
 from halograph.sampling.hop import Hop
-from halograph.sharded import gradients
 from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.edge_index import ShardEdges
-from halograph.sharded.shard import latest_shard
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -42,7 +41,7 @@ def parallelize(model: Model) -> Model:
     _check_same_model(model)
     model.to(group.device())
     _take_from_worker_0([*model.parameters(), *model.buffers()])
-    gradients.watch_optimizers()
+    current_worker().gradients.watch_optimizers()
 
     dropout_state = DropoutState(seed=int(group.broadcast(torch.randint(2**62, (1,)))))
     for module in model.modules():
@@ -84,7 +83,9 @@ class WrappedMethod:
                 None if isinstance(self.module, MessagePassing) else self.module, inputs
             )
         if torch.is_grad_enabled():  # A copy of the model, or a new parameter, is not known yet.
-            gradients.replicate(p for p in self.module.parameters() if not is_lazy(p))
+            current_worker().gradients.replicate(
+                p for p in self.module.parameters() if not is_lazy(p)
+            )
         with saving_to_host():
             result = ForwardPass(self.dropout_state, adjacency, inputs).run(run)
         if hop_counter is not None and hop_counter.layers:
@@ -146,13 +147,14 @@ def _methods(module: nn.Module) -> set[str]:
 
 def _find_adjacency(arguments: list[Any]) -> Adjacency | None:
     """The shard that a call is on. Its trainable inputs are that shard's rows."""
-    issued = [getattr(a, "edge_index", a) for a in [*arguments, latest_shard()]]
+    latest = current_worker().latest_shard
+    issued = [getattr(a, "edge_index", a) for a in [*arguments, latest and latest()]]
     adjacency = next((edges.adjacency for edges in issued if isinstance(edges, ShardEdges)), None)
     if adjacency is not None:
         sizes = [(len(adjacency.inputs),), (adjacency.num_edges,)]
         for rows in [*arguments, adjacency.features]:
             if isinstance(rows, Tensor) and rows.shape[:1] in sizes:
-                gradients.mark_sharded(rows)
+                current_worker().gradients.mark_sharded(rows)
     return adjacency
 
 
@@ -174,4 +176,6 @@ def _take_from_worker_0(tensors: list[Tensor]) -> None:
     ready = [tensor for tensor in tensors if not is_lazy(tensor)]
     for tensor in ready if group.num_workers() > 1 else []:
         tensor.copy_(group.broadcast(tensor.clone(memory_format=torch.contiguous_format)))
-    gradients.replicate(tensor for tensor in ready if isinstance(tensor, nn.Parameter))
+    current_worker().gradients.replicate(
+        tensor for tensor in ready if isinstance(tensor, nn.Parameter)
+    )

@@ -10,19 +10,20 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from halograph.cluster import group
+from halograph.cluster.worker import current_worker
 from halograph.nn.forward_pass import ForwardPass, is_checkpointed
 
 
 def saving_to_host() -> AbstractContextManager[Any]:
     """On a GPU, what the backward pass needs waits in host memory."""
-    if group.membership().memory is None or group.device().type == "cpu":
+    if current_worker().memory is None or group.device().type == "cpu":
         return nullcontext()
     return torch.autograd.graph.save_on_cpu(pin_memory=True)
 
 
 def recomputed(conv: nn.Module, current: ForwardPass, run: Callable[..., Any], *inputs: Any) -> Any:
     """`run(*inputs)`, of which only the inputs are kept: the backward pass runs it again."""
-    if group.membership().memory is None or not torch.is_grad_enabled() or is_checkpointed():
+    if current_worker().memory is None or not torch.is_grad_enabled() or is_checkpointed():
         return run(*inputs)
     before, first = current.copy(), [current]
     modes = {module: module.training for module in conv.modules()}

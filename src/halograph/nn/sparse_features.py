@@ -26,11 +26,11 @@ def as_sparse(adjacency: Adjacency, x: Tensor) -> Product | None:
 
     def make() -> Product | None:
         own = [int(x.count_nonzero()) + adjacency.num_edges, x.numel()]
-        entries, dense = group.table(own).sum(1)
+        entries, dense = group.all_gather(own).sum(1)
         if _ENTRY_COST * entries > dense:
             return None
         matrix = scipy.sparse.csr_array(x.numpy())
         csr = Csr(matrix.indptr, matrix.indices, x.size(1), x.device)
         return Product(LocalRoutes(csr), Terms(torch.from_numpy(matrix.data)))
 
-    return adjacency.kept.get("sparse features", [x], make)
+    return adjacency.cache.get("sparse features", [x], make)

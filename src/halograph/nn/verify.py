@@ -203,7 +203,7 @@ def _same(shard: Shard, data: Data, ours: Tensor | None, whole: Tensor) -> bool:
 
 
 def _require(agrees: bool, place: str) -> None:
-    if group.anywhere(not agrees):
+    if group.all_reduce_any(not agrees):
         raise HalographError(
             f"On shards, the model first differs from plain PyG in {place}. Look there for a "
             "reduction over nodes, such as x.mean(0), or for a degree counted from edge_index: "

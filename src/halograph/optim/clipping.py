@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group
+from halograph.cluster.worker import current_worker
 from halograph.embedding.table import tables_in
-from halograph.sharded import gradients
 
 
 @torch.no_grad()
@@ -33,7 +33,7 @@ def clip_grad_norm_(
     own = [gradient.rows for table in tables if (gradient := table._gradient()) is not None]
     for leaf in dict.fromkeys(leaves):
         if leaf.grad is not None:
-            (own if gradients.is_sharded(leaf) else shared).append(leaf.grad)
+            (own if current_worker().gradients.is_sharded(leaf) else shared).append(leaf.grad)
     norm = (group.all_reduce(_squares(own)) + _squares(shared)).sqrt()
     factor = (max_norm / (norm + 1e-6)).clamp(max=1)
     for grad in own + shared:

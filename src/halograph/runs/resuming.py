@@ -35,7 +35,7 @@ class Checkpoints:
         self._folder, self._graph = folder, graph
         self.settings: Any = settings
         self.extra: dict[str, Any] = {}
-        self.enabled = settings.checkpoints and group.anywhere(folder is not None)
+        self.enabled = settings.checkpoints and group.all_reduce_any(folder is not None)
         self._damaged: set[Path] = set()
         self.latest = self._open_latest() if settings.resume else None
         self._schedule(0)
@@ -51,8 +51,8 @@ class Checkpoints:
 
     def is_due(self) -> tuple[bool, bool]:
         """Whether to write one now, and whether to stop then."""
-        own = [time.monotonic() >= self._due, stopping.requested()]
-        is_due, stops = group.table(own).sum(1) if group.num_workers() > 1 else own
+        own = [time.monotonic() >= self._due, stopping.requested() is not None]
+        is_due, stops = group.all_gather(own).sum(1) if group.num_workers() > 1 else own
         return self.enabled and bool(is_due or stops), bool(stops)
 
     def write(self, *, is_last_chance: bool, **objects: Any) -> None:
@@ -87,7 +87,7 @@ class Checkpoints:
     def _paths(self) -> list[Path]:
         """The newest first."""
         own = [] if self._folder is None else run_folder.checkpoints_of(self._folder)
-        return [Path(path) for path in group.from_first_worker([*map(str, own)])]
+        return [Path(path) for path in group.broadcast_json([*map(str, own)])]
 
     def _open_latest(self) -> Checkpoint | None:
         for path in self._paths():

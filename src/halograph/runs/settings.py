@@ -20,8 +20,8 @@ from halograph.base.options import (
     require,
 )
 from halograph.base.sizes import read_bytes
+from halograph.cluster.heartbeat import SILENT_SECONDS, WAITING_SECONDS
 from halograph.cluster.job import DEVICES
-from halograph.cluster.pulse import SILENT_SECONDS, WAITING_SECONDS
 from halograph.models.catalog import MODELS, NORMS
 
 EMBED_DIM = 64  # For a graph without features.

@@ -9,7 +9,8 @@ from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from halograph.runtime import budget, buffers
+from halograph.runtime import buffers
+from halograph.runtime.context import current_runtime
 
 aten = torch.ops.aten
 
@@ -50,8 +51,8 @@ class PooledResults(TorchDispatchMode):
         outs = [buffers.empty(r.shape, r.dtype, tensors[0].device) for r in results]
         if func in _FILLS:
             return _FILLS[func](outs[0], args[0])
-        if func in _OUT_OF_ORDER and args[0].nbytes <= budget.room():
-            budget.make_room(args[0].nbytes, "indexing")
+        if func in _OUT_OF_ORDER and args[0].nbytes <= current_runtime().budget.room():
+            current_runtime().budget.make_room(args[0].nbytes, "indexing")
         with_out, names = _with_out(func)
         return with_out(*args, **kwargs, **dict(zip(names, outs, strict=True)))
 

@@ -23,7 +23,8 @@ _LEAST_WORK = 500_000
 
 _HALF_VIEWS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
 _TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-_forked = False  # OpenMP's threads do not follow a fork, and a child would wait for them for ever.
+# OpenMP's threads do not follow a fork, and a child would wait for them for ever.
+_PROCESS = os.getpid()
 
 
 def as_array(tensor: Tensor) -> np.ndarray:
@@ -51,7 +52,7 @@ def run_parts(parts: int, run: Callable[[int], Any]) -> None:
             deque(queue, maxlen=0)
 
     threads, openmp = torch.get_num_threads(), _openmp()
-    if openmp is None or _forked or min(threads, parts) <= 1:
+    if openmp is None or min(threads, parts) <= 1 or os.getpid() != _PROCESS:
         drain()
     else:
         task = _TASK(drain)
@@ -75,11 +76,3 @@ def _openmp() -> ctypes.CDLL | None:
     """The runtime that torch is linked to. LLVM's and Intel's have GNU's entry points too."""
     library = ctypes.CDLL(torch._C.__file__)
     return library if hasattr(library, "GOMP_parallel_start") else None
-
-
-def _note_fork() -> None:
-    global _forked
-    _forked = True
-
-
-os.register_at_fork(after_in_child=_note_fork)

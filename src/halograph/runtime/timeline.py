@@ -37,91 +37,85 @@ class Span(NamedTuple):
 # For each phase and kind: the device's seconds, and the process's CPU seconds.
 Totals = defaultdict[tuple[str, str], np.ndarray]
 
-_totals: Totals = defaultdict(lambda: np.zeros(2))
-_unread: deque[Span] = deque()  # A card may not have reached their ends yet.
-_recordings: list[list[Span]] = []
-_in_forward = _in_span = False
-_last_arrivals: dict[type, Mark] = {}  # By the kind of clock.
-
 
 def mark(device: torch.device) -> Mark:
     return Mark(clock.now(device), time.process_time())
 
 
-def record(kind: str, start: Mark, stop: Mark) -> None:
-    span = Span(_phase(), kind, start, stop)
-    _unread.append(span)
-    for recording in _recordings:
-        recording.append(span)
-    while _unread and clock.has_passed(_unread[0].stop.moment):
-        _read_one(clock.seconds_past)
+class Timeline:
+    def __init__(self) -> None:
+        self._totals: Totals = defaultdict(lambda: np.zeros(2))
+        self._unread: deque[Span] = deque()  # A GPU may not have reached their ends yet.
+        self._recordings: list[list[Span]] = []
+        self._in_forward = self._in_span = False
+        self._last_arrivals: dict[type, Mark] = {}  # By the kind of clock.
 
+    def record(self, kind: str, start: Mark, stop: Mark) -> None:
+        span = Span(self._phase(), kind, start, stop)
+        self._unread.append(span)
+        for recording in self._recordings:
+            recording.append(span)
+        while self._unread and clock.has_passed(self._unread[0].stop.moment):
+            self._read_one(clock.seconds_past)
 
-@contextmanager
-def span(kind: str, device: torch.device) -> Iterator[None]:
-    """One within another counts as part of that."""
-    global _in_span
-    if _in_span:
-        yield
-        return
-    _in_span, start = True, mark(device)
-    try:
-        yield
-    finally:
-        _in_span = False
-    record(kind, start, mark(device))
-
-
-@contextmanager
-def forward_pass(device: torch.device) -> Iterator[None]:
-    """One that a backward pass runs again counts as part of that."""
-    global _in_forward
-    if _phase() != "between":
-        yield
-        return
-    _in_forward, start = True, mark(device)
-    try:
-        yield
-        record("pass", start, mark(device))
-    finally:
-        _in_forward = False
-
-
-@contextmanager
-def recording() -> Iterator[list[Span]]:
-    _recordings.append([])
-    try:
-        yield _recordings[-1]
-    finally:
-        _recordings.pop()
-
-
-def totals() -> Totals:
-    """A copy of the totals so far. It waits for the card."""
-    while _unread:
-        _read_one(clock.seconds)
-    return defaultdict(lambda: np.zeros(2), {key: sums.copy() for key, sums in _totals.items()})
-
-
-def since(before: Totals) -> Totals:
-    after = totals()
-    for key, sums in before.items():
-        after[key] -= sums
-    return after
-
-
-def _phase() -> str:
-    if torch._C._current_graph_task_id() >= 0:
-        return "backward"
-    return "forward" if _in_forward else "between"
-
-
-def _read_one(seconds: Callable[[clock.Moment, clock.Moment], float]) -> None:
-    phase, kind, start, stop = _unread.popleft()
-    if kind == "transfer":
-        last = _last_arrivals.get(type(stop.moment), start)
-        start = last if seconds(start.moment, last.moment) > 0 else start
-        if seconds(start.moment, stop.moment) < 0:
+    @contextmanager
+    def span(self, kind: str, device: torch.device) -> Iterator[None]:
+        """One within another counts as part of that."""
+        if self._in_span:
+            yield
             return
-        _last_arrivals[type(stop.moment)] = stop
-    _totals[phase, kind] += (seconds(start.moment, stop.moment), stop.cpu - start.cpu)
+        self._in_span, start = True, mark(device)
+        try:
+            yield
+        finally:
+            self._in_span = False
+        self.record(kind, start, mark(device))
+
+    @contextmanager
+    def forward_pass(self, device: torch.device) -> Iterator[None]:
+        """One that a backward pass runs again counts as part of that."""
+        if self._phase() != "between":
+            yield
+            return
+        self._in_forward, start = True, mark(device)
+        try:
+            yield
+            self.record("pass", start, mark(device))
+        finally:
+            self._in_forward = False
+
+    @contextmanager
+    def recording(self) -> Iterator[list[Span]]:
+        self._recordings.append([])
+        try:
+            yield self._recordings[-1]
+        finally:
+            self._recordings.pop()
+
+    def totals(self) -> Totals:
+        """A copy of the totals so far. It waits for the card."""
+        while self._unread:
+            self._read_one(clock.seconds)
+        copies = {key: sums.copy() for key, sums in self._totals.items()}
+        return defaultdict(self._totals.default_factory, copies)
+
+    def since(self, before: Totals) -> Totals:
+        after = self.totals()
+        for key, sums in before.items():
+            after[key] -= sums
+        return after
+
+    def _phase(self) -> str:
+        if torch._C._current_graph_task_id() >= 0:
+            return "backward"
+        return "forward" if self._in_forward else "between"
+
+    def _read_one(self, seconds: Callable[[clock.Moment, clock.Moment], float]) -> None:
+        phase, kind, start, stop = self._unread.popleft()
+        if kind == "transfer":
+            last = self._last_arrivals.get(type(stop.moment), start)
+            start = last if seconds(start.moment, last.moment) > 0 else start
+            if seconds(start.moment, stop.moment) < 0:
+                return
+            self._last_arrivals[type(stop.moment)] = stop
+        self._totals[phase, kind] += (seconds(start.moment, stop.moment), stop.cpu - start.cpu)

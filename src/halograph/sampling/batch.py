@@ -11,7 +11,7 @@ from torch_geometric.data import Data
 from torch_geometric.nn import MessagePassing
 
 from halograph.base.errors import HalographError
-from halograph.cluster.cards import copying_stream, start_copy
+from halograph.cluster.worker import current_worker
 from halograph.runtime import buffers
 from halograph.sampling.hop import Hop, Sample
 from halograph.sampling.requests import Neighbourhood, Source
@@ -56,9 +56,9 @@ def fetch(source: Source, request: Neighbourhood, device: torch.device) -> Calla
 
     reply = source.ask(request, allocate)
     on_host = {name: torch.from_numpy(reply.pop(name)) for name in _ROWS if name in reply}
-    rows = {name: start_copy(tensor, device) for name, tensor in on_host.items()}
+    rows = {name: current_worker().start_copy(tensor) for name, tensor in on_host.items()}
     if device.type != "cpu":
-        copying_stream(device).synchronize()  # The pinned buffers are about to be freed.
+        current_worker().copy_stream().synchronize()  # The pinned buffers are about to be freed.
 
     def assemble() -> Data:
         sample = Sample(reply | rows, source.metadata)

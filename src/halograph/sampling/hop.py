@@ -21,10 +21,10 @@ from halograph.sampling.hop_counter import HopCounter
 from halograph.sampling.requests import GraphMetadata, Reply
 from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.halo import NoHalo
-from halograph.sharded.kept import Kept
 from halograph.sharded.product import Product
 from halograph.sharded.routes import LocalRoutes, Routes
 from halograph.sharded.rows import Rows
+from halograph.sharded.tensor_cache import TensorCache
 
 # Batches are alike, so a GPU's choice of kernel for one serves all.
 _choices: dict[Hashable, bool] = {}
@@ -76,7 +76,7 @@ class Hop(Adjacency):
         np.cumsum(sample.counts[hop], out=indptr[1 : sample.num_nodes[hop] + 1])
         rows = sample.nodes
         super().__init__(
-            rows.part(slice(inputs)), rows.part(slice(nodes)), indptr, Kept(alone=True)
+            rows.part(slice(inputs)), rows.part(slice(nodes)), indptr, TensorCache(alone=True)
         )
 
     @property

@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from typing import TypeVar
 
-from halograph.cluster import cards, group
+from halograph.cluster import devices, group
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -27,7 +27,7 @@ def prefetched(make: Callable[[T], Item], inputs: Iterable[T], threads: int) -> 
 
     def start_thread() -> None:
         _thread.ended = ended
-        cards.make_current(device)
+        devices.make_current(device)
 
     pool = ThreadPoolExecutor(threads, "halograph-loader", start_thread)
     try:

@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group, machine
-from halograph.runtime import budget
+from halograph.runtime.context import current_runtime
 from halograph.sampling.requests import Source
 from halograph.sampling.sampler import Sampler
 from halograph.store.graph import Graph
@@ -39,7 +39,7 @@ def open_source(
         store = graph._store
         source = _samplers.get(id(store)) or _samplers.setdefault(id(store), Sampler(store))
         for mapping in store.maps:
-            budget.watch_pages(mapping)
+            current_runtime().budget.watch_pages(mapping)
     group.require_same_graph(source.metadata.fingerprint)
     return source
 
@@ -50,4 +50,4 @@ def prepare_both_ways(source: Source) -> None:
     if isinstance(source, Sampler) and edges is not None:
         source.use(edges)
         for mapping in edges.maps:
-            budget.watch_pages(mapping)
+            current_runtime().budget.watch_pages(mapping)

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from halograph.cluster import group
 from halograph.kernels.ops.product import Terms
-from halograph.sharded.crossing import Crossing
+from halograph.sharded.cut_edges import CutEdges
 from halograph.sharded.halo import Halo
-from halograph.sharded.kept import Kept
 from halograph.sharded.product import Product
 from halograph.sharded.routes import Routes
 from halograph.sharded.rows import Rows
+from halograph.sharded.tensor_cache import TensorCache
 
 
 class Adjacency(ABC):
@@ -24,8 +24,8 @@ class Adjacency(ABC):
 
     numbers_read = 0  # How often anything but a sharded layer has read `edge_index`.
 
-    def __init__(self, inputs: Rows, nodes: Rows, indptr: np.ndarray, kept: Kept) -> None:
-        self.inputs, self.nodes, self.indptr, self.kept = inputs, nodes, indptr, kept
+    def __init__(self, inputs: Rows, nodes: Rows, indptr: np.ndarray, cache: TensorCache) -> None:
+        self.inputs, self.nodes, self.indptr, self.cache = inputs, nodes, indptr, cache
         self.num_edges = int(indptr[-1])
         self.features: Tensor | None = None  # A shard's x, whose aggregates are worth keeping.
         self.is_current = True  # Until the nodes move.
@@ -41,8 +41,8 @@ class Adjacency(ABC):
     def runs_in_parts(self, variant: Hashable, has_kernel: Callable[[], bool]) -> bool:
         """Collective: whether a maximum or attention does. torch's own route, which a card takes
         if our kernel for this `variant` fails there, needs the whole halo."""
-        return self.halo.crosses_workers and self.kept.get(
-            ("in parts", variant), [], lambda: not group.anywhere(not has_kernel())
+        return self.halo.crosses_workers and self.cache.get(
+            ("in parts", variant), [], lambda: not group.all_reduce_any(not has_kernel())
         )
 
     @property
@@ -72,7 +72,7 @@ class Adjacency(ABC):
     def routes_by_type(self, edge_type: Tensor, types: int) -> list[tuple[Routes, Tensor]]:
         """For each type, the routes over its local edges, and the nodes' whole degrees under it."""
 
-    def crossing(self, edge_type: Tensor, scales: list[Tensor]) -> Crossing | None:
+    def cut_edges(self, edge_type: Tensor, scales: list[Tensor]) -> CutEdges | None:
         """Collective: the edges that those leave out, if any worker may have some. Each type has
         a scale [nodes] for its targets."""
         return None

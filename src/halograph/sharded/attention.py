@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halograph.cluster import group
+from halograph.cluster.communicator import Transfer
 from halograph.kernels.csr import sum_dtype
 from halograph.kernels.first_order import first_order
 from halograph.kernels.ops.attention import (
@@ -98,7 +98,7 @@ class _Attention(torch.autograd.Function):
         queries = parts.targets.send(whole.query)
         rows = [parts.sources.send(each, dtype=carried) for each in _of_sources(whole)]
 
-        def serve() -> list[group.Transfer]:
+        def serve() -> list[Transfer]:
             served = _served(parts, whole, queries.wait())
             results = partial_attention(parts.served, served, of_served)
             return [parts.targets.send_back(each) for each in results]

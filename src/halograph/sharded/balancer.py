@@ -14,7 +14,7 @@ from halograph.partition.fitting import calibrated
 from halograph.partition.placement import Placer
 from halograph.partition.plan import Pattern
 from halograph.partition.policy import Policy
-from halograph.runtime import timeline
+from halograph.runtime.context import current_runtime
 from halograph.store.format import Store
 
 _USABLE = 0.8  # Of a worker's free memory: a move holds old and new rows for a moment.
@@ -28,7 +28,7 @@ class Balancer:
         self._costs = Costs.guess(store.block_ptr, group.num_workers())
         self._policy: Policy | None = None  # From the first step on.
         self._sharing = machine.sharing()
-        self._totals = timeline.totals()
+        self._totals = current_runtime().timeline.totals()
 
     def first_placement(self) -> np.ndarray:
         """[nodes]: by guessed costs, so it depends on the graph and the worker count alone."""
@@ -61,7 +61,7 @@ class Balancer:
     ) -> np.ndarray:
         """[nodes], from what `calibration.measure` gives."""
         growth, found = self._growth(), None
-        self._policy, self._totals = None, timeline.totals()
+        self._policy, self._totals = None, current_runtime().timeline.totals()
         if _leads():
             self._store.check_positions("source", self._store.source)
             self._costs = calibrated(self._costs, counts, seconds)
@@ -79,13 +79,13 @@ class Balancer:
                 self._store.check_positions("source", self._store.source)
                 self._policy = Policy(self._placer, self._costs, owner)
             found = self._policy.step(seconds, steps_left, growth)
-        return self._from_worker_0(found) if group.anywhere(found is not None) else None
+        return self._from_worker_0(found) if group.all_reduce_any(found is not None) else None
 
     def moved(self, owner: np.ndarray, started: float) -> None:
-        seconds = float(group.table([self.now() - started]).max())
+        seconds = float(group.all_gather([self.now() - started]).max())
         if self._policy is not None:
             self._policy.moved(owner, seconds)
-        self._totals = timeline.totals()
+        self._totals = current_runtime().timeline.totals()
 
     def now(self) -> float:
         """The clock by which steps are measured."""
@@ -93,8 +93,8 @@ class Balancer:
 
     def measure(self) -> np.ndarray:
         """[workers]: the seconds of each one's passes since the last call, without its waiting."""
-        spent = timeline.since(self._totals)
-        self._totals = timeline.totals()
+        spent = current_runtime().timeline.since(self._totals)
+        self._totals = current_runtime().timeline.totals()
         # Workers that queue for cores would each measure the others, unless by CPU time. What
         # they then use while waiting is the transfer's own work.
         crowded = self._sharing.crowded
@@ -102,13 +102,15 @@ class Balancer:
         def seconds(kind: str) -> float:
             return sum(spent[phase, kind][int(crowded)] for phase in ("forward", "backward"))
 
-        passes, arrival, wait = group.table([seconds(kind) for kind in ("pass", "arrival", "wait")])
+        passes, arrival, wait = group.all_gather(
+            [seconds(kind) for kind in ("pass", "arrival", "wait")]
+        )
         # What even the slowest worker waits for is the link, and not another worker.
         return passes if crowded else np.maximum(passes - arrival - wait, 0) + arrival.min()
 
     def _growth(self) -> np.ndarray:
         """[workers]: the memory that each may add, as a share of what all use."""
-        used, free = group.table(machine.memory(self._sharing.local_workers))
+        used, free = group.all_gather(machine.memory(self._sharing.local_workers))
         return _USABLE * free / max(used.sum(), 1)
 
     def _from_worker_0(self, owner: np.ndarray | None) -> np.ndarray:

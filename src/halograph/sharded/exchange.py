@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from halograph.cluster import group
+from halograph.cluster.communicator import Transfer, host_tensor
+from halograph.cluster.worker import current_worker
 from halograph.runtime import buffers
-from halograph.sharded import gradients
 
 
 @dataclass(frozen=True)
@@ -24,18 +25,18 @@ class Exchange:
     def sending(cls, counts: Sequence[int]) -> "Exchange":
         """Collective: tell each worker how many rows to expect."""
         one_each = [1] * group.num_workers()
-        return cls(counts, cls(one_each, one_each)(group.host_numbers(counts)).tolist())
+        return cls(counts, cls(one_each, one_each)(host_tensor(counts)).tolist())
 
     @property
     def transposed(self) -> "Exchange":
         return Exchange(self.receive_counts, self.send_counts)
 
-    def start(self, rows: Tensor, out: Tensor | None = None) -> group.Transfer:
+    def start(self, rows: Tensor, out: Tensor | None = None) -> Transfer:
         """Send in the background, outside autograd."""
         assert len(rows) == sum(self.send_counts)
         shape = (sum(self.receive_counts), *rows.shape[1:])
         out = buffers.empty(shape, rows.dtype, rows.device) if out is None else out
-        return group.Transfer(rows, self.send_counts, out, self.receive_counts)
+        return group.all_to_all(rows, self.send_counts, out, self.receive_counts)
 
     def __call__(self, rows: Tensor) -> Tensor:
         return _Exchange.apply(rows, self)
@@ -52,5 +53,5 @@ class _Exchange(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        gradients.note_joint_loss()
+        current_worker().gradients.note_joint_loss()
         return ctx.exchange.transposed(grad), None

@@ -13,9 +13,9 @@ from halograph.kernels.first_order import first_order
 from halograph.partition.plan import Pattern
 from halograph.runtime import buffers
 from halograph.sharded.exchange import Exchange
-from halograph.sharded.gathered import Sources
+from halograph.sharded.halo_exchange import HaloExchange
 from halograph.sharded.parts import Parts
-from halograph.sharded.supply import Supply
+from halograph.sharded.source_rows import Sources
 
 
 class Halo:
@@ -35,11 +35,11 @@ class Halo:
 
     @cached_property
     @torch.inference_mode(False)
-    def supply(self) -> Supply:
+    def exchange(self) -> HaloExchange:
         """Collective: the rows that others read."""
         ask = Exchange.sending(self._counts)
         wanted = np.searchsorted(self._own_nodes, ask.of_array(self._halo_nodes))
-        return Supply.of(wanted, len(self._own_nodes), ask.transposed)
+        return HaloExchange.of(wanted, len(self._own_nodes), ask.transposed)
 
     @property
     def crosses_workers(self) -> bool:
@@ -62,7 +62,7 @@ class Halo:
             return x
         if x.dim() == 2 and x.is_floating_point():
             return _Extend.apply(x, self)
-        return torch.cat([x, self.supply.exchange(x.index_select(0, self.supply.pick.columns))])
+        return torch.cat([x, self.exchange.of_any(x)])
 
     @cached_property
     @torch.inference_mode(False)
@@ -91,9 +91,9 @@ class NoHalo(Halo):
 class _Extend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, halo: Halo) -> Tensor:
-        ctx.supply = halo.supply
+        ctx.exchange = halo.exchange
         out = buffers.empty((halo.csr.shape[1], x.size(1)), x.dtype, x.device)
-        transfer = halo.supply.send(x, out[len(x) :])
+        transfer = halo.exchange.send(x, out[len(x) :])
         out[: len(x)] = x
         transfer.wait()
         return out
@@ -101,7 +101,7 @@ class _Extend(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        own = grad[: ctx.supply.pick.shape[1]]
-        transfer = ctx.supply.send_back(grad[len(own) :])
+        own = grad[: ctx.exchange.pick.shape[1]]
+        transfer = ctx.exchange.send_back(grad[len(own) :])
         out = buffers.empty_like(own).copy_(own)
-        return ctx.supply.add_back(transfer.wait(), out), None
+        return ctx.exchange.add_back(transfer.wait(), out), None

@@ -19,7 +19,7 @@ from halograph.kernels.ops.maximum import (
     scan,
     ties_of,
 )
-from halograph.runtime import timeline
+from halograph.runtime.context import current_runtime
 from halograph.sharded.parts import Parts
 
 
@@ -65,7 +65,7 @@ class _Maximum(torch.autograd.Function):
         targets.add_back(counts.wait().masked_fill(lost, 0), ties)
         share = torch.div(grad, ties, out=ties)
 
-        with timeline.span("messages", x.device):
+        with current_runtime().timeline.span("messages", x.device):
             shares = targets.exchange.start(targets.copies(share).masked_fill_(lost, 0)).watch()
         grad_halo = gradient_of_rows(parts.fetched, halo, fetched, result, share)
         returning = sources.send_back(grad_halo.to(x.dtype))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group
-from halograph.sharded import gradients
+from halograph.cluster.worker import current_worker
 from halograph.sharded.exchange import Exchange
 from halograph.sharded.shard_adjacency import ShardAdjacency
 
@@ -35,7 +35,7 @@ class Move:
             state[name] = self._moved(state[name].to_dense())
         with torch.no_grad():
             rows.set_(self._moved(rows))  # type: ignore[call-overload]
-        if group.anywhere(grad is not None):
+        if group.all_reduce_any(grad is not None):
             rows.grad = self._moved(rows.new_zeros(shape) if grad is None else grad.to_dense())
         return rows
 
@@ -54,7 +54,7 @@ def check_movable(kept: dict[str, Tensor]) -> None:
         states = [(name, state[name].shape[1:]) for state, name in _row_states(rows)]
         return repr((alias, rows.dtype, rows.shape[1:], _is_parameter(rows), states))
 
-    gradients.find_optimizers()
+    current_worker().gradients.find_optimizers()
     if any(map(_row_states, kept.values())):
         gc.collect()  # A discarded optimizer may linger on some workers and not on others.
     everyones = group.all_gather_json({name: describe(rows) for name, rows in kept.items()})
@@ -81,7 +81,7 @@ def _row_states(rows: Tensor) -> list[tuple[dict[str, Any], str]]:
     """Where optimizers keep something for each of these rows."""
     return [
         (state, name)
-        for state in gradients.optimizer_states(rows)
+        for state in current_worker().gradients.optimizer_states(rows)
         for name, value in state.items()
         if isinstance(value, Tensor) and value.shape[:1] == rows.shape[:1]
     ]

@@ -10,8 +10,8 @@ from halograph.cluster import group
 from halograph.kernels.csr import Csr
 from halograph.partition.plan import Pattern, make_split
 from halograph.sharded.exchange import Exchange
+from halograph.sharded.halo_exchange import HaloExchange
 from halograph.sharded.routes import deliver
-from halograph.sharded.supply import Supply
 
 
 class Parts:
@@ -36,8 +36,10 @@ class Parts:
         self.served = Csr(  # [others' targets, own]
             served.indptr, np.searchsorted(nodes[:count], served.columns), count, device
         )
-        self.sources = Supply.of(wanted, count, ask_rows.transposed)  # For others' `fetched`.
-        self.targets = Supply.of(split.partial_rows, count, ask_partials)  # For others' `served`.
+        self.sources = HaloExchange.of(wanted, count, ask_rows.transposed)  # For others' `fetched`.
+        self.targets = HaloExchange.of(
+            split.partial_rows, count, ask_partials
+        )  # For others' `served`.
 
         degree, local_degree = np.diff(own.indptr), np.diff(split.local.indptr)
         # The rows that have entries, but no local one.

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halograph.cluster.worker import current_worker
 from halograph.kernels.csr import sum_dtype
 from halograph.kernels.first_order import first_order
 from halograph.kernels.ops.column_sums import column_sums
 from halograph.kernels.ops.dots import dots
 from halograph.kernels.ops.product import Terms, product
-from halograph.runtime import timeline
-from halograph.sharded import gradients
+from halograph.runtime.context import current_runtime
 from halograph.sharded.routes import Routes, Stages
 
 Values = tuple[Tensor | None, Tensor | None, Tensor | None]  # of send, local and remote
@@ -62,7 +62,7 @@ class Product:
         _ = self.stages.transposed
 
     def run_transposed(self, grad: Tensor, meanwhile: Callable[[], None]) -> tuple[Tensor, Tensor]:
-        gradients.expect_joint_loss()
+        current_worker().gradients.expect_joint_loss()
         known = self._kernel_terms
         # The kernel takes a diagonal only if each of its rows has a column.
         diagonal = known.diagonal if len(grad) == self.stages.local.shape[1] else None
@@ -109,7 +109,7 @@ def _run(
 
     # A partial sum has not met its row's scale yet, and could overflow float16.
     carried = torch.float32 if x.dtype == torch.float16 else x.dtype
-    with timeline.span("messages", x.device):
+    with current_runtime().timeline.span("messages", x.device):
         send_terms = Terms(send, column_scale=terms.column_scale)
         transfer = stages.exchange.start(product(stages.send, x, send_terms, dtype=carried)).watch()
     # Half types are rounded once, after both parts are in.

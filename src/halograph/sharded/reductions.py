@@ -7,8 +7,9 @@ from torch import Tensor
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group
+from halograph.cluster.gradients import backward_pass
+from halograph.cluster.worker import current_worker
 from halograph.kernels.csr import sum_dtype
-from halograph.sharded import gradients
 
 
 def sum(values: Tensor) -> Tensor:
@@ -38,9 +39,9 @@ def mean(values: Tensor) -> Tensor:
 
 def all_reduce(tensor: Tensor) -> Tensor:
     """The elementwise sum over the workers. Its backward pass is the same again."""
-    gradients.watch_optimizers()
-    if gradients.backward_pass() is None:
-        gradients.forget_failed_passes()
+    current_worker().gradients.watch_optimizers()
+    if backward_pass() is None:
+        current_worker().gradients.forget_failed_passes()
     # On the device, whatever a worker was given: all must use the same backend.
     return _AllReduce.apply(tensor.to(group.device()) if group.num_workers() > 1 else tensor)
 
@@ -52,5 +53,5 @@ class _AllReduce(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        gradients.note_joint_loss()
+        current_worker().gradients.note_joint_loss()
         return _AllReduce.apply(grad)

@@ -7,16 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group
+from halograph.cluster.worker import current_worker
 from halograph.runtime import buffers
-from halograph.sharded import gradients
 from halograph.sharded.exchange import Exchange
-
-# Whose rows a tensor holds, where that is known. Two layouts may have as many rows by chance.
-_layouts = WeakIdKeyDictionary()
 
 
 class Rows:
@@ -24,7 +20,8 @@ class Rows:
 
     def __init__(self, index: np.ndarray, total: int, noun: str) -> None:
         self.index = torch.from_numpy(np.require(index, np.int64, ["C", "W"])).to(group.device())
-        self.total, self._noun, self._token = total, noun, object()
+        self.total, self._noun = total, noun
+        self._tag = object()  # Two layouts may have as many rows by chance.
 
     def __len__(self) -> int:
         return len(self.index)
@@ -49,12 +46,12 @@ class Rows:
             return self.mark(
                 buffers.empty(whole.shape, whole.dtype, self.index.device).copy_(whole)
             )
-        gradients.mark_settled(whole)
+        current_worker().gradients.mark_settled(whole)
         return self.mark(_Scatter.apply(whole, self))
 
     def mark(self, rows: Tensor) -> Tensor:
         """Remember that `rows` are these, so that `check` can refuse them elsewhere."""
-        _layouts[rows] = self._token
+        current_worker().row_tags[rows] = self._tag
         return rows
 
     def gather(self, rows: Tensor) -> Tensor:
@@ -73,12 +70,12 @@ class Rows:
                 f"{taker} takes a tensor of this worker's {len(self):,} rows, one per "
                 f"{self._noun}, but got {got}. Use scatter() to take them from a whole tensor."
             )
-        if _layouts.get(rows, self._token) is not self._token:
+        if current_worker().row_tags.get(rows, self._tag) is not self._tag:
             raise HalographError(
                 f"{taker} got rows that another matrix or shard has ordered and placed, or this "
                 "shard before its nodes moved. Gather them from there, and scatter them here."
             )
-        gradients.mark_sharded(rows)
+        current_worker().gradients.mark_sharded(rows)
 
     @cached_property
     @torch.inference_mode(False)
@@ -92,7 +89,7 @@ class Rows:
 
 def is_marked(rows: Any) -> bool:
     """Whether `rows` are known to be in some layout's order, and so not in the user's."""
-    return isinstance(rows, Tensor) and rows in _layouts
+    return isinstance(rows, Tensor) and rows in current_worker().row_tags
 
 
 class _Scatter(torch.autograd.Function):

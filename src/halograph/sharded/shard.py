@@ -15,8 +15,10 @@ from torch.nn import Module
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group, machine
-from halograph.runtime import budget, buffers
-from halograph.sharded import calibration, gradients, migration, reductions
+from halograph.cluster.worker import current_worker
+from halograph.runtime import buffers
+from halograph.runtime.context import current_runtime
+from halograph.sharded import calibration, migration, reductions
 from halograph.sharded.balancer import Balancer
 from halograph.sharded.edge_index import ShardEdges
 from halograph.sharded.lookup import look_up
@@ -36,13 +38,6 @@ _NO_COPY = (
     "given, which would change your training. Use only its two arguments. For several modules, "
     "pass a torch.nn.ModuleList of them as the model."
 )
-
-_latest: "weakref.ref[Shard] | None" = None
-
-
-def latest_shard() -> "Shard | None":
-    """The shard that a model is taken to run on when it is given no `edge_index`."""
-    return _latest() if _latest else None
 
 
 def _node_rows(name: str, doc: str) -> Any:
@@ -93,7 +88,6 @@ class Shard:
     edge_type = _edge_rows("edge_type", "[edges], or None.")
 
     def __init__(self, graph: Graph, *, placement: Any = None) -> None:
-        global _latest
         if not isinstance(graph, Graph):
             raise HalographError(
                 f"Shard takes a Graph, not {type(graph).__name__}. Get one from hg.open(path) or "
@@ -101,14 +95,14 @@ class Shard:
             )
         self._store = store = self._messages or graph._store
         for mapping in store.maps:
-            budget.watch_pages(mapping)
+            current_runtime().budget.watch_pages(mapping)
         group.require_same_graph(store.fingerprint)
         machine.verify(store)
         store.check_structure()
         if self._split is None and store.edges("edge_split") is not None:
             self._held_out = link_codes(store, 0)
         self._balancer, self._version = Balancer(store), 0
-        is_given = group.table([placement is not None])[0, 0]
+        is_given = group.all_gather([placement is not None])[0, 0]
         owner = (
             self._balancer.given_placement(placement)
             if is_given
@@ -119,9 +113,9 @@ class Shard:
         self._node_rows: dict[str, Tensor] = {}
         self._edge_rows: dict[str, Tensor | None] = {}
         self._load_nodes()
-        gradients.watch_optimizers()
+        current_worker().gradients.watch_optimizers()
         weakref.finalize(self, buffers.release)
-        _latest = weakref.ref(self)
+        current_worker().latest_shard = weakref.ref(self)
 
     @classmethod
     def _under(
@@ -192,7 +186,7 @@ class Shard:
         trainable one stays the same object, and takes its gradient and optimizer state along.
         """
         asked = [placement is not None, math.inf if steps_left is None else steps_left]
-        is_given, left = group.table(asked)[:, 0]
+        is_given, left = group.all_gather(asked)[:, 0]
         started, owner = self._balancer.now(), self._adjacency.owner
         if is_given:
             target: np.ndarray | None = self._balancer.given_placement(placement)
@@ -210,7 +204,6 @@ class Shard:
         and on small shards, and must use no other modules or rows. Those shards are of other
         graphs, some without edges. It says whether any nodes moved, which is as in `rebalance`.
         """
-        global _latest
         if not any("forward" in vars(module) for module in model.modules()):
             raise HalographError("shard.calibrate takes the model that hg.parallelize returns.")
         model = copy.deepcopy(model)  # On any number of workers: later copies draw by their count.
@@ -219,8 +212,7 @@ class Shard:
             return False
 
         def step_on(adjacency: ShardAdjacency) -> Callable[[], None]:
-            global _latest
-            _latest = weakref.ref(probe := self._probe(adjacency))
+            current_worker().latest_shard = weakref.ref(probe := self._probe(adjacency))
 
             def step() -> None:
                 out = forward(model, probe) if forward else model(probe.x, probe.edge_index)
@@ -232,10 +224,14 @@ class Shard:
 
         cards = [] if group.device().type == "cpu" else [group.device()]
         try:
-            with torch.random.fork_rng(cards), torch.enable_grad(), gradients.refusing(_NO_COPY):
+            with (
+                torch.random.fork_rng(cards),
+                torch.enable_grad(),
+                current_worker().gradients.refusing(_NO_COPY),
+            ):
                 timed = calibration.measure(self._store, step_on, self._balancer.measure)
         finally:
-            _latest = weakref.ref(self)
+            current_worker().latest_shard = weakref.ref(self)
             buffers.release()
         target = self._balancer.calibrated_placement(self._adjacency.owner, *timed)
         return self._move_to(target, started)

@@ -14,12 +14,12 @@ from halograph.kernels.ops.product import Terms
 from halograph.partition.plan import Pattern
 from halograph.partition.selection import Selection
 from halograph.sharded.adjacency import Adjacency
-from halograph.sharded.crossing import Crossing
+from halograph.sharded.cut_edges import CutEdges
 from halograph.sharded.halo import Halo
-from halograph.sharded.kept import Kept
 from halograph.sharded.product import Product
 from halograph.sharded.routes import LocalRoutes, Routes
 from halograph.sharded.rows import Rows
+from halograph.sharded.tensor_cache import TensorCache
 from halograph.store.format import Store
 
 T = TypeVar("T")
@@ -48,11 +48,11 @@ class ShardAdjacency(Adjacency):
         self.store, self.owner, self._held_out = store, owner, held_out
         self.own = Selection(store.indptr, np.flatnonzero(owner == group.rank()), held_out)
         nodes = Rows(store.n_id[self.own.rows], store.num_nodes, "node")
-        super().__init__(nodes, nodes, self.own.indptr, Kept())
+        super().__init__(nodes, nodes, self.own.indptr, TensorCache())
 
     def retire(self) -> None:
         """Free all that was built: an old `edge_index` or autograd graph may still hold this."""
-        self.is_current, self.kept, self.features = False, Kept(), None
+        self.is_current, self.cache, self.features = False, TensorCache(), None
         for name in ("routes", "halo", "edges", "loops"):
             self.__dict__.pop(name, None)
 
@@ -70,14 +70,14 @@ class ShardAdjacency(Adjacency):
     def rows_like(self, x: Tensor) -> Rows | None:
         nodes, edges = len(x) == len(self.nodes), len(x) == self.num_edges
         if self._counts_tie:
-            nodes, edges = not group.anywhere(not nodes), not group.anywhere(not edges)
+            nodes, edges = not group.all_reduce_any(not nodes), not group.all_reduce_any(not edges)
         if nodes and not (edges and x.dim() == 1):  # If all else ties, a vector holds edge weights.
             return self.nodes
         return self.edges if edges else None
 
     @cached_property
     def _counts_tie(self) -> bool:
-        return group.anywhere(len(self.nodes) == self.num_edges)
+        return group.all_reduce_any(len(self.nodes) == self.num_edges)
 
     @_built_once
     def in_degree(self) -> Tensor:
@@ -107,7 +107,7 @@ class ShardAdjacency(Adjacency):
     def product(self, terms: Terms, targets: Tensor | None = None) -> Product:
         if targets is None:
             return Product(self.routes, terms)
-        routes = self.kept.get("routes", [targets], lambda: self._routes_into(targets))
+        routes = self.cache.get("routes", [targets], lambda: self._routes_into(targets))
         if terms.values is not None:
             values = terms.values[targets.repeat_interleave(self.in_degree)]
             terms = Terms(values, terms.row_scale, terms.column_scale, terms.diagonal)
@@ -125,7 +125,7 @@ class ShardAdjacency(Adjacency):
             found.append((LocalRoutes(Csr(*local, len(self.nodes), group.device())), degree))
         return found
 
-    def crossing(self, edge_type: Tensor, scales: list[Tensor]) -> Crossing | None:
+    def cut_edges(self, edge_type: Tensor, scales: list[Tensor]) -> CutEdges | None:
         if group.num_workers() == 1:
             return None
         (indptr, sources), kinds = self._pattern(self.own), edge_type.cpu().numpy()
@@ -134,7 +134,7 @@ class ShardAdjacency(Adjacency):
         kinds, targets = kinds[cut].astype(np.int64), np.searchsorted(indptr, cut, "right") - 1
         values = torch.stack(scales).cpu().numpy()[kinds, targets]
         pattern = Pattern(np.searchsorted(cut, indptr), sources[cut])
-        return Crossing(pattern, kinds, values, len(scales), self.owner, scales[0].dtype)
+        return CutEdges(pattern, kinds, values, len(scales), self.owner, scales[0].dtype)
 
     def _pattern(self, selection: Selection) -> Pattern:
         sources = selection.entries(self.store.source)

@@ -10,7 +10,8 @@ from typing import Any
 
 from halograph.base.atomic import replacing
 from halograph.cluster import group
-from halograph.runtime import clock, timeline
+from halograph.runtime import clock
+from halograph.runtime.context import current_runtime
 
 _COMPUTE, _LINK = 0, 1
 _NAMES = {"messages": "make messages", "arrival": "wait for rows", "wait": "wait for workers"}
@@ -34,7 +35,7 @@ class Trace:
 
     @contextmanager
     def section(self, name: str) -> Iterator[None]:
-        offset = float(group.table([time.perf_counter() - self._began]).max())
+        offset = float(group.all_gather([time.perf_counter() - self._began]).max())
         origin = clock.now(group.device())
 
         def event(name: str, lane: int, start: clock.Moment, stop: clock.Moment) -> dict[str, Any]:
@@ -42,7 +43,7 @@ class Trace:
             place = {"pid": group.rank(), "tid": lane}
             return {"name": name, "ph": "X", "ts": begin * 1e6, "dur": length * 1e6, **place}
 
-        with timeline.recording() as spans:
+        with current_runtime().timeline.recording() as spans:
             yield
         self._events.append(event(name, _COMPUTE, origin, clock.now(group.device())))
         for phase, kind, start, stop in spans:

@@ -127,7 +127,7 @@ class LinkTask:
                 for name, scores in found.items()
             }
 
-        return group.from_first_worker(group.on_first_worker(score)) if self.sizes["test"] else {}
+        return group.broadcast_json(group.on_first_worker(score)) if self.sizes["test"] else {}
 
     def _against_random_pairs(self, z: Tensor, split: str) -> Scores:
         kinds = (self._scored(split).pairs, self._others(split))

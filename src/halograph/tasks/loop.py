@@ -15,10 +15,10 @@ from halograph.base.errors import HalographError
 from halograph.checkpoint.saving import Checkpoint
 from halograph.cluster import group
 from halograph.cluster.stopping import Stopped
+from halograph.cluster.worker import current_worker
 from halograph.embedding.table import tables_in
 from halograph.runs.resuming import Checkpoints
 from halograph.runs.settings import RunSettings
-from halograph.sharded import gradients
 from halograph.sharded.shard import Shard
 from halograph.sharded.trace import Trace
 from halograph.tasks.profile import Timings, timed
@@ -83,7 +83,7 @@ class Loop:
         self._first_loss: float | None = None
         self._is_remote = bool(getattr(settings, "sampler", None))
         if self._is_remote:  # A sampler may fail one worker alone, and saving takes them all.
-            trainer.fetch = group.together
+            trainer.fetch = group.on_all_workers
         if checkpoints.latest is not None:
             self._resume(checkpoints.latest)
             checkpoints.latest = None
@@ -154,7 +154,7 @@ class Loop:
             loss, timings = timed(lambda: self._trainer(self._pause))
         require_finite(loss, f"training loss of epoch {epoch}")
         self._first_loss = loss if self._first_loss is None else self._first_loss
-        gradients.check_copies_agree(list(self._model.parameters()))
+        current_worker().gradients.check_copies_agree(list(self._model.parameters()))
         fit.epochs, fit.seconds = epoch, fit.seconds + timings.seconds
         if self._validate is None or (epoch % settings.eval_every and epoch < settings.epochs):
             return Epoch(epoch, loss, timings, moved)

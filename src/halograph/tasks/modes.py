@@ -163,7 +163,7 @@ class Sampled:
         room = min(CHUNK_BYTES, metadata.most_bytes / 2)  # A chunk's last node may go beyond it.
         edges = min(int(room / (8 * width + metadata.edge_bytes)) + 1, requests.MOST_NODES // 2)
         total = self._edges_before[-1] if len(self.nodes) else 0
-        count = int(group.table([total // edges + 1]).max())
+        count = int(group.all_gather([total // edges + 1]).max())
         cuts = np.searchsorted(self._edges_before, np.arange(1, count) * total // count)
         chunks = np.split(self._order, cuts)
         chunks = chunks if mask is None else [own[mask.numpy()[own]] for own in chunks]
@@ -178,7 +178,7 @@ class Sampled:
 
         take = partial(next, prefetched(load, chunks, 1))
         for own in chunks:  # If a sampler fails one worker, all know, and can save what they have.
-            yield torch.from_numpy(own), group.together(take)()
+            yield torch.from_numpy(own), group.on_all_workers(take)()
 
 
 Mode = FullGraph | Sampled

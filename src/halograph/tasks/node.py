@@ -90,7 +90,7 @@ def _check_room(mode: Mode, labels: Labels, settings: Settings) -> None:
     else:
         copies, free = 1, free_host_bytes() / local_workers
     needed = copies * len(mode.nodes) * labels.width * compute_dtype(mode.source).itemsize
-    every_needed, every_free = group.table([needed, min(free, needed)])
+    every_needed, every_free = group.all_gather([needed, min(free, needed)])
     if (lack := every_needed - every_free).any():
         worker, noun = lack.argmax(), "classes" if labels.kind == "class" else "labels"
         raise HalographError(

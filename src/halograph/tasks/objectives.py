@@ -271,7 +271,7 @@ class Regression(Objective):
         # As in scikit-learn: targets count alike, and a constant one scores 1 only if hit exactly.
         each = torch.where(variance > 0, 1 - squared / variance, (squared == 0).double())
         r2, rmse, mae = each.mean().item(), squared.mean().sqrt().item(), absolute.mean().item()
-        rows = float(group.table([len(y)]).sum())
+        rows = float(group.all_gather([len(y)]).sum())
         return _Measured({"r2": r2 if rows > 1 else None, "rmse": rmse, "mae": mae}, rows)
 
     def _in_user_units(self, out: Tensor) -> Tensor:
@@ -293,7 +293,7 @@ def choose_objective(
         shares, weights = _mean(train_y > 0), None
         if class_weight == "balanced":
             weights = torch.where((shares > 0) & (shares < 1), (1 - shares) / shares, 1)
-        all_have_one = not group.anywhere(not (train_y > 0).any(1).all())
+        all_have_one = not group.all_reduce_any(not (train_y > 0).any(1).all())
         return MultipleLabels(
             values, metric or "micro_f1", shares.cpu().numpy(), weights, all_have_one
         )

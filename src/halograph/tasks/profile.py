@@ -7,7 +7,9 @@ import numpy as np
 from torch import Tensor
 
 from halograph.cluster import group, machine
+from halograph.cluster.worker import current_worker
 from halograph.runtime import clock, timeline
+from halograph.runtime.context import current_runtime
 
 _COLUMNS = ("compute", "transfer", "waiting")
 
@@ -27,11 +29,14 @@ class Timings:
 
 def timed(step: Callable[[], Tensor]) -> tuple[float, Timings]:
     """Collective: the loss of `step()`, and where the workers' time went."""
-    before, start = timeline.totals(), timeline.mark(group.device())
-    sent_before = group.bytes_sent.copy()
+    before, start = current_runtime().timeline.totals(), timeline.mark(group.device())
+    sent_before = current_worker().group.bytes_sent.copy()
     loss = step()
     stop = timeline.mark(group.device())
-    seconds, spent = clock.seconds(start.moment, stop.moment), timeline.since(before)
+    seconds, spent = (
+        clock.seconds(start.moment, stop.moment),
+        current_runtime().timeline.since(before),
+    )
 
     def columns(whole: float, *phases: str) -> list[float]:
         waiting = sum(spent[phase, kind][0] for phase in phases for kind in ("arrival", "wait"))
@@ -39,8 +44,11 @@ def timed(step: Callable[[], Tensor]) -> tuple[float, Timings]:
 
     in_backward = spent["backward", "pass"][0]
     own = columns(seconds - in_backward, "forward", "between") + columns(in_backward, "backward")
-    sent = [group.bytes_sent[peer] - sent_before[peer] for peer in range(group.num_workers())]
-    table = group.table([seconds, stop.cpu - start.cpu, *own, machine.used_bytes(), *sent])
+    sent = [
+        current_worker().group.bytes_sent[peer] - sent_before[peer]
+        for peer in range(group.num_workers())
+    ]
+    table = group.all_gather([seconds, stop.cpu - start.cpu, *own, machine.used_bytes(), *sent])
     (everyone, cpu, *rest), (memory, *to_each) = table[:8].round(6), table[8:].astype(int)
     forward, backward = (
         {name: column.tolist() for name, column in zip(_COLUMNS, part, strict=True)}

@@ -91,7 +91,7 @@ def run_task(graph: Graph | None, settings: Settings, folder: Path | None) -> di
     loop.require_no_blow_up(scores["train"].loss)  # The kept epoch may lie within a spike.
 
     described, weights = recipe.portable(model, arguments, task.output_scale)
-    if group.anywhere(folder is not None):
+    if group.all_reduce_any(folder is not None):
         place = folder or Path()  # All workers take part in writing, but only one opens files.
         ids, marked = ids_of(source), provenance.writer_in(folder)
         # The model comes first, in case the disk has no room for the rest.

@@ -302,7 +302,7 @@ def _store_of(source: Source) -> Store:
 
 def _from_first_worker(settle: Callable[[], RunSplit]) -> RunSplit:
     def shared(split: Split | None) -> Split | None:
-        if not (head := group.from_first_worker(split and (split.seed, len(split.moved)))):
+        if not (head := group.broadcast_json(split and (split.seed, len(split.moved)))):
             return None
         seed, size = head
         moved = bytearray(split.moved if split else size)
@@ -313,4 +313,4 @@ def _from_first_worker(settle: Callable[[], RunSplit]) -> RunSplit:
     own = group.on_first_worker(settle)
     nodes, edges = shared(own.nodes if own else None), shared(own.edges if own else None)
     assert nodes is not None
-    return RunSplit(nodes, edges, *group.from_first_worker(own and (own.origin, own.is_migrated)))
+    return RunSplit(nodes, edges, *group.broadcast_json(own and (own.origin, own.is_migrated)))

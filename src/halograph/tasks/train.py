@@ -153,6 +153,6 @@ def _run(graph: Graph | None, settings: RunSettings, folder: Path | None) -> dic
     assert isinstance(settings, EmbedSettings)
     run = folder and (run_folder.extended(folder) or folder)
     # A run that goes on must not keep the vectors that it first ended with.
-    if group.anywhere(run is not None and (run / run_folder.EMBEDDINGS_NPY).exists()):
+    if group.all_reduce_any(run is not None and (run / run_folder.EMBEDDINGS_NPY).exists()):
         settings = replace(settings, npy=True)
     return run_embedding(graph, settings, folder)

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from halograph.cluster import group
 from halograph.embedding.table import tables_in
 from halograph.optim import SparseAdam
 from halograph.runs.settings import Settings
-from halograph.sharded import lockstep, reductions
+from halograph.sharded import reductions
 
 _NO_BATCH = object()
 
@@ -48,7 +49,7 @@ class Trainer:
                 between()
             for optimizer in self.optimizers:
                 optimizer.zero_grad()
-            with lockstep.assumed():
+            with group.lockstep():
                 loss = reductions.mean(self._losses(batch))
                 loss.backward()
             for optimizer in self.optimizers:

@@ -18,7 +18,8 @@ from halograph.kernels.csr import Csr, Hubs
 from halograph.kernels.first_order import first_order
 from halograph.kernels.ops import dropout
 from halograph.kernels.ops.column_sums import column_sums
-from halograph.runtime import budget, buffers, threads, timeline
+from halograph.runtime import buffers, threads
+from halograph.runtime.context import current_runtime
 
 _WIDEST = 128  # Columns that one sweep sums, unless a single head has more.
 
@@ -53,12 +54,14 @@ class _Sweeps:
         self, kernel: Callable[..., None], csr: Csr, of_rows: Tensor, *rest: Any, widths: list[int]
     ) -> tuple[list[Tensor], list[Tensor]]:
         """The kernel's outputs of these widths: for the rows, and for any hubs' segments."""
-        budget.make_room(self.value.nbytes, f"attention over {len(self.value):,} rows")
+        current_runtime().budget.make_room(
+            self.value.nbytes, f"attention over {len(self.value):,} rows"
+        )
         shared = (self.lanes, csr.columns, (of_rows, *self.scoring), self.mask, self.value, *rest)
         jobs = [(csr.rows, self.no_index)]
         jobs += [] if csr.hubs is None else [(csr.hubs.segments, csr.hubs.segment_rows)]
         outs: tuple[list[Tensor], list[Tensor]] = ([], [])
-        with timeline.span("sparse", self.value.device):
+        with current_runtime().timeline.span("sparse", self.value.device):
             for (spans, rows), own in zip(jobs, outs, strict=False):
                 own += [self.new(len(spans), width) for width in widths]
                 spans.run_tiles(kernel, self.tiles, self.value.size(1), rows, *shared, *own)

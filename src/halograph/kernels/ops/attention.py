@@ -27,7 +27,8 @@ from halograph.kernels.ops import additive, dropout
 from halograph.kernels.ops.dense import add_bias
 from halograph.kernels.ops.softmax import row_terms
 from halograph.kernels.ops.take import take
-from halograph.runtime import buffers, timeline
+from halograph.runtime import buffers
+from halograph.runtime.context import current_runtime
 
 WIDEST_HEAD = 512  # A head is one vector, and wider ones take long to compile.
 
@@ -216,7 +217,7 @@ def partial_attention(csr: Csr, operands: Operands, options: Options) -> tuple[T
 
     def over(spans: Spans, rows: Tensor | None) -> tuple[Tensor, Tensor]:
         out, log_sums = _new(spans, value, value.size(1)), _new(spans, value, heads)
-        with timeline.span("sparse", value.device):
+        with current_runtime().timeline.span("sparse", value.device):
             _kernels(value.device).forward(
                 spans, rows, csr.columns, operands, options, out, log_sums
             )
@@ -293,7 +294,7 @@ def _sums(
     def over(spans: Spans, rows: Tensor | None) -> list[Tensor]:
         outs = [_new(spans, value, width) for width in (key.size(1), second)]
         launch = _kernels(value.device).backward
-        with timeline.span("sparse", value.device):
+        with current_runtime().timeline.span("sparse", value.device):
             shares.append(
                 launch(spans, rows, csr.columns, operands, options, transposed, *rest, *outs)
             )

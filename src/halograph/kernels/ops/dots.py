@@ -12,7 +12,7 @@ from halograph.kernels.cpu.jit import kernel
 from halograph.kernels.cpu.simd import load, multiply, prefetch, total
 from halograph.kernels.csr import Csr, Spans, sample_matrix, sum_dtype
 from halograph.kernels.ops.product import AHEAD
-from halograph.runtime import timeline
+from halograph.runtime.context import current_runtime
 
 _PIECE = 2**24  # Numbers that the reference gathers at a time.
 
@@ -30,7 +30,7 @@ def dots(csr: Csr, left: Tensor, right: Tensor) -> Tensor:
     dtype = torch.promote_types(left.dtype, right.dtype)
     left, right = left.to(dtype), right.to(dtype)
     ours = choice.on_numba(right.device) or _triton_works(right.size(1), dtype, right.device)
-    with timeline.span("sparse", right.device):
+    with current_runtime().timeline.span("sparse", right.device):
         return (_by_kernel if ours else reference)(csr, left.contiguous(), right.contiguous())
 
 

@@ -19,7 +19,8 @@ from halograph.kernels.cpu.simd import maximum as larger
 from halograph.kernels.csr import Csr, Spans, sample_matrix, sum_dtype
 from halograph.kernels.first_order import first_order
 from halograph.kernels.ops.product import AHEAD
-from halograph.runtime import buffers, timeline
+from halograph.runtime import buffers
+from halograph.runtime.context import current_runtime
 
 # What one pass over the entries gives for each row. m is an entry's message.
 MAXIMUM = 0  # max of m
@@ -166,7 +167,7 @@ def scan(
         )
         return out
 
-    with timeline.span("sparse", x.device):
+    with current_runtime().timeline.span("sparse", x.device):
         out = over(csr.rows, None, into)
         if (hubs := csr.hubs) is not None:
             partial = over(hubs.segments, hubs.segment_rows, None)

@@ -22,7 +22,8 @@ from halograph.kernels.cpu.simd import (
 )
 from halograph.kernels.csr import Csr, Spans, sample_matrix, sum_dtype
 from halograph.kernels.gpu import cusparse
-from halograph.runtime import budget, buffers, timeline
+from halograph.runtime import buffers
+from halograph.runtime.context import current_runtime
 
 AHEAD = 48  # A row is fetched this many entries before it is needed.
 _LEAST_STRIP = 8  # Columns.
@@ -75,9 +76,9 @@ def product(
 
     arguments = (csr, x.contiguous(), terms, add_to, dtype or x.dtype)
     route = _by_kernel if choice.on_numba(x.device) or _triton_wins(*arguments) else _by_torch
-    if x.size(1) > _LEAST_STRIP and x.nbytes > _STRIP_SHARE * budget.room():
+    if x.size(1) > _LEAST_STRIP and x.nbytes > _STRIP_SHARE * current_runtime().budget.room():
         route = _in_strips
-    with timeline.span("sparse", x.device):
+    with current_runtime().timeline.span("sparse", x.device):
         return route(*arguments)
 
 
@@ -86,7 +87,7 @@ def _in_strips(
 ) -> Tensor:
     """A few columns at a time, when all of x cannot be resident."""
     out = buffers.empty((csr.shape[0], x.size(1)), dtype, x.device) if add_to is None else add_to
-    fitting = int(_STRIP_SHARE * budget.room() / x.nbytes * x.size(1))
+    fitting = int(_STRIP_SHARE * current_runtime().budget.room() / x.nbytes * x.size(1))
     width = 1 << (max(_LEAST_STRIP, fitting).bit_length() - 1)
     for first in range(0, x.size(1), width):
         strip = slice(first, first + width)

@@ -17,7 +17,8 @@ from halograph.kernels.cpu.jit import uncounted_kernel
 from halograph.kernels.cpu.simd import add, load, multiply, store, total
 from halograph.kernels.cpu.simd_heads import exp
 from halograph.kernels.csr import Csr
-from halograph.runtime import buffers, threads, timeline
+from halograph.runtime import buffers, threads
+from halograph.runtime.context import current_runtime
 
 
 def merge(csr: Csr, partial: Tensor, partial_logs: Tensor, out: Tensor, log_sums: Tensor) -> None:
@@ -25,7 +26,7 @@ def merge(csr: Csr, partial: Tensor, partial_logs: Tensor, out: Tensor, log_sums
     assert (len(out), len(partial)) == csr.shape
     if not len(csr.columns):
         return
-    with timeline.span("sparse", out.device):
+    with current_runtime().timeline.span("sparse", out.device):
         if choice.on_numba(out.device):
             arrays = map(threads.as_array, (csr.indptr, csr.columns, partial, partial_logs))
             lanes = simd.lanes(out.size(1) // log_sums.size(1))

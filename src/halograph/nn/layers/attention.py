@@ -173,7 +173,7 @@ class _Attended:
         return attention(csr, operands._replace(key=key, value=value), options, offset)
 
     def _kept(self, key: Hashable, make: Callable[[], T]) -> T:
-        return self._adjacency.kept.get(("attended", self._loops, key), [self._targets], make)
+        return self._adjacency.cache.get(("attended", self._loops, key), [self._targets], make)
 
     def _pattern(self) -> Pattern:
         indptr, columns = _looped(self._adjacency) if self._loops else self._adjacency.halo.pattern
@@ -221,7 +221,7 @@ def _without_loops(adjacency: Adjacency) -> np.ndarray:
         loops = adjacency.loops[1].cpu().numpy()
         return adjacency.indptr - np.searchsorted(loops, adjacency.indptr)
 
-    return adjacency.kept.get("without loops", [], make)
+    return adjacency.cache.get("without loops", [], make)
 
 
 def _looped(adjacency: Adjacency) -> Pattern:

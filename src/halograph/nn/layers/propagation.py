@@ -60,7 +60,7 @@ def sg(conv: Any, x: Tensor, edge_index: ShardEdges, edge_weight: Tensor | None 
             out = neighbours(out)
         return out
 
-    kept, key = edge_index.adjacency.kept, ("sg", conv.K, conv.add_self_loops)
+    kept, key = edge_index.adjacency.cache, ("sg", conv.K, conv.add_self_loops)
     summed = kept.get(key, [edge_weight, x], spread) if neighbours.is_constant(x) else spread()
     return project_sum([summed], [weight_of(conv.lin, x)], conv.lin.bias)
 

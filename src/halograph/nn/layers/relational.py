@@ -11,8 +11,8 @@ from halograph.kernels.csr import sum_dtype
 from halograph.kernels.ops.dense import project_each, project_sum
 from halograph.kernels.ops.product import Terms
 from halograph.sharded.adjacency import Adjacency
-from halograph.sharded.arriving import Arriving
-from halograph.sharded.crossing import Crossing
+from halograph.sharded.async_exchange import AsyncExchange
+from halograph.sharded.cut_edges import CutEdges
 from halograph.sharded.edge_index import ShardEdges
 from halograph.sharded.product import Product
 
@@ -26,7 +26,7 @@ def rgcn(conv: Any, x: Tensor, edge_index: ShardEdges, edge_type: Tensor | None 
         raise HalographError("RGCNConv needs a type for each edge. Pass shard.edge_type.")
     source, target = (x, x) if isinstance(x, Tensor) else x
     variant = (conv.num_relations, conv.aggr == "mean", sum_dtype(source.dtype))
-    products, crossing = adjacency.kept.get(
+    products, crossing = adjacency.cache.get(
         ("relations", variant), [edge_type], lambda: _products(adjacency, edge_type, *variant)
     )
 
@@ -52,7 +52,7 @@ def rgcn(conv: Any, x: Tensor, edge_index: ShardEdges, edge_type: Tensor | None 
         if crossing is None or len(held) > _HELD_BACK:
             out = with_relation(out, *held.popleft())
     if crossing is not None and sent is not None:
-        arriving = Arriving(crossing.exchange, sent)
+        arriving = AsyncExchange(crossing.exchange, sent)
         while held:
             out = with_relation(out, *held.popleft())
         out = crossing.remote(arriving.wait(), add_to=out)
@@ -71,7 +71,7 @@ def _weights(conv: Any) -> list[Tensor]:
 
 def _products(
     adjacency: Adjacency, edge_type: Tensor, relations: int, is_mean: bool, dtype: torch.dtype
-) -> tuple[list[Product], Crossing | None]:
+) -> tuple[list[Product], CutEdges | None]:
     """Each relation's product over its local edges, and the cut edges of all."""
     products, scales = [], []
     one = torch.ones(1, dtype=dtype, device=edge_type.device)
@@ -79,4 +79,4 @@ def _products(
         scale = degree.clamp(min=1).to(dtype).reciprocal() if is_mean else None
         products.append(Product(routes, Terms(row_scale=scale)))
         scales.append(one.expand(len(degree)) if scale is None else scale)
-    return products, adjacency.crossing(edge_type, scales)
+    return products, adjacency.cut_edges(edge_type, scales)

@@ -4,6 +4,7 @@ import numpy as np
 import scipy.sparse
 
 from halograph.cluster import group
+from halograph.cluster.communicator import host_tensor
 from halograph.store.format import Store
 from halograph.tasks.embed.filtered import EDGES, QUERIES, Queries, both_ways, triples_at
 
@@ -38,4 +39,4 @@ def popularity_ranks(store: Store, codes: np.ndarray, queries: Queries) -> np.nd
 
 
 def _summed(numbers: np.ndarray) -> np.ndarray:
-    return group.all_reduce(group.host_numbers(numbers.tolist())).numpy()
+    return group.all_reduce(host_tensor(numbers.tolist())).numpy()

@@ -46,7 +46,7 @@ def run_embedding(graph: Graph, settings: EmbedSettings, folder: Path | None) ->
     with reporting(folder, settings, task.metric or "", loop.fit.epochs) as report:
         result = loop.run(report)
     scores = {name: scored.scores(name) for name in SPLITS[1:] if scored and task.sizes[name]}
-    if group.anywhere(folder is not None):
+    if group.all_reduce_any(folder is not None):
         place = folder or Path()  # All workers take part in writing, but only one opens files.
         tables = files.as_tables(task.table, store.ids())
         write_tables(place / run_folder.EMBEDDINGS, tables, provenance.writer_in(folder))

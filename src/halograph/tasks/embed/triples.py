@@ -75,7 +75,7 @@ class TriplesTask:
 
     def warm_start(self, start: WarmStart) -> None:
         """The relations that an earlier run has too, by name. The others start afresh."""
-        if not group.from_first_worker(start.has(run_folder.RELATIONS)):
+        if not group.broadcast_json(start.has(run_folder.RELATIONS)):
             return
         names, count = self._relation_names, self.model.num_relations
         with start.file(run_folder.RELATIONS) as path:

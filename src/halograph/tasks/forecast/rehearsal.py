@@ -10,14 +10,16 @@ import torch
 from torch import Tensor
 
 from halograph.cluster import collector, group
+from halograph.cluster.worker import current_worker
 from halograph.embedding.table import ShardedEmbedding
 from halograph.models.node_model import NodeModel, on_shard
 from halograph.models.pair_score import pair_scores
 from halograph.partition.probes import Probe
 from halograph.runs.settings import Settings
-from halograph.runtime import buffers, host_memory, timeline
+from halograph.runtime import buffers, host_memory
+from halograph.runtime.context import current_runtime
 from halograph.sampling.sampler import Sampler
-from halograph.sharded import calibration, lockstep
+from halograph.sharded import calibration
 from halograph.sharded.shard import Shard
 from halograph.store.graph import Graph
 from halograph.tasks.modes import compute_dtype
@@ -68,30 +70,30 @@ def rehearse(
             model._vectors = ShardedEmbedding(*size, dtype=dtype)
         step = _step(model, shard, graph, settings)
         step()
-        with torch.no_grad(), lockstep.assumed():  # Validation has plans of its own.
+        with torch.no_grad(), group.lockstep():  # Validation has plans of its own.
             on_shard(model.eval(), shard, shard.val_mask if settings.task == "node" else None)
         model.train()
         host_memory.reset_peak()
         seconds = calibration.typical_seconds(step, _clock())[group.rank()]
-        before = group.bytes_sent.total()
-        with timeline.recording() as spans:
+        before = current_worker().group.bytes_sent.total()
+        with current_runtime().timeline.recording() as spans:
             step()
         transfers = sum(span.kind == "transfer" for span in spans)
         shard._adjacency.retire()
         model._vectors = None
         peak = host_memory.peak_process_bytes()
-        return seconds, group.bytes_sent.total() - before, transfers, peak
+        return seconds, current_worker().group.bytes_sent.total() - before, transfers, peak
 
     found = []
     for probe, split in zip(probes, splits, strict=True):
         with collector.paused():  # So that all its garbage is young, and quick to find.
             *spent, peak = run(probe, split)
             gc.collect(0)
-        pooled = buffers.idle_bytes()  # The least, where the system does not say.
+        pooled = current_runtime().pool.idle_bytes()  # The least, where the system does not say.
         buffers.release()
         host_memory.reset_peak()
         # Not the growth since before it, which has the kernels that it was the first to load.
-        found.append(group.table([*spent, max(peak - host_memory.process_bytes(), pooled)]))
+        found.append(group.all_gather([*spent, max(peak - host_memory.process_bytes(), pooled)]))
     seconds, sent, transfers, held = np.stack(found, axis=1)
     process = host_memory.process_bytes() - sum(a.nbytes for probe in probes for a in probe.graph)
     return Rehearsal(seconds, sent, transfers, held, max(process, 0), gradient_bytes)
@@ -119,14 +121,14 @@ def _clock() -> Callable[[], np.ndarray]:
     def now() -> float:
         if torch.get_num_threads() == 1:  # CPU time leaves out other processes.
             return time.process_time()
-        spent = timeline.totals().items()
+        spent = current_runtime().timeline.totals().items()
         return time.perf_counter() - sum(s[0] for (_, k), s in spent if k in ("arrival", "wait"))
 
     last = now()
 
     def seconds_since() -> np.ndarray:
         nonlocal last
-        seconds = group.table([now() - last])[0]
+        seconds = group.all_gather([now() - last])[0]
         last = now()
         return seconds
 

@@ -2,7 +2,6 @@
 
 import os
 import re
-import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,9 +16,6 @@ DEVICES = Path("/dev")
 
 # How CUDA, its libraries and NCCL say so, when torch's allocator is not the one to notice.
 _FULL_CARD = re.compile(r"(?i:cuda)[^\n]{0,20}out of memory|_STATUS_ALLOC_FAILED")
-
-_copying_streams: dict[torch.device, torch.cuda.Stream] = {}
-_lock = threading.Lock()
 
 
 def choose_device(name: str, local_rank: int) -> torch.device:
@@ -70,24 +66,6 @@ def address(device: torch.device) -> str | None:
         return None
     card: Any = torch.cuda.get_device_properties(device)
     return f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
-
-
-def copying_stream(device: torch.device) -> torch.cuda.Stream:
-    """For copies to a card that run beside its kernels. All threads get the same one."""
-    with _lock:
-        if device not in _copying_streams:
-            _copying_streams[device] = torch.cuda.Stream(device)
-        return _copying_streams[device]
-
-
-def start_copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """From pinned memory, if it is not there yet. Wait for `copying_stream` before reading it."""
-    if tensor.device == device:
-        return tensor
-    with torch.cuda.stream(copying_stream(device)):
-        copy = tensor.to(device, non_blocking=True)
-    copy.record_stream(torch.cuda.current_stream(device))
-    return copy
 
 
 @contextmanager

@@ -16,14 +16,14 @@ from halograph.kernels.ops.dense import add_product, as_autocast, sum_of_product
 from halograph.sharded.product import Product
 
 
-def rooted_product(
+def product_with_root_weight(
     product: Product, x: Tensor, weight: Tensor, root_weight: Tensor, bias: Tensor | None
 ) -> Tensor:
     """product(x @ weight.T) + x @ root_weight.T + bias, for a constant product."""
     assert product.is_constant
     x, weight, root_weight = as_autocast(x, weight, root_weight)
     bias = None if bias is None else bias.to(sum_dtype(x.dtype))
-    return _Rooted.apply(product, x, weight, root_weight, bias)
+    return _WithRootWeight.apply(product, x, weight, root_weight, bias)
 
 
 def sums_and_targets(product: Product, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -47,7 +47,7 @@ class _WithTargets(torch.autograd.Function):
         return None, grad
 
 
-class _Rooted(torch.autograd.Function):
+class _WithRootWeight(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, product: Product, x: Tensor, weight: Tensor, root: Tensor, bias: Tensor | None

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from halograph.cluster import group
-from halograph.sharded import lockstep
+from halograph.cluster.worker import current_worker
 
 T = TypeVar("T")
 
@@ -25,7 +25,7 @@ class _Entry(NamedTuple):
         return [None if source is None else source._version for source in sources] == self.versions
 
 
-class Kept:
+class TensorCache:
     """Keeps, for each key, the results for its latest few sources."""
 
     def __init__(self, *, alone: bool = False) -> None:
@@ -44,8 +44,8 @@ class Kept:
         del held  # Old results are freed before a new one is made.
         ids = tuple(map(id, sources))
         # One worker may have changed its rows alone, and `make` needs all of them.
-        votes = given and not (self._alone or lockstep.is_assumed())
-        if group.anywhere(ids not in entries) if votes else ids not in entries:
+        votes = given and not (self._alone or current_worker().group.in_lockstep)
+        if group.all_reduce_any(ids not in entries) if votes else ids not in entries:
             entries.pop(ids, None)
             if len(entries) == _MOST_PER_KEY:
                 del entries[next(iter(entries))]

@@ -5,13 +5,13 @@ from typing import Any
 from torch import Tensor
 from torch.autograd import Function
 
-from halograph.cluster import group
+from halograph.cluster.communicator import Transfer
 from halograph.kernels.first_order import first_order
-from halograph.runtime import timeline
+from halograph.runtime.context import current_runtime
 from halograph.sharded.exchange import Exchange
 
 
-class Arriving:
+class AsyncExchange:
     """Collective: `exchange(rows)`, under way until `wait`.
 
     Autograd takes the latest step first. So what was computed between the start and `wait` is
@@ -29,11 +29,11 @@ class Arriving:
 class _Flight:
     def __init__(self, exchange: Exchange) -> None:
         self.exchange = exchange
-        self._transfers: list[group.Transfer] = []
+        self._transfers: list[Transfer] = []
 
     def start(self, exchange: Exchange, rows: Tensor) -> Tensor:
         """Returns an empty ticket, which orders autograd's two steps."""
-        with timeline.span("messages", rows.device):
+        with current_runtime().timeline.span("messages", rows.device):
             self._transfers.append(exchange.start(rows).watch())
         return rows.new_empty(0)
 

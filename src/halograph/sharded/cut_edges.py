@@ -14,7 +14,7 @@ from halograph.sharded.product import Product
 from halograph.sharded.routes import LocalRoutes, deliver
 
 
-class Crossing:
+class CutEdges:
     """What they add is remote(exchange(the sum over r of send[r](x[r]))).
 
     Collective. `cut` is [own rows, all nodes], and `kinds` and `values` are [its entries].

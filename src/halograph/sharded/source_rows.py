@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from halograph.cluster import group
+from halograph.cluster.communicator import Transfer
 from halograph.kernels.first_order import first_order
 from halograph.runtime import buffers
-from halograph.sharded.supply import Supply
+from halograph.sharded.halo_exchange import HaloExchange
 
 
 class Sources(NamedTuple):
@@ -25,26 +25,26 @@ class Sources(NamedTuple):
         return cls(sources.index_fill(0, cut, 0), cut, sources[cut] - num_own)
 
 
-class Gathered:
+class SourceRows:
     """Collective: the halo of x [own rows, width] leaves at once."""
 
-    def __init__(self, supply: Supply, x: Tensor) -> None:
-        self._supply, self._x, self._transfer = supply, x, supply.send(x)
+    def __init__(self, exchange: HaloExchange, x: Tensor) -> None:
+        self._exchange, self._x, self._transfer = exchange, x, exchange.send(x)
 
     def rows(self, sources: Sources) -> Tensor:
         """Differentiable: [edges, width]."""
-        return _Gather.apply(self._x, self._supply, self._transfer, sources)
+        return _Gather.apply(self._x, self._exchange, self._transfer, sources)
 
 
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, supply: Supply, transfer: group.Transfer, sources: Sources
+        ctx: Any, x: Tensor, exchange: HaloExchange, transfer: Transfer, sources: Sources
     ) -> Tensor:
         out = buffers.empty((len(sources.own), x.size(1)), x.dtype, x.device)
         torch.index_select(x, 0, sources.own, out=out)
         halo = transfer.wait()
-        ctx.supply, ctx.sources, ctx.sizes = supply, sources, (len(x), len(halo))
+        ctx.exchange, ctx.sources, ctx.sizes = exchange, sources, (len(x), len(halo))
         return out.index_copy_(0, sources.cut, halo.index_select(0, sources.in_halo))
 
     @staticmethod
@@ -56,7 +56,7 @@ class _Gather(torch.autograd.Function):
             out = buffers.empty((rows, grad.size(1)), grad.dtype, grad.device)
             return out.zero_().index_add_(0, index, terms)
 
-        transfer = ctx.supply.send_back(sums(num_halo, in_halo, grad.index_select(0, cut)))
+        transfer = ctx.exchange.send_back(sums(num_halo, in_halo, grad.index_select(0, cut)))
         # The cut edges go to a spare row.
         out = sums(num_own + 1, own.index_fill(0, cut, num_own), grad)[:num_own]
-        return ctx.supply.add_back(transfer.wait(), out), None, None, None
+        return ctx.exchange.add_back(transfer.wait(), out), None, None, None

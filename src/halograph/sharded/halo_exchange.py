@@ -7,21 +7,23 @@ import torch
 from torch import Tensor
 
 from halograph.cluster import group
+from halograph.cluster.communicator import Transfer
 from halograph.kernels.csr import Csr
 from halograph.kernels.ops.product import Terms, product
-from halograph.runtime import buffers, timeline
+from halograph.runtime import buffers
+from halograph.runtime.context import current_runtime
 from halograph.sharded.exchange import Exchange
 
 
 @dataclass(frozen=True)
-class Supply:
+class HaloExchange:
     """Its transfers are collective, run in the background, and are outside autograd."""
 
     pick: Csr  # [copies, own rows], with one entry in each row.
     exchange: Exchange
 
     @classmethod
-    def of(cls, rows: np.ndarray, num_rows: int, exchange: Exchange) -> "Supply":
+    def of(cls, rows: np.ndarray, num_rows: int, exchange: Exchange) -> "HaloExchange":
         return cls(Csr(np.arange(len(rows) + 1), rows, num_rows, group.device()), exchange)
 
     def copies(self, x: Tensor) -> Tensor:
@@ -31,14 +33,18 @@ class Supply:
 
     def send(
         self, x: Tensor, out: Tensor | None = None, dtype: torch.dtype | None = None
-    ) -> group.Transfer:
+    ) -> Transfer:
         """The copies of x [own rows, width], perhaps as another `dtype`."""
-        with timeline.span("messages", x.device):
+        with current_runtime().timeline.span("messages", x.device):
             return self.exchange.start(self.copies(x).to(dtype or x.dtype), out).watch()
 
-    def send_back(self, rows: Tensor) -> group.Transfer:
+    def of_any(self, x: Tensor) -> Tensor:
+        """Within autograd, and waiting: the copies of x [own rows, ...], of any type."""
+        return self.exchange(x.index_select(0, self.pick.columns))
+
+    def send_back(self, rows: Tensor) -> Transfer:
         """A row for each copy that `send` brings here."""
-        with timeline.span("messages", rows.device):
+        with current_runtime().timeline.span("messages", rows.device):
             return self.exchange.transposed.start(rows).watch()
 
     def add_back(self, returned: Tensor, out: Tensor) -> Tensor:

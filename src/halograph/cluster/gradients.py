@@ -1,0 +1,233 @@
+"""Making each worker's gradients those of the whole graph.
+
+Every worker calls `backward` on the same loss, and the backward pass of each collective adds up
+the workers' shares. What reaches a leaf is thus the gradient of (workers x loss). For a
+replicated leaf it lies spread over the copies, which are averaged when the pass ends. A sharded
+leaf has all of its own, and is divided by the number of workers.
+"""
+
+import gc
+import warnings
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
+from torch.utils.weak import WeakIdKeyDictionary
+
+from halograph.base.errors import HalographError
+from halograph.cluster.communicator import Communicator, host_tensor
+from halograph.runtime.timeline import mark
+
+_GPU_CHECK_EVERY = 64  # Comparing the copies makes the host wait for a GPU.
+
+
+class GradientSync:
+    """One worker's trainable leaves and optimizers, and the hooks that it has put on them."""
+
+    def __init__(self, group: Communicator) -> None:
+        self._group = group
+        # Workers number their replicated leaves alike. They may collect dead ones at different
+        # times, so a number is never given out again.
+        self._replicated: list[weakref.ref[Tensor]] = []
+        self._hooks = WeakIdKeyDictionary()  # For each known leaf, its hook's handle or None.
+        self._sharded = WeakIdKeyDictionary()
+        self._optimizers = weakref.WeakKeyDictionary[torch.optim.Optimizer, None]()
+        self._step_hook: RemovableHandle | None = None
+        self._touched: set[int] = set()
+        self._joint_passes: set[int] = set()
+        self._scheduled_pass, self._averagings = -1, count(1)
+
+    def close(self) -> None:
+        """Leave the leaves and the optimizers as plain torch has them."""
+        for hook in filter(None, [self._step_hook, *self._hooks.values()]):
+            hook.remove()
+
+    def replicate(self, leaves: Iterable[Tensor]) -> None:
+        """Average these leaves' gradients over the workers after each backward pass."""
+        for leaf in leaves:
+            if not self._adopt(leaf):
+                continue
+            touch = partial(self._touch, len(self._replicated))
+            self._replicated.append(weakref.ref(leaf))
+            frozen = not leaf.requires_grad  # It may thaw later, and hooks need a trainable leaf.
+            self._hooks[leaf] = leaf.requires_grad_().register_post_accumulate_grad_hook(touch)
+            leaf.requires_grad_(not frozen)
+
+    @contextmanager
+    def refusing(self, message: str) -> Iterator[None]:
+        """Raise if a backward pass reaches a leaf that was replicated before this."""
+
+        def refuse(_: Tensor) -> None:
+            raise HalographError(message)
+
+        with ExitStack() as hooks:
+            for reference in self._replicated:
+                if (leaf := reference()) is not None and leaf.requires_grad:
+                    hooks.enter_context(leaf.register_hook(refuse))
+            yield
+
+    def mark_sharded(self, rows: Tensor | None) -> None:
+        """If this worker's `rows` are a trainable leaf, give them their true gradient."""
+        if rows is None or backward_pass() is not None:  # A leaf met then is a checkpoint's.
+            return
+        if rows.is_leaf and rows.requires_grad and self._adopt(rows):
+            workers, self._sharded[rows] = self._group.num_workers, True
+            self._hooks[rows] = rows.register_hook(lambda grad: grad / workers)
+
+    def is_sharded(self, leaf: Tensor) -> bool:
+        """Whether `leaf` is known to hold one of several workers' rows."""
+        return leaf in self._sharded
+
+    def mark_settled(self, tensor: Tensor) -> None:
+        """Note that, if `tensor` is a leaf, all workers will compute the same gradient for it."""
+        if tensor.is_leaf and tensor.requires_grad:
+            self._adopt(tensor)
+
+    def note_joint_loss(self) -> None:
+        """Called within a backward pass, by a collective that joins the workers' losses."""
+        current = torch._C._current_graph_task_id()
+        self._average_after_backward()
+        if current in self._joint_passes:
+            return
+        # Checkpointing runs passes within this one, which has their time already.
+        is_outermost, start = not self._joint_passes, mark(self._group.device)
+        self._joint_passes.add(current)
+
+        def end() -> None:
+            self._joint_passes.discard(current)
+            if is_outermost:
+                self._group.timeline.record("pass", start, mark(self._group.device))
+
+        _after_backward(end)
+
+    def expect_joint_loss(self) -> None:
+        if self._group.num_workers > 1 and not self._joint_passes:
+            warnings.warn(
+                "This backward pass starts from each worker's own rows, so it gives the gradient "
+                "of the mean of the workers' losses, which depends on their number. Start it from "
+                'hg.mean(loss_per_node) or hg.sum(...), with reduction="none".',
+                stacklevel=1,
+            )
+
+    def _average_after_backward(self) -> None:
+        """Called within a backward pass: join the averaging, even without a gradient here."""
+        current = torch._C._current_graph_task_id()
+        if current != self._scheduled_pass:
+            self._scheduled_pass = current
+            if self._group.num_workers > 1:
+                _after_backward(self._average)
+
+    def watch_optimizers(self) -> None:
+        """From now on, refuse a step that would let the workers' copies of a parameter part."""
+        if self._step_hook is None and self._group.num_workers > 1:
+            self._step_hook = register_optimizer_step_pre_hook(self._check_step)
+
+    def find_optimizers(self) -> None:
+        """Learn of those that have not stepped yet, which torch announces to nobody."""
+        kinds = [torch.optim.Optimizer]
+        for kind in kinds:
+            kinds += kind.__subclasses__()
+        # An object refers to its class. One whose constructor refused its options has no state.
+        found = [each for each in gc.get_referrers(*kinds) if type(each) in kinds]
+        found = [each for each in found if getattr(each, "state", None)]
+        for optimizer in sorted(found, key=repr):  # Its class and options, as on all workers.
+            self._optimizers.setdefault(optimizer)
+
+    def optimizer_states(self, leaf: Tensor) -> list[dict[str, Any]]:
+        """What the known optimizers keep for this leaf, in an order that all workers share."""
+        states = [each.state[leaf] for each in self._optimizers if leaf in each.state]
+        return list({id(state): state for state in states}.values())  # A wrapper shares its own.
+
+    def forget_failed_passes(self) -> None:
+        """Called outside any backward pass: one that raised never got to clear up."""
+        self._joint_passes.clear()
+
+    def _adopt(self, leaf: Tensor) -> bool:
+        """Whether `leaf` is new here and needs care."""
+        trainable = leaf.is_floating_point() or leaf.is_complex()
+        if self._group.num_workers == 1 or not trainable or leaf in self._hooks:
+            return False
+        self._hooks[leaf] = None
+        return True
+
+    def _touch(self, number: int, _: Tensor) -> None:
+        self._touched.add(number)
+        self._average_after_backward()
+
+    @torch.no_grad()
+    def _average(self) -> None:
+        # A leaf that no worker used keeps its gradient of None, as it would in one process.
+        used = host_tensor([int(n in self._touched) for n in range(len(self._replicated))])
+        self._touched.clear()
+        buckets: dict[tuple[torch.dtype, torch.device], list[Tensor]] = defaultdict(list)
+        for number in self._group.all_reduce(used).nonzero().flatten().tolist():
+            if (leaf := self._replicated[number]()) is not None:  # Dead only after a failed pass.
+                buckets[leaf.dtype, leaf.device].append(leaf)
+        compare = not self._group.in_lockstep and (
+            self._group.device.type == "cpu" or next(self._averagings) % _GPU_CHECK_EVERY == 1
+        )
+        for leaves in buckets.values():
+            if compare:
+                self.check_copies_agree(leaves)
+            grads = [_gradient_of(leaf) for leaf in leaves]
+            flat = self._group.all_reduce(torch.cat([grad.flatten() for grad in grads]))
+            means = flat.div_(self._group.num_workers).split([grad.numel() for grad in grads])
+            for grad, mean in zip(grads, means, strict=True):
+                grad.copy_(mean.view(grad.shape))
+
+    @torch.no_grad()
+    def check_copies_agree(self, leaves: list[Tensor]) -> None:
+        """Collective. The host waits for its GPU."""
+        if self._group.num_workers == 1 or not leaves:
+            return
+        flat = torch.cat([leaf.flatten() for leaf in leaves]).real
+        total, size = float(flat.sum(dtype=torch.float64)), float(flat.float().norm())
+        mean = float(self._group.all_reduce(host_tensor([total]))) / self._group.num_workers
+        if abs(total - mean) > 1e-3 * size:
+            raise HalographError(
+                "The workers' copies of the model differ. After anything that draws or loads its "
+                "parameters anew, such as reset_parameters(), call hg.parallelize(model) again."
+            )
+
+    def _check_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        self._optimizers.pop(optimizer, None)
+        self._optimizers[optimizer] = None  # In the order of their last steps, as on all workers.
+        for parameters in optimizer.param_groups:
+            for parameter in parameters["params"]:
+                if parameter.grad is not None and parameter not in self._hooks:
+                    raise HalographError(
+                        f"{type(optimizer).__name__} is about to update a parameter of shape "
+                        f"{list(parameter.shape)} whose gradient covers only this worker's nodes, "
+                        "so the workers' copies would drift apart. Pass the module that holds it "
+                        "through hg.parallelize(). If it has a row per node, keep it in the shard "
+                        'instead: shard["name"] = parameter.'
+                    )
+
+
+def backward_pass() -> int | None:
+    """The number of the backward pass that is running, if any."""
+    number = torch._C._current_graph_task_id()
+    return None if number < 0 else number
+
+
+def _after_backward(function: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(function)
+
+
+def _gradient_of(leaf: Tensor) -> Tensor:
+    if leaf.grad is None:
+        leaf.grad = torch.zeros_like(leaf)
+    if leaf.grad.layout != torch.strided:
+        raise HalographError(
+            f"A parameter of shape {list(leaf.shape)} has a sparse gradient, which cannot be "
+            "averaged over workers. Make its Embedding with sparse=False."
+        )
+    return leaf.grad
