@@ -1,28 +1,30 @@
-"""The summary's speed-ups as a bar chart in SVG."""
+"""A record's speed-ups as a bar chart in SVG."""
 
 import math
 from html import escape
-
-from benchmarks.summary import cells, lines
 
 LABELS, BARS, PITCH, TOP = 290, 420, 16, 44  # Pixels.
 
 
 def render(record: dict) -> str:
-    rows = [line for line in lines(record) if line.peer and line.contender != "user-model"]
-    most = math.ceil(max((line.speedup for line in rows), default=1))
-    unit, bottom = BARS / most, TOP + PITCH * len(rows)
+    """A bar for each case: the first of Halograph's contenders against the fastest baseline."""
+    bars = {
+        ", ".join(filter(None, [name, case["graph"], case["name"]])): min(first.values())
+        for name, row in record["rows"].items()
+        for case in row["cases"]
+        if (first := next(iter(case["speedups"].values()), None))
+    }
+    unit, bottom = BARS / math.ceil(max(bars.values(), default=1)), TOP + PITCH * len(bars)
     parts = [
         '<rect width="100%" height="100%" fill="white"/>',
         '<text x="10" y="22" font-size="14">Times as fast as the fastest peer</text>',
     ]
-    for nth, line in enumerate(rows):
-        y, cell, length = TOP + PITCH * nth, cells(line), unit * line.speedup
-        label = escape(f"{cell['Suite']}, {cell['Graph']}, {line.row['name']}")
+    for nth, (label, speedup) in enumerate(bars.items()):
+        y, length = TOP + PITCH * nth, unit * speedup
         parts += [
-            f'<text x="{LABELS - 8}" y="{y + 10}" text-anchor="end">{label}</text>',
+            f'<text x="{LABELS - 8}" y="{y + 10}" text-anchor="end">{escape(label)}</text>',
             f'<rect x="{LABELS}" y="{y}" width="{length:.0f}" height="12" fill="#2b6cb0"/>',
-            f'<text x="{LABELS + length + 5:.0f}" y="{y + 10}">{line.speedup:.1f}</text>',
+            f'<text x="{LABELS + length + 5:.0f}" y="{y + 10}">{speedup:.1f}</text>',
         ]
     even = f"{LABELS + unit:.0f}"
     parts += [

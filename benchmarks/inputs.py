@@ -3,10 +3,8 @@
 Conversions happen once, in a process of their own, so they count towards nobody's peak memory.
 """
 
-import json
 import multiprocessing
 import shutil
-import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
@@ -19,13 +17,22 @@ import pyarrow.parquet as pq
 import scipy.sparse
 from pyarrow import csv
 
-from benchmarks.graphs import RECIPES, generate
+from benchmarks.graphs import RECIPES, adopt, generate
+
+EDGE_LIST = "*.txt.gz"  # In SNAP's format, in a graph's folder under --data.
 
 
-def ensure_graph(folder: Path) -> dict:
-    """Generate the graph if it is missing, and describe it."""
-    if not folder.exists():
+def known_graphs(work: Path, data: Path | None) -> list[str]:
+    files = [*work.glob("*/edge_index.npy"), *(data.glob(f"*/{EDGE_LIST}") if data else [])]
+    return [*RECIPES, *(file.parent.name for file in files)]
+
+
+def ensure_graph(folder: Path, data: Path | None = None) -> dict:
+    """Make the graph if it is missing, and describe it."""
+    if not folder.exists() and folder.name in RECIPES:
         _in_own_process(generate, RECIPES[folder.name], folder)
+    elif not folder.exists():
+        _in_own_process(adopt, min((data / folder.name).glob(EDGE_LIST)), folder)
     nodes, features = np.load(folder / "x.npy", mmap_mode="r").shape
     target = np.load(folder / "edge_index.npy", mmap_mode="r")[1]
     trains = np.load(folder / "split.npy") == 0
@@ -39,17 +46,17 @@ def ensure_graph(folder: Path) -> dict:
     }
 
 
-def ensure_form(graph: Path, form: str) -> tuple[Path, float]:
-    """The folder that holds the graph in this form, and the seconds that converting it took."""
+def ensure_form(graph: Path, form: str) -> Path:
+    """The folder that holds the graph in this form. A receipt says that it was finished."""
     folder = graph.with_name(f"{graph.name}.{form}")
     receipt = graph.with_name(f"{graph.name}.{form}.json")
     changed = max(file.stat().st_mtime for file in graph.glob("*.npy"))
     if not (folder.exists() and receipt.exists() and receipt.stat().st_mtime >= changed):
         receipt.unlink(missing_ok=True)
         shutil.rmtree(folder, ignore_errors=True)
-        seconds = _in_own_process(FORMS[form], graph, folder)
-        receipt.write_text(json.dumps({"seconds": seconds}))
-    return folder, json.loads(receipt.read_text())["seconds"]
+        _in_own_process(FORMS[form], graph, folder)
+        receipt.write_text("{}")
+    return folder
 
 
 def ensure_all(graph: str, *forms: str) -> None:
@@ -66,6 +73,14 @@ def _write_store(graph: Path, out: Path) -> None:
     hg.build(out, np.load(graph / "edge_index.npy"), **columns)
 
 
+def _write_streamed(graph: Path, out: Path) -> None:
+    """A store from CSV files, within too little memory to hold the edges."""
+    import halograph as hg
+
+    files = ensure_form(graph, "csv")
+    hg.build(out, files / "edges.csv", nodes=files / "nodes.csv", label="label", memory="2G")
+
+
 def _write_half(graph: Path, out: Path) -> None:
     """A store of half the work: a run of half the nodes that has half the edges.
 
@@ -73,7 +88,7 @@ def _write_half(graph: Path, out: Path) -> None:
     """
     import halograph as hg
 
-    store = hg.open(ensure_form(graph, "store")[0])._store
+    store = hg.open(ensure_form(graph, "store"))._store
     nodes, edges, half = store.num_nodes, len(store.source), store.num_nodes // 2
     twice_round = np.append(store.indptr[:-1], store.indptr.astype(np.int64) + edges)
     first = np.abs(twice_round[half : half + nodes] - twice_round[:nodes] - edges / 2).argmin()
@@ -99,10 +114,6 @@ def _write_csr(graph: Path, out: Path, *, loops: bool = False) -> None:
     np.save(out / "indices.npy", np.repeat(counts.indices, counts.data).astype(np.int32))
 
 
-def _write_looped_csr(graph: Path, out: Path) -> None:
-    _write_csr(graph, out, loops=True)
-
-
 def _write_tables(graph: Path, out: Path, suffix: str = "parquet") -> None:
     """The edges, and the nodes with a column for each feature. In CSV, the ids are strings."""
     ends, x, y, split = (
@@ -125,20 +136,15 @@ def _write_tables(graph: Path, out: Path, suffix: str = "parquet") -> None:
 
 FORMS = {
     "store": _write_store,
+    "streamed": _write_streamed,
     "half": _write_half,
     "csr": _write_csr,
-    "looped-csr": _write_looped_csr,
+    "looped-csr": partial(_write_csr, loops=True),
     "parquet": _write_tables,
     "csv": partial(_write_tables, suffix="csv"),
 }
 
 
-def _in_own_process(function: Callable, *args: object) -> float:
+def _in_own_process(function: Callable, *args: object) -> None:
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_seconds, function, *args).result()
-
-
-def _seconds(function: Callable, *args: object) -> float:
-    start = time.perf_counter()
-    function(*args)
-    return time.perf_counter() - start
+        pool.submit(function, *args).result()

@@ -1,4 +1,4 @@
-"""The harness's handle on a contender's processes."""
+"""The harness's handle on other processes. Each is ended with all its children."""
 
 import json
 import os
@@ -7,19 +7,43 @@ import select
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from benchmarks.suites import Contender
+from benchmarks.rows import ROOT, BenchmarkError, Contender, Rules
 
-ROOT = Path(__file__).resolve().parent.parent
 ENTRY = "import json, sys, benchmarks.worker as w; w.main(*json.loads(sys.argv[1]))"
 OUT_OF_MEMORY = "out of device memory"
 
 
-class BenchmarkError(Exception):
-    """A measurement could not be made, or cannot be trusted."""
+@contextmanager
+def background(
+    log: Path, *arguments: object, python: str = sys.executable, cwd: Path = ROOT, **environment
+) -> Iterator[subprocess.Popen]:
+    with log.open("w") as file:
+        process = subprocess.Popen(
+            [python, "-u", *map(str, arguments)],
+            cwd=cwd,
+            env=os.environ | environment,
+            stdin=subprocess.DEVNULL,
+            stdout=file,
+            stderr=file,
+            start_new_session=True,
+        )
+    try:
+        yield process
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def python_path(checkout: Path) -> str:
+    """The one on which that checkout's Halograph comes first, installed or not."""
+    return os.pathsep.join(filter(None, [str(checkout / "src"), os.environ.get("PYTHONPATH")]))
 
 
 def cause(output: str) -> str:
@@ -45,108 +69,84 @@ class ContenderError(BenchmarkError):
 class Process:
     """Starts a contender, and ends it on `close`."""
 
-    def __init__(self, contender: Contender, python: str, device: str, timeout: float) -> None:
-        self._name = contender.name
+    def __init__(self, contender: Contender, rules: Rules) -> None:
+        self._name, self._timeout = contender.name, rules.timeout
         self._workers = contender.launch["workers"] if contender.launch else 1
-        self._timeout = timeout
         self._request: str | None = "start"  # What it is busy with.
         self._links: list[socket.socket] = []
-        self._folder = tempfile.TemporaryDirectory()
-        self._log = Path(self._folder.name, "log")
-        address = str(Path(self._folder.name, "socket"))
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(address)
-        self._listener.listen()
-        with self._log.open("w") as log:
-            self._process = subprocess.Popen(
-                [
-                    python,
-                    "-c",
-                    ENTRY,
-                    json.dumps([address, contender.job, contender.launch, device]),
-                ],
-                cwd=ROOT,
-                env=os.environ | contender.environment,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,  # So that its workers can be ended with it.
-            )
+        self._stack = ExitStack()
+        folder = self._stack.enter_context(tempfile.TemporaryDirectory())
+        self._log, address = Path(folder, "log"), f"{folder}/socket"
+        self._listener = socket.create_server(address, family=socket.AF_UNIX)
+        started = background(
+            self._log,
+            *("-c", ENTRY, json.dumps([address, contender.job, contender.launch, rules.device])),
+            python=rules.peer_python if contender.peer else sys.executable,
+            cwd=contender.checkout if contender.internal else ROOT,
+            PYTHONPATH=python_path(contender.checkout),
+            **contender.environment,
+        )
+        self._process = self._stack.enter_context(started)
 
     def send(self, request: str, **arguments) -> None:
         self._request = request
-        while len(self._links) < self._workers:
-            self._await(self._listener, "start")
-            self._links.append(self._listener.accept()[0])
-        try:
+        with self._explaining():
+            while len(self._links) < self._workers:
+                self._links.append(self._accept())
             for link in self._links:
                 link.sendall(json.dumps([request, arguments]).encode() + b"\n")
-        except ConnectionError:
-            raise self._died(request) from None
 
     def receive(self) -> list:
         """Every worker's reply."""
-        try:
-            replies = [self._reply(link, self._request) for link in self._links]
-        except ConnectionError:
-            raise self._died(self._request) from None
+        with self._explaining():
+            lines = [link.makefile().readline() for link in self._links]
+            if not all(line.endswith("\n") for line in lines):
+                raise ConnectionError
         self._request = None
-        return replies
+        return [json.loads(line) for line in lines]
 
     def hang_up(self) -> None:
         """Tell it to exit, without waiting."""
         for link in (*self._links, self._listener):
             link.close()
 
-    def close(self, *, patient: bool = True) -> None:
-        self.hang_up()
-        if self._request or not patient or not self._exits_soon():
-            with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
-        self._folder.cleanup()
+    def close(self) -> None:
+        """One that is busy is killed at once."""
+        with self._stack:
+            self.hang_up()
+            if not self._request:
+                self._await_exit()
 
-    def _reply(self, link: socket.socket, request: str) -> object:
-        line = b""
-        while not line.endswith(b"\n"):
-            self._await(link, request)
-            if not (piece := link.recv(65536)):
-                raise ConnectionError
-            line += piece
-        return json.loads(line)
-
-    def _await(self, link: socket.socket, request: str) -> None:
-        waited = 0
-        while not select.select([link], [], [], 1)[0]:
-            waited += 1
+    def _accept(self) -> socket.socket:
+        for _ in range(self._timeout):
+            if select.select([self._listener], [], [], 1)[0]:
+                link = self._listener.accept()[0]
+                link.settimeout(self._timeout)
+                return link
             if self._process.poll() is not None:
-                raise self._died(request)
-            if waited >= self._timeout:
-                raise self._error(f"did not answer {request!r} in {waited} s (see --timeout)")
+                raise ConnectionError
+        raise TimeoutError
 
-    def _exits_soon(self) -> bool:
+    def _await_exit(self) -> None:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
-        return self._process.returncode is not None
 
-    def _died(self, request: str) -> ContenderError:
-        self._exits_soon()  # Lets it finish writing the cause.
-        code = self._process.returncode
-        hint = ", perhaps out of memory" if code == -signal.SIGKILL else ""
-        return self._error(f"died during {request!r} (exit code {code}{hint})")
-
-    def _error(self, what: str) -> ContenderError:
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+            return
+        except TimeoutError:
+            what = f"did not answer {self._request!r} in {self._timeout} s (see --timeout)"
+        except ConnectionError:
+            self._await_exit()  # Lets it finish writing the cause.
+            code = self._process.returncode
+            hint = ", perhaps out of memory" if code == -signal.SIGKILL else ""
+            what = f"died during {self._request!r} (exit code {code}{hint})"
         output = "\n".join(self._log.read_text(errors="replace").splitlines()[-30:])
-        return ContenderError(self._name, what, output)
+        raise ContenderError(self._name, what, output)
 
 
-def why_missing(package: str, python: str | None) -> str | None:
-    """Why a peer cannot run, or None if it can."""
-    if python is None:
-        return f"no --{package}-python was given"
+def has_package(python: str | None, package: str) -> bool:
     probe = f"import importlib.util, sys; sys.exit(not importlib.util.find_spec({package!r}))"
-    try:
-        found = subprocess.run([python, "-c", probe], capture_output=True).returncode == 0
-    except OSError:
-        return f"--{package}-python cannot be run"
-    return None if found else f"--{package}-python has no {package}"
+    return python is not None and subprocess.run([python, "-c", probe]).returncode == 0

@@ -3,35 +3,82 @@
 import math
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import groupby
 
 import numpy as np
 
-from benchmarks.lineup import Lineup
-from benchmarks.process import ContenderError
-from benchmarks.rules import Rules
-from benchmarks.suites import Row, Suite
+from benchmarks.process import ContenderError, Process
+from benchmarks.rows import Case, Row, Rules
 
-LEAD_IN = 2  # Steps that wake the card and refill torch's allocator before a repeated turn.
+TURN_SECONDS = 0.05  # Of short steps: thousands of times the cost of a launch or a synchronisation.
+LEAD_IN = 2  # Steps that wake the card and refill torch's allocator before such a turn.
 
 
-class Field:
-    """The contenders of one row. One that dies or hangs drops out, and the others go on."""
+class Race:
+    """A row's processes. One that dies or hangs loses its case, and starts anew for the next."""
 
-    def __init__(self, lineup: Lineup) -> None:
-        self._lineup = lineup
-        self.failed: dict[str, str] = {}
+    def __init__(self, row: Row, rules: Rules) -> None:
+        self._row, self._rules = row, rules
+        self._processes: dict[str, Process] = {}
+        self._failed: dict[str, str] = {}
 
-    def ask(self, request: str, arguments: dict[str, dict]) -> dict[str, list]:
+    def run(self, inputs: dict[str, str]) -> Iterator[tuple[Case, dict[str, dict], dict[str, str]]]:
+        """Each case, its results by contender, and why the other contenders have none."""
+        row, rules = self._row, self._rules
+        names = [contender.name for contender in row.contenders]
+        for (setup, dataset), cases in groupby(row.cases, lambda case: (case.setup, case.dataset)):
+            data = {"data": str(rules.data / dataset)} if dataset else {}
+            common, prepared = {"inputs": inputs | data, "device": rules.device, **setup}, {}
+            for case in cases:
+                self._failed = {}
+                new = [contender for contender in row.contenders if contender.name not in prepared]
+                for contender in new:
+                    if contender.name not in self._processes:
+                        self._processes[contender.name] = Process(contender, rules)
+                self._ask("greet", {contender.name: {} for contender in new})
+                for group in [new] if rules.hurry else [[contender] for contender in new]:
+                    prepared |= self._ask("prepare", {c.name: common | c.options for c in group})
+                self._ask("load", dict.fromkeys(names, case.load))
+                turns = self._take_turns(names)
+                results = {
+                    name: _result(prepared[name], turns[name], final, row.warmup)
+                    for name, final in self._ask("finish", {name: {} for name in names}).items()
+                }
+                prepared = {name: prepared[name] for name in results}
+                failed = self._failed | _wrong(row, results)
+                yield case, {name: results[name] for name in results if name not in failed}, failed
+            if not rules.hurry:
+                self.close()
+
+    def close(self) -> None:
+        with ExitStack() as stack:
+            for process in self._processes.values():
+                stack.callback(process.close)
+                process.hang_up()
+            self._processes = {}
+
+    def _take_turns(self, order: list[str]) -> dict[str, list]:
+        turns = {name: [] for name in order}
+        for _ in range(self._row.warmup + self._row.rounds):
+            for name in order:
+                plan = {"lead_in": 0, "repeats": 1}
+                if self._row.short and turns[name]:  # At the pace of its last turn.
+                    repeats = math.ceil(TURN_SECONDS / _slowest(turns[name][-1]))
+                    plan = {"lead_in": LEAD_IN, "repeats": repeats}
+                turns[name] += self._ask("step", {name: plan}).values()
+            order = order[1:] + order[:1]
+        return turns
+
+    def _ask(self, request: str, arguments: dict[str, dict]) -> dict[str, list]:
         """The replies of the contenders in `arguments`, who work at the same time."""
-        for name in [name for name in arguments if name not in self.failed]:
+        for name in [name for name in arguments if name not in self._failed]:
             with self._surviving(name):
-                self._lineup[name].send(request, **arguments[name])
+                self._processes[name].send(request, **arguments[name])
         replies = {}
-        for name in [name for name in arguments if name not in self.failed]:
+        for name in [name for name in arguments if name not in self._failed]:
             with self._surviving(name):
-                replies[name] = self._lineup[name].receive()
+                replies[name] = self._processes[name].receive()
         return replies
 
     @contextmanager
@@ -40,54 +87,24 @@ class Field:
             yield
         except ContenderError as error:
             print(error, file=sys.stderr)
-            self.failed[name] = error.reason
-            self._lineup.drop(name)
+            with (self._rules.out / "failures.log").open("a") as log:
+                print(error, file=log)
+            self._failed[name] = error.reason
+            self._processes.pop(name).close()
 
 
-def race(
-    suite: Suite, lineup: Lineup, inputs: dict[str, str], rules: Rules
-) -> Iterator[tuple[Row, dict[str, dict], dict[str, str]]]:
-    """Each row, its measurements by contender, and why the other contenders have none.
-
-    `inputs` names the graph's folders. A contender that died or hung starts anew for the next row.
-    """
-    names = [c.name for c in suite.contenders]
-    for setup, rows in groupby(suite.rows, lambda row: row.setup):
-        common, prepared = {"inputs": inputs, "device": rules.device, **setup}, {}
-        for row in rows:
-            lineup.start()
-            field, new = Field(lineup), [c for c in suite.contenders if c.name not in prepared]
-            field.ask("greet", {c.name: {} for c in new})
-            for group in [new] if rules.hurry else [[c] for c in new]:
-                prepared |= field.ask("prepare", {c.name: common | c.options for c in group})
-            field.ask("load", dict.fromkeys(names, row.case))
-            turns = _take_turns(field, names, rules)
-            results = {
-                name: _result(prepared[name], turns[name], final, rules.warmup)
-                for name, final in field.ask("finish", {name: {} for name in names}).items()
-            }
-            prepared = {name: prepared[name] for name in results}
-            wrong = _wrong(suite, results)
-            yield row, {n: r for n, r in results.items() if n not in wrong}, field.failed | wrong
-        if not rules.hurry:
-            lineup.close()
-
-
-def _take_turns(field: Field, order: list[str], rules: Rules) -> dict[str, list]:
-    turns = {name: [] for name in order}
-    for _ in range(rules.warmup + rules.rounds):
-        for name in order:
-            if replies := field.ask("step", {name: _plan_turn(turns[name], rules)}):
-                turns[name].append(replies[name])
-        order = order[1:] + order[:1]
-    return turns
-
-
-def _plan_turn(earlier: list[list[dict]], rules: Rules) -> dict:
-    """As many steps as fill a turn, at the pace of the last one."""
-    if not (rules.turn_seconds and earlier):
-        return {"lead_in": 0, "repeats": 1}
-    return {"lead_in": LEAD_IN, "repeats": math.ceil(rules.turn_seconds / _slowest(earlier[-1]))}
+def speedups(row: Row, results: dict[str, dict]) -> dict[str, dict[str, float]]:
+    """Ratios of medians, by contender and baseline."""
+    finished = [contender for contender in row.contenders if contender.name in results]
+    return {
+        ours.name: {
+            other.name: results[other.name]["median"] / results[ours.name]["median"]
+            for other in finished
+            if other.baseline and other.baseline_of in (None, ours.name)
+        }
+        for ours in finished
+        if not ours.baseline
+    }
 
 
 def _slowest(workers: list[dict]) -> float:
@@ -95,32 +112,30 @@ def _slowest(workers: list[dict]) -> float:
 
 
 def _result(prepared: list[dict], turns: list[list[dict]], final: list[dict], warmup: int) -> dict:
-    """One contender's record. A time is the slowest worker's, and memory is summed over workers."""
-    seconds = [_slowest(turn) for turn in turns]
-    quantiles = np.quantile(seconds[warmup:], [0, 0.25, 0.5, 0.75, 1]).tolist()
-    device_peaks = [worker["peak_device_bytes"] for worker in final]
-    shared = ("threads", "checksum", "rates", "kernels", "warnings", "partitioner", "versions")
-    return {
-        **dict(zip(("min", "q1", "median", "q3", "max"), quantiles, strict=True)),
+    """A time is the slowest worker's, memory is summed over workers, and the rest is worker 0's."""
+    seconds, first = [_slowest(turn) for turn in turns], [turn[0] for turn in turns]
+    quartiles = np.quantile(seconds[warmup:], [0.25, 0.5, 0.75]).tolist()
+    figures = [turn.get("figures", {}) for turn in first[warmup:]]
+    return final[0] | {
+        **dict(zip(("q1", "median", "q3"), quartiles, strict=True)),
         "seconds": seconds[warmup:],
-        "repeats": [turn[0]["repeats"] for turn in turns[warmup:]],
+        "repeats": [turn["repeats"] for turn in first[warmup:]],
         "warmup_seconds": seconds[:warmup],
         "prepare_seconds": _slowest(prepared),
-        "prepare_peak_bytes": sum(worker["peak_bytes"] for worker in prepared),
         "peak_bytes": sum(worker["peak_bytes"] for worker in final),
-        "peak_device_bytes": None if None in device_peaks else sum(device_peaks),
-        "losses": [turn[0]["loss"] for turn in turns if turn[0]["loss"] is not None],
+        "peak_device_bytes": sum(worker["peak_device_bytes"] or 0 for worker in final),
+        "losses": [turn["loss"] for turn in first if turn["loss"] is not None],
+        "figures": {name: [each[name] for each in figures] for name in figures[0]},
         "workers": len(final),
-        **{key: final[0][key] for key in shared},
     }
 
 
-def _wrong(suite: Suite, results: dict[str, dict]) -> dict[str, str]:
+def _wrong(row: Row, results: dict[str, dict]) -> dict[str, str]:
     """Whose times cannot be trusted, and why. The first baseline's checksum counts as right."""
-    judge = next((c.name for c in suite.contenders if c.baseline and c.name in results), None)
+    judge = next((c.name for c in row.contenders if c.baseline and c.name in results), None)
     wrong = {}
     for name, result in results.items():
-        if judge and result["checksum"] != results[judge]["checksum"]:
+        if judge and result.get("checksum") != results[judge].get("checksum"):
             wrong[name] = f"its result differs from that of {judge}"
         elif not np.isfinite(result["losses"]).all():
             wrong[name] = "its loss is not finite"

@@ -1,7 +1,7 @@
 """A contender's own process: it answers the harness's requests, and is blocked in between.
 
-Requests and replies are lines of JSON. Each worker has a private Unix socket to the harness,
-because the workers that `hg.launch` starts inherit no pipe from it.
+Requests and replies are lines of JSON, on which two checkouts must agree for --against. Each worker
+has a private Unix socket to the harness, because those that `hg.launch` starts inherit no pipe.
 """
 
 import gc
@@ -11,9 +11,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
-from importlib import import_module
-
-import torch
+from pkgutil import resolve_name
 
 PACKAGES = ("halograph", "dgl", "torch", "torch_geometric", "triton", "numba", "numpy", "scipy")
 
@@ -23,8 +21,10 @@ class Worker:
 
     def __init__(self, job: str, device: str) -> None:
         module, name = job.split(".")
-        self._job_type = getattr(import_module(f"benchmarks.contenders.{module}"), name)
-        self._cuda = device == "cuda"
+        self._job_type = resolve_name(f"benchmarks.contenders.{module}:{name}")
+        # A job that only starts commands has no torch, whose memory they would inherit as a peak.
+        self._torch = sys.modules.get("torch")
+        self.cuda = self._torch.cuda if self._torch and device == "cuda" else None
         self._kernels: dict[str, list[str]] = {}
         self._warnings: list[str] = []
         warnings.showwarning = lambda message, *_: self._warnings.append(str(message))
@@ -37,44 +37,40 @@ class Worker:
         self._job = None  # A process may serve one graph after another.
         gc.collect()
         self._job, seconds = self._timed(lambda: self._job_type(**arguments))
-        return {"seconds": seconds, "peak_bytes": self._job.peak_bytes()}
+        return {"seconds": seconds}
 
     def load(self, **case) -> None:
         self._job.load(**case)
-        if choice := sys.modules.get("halograph.kernels.choice"):
-            choice._ran.clear()  # Each row reports its own choices.
-        if self._cuda:
-            torch.cuda.reset_peak_memory_stats()
+        if self.cuda:
+            self.cuda.reset_peak_memory_stats()
+            if choice := sys.modules.get("halograph.kernels.choice"):
+                choice._ran.clear()  # Each case reports its own choices.
 
     def step(self, lead_in: int, repeats: int) -> dict:
         """The mean time of `repeats` steps, after `lead_in` steps off the clock."""
         self._steps(lead_in)
         loss, seconds = self._timed(lambda: self._steps(repeats))
-        self._job.rest()
+        figures = self._job.rest() or {}
+        seconds = figures.pop("seconds", seconds / repeats)
         loss = None if loss is None else float(loss)
-        return {"seconds": seconds / repeats, "repeats": repeats, "loss": loss}
+        return {"seconds": seconds, "repeats": repeats, "loss": loss, "figures": figures}
 
     def finish(self) -> dict:
-        # Before the checksum adds to them.
-        peak = self._job.peak_bytes()
-        device_peak = torch.cuda.max_memory_allocated() if self._cuda else None
-        if choice := sys.modules.get("halograph.kernels.choice"):
-            self._kernels |= choice.summary()  # What an earlier row chose for good still holds.
+        if self.cuda and (choice := sys.modules.get("halograph.kernels.choice")):
+            self._kernels |= choice.summary()  # What an earlier case chose for good still holds.
         versions = {name: sys.modules[name].__version__ for name in PACKAGES if name in sys.modules}
         return {
-            "peak_bytes": peak,
-            "peak_device_bytes": device_peak,
-            "checksum": self._job.checksum(),
-            "rates": self._job.rates(),
+            "peak_bytes": self._job.peak_bytes(),
+            "peak_device_bytes": self.cuda and self.cuda.max_memory_allocated(),
             "kernels": self._kernels,
             # They tell a kernel that failed from one that lost its race.
             "warnings": [text for text in self._warnings if text.startswith("Halograph")],
-            "partitioner": self._job.partitioner(),
-            "threads": torch.get_num_threads(),
+            "threads": self._torch and self._torch.get_num_threads(),
             "versions": {"python": sys.version.split()[0], **versions},
+            **self._job.facts(),  # Last, since a checksum adds to the peaks.
         }
 
-    def _steps(self, count: int) -> torch.Tensor | None:
+    def _steps(self, count: int) -> object:
         loss = None
         for _ in range(count):
             loss = self._job.step()
@@ -90,8 +86,8 @@ class Worker:
         return value, time.perf_counter() - start
 
     def _synchronize(self) -> None:
-        if self._cuda:
-            torch.cuda.synchronize()
+        if self.cuda:
+            self.cuda.synchronize()
 
 
 def serve(address: str, job: str, device: str) -> None:
@@ -101,8 +97,8 @@ def serve(address: str, job: str, device: str) -> None:
         for line in link.makefile():
             request, arguments = json.loads(line)
             reply = getattr(worker, request)(**arguments)
-            if device == "cuda":
-                torch.cuda.empty_cache()  # The next contender gets all the memory not in use.
+            if worker.cuda:
+                worker.cuda.empty_cache()  # The next contender gets all the memory not in use.
             _fall_idle()
             link.sendall(json.dumps(reply).encode() + b"\n")
 

@@ -6,14 +6,21 @@ import re
 import signal
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 from statistics import geometric_mean
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import psutil
 import pytest
 
 import halograph as hg
+from benchmarks import floors
+from benchmarks.inputs import FORMS
+from benchmarks.process import ContenderError, Process
+from benchmarks.race import TURN_SECONDS
+from benchmarks.table import ROWS
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The harness reads /proc.")
 
@@ -22,11 +29,11 @@ ROOT = Path(__file__).parent.parent
 # The GPU script, with a peer that runs out of memory at one width.
 REHEARSAL = '''
 import benchmarks.process
-from benchmarks.gpu.__main__ import main
+from benchmarks.__main__ import main
 
 benchmarks.process.ENTRY = """
 import torch
-from benchmarks.contenders.torch_product import CsrInPlace
+from benchmarks.contenders.product import CsrInPlace
 
 def multiply(self, x, multiply=CsrInPlace.multiply):
     if x.shape[1] == 32 and self.a.col_indices().dtype == torch.int64:
@@ -40,20 +47,21 @@ main()
 
 # The GPU script without torch. Its contenders only answer, or fail in a way for each width.
 MISHAPS = '''
-import benchmarks.card, benchmarks.process
-from benchmarks.gpu.__main__ import main
+import benchmarks.machine, benchmarks.process
+from benchmarks.__main__ import main
 
 card = dict.fromkeys(["memory_bytes", "copy_bytes_per_second", "torch", "cuda", "triton"], 1e9)
-benchmarks.card.describe = lambda device: card | {"name": "Card 9"}
+benchmarks.machine.describe_card = lambda device: card | {"name": "Card 9"}
 benchmarks.process.ENTRY = """
 import json, os, signal, socket, sys, time
 
-address, _, ours, _ = json.loads(sys.argv[1])
+address, job, ours, _ = json.loads(sys.argv[1])
+if job == "commands.Train":
+    sys.exit("Error: no edges")
 link = socket.socket(socket.AF_UNIX)
 link.connect(address)
 reply = dict.fromkeys(["seconds", "repeats", "loss", "peak_bytes", "threads"], 1)
-reply |= dict.fromkeys(["peak_device_bytes", "rates", "partitioner", "versions"])
-reply |= {"kernels": {}, "warnings": []}
+reply |= {"peak_device_bytes": None, "kernels": {}, "warnings": []}
 state = {}
 for line in link.makefile():
     request, arguments = json.loads(line)
@@ -91,8 +99,8 @@ def run(work: Path, arguments: str, **environment) -> subprocess.CompletedProces
 
 
 def rehearse(script: str, work: Path, folder: Path, arguments: str) -> tuple:
-    options = ["--device", "cpu", "--graphs", "tiny", "--rounds", "2", *arguments.split()]
-    paths = ["--work", work, "--out", folder / "out", "--tests", folder]
+    options = [*arguments.split(), "--gpu", "--device", "cpu", "--graphs", "tiny"]
+    paths = ["--work", work, "--out", folder / "out"]
     environment = {"OMP_NUM_THREADS": "1", "REHEARSAL": str(folder), "TMPDIR": str(work)}
     finished = python("-c", script, *options, *paths, **environment)
     assert (folder / "out/results.md").exists(), finished.stderr
@@ -122,18 +130,22 @@ def test_the_gpu_script_in_rehearsal(work, tmp_path):
         "def test_unmarked(): assert False"
     )
     only = "32,64,gcn,user-model,pyg-csr,pyg-edge-index"
-    finished, record = rehearse(REHEARSAL, work, tmp_path, f"--only {only}")
+    options = f"--only {only} --rounds 2 --set path={tmp_path}"
+    finished, record = rehearse(REHEARSAL, work, tmp_path, options)
     assert finished.returncode == 1, finished.stderr
     assert finished.stdout.endswith((tmp_path / "out/results.md").read_text())
-    order = re.findall(r"^\[\d+ s, no GPU] (\w+)", finished.stdout, re.MULTILINE)
-    assert order == ["demo", "demo", "tests", "product", "product", "epoch"]
-    assert [record["demo"][f"workers-{n}"]["accuracy"] > 90 for n in (1, 2)] == [True, True]
-    assert record["tests"]["counts"] == {"failed": 1, "passed": 1}
-    assert record["tests"]["failures"][0].endswith("::test_crash")
-    assert "cora is left out" in finished.stdout
-    assert record["left_out"] == record["problems"] == []
+    order = re.findall(r"^\[\d+ s, no GPU] ([\w-]+)", finished.stderr, re.MULTILINE)
+    assert order == ["demo", "demo", "tests", "gpu-product", "gpu-product", "gpu-epoch"]
+    for case in record["rows"]["demo"]["cases"]:
+        assert min(case["results"]["halograph"]["figures"]["Test score"]) > 90
+    (tests,) = record["rows"]["tests"]["lines"]
+    assert (tests["Outcome"], tests["failed"], tests["passed"]) == ("failed", 1, 1)
+    assert tests["First failures"].endswith("::test_crash")
+    assert "cora is without cora: --data" in finished.stdout
+    assert record["left_out"] == []
+    assert [problem.split(":")[0] for problem in record["problems"]] == ["tests failed"]
 
-    narrow, wide = record["suites"]["product"]["rows"]
+    narrow, wide = record["rows"]["gpu-product"]["cases"]
     assert (narrow["failed"], wide["failed"]) == ({"cusparse-int64": "out of device memory"}, {})
     assert "| tiny | 32 | cusparse-int64 | out of device memory |" in finished.stdout
     checksums = [{r["checksum"] for r in row["results"].values()} for row in (narrow, wide)]
@@ -148,24 +160,24 @@ def test_the_gpu_script_in_rehearsal(work, tmp_path):
         return min(peers) / ours
 
     mean = geometric_mean(map(against_best, (narrow, wide)))
-    assert f"halograph against best cusparse: {mean:.2f}x (geometric mean of 2" in finished.stdout
-    (epoch,) = record["suites"]["epoch"]["rows"]
-    assert f"gcn, user-model against best pyg: {against_best(epoch):.2f}x" in finished.stdout
+    assert f"the fastest baseline: {mean:.3g}x (geometric mean of 2" in finished.stdout
+    (epoch,) = record["rows"]["gpu-epoch"]["cases"]
+    assert f"user-model against the fastest baseline: {against_best(epoch):.3g}x" in finished.stdout
     assert epoch["results"]["user-model"]["partitioner"] in finished.stdout
     for result in epoch["results"].values():
         assert result["losses"][-1] < result["losses"][0]
-        assert result["repeats"][1] == -(-record["turn_seconds"] // result["seconds"][0])
+        assert result["repeats"][1] == -(-TURN_SECONDS // result["seconds"][0])
 
 
 def test_a_failure_costs_one_row_and_a_kill_keeps_the_results(work, tmp_path):
     (tmp_path / "cora").mkdir()
-    options = f"--stages product,cora --data {tmp_path} --seeds 1 --timeout 2"
+    options = f"cora gpu-product --data {tmp_path} --rounds 2 --timeout 2"
     finished, record = rehearse(MISHAPS, work, tmp_path, options)
     assert finished.returncode == -signal.SIGKILL, finished.stderr
-    assert "failed" in record["cora"]["seed-0"]
-    assert record["left_out"] == ["product tiny 256"]
+    assert record["rows"]["cora"]["cases"][0]["failed"]["halograph"].endswith("Error: no edges")
+    assert record["left_out"] == ["gpu-product tiny 256"]
 
-    first, second, third = rows = record["suites"]["product"]["rows"]
+    first, second, third = rows = record["rows"]["gpu-product"]["cases"]
     survivors = [["cusparse-int64"], ["halograph", "cusparse-int32"], ["cusparse-int64"]]
     assert [list(row["results"]) for row in rows] == survivors
     assert first["failed"]["halograph"].startswith("did not answer 'step'")
@@ -174,22 +186,22 @@ def test_a_failure_costs_one_row_and_a_kill_keeps_the_results(work, tmp_path):
     assert third["failed"]["cusparse-int32"].startswith("died during 'step'")
     assert third["failed"]["halograph"] == "its result differs from that of cusparse-int64"
 
-    printed = re.findall(r"Card 9] (cora seed-0|product tiny \d+)", finished.stdout)
-    assert printed == ["cora seed-0", *(f"product tiny {width}" for width in (32, 64, 128))]
+    printed = re.findall(r"Card 9] (cora gcn-cora|gpu-product tiny \d+)", finished.stderr)
+    assert printed == ["cora gcn-cora", *(f"gpu-product tiny {width}" for width in (32, 64, 128))]
     verdict = (tmp_path / "out/results.md").read_text().partition("## Verdict: Card 9")[2]
-    assert "best cusparse: 1.00x (geometric mean of 1 of the 3 rows" in verdict
+    assert "the fastest baseline: 1x (geometric mean of 1 of the 3 cases" in verdict
 
 
 def test_the_deadline_says_what_was_left_out(work, tmp_path):
     finished, record = rehearse(MISHAPS, work, tmp_path, "--only 32,gcn --seconds 0.001")
     assert finished.returncode == 1
     assert record["problems"] == ["Stopped by the deadline."]
-    assert "demo workers-2, tests, product tiny 32, epoch tiny gcn." in finished.stdout
-    assert "cora is left out" in finished.stdout
+    assert "demo workers-2, tests, gpu-product tiny 32, gpu-epoch tiny gcn." in finished.stdout
+    assert "cora is without cora: --data" in finished.stdout
 
 
 def test_without_a_gpu_the_script_says_so(tmp_path):
-    finished = python("-m", "benchmarks.gpu", "--work", tmp_path, CUDA_VISIBLE_DEVICES="")
+    finished = python("-m", "benchmarks", "--gpu", "--work", tmp_path, CUDA_VISIBLE_DEVICES="")
     assert finished.returncode == 1
     assert "finds no GPU" in finished.stderr
     assert "Traceback" not in finished.stderr
@@ -197,7 +209,7 @@ def test_without_a_gpu_the_script_says_so(tmp_path):
 
 
 @pytest.mark.long
-def test_every_suite_is_recorded(work):
+def test_every_race_is_recorded(work):
     finished = run(work, "product epoch scaling --only 16,gcn,embedding-bag,torch-csr,dgl")
     assert finished.returncode == 0, finished.stderr
     assert "| tiny | gcn | two-workers |" in finished.stdout
@@ -208,8 +220,8 @@ def test_every_suite_is_recorded(work):
     assert record["graphs"]["tiny"]["nodes"] == 2000
     assert record["machine"]["cores"] >= 1
 
-    product, epoch, scaling = record["suites"].values()
-    for row in (*product["rows"], *scaling["rows"]):
+    product, epoch, scaling = record["rows"].values()
+    for row in (*product["cases"], *scaling["cases"]):
         for result in row["results"].values():
             assert result["repeats"] == [1, 1]
             assert 0 < result["q1"] <= result["median"] <= result["q3"]
@@ -217,18 +229,18 @@ def test_every_suite_is_recorded(work):
             assert result["prepare_seconds"] > 0
             assert "torch" in result["versions"]
 
-    bag, csr = product["rows"][0]["results"].values()
+    bag, csr = product["cases"][0]["results"].values()
     assert bag["checksum"] == csr["checksum"] != 0
-    assert (epoch["rows"], list(epoch["skipped"])) == ([], ["dgl"])
+    assert (epoch["cases"], list(epoch["skipped"])) == ([], ["dgl"])
 
-    two, one, halves = scaling["rows"][0]["results"].values()
+    two, one, halves = scaling["cases"][0]["results"].values()
     assert (two["workers"], two["threads"], one["workers"], one["threads"]) == (2, 1, 1, 1)
     assert two["losses"] == pytest.approx(one["losses"], rel=1e-3)
     assert halves["workers"] == 2
     half = hg.open(work / "tiny.half")
     assert half.num_nodes == 1000
     assert half.num_edges == pytest.approx(record["graphs"]["tiny"]["edges"] / 2, rel=0.01)
-    speedup = scaling["geometric_means"][0]["speedup"]
+    speedup = scaling["cases"][0]["speedups"]["two-workers"]["one-worker"]
     assert speedup == pytest.approx(one["median"] / two["median"])
 
 
@@ -238,6 +250,32 @@ def test_a_dead_contender_is_named_with_its_cause(work, tmp_path):
     assert finished.returncode == 1
     assert "Contender 'embedding-bag' died" in finished.stderr
     assert "a broken installation" in finished.stderr
+
+
+def test_another_checkout_runs_its_own_source_and_its_own_internal_jobs(work, tmp_path):
+    for path in ("src/halograph/__init__.py", "benchmarks/__init__.py"):
+        (tmp_path / path).parent.mkdir(parents=True)
+        (tmp_path / path).write_text(f"raise ImportError('the other {path}')")
+    finished = run(work, f"help --against {tmp_path}")
+    (case,) = json.loads((work / "results.json").read_text())["rows"]["help"]["cases"]
+    assert (finished.returncode, list(case["results"])) == (1, ["halograph"])
+    assert case["failed"]["halograph-other"].endswith("the other src/halograph/__init__.py")
+
+    twin = ROWS["sampled"].against(tmp_path).contenders[-1]
+    rules = SimpleNamespace(timeout=60, device="cpu")
+    with closing(Process(twin, rules)) as process, pytest.raises(ContenderError) as error:
+        process.send("greet")
+    assert error.value.reason.endswith("the other benchmarks/__init__.py")
+
+
+def test_each_row_names_what_exists():
+    for row in ROWS.values():
+        jobs = [f"contenders.{contender.job}" for contender in row.contenders]
+        for target in jobs or [f"studies.{row.study}"]:
+            package, module, name = target.split(".")
+            source = (ROOT / "benchmarks" / package / f"{module}.py").read_text()
+            assert re.search(rf"(?m)^(class|def) {name}\(", source), target
+        assert set(row.all_forms()) <= set(FORMS)
 
 
 def test_the_cover_of_two_joined_stars(tmp_path):
@@ -254,26 +292,22 @@ def test_the_cover_of_two_joined_stars(tmp_path):
 
 
 @pytest.mark.long
-def test_the_summary_has_the_fastest_peer_and_the_floor(work):
-    finished = run(work, "epoch table import first-epoch --only gcn,built-in,pyg")
+def test_the_table_has_the_speed_up_and_the_floor(work):
+    finished = run(work, "epoch embeddings import first-epoch --only gcn,built-in,pyg")
     assert finished.returncode == 0, finished.stderr
-    suites = json.loads((work / "results.json").read_text())["suites"]
-    (epoch,) = suites["epoch"]["rows"]
+    rows = json.loads((work / "results.json").read_text())["rows"]
+    (epoch,) = rows["epoch"]["cases"]
     ours, theirs = (result["median"] for result in epoch["results"].values())
-    line = next(line for line in finished.stdout.splitlines() if line.startswith("| epoch | tiny"))
-    assert f", pyg | {theirs / ours:.2f} |" in line
-    assert f"({ours / epoch['floor']['seconds']:.2f})" in line
+    line = next(line for line in finished.stdout.splitlines() if line.startswith("| tiny | gcn"))
+    assert f"| {theirs / ours:.3g}x pyg | {ours / epoch['floor']['seconds']:.2f} |" in line
     assert (
         ElementTree.parse(work / "results.svg").findall(".//{*}text")[1].text == "epoch, tiny, gcn"
     )
-    for name in ("table", "import", "first-epoch"):
-        assert suites[name]["rows"][0]["results"]["halograph"]["peak_bytes"] > 10**7
+    for name in ("embeddings", "import", "first-epoch"):
+        assert rows[name]["cases"][0]["results"]["halograph"]["peak_bytes"] > 10**7
 
 
-def test_the_floor_of_an_epoch(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT)
-    from benchmarks import floors
-
+def test_the_floor_of_an_epoch():
     graph = {"nodes": 10, "edges": 100, "features": 5, "classes": 3}
     graph |= {"train_nodes": 5, "train_edges": 40}
     row, rates = {"model": "sage", "width": 8, "layers": 2}, {"flops": 10, "bytes": 2}

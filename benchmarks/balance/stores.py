@@ -18,7 +18,7 @@ def ensure_store(graph: str, work: Path) -> Path:
         return _from_edge_list(path, work)
     if graph in RECIPES or (work / graph / "edge_index.npy").is_file():
         ensure_graph(work / graph)
-        return ensure_form(work / graph, "store")[0]
+        return ensure_form(work / graph, "store")
     if (work / f"{graph}.store").is_dir():
         return work / f"{graph}.store"
     sys.exit(f"{graph} is no store, no edge list, and none of {', '.join(RECIPES)}.")
@@ -36,4 +36,4 @@ def _from_edge_list(path: Path, work: Path) -> Path:
     folder = work / (path.resolve().parent.name if name == "edges" else name)
     if not folder.exists():
         adopt(path, folder)
-    return ensure_form(folder, "store")[0]
+    return ensure_form(folder, "store")

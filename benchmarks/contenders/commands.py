@@ -1,98 +1,109 @@
-"""Whole commands, each in a new interpreter: importing files, and getting to the first epoch."""
+"""Whole commands, each in a new interpreter."""
 
 import json
-import resource
+import os
+import re
+import statistics
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 from benchmarks.contenders.job import Job
 
-# What DGL needs before it can train on two workers.
-DGL_IMPORT = """
-import sys
-import dgl, pandas as pd, pymetis, torch
-
-def by_pymetis(graph, parts, **_):  # conda-forge's DGL refuses the 32-bit METIS that it links to.
-    # Only for undirected graphs. DGL itself would first spend time to make any graph so.
-    indptr, indices, _ = graph.adj_tensors("csr")
-    adjacency = pymetis.CSRAdjacency(indptr.numpy(), indices.numpy())
-    return torch.tensor(pymetis.part_graph(parts, adjacency, recursive=False).vertex_part)
-
-dgl.distributed.partition.metis_partition_assignment = by_pymetis
-
-edges, nodes = (pd.read_parquet(f"{sys.argv[1]}/{name}.parquet") for name in ("edges", "nodes"))
-ids = pd.Index(nodes.pop("id"))
-ends = tuple(torch.from_numpy(ids.get_indexer(edges[end])) for end in ("source", "target"))
-graph = dgl.graph(ends, num_nodes=len(ids))
-for name in ("label", "split"):
-    graph.ndata[name] = torch.tensor(nodes.pop(name).to_numpy())
-graph.ndata["x"] = torch.tensor(nodes.to_numpy()).contiguous()
-dgl.distributed.partition_graph(graph, "graph", 2, sys.argv[2])
-"""
-
-DGL_EPOCH = """
-import json, sys
-from benchmarks.contenders.dgl_epoch import Dgl
-
-job = Dgl(**json.loads(sys.argv[1]))
-job.load()
-print("epoch 1", float(job.step()), flush=True)
-"""
-
 
 class Command(Job):
-    """A step lasts until a line of the output starts with `mark`, or else until the output ends."""
+    """`python -m COMMAND FLAGS`, to the first line that starts with `mark`, or else to its end."""
 
-    arguments: list
     mark: str | None = None
+    status = 0  # The exit status that it should have.
 
-    def __init__(self) -> None:
-        self.out = tempfile.TemporaryDirectory()
+    def __init__(self, inputs: dict, command: str, flags: str = "", **fields) -> None:
+        self._folder = tempfile.TemporaryDirectory()
+        self.out, self.words = Path(self._folder.name, "out"), f"{command} {flags}".split()
+        self.fields = inputs | fields | {"out": self.out, "seed": 0}
+        self.peak = 0
 
     def step(self) -> None:
-        command = [sys.executable, *map(str, self.arguments)]
-        self._process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
-        self._marked = any(
-            self.mark and line.startswith(self.mark) for line in self._process.stdout
-        )
+        words = [word.format_map(self.fields) for word in self.words]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        self._process = subprocess.Popen([sys.executable, "-m", *words], text=True, **pipes)
+        self.output = ""
+        for line in self._process.stdout:
+            self.output += line
+            if self.mark and line.startswith(self.mark):
+                return
 
-    def rest(self) -> None:
-        self._process.communicate()
-        if self._process.returncode or (self.mark and not self._marked):
-            raise RuntimeError(f"The command failed, with exit code {self._process.returncode}.")
+    def rest(self) -> dict[str, float]:
+        self.output += self._process.stdout.read()
+        _, ending, usage = os.wait4(self._process.pid, 0)
+        status = self._process.returncode = os.waitstatus_to_exitcode(ending)
+        if status != self.status or (self.mark and self.mark not in self.output):
+            sys.exit(self.output or f"The command ended with {status}.")
+        self.peak = max(self.peak, 1024 * usage.ru_maxrss)
+        figures = self.figures()
+        self.fields["seed"] += 1
+        return figures
+
+    def figures(self) -> dict[str, float]:
+        return {}
 
     def peak_bytes(self) -> int:
-        return resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
+        return self.peak
 
-
-class Import(Command):
-    def __init__(self, inputs: dict, device: str) -> None:
-        super().__init__()
-        edges, nodes = (f"{inputs['parquet']}/{name}.parquet" for name in ("edges", "nodes"))
-        self.arguments = ["-m", "halograph", "import", edges, "--nodes", nodes, "--label", "label"]
-        self.arguments += ["--out", f"{self.out.name}/store", "--overwrite"]
-
-
-class DglImport(Command):
-    def __init__(self, inputs: dict, device: str) -> None:
-        super().__init__()
-        self.arguments = ["-c", DGL_IMPORT, inputs["parquet"], self.out.name]
+    def metric(self, name: str) -> list[float]:
+        """In each epoch of the run."""
+        lines = (self.out / "metrics.jsonl").read_text().splitlines()
+        return [json.loads(line)[name] for line in lines]
 
 
 class FirstEpoch(Command):
     mark = "epoch 1"
 
-    def __init__(self, inputs: dict, device: str, width: int, **options) -> None:
-        super().__init__()
-        options |= {"hidden": width, "device": device, "epochs": 1, "out": f"{self.out.name}/run"}
-        flags = [f"--{name}={value}" for name, value in options.items()]
-        self.arguments = ["-m", "halograph", "train", inputs["store"], *flags, "--overwrite"]
+
+class Train(Command):
+    def figures(self) -> dict[str, float]:
+        self._summary = json.loads((self.out / "summary.json").read_text())
+        return {"Test score": 100 * self._summary["test"]}
+
+    def facts(self) -> dict:
+        # A run whose kernels all failed still ends well, on torch's routes.
+        warnings = re.findall("Halograph's GPU kernel.*", self.output)
+        return {"kernels": (self._summary["kernels"] or [{}])[0], "warnings": warnings}
 
 
-class DglFirstEpoch(Command):
-    mark = "epoch 1"
+class Epochs(Command):
+    """The time is that of the median epoch, without the first, which includes preparation."""
 
-    def __init__(self, **arguments) -> None:
-        super().__init__()
-        self.arguments = ["-c", DGL_EPOCH, json.dumps(arguments)]
+    def figures(self) -> dict[str, float]:
+        return {"seconds": statistics.median(self.metric("seconds")[1:])}
+
+    def facts(self) -> dict:
+        return {"checksum": self.metric("loss")}
+
+
+class Budget(Epochs):
+    """Within a `share` of the peak of a run without a budget."""
+
+    _budget = 0
+
+    def load(self) -> None:
+        self.step()
+        self.rest()
+        self._budget, self.peak = int(self.peak * self.fields["share"]), 0
+        self.words.append(f"--memory={self._budget}")
+
+    def figures(self) -> dict[str, float]:
+        return super().figures() | {"Budget, MB": self._budget / 1e6}
+
+
+class Refusal(Command):
+    """A header that promises 10^12 nodes, or a line of 1 GB."""
+
+    status = 1
+
+    def load(self) -> None:
+        path = self.fields["path"] = self.out.with_name(self.fields["file"])
+        header = f"%%MatrixMarket matrix coordinate pattern general\n{10**12} {10**12} 1\n1 2\n"
+        with path.open("w") as file:
+            file.writelines([header] if path.suffix == ".mtx" else ["1," * 2**19] * 1024)

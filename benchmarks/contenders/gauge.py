@@ -36,8 +36,8 @@ class Gauge(Job):
                 probe()
                 self._seconds[nth].append(time.perf_counter() - start)
 
-    def rates(self) -> dict[str, float]:
+    def facts(self) -> dict:
         best = defaultdict(float)
         for nth, (unit, amount, _) in enumerate(self._probes):
             best[unit] = max(best[unit], amount / statistics.median(self._seconds[nth]))
-        return best
+        return {"rates": best}

@@ -3,9 +3,15 @@
 import torch
 
 import halograph as hg
-from benchmarks.contenders.batches import BATCH_SIZE, DROPOUT, NUM_NEIGHBORS, WIDTH, seeds
-from benchmarks.contenders.epoch import LEARNING_RATE
 from benchmarks.contenders.job import Job
+from benchmarks.contenders.training import (
+    BATCH_SIZE,
+    DROPOUT,
+    LEARNING_RATE,
+    NUM_NEIGHBORS,
+    WIDTH,
+    seeds,
+)
 from halograph.runs.settings import Settings
 from halograph.sampling.loaders import InPlaceLoader
 from halograph.tasks.node import sampled_epoch

@@ -5,9 +5,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import halograph as hg
-from benchmarks.contenders.epoch import LEARNING_RATE, Epoch, count_classes, layer_sizes
-from benchmarks.contenders.pyg_model import PygModel
+from benchmarks.contenders.pyg_peer import PygModel
+from benchmarks.contenders.training import LEARNING_RATE, Epoch, count_classes, layer_sizes
 from halograph.cluster.worker import Worker
+from halograph.models.node_model import calibrate
 from halograph.runs.settings import Settings
 from halograph.tasks.node import training_step
 from halograph.tasks.objectives import Classes
@@ -19,8 +20,8 @@ class OnShard(Epoch):
         self.graph = hg.open(inputs["store"])
         self.shard = hg.Shard(self.graph)
 
-    def partitioner(self) -> str | None:
-        return self.graph._store.origin.get("partitioner")
+    def facts(self) -> dict:
+        return {"partitioner": self.graph._store.origin.get("partitioner")}
 
     @staticmethod
     def barrier() -> None:
@@ -35,6 +36,7 @@ class BuiltIn(OnShard):
         self.model = make_model(arguments, self.settings, torch.float32)
 
     def load(self) -> None:
+        calibrate(self.model, self.shard, 0, "node")  # As `halograph train` does.
         self.step = training_step(self.model, self.shard, Classes(None), self.settings)
 
 
@@ -47,7 +49,8 @@ class Halves(BuiltIn):
             super().__init__(inputs | {"store": inputs["half"]}, **options)
 
     def load(self) -> None:
-        super().load()
+        with self._alone.entered():
+            super().load()
         epoch = self.step
 
         def step() -> Tensor:
@@ -59,11 +62,11 @@ class Halves(BuiltIn):
 
 class UserModel(OnShard):
     def __init__(
-        self, inputs: dict, device: str, model: str, layers: int, width: int, dropout: float, **rest
+        self, inputs: dict, device: str, model: str, layers: int, width: int, **rest
     ) -> None:
         super().__init__(inputs)
         sizes = layer_sizes(self.shard.x.shape[1], width, count_classes(inputs), layers)
-        self.model = hg.parallelize(PygModel(model, sizes, dropout, **rest))
+        self.model = hg.parallelize(PygModel(model, sizes, **rest))
 
     def loss(self) -> Tensor:
         shard, mask = self.shard, self.shard.train_mask

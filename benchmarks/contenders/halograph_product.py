@@ -4,8 +4,8 @@ import numpy as np
 import scipy.sparse
 from torch import Tensor
 
-from benchmarks.contenders.job import read
 from benchmarks.contenders.product import Product
+from benchmarks.contenders.training import read
 from halograph import ShardedMatrix
 from halograph.partition import blocks
 
@@ -17,8 +17,8 @@ class Sharded(Product):
         ones = np.ones(len(indices), np.float32)
         self.a = ShardedMatrix(scipy.sparse.csr_array((ones, indices, indptr), (self.nodes,) * 2))
 
-    def partitioner(self) -> str:
-        return blocks.partitioner()
+    def facts(self) -> dict:
+        return super().facts() | {"partitioner": blocks.partitioner()}
 
     def multiply(self, x: Tensor) -> Tensor:
         return self.a @ x

@@ -1,8 +1,8 @@
-"""What workers that train on one store hold between them: `python -m benchmarks.sharing STORE`."""
+"""What workers that train on one store hold between them."""
 
-import argparse
 import re
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -39,22 +39,17 @@ def measure(graph: hg.Graph, batches: int) -> tuple[Counter, Counter]:
     return before, proportional_bytes(graph.path)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.sharing", description=__doc__)
-    parser.add_argument("store")
-    parser.add_argument("--workers", type=int, default=4)
-    parser.add_argument("--batches", type=int, default=50)
-    args = parser.parse_args()
-    graph = hg.open(args.store)
-    before, after = hg.launch(measure, graph, args.batches, workers=args.workers, device="cpu")
-    print("| Held by all workers | MB | Copies of the store |\n|---|---|---|")
+def held(inputs: dict, *_: object, workers: int, batches: int) -> Iterator[dict]:
+    graph = hg.open(inputs["store"])
+    before, after = hg.launch(measure, graph, batches, workers=workers, device="cpu")
     for name, size in (
         ("The store's files", after["store"]),
         ("Batches, activations and compiled kernels", after["other"] - before["other"]),
         ("Python and its libraries, before any batch", before["other"]),
     ):
-        print(f"| {name} | {size / 1e6:,.0f} | {size / graph._store.num_bytes:.2f} |")
-
-
-if __name__ == "__main__":
-    main()
+        copies = f"{size / graph._store.num_bytes:.2f}"
+        yield {
+            "Held by all workers": name,
+            "MB": f"{size / 1e6:,.0f}",
+            "Copies of the store": copies,
+        }

@@ -1,13 +1,17 @@
-"""The training step that all epochs share."""
+"""What all contenders that train share, on the whole graph or on batches."""
 
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from benchmarks.contenders.job import Job, read
+from benchmarks.contenders.job import Job
 
 LEARNING_RATE = 0.01
+# Of batches. A turn is a whole pass over its seeds, so nothing is prefetched off the clock.
+NUM_NEIGHBORS = [15, 10, 5]  # From the seeds outwards.
+BATCH_SIZE, WIDTH, DROPOUT = 1024, 128, 0.5
 
 
 class Epoch(Job):
@@ -31,6 +35,10 @@ class Epoch(Job):
         return loss.detach()
 
 
+def read(folder: str, *names: str) -> list[Tensor]:
+    return [torch.from_numpy(np.load(f"{folder}/{name}.npy")) for name in names]
+
+
 def count_classes(inputs: dict) -> int:
     return int(read(inputs["graph"], "y")[0].max()) + 1
 
@@ -44,3 +52,9 @@ def read_nodes(inputs: dict, device: str) -> tuple[Tensor, Tensor, Tensor]:
     x, y, split = (array.to(device) for array in read(inputs["graph"], "x", "y", "split"))
     train = (split == 0).nonzero().flatten()
     return x, train, y[train]
+
+
+def seeds(inputs: dict, batches: int | None) -> Tensor:
+    """The first training nodes, whose ids are shuffled. All of them without `batches`."""
+    train = (read(inputs["graph"], "split")[0] == 0).nonzero().flatten()
+    return train[: batches and batches * BATCH_SIZE].to(torch.int64)

@@ -1,9 +1,8 @@
-"""A prediction of how `sage` scales over GPUs: python -m benchmarks.gpu_prediction large.
+"""A prediction of how `sage` scales over GPUs.
 
 Nothing here runs on a GPU. The placement and its rows are real, and all rates are assumed.
 """
 
-import argparse
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,8 +10,6 @@ import numpy as np
 
 import halograph as hg
 from benchmarks import floors
-from benchmarks.balance.stores import ensure_store
-from benchmarks.balance.table import table
 from halograph.partition.costs import Costs
 from halograph.partition.placement import Placer
 from halograph.partition.plan import Pattern
@@ -81,34 +78,25 @@ def epoch_seconds(store, found, rates, launch):
     return seconds + launch * (LAUNCHES if len(nodes) > 1 else LAUNCHES_ALONE)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
-    add("graph", help="a graph's name or a store")
-    add("--work", type=Path, default=Path(__file__).parent / "work", help="holds graphs")
-    add("--cards", default="8,16,32,64,128", help="default: %(default)s")
-    add("--reached", type=float, default=0.7, help="of the vendor's rates (default: %(default)s)")
-    add("--launch", type=float, default=10e-6, help="seconds for each (default: %(default)s)")
-    args = parser.parse_args()
-    store = hg.open(ensure_store(args.graph, args.work))._store
-    rates = {name: args.reached * rate for name, rate in VENDOR.items()}
-    all_nvlink, lines = rates | {"network": rates["nvlink"]}, []
-    for cards in [1, *map(int, args.cards.split(","))]:
-        kept = args.work / f"{store.fingerprint[:16]}.cards-{cards}.npz"
+def scaling(inputs: dict, *_: object, cards: list[int], reached: float, launch: float):
+    """`reached` is a share of the vendor's rates, and `launch` the seconds of one."""
+    store = hg.open(inputs["store"])._store
+    rates = {name: reached * rate for name, rate in VENDOR.items()}
+    all_nvlink = rates | {"network": rates["nvlink"]}
+    for count in [1, *cards]:
+        kept = Path(inputs["work"], f"{store.fingerprint[:16]}.cards-{count}.npz")
         if not kept.exists():
-            np.savez(kept, **counts(store, cards, rates))
+            np.savez(kept, **counts(store, count, rates))
         found = dict(np.load(kept))
-        seconds = np.array(
-            [epoch_seconds(store, found, r, args.launch) for r in (rates, all_nvlink)]
-        )
-        if cards == 1:
+        seconds = np.array([epoch_seconds(store, found, r, launch) for r in (rates, all_nvlink)])
+        if count == 1:
             alone = seconds
-        cut, rows = found["cut"][0].sum() / store.num_edges, found["rows"][0].sum()
-        times = [f"{1e3 * seconds[0]:.1f} ms", *(f"{e:.0%}" for e in alone / cards / seconds)]
-        lines.append([cards, f"{cut:.0%}", f"{rows:,}", *times])
-    header = ["GPUs", "Edges cut", "Rows sent", "Epoch", "Efficiency", "With NVLink between all"]
-    print(f"Predicted, never run. The edges and rows are counted.\n\n{table(header, lines)}")
-
-
-if __name__ == "__main__":
-    main()
+        efficiency, with_nvlink = alone / count / seconds
+        yield {
+            "GPUs": count,
+            "Edges cut": f"{found['cut'][0].sum() / store.num_edges:.0%}",
+            "Rows sent": f"{found['rows'][0].sum():,}",
+            "Epoch, predicted": f"{1e3 * seconds[0]:.1f} ms",
+            "Efficiency": f"{efficiency:.0%}",
+            "With NVLink between all": f"{with_nvlink:.0%}",
+        }

@@ -1,0 +1,147 @@
+"""A run's record as Markdown: a table for each row, and a verdict."""
+
+from collections.abc import Iterator
+from statistics import geometric_mean, mean
+
+from benchmarks.process import OUT_OF_MEMORY
+
+UNITS = {"s": 1, "ms": 1e-3, "µs": 1e-6, "ns": 1e-9}
+
+
+def render(record: dict) -> str:
+    machine, card = record["machine"], record["card"]
+    lines = [
+        f"- {machine['cpu']}, {machine['cores']} cores, {machine['memory_bytes'] / 1e9:.0f} GB"
+    ]
+    if card:
+        lines.append(
+            f"- Device {record['device']}: {card['name']}, {card['memory_bytes'] / 1e9:.0f} GB, "
+            f"copies at {card['copy_bytes_per_second'] / 1e9:,.0f} GB/s (read plus written). "
+            f"torch {card['torch']}, CUDA {card['cuda']}, Triton {card['triton']}"
+        )
+    for name, graph in record["graphs"].items():
+        lines.append(f"- {name}: {graph['nodes']:,} nodes, {graph['edges']:,} edges")
+    for name, row in record["rows"].items():
+        lines += ["", f"## {name}", ""]
+        if row["cases"]:
+            lines += [f"{row['rounds']} interleaved rounds after {row['warmup']} of warm-up.", ""]
+        timed = [line for case in row["cases"] for line in _lines(case, record["graphs"])]
+        lines += _table(row["lines"] + timed)
+    lines += ["", f"## Verdict: {card['name'] if card else machine['cpu']}", ""]
+    return "\n".join([*lines, *(f"- {note}" for note in _verdict(record)), ""])
+
+
+def title(*names: str) -> str:
+    return " ".join(filter(None, names))
+
+
+def in_words(line: dict) -> str:
+    return "; ".join(f"{column} {cell}" for column, cell in line.items() if cell != "")
+
+
+def progress(row: str, case: dict) -> str:
+    """One case in one line."""
+    parts = [
+        title(name, _time(result["median"]), _against(case, name), in_words(_figures(result)))
+        for name, result in case["results"].items()
+    ]
+    parts += [f"{name} failed: {reason}" for name, reason in case["failed"].items()]
+    return f"{title(row, case['graph'], case['name'])}: {', '.join(parts)}"
+
+
+def _table(lines: list[dict]) -> list[str]:
+    """Without the columns that are empty."""
+    if not lines:
+        return ["Nothing was measured."]
+    columns = list(dict.fromkeys(name for line in lines for name in line if line[name] != ""))
+    cells = [[str(line.get(column, "")) for column in columns] for line in lines]
+    return [f"| {' | '.join(line)} |" for line in (columns, ["---"] * len(columns), *cells)]
+
+
+def _lines(case: dict, graphs: dict) -> Iterator[dict]:
+    start, floor = {"Graph": case["graph"], "Case": case["name"]}, case.get("floor")
+    edges = graphs[case["graph"]]["edges"] if case["graph"] else None
+    for name, result in case["results"].items():
+        peak = result["peak_device_bytes"] or result["peak_bytes"]  # Where the work is done.
+        kernels = {kernel: "+".join(routes) for kernel, routes in result["kernels"].items()}
+        yield start | {
+            "Contender": name,
+            "Median": _time(result["median"]),
+            "Quartiles": f"{_time(result['q1'])} to {_time(result['q3'])}",
+            "Speed-up": _against(case, name),
+            "Over the floor": f"{result['median'] / floor['seconds']:.2f}" if floor else "",
+            "Preparation": _time(result["prepare_seconds"]),
+            "Peak, MB": f"{peak / 1e6:,.0f}",
+            "Per edge": f"{_time(result['median'] / edges)}, {peak / edges:.1f} B" if edges else "",
+            "Last loss": f"{result['losses'][-1]:.9g}" if result["losses"] else "",
+            "Kernels": in_words(kernels),
+            **_figures(result),
+        }
+    for name, reason in case["failed"].items():
+        yield start | {"Contender": name, "Median": reason if reason == OUT_OF_MEMORY else "failed"}
+
+
+def _against(case: dict, name: str) -> str:
+    return ", ".join(f"{x:.3g}x {other}" for other, x in case["speedups"].get(name, {}).items())
+
+
+def _figures(result: dict) -> dict[str, str]:
+    """The mean of each, and each round's."""
+    return {
+        name: f"{mean(each):.5g} ({', '.join(f'{value:.5g}' for value in each)})"
+        for name, each in result["figures"].items()
+    }
+
+
+def _verdict(record: dict) -> Iterator[str]:
+    if record["card"] and record["device"] != "cuda":
+        yield "A rehearsal: nothing here ran on a GPU."
+    for name, row in record["rows"].items():
+        cases, means = row["cases"], list(_means(name, row["cases"]))
+        if row["aim"]:
+            lines = [f"{name}: {in_words(line)}" for line in row["lines"]]
+            reached = means or lines or [progress(name, case) for case in cases]
+            means = [f"{line}. The aim: {row['aim']}" for line in reached]
+        yield from means
+        yield from (f"{name} is without {part}: {why}" for part, why in row["skipped"].items())
+        for case in cases:
+            where = title(name, case["graph"], case["name"])
+            yield from (f"{where} is without {who}: {why}" for who, why in case["failed"].items())
+    cases = [case for row in record["rows"].values() for case in row["cases"]]
+    results = [result for case in cases for result in case["results"].values()]
+    yield from dict.fromkeys(f"Warning: {text}" for each in results for text in each["warnings"])
+    if used := {result.get("partitioner") for result in results} - {None}:
+        yield f"Halograph's blocks were cut by {', '.join(sorted(used))}."
+    if rates := [case["rates"] for case in cases if "rates" in case]:
+        flops, moved = (sorted(each[unit] / 1e9 for each in rates) for unit in ("flops", "bytes"))
+        yield (
+            f"The floors use {flops[0]:.0f} to {flops[-1]:.0f} GFLOP/s and {moved[0]:.0f} to "
+            f"{moved[-1]:.0f} GB/s, as measured during each case."
+        )
+    yield from record["problems"]
+    if record["left_out"]:
+        yield f"Left out: {', '.join(record['left_out'])}."
+    yield f"Written after {record['seconds']:.0f} s."
+
+
+def _means(row: str, cases: list[dict]) -> Iterator[str]:
+    """Over all cases, and for each one that ran on several graphs."""
+    groups = {row: cases}
+    if len({case["graph"] for case in cases}) > 1:
+        groups |= {
+            title(row, a["name"]): [b for b in cases if b["name"] == a["name"]] for a in cases
+        }
+    for name, group in groups.items():
+        for ours in dict.fromkeys(ours for case in group for ours in case["speedups"]):
+            found = [min(c["speedups"][ours].values()) for c in group if c["speedups"].get(ours)]
+            if found:
+                yield (
+                    f"{name}, {ours} against the fastest baseline: {geometric_mean(found):.3g}x "
+                    f"(geometric mean of {len(found)} of the {len(group)} cases, the least "
+                    f"{min(found):.3g}x)"
+                )
+
+
+def _time(seconds: float) -> str:
+    unit = next((unit for unit in UNITS if seconds >= UNITS[unit]), "ns")
+    return f"{seconds / UNITS[unit]:.4g} {unit}"

@@ -1,0 +1,287 @@
+"""Everything that is measured. A new row is one entry here, and perhaps one job or study."""
+
+from dataclasses import replace
+from functools import partial
+
+from benchmarks.rows import Case, Contender, Row
+
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+
+peer = partial(Contender, forms=("csr",), baseline=True)
+dgl = partial(peer, peer="dgl")
+embedder = partial(Contender, baseline=True, environment=ONE_THREAD)
+on_worker = partial(Contender, launch={"workers": 1})
+built_in = partial(on_worker, forms=("store",), internal=True)
+unwarmed = partial(Row, rounds=3, warmup=0)
+once = partial(Row, rounds=1, warmup=0)
+on_store = partial(Row, forms=("store",))
+on_gpu = partial(Row, graphs=("small", "medium", "dense"), rounds=5, short=True)
+
+BOTH_CSR = ("csr", "looped-csr")
+INT64 = {"index_dtype": "int64"}
+PASSIVE = {"OMP_WAIT_POLICY": "PASSIVE"}  # As `halograph train --num-neighbors` sets it.
+ONE_WORKER, TWO_WORKERS = ({"workers": count, "threads": 1} for count in (1, 2))
+
+SHAPE = {"layers": 3, "width": 128, "dropout": 0.5}
+GCN, SAGE = (Case(model, {"model": model} | SHAPE) for model in ("gcn", "sage"))
+GAT = Case("gat", {"model": "gat", "heads": 4} | SHAPE)
+OUR_PRODUCT = on_worker("halograph", "halograph_product.Sharded", forms=("csr",))
+OUR_EPOCHS = [
+    built_in("built-in", "halograph_epoch.BuiltIn"),
+    built_in("user-model", "halograph_epoch.UserModel"),
+]
+
+# A command follows `python -m`. In braces are the graph's forms, the case's setup, the case's
+# folder of `data`, the `device`, a scratch folder `out`, and as `seed` the number of the round.
+OUT = "--out {out} --overwrite"
+IMPORT = "halograph import {parquet}/edges.parquet --nodes {parquet}/nodes.parquet --label label"
+STREAM = "halograph import {csv}/edges.csv --nodes {csv}/nodes.csv --label label --memory 2G"
+TRAIN = f"halograph train {OUT} --device {{device}}"
+TRAIN_SHAPE = f"{TRAIN} {{store}} --model {{model}} --layers {{layers}} --hidden {{width}}"
+TRAIN_SEED = f"{TRAIN} --seed {{seed}}"
+EMBED = f"halograph embed {OUT} --npy"
+SCRIPTS = "benchmarks.contenders.scripts"
+
+
+def command(name: str, text: str, job: str = "commands.Command", **rest) -> Contender:
+    return Contender(name, job, {"command": text}, **rest)
+
+
+def widths(*numbers: int) -> list[Case]:
+    return [Case(str(width), load={"width": width}) for width in numbers]
+
+
+def on_batches(job: str) -> Row:
+    contenders = [
+        built_in("halograph", f"halograph_batches.{job}", environment=PASSIVE),
+        dgl("dgl", f"dgl_peer.{job}", {"graphbolt": False}),
+        dgl("graphbolt", f"dgl_peer.{job}", {"graphbolt": True}),
+    ]
+    whole = Case("all-batches", {"batches": None}, optional=True)
+    cases = [Case("16-batches", {"batches": 16}), whole]
+    return Row(contenders, cases, graphs=("medium",), short=True)
+
+
+def on_framework(ours: str, peers: dict[str, str]) -> Row:
+    baselines = [Contender(name, f"frameworks.{job}", baseline=True) for name, job in peers.items()]
+    contenders = [Contender("halograph", f"frameworks.{ours}"), *baselines]
+    return Row(contenders, [Case("64", {"devices": 2})], graphs=("small",), rounds=9, warmup=1)
+
+
+def scored(cases: dict[str, str], dataset: str) -> list[Case]:
+    return [Case(f"{name}-{dataset}", {"flags": cases[name]}, dataset=dataset) for name in cases]
+
+
+CITATIONS = "{data}/edges.csv --nodes {data}/nodes.parquet --label label --split-seed {seed}"
+ON_CITATIONS = command("halograph", f"{TRAIN_SEED} {CITATIONS}", "commands.Train")
+PLANETOID = {
+    "gcn": "--model gcn --hidden 16",
+    "gat": "--model gat --hidden 64 --heads 8 --lr 0.005 --epochs 500 --dropout 0.6 "
+    "--input-dropout 0.6 --attention-dropout 0.6",
+}
+PUBMED = {
+    "gcn": PLANETOID["gcn"],
+    "sage": "--model sage --hidden 16",
+    "sampled-sage": "--model sage --hidden 16 --num-neighbors 10,10",
+}
+LINKS = {"link": "--task link", "sampled-link": "--task link --num-neighbors 10,10 --epochs 30"}
+TOLOKERS = (
+    f"{TRAIN_SEED} {{store}} --model gcn --residual --norm layer --layers 4 --hidden 64 "
+    "--dropout 0.2 --lr 0.005 --weight-decay 0 --epochs 500 --metric roc_auc --split-seed {seed}"
+)
+MOVIES = f"{TRAIN_SEED} --nodes {{data}}/nodes_movie.parquet --label labels {{data}}/edges_movie"
+IMDB_EDGES = ("director", "actor", "keyword")
+NO_TEXT = "--column movie_title=skip --column plot_keywords=skip"
+FOUR_EPOCHS = f"{TRAIN_SHAPE} --epochs 4 --eval-every 4"
+FIRST_EPOCH = f"{TRAIN_SHAPE} --dropout {{dropout}} --epochs 1"
+DGL_IMPORT = SCRIPTS + ".dgl_import {parquet} {out}"
+DGL_EPOCH = SCRIPTS + ".dgl_epoch {graph} {csr} {device} {model} {layers} {width} {dropout}"
+COMPLEX = (
+    f"{EMBED} {{data}} --dim 200 --batch-size 1000 --negatives 100 --regularization 0 --threads 1 "
+    "--epochs 4 --eval-every 4"
+)
+DEEPWALK = f"{EMBED} {{data}}/lastfm_asia_edges.csv --model deepwalk --threads 1"
+NODE2VEC = (
+    f"{EMBED} {{data}}/edges.csv --model node2vec --walk-length 80 --window 10 --p 0.25 --q 0.25"
+)
+
+ROWS = {
+    "product": Row(
+        [
+            OUR_PRODUCT,
+            peer("embedding-bag", "product.EmbeddingBag"),
+            peer("embedding-bag-int64", "product.EmbeddingBag", INT64, optional=True),
+            peer("torch-csr", "product.Csr"),
+            peer("torch-csr-int64", "product.Csr", INT64, optional=True),
+        ],
+        widths(16, 64, 128, 256),
+        graphs=("small", "medium"),
+        short=True,
+    ),
+    "epoch": Row(
+        [
+            *OUR_EPOCHS,
+            dgl("dgl", "dgl_peer.Dgl", forms=BOTH_CSR),
+            peer("pyg", "pyg_peer.Pyg", forms=BOTH_CSR, optional=True),
+        ],
+        [GCN, SAGE, GAT],
+        graphs=("small", "medium", "dense", "cnr-2000"),
+        short=True,
+        floor="epoch",
+    ),
+    "sampling": on_batches("Sampling"),
+    "sampled": on_batches("Sage"),
+    "embeddings": Row(
+        [on_worker("halograph", "embeddings.Sharded"), peer("torch", "embeddings.Torch", forms=())],
+        graphs=("medium",),
+    ),
+    "import": Row(
+        [
+            command("halograph", f"{IMPORT} {OUT}", forms=("parquet",)),
+            dgl("dgl", "commands.Command", {"command": DGL_IMPORT}, forms=("parquet",)),
+            peer("metis", "metis.Metis", optional=True),
+        ],
+        graphs=("medium",),
+    ),
+    "first-epoch": Row(
+        [
+            command("halograph", FIRST_EPOCH, "commands.FirstEpoch", forms=("store",)),
+            dgl("dgl", "commands.FirstEpoch", {"command": DGL_EPOCH}),
+        ],
+        [SAGE],
+        graphs=("medium",),
+    ),
+    "scaling": Row(
+        [
+            built_in("two-workers", "halograph_epoch.BuiltIn", launch=TWO_WORKERS),
+            peer("one-worker", "halograph_epoch.BuiltIn", forms=("store",), launch=ONE_WORKER),
+            peer("two-halves", "halograph_epoch.Halves", forms=("half",), launch=TWO_WORKERS),
+        ],
+        [GCN, SAGE],
+        graphs=("medium",),
+        short=True,
+    ),
+    "help": Row([command("halograph", "halograph --help")], rounds=5, warmup=1),
+    "start": Row(
+        [
+            command("halograph", f"{TRAIN} {{data}} --label label --patience 0"),
+            command("pyg", f"{SCRIPTS}.pyg_cora {{data}}", baseline=True),
+        ],
+        [Case("cora", dataset="cora")],
+        rounds=5,
+        warmup=1,
+    ),
+    "budget": once(
+        [
+            command("budget", FOUR_EPOCHS, "commands.Budget", forms=("store",)),
+            command("no-budget", FOUR_EPOCHS, "commands.Epochs", forms=("store",), baseline=True),
+        ],
+        [replace(SAGE, setup=SAGE.setup | {"share": 1 / 3})],
+        graphs=("large",),
+    ),
+    "sharing": on_store(
+        study="sharing.held", cases=[Case("", {"workers": 4, "batches": 25})], graphs=("large",)
+    ),
+    "accuracy": unwarmed(
+        [ON_CITATIONS],
+        scored(PLANETOID | LINKS, "cora")
+        + scored(PLANETOID, "citeseer")
+        + scored(PUBMED, "pubmed"),
+        rounds=5,
+    ),
+    "tolokers": unwarmed(
+        [command("halograph", TOLOKERS, "columns.Tolokers")], [Case(dataset="tolokers")], rounds=5
+    ),
+    "imdb": unwarmed(
+        [
+            *(command(to, f"{MOVIES}_{to}.parquet", "commands.Train") for to in IMDB_EDGES),
+            Contender("boosting", "columns.Boosting"),
+        ],
+        [
+            Case("with-text", {"text": True}, dataset="imdb"),
+            Case("without-text", {"text": False, "flags": NO_TEXT}, dataset="imdb"),
+        ],
+    ),
+    "wide": Row(
+        [
+            Contender("100-columns", "columns.Wide", {"columns": 100}),
+            Contender("1000-columns", "columns.Wide", {"columns": 1000}, baseline=True),
+        ],
+        rounds=3,
+        warmup=1,
+    ),
+    "embedding-files": once(
+        [Contender("halograph", "embeddings.InFiles")], [Case("", {"rows": 7_900_000})]
+    ),
+    "biggraph": unwarmed(
+        [
+            command("halograph", COMPLEX, "embed.Complex"),
+            embedder("biggraph", "embed.BigGraph", peer="torchbiggraph"),
+        ],
+        [Case(dataset="wn18rr")],
+    ),
+    "gensim": unwarmed(
+        [
+            command("halograph", DEEPWALK, "embed.DeepWalk"),
+            embedder("gensim", "embed.Gensim", peer="gensim"),
+        ],
+        [Case(dataset="lastfm-asia")],
+    ),
+    "blogcatalog": once(
+        [command("halograph", NODE2VEC, "embed.Node2Vec")], [Case(dataset="blogcatalog")]
+    ),
+    "jax": on_framework("OnJax", {"bcoo": "Bcoo"}),
+    "tensorflow": on_framework("OnTensorFlow", {"tf-sparse": "TfSparse", "tf-csr": "TfCsr"}),
+    "shares": Row(study="counts.shares", cases=[Case("", {"devices": 8})], graphs=("small",)),
+    "streamed": once(
+        [command("halograph", f"{STREAM} {OUT}", forms=("csv",))], graphs=("tenth", "large")
+    ),
+    "halo": Row(study="counts.halo", forms=("streamed", "store"), graphs=("large",)),
+    "refusals": once(
+        [command("halograph", f"halograph import {{path}} {OUT}", "commands.Refusal")],
+        [Case("header", {"file": "huge.mtx"}), Case("line", {"file": "line.csv"})],
+    ),
+    "plan": on_store(
+        study="plan.predicted_over_measured",
+        cases=[Case(model, {"model": model, "workers": 2}) for model in ("sage", "gatv2")],
+        graphs=("small",),
+        rounds=1,
+    ),
+    "gpu-prediction": on_store(
+        study="gpu_prediction.scaling",
+        cases=[Case("sage", {"cards": [8, 32, 128], "reached": 0.7, "launch": 10e-6})],
+        graphs=("large",),
+    ),
+    "demo": once(
+        [command("halograph", f"{TRAIN} --demo --workers {{workers}}", "commands.Train")],
+        [Case(f"workers-{count}", {"workers": count}) for count in (1, 2)],
+        aim="both run",
+    ),
+    "tests": Row(study="device_tests.run", cases=[Case("", {"path": "tests"})], aim="all pass"),
+    "cora": unwarmed(
+        [ON_CITATIONS], scored({"gcn": PLANETOID["gcn"]}, "cora"), rounds=5, aim="a score of 81"
+    ),
+    "gpu-product": on_gpu(
+        [
+            OUR_PRODUCT,
+            peer("cusparse-int32", "product.CsrInPlace"),
+            peer("cusparse-int64", "product.CsrInPlace", INT64),
+        ],
+        widths(32, 64, 128, 256),
+        floor="product",
+        aim="1.3x",
+    ),
+    "gpu-epoch": on_gpu(
+        [
+            *OUR_EPOCHS,
+            peer("pyg-csr", "pyg_peer.Pyg", forms=BOTH_CSR),
+            peer("pyg-edge-index", "pyg_peer.PygEdgeIndex", forms=BOTH_CSR),
+            peer("pyg-compiled", "pyg_peer.PygCompiled", forms=BOTH_CSR),
+        ],
+        [GCN, SAGE, GAT],
+        aim="2x for each model",
+    ),
+}
+
+USUAL_ROWS = ["product", "epoch", "sampled", "embeddings", "import", "first-epoch"]
+GPU_ROWS = ["demo", "tests", "cora", "gpu-product", "gpu-epoch"]  # The most valuable first.
