@@ -9,7 +9,7 @@ from torch import Tensor
 from torch_geometric.nn import MessagePassing, SAGEConv
 
 import halograph as hg
-from halograph.models.node_model import calibrate
+from halograph.models.forward import calibrate
 from halograph.runs.settings import Settings
 from halograph.tasks.node import training_step
 from halograph.tasks.objectives import Classes

@@ -17,7 +17,7 @@ import halograph as hg
 from halograph.cluster import group
 from halograph.cluster.worker import current_worker
 from halograph.kernels import csr
-from halograph.models.node_model import on_shard
+from halograph.models.forward import on_shard
 from halograph.nn import forward_pass
 from halograph.nn.sparse_features import as_sparse
 from halograph.runtime import buffers

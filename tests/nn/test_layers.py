@@ -19,7 +19,7 @@ from reference import assert_equal, awkward_graph, compare_with_plain
 import halograph as hg
 from halograph.nn import general
 from halograph.nn.layers import table
-from halograph.nn.layers.weighted import WeightedMeanConv
+from halograph.nn.layers.linear import WeightedMeanConv
 from halograph.runtime.context import current_runtime
 from halograph.sharded.edge_index import ShardEdges
 

@@ -11,7 +11,7 @@ from reference import assert_equal, awkward_graph
 import halograph as hg
 from halograph.cluster import group
 from halograph.cluster.communicator import Transfer
-from halograph.models.node_model import on_shard
+from halograph.models.forward import on_shard
 from halograph.partition.costs import NODE_COST
 from halograph.runs.settings import Settings
 from halograph.runtime import clock

@@ -13,7 +13,7 @@ from sklearn import metrics
 
 import halograph as hg
 from halograph.models.catalog import MODELS
-from halograph.models.node_model import on_batch
+from halograph.models.forward import on_batch
 from halograph.runs.settings import Settings
 from halograph.sharded import parquet
 from halograph.tasks import modes

@@ -17,7 +17,7 @@ from torch_geometric.nn import SAGEConv
 
 import halograph as hg
 from halograph.cluster import machine
-from halograph.nn.layers.weighted import WeightedMeanConv
+from halograph.nn.layers.linear import WeightedMeanConv
 from halograph.tasks import node
 
 N = 600

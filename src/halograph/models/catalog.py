@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class BuiltInModel:
+    """A model of `halograph train`, with what its options are checked against."""
+
+    architecture: str  # Its subclass of `Architecture`, as module:name.
     edge_input: str | None = None  # The array of the edges that its layers take.
-    pyg_class: str | None = None  # The class in torch_geometric.nn.models that loads its weights.
     has_weighted_layer: bool = False  # For edges with weights, its layers are of another class.
     attends: bool = False
-    one_width: bool = False  # Its graph layers cannot change the width.
+    takes_residual: bool = True
     layers: int = 2  # By default.
 
     @property
@@ -17,14 +19,31 @@ class BuiltInModel:
         return self.edge_input == "edge_weight" or self.has_weighted_layer
 
 
+@dataclass(frozen=True)
+class TripleScore:
+    """A model of `halograph embed`. It compares a query with each candidate entity."""
+
+    query: str  # Its function from entities and relations to queries, as module:name.
+    by_distance: bool = False  # Otherwise by a dot product.
+    is_complex: bool = False  # Each pair of an entity's numbers is one complex number.
+    has_angles: bool = False  # A relation is an angle for each of those.
+    has_kernel: bool = False  # The fused step of kernels/ops/bilinear.py computes this query.
+
+
 MODELS = {
-    "gcn": BuiltInModel("edge_weight", "GCN"),
-    "sage": BuiltInModel(None, "GraphSAGE", has_weighted_layer=True),
-    "gat": BuiltInModel(attends=True),
-    "gatv2": BuiltInModel(attends=True),
-    "gin": BuiltInModel(),
-    "appnp": BuiltInModel("edge_weight", one_width=True, layers=10),
-    "gcn2": BuiltInModel("edge_weight", one_width=True, layers=8),
-    "rgcn": BuiltInModel("edge_type"),
+    "gcn": BuiltInModel("gcn:GCN", "edge_weight"),
+    "sage": BuiltInModel("sage:GraphSAGE", has_weighted_layer=True),
+    "gat": BuiltInModel("gat:GAT", attends=True),
+    "gatv2": BuiltInModel("gat:GATv2", attends=True),
+    "gin": BuiltInModel("gin:GIN"),
+    "appnp": BuiltInModel("appnp:APPNP", "edge_weight", takes_residual=False, layers=10),
+    "gcn2": BuiltInModel("gcn2:GCN2", "edge_weight", layers=8),
+    "rgcn": BuiltInModel("rgcn:RGCN", "edge_type"),
+}
+TRIPLE_SCORES = {
+    "transe": TripleScore("queries:transe", by_distance=True),
+    "distmult": TripleScore("queries:distmult", has_kernel=True),
+    "complex": TripleScore("queries:complex_product", is_complex=True, has_kernel=True),
+    "rotate": TripleScore("queries:rotate", by_distance=True, is_complex=True, has_angles=True),
 }
 NORMS = ("none", "batch", "layer", "graph", "pair")

@@ -4,6 +4,8 @@ A relation has a second vector for its inverse, so that finding a head is findin
 """
 
 import math
+from collections.abc import Callable
+from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,8 @@ from torch import Tensor, nn
 from halograph.embedding.table import ShardedEmbedding
 from halograph.kernels.first_order import first_order
 from halograph.kernels.ops.dense import project_each
+from halograph.models.catalog import TRIPLE_SCORES
+from halograph.models.queries import as_complex
 from halograph.runtime import buffers
 
 _LEAST_SQUARE = 1e-8  # Of a distance, whose root has no gradient at zero.
@@ -22,23 +26,13 @@ _LEAST_SQUARE = 1e-8  # Of a distance, whose root has no gradient at zero.
 class KnowledgeModel(nn.Module):
     def __init__(self, kind: str, entities: int, relations: int, dim: int, storage: str) -> None:
         super().__init__()
-        self.kind, self.num_relations = kind, relations
-        self.by_distance = self.kind in ("transe", "rotate")
-        std = 0.1 if self.by_distance else 1e-3
+        self.score, self.num_relations = TRIPLE_SCORES[kind], relations
+        self.query: Callable[[Tensor, Tensor], Tensor]
+        self.query = resolve_name(f"halograph.models.{self.score.query}")
+        std = 0.1 if self.score.by_distance else 1e-3
         self.entities = ShardedEmbedding(entities, dim, storage=storage, std=std)
-        # RotatE's relations are angles.
-        width, std = (dim // 2, math.pi) if self.kind == "rotate" else (dim, std)
+        width, std = (dim // 2, math.pi) if self.score.has_angles else (dim, std)
         self.relations = ShardedEmbedding(2 * relations, width, storage="device", std=std)
-
-    def query(self, entity: Tensor, relation: Tensor) -> Tensor:
-        """[n, dim]"""
-        if self.kind == "transe":
-            return entity + relation
-        if self.kind == "distmult":
-            return entity * relation
-        rotates = self.kind == "rotate"
-        factor = torch.complex(relation.cos(), relation.sin()) if rotates else _complex(relation)
-        return torch.view_as_real(_complex(entity) * factor).flatten(1)
 
     def ask(self, rows: Tensor, kinds: np.ndarray, penalty: float) -> tuple[Tensor, ...]:
         """The queries [n, dim], their true scores [n], `penalty` times their N3 [n], and the rest
@@ -49,26 +43,25 @@ class KnowledgeModel(nn.Module):
         true = self.score_each(query, answer)
         cubes = torch.zeros_like(true)
         if penalty:  # Each entity is in two queries of its triple. Angles have no size.
-            cubes = 2 * self._cubes(entity) + (
-                0 if self.kind == "rotate" else self._cubes(relation)
-            )
+            of_relation = 0 if self.score.has_angles else self._cubes(relation)
+            cubes = 2 * self._cubes(entity) + of_relation
         return query, true, penalty * cubes, rest
 
     def score_each(self, query: Tensor, answer: Tensor) -> Tensor:
         """[n]"""
-        if self.by_distance:
+        if self.score.by_distance:
             return -(query - answer).square().sum(1).clamp(min=_LEAST_SQUARE).sqrt()
         return (query * answer).sum(1)
 
     def score_all(self, query: Tensor, candidates: Tensor) -> Tensor:
         """[n, candidates], by one matrix product."""
-        if not self.by_distance:
+        if not self.score.by_distance:
             return project_each(query, [candidates])[0]
         squares = torch.addmm(candidates.square().sum(1), query, candidates.t(), alpha=-2)
         return -squares.add_(query.square().sum(1, keepdim=True)).clamp_(min=_LEAST_SQUARE).sqrt()
 
     def _cubes(self, rows: Tensor) -> Tensor:
-        magnitudes = _complex(rows) if self.kind in ("complex", "rotate") else rows
+        magnitudes = as_complex(rows) if self.score.is_complex else rows
         return magnitudes.abs().pow(3).sum(1)
 
 
@@ -81,10 +74,6 @@ def adversarial_losses(true: Tensor, others: Tensor, margin: float) -> Tensor:
     """[n]: logistic, with each negative weighted by the model's own belief in it."""
     weights = others.detach().softmax(1)
     return F.softplus(-margin - true) + (weights * F.softplus(margin + others)).sum(1)
-
-
-def _complex(rows: Tensor) -> Tensor:
-    return torch.view_as_complex(rows.unflatten(1, (-1, 2)))
 
 
 class _LogSumExp(torch.autograd.Function):

@@ -49,10 +49,10 @@ def parallelize(model: Model) -> Model:
     return model
 
 
-def in_one_pass(model: nn.Module, function: Callable[..., Any], *inputs: Any) -> Any:
-    """`function(*inputs)`, as if it were the forward of the parallelized `model`."""
+def in_one_pass(model: nn.Module, run: Callable[[], Tensor], inputs: list[Tensor]) -> Tensor:
+    """`run()`, as if it were the forward of the parallelized `model` on these inputs."""
     assert isinstance(model.forward, WrappedMethod)
-    return model.forward.open_pass(lambda: function(*inputs), list(inputs))
+    return model.forward.open_pass(run, inputs)
 
 
 class WrappedMethod:

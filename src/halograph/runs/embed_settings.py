@@ -16,6 +16,7 @@ from halograph.base.options import (
     option,
     require,
 )
+from halograph.models.catalog import TRIPLE_SCORES
 from halograph.runs.settings import RunSettings
 
 _TRIPLES: dict[str, Any] = {
@@ -32,10 +33,7 @@ _WALKS |= {"walk_length": 40, "window": 5}
 
 # Each model's options, and their defaults.
 DEFAULTS: dict[str, dict[str, Any]] = {
-    "transe": _DISTANCES,
-    "distmult": _TRIPLES,
-    "complex": _TRIPLES,
-    "rotate": _DISTANCES,
+    **{name: _DISTANCES if s.by_distance else _TRIPLES for name, s in TRIPLE_SCORES.items()},
     "deepwalk": _WALKS,
     "node2vec": _WALKS | {"p": 1.0, "q": 1.0},
 }
@@ -96,7 +94,7 @@ class EmbedSettings(RunSettings):
                 raise HalographError(f"{flag(name)} is no option of {self.model}.")
         for name, default in (unused | own).items():
             self._fill(name, default)
-        is_complex = self.model in ("complex", "rotate")
+        is_complex = not self.walks and TRIPLE_SCORES[self.model].is_complex
         require(self, "dim", not (is_complex and self.dim % 2), "even: a complex number takes two")
 
     @property

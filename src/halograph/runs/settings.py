@@ -27,6 +27,7 @@ from halograph.models.catalog import MODELS, NORMS
 EMBED_DIM = 64  # For a graph without features.
 CHECKPOINT_SECONDS = 60
 _HEADS = 4
+_DEEPER = " and ".join(f"{m.layers} for {name}" for name, m in MODELS.items() if m.layers != 2)
 _WEIGHT_DECAY = 5e-4
 _BATCH_SIZE = 1024
 _LINKS_PER_EPOCH = 2**18  # On the whole graph, where an epoch is one step.
@@ -139,7 +140,7 @@ class Settings(RunSettings):
     task: str = _general("node", "Predict labels of nodes, or links.", one_of(["node", "link"]))
 
     model: str = _model("gcn", "The kind of layer.", one_of(MODELS))
-    layers: int = _model(None, "Graph layers. By default 2; 10 for appnp and 8 for gcn2.", COUNT)
+    layers: int = _model(None, f"Graph layers. By default 2; {_DEEPER}.", COUNT)
     hidden: int = _model(64, "The width between layers.", COUNT)
     embed_dim: int | None = _model(
         None,
@@ -256,9 +257,12 @@ class Settings(RunSettings):
         divides = self.heads >= 1 and self.hidden % self.heads == 0
         require(self, "heads", divides, f"a divisor of --hidden {self.hidden}")
         if not kind.attends and (self.heads > 1 or self.attention_dropout):
-            raise HalographError("--heads and --attention-dropout need --model gat or gatv2.")
-        if self.residual and self.model == "appnp":
-            raise HalographError("appnp has no hidden layers to add up. Leave out --residual.")
+            able = " or ".join(name for name, other in MODELS.items() if other.attends)
+            raise HalographError(f"--heads and --attention-dropout need --model {able}.")
+        if self.residual and not kind.takes_residual:
+            raise HalographError(
+                f"{self.model} has no hidden layers to add up. Leave out --residual."
+            )
 
     def _before_options(self) -> dict[str, Any]:
         return super()._before_options() | {

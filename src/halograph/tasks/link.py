@@ -11,7 +11,8 @@ from torch import Tensor
 from halograph.base.errors import HalographError
 from halograph.cluster import group
 from halograph.kernels.cpu.hashing import key_of, shuffled
-from halograph.models.node_model import NodeModel, on_batch
+from halograph.models.forward import on_batch
+from halograph.models.node_model import NodeModel
 from halograph.models.pair_score import pair_scores
 from halograph.runs.settings import Settings
 from halograph.sampling import requests

@@ -3,7 +3,7 @@
 In both, each worker holds the labels and the results of its own `nodes`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
@@ -11,10 +11,12 @@ import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
+from torch_geometric.data import Data
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group
-from halograph.models import node_model
+from halograph.models import forward
+from halograph.models.architecture import Step
 from halograph.models.catalog import MODELS
 from halograph.models.node_model import NodeModel
 from halograph.runs.settings import Settings
@@ -69,7 +71,7 @@ class FullGraph:
 
     def outputs(self, model: NodeModel, mask: Tensor | None = None) -> Tensor:
         """Collective: [nodes, outputs], or only the rows in `mask`."""
-        return node_model.on_shard(model, self.shard, mask)
+        return forward.on_shard(model, self.shard, mask)
 
     def rows(self, z: Tensor, n_id: np.ndarray) -> Tensor:
         return self.shard.rows(z, n_id)
@@ -126,28 +128,28 @@ class Sampled:
     @torch.no_grad()
     def outputs(self, model: NodeModel, mask: Tensor | None = None) -> Tensor:
         """Collective and exact: each layer runs for all nodes, with all neighbours, in turn."""
-        dtype, last = compute_dtype(self.source), len(model.convs) - 1
-        x = first = None
-        for layer in range(last + 1):
-            results, firsts = _Filling(len(self.nodes)), _Filling(len(self.nodes))
-            for own, data in self._chunks(layer, mask if layer == last else None):
-                with node_model.precision(model, data.n_id.device):
-                    if x is None:
-                        rows = model._encode(node_model.inputs_of(model, data.x, data.n_id))
-                        start = rows[: len(own)]
-                    else:
-                        rows = self.rows(x, data.n_id.cpu().numpy(), distinct=True).to(
-                            data.n_id.device
-                        )
-                        start = rows[: len(own)] if first is None else first[own].to(rows.device)
-                    hop = data.edge_index.adjacency.sample.trimmed(0)
-                    out = node_model.step_on_batch(model, layer, hop, rows, start, data)
-                    results.put(own, model._decode(out, dtype) if layer == last else out)
-                if x is None and MODELS[model._kind].one_width:
-                    firsts.put(own, start)
-            x, first = results.rows, first if layer else firsts.rows
-        assert x is not None
-        return x if mask is None else x[mask]
+        architecture, device, count = model.architecture, group.device(), len(self.nodes)
+
+        def in_chunks(number: int, step: Step, x: Tensor, x_0: Tensor) -> tuple[Tensor, Tensor]:
+            is_last = number == len(architecture.convs) - 1
+            outs, encoded = _HostRows(count), _HostRows(count)
+            for own, data in self._chunks(number, mask if is_last else None):
+                if number == 0:
+                    rows = forward.inputs_of(model, data.x, data.n_id)
+                else:
+                    rows = self.rows(x, data.n_id.cpu().numpy(), distinct=True).to(device)
+                rows_0 = x_0[own].to(device) if number and architecture.reads_x_0 else rows
+                hop = data.edge_index.adjacency.sample.trimmed(0)
+                out, rows_0 = step(rows, rows_0, forward.edges_of(model, data, hop))
+                outs.put(own, out)
+                if number == 0 and architecture.reads_x_0:
+                    encoded.put(own, rows_0[: len(own)])
+            return outs.rows, x_0 if number else encoded.rows
+
+        # This stands for the features, which come with the first layer's chunks.
+        x = torch.empty(0, dtype=compute_dtype(self.source), device=device)
+        out = architecture.run(x, in_chunks)
+        return out if mask is None else out[mask]
 
     def rows(self, z: Tensor, n_id: np.ndarray, *, distinct: bool = False) -> Tensor:
         """Collective: any nodes' rows of z [nodes, width]."""
@@ -156,7 +158,7 @@ class Sampled:
         found = look_up(z, keys, owners, lambda own: own - self._own.start)
         return found if inverse is None else found[torch.from_numpy(inverse.reshape(n_id.shape))]
 
-    def _chunks(self, layer: int, mask: Tensor | None) -> Iterator[tuple[Tensor, Any]]:
+    def _chunks(self, layer: int, mask: Tensor | None) -> Iterator[tuple[Tensor, Data]]:
         """Own rows, and the batch of all their neighbours. Every worker gets as many."""
         metadata, settings = self.source.metadata, self._settings
         width = settings.hidden if layer else metadata.num_features + (settings.embed_dim or 0)
@@ -169,7 +171,7 @@ class Sampled:
         chunks = chunks if mask is None else [own[mask.numpy()[own]] for own in chunks]
         split, device = self.split.edges, group.device()
 
-        def load(own: np.ndarray) -> Any:
+        def load(own: np.ndarray) -> Callable[[], Data]:
             seeds = own + self._own.start
             request = requests.Neighbourhood(
                 seeds, [-1], 0, False, split, features=layer == 0, both_ways=self._both_ways
@@ -184,14 +186,14 @@ class Sampled:
 Mode = FullGraph | Sampled
 
 
-class _Filling:
+class _HostRows:
     """Rows in host memory, whose width is known once the first are put."""
 
     def __init__(self, count: int) -> None:
-        self._count, self.rows = count, None  # type: int, Tensor | None
+        self._count, self.rows = count, torch.empty(0)
 
     def put(self, places: Tensor, rows: Tensor) -> None:
-        if self.rows is None:
+        if self.rows.dim() == 1:
             self.rows = buffers.empty((self._count, rows.size(1)), rows.dtype, torch.device("cpu"))
         self.rows[places] = rows.cpu()
 

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group, machine
-from halograph.models.node_model import NodeModel, on_batch, on_shard, reads_in_place, select
+from halograph.models.forward import on_batch, on_shard, reads_in_place, select
+from halograph.models.node_model import NodeModel
 from halograph.runs import export, run_folder
 from halograph.runs.settings import Settings
 from halograph.runtime.host_memory import free_host_bytes

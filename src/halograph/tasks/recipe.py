@@ -69,7 +69,7 @@ def make_model(arguments: dict[str, Any], settings: Settings, dtype: torch.dtype
         if on_card and not torch.cuda.is_bf16_supported(including_emulation=False):
             name = torch.cuda.get_device_name()
             raise HalographError(f"{name} has no bf16. Leave out --precision.")
-    model._precision = settings.precision
+    model.architecture.precision = settings.precision
     return model
 
 
@@ -93,24 +93,23 @@ def portable(
 
     The class is one of PyG's own where one fits.
     """
-    weights, kind = model.state_dict(), MODELS[arguments["kind"]]
+    weights, architecture = model.state_dict(), model.architecture
     dtype = next(model.parameters()).dtype
     common: dict[str, Any] = {"dtype": str(dtype).removeprefix("torch.")}
-    common |= {name: model._edge_input == name for name in ("edge_weight", "edge_type")}
+    common |= {name: model.edge_input == name for name in ("edge_weight", "edge_type")}
     if (
-        kind.pyg_class is None
-        or (kind.has_weighted_layer and model._edge_input)
+        architecture.pyg_class is None
         or arguments["residual"]
         or arguments["norm"] != "none"
-        or (scale and not (model._precision == "full" and _folds(*scale, dtype)))
+        or (scale and not (architecture.precision == "full" and _folds(*scale, dtype)))
     ):
         arguments = arguments | {"output_scale": scale and [part.tolist() for part in scale]}
         return {"class": "halograph.NodeModel", "arguments": arguments, **common}, weights
     if scale:
-        weights = _rescale_layer(weights, f"convs.{len(model.convs) - 1}", *scale)
+        weights = _rescale_layer(weights, f"convs.{len(architecture.convs) - 1}", *scale)
     known = ("in_channels", "hidden_channels", "out_channels", "num_layers", "dropout")
     return {
-        "class": f"torch_geometric.nn.models.{kind.pyg_class}",
+        "class": f"torch_geometric.nn.models.{architecture.pyg_class}",
         "arguments": {name: arguments[name] for name in known},
         **common,
     }, weights
@@ -128,7 +127,7 @@ def restore(summary: dict[str, Any], weights: dict[str, Tensor], dtype: torch.dt
     is_regression = (summary.get("labels") or {}).get("kind") == "regression"
     # Older bf16 runs have the targets' scale in their last layer, which bf16 would round away.
     is_folded = is_regression and not arguments.get("output_scale")
-    model._precision = "full" if is_folded else settings.get("precision", "full")
+    model.architecture.precision = "full" if is_folded else settings.get("precision", "full")
     return model
 
 

@@ -13,7 +13,8 @@ from halograph.cluster import group
 from halograph.embedding import files
 from halograph.embedding.table import ShardedEmbedding
 from halograph.kernels import choice
-from halograph.models.node_model import calibrate
+from halograph.models.forward import calibrate
+from halograph.models.node_model import attach_vectors
 from halograph.runs import export, provenance, run_folder
 from halograph.runs.resuming import Checkpoints
 from halograph.runs.settings import EMBED_DIM, Settings
@@ -69,9 +70,10 @@ def run_task(graph: Graph | None, settings: Settings, folder: Path | None) -> di
             calibrate(model, shard, settings.embed_dim or 0, settings.task)
     if settings.embed_dim:
         size, storage = (metadata.num_nodes, settings.embed_dim), settings.storage
-        model._vectors = ShardedEmbedding(*size, storage=storage, std=_VECTOR_STD, dtype=dtype)
+        vectors = ShardedEmbedding(*size, storage=storage, std=_VECTOR_STD, dtype=dtype)
+        attach_vectors(model, vectors)
         if start is not None:
-            start.fill(model._vectors, ids_of(source))
+            start.fill(vectors, ids_of(source))
 
     validate = (lambda: task.validate(model)) if task.sizes["valid"] else None
     is_outdated = isinstance(task, LinkTask) and splits.predates_splits(checkpoints)
@@ -96,8 +98,8 @@ def run_task(graph: Graph | None, settings: Settings, folder: Path | None) -> di
         ids, marked = ids_of(source), provenance.writer_in(folder)
         # The model comes first, in case the disk has no room for the rest.
         group.on_first_worker(lambda: export.write_weights(place / run_folder.WEIGHTS, weights))
-        if model._vectors is not None:
-            write_tables(place / run_folder.VECTORS, files.as_tables(model._vectors, ids), marked)
+        if model.vectors is not None:
+            write_tables(place / run_folder.VECTORS, files.as_tables(model.vectors, ids), marked)
         if isinstance(task, NodeTask):
             task.write(place, out)
         else:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from halograph.base.errors import HalographError
 from halograph.nn import norms
-from halograph.nn.layers import attention, linear, propagation, relational, weighted
+from halograph.nn.layers import attention, linear, propagation, relational
 from halograph.nn.neighbours import EXTREMES, SUMS
 
 Fits = Callable[[Any, dict[str, Any]], bool]
@@ -31,7 +31,7 @@ KERNELS: dict[type, Kernel] = {
     pyg.GCNConv: Kernel(linear.gcn, _ADDS),
     pyg.SAGEConv: Kernel(linear.sage, _aggregates(*SUMS, *EXTREMES)),
     pyg.GraphConv: Kernel(linear.graph, _aggregates(*SUMS, *EXTREMES)),
-    weighted.WeightedMeanConv: Kernel(weighted.weighted_mean, _ADDS),
+    linear.WeightedMeanConv: Kernel(linear.weighted_mean, _ADDS),
     pyg.GINConv: Kernel(linear.gin, _aggregates(*SUMS, *EXTREMES)),
     pyg.GCN2Conv: Kernel(propagation.gcn2, _ADDS),
     pyg.APPNP: Kernel(propagation.appnp, _ADDS),

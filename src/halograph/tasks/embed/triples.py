@@ -142,11 +142,9 @@ class TriplesTask:
             self.table.prefetch(coming.ids)
         penalty, own_column = settings.regularization, step.own_column
         log_weight = math.log(self._store.num_nodes / len(step.negatives))
-        if rows.is_cpu and settings.loss == "softmax" and not model.by_distance:
+        if rows.is_cpu and settings.loss == "softmax" and model.score.has_kernel:
             kinds = Groups(relations)
-            asked = Questions(
-                kinds.places, own_column, model.kind == "complex", penalty, log_weight
-            )
+            asked = Questions(kinds.places, own_column, model.score.is_complex, penalty, log_weight)
             total = total_loss(rows, model.relations(kinds.keys), asked)
             return (total / max(1, len(relations))).expand(len(relations))
         query, true, penalties, negative = model.ask(rows, relations, penalty)

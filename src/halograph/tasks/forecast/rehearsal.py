@@ -12,7 +12,8 @@ from torch import Tensor
 from halograph.cluster import collector, group
 from halograph.cluster.worker import current_worker
 from halograph.embedding.table import ShardedEmbedding
-from halograph.models.node_model import NodeModel, on_shard
+from halograph.models.forward import on_shard
+from halograph.models.node_model import NodeModel, attach_vectors
 from halograph.models.pair_score import pair_scores
 from halograph.partition.probes import Probe
 from halograph.runs.settings import Settings
@@ -67,7 +68,7 @@ def rehearse(
         shard.train_mask, shard.val_mask = own == 0, own == 1
         if settings.embed_dim:
             size = (group.num_workers() * probe.nodes, settings.embed_dim)
-            model._vectors = ShardedEmbedding(*size, dtype=dtype)
+            attach_vectors(model, ShardedEmbedding(*size, dtype=dtype))
         step = _step(model, shard, graph, settings)
         step()
         with torch.no_grad(), group.lockstep():  # Validation has plans of its own.
@@ -80,7 +81,7 @@ def rehearse(
             step()
         transfers = sum(span.kind == "transfer" for span in spans)
         shard._adjacency.retire()
-        model._vectors = None
+        attach_vectors(model, None)
         peak = host_memory.peak_process_bytes()
         return seconds, current_worker().group.bytes_sent.total() - before, transfers, peak
 

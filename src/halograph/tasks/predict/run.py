@@ -12,7 +12,7 @@ from halograph.base.errors import HalographError
 from halograph.cluster import group, machine
 from halograph.embedding import files
 from halograph.embedding.table import ShardedEmbedding
-from halograph.models.node_model import NodeModel
+from halograph.models.node_model import NodeModel, attach_vectors
 from halograph.models.pair_score import pair_scores
 from halograph.models.scoring import KnowledgeModel
 from halograph.nn.parallelize import parallelize
@@ -108,12 +108,13 @@ def _load_model(request: Request, store: Store, dtype: torch.dtype) -> NodeModel
         except (OSError, RuntimeError, safetensors.SafetensorError) as error:
             raise HalographError(f"{path} is damaged or gone: {error}") from None
     if request.embeddings and summary["task"] == "node":
-        model._drop_last_layer()
+        model.architecture.drop_last_layer()
     model = parallelize(model).eval()
     if width := summary["settings"].get("embed_dim"):
-        model._vectors = ShardedEmbedding(store.num_nodes, width, std=0, dtype=dtype)
+        vectors = ShardedEmbedding(store.num_nodes, width, std=0, dtype=dtype)
+        attach_vectors(model, vectors)
         with run.file(run_folder.VECTORS) as path:
-            known = model._vectors.warm_start(path, store.ids())
+            known = vectors.warm_start(path, store.ids())
         if known < store.num_nodes and group.rank() == 0:
             print(f"Note: {store.num_nodes - known:,} new nodes have zeros as learnt vectors.")
     return model

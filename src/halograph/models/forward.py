@@ -1,0 +1,87 @@
+"""A parallelized `NodeModel` on a shard or on a batch, computing only the rows that are read."""
+
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch_geometric.data import Data
+
+from halograph.cluster import group
+from halograph.cluster.worker import current_worker
+from halograph.kernels import choice
+from halograph.kernels.ops.take import take
+from halograph.models.architecture import Edges, Step
+from halograph.models.node_model import NodeModel
+from halograph.nn.parallelize import in_one_pass
+from halograph.sampling.hop import Hop, StoreHop
+from halograph.sampling.requests import Source
+from halograph.sampling.sampler import Sampler
+from halograph.sharded.edge_index import ShardEdges
+from halograph.sharded.shard import Shard
+
+
+def inputs_of(model: NodeModel, x: Tensor | None, n_id: Tensor) -> Tensor:
+    """Collective: these nodes' features, and then their learnt vectors."""
+    parts = [] if x is None else [x.to(next(model.parameters()).dtype)]
+    parts += [] if model.vectors is None else [model.vectors(n_id)]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+
+def on_shard(model: NodeModel, shard: Shard, mask: Tensor | None = None) -> Tensor:
+    """[nodes, outputs], or only the rows in `mask` [nodes], for less work."""
+    name, edges = model.edge_input, ShardEdges(shard._adjacency, targets=mask)
+    out = model(inputs_of(model, shard.x, shard.n_id), edges, name and getattr(shard, name))
+    return out if mask is None else select(shard, out, mask)
+
+
+def select(shard: Shard, rows: Tensor, mask: Tensor) -> Tensor:
+    """rows[mask], without the wait for a GPU that counting the mask would take each time."""
+    index = shard._adjacency.cache.get("index", [mask], lambda: mask.nonzero().flatten())
+    return take(rows, index)
+
+
+def calibrate(model: NodeModel, shard: Shard, learnt: int, task: str) -> None:
+    """Collective, before the model has its `learnt` numbers for each node: zeros stand for them."""
+
+    def forward(model: NodeModel, probe: Shard) -> Tensor:
+        if not learnt:
+            return on_shard(model, probe, probe.train_mask if task == "node" else None)
+        weight, name = next(model.parameters()), model.edge_input
+        x = weight.new_zeros((probe.num_nodes, learnt), requires_grad=True)
+        x = x if probe.x is None else torch.cat([probe.x, x], 1)
+        return model(x, probe.edge_index, name and getattr(probe, name))
+
+    with group.lockstep():
+        shard.calibrate(model, forward)
+
+
+def reads_in_place(model: NodeModel, source: Source) -> bool:
+    """Whether the first layer can take its features straight from this source's store."""
+    weight, architecture = next(model.parameters()), model.architecture
+    return (
+        isinstance(source, Sampler)
+        and choice.on_numba(weight.device)
+        and f"torch.{source.metadata.dtype}" == str(weight.dtype)
+        and architecture.only_sums
+        and model.vectors is None
+        and not (architecture.first or architecture.input_dropout or current_worker().memory)
+    )
+
+
+def on_batch(model: NodeModel, batch: Data, features: np.ndarray | None = None) -> Tensor:
+    """[seeds, outputs]. With the store's `features`, the batch is one of an `InPlaceLoader`."""
+    sample, last = batch.edge_index.adjacency.sample, len(model.architecture.convs) - 1
+    outer = None if features is None else StoreHop(sample, features)
+
+    def by_hops(number: int, step: Step, x: Tensor, x_0: Tensor) -> tuple[Tensor, Tensor]:
+        hop = outer if outer and number == 0 else sample.trimmed(last - number)
+        return step(x, x_0, edges_of(model, batch, hop))
+
+    x = outer.x if outer else inputs_of(model, batch.x, batch.n_id)
+    return in_one_pass(model, partial(model.architecture.run, x, by_hops), [x, batch.edge_index])
+
+
+def edges_of(model: NodeModel, batch: Data, hop: Hop) -> Edges:
+    extra = [batch[model.edge_input][hop.range]] if model.edge_input else []
+    return Edges([ShardEdges(hop), *extra], hop)
