@@ -15,7 +15,7 @@ from halograph.partition.placement import Placer
 from halograph.partition.plan import Pattern
 from halograph.partition.traffic import count_received
 from halograph.partition.work import COVERED_EDGE, KINDS, LOCAL_EDGE, MESSAGE, NODE
-from halograph.store.split import split_of
+from halograph.splits.nodes import split_of
 
 MODEL = {"model": "sage", "layers": 3, "width": 128}
 MACHINE = 8  # Cards, joined by NVLink.

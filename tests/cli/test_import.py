@@ -9,7 +9,7 @@ import pytest
 import halograph as hg
 from halograph.cli.import_ import import_
 from halograph.cli.main import main
-from halograph.importing.readers.options import ImportOptions
+from halograph.importing.options import ImportOptions
 from halograph.store import summary
 
 

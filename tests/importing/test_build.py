@@ -9,7 +9,7 @@ from store.contents import edge_index, edge_values, edges_by_id, node_values
 
 import halograph as hg
 from halograph.base import indices
-from halograph.store.format import Labels
+from halograph.store.labels import Labels
 
 PATH = [[0, 1], [1, 2]]
 

@@ -8,10 +8,10 @@ from store.contents import edges_by_id, node_values
 
 import halograph as hg
 from halograph.base.indices import order_of
-from halograph.importing import cutting
+from halograph.importing import scratch
 from halograph.importing.readers import unpacking
-from halograph.importing.readers.id_map import IdMap
-from halograph.store import scratch, sorting
+from halograph.importing.tables.id_map import IdMap
+from halograph.importing.writing import cutting, sorting
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -24,7 +24,7 @@ from halograph.sampling.address import Address
 from halograph.sampling.sampler import Sampler
 from halograph.sampling.service import Service
 from halograph.sampling.tokens import token_for
-from halograph.store.split import Split
+from halograph.splits.nodes import Split
 from halograph.tasks import node
 from halograph.tasks.run import run_task
 

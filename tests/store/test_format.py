@@ -9,7 +9,7 @@ import pytest
 from store.contents import edge_values, edges_by_id, node_values
 
 import halograph as hg
-from halograph.importing import write
+from halograph.importing.writing import write
 from halograph.store import format as fmt
 
 PATH = [[0, 1], [1, 2]]

@@ -9,8 +9,8 @@ from halograph.runs import split_record
 from halograph.runs.split_record import Items, SplitRecord, entries_of
 from halograph.sampling import requests
 from halograph.sampling.sampler import Sampler
-from halograph.store import negatives, triples
-from halograph.store.split import Split, split_of
+from halograph.splits import negatives, triples
+from halograph.splits.nodes import Split, split_of
 
 
 @pytest.fixture

@@ -12,14 +12,15 @@ from reference import assert_equal
 from safetensors.torch import load_file
 
 import halograph as hg
+from halograph.importing import scratch
+from halograph.importing.writing import sorting
+from halograph.importing.writing.both_ways import direction_of, is_default
 from halograph.runs.settings import Settings
 from halograph.sampling import requests
 from halograph.sampling.address import Address
 from halograph.sampling.sampler import Sampler
 from halograph.sampling.service import Service
-from halograph.store import scratch, sorting
-from halograph.store.both_ways import direction_of, is_default
-from halograph.store.split import Split
+from halograph.splits.nodes import Split
 from halograph.tasks.run import run_task
 
 RNG = np.random.default_rng(0)

@@ -10,7 +10,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from halograph.runs.split_record import SplitRecord
-from halograph.store import keys
+from halograph.splits import keys
 
 SEEDS = pytest.mark.parametrize(
     "seeds", [[0], pytest.param(range(5), marks=pytest.mark.long)], ids=["one", "five"]

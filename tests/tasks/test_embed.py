@@ -16,7 +16,7 @@ import halograph as hg
 from halograph.kernels.cpu.walk import walk
 from halograph.kernels.ops.bilinear import Questions, total_loss
 from halograph.runs.embed_settings import EmbedSettings
-from halograph.store.triples import triple_codes
+from halograph.splits.triples import triple_codes
 from halograph.tasks.embed import filtered
 from halograph.tasks.embed.run import run_embedding
 from halograph.tasks.embed.triples import TriplesTask

@@ -18,7 +18,7 @@ from halograph.runs.split_record import SplitRecord
 from halograph.sampling.address import Address
 from halograph.sampling.sampler import Sampler
 from halograph.sampling.service import Service
-from halograph.store import keys
+from halograph.splits import keys
 from halograph.tasks.embed.run import run_embedding
 from halograph.tasks.run import run_task
 

@@ -7,7 +7,7 @@ from sklearn import metrics
 from sklearn.utils.class_weight import compute_sample_weight
 
 import halograph as hg
-from halograph.store.format import Labels
+from halograph.store.labels import Labels
 from halograph.tasks import objectives
 
 RANDOM = np.random.default_rng(0)

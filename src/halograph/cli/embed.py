@@ -7,7 +7,7 @@ import typer
 
 from halograph.cli import running
 from halograph.cli.flags import flags_of, from_flags
-from halograph.importing.readers.options import ImportOptions
+from halograph.importing.options import ImportOptions
 from halograph.runs.embed_settings import EmbedSettings
 
 _READING = ["source", "target", "weight", "edge_type", "edge_split", "edge_exists", "graph_id"]

@@ -9,7 +9,7 @@ from halograph.base.sizes import read_bytes
 from halograph.cli.flags import flags_of, from_flags
 from halograph.cli.info import describe
 from halograph.cli.running import import_progress, tidy_exit
-from halograph.importing.readers.options import ImportOptions
+from halograph.importing.options import ImportOptions
 
 
 @flags_of(ImportOptions)

@@ -59,7 +59,7 @@ def describe(summary: dict[str, Any]) -> str:
 
 def _describe_encodings(records: list[dict[str, Any]]) -> list[str]:
     """A line for each kind of column."""
-    from halograph.importing.readers.encodings import from_json
+    from halograph.importing.columns.encodings import from_json
 
     groups: dict[str, list[str]] = {}
     for each in from_json(records):

@@ -8,7 +8,7 @@ import typer
 from halograph.base.errors import HalographError
 from halograph.cli import running
 from halograph.cli.flags import flags_of, from_flags
-from halograph.importing.readers.options import ImportOptions
+from halograph.importing.options import ImportOptions
 from halograph.runs.settings import RunSettings
 
 _OF_LINKS = ("source", "target", "edge_type", "header")

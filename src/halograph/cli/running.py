@@ -12,7 +12,7 @@ import typer
 from halograph.base.errors import HalographError
 from halograph.cli.info import describe
 from halograph.cluster import stopping
-from halograph.importing.readers.options import ImportOptions
+from halograph.importing.options import ImportOptions
 from halograph.report.scores import figures_of, remarks, shown
 from halograph.runs.settings import RunSettings
 

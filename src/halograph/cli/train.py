@@ -9,7 +9,7 @@ import typer
 from halograph.base.errors import HalographError
 from halograph.cli import running
 from halograph.cli.flags import flags_of, from_flags
-from halograph.importing.readers.options import ImportOptions
+from halograph.importing.options import ImportOptions
 from halograph.runs.settings import Settings
 
 if TYPE_CHECKING:

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 
 from halograph.cluster import bus_error, cores, group
+from halograph.importing.writing.both_ways import BothWays, written
 from halograph.runtime.host_memory import free_host_bytes, resident_bytes
-from halograph.store.both_ways import BothWays, written
 from halograph.store.format import Store
 from halograph.store.graph import Graph, reopen
 

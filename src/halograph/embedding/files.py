@@ -19,7 +19,7 @@ from halograph.cluster import group
 from halograph.embedding import streams
 from halograph.embedding.groups import Groups
 from halograph.embedding.storage import block_rows
-from halograph.importing.readers.ids import first_repeat, join_ids
+from halograph.importing.tables.ids import first_repeat, join_ids
 from halograph.sharded.parquet import as_they_are, write_tables
 from halograph.store.graph import Graph
 

@@ -10,14 +10,14 @@ import scipy.sparse
 
 from halograph.base.errors import HalographError
 from halograph.base.sizes import read_bytes
+from halograph.importing.arrays.numpy_files import edges_of_matrix
+from halograph.importing.arrays.pyg_data import unpack_data
 from halograph.importing.contents import Contents, check_contents
 from halograph.importing.importer import create, import_files
-from halograph.importing.pyg_data import unpack_data
-from halograph.importing.readers.arrays import edges_of_matrix
-from halograph.importing.readers.columns import Where
-from halograph.importing.readers.options import ImportOptions
+from halograph.importing.options import ImportOptions
+from halograph.importing.scratch import Scratch
+from halograph.importing.tables.dtypes import Where
 from halograph.store.graph import Graph
-from halograph.store.scratch import Scratch
 
 
 def build(

@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 
 from halograph.base.errors import HalographError
-from halograph.importing import arrays
-from halograph.importing.readers.ids import MAX_BARE_NODES
-from halograph.store.format import Labels
-from halograph.store.scratch import Scratch, pieces
+from halograph.importing.arrays import checks
+from halograph.importing.scratch import Scratch, pieces
+from halograph.importing.tables.ids import MAX_BARE_NODES
+from halograph.store.labels import Labels
 
 
 @dataclass(frozen=True)
@@ -36,36 +36,36 @@ class Contents:
 
 def check_contents(edge_index: Any, given: dict[str, Any], scratch: Scratch) -> Contents:
     """Check `edge_index` and the keyword arguments of `build` that are in `given`."""
-    edge_index = arrays.check_edge_index(edge_index)
-    values = {"ids": arrays.check_ids(given["ids"])} if "ids" in given else {}
-    nodes = {k: arrays.as_array(k, v) for k, v in sorted(given.items()) if k in ("x", "y", "split")}
+    edge_index = checks.check_edge_index(edge_index)
+    values = {"ids": checks.check_ids(given["ids"])} if "ids" in given else {}
+    nodes = {k: checks.as_array(k, v) for k, v in sorted(given.items()) if k in ("x", "y", "split")}
     lengths = {name: len(array) for name, array in (values | nodes).items()}
     num_nodes = _count_nodes(edge_index, given.get("num_nodes"), lengths)
 
     scratch.reserve(num_nodes, 0)
     labels = None
     if "x" in nodes:
-        nodes["x"] = arrays.check_features(nodes["x"], scratch)
+        nodes["x"] = checks.check_features(nodes["x"], scratch)
     if "split" in nodes:
-        nodes["split"] = arrays.check_split("split", nodes["split"])
+        nodes["split"] = checks.check_split("split", nodes["split"])
     if "y" in nodes:
-        nodes["y"], labels, label_values = arrays.check_labels(nodes["y"])
+        nodes["y"], labels, label_values = checks.check_labels(nodes["y"])
         if labels.width == 0:
             raise HalographError("No node has a label in y. Leave y out.")
         if label_values is not None:
             values["label_values"] = label_values
 
-    checks = {
-        "edge_weight": lambda a: arrays.check_floats(
-            "edge_weight", arrays.check_vector("edge_weight", a), scratch
+    edge_checks = {
+        "edge_weight": lambda a: checks.check_floats(
+            "edge_weight", checks.check_vector("edge_weight", a), scratch
         ),
-        "edge_attr": lambda a: arrays.check_floats("edge_attr", a, scratch),
-        "edge_type": arrays.check_edge_type,
-        "edge_split": lambda a: arrays.check_split("edge_split", a),
+        "edge_attr": lambda a: checks.check_floats("edge_attr", a, scratch),
+        "edge_type": checks.check_edge_type,
+        "edge_split": lambda a: checks.check_split("edge_split", a),
     }
     edges = {
-        name: check(arrays.as_array(name, given[name], edge_index.shape[1], "edge"))
-        for name, check in checks.items()
+        name: check(checks.as_array(name, given[name], edge_index.shape[1], "edge"))
+        for name, check in edge_checks.items()
         if name in given
     }
     if edge_index.dtype == np.uint64 or not edge_index.dtype.isnative:

@@ -13,21 +13,25 @@ import pyarrow as pa
 
 from halograph.base import atomic
 from halograph.base.errors import HalographError
+from halograph.importing.arrays.numpy_files import (
+    is_numpy_folder,
+    read_numpy_file,
+    read_numpy_folder,
+)
+from halograph.importing.arrays.ogb import raw_folder, read_ogb
+from halograph.importing.columns.encodings import from_json
 from halograph.importing.contents import Contents, check_contents
-from halograph.importing.folder import check_destination
+from halograph.importing.numbering import Tables
+from halograph.importing.options import ImportOptions
 from halograph.importing.readers import remote
-from halograph.importing.readers.arrays import is_numpy_folder, read_numpy_file, read_numpy_folder
-from halograph.importing.readers.columns import Where
-from halograph.importing.readers.encodings import from_json
 from halograph.importing.readers.files import format_of
-from halograph.importing.readers.ogb import raw_folder, read_ogb
-from halograph.importing.readers.options import ImportOptions
-from halograph.importing.tables import Tables
-from halograph.importing.undirected import make_undirected
-from halograph.importing.write import write_store
+from halograph.importing.scratch import Scratch
+from halograph.importing.tables.dtypes import Where
+from halograph.importing.writing.folder import check_destination
+from halograph.importing.writing.undirected import make_undirected
+from halograph.importing.writing.write import write_store
 from halograph.store.format import is_store
 from halograph.store.graph import Graph
-from halograph.store.scratch import Scratch
 
 READING_VERSION = 4  # It grows when the same files and options may give another store.
 

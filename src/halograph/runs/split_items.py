@@ -8,9 +8,9 @@ import pyarrow as pa
 from halograph.runs.split_record import Items
 from halograph.sampling import requests
 from halograph.sampling.requests import Source
-from halograph.store import keys, links
+from halograph.splits import keys, links
+from halograph.splits.nodes import Split
 from halograph.store.format import Store
-from halograph.store.split import Split
 
 
 def nodes(source: Source, seed: int) -> Iterator[Items]:

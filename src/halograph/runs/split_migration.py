@@ -14,10 +14,10 @@ from halograph.runs.snapshot import Snapshot
 from halograph.runs.split_record import Items, SplitRecord, entries_of
 from halograph.sampling.requests import Source
 from halograph.sampling.sampler import Sampler
-from halograph.store import keys
+from halograph.splits import keys
+from halograph.splits.nodes import Split
+from halograph.splits.triples import triple_codes
 from halograph.store.format import SPLITS, Store, is_store
-from halograph.store.split import Split
-from halograph.store.triples import triple_codes
 
 _SHARES = (0.6, 0.2)  # Of the labelled nodes, for training and validation.
 

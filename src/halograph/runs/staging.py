@@ -17,7 +17,7 @@ from halograph.base import atomic
 from halograph.base.atomic import LOCK, NEXT, remove
 from halograph.base.errors import HalographError
 from halograph.checkpoint import folder as checkpoint_folder
-from halograph.importing import folder as store_folder
+from halograph.importing.writing import folder as store_folder
 from halograph.runs import run_folder
 from halograph.runs.run_folder import (
     CHECKPOINTS,

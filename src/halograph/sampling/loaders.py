@@ -21,10 +21,10 @@ from halograph.sampling.sampler import Sampler
 from halograph.sampling.sources import open_source
 from halograph.sharded.lookup import own_share
 from halograph.sharded.rows import is_marked
+from halograph.splits.negatives import TARGET
+from halograph.splits.nodes import Split
 from halograph.store.format import SPLITS
 from halograph.store.graph import Graph
-from halograph.store.negatives import TARGET
-from halograph.store.split import Split
 
 TIMEOUT = 60.0
 _LEAST_MASK = 16  # So many zeros and ones, and nothing else, are no list of nodes.

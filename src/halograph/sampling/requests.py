@@ -7,10 +7,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from halograph.store.both_ways import Direction
-from halograph.store.format import Labels
-from halograph.store.negatives import TARGET
-from halograph.store.split import Split
+from halograph.importing.writing.both_ways import Direction
+from halograph.splits.negatives import TARGET
+from halograph.splits.nodes import Split
+from halograph.store.labels import Labels
 
 Reply = dict[str, Any]
 Allocate = Callable[[tuple[int, ...], np.dtype], np.ndarray]

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from halograph.base.errors import HalographError
+from halograph.importing.writing.both_ways import BothWays, direction_of, written
 from halograph.kernels.cpu.draw import draw_edges, number_sources
 from halograph.kernels.cpu.gather import gather
 from halograph.kernels.cpu.hashing import key_of
@@ -18,12 +19,11 @@ from halograph.runtime.host_memory import free_host_bytes
 from halograph.sampling import requests
 from halograph.sampling.degrees import Degrees
 from halograph.sampling.requests import Allocate, GraphMetadata, Reply
-from halograph.store import keys, links, negatives
-from halograph.store.both_ways import BothWays, direction_of, written
+from halograph.splits import keys, links, negatives
+from halograph.splits.heuristics import heuristic_scores
+from halograph.splits.nodes import Split, labelled_nodes, split_of
+from halograph.splits.sides import LEFT, RIGHT
 from halograph.store.format import SPLITS, Store
-from halograph.store.heuristics import heuristic_scores
-from halograph.store.sides import LEFT, RIGHT
-from halograph.store.split import Split, labelled_nodes, split_of
 
 T = TypeVar("T")
 

@@ -12,8 +12,8 @@ import pyarrow as pa
 from halograph.base.errors import HalographError
 from halograph.sampling import requests
 from halograph.sampling.requests import Allocate, GraphMetadata, Reply, Request
-from halograph.store.format import Labels
-from halograph.store.split import Split
+from halograph.splits.nodes import Split
+from halograph.store.labels import Labels
 
 VERSION = 3
 MOST_REQUEST_BYTES = 2**26

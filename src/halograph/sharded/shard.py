@@ -24,10 +24,10 @@ from halograph.sharded.edge_index import ShardEdges
 from halograph.sharded.lookup import look_up
 from halograph.sharded.parquet import write_rows
 from halograph.sharded.shard_adjacency import ShardAdjacency
+from halograph.splits.links import link_codes
+from halograph.splits.nodes import Split, labelled_nodes, split_of
 from halograph.store.format import Store
 from halograph.store.graph import Graph
-from halograph.store.links import link_codes
-from halograph.store.split import Split, labelled_nodes, split_of
 
 _NO_GRADIENT = (
     "shard.calibrate times a backward pass, so it needs one tensor that has a gradient. Give it a "

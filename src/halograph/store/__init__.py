@@ -1,1 +1,1 @@
-"""The on-disk graph."""
+"""The on-disk format of a graph, and reading it."""

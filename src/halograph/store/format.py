@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from halograph.base import checksums
 from halograph.base.errors import HalographError
-from halograph.store.label_kinds import LabelKind
+from halograph.store.labels import Labels
 
 FORMAT = "halograph-store"
 VERSION = 1
@@ -28,14 +28,6 @@ _EDGE_ARRAYS = {"indptr", "source", "e_id"}
 _MAX_MANIFEST_BYTES = 64 << 20
 _PIECE_BYTES = 4 << 20
 _HASHING_THREADS = 4
-
-
-@dataclass(frozen=True)
-class Labels:
-    """What `y` means. `width` counts the classes, the labels or the regression targets."""
-
-    kind: LabelKind
-    width: int
 
 
 @dataclass(frozen=True)

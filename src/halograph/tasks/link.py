@@ -18,8 +18,8 @@ from halograph.runs.settings import Settings
 from halograph.sampling import requests
 from halograph.sampling.loaders import LinkNeighborLoader
 from halograph.sharded.lookup import own_share
+from halograph.splits.negatives import BOTH_ENDS, EITHER_END, TARGET
 from halograph.store.format import SPLITS
-from halograph.store.negatives import BOTH_ENDS, EITHER_END, TARGET
 from halograph.tasks import ranking
 from halograph.tasks.loop import Scores
 from halograph.tasks.modes import Mode, Sampled

@@ -17,7 +17,8 @@ from halograph.runtime.host_memory import free_host_bytes
 from halograph.sampling.loaders import InPlaceLoader, NeighborLoader
 from halograph.sampling.requests import Names
 from halograph.sharded.shard import Shard
-from halograph.store.format import SPLITS, Labels
+from halograph.store.format import SPLITS
+from halograph.store.labels import Labels
 from halograph.tasks.loop import Scores
 from halograph.tasks.modes import FullGraph, Mode, compute_dtype, ids_of
 from halograph.tasks.objectives import Objective, choose_objective

@@ -16,7 +16,7 @@ from torch import Tensor
 from halograph.base.errors import HalographError
 from halograph.cluster import group
 from halograph.kernels.ops.cross_entropy import cross_entropy
-from halograph.store.format import Labels
+from halograph.store.labels import Labels
 from halograph.tasks import ranking
 from halograph.tasks.class_metrics import effective_size, f1, macro_average_precision
 from halograph.tasks.loop import Scores

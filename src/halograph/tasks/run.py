@@ -12,6 +12,7 @@ from halograph.base.errors import HalographError
 from halograph.cluster import group
 from halograph.embedding import files
 from halograph.embedding.table import ShardedEmbedding
+from halograph.importing.writing.both_ways import is_default
 from halograph.kernels import choice
 from halograph.models.forward import calibrate
 from halograph.models.node_model import attach_vectors
@@ -21,7 +22,6 @@ from halograph.runs.settings import EMBED_DIM, Settings
 from halograph.sampling.requests import GraphMetadata, Links, Names, Source
 from halograph.sampling.sources import open_source
 from halograph.sharded.parquet import write_rows, write_tables
-from halograph.store.both_ways import is_default
 from halograph.store.format import SPLITS
 from halograph.store.graph import Graph
 from halograph.tasks import recipe, splits

@@ -27,9 +27,9 @@ from halograph.runs.warm_start import WarmStart
 from halograph.sampling import requests
 from halograph.sampling.requests import Source
 from halograph.sampling.sampler import Sampler
-from halograph.store import triples
+from halograph.splits import triples
+from halograph.splits.nodes import Split
 from halograph.store.format import Store
-from halograph.store.split import Split
 
 _NOUNS = {"node": "nodes", "link": "edges", "triples": "triples"}  # What each task scores.
 

@@ -3,7 +3,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from halograph.importing.importer import import_files
-from halograph.importing.readers.options import ImportOptions
+from halograph.importing.options import ImportOptions
 
 
 @pytest.fixture

@@ -11,8 +11,9 @@ from scipy import stats
 from store.contents import node_values
 
 from halograph import HalographError
-from halograph.importing.readers import sample, unpacking
-from halograph.importing.readers.encodings import Gaps, from_json
+from halograph.importing.columns import sample
+from halograph.importing.columns.encodings import Gaps, from_json
+from halograph.importing.readers import unpacking
 
 EDGES = "source,target\n0,1\n"
 N = 240

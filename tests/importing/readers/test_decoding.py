@@ -2,8 +2,8 @@ import pytest
 from store.contents import edges_by_id
 
 from halograph import HalographError
+from halograph.importing.options import ImportOptions
 from halograph.importing.readers import unpacking
-from halograph.importing.readers.options import ImportOptions
 from halograph.tasks.predict.graphs import edge_options
 
 POLISH = [("Białystok", "Częstochowa"), ("Świętochłowice", "Elbląg"), ("Żyrardów", "Wałbrzych")]

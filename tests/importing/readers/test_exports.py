@@ -16,9 +16,9 @@ from store.contents import edge_values, edges_by_id, node_values
 
 import halograph as hg
 from halograph import HalographError
+from halograph.importing.nodes.rows import NodeRows
+from halograph.importing.options import ImportOptions
 from halograph.importing.readers import unpacking
-from halograph.importing.readers.node_rows import NodeRows
-from halograph.importing.readers.options import ImportOptions
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from store.contents import edges_by_id, node_values
 
 from halograph import HalographError, build
 from halograph.importing.importer import import_files
-from halograph.importing.readers.options import ImportOptions
+from halograph.importing.options import ImportOptions
 
 EDGES = "source,target\n1,2\n"
 

@@ -4,7 +4,7 @@ from store.contents import edge_index, edge_values, node_values
 
 from halograph import HalographError
 from halograph.importing.importer import import_files
-from halograph.importing.readers.options import ImportOptions
+from halograph.importing.options import ImportOptions
 
 
 def load_arrays(folder, options, **arrays):

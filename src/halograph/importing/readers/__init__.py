@@ -1,1 +1,1 @@
-"""Users' files, one module per format."""
+"""From the bytes of a file to batches of rows. `formats.py` lists the readers."""

@@ -10,14 +10,14 @@ import pyarrow as pa
 
 from halograph.base.errors import HalographError
 from halograph.importing.readers import typed
-from halograph.importing.readers.decimals import Notation
 from halograph.importing.readers.joining import Joiner
 from halograph.importing.readers.lines import read_lines
-from halograph.importing.readers.names import names_ends, names_ids
 from halograph.importing.readers.parts import find_parts
-from halograph.importing.readers.table import Table
 from halograph.importing.readers.text import read_text
 from halograph.importing.readers.unpacking import inner_suffix, read_blocks
+from halograph.importing.tables.decimals import Notation
+from halograph.importing.tables.names import names_ends, names_ids
+from halograph.importing.tables.table import Table
 
 # By their suffixes, and by how they start. Several would pass for an edge list.
 _FORMATS: dict[str, tuple[tuple[str, ...], tuple[bytes, ...]]] = {

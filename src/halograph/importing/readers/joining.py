@@ -6,8 +6,8 @@ from dataclasses import replace
 import pyarrow as pa
 
 from halograph.base.errors import HalographError
-from halograph.importing.readers.columns import Column, plain_type
-from halograph.importing.readers.table import Table
+from halograph.importing.tables.dtypes import Column, plain_type
+from halograph.importing.tables.table import Table
 
 
 class Joiner:

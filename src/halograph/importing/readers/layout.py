@@ -5,10 +5,10 @@ from collections import Counter
 from itertools import islice
 
 from halograph.importing.readers import dialects
-from halograph.importing.readers.columns import NUMBER
 from halograph.importing.readers.lines import Lines
-from halograph.importing.readers.names import list_names, names_ends, names_ids
-from halograph.importing.readers.table import MAX_COLUMNS
+from halograph.importing.tables.dtypes import NUMBER
+from halograph.importing.tables.names import list_names, names_ends, names_ids
+from halograph.importing.tables.table import MAX_COLUMNS
 
 # In order of preference: a file with semicolons may also have a decimal comma on each line.
 SEPARATORS = {dialects.HIVE: "Ctrl-A", "\t": "tabs", ";": "semicolons", ",": "commas"}

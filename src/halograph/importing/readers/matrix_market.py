@@ -12,11 +12,11 @@ import numpy as np
 import pyarrow as pa
 
 from halograph.base.errors import HalographError
-from halograph.importing.readers.columns import Column, to_indices, to_numbers
-from halograph.importing.readers.edges import Edges, Findings
-from halograph.importing.readers.ids import check_declared, counted_ids, prefixed
+from halograph.importing.edges.reading import Edges, Findings
 from halograph.importing.readers.lines import Lines, read_lines
 from halograph.importing.readers.text import read_rows
+from halograph.importing.tables.dtypes import Column, to_indices, to_numbers
+from halograph.importing.tables.ids import check_declared, counted_ids, prefixed
 
 _BANNER = re.compile(
     rb"(?i)\s*%%?MatrixMarket\s+matrix\s+(coordinate|array)\s+(real|double|integer|pattern|complex)"

@@ -8,11 +8,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from halograph.base.errors import HalographError
-from halograph.importing.readers.columns import Where, to_indices, to_numbers
-from halograph.importing.readers.edges import Edges, Findings
-from halograph.importing.readers.ids import check_declared, counted_ids
+from halograph.importing.edges.reading import Edges, Findings
 from halograph.importing.readers.lines import read_lines
 from halograph.importing.readers.matrix_market import read_header
+from halograph.importing.tables.dtypes import Where, to_indices, to_numbers
+from halograph.importing.tables.ids import check_declared, counted_ids
 
 
 def read_metis(path: Path, found: Findings) -> Iterator[Edges]:

@@ -11,7 +11,7 @@ from pyarrow import fs
 
 from halograph.base.errors import HalographError
 from halograph.importing.readers import table_formats
-from halograph.importing.readers.ids import as_integers
+from halograph.importing.tables.ids import as_integers
 
 _HIDDEN = (".", "_")  # Spark and Hadoop leave _SUCCESS, _temporary/ and .crc files among the parts.
 _PARTITION = re.compile(r"([^=]+)=.*")

@@ -8,7 +8,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from halograph.base.errors import HalographError
-from halograph.importing.readers.columns import plain_type
+from halograph.importing.tables.dtypes import plain_type
 
 SUFFIXES = (".parquet", ".orc", ".avro")  # Of their data files.
 DELTA = "a Delta table"

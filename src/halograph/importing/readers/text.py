@@ -15,11 +15,11 @@ from pyarrow import csv
 from halograph.base.errors import HalographError
 from halograph.importing.readers import dialects
 from halograph.importing.readers import lines as text_lines
-from halograph.importing.readers.columns import INTEGER, NUMBER, holds_any, is_filled, matches
-from halograph.importing.readers.decimals import shows_decimal_commas
 from halograph.importing.readers.layout import MARKERS, SAMPLE_LINES, SEPARATORS, find_layout
 from halograph.importing.readers.lines import Lines
-from halograph.importing.readers.table import Table, check_width
+from halograph.importing.tables.decimals import shows_decimal_commas
+from halograph.importing.tables.dtypes import INTEGER, NUMBER, holds_any, is_filled, matches
+from halograph.importing.tables.table import Table, check_width
 
 # Each column of a block costs some calls, so a wide table is read in larger blocks.
 _COLUMN_BYTES, _MOST_BLOCK_BYTES = 32 << 10, 32 << 20

@@ -16,10 +16,10 @@ import pyarrow.parquet as pq
 
 from halograph.base import progress
 from halograph.base.errors import HalographError
-from halograph.importing.readers.columns import plain_type
 from halograph.importing.readers.lines import Lines
-from halograph.importing.readers.table import Table, check_width
 from halograph.importing.readers.unpacking import check_expansion, read_blocks
+from halograph.importing.tables.dtypes import plain_type
+from halograph.importing.tables.table import Table, check_width
 
 PARQUET, ARROW_FILE, ARROW_STREAM = b"PAR1\x15", b"ARROW1\0\0", b"\xff\xff\xff\xff"
 _VALUES = 1 << 21  # In a batch.

@@ -7,8 +7,8 @@ import torch
 from halograph.base.errors import HalographError
 from halograph.cluster import group
 from halograph.models.scoring import KnowledgeModel
+from halograph.splits.links import ends_of
 from halograph.store.format import Store
-from halograph.store.links import ends_of
 
 QUERIES, CANDIDATES = 512, 8192  # Scored at a time.
 _ROUNDINGS = 8

@@ -25,7 +25,7 @@ from halograph.runs.embed_settings import EmbedSettings
 from halograph.runs.warm_start import WarmStart
 from halograph.sharded.lookup import own_share
 from halograph.sharded.parquet import as_they_are, write_tables
-from halograph.store import links
+from halograph.splits import links
 from halograph.store.format import SPLITS, Store
 from halograph.tasks import ranking, splits
 from halograph.tasks.embed.filtered import Queries, both_ways, triples_at

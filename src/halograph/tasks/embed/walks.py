@@ -23,8 +23,8 @@ from halograph.partition.selection import Selection
 from halograph.runs.embed_settings import EmbedSettings
 from halograph.sampling.prefetch import prefetched
 from halograph.sharded.lookup import own_share
+from halograph.splits.links import link_codes
 from halograph.store.format import Store
-from halograph.store.links import link_codes
 from halograph.tasks.splits import RunSplit
 from halograph.tasks.trainer import Trainer
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from halograph.cluster import cores
 from halograph.cluster.launch import launch
+from halograph.importing.writing.both_ways import is_default
 from halograph.partition.costs import Costs
 from halograph.partition.fitting import calibrated
 from halograph.partition.placement import Placer
@@ -17,10 +18,9 @@ from halograph.partition.work import NODE
 from halograph.runs.settings import EMBED_DIM, Settings
 from halograph.sampling.sampler import Sampler
 from halograph.sharded import calibration
-from halograph.store.both_ways import is_default
+from halograph.splits.nodes import labelled_nodes, split_of
 from halograph.store.format import Store
 from halograph.store.graph import Graph
-from halograph.store.split import labelled_nodes, split_of
 from halograph.tasks.forecast import predictions
 from halograph.tasks.forecast.predictions import Shares
 from halograph.tasks.forecast.rehearsal import rehearse

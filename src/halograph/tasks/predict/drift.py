@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from halograph.base.errors import HalographError
-from halograph.importing.readers.encodings import from_json
-from halograph.importing.readers.ids import join_ids
-from halograph.importing.readers.names import list_names
+from halograph.importing.columns.encodings import from_json
+from halograph.importing.tables.ids import join_ids
+from halograph.importing.tables.names import list_names
 from halograph.models.catalog import MODELS
 from halograph.store.format import Store
 from halograph.store.summary import is_directed

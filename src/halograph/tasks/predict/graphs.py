@@ -10,7 +10,7 @@ from typing import Any
 
 from halograph.base.errors import HalographError
 from halograph.importing.importer import holds_arrays, import_files, pair_in
-from halograph.importing.readers.options import ImportOptions
+from halograph.importing.options import ImportOptions
 from halograph.runs.snapshot import Snapshot
 from halograph.store.format import is_store
 from halograph.store.graph import Graph

@@ -12,14 +12,14 @@ from torch import Tensor
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group
-from halograph.importing.readers.columns import Column, Where, plain_type
-from halograph.importing.readers.edge_rows import IsNode
-from halograph.importing.readers.edges import Findings, read_edges
-from halograph.importing.readers.graph_lines import read_graph_parts
-from halograph.importing.readers.id_map import IdMap
-from halograph.importing.readers.ids import prefixed
-from halograph.importing.readers.options import ImportOptions
-from halograph.importing.readers.triples import read_triples
+from halograph.importing.edges.graph_lines import read_graph_parts
+from halograph.importing.edges.reading import Findings, read_edges
+from halograph.importing.edges.rows import IsNode
+from halograph.importing.edges.triples import read_triples
+from halograph.importing.options import ImportOptions
+from halograph.importing.tables.dtypes import Column, Where, plain_type
+from halograph.importing.tables.id_map import IdMap
+from halograph.importing.tables.ids import prefixed
 from halograph.sharded.parquet import write_tables
 from halograph.tasks.predict.request import Links
 from halograph.tasks.predict.spreadsheet import writer_for

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from halograph.base.errors import HalographError
-from halograph.importing.readers.encodings import Encoding, Gaps, Numbers, Text, from_json
-from halograph.importing.readers.names import list_names
-from halograph.importing.write import write_with_features
+from halograph.importing.columns.encodings import Encoding, Gaps, Numbers, Text, from_json
+from halograph.importing.scratch import pieces
+from halograph.importing.tables.names import list_names
+from halograph.importing.writing.write import write_with_features
 from halograph.store.format import Store
 from halograph.store.graph import Graph
-from halograph.store.scratch import pieces
 from halograph.tasks.predict.drift import AGAIN, added_nodes, missing_values
 
 

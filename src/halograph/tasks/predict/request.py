@@ -14,7 +14,7 @@ from halograph.base.errors import HalographError
 from halograph.cluster import collector
 from halograph.cluster.launch import launch
 from halograph.importing.importer import rereadable
-from halograph.importing.readers.options import ImportOptions
+from halograph.importing.options import ImportOptions
 from halograph.importing.readers.parts import list_parts
 from halograph.runs import run_folder, staging
 from halograph.runs.snapshot import Snapshot

@@ -1,0 +1,193 @@
+"""Checking what a user passes to `build`, and bringing it to the store's types."""
+
+import sys
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import scipy.sparse as sp
+
+from halograph.base.errors import HalographError
+from halograph.importing.columns.splits import split_codes
+from halograph.importing.scratch import Scratch, pieces
+from halograph.importing.tables.dtypes import plain_type
+from halograph.importing.tables.ids import first_repeat
+from halograph.store.labels import Labels
+
+MAX_CLASSES = 1 << 24
+_SIGNS = {-1, 1, None}
+
+
+def as_array(name: str, value: Any, rows: int | None = None, per: str = "node") -> np.ndarray:
+    """A list, array or tensor as a NumPy array, which must have `rows` rows if that is given."""
+    torch = sys.modules.get("torch")  # Whoever has a tensor has imported it.
+    if torch and isinstance(value, torch.Tensor):
+        value = value.detach().cpu().to_dense()
+        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy()
+    elif sp.issparse(value):
+        value = value.toarray()
+    try:
+        array = np.asarray(value)
+        if array.dtype.kind == "U":  # NumPy would turn a NaN among strings into "nan".
+            array = np.asarray(value, object)
+    except (TypeError, ValueError) as error:
+        raise HalographError(f"{name} is not a rectangular array: {error}") from None
+    if array.ndim == 0:
+        raise HalographError(f"{name} must be an array, not a {type(value).__name__}.")
+    if rows is not None and len(array) != rows:
+        raise HalographError(
+            f"{name} has {len(array):,} rows, but the graph has {rows:,} {per}s. "
+            f"Give one row per {per}."
+        )
+    return array
+
+
+def check_edge_index(value: Any) -> np.ndarray:
+    """Integers [2, E]."""
+    if getattr(value, "is_sparse", False):
+        raise HalographError("edge_index must be [2, num_edges] or scipy's, not a sparse tensor.")
+    array = as_array("edge_index", value)
+    if array.size == 0:
+        return np.empty((2, 0), np.int64)
+    if array.ndim != 2 or len(array) != 2:
+        hint = " Transpose it." if array.shape[1:] == (2,) else ""
+        raise HalographError(
+            f"edge_index must have shape [2, num_edges], not {list(array.shape)}.{hint}"
+        )
+    if array.dtype.kind not in "iu":
+        raise HalographError(
+            f"edge_index must hold integer node indices, not {array.dtype}. Names go in `ids`."
+        )
+    return array
+
+
+def check_floats(name: str, array: np.ndarray, scratch: Scratch | None) -> np.ndarray:
+    """Finite floats of the given precision; integers and booleans become float32.
+
+    Labels, which may be NaN and stay in memory, come without `scratch`.
+    """
+    if array.dtype.kind not in "biuf" or array.itemsize > 8:
+        raise HalographError(f"{name} must hold real numbers, not {array.dtype}.")
+    if array.dtype.kind != "f":
+        assert scratch is not None
+        parts = (part.astype(np.float32) for (part,) in pieces(array))
+        return scratch.keep(parts, array[:0].astype(np.float32))
+    done = 0
+    for (part,) in pieces(array):
+        if (bad := ~np.isfinite(part) if scratch else np.isinf(part)).any():
+            row = done + np.argwhere(bad)[0, 0]
+            raise HalographError(f"Row {row} of {name} holds {part[bad][0]}. Give finite numbers.")
+        done += len(part)
+    return array
+
+
+def check_features(array: np.ndarray, scratch: Scratch) -> np.ndarray:
+    """Floats [N, F]."""
+    if array.ndim > 2:
+        raise HalographError(f"x must be [num_nodes, num_features], not {list(array.shape)}.")
+    return check_floats("x", array[:, None] if array.ndim == 1 else array, scratch)
+
+
+def check_vector(name: str, array: np.ndarray) -> np.ndarray:
+    """[n], from that or a single column."""
+    if array.shape[1:] not in ((), (1,)):
+        raise HalographError(f"{name} must have one dimension, not shape {list(array.shape)}.")
+    return array.reshape(len(array))
+
+
+def check_edge_type(array: np.ndarray) -> np.ndarray:
+    """int64 [E]."""
+    array = check_vector("edge_type", array)
+    if array.size and (array.dtype.kind not in "iu" or array.astype(np.int64).min() < 0):
+        raise HalographError("edge_type must hold integers from 0 upwards.")
+    return array.astype(np.int64, copy=False)
+
+
+def check_ids(value: Any) -> pa.Array:
+    """Distinct integers or strings [N]."""
+    ids = _as_arrow("ids", value)
+    if pa.types.is_large_string(ids.type):
+        missing = pc.fill_null(pc.equal(ids, ""), True)
+    elif pa.types.is_integer(ids.type):
+        missing = ids.is_null()
+        if ids.type != pa.uint64() or (pc.max(ids).as_py() or 0) < 2**63:
+            ids = ids.cast(pa.int64())
+    else:
+        raise HalographError(f"ids must be integers or strings, not {ids.type}.")
+    if (row := pc.index(missing, True).as_py()) >= 0:
+        raise HalographError(f"ids[{row}] is empty. Every node needs an id.")
+    if repeat := first_repeat(ids):
+        first, second = repeat
+        raise HalographError(
+            f"ids[{first}] and ids[{second}] are both {ids[first].as_py()!r}. Ids must differ."
+        )
+    return ids
+
+
+def check_split(name: str, array: np.ndarray) -> np.ndarray:
+    """int8 [n]: 0 train, 1 valid, 2 test, -1 none."""
+    array = check_vector(name, array)
+    return split_codes(_as_arrow(name, array), lambda row: f"{name}[{row}]")
+
+
+def check_labels(
+    y: np.ndarray, *, may_be_signs: bool = True
+) -> tuple[np.ndarray, Labels, pa.Array | None]:
+    """`y` as stored, what it means, and the class names if it holds strings."""
+    if y.ndim > 2 or y.size == 0:
+        raise HalographError(f"y must be [num_nodes] or [num_nodes, K], not {list(y.shape)}.")
+    width = y.size // len(y)
+    if y.dtype.kind in "OUST":
+        names = _as_arrow("y", check_vector("y", y))
+        if not pa.types.is_large_string(names.type):  # Numbers with None among them.
+            if pa.types.is_integer(names.type) and set(pc.unique(names).to_pylist()) == _SIGNS:
+                classes = pc.greater(names, 0).cast(pa.int64()).fill_null(-1).to_numpy()
+                return classes, Labels("class", 2), pa.array([-1, 1])
+            filled = names.fill_null(-1) if pa.types.is_integer(names.type) else names
+            numbers = filled.to_numpy(zero_copy_only=False)
+            if numbers.dtype.kind not in "biuf":
+                raise HalographError(f"y must hold numbers or strings, not {names.type}.")
+            return check_labels(numbers, may_be_signs=not names.null_count)
+        values = pc.unique(names.filter(pc.not_equal(names, ""))).sort()
+        classes = pc.index_in(names, values).fill_null(-1).to_numpy().astype(np.int64)
+        return classes, Labels("class", len(values)), values
+    if y.dtype.kind not in "biu":
+        y = check_floats("y", y, None)
+        # PyG's multi-label data sets hold their 0 and 1 as floats.
+        if width == 1 or not ((y == 0) | (y == 1)).all():
+            return y, Labels("regression", width), None
+    if width > 1:
+        valid = ((y == 0) | (y == 1)).all(1) | (y == -1).all(1)
+        if not valid.all():
+            raise HalographError(
+                f"Row {valid.argmin()} of y is neither 0s and 1s (several labels) nor all -1 "
+                "(unlabelled). For regression, pass floats."
+            )
+        return y.astype(np.int8), Labels("multilabel", width), None
+    low, high = int(y.min()), int(y.max())
+    if low < -1 or high >= MAX_CLASSES:
+        raise HalographError(
+            f"y holds {low if low < -1 else high}, but classes count from 0 to at most "
+            f"{MAX_CLASSES - 1:,}, with -1 for unlabelled nodes. For regression, pass floats."
+        )
+    # With -1 as "unlabelled" there would be one class to learn.
+    if may_be_signs and (low, high) == (-1, 1) and y.all():
+        return (y.reshape(-1) > 0).astype(np.int64), Labels("class", 2), pa.array([-1, 1])
+    return y.reshape(-1).astype(np.int64), Labels("class", high + 1), None
+
+
+def _as_arrow(name: str, value: Any) -> pa.Array:
+    """Strings never pass through NumPy's fixed width, where one long one widens them all."""
+    if hasattr(value, "detach"):
+        value = as_array(name, value)
+    try:
+        if isinstance(value, np.ndarray) and value.dtype.kind in "ST":
+            value = value.astype(object)
+        array = value if isinstance(value, pa.ChunkedArray) else pa.array(value, from_pandas=True)
+        array = array.cast(pa.large_string()) if array.type == pa.binary() else plain_type(array)
+    except (pa.ArrowException, OverflowError, TypeError) as error:
+        raise HalographError(
+            f"{name} must be a sequence of 64-bit integers or of strings: {error}"
+        ) from None
+    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array

@@ -1,0 +1,1 @@
+"""From an edge table to batches of edges between the user's ids."""

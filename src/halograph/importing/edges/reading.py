@@ -1,0 +1,299 @@
+"""Edge tables, as batches of edges between the user's ids."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from halograph.base.errors import HalographError
+from halograph.importing.columns.splits import SplitColumns, find_split
+from halograph.importing.edges.ends import read_ends, rows_of, sort_rows
+from halograph.importing.edges.id_spaces import Ends, Kinds, Listed, find_kinds, start_again
+from halograph.importing.edges.roles import (
+    choose_columns,
+    find_column,
+    guess_exists,
+    may_mark_links,
+    read_exists,
+    read_undirected,
+)
+from halograph.importing.edges.rows import IsNode, read_edge_rows
+from halograph.importing.options import ImportOptions
+from halograph.importing.tables.dtypes import Column, Where, to_numbers
+from halograph.importing.tables.ids import (
+    as_integers,
+    check_declared,
+    join_ids,
+    prefixed,
+    to_ids,
+    within,
+)
+from halograph.importing.tables.names import list_names
+from halograph.importing.tables.table import Table
+
+_NO_IDS = pa.array([], pa.int64())
+_LEFT_OUT = {
+    "false": "Rows that say 'no link', and give no edge: {:,}; see --edge-exists.",
+    "alone": "Rows with one end, which give a node and no edge: {:,}.",
+    "total": "Rows of totals left out: {:,}.",
+}
+
+
+class Edges(NamedTuple):
+    """A batch of them."""
+
+    source: Column  # [e] ids
+    target: Column
+    where: Where
+    weight: np.ndarray | None = None  # float32 [e]
+    types: Column | None = None  # As written.
+    split: np.ndarray | None = None  # int8 [e]
+    unlinked: Sequence[Column] = (_NO_IDS, _NO_IDS)  # Each end's ids in rows that are no edges.
+
+    @property
+    def ends(self) -> tuple[Column, Column]:
+        return self.source, self.target
+
+
+@dataclass
+class Findings:
+    """What a reader of edges has learnt by the time it is done."""
+
+    columns: dict[str, str] = field(default_factory=dict)  # The column of each role.
+    notes: dict[str, None] = field(default_factory=dict)
+    split: SplitColumns | None = None
+    kinds: Kinds = field(default_factory=Kinds)
+    undirected: bool = False
+    decimal_commas: bool = False
+    declared: Iterator[Column] = field(default_factory=lambda: iter(()))  # Ids, with edges or not.
+    left_out: dict[str, int] = field(default_factory=lambda: dict.fromkeys(_LEFT_OUT, 0))  # Rows.
+
+    @property
+    def roles(self) -> dict[str, str]:
+        """`columns`, and those of the split."""
+        roles = self.split.roles if self.split else {}
+        return self.columns | {f"edge_{role}": name for role, name in roles.items()}
+
+    def note(self, *notes: str) -> None:
+        self.notes |= dict.fromkeys(notes)
+
+    def note_left_out(self) -> None:
+        self.note(*(_LEFT_OUT[why].format(count) for why, count in self.left_out.items() if count))
+
+
+class _Dialect:
+    """What the comments of SNAP and KONECT say."""
+
+    def __init__(self, comments: Sequence[str]) -> None:
+        says = "\n".join(comments).lower()
+        konect = re.match(r"%\s*(sym|asym|bip)\s+(\w+)(?:\s*%\s*(\d{1,30}) +(\d{1,30}) )?", says)
+        snap = re.search(r"nodes: (\d{1,30})\s+edges: (\d{1,30})", says)
+        directions = set(re.findall(r"\b(?:not )?(?:un)?directed\b", says))
+        self.undirected = konect[1] == "sym" if konect else directions == {"undirected"}
+        self.bipartite = bool(konect and konect[1] == "bip")
+        self.weighted = bool(konect and re.fullmatch(r"(multi|pos)*(weighted|signed)", konect[2]))
+        counts = snap.groups() if snap else (konect[4], konect[3]) if konect else (None, None)
+        self.nodes, self.edges = (None if count is None else int(count) for count in counts)
+
+
+def read_edges(
+    path: Any,
+    options: ImportOptions,
+    found: Findings,
+    is_node: IsNode,
+    listed: Listed | None = None,
+) -> Iterator[Edges]:
+    """Read a table or its parts. `is_node` helps to tell a header from an edge."""
+    tables = read_edge_rows(path, options, is_node)
+    if (start := next(tables, None)) is None:
+        return
+    first, part = start
+    if not len(first.data):  # Values decide too, so look at a part that has some.
+        first, part = next((each for each in tables if len(each[0].data)), start)
+    dialect = _Dialect(first.comments)
+    check_declared(first.path, dialect.nodes or 0)
+    of_first = options
+    if may_mark_links(options.edge_exists or "") and not any(map(may_mark_links, first.names)):
+        of_first = replace(options, edge_exists="")  # Often only the held-out files have it.
+    _choose_roles(first, part is None, of_first, dialect, found)
+    seen = set(first.names)
+    _choose_id_spaces(path, first, options, is_node, listed, dialect, found)
+    if unused := [name for name in first.names if name not in found.roles.values()]:
+        hint = "" if "weight" in found.columns else " Choose weights with --weight."
+        found.note(f"Edge columns left out: {list_names(unused)}.{hint}")
+    count = 0
+    for table, own_part in chain([(first, part)], tables):
+        found.note(*table.notes_given(options.decimal))
+        if len(table.data):
+            count += len(table.data)
+            found.decimal_commas |= table.decimal_commas
+            if new := [name for name in table.names if name not in seen]:
+                seen.update(new)
+                _choose_exists(table, new, options, found)
+            yield edges_of(table, found.columns, own_part, options, found)
+    if options.edge_exists and "edge_exists" not in found.columns:
+        raise HalographError(
+            f"{path} has no column {options.edge_exists!r} to say which rows are links. If all "
+            "are, add --edge-exists ''."
+        )
+    found.note_left_out()
+    # An undirected graph's edges may be declared once or twice.
+    if dialect.edges is not None and count < dialect.edges != 2 * count:
+        raise HalographError(
+            f"{path} declares {dialect.edges:,} edges, but has {count:,}, so it is cut short. "
+            "Copy it again, or if it is meant to be a sample, remove the comment with the count."
+        )
+    if dialect.edges is not None and dialect.edges not in (count, count / 2):
+        found.note(f"The file declares {dialect.edges:,} edges, but has {count:,}. Is it whole?")
+
+
+def _choose_roles(
+    first: Table, may_have_split: bool, options: ImportOptions, dialect: _Dialect, found: Findings
+) -> None:
+    columns = found.columns = choose_columns(first, options, dialect.weighted)
+    if may_have_split:
+        found.split = find_split(first, "--edge-split", options.edge_split, columns.values())
+    taken = [name for role, name in found.roles.items() if role != "weight"]
+    _choose_exists(first, [name for name in first.names if name not in taken], options, found)
+    if options.directed or options.undirected or not len(first.data):
+        columns.pop("direction", None)
+    elif "direction" in columns:
+        found.undirected = bool(read_undirected(first, columns["direction"]).all())
+    else:
+        found.undirected = dialect.undirected
+    if found.undirected:
+        found.note("The file says that it is undirected, and was read so; see --directed.")
+
+
+def _choose_exists(table: Table, names: list[str], options: ImportOptions, found: Findings) -> None:
+    if options.edge_exists is None:
+        name = guess_exists(table, names)
+    else:
+        name = find_column(table, (), "--edge-exists", options.edge_exists)
+    if name:
+        found.columns["edge_exists"] = name
+
+
+def _choose_id_spaces(
+    path: Any,
+    first: Table,
+    options: ImportOptions,
+    is_node: IsNode,
+    listed: Listed | None,
+    dialect: _Dialect,
+    found: Findings,
+) -> None:
+    columns = found.columns
+    names = columns["source"], columns["target"]
+
+    def tables() -> Iterator[Table]:
+        for table, _ in read_edge_rows(path, options, is_node):
+            if len((table := sort_rows(table, *names).linked).data):
+                yield table
+
+    def ids_in_graphs() -> Iterator[tuple[Column, Column]]:
+        for table in tables():
+            yield from ((_graphs(table, columns), ids) for ids in read_ends(table, *names))
+
+    is_guessed = "graph_id" in columns and not options.graph_id
+    if listed and "graph_id" in listed.columns:
+        if "graph_id" not in columns:
+            raise HalographError(
+                f"In {options.nodes_name} the ids start again in each "
+                f"{listed.columns['graph_id']!r}, but {first.path} has no such column. Add it."
+            )
+    elif is_guessed and (listed or not start_again(ids_in_graphs())):
+        del columns["graph_id"]
+    if "graph_id" in columns:
+        found.note("Ids start again in each graph, so node 0 of graph 3 is '3/0'; see --graph-id.")
+    ends = Ends(first, names, lambda: (read_ends(t, *names) for t in tables()), listed, options)
+    found.kinds = find_kinds(ends, is_declared=dialect.bipartite)
+    if any(found.kinds.prefixes):
+        source, target = (f"{prefix}1" for prefix in found.kinds.prefixes)
+        found.note(
+            f"Sources and targets are two kinds of node, so their ids are written as {source!r} "
+            f"and {target!r}; see --bipartite."
+        )
+
+
+def edges_of(
+    table: Table, columns: dict[str, str], part: int | None, options: ImportOptions, found: Findings
+) -> Edges:
+    """Those of a table with these roles. `part` is the one that its file is named for, if any."""
+    names = columns["source"], columns["target"]
+    table, alone, totals = sort_rows(table, *names)
+    found.left_out["total"] += totals
+    found.left_out["alone"] += sum(len(rows.data) for rows in alone)
+    unlinked: list[list[Column]] = [
+        [_ids(rows, columns, found, (end,))[0]] if len(rows.data) else []
+        for end, rows in enumerate(alone)
+    ]
+    if (name := columns.get("edge_exists")) and name in table.names:
+        exists = read_exists(table, name, is_weight=name == columns.get("weight"))
+        if not exists.all():
+            found.left_out["false"] += int(np.count_nonzero(~exists))
+            for end, ids in enumerate(_ids(rows_of(table, ~exists), columns, found)):
+                unlinked[end].append(ids)
+            table = rows_of(table, exists)
+    edges = _linked(table, columns, part, options, found)
+    return edges._replace(unlinked=[join_ids(ids) for ids in unlinked])
+
+
+def _linked(
+    table: Table, columns: dict[str, str], part: int | None, options: ImportOptions, found: Findings
+) -> Edges:
+    count = len(table.data)
+    if "direction" in columns:
+        table = _with_reverses(table, columns["direction"], found)
+    source, target = _ids(table, columns, found)
+    if len(table.data) > count:
+        source, target = (
+            join_ids([source[:count], target[count:]]),
+            join_ids([target[:count], source[count:]]),
+        )
+    weight = types = split = None
+    if name := columns.get("weight"):
+        table.require(name, "--weight")
+        weight = to_numbers(table.pointed(name, options.decimal), table.where(name))
+    if name := columns.get("edge_type"):
+        table.require(name, "--edge-type")
+        types = as_integers(to_ids(table.data[name], table.where(name), "type"))
+    if found.split is not None:
+        split = found.split.read(table) if count else np.empty(0, np.int8)
+    elif part is not None:
+        split = np.full(len(table.data), part, np.int8)
+    return Edges(source, target, table.place, weight, types, split)
+
+
+def _with_reverses(table: Table, name: str, found: Findings) -> Table:
+    """Among directed edges, each undirected one comes again at the end."""
+    undirected = read_undirected(table, name)
+    if found.undirected and not undirected.all():
+        raise HalographError(
+            f"{table.where(name)(int(undirected.argmin()))}: the edges above are undirected, and "
+            "this one is not. Read all one way, with --undirected or --directed."
+        )
+    if found.undirected or not undirected.any():
+        return table
+    found.note(f"The edges that {name!r} calls undirected were read both ways; see --directed.")
+    return rows_of(table, np.append(np.arange(len(undirected)), np.flatnonzero(undirected)))
+
+
+def _ids(
+    table: Table, columns: dict[str, str], found: Findings, ends: Sequence[int] = (0, 1)
+) -> list[Column]:
+    """Of these ends, as the store has them."""
+    written = read_ends(table, *(columns[("source", "target")[end]] for end in ends))
+    if "graph_id" in columns:
+        written = [within(_graphs(table, columns), ids) for ids in written]
+    return [
+        prefixed(found.kinds.prefixes[end], ids) for end, ids in zip(ends, written, strict=True)
+    ]
+
+
+def _graphs(table: Table, columns: dict[str, str]) -> Column:
+    return read_ends(table, columns["graph_id"])[0]

@@ -1,0 +1,120 @@
+"""The rows of an edge table, under its header if it has one."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import pyarrow.compute as pc
+
+from halograph.base.errors import HalographError
+from halograph.importing.columns.splits import split_files
+from halograph.importing.edges.graph_lines import read_graph_parts
+from halograph.importing.edges.grids import read_grid
+from halograph.importing.edges.roles import may_mark_links
+from halograph.importing.options import ImportOptions
+from halograph.importing.tables import names
+from halograph.importing.tables.dtypes import NUMBER, matches
+from halograph.importing.tables.names import list_names, name_words, plain_name
+from halograph.importing.tables.table import Table
+
+_HEADER_SAMPLE = 1_000
+
+IsNode = Callable[[str], bool]
+
+
+def read_edge_rows(
+    path: Any, options: ImportOptions, is_node: IsNode
+) -> Iterator[tuple[Table, int | None]]:
+    """Each table, and any part of a split that its file is named for.
+
+    `is_node` helps to tell a header from an edge.
+    """
+    model = None
+    by_file = split_files(path, "--edge-split", options.nodes) if options.edge_split is None else {}
+    for source, part in by_file.items() or [(path, None)]:
+        for first, rest in _read_parts(source, options):
+            if first.data.num_columns < 2:
+                raise HalographError(
+                    f"{first.path} has one column, but an edge needs a source and a target. "
+                    "Separate them with a comma, a tab or blanks."
+                )
+            first = first if first.named else _name_columns(first, options, is_node, model)
+            model = model or first
+            differing = set(first.names) ^ set(model.names)
+            # Often only the held-out files have non-edges, and a column to mark them.
+            if differing and not (by_file and all(map(may_mark_links, differing))):
+                raise HalographError(
+                    f"{first.path} has the columns {list_names(first.names)}, but {model.path} "
+                    f"has {list_names(model.names)}. A folder must hold parts of one table: "
+                    "name the edge file itself, and give a node table with --nodes."
+                )
+            yield from ((table, part) for table in first.followed_by(rest))
+
+
+def _read_parts(source: Any, options: ImportOptions) -> Iterator[tuple[Table, Iterator[Table]]]:
+    def again() -> Iterator[Table]:
+        first, rest = next(read_graph_parts(source, options))
+        return chain([first], rest)
+
+    # A grid's own columns are called so, which a run records.
+    may_be_grid = options.source in (None, "source") and options.target in (None, "target")
+    may_be_grid &= isinstance(source, Path) and source.is_file()
+    for first, rest in read_graph_parts(source, options):
+        edges = read_grid(first, again) if may_be_grid and not first.named else None
+        yield (next(edges), edges) if edges else (first, rest)
+
+
+def _name_columns(
+    table: Table, options: ImportOptions, is_node: IsNode, first_part: Table | None
+) -> Table:
+    row = table.row(0)
+    header = options.header
+    if header is None and _names_ends(row, options):
+        header = True
+    elif header is None and first_part:
+        # Any other header marks another table, such as the nodes', which is then refused.
+        repeated = first_part.named and row == first_part.names
+        header = repeated or plain_name(row[0]) == "id" or bool(_guess_header(table, is_node))
+    elif header is None and _names_ends(table.commented_names, options):
+        header = False
+    elif header is None:
+        header = _guess_header(table, is_node)
+    if header is None:
+        raise HalographError(
+            f"{table.place(0)}: {list_names(row)} could be column names or an edge. "
+            "Say which with --header or --no-header, or if it is a title, start it with '# '."
+        )
+
+    if header:
+        return table.with_header()
+    if _names_ends(table.commented_names, options):
+        return table.with_names(table.commented_names)
+    if first_part and first_part.named and len(row) == len(first_part.names):
+        return table.with_names(first_part.names)
+    return table
+
+
+def _names_ends(row: Sequence[str], options: ImportOptions) -> bool:
+    chosen = {name.lower() for name in (options.source, options.target) if name}
+    if any(name.lower() in chosen and not name.isdigit() for name in row):
+        return True
+    return names.names_ends(row)
+
+
+def _guess_header(table: Table, is_node: IsNode) -> bool | None:
+    """Whether the values show the first row to be a header; None if they show nothing."""
+    row = table.row(0)
+    numeric = [matches(table.data[name][:_HEADER_SAMPLE], NUMBER) for name in table.own_names]
+    # pandas' header for unnamed columns, ",0,1", is all numbers after its empty first name.
+    if row[0] and numeric[0][0] and numeric[1][0]:
+        return False
+    words = [not column[0] for column in numeric if len(column) > 1 and column[1:].all()]
+    if words and (all(words) or not row[0]):
+        return True
+    if not any(words):
+        ends = [column[1:] for column in table.data.columns[:2]]
+        recurs = any(pc.index(column, value).as_py() >= 0 for column in ends for value in row[:2])
+        if recurs or any(map(is_node, row[:2])):
+            return False
+    return True if all(name_words(name)[-1:] == ["id"] for name in row[:2]) else None

@@ -1,0 +1,1 @@
+"""From a node table to ids, features, labels and a split."""

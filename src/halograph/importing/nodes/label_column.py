@@ -1,0 +1,74 @@
+"""Gathering a node table's label column, batch by batch."""
+
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+
+from halograph.base.errors import HalographError
+from halograph.importing.columns.labels import NodeLabels, read_labels, seem_labelled
+from halograph.importing.columns.sample import has_types
+from halograph.importing.columns.survey import Beside, Survey
+from halograph.importing.options import ImportOptions
+from halograph.importing.tables.dtypes import Column, Where, join_parts
+from halograph.importing.tables.table import Table
+
+# What `--column` may call a label.
+_KINDS = {"category": "class", "tags": "multilabel", "number": "regression", "vector": "regression"}
+
+
+class LabelColumn:
+    def __init__(self, name: str, first: Table, options: ImportOptions) -> None:
+        self._name, self._first, self._options = name, first, options
+        self._kind = options.label_kind
+        for column, kind in options.kinds.items():
+            if first.require(column, "--column") == name:
+                if kind not in _KINDS or self._kind not in (None, _KINDS[kind]):
+                    raise HalographError(
+                        f"{name!r} is the label. Take it out of --column, and see --label-kind."
+                    )
+                self._kind = _KINDS[kind]
+        # A table such as BlogCatalog's has a row for each of a node's labels.
+        self.has_pairs = self._kind == "multilabel" and len(first.names) == 2
+        self._written: list[Column] = []
+        self._pointed: list[Column] = []
+        self.num_bytes = 0
+
+    def add(self, table: Table) -> np.ndarray:
+        """bool [rows]: those that seem to have a label."""
+        written = pointed = table.data[self._name]
+        if self._kind not in ("class", "multilabel"):
+            pointed = table.pointed(self._name, self._options.decimal)
+        self._written.append(written)
+        self._pointed.append(pointed)
+        self.num_bytes += written.nbytes
+        return seem_labelled(written, self._options.unlabelled)
+
+    def read(
+        self, place: Where, numbers: np.ndarray, check_room: Callable[[int], None]
+    ) -> tuple[NodeLabels, list[str]]:
+        """Also notes. `numbers` [rows] has each row's node."""
+        what = f"{self._first.path}, column {self._name!r}"
+        column, pointed = (join_parts(parts, what) for parts in (self._written, self._pointed))
+        beside = Beside(has_types=has_types(self._first))
+        if self.has_pairs and len(numbers) > numbers.max() + 1:
+            column = _by_node(column, numbers)
+
+        def survey_of(values: Column) -> Survey:
+            return Survey(
+                self._name,
+                values,
+                lambda row: f"{place(row)}, column {self._name!r}",
+                beside,
+                lambda: pointed,
+                finds_gaps=False,
+            )
+
+        unlabelled = self._options.unlabelled
+        return read_labels(survey_of, column, check_room, kind=self._kind, unlabelled=unlabelled)
+
+
+def _by_node(labels: Column, numbers: np.ndarray) -> Column:
+    offsets = np.append(0, np.cumsum(np.bincount(numbers)))
+    items = labels.take(np.argsort(numbers, kind="stable")).combine_chunks()
+    return pa.LargeListArray.from_arrays(offsets, items)

@@ -1,0 +1,128 @@
+"""Node tables: ids, features, labels and the split."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from halograph.base.errors import HalographError
+from halograph.importing.columns.encodings import Encoding, Gaps
+from halograph.importing.columns.feature_rules import HOLDS_SPLIT
+from halograph.importing.columns.labels import NodeLabels
+from halograph.importing.columns.sample import Samples
+from halograph.importing.columns.splits import TRAIN, SplitColumns, find_split, split_files
+from halograph.importing.nodes.feature_columns import candidates, choose_encodings, encode
+from halograph.importing.nodes.id_column import EdgeIds, choose_id, number_nodes
+from halograph.importing.nodes.label_column import LabelColumn
+from halograph.importing.nodes.rows import NodeRows
+from halograph.importing.nodes.totals import RowsWithoutTotals
+from halograph.importing.options import ImportOptions
+from halograph.importing.tables.id_map import IdMap
+from halograph.importing.tables.names import list_names
+from halograph.importing.tables.table import Table
+
+_SPLIT = {"split"}
+
+
+@dataclass(frozen=True)
+class Nodes:
+    ids: pa.Array  # [N]
+    x: Iterator[np.ndarray]  # float32 [n, F] each, read when asked for
+    labels: NodeLabels | None
+    split: np.ndarray | None  # int8 [N]
+    columns: dict[str, str]  # The column of each role.
+    encodings: list[Encoding]  # In their order in `x`.
+    gaps: Gaps  # Known once `x` has been read.
+    decimal_commas: bool  # Whether the table has shown any.
+    notes: list[str]
+
+
+def read_nodes(
+    options: ImportOptions,
+    id_map: IdMap,
+    check_room: Callable[[int], None],
+    encodings: list[Encoding] | None,
+    edge_ids: Callable[[], EdgeIds],
+) -> Nodes:
+    """Number the nodes in the order of the rows. Given `encodings`, those are the features.
+
+    `check_room` is called as `id_map` grows, with the other bytes that are held.
+    """
+    first = next(iter(NodeRows(options)))
+    roles = _choose_columns(first, options, edge_ids)
+    given = _find_split(first, options, roles)
+    roles |= given.roles if given else {}
+    by_file = {} if given or options.split == "" else split_files(options.nodes, "--split")
+    kinds = candidates(first, options, roles) if encodings is None else {}
+    rows = RowsWithoutTotals(options, roles["id"])
+    samples = Samples(first, kinds, options.decimal)
+    label = LabelColumn(roles["label"], first, options) if "label" in roles else None
+    numbers, splits, commas = [], [], False
+    notes: dict[str, None] = {}
+    for table in rows:
+        notes |= dict.fromkeys(table.notes_given(options.decimal))
+        is_pairs = label is not None and label.has_pairs
+        numbers.append(number_nodes(table, roles, id_map, None if is_pairs else rows))
+        commas = commas or table.decimal_commas
+        if given:
+            splits.append(given.read(table))
+        elif by_file:
+            splits.append(np.full(len(table.data), by_file[table.path], np.int8))
+        labelled = label.add(table) if label else np.zeros(len(table.data), bool)
+        samples.add(table, labelled)
+        check_room(label.num_bytes if label else 0)
+
+    ids, found = id_map.ids(), None
+    if label:
+        found, said = label.read(rows.place, np.concatenate(numbers), check_room)
+        notes |= dict.fromkeys(said)
+    left_out: dict[str, list[str]] = {}
+    if kinds:
+        survey_of = samples.surveyor(rows.place, ids, found)
+        encodings, left_out = choose_encodings(kinds, survey_of, options)
+    encodings = encodings or []
+    said = [f"Node columns left out: {list_names(n)} ({why})." for why, n in left_out.items()]
+    split = np.concatenate(splits) if splits else None
+    if split is not None and len(split) > len(id_map):
+        split = _split_by_node(split, np.concatenate(numbers), len(id_map))
+    if given and split is not None:
+        given.check(TRAIN in split, options.nodes_name)
+    elif split is None and options.split is None and HOLDS_SPLIT in left_out:
+        raise HalographError(  # Its first rows were empty.
+            f"{options.nodes_name}: the column {left_out[HOLDS_SPLIT][0]!r} holds a split. "
+            "Use it with --split, or have one drawn with --split ''."
+        )
+    x = encode(rows, encodings, options, gaps := Gaps())
+    return Nodes(ids, x, found, split, roles, encodings, gaps, commas, [*said, *notes, *rows.notes])
+
+
+def _split_by_node(split: np.ndarray, numbers: np.ndarray, count: int) -> np.ndarray:
+    """A node with several rows takes the most held-out of their parts."""
+    parts = np.full(count, -1, np.int8)
+    np.maximum.at(parts, numbers, split)
+    return parts
+
+
+def _choose_columns(
+    table: Table, options: ImportOptions, edge_ids: Callable[[], EdgeIds]
+) -> dict[str, str]:
+    roles = choose_id(table, options, edge_ids)
+    id_column = roles["id"]
+    if options.label:
+        roles["label"] = table.require(options.label, "--label")
+        if roles["label"] == id_column:
+            raise HalographError(
+                f"{table.path}: {id_column!r} cannot be both the id and the label. "
+                "Choose the id column with --id."
+            )
+    return roles
+
+
+def _find_split(table: Table, options: ImportOptions, roles: dict[str, str]) -> SplitColumns | None:
+    chosen = table.find(_SPLIT, "--split", None) if options.split is None else options.split
+    if chosen == roles.get("label") and options.split is None:
+        chosen = None
+    features = {name.strip() for name in (options.features or "").split(",")} | {*options.kinds}
+    taken = set(roles.values()) | (features if chosen is None else set())
+    return find_split(table, "--split", chosen, taken)

@@ -1,0 +1,119 @@
+"""What the user says about their files."""
+
+from dataclasses import dataclass, fields
+from functools import partial
+from pathlib import Path
+from typing import Any, get_args
+
+from halograph.base.errors import HalographError
+from halograph.base.options import Rule, check, flag, one_of, option
+from halograph.store.labels import LabelKind
+
+COLUMN_KINDS = ("number", "category", "tags", "text", "vector", "date", "skip")
+_DATE_ORDERS = ("date:dmy", "date:mdy")
+
+_DECIMAL = Rule("'.' or ','", lambda mark: mark in (".", ","), ".|,")
+_reading = partial(option, "Reading files")
+_column = partial(_reading, None, metavar="COLUMN")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImportOptions:
+    """The reading options of `halograph import` and `build`.
+
+    `nodes` is a path, or a table in memory. "" as `features`, `split`, `edge_split`, `edge_exists`,
+    `graph_id` or `weight` means none.
+    """
+
+    nodes: Any = _reading(None, "Node table: ids, features, labels and split.", metavar="FILE")  # noqa: RUF009
+    label: str | None = _column("Node column to predict.")
+    label_kind: str | None = _reading(
+        None,
+        "By default floats are regression, lists multilabel, the rest class.",
+        one_of(get_args(LabelKind)),
+    )
+    unlabelled: str | None = _reading(None, "A label that means none, such as -1.", metavar="VALUE")
+    features: str | None = _reading(
+        None, "Feature columns, with commas. By default all that suit.", metavar="COLUMNS"
+    )
+    column: list[str] | None = _reading(  # noqa: RUF009
+        None,
+        f"What a node column holds: {', '.join(COLUMN_KINDS)}. Repeat it for others.",
+        metavar="NAME=KIND",
+    )
+    split: str | None = _column(
+        "Node column with train, valid or test; or which of a data set's splits."
+    )
+    id: str | None = _column("Node column with the ids.")
+    source: str | None = _column("Edge column with the source ids.")
+    target: str | None = _column("Edge column with the target ids.")
+    weight: str | None = _column("Edge column with the weights.")
+    edge_type: str | None = _column("Edge column with the relations.")
+    edge_split: str | None = _column("Edge column with train, valid or test.")
+    edge_exists: str | None = _column("Edge column with 1 for a link, and 0 or -1 for none.")
+    graph_id: str | None = _column("Column with each row's graph, if ids start again in each.")
+    bipartite: bool | None = _reading(
+        None, "Whether sources and targets are two kinds of node, each with its own ids."
+    )
+    nodes_of: str | None = _column("Of two kinds, the edge column whose nodes the node table has.")
+    adjacency: bool = _reading(False, "Each line has a node, and then its neighbours.")
+    triples: bool = _reading(
+        False, "Head, relation and tail; or a folder with train, valid and test."
+    )
+    undirected: bool = _reading(False, "Give each pair one edge each way.")
+    directed: bool = _reading(False, "Keep edges as given, even if the file says undirected.")
+    header: bool | None = _reading(None, "Whether a text file of edges starts with column names.")
+    unknown_nodes: str | None = _reading(
+        None,
+        "For an edge to a node that the node table lacks. By default an error.",
+        one_of(["error", "drop", "add"]),
+    )
+    encoding: str | None = _reading(
+        None,
+        "The encoding of text files, such as cp1251. By default it is detected.",
+        metavar="NAME",
+    )
+    decimal: str | None = _reading(None, "The decimal mark, where a file leaves it open.", _DECIMAL)
+    scale: bool | None = _reading(
+        None, "By default numbers are scaled and vectors are not. This scales both, or neither."
+    )
+
+    def __post_init__(self) -> None:
+        check(self)
+        _parse_kinds(self.column or [])
+        if self.directed and self.undirected:
+            raise HalographError("--directed and --undirected contradict each other. Keep one.")
+
+    @property
+    def kinds(self) -> dict[str, str]:
+        """The kind of each column that `column` names."""
+        return _parse_kinds(self.column or [])
+
+    @property
+    def nodes_name(self) -> str:
+        return str(self.nodes) if isinstance(self.nodes, Path) else "nodes"
+
+    def given(self, *names: str) -> list[str]:
+        """The flags of those among `names` that are not at their default."""
+        values = {name: (getattr(self, name), getattr(ImportOptions, name)) for name in names}
+        changed = [n for n, (a, b) in values.items() if (a is not None if b is None else a != b)]
+        return [flag(name) for name in changed]
+
+    def given_except(self, *names: str) -> list[str]:
+        return self.given(*(field.name for field in fields(self) if field.name not in names))
+
+
+def _parse_kinds(pairs: list[str]) -> dict[str, str]:
+    kinds: dict[str, str] = {}
+    for pair in pairs:
+        name, equals, kind = str(pair).rpartition("=")
+        if not equals or kind not in COLUMN_KINDS + _DATE_ORDERS:
+            raise HalographError(
+                f"--column must be NAME=KIND, with one of {', '.join(COLUMN_KINDS)} as the kind, "
+                f"not {pair!r}."
+            )
+        if kinds.setdefault(name, kind) != kind:
+            raise HalographError(
+                f"--column calls {name!r} both {kinds[name]} and {kind}. Keep one."
+            )
+    return kinds

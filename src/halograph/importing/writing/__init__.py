@@ -1,0 +1,1 @@
+"""From numbered nodes and edges to files, within a budget of memory."""

@@ -1,0 +1,163 @@
+"""A store's edges with the reverses that they lack, for passing messages both ways.
+
+The store itself keeps its edges as given: links, splits and negatives are read from it alone.
+Nodes and edges are positions in the store.
+"""
+
+import mmap
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Literal, cast
+
+import numpy as np
+
+from halograph.base.errors import HalographError
+from halograph.base.indices import index_dtype, order_of
+from halograph.importing.scratch import Scratch, pieces, row_bytes
+from halograph.importing.writing.sorting import Columns, indptr_of, runs
+from halograph.kernels.cpu.hashing import shuffled
+from halograph.kernels.cpu.jit import kernel
+from halograph.runtime.budget import temporary_folder
+from halograph.splits.links import run_of
+from halograph.splits.sides import STRAY
+from halograph.store.format import Store
+
+# All edges have a reverse, or some, or none. With "across", no source is a target either.
+Direction = Literal["mutual", "mixed", "one way", "across"]
+
+_STRAY_REVERSES = 0.001  # A smaller share of edges with a reverse counts as none.
+_COPIED = ("e_id", "edge_weight", "edge_type")  # A reverse has the values of its edge.
+_SAMPLE_EDGES = 2**14
+
+
+class BothWays(Store):
+    """The same nodes, with the edges that `written` has left in `folder`.
+
+    Attributes:
+        original: [edges]: the store's edge that each one is, or is the reverse of.
+    """
+
+    def __init__(self, store: Store, folder: Path) -> None:
+        vars(self).update(vars(store))
+        self.maps = [*store.maps]
+        self.indptr = self._map(folder / "indptr", store.indptr[:0])
+        self._edges = {name: self._map(folder / name, like) for name, like in _blank(store).items()}
+        self.source, self.e_id = self._edges["source"], self._edges["e_id"]
+        self.original, self.num_edges = self._edges["original"], len(self.source)
+
+    def _map(self, path: Path, blank: np.ndarray) -> np.ndarray:
+        if not path.stat().st_size:  # An empty file cannot be mapped.
+            return blank
+        array = np.memmap(path, blank.dtype, "r")
+        self.maps.append(cast(mmap.mmap, array.base))
+        self.num_bytes += array.nbytes
+        return np.asarray(array)
+
+
+@contextmanager
+def written(store: Store) -> Iterator[Path]:
+    """A temporary folder for `BothWays` to map. The maps outlast it."""
+    with ExitStack() as until_mapped:
+        try:
+            made = tempfile.TemporaryDirectory(prefix="halograph-", dir=temporary_folder())
+            folder = Path(until_mapped.enter_context(made))
+            _write(store, folder)
+        except OSError as error:
+            raise HalographError(
+                f"Cannot write the reversed edges in {temporary_folder()}: {error.strerror}. Set "
+                "TMPDIR to a folder with room for them, or train with --no-both-ways."
+            ) from None
+        yield folder
+
+
+def direction_of(store: Store) -> Direction:
+    """From a fixed sample of the edges. Loops do not count."""
+    edges = shuffled(0, min(store.num_edges, _SAMPLE_EDGES), store.num_edges, 0)
+    ends = np.stack([store.source[edges], _targets(store, edges)])
+    store.check_positions("source", ends[0])
+    sources, targets = (end[ends[0] != ends[1]] for end in ends)
+    has_reverse = _have_reverses(store.indptr, store.source, sources, targets)
+    if has_reverse.all():
+        return "mutual"
+    if has_reverse.mean() >= _STRAY_REVERSES:
+        return "mixed"
+    is_target_too = store.indptr[sources + 1] > store.indptr[sources]
+    return "across" if is_target_too.mean() <= STRAY else "one way"
+
+
+def is_default(direction: Direction, task: str) -> bool:
+    """Whether messages pass both ways unless the user says otherwise.
+
+    That blurs which way a link leads, so links take it only where sources would receive nothing.
+    """
+    return direction == "across" or (direction == "one way" and task == "node")
+
+
+def _write(store: Store, folder: Path) -> None:
+    """Sort all edges with all their reverses, so that the store is only ever read in order."""
+    blank, nodes = _blank(store), store.num_nodes
+    for name in blank:
+        (folder / name).touch()
+    store.check_positions("source", store.source)
+    with_all = store.indptr + indptr_of((part for (part,) in pieces(store.source)), nodes)
+    size = 80 + 3 * sum(map(row_bytes, blank.values()))
+    degree = np.zeros(nodes, np.int64)
+    for run, (targets, is_given, *columns) in runs(
+        Scratch(folder, None), _each_way(store), with_all, size, "Reversing edges"
+    ):
+        arrays = dict(zip(blank, columns, strict=True))
+        kept = _kept_in_order(targets, arrays["source"], arrays.get("edge_type"), is_given)
+        degree[run.start : run.stop] = np.bincount(targets[kept], minlength=len(run))
+        for name, column in arrays.items():
+            with (folder / name).open("ab") as file:
+                file.write(column[kept].data)
+    (folder / "indptr").write_bytes(np.concatenate([[0], np.cumsum(degree)]).data)
+
+
+def _blank(store: Store) -> dict[str, np.ndarray]:
+    """Each array of the edges, without rows."""
+    blank = {"source": store.source[:0], "original": np.empty(0, index_dtype(store.num_edges))}
+    return blank | {name: array[:0] for name, array in _copied(store).items()}
+
+
+def _copied(store: Store) -> dict[str, np.ndarray]:
+    return {name: array for name in _COPIED if (array := store.edges(name)) is not None}
+
+
+def _each_way(store: Store) -> Iterator[Columns]:
+    """The target, whether the edge is as given, and the arrays of `_blank`."""
+    done = 0
+    for source, *others in pieces(store.source, *_copied(store).values()):
+        edges = np.arange(done, done + len(source), dtype=index_dtype(store.num_edges))
+        target, done = _targets(store, edges), done + len(source)
+        yield target, np.ones(len(edges), bool), source, edges, *others
+        yield source, np.zeros(len(edges), bool), target, edges, *others
+
+
+def _kept_in_order(
+    target: np.ndarray, source: np.ndarray, types: np.ndarray | None, is_given: np.ndarray
+) -> np.ndarray:
+    """The rows by target and source, less the reverses that repeat a given edge and its type."""
+    keys = (source, target) if types is None else (types, source, target)
+    order = order_of(target, source) if types is None else np.lexsort(keys)
+    is_new = np.any([np.diff(key[order], prepend=-1) != 0 for key in keys], axis=0)
+    pair, is_given = np.cumsum(is_new) - 1, is_given[order]
+    has_given = np.logical_or.reduceat(is_given, np.flatnonzero(is_new))
+    return order[is_given | ~has_given[pair]]
+
+
+def _targets(store: Store, edges: np.ndarray) -> np.ndarray:
+    return (np.searchsorted(store.indptr, edges, side="right") - 1).astype(store.source.dtype)
+
+
+@kernel
+def _have_reverses(
+    indptr: np.ndarray, source: np.ndarray, tails: np.ndarray, heads: np.ndarray
+) -> np.ndarray:
+    found = np.empty(len(tails), np.bool_)
+    for at in range(len(tails)):
+        first, stop = run_of(indptr, source, heads[at], tails[at])
+        found[at] = first < stop
+    return found

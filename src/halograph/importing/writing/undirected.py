@@ -1,0 +1,74 @@
+"""Giving each joined pair of nodes one edge each way."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from halograph.base.errors import HalographError
+from halograph.base.indices import order_of
+from halograph.importing.contents import Contents
+from halograph.importing.scratch import Scratch, Spool, pieces, row_bytes
+from halograph.importing.tables.dtypes import Where
+from halograph.importing.writing.sorting import Columns, indptr_of, runs
+
+
+def make_undirected(contents: Contents, where: Where, scratch: Scratch) -> Contents:
+    """Each pair's first edge, in the order given, and then their reverses. A loop stays single."""
+    repeats = _find_repeats(contents, where, scratch)
+    arrays = (contents.source, contents.target, *contents.edges.values())
+    spools = [Spool(scratch) for _ in arrays]
+    for is_reversed in (False, True):
+        done = 0
+        for source, target, *others in pieces(*arrays):
+            edges, done = np.arange(done, done + len(source)), done + len(source)
+            kept = repeats[edges >> 3] >> (edges & 7) & 1 == 0
+            if is_reversed:
+                source, target, kept = target, source, kept & (source != target)
+            for spool, column in zip(spools, (source, target, *others), strict=True):
+                spool.add(column[kept])
+    source, target, *others = (s.finish(like) for s, like in zip(spools, arrays, strict=True))
+    values = dict(zip(contents.edges, others, strict=True))
+    return replace(contents, source=source, target=target, edges=values)
+
+
+def _find_repeats(contents: Contents, where: Where, scratch: Scratch) -> np.ndarray:
+    """A bit for each edge: whether an earlier one joins the same nodes."""
+
+    def pairs() -> Iterator[Columns]:
+        done = 0
+        for source, target, *others in pieces(contents.source, contents.target, *given.values()):
+            edges, done = np.arange(done, done + len(source)), done + len(source)
+            low, high = np.minimum(source, target), np.maximum(source, target)
+            yield low.astype(np.int64), high.astype(np.int64), edges, *others
+
+    given, nodes = contents.edges, contents.num_nodes
+    lows = (np.minimum(*ends) for ends in pieces(contents.source, contents.target))
+    size = 100 + 4 * sum(map(row_bytes, given.values()))
+    repeats = np.zeros(len(contents.source) // 8 + 1, np.uint8)
+    stage = "Pairing edges"
+    for _, (low, high, edges, *others) in runs(
+        scratch, pairs(), indptr_of(lows, nodes), size, stage
+    ):
+        arrays, pair = dict(zip(given, others, strict=True)), low * nodes + high
+        types = arrays.get("edge_type")  # A pair may be joined once by each.
+        # A pair that is held out either way is held out, so that edge is the one to keep.
+        split = arrays.pop("edge_split", None)
+        keys = [key for key in (None if split is None else -split, types) if key is not None]
+        order = np.lexsort((*keys, pair)) if keys else order_of(low, high)
+        repeated = np.diff(pair[order], prepend=-1) == 0
+        if types is not None:
+            repeated &= np.diff(types[order], prepend=-1) == 0
+        earlier, later = order[np.flatnonzero(repeated) - 1], order[repeated]
+        for name, values in arrays.items():
+            differs = (values[earlier] != values[later]).any(axis=tuple(range(1, values.ndim)))
+            if differs.any():
+                one, other = earlier[differs][0], later[differs][0]
+                raise HalographError(
+                    f"{where(edges[one])} and {where(edges[other])} join the same nodes, but with "
+                    f"{name} {values[one]!s} and {values[other]!s}. An undirected graph has one "
+                    "for each pair. Merge them, keep each edge one way with --directed in place "
+                    "of any --undirected, or drop weights with --weight ''."
+                )
+        np.bitwise_or.at(repeats, edges[later] >> 3, (1 << (edges[later] & 7)).astype(np.uint8))
+    return repeats

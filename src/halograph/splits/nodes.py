@@ -1,0 +1,83 @@
+"""Which nodes train, validate and test, and how a split of nodes or edges is named."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+
+from halograph.base.errors import HalographError
+from halograph.kernels.cpu.hashing import key_of
+from halograph.splits import keys
+from halograph.store.format import SPLITS, Store
+
+_HELD_OUT = 0.2  # Of the labelled nodes, for validation and again for the test.
+
+
+@dataclass(frozen=True)
+class Split:
+    """The store's split, or else the one drawn from `seed`, with some items `moved` elsewhere.
+
+    Items are nodes in the user's order, or edges in the store's. It is small and hashable, so
+    that a request can carry it and a sampler can keep what it makes of it.
+    """
+
+    seed: int = 0
+    moved: bytes = field(default=b"", repr=False)  # int64s: 4 x the item + its index into SPLITS.
+
+    @classmethod
+    def moving(cls, seed: int, items: np.ndarray, codes: np.ndarray) -> "Split":
+        return cls(seed, (4 * items + codes).astype("<i8").tobytes())
+
+    def moves(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The items, of so many, and their codes."""
+        items, codes = np.divmod(np.frombuffer(self.moved, "<i8", len(self.moved) // 8), 4)
+        if ((items < 0) | (items >= count) | (codes >= len(SPLITS))).any():
+            raise HalographError("The split moves an item that does not exist.")
+        return items, codes
+
+
+def labelled_nodes(store: Store) -> np.ndarray:
+    """[all nodes], in store order. Without labels, any node may be split."""
+    y = store.nodes("y")
+    if y is None:
+        return np.ones(store.num_nodes, bool)
+    known = ~np.isnan(y) if y.dtype.kind == "f" else y >= 0
+    return known if known.ndim == 1 else np.asarray(known.all(axis=1))
+
+
+def split_of(store: Store, seed: int) -> np.ndarray:
+    """[all nodes], in store order: the store's split, or else one drawn from `seed`.
+
+    Each class is ranked by a hash of the ids and cut by itself, so the order of the rows plays no
+    part, and a class of three nodes or more is in every part.
+    """
+    if (given := store.nodes("split")) is not None:
+        return given
+    nodes = np.flatnonzero(labelled_nodes(store))
+    ids = store.ids()
+    hashes = keys.mixed(key_of(seed, "node split"), keys.id_numbers(ids)[store.n_id[nodes]])
+    nodes = nodes[np.argsort(hashes)]
+    # Classes are numbered as they first appear now, since their own numbers may follow the rows.
+    classes = pa.array(_classes(store, nodes)).dictionary_encode().indices.to_numpy()
+    counts = np.bincount(classes)
+    # Rounding the running sum keeps the totals right with many small classes.
+    share = np.diff(np.rint(_HELD_OUT * np.cumsum(counts)).astype(np.int64), prepend=0)
+    test = np.minimum(share.clip(1), counts - 1)
+    valid = np.minimum(test, counts - 1 - test)
+    sizes = np.stack([counts - valid - test, valid, test], 1)
+    split = np.full(store.num_nodes, -1, np.int8)
+    codes = np.tile(np.arange(len(SPLITS), dtype=np.int8), len(counts))
+    split[nodes[np.argsort(classes, kind="stable")]] = codes.repeat(sizes.ravel())
+    return split
+
+
+def _classes(store: Store, nodes: np.ndarray) -> np.ndarray:
+    """[nodes]: what each is stratified by. Of several labels, that is its rarest."""
+    y = store.nodes("y")
+    if y is None or store.labels is None or store.labels.kind == "regression":
+        return np.zeros(len(nodes), np.int8)
+    if y.ndim == 1:
+        return np.asarray(y[nodes])
+    has = (y > 0)[nodes]
+    by_rarity = np.argsort(has.sum(0), kind="stable")
+    return np.where(has.any(1), has[:, by_rarity].argmax(1), -1)
