@@ -21,6 +21,7 @@ _PATIENCE = 1.5  # After a look that found nothing, so many times the steps unti
 _LOST = 0.06  # Of a move's time, before one is made.
 _WELL_KNOWN = 24  # Steps, after which the costs are good enough to judge a wholly new placement.
 _TRIAL = 24  # Steps for which a move may be undone.
+_DRIFTS = 5.0  # How many steps' drift of the whole machine a move is not blamed for.
 
 
 class _Trial(NamedTuple):
@@ -159,7 +160,8 @@ class Policy:
         surprise -= np.median(surprise)
         noise = _hidden(level) + 2 * math.hypot(level.error, before.error)
         surprise -= surprise.clip(-noise, noise)
-        common = max(0, math.log(level.quartiles[0] / (before.quartiles[1] * trial.growth.mean())))
+        common = math.log(level.first / (before.last * trial.growth.mean()))
+        common = max(0, common - _DRIFTS * level.drift)
         most = np.log1p(2 * trial.turnover)
         after = before.times * trial.growth * np.exp((surprise + common).clip(-most, most))
         if after.max() < before.times.max() * (1 + _LEAST_GAIN):

@@ -17,7 +17,9 @@ _LEAST_ERROR = 0.002  # What no number of steps averages out, such as luck with 
 class Level(NamedTuple):
     times: np.ndarray  # [workers]: seconds
     error: float  # The standard error of each, as a share of it.
-    quartiles: np.ndarray  # [2]: of the workers' mean time, over the steps
+    first: float  # The workers' mean time, over the first few steps
+    last: float  # Likewise over the last few
+    drift: float  # The standard deviation of the logarithm of that mean, from step to step
 
 
 class Trend:
@@ -28,6 +30,7 @@ class Trend:
         self._shared: deque[float] = deque(maxlen=_MOST_STEPS)
         self._own: deque[np.ndarray] = deque(maxlen=_MOST_STEPS)
         self._jitters: deque[float] = deque(maxlen=32)  # The median, from one step to the next.
+        self._drifts: deque[float] = deque(maxlen=32)  # Likewise of the middle worker's time.
         self._noise = _USUAL_NOISE  # The standard deviation of one worker's step.
         self._count = 0
 
@@ -47,6 +50,7 @@ class Trend:
         self._count += 1
         if len(self) > 1:
             self._note_jitter(self._own[-1] - self._own[-2])
+            self._drifts.append(abs(shared - self._shared[-2]))
         own = np.array(self._own)
         for window in _WINDOWS:
             if window + LEAST_STEPS > len(self) or self._count % (window // _WINDOWS[0]):
@@ -72,8 +76,10 @@ class Trend:
         cut = (len(own) + 1) // 4  # Spikes would sway a plain mean.
         times = np.exp(np.sort(own, axis=0)[cut : len(own) - cut].mean(0) + _median(shared))
         error = np.hypot(self._noise * np.sqrt(1.3 / len(own)), _LEAST_ERROR)
-        means = np.sort(np.exp(own + shared[:, None]).mean(1))
-        return Level(times, float(error), means[[cut, -1 - cut]])
+        means = np.exp(own + shared[:, None]).mean(1)
+        first, last = (float(_median(each)) for each in (means[:LEAST_STEPS], means[-LEAST_STEPS:]))
+        drift = 1.5 * float(_median(np.array(self._drifts)))
+        return Level(times, float(error), first, last, drift)
 
     def _note_jitter(self, change: np.ndarray) -> None:
         # Of normal noise, the median difference of two draws is about one standard deviation.
