@@ -189,6 +189,15 @@ def test_a_move_that_made_the_step_slower_is_undone():
     assert all(np.array_equal(load.owner, first) for load in [*moves.values()][::2])
 
 
+def test_a_good_move_is_kept_although_the_whole_machine_drifts():
+    def times(step, load):  # All get slower by 4% a step, as when a machine heats up.
+        return load.times * [1, 1.15] * 1.04**step
+
+    moves, _ = play(times, 30, steps_left=1000)
+    assert len(moves) == 2
+    assert np.divide(*moves[max(moves)].times) == pytest.approx(1.15, rel=0.02)
+
+
 def test_bursts_of_noise_do_not_keep_it_moving():
     moves, _ = play(lambda step, load: load.times * [1, 2 if step % 12 < 5 else 1], 600)
     assert len(moves) <= 20  # Following every burst would take 100.

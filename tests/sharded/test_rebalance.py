@@ -15,6 +15,7 @@ from halograph.models.forward import on_shard
 from halograph.partition.costs import NODE_COST
 from halograph.runs.settings import Settings
 from halograph.runtime import clock
+from halograph.runtime.context import current_runtime
 from halograph.sharded import calibration, routes
 from halograph.sharded.exchange import Exchange
 from halograph.tasks.node import training_step
@@ -278,11 +279,18 @@ def test_calibrating_refuses_what_it_cannot_time_or_would_change(run, graph):
     run(check)
 
 
-def test_the_profile_covers_both_passes_and_leaves_out_the_rest(run, graph):
+def test_the_profile_covers_both_passes_and_the_loss_and_leaves_out_the_rest(run, graph):
     def check():
         shard, model = hg.Shard(graph), hg.parallelize(pyg.GCN(5, 7, 2).double())
         assert not shard._balancer.measure().any()
-        hg.mean(model(shard.x, shard.edge_index)).backward()
+        out = model(shard.x, shard.edge_index)
+        assert (shard._balancer.measure() > 0).tolist() == [True] * 3
+        out = model(shard.x, shard.edge_index)
+        with current_runtime().timeline.recording() as spans:
+            loss = hg.mean(out)
+        assert (spans[0].phase, spans[0].kind) == ("between", "loss")
+        shard._balancer.measure()
+        loss.backward()
         assert (shard._balancer.measure() > 0).tolist() == [True] * 3
         shard.gather(shard.x)
         assert not shard._balancer.measure().any()
@@ -340,4 +348,4 @@ def test_a_trace_shows_rows_leaving_before_the_local_work_in_both_passes(run, gr
     for worker in range(3):
         own = sorted((e for e in events if e["pid"] == worker and "ts" in e), key=lambda e: e["ts"])
         names = [event["name"] for event in own if event["name"] != "wait for workers"]
-        assert names == ["trace", "forward", *product, "backward", *product]
+        assert names == ["trace", "forward", *product, "loss", "backward", *product]

@@ -3,6 +3,7 @@
 A span has a kind, and belongs to the phase that it ends in. The kinds are
 
     pass       a model's forward pass, or a backward pass, with all that it holds
+    loss       from a forward pass to the sum over the workers that follows it
     sparse     local work on edges
     messages   making messages and handing them over
     transfer   messages under way, in the background. The totals count overlapping ones once
@@ -49,9 +50,11 @@ class Timeline:
         self._recordings: list[list[Span]] = []
         self._in_forward = self._in_span = False
         self._last_arrivals: dict[type, Mark] = {}  # By the kind of clock.
+        self._loss_start: Mark | None = None  # The end of a forward pass, until the next span.
 
     def record(self, kind: str, start: Mark, stop: Mark) -> None:
         span = Span(self._phase(), kind, start, stop)
+        self._loss_start = stop if (span.phase, kind) == ("forward", "pass") else None
         self._unread.append(span)
         for recording in self._recordings:
             recording.append(span)
@@ -77,12 +80,16 @@ class Timeline:
         if self._phase() != "between":
             yield
             return
-        self._in_forward, start = True, mark(device)
+        self._in_forward, self._loss_start, start = True, None, mark(device)
         try:
             yield
             self.record("pass", start, mark(device))
         finally:
             self._in_forward = False
+
+    def end_loss(self, device: torch.device) -> None:
+        if self._loss_start is not None:
+            self.record("loss", self._loss_start, mark(device))
 
     @contextmanager
     def recording(self) -> Iterator[list[Span]]:

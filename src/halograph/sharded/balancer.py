@@ -92,7 +92,7 @@ class Balancer:
         return time.process_time() if self._sharing.crowded else time.perf_counter()
 
     def measure(self) -> np.ndarray:
-        """[workers]: the seconds of each one's passes since the last call, without its waiting."""
+        """[workers]: seconds in passes and losses since the last call, without waiting."""
         spent = current_runtime().timeline.since(self._totals)
         self._totals = current_runtime().timeline.totals()
         # Workers that queue for cores would each measure the others, unless by CPU time. What
@@ -102,9 +102,8 @@ class Balancer:
         def seconds(kind: str) -> float:
             return sum(spent[phase, kind][int(crowded)] for phase in ("forward", "backward"))
 
-        passes, arrival, wait = group.all_gather(
-            [seconds(kind) for kind in ("pass", "arrival", "wait")]
-        )
+        work = seconds("pass") + spent["between", "loss"][int(crowded)]
+        passes, arrival, wait = group.all_gather([work, seconds("arrival"), seconds("wait")])
         # What even the slowest worker waits for is the link, and not another worker.
         return passes if crowded else np.maximum(passes - arrival - wait, 0) + arrival.min()
 

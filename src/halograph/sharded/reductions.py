@@ -10,6 +10,7 @@ from halograph.cluster import group
 from halograph.cluster.gradients import backward_pass
 from halograph.cluster.worker import current_worker
 from halograph.kernels.csr import sum_dtype
+from halograph.runtime.context import current_runtime
 
 
 def sum(values: Tensor) -> Tensor:
@@ -40,6 +41,8 @@ def mean(values: Tensor) -> Tensor:
 def all_reduce(tensor: Tensor) -> Tensor:
     """The elementwise sum over the workers. Its backward pass is the same again."""
     current_worker().gradients.watch_optimizers()
+    if tensor.requires_grad:
+        current_runtime().timeline.end_loss(group.device())
     if backward_pass() is None:
         current_worker().gradients.forget_failed_passes()
     # On the device, whatever a worker was given: all must use the same backend.
