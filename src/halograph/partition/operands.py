@@ -1,9 +1,9 @@
 """What the `ShardedMatrix` of every framework asks of a matrix, and of what it multiplies."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from scipy.sparse import sparray, spmatrix
 
 from halograph.base.errors import HalographError
 
@@ -11,7 +11,7 @@ Shape = Sequence[int | None]
 _FLOATS = ("float64", "float32", "float16", "bfloat16")
 
 
-def entries_of_scipy(matrix: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def entries_of_scipy(matrix: sparray | spmatrix) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Rows, columns and values, in the order in which they are stored."""
     check_matrix(matrix.shape, matrix.dtype, 2)
     coo = matrix.tocoo()

@@ -2,10 +2,10 @@
 
 import math
 import time
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group, machine
@@ -39,7 +39,7 @@ class Balancer:
         self._store.check_positions("source", self._store.source)
         return self._from_worker_0(self._placer.place(self._costs).owner)
 
-    def given_placement(self, placement: Any) -> np.ndarray:
+    def given_placement(self, placement: ArrayLike | torch.Tensor) -> np.ndarray:
         """[nodes] in store order, from worker 0's `placement` in the user's order."""
         if not _leads():
             return self._from_worker_0(None)

@@ -1,7 +1,7 @@
 """Timing a model on the probes, before it has run on the graph."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,7 +24,7 @@ class Timed(NamedTuple):
 
 def measure(
     store: Store,
-    step_on: Callable[[ShardAdjacency], Callable[[], Any]],
+    step_on: Callable[[ShardAdjacency], Callable[[], object]],
     seconds_since: Callable[[], np.ndarray],
 ) -> Timed:
     """Collective. `step_on` gives a step on a probe's edges, and `seconds_since` is the clock."""
@@ -47,7 +47,9 @@ def adjacency_of(probe: Probe, store: Store) -> ShardAdjacency:
     return ShardAdjacency(_ProbeStore(probe, store), owner)  # type: ignore[arg-type]
 
 
-def typical_seconds(step: Callable[[], Any], seconds_since: Callable[[], np.ndarray]) -> np.ndarray:
+def typical_seconds(
+    step: Callable[[], object], seconds_since: Callable[[], np.ndarray]
+) -> np.ndarray:
     """Collective: [workers]."""
     times = []
     for _ in range(1 + _REPEATS):
