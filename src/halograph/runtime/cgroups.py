@@ -1,0 +1,50 @@
+"""The limits that Linux's control groups put on this process, in a container or a Slurm job.
+
+A limit on any ancestor of its group binds it too. Version 2 has one tree of groups, and version 1
+has one for each controller, with other names for the files.
+"""
+
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+ROOT = Path("/sys/fs/cgroup")
+OWN = Path("/proc/self/cgroup")
+
+
+def cores() -> float:
+    """The least quota, or infinity."""
+    least = math.inf
+    for folder in _folders("cpu"):
+        fields = _read(folder, "cpu.max") or _read(folder, "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        if len(fields) == 2 and fields[0].isdecimal():  # No quota reads "max" or "-1".
+            least = min(least, math.ceil(int(fields[0]) / int(fields[1])))
+    return least
+
+
+def free_bytes() -> float:
+    """The least that a limit leaves, or infinity. Cached files count as free."""
+    least = math.inf
+    for folder in _folders("memory"):
+        limit = _read(folder, "memory.max") or _read(folder, "memory.limit_in_bytes")
+        if limit and limit[0].isdecimal():
+            used = re.search(r"\b(?:anon|total_rss) (\d+)", " ".join(_read(folder, "memory.stat")))
+            least = min(least, int(limit[0]) - int(used[1] if used else 0))
+    return least
+
+
+def _folders(controller: str) -> Iterator[Path]:
+    for line in OWN.read_text().splitlines() if OWN.exists() else ():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            root, own = ROOT / controller if controllers else ROOT, Path(name.lstrip("/"))
+            yield from (root / folder for folder in (own, *own.parents))
+
+
+def _read(folder: Path, *names: str) -> list[str]:
+    """The words of these files, or none if one is missing."""
+    try:
+        return [word for name in names for word in (folder / name).read_text().split()]
+    except OSError:
+        return []
