@@ -13,15 +13,14 @@ ROWS = 23
 def whole(table, array=None):
     """On every worker: the weights, or an array of an optimizer's state."""
     array = table._weight if array is None else array
-    rows = torch.cat([block.clone() for block in streams.read_out(table, array)])
+    rows = torch.cat([block.clone() for block in streams.read_out(table._storage, array)])
     return group.broadcast(rows.resize_(table.num_embeddings, array.size(1)))
 
 
 def plain_twin(table, sparse=True):
     twin = torch.nn.Embedding.from_pretrained(whole(table), freeze=False, sparse=sparse)
-    current_worker().gradients.mark_settled(
-        twin.weight
-    )  # Every worker trains it on the joined batch.
+    # Every worker trains it on the joined batch.
+    current_worker().gradients.mark_settled(twin.weight)
     return twin
 
 

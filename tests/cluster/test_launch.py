@@ -11,6 +11,7 @@ import torch
 
 import halograph as hg
 from halograph.cluster import cores, group
+from halograph.runtime import cgroups
 
 
 def test_one_worker_is_this_process():
@@ -128,8 +129,8 @@ def test_cores_follow_affinity_and_quota(tmp_path, monkeypatch, own, files, expe
     for name, text in {"own": own, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(cores, "CGROUPS", tmp_path)
-    monkeypatch.setattr(cores, "OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(cgroups, "ROOT", tmp_path)
+    monkeypatch.setattr(cgroups, "OWN", tmp_path / "own")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     assert [cores.share(workers) for workers in (1, 2, 99)] == [expected, expected // 2, 1]

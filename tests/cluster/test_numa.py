@@ -19,7 +19,7 @@ def two_nodes(tmp_path, monkeypatch):
         (tmp_path / name).parent.mkdir()
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(numa, "NODES", tmp_path)
-    monkeypatch.setattr(numa, "CARDS", tmp_path)
+    monkeypatch.setattr(numa, "PCI_DEVICES", tmp_path)
 
 
 def test_workers_are_shared_evenly_among_nodes_or_left_free():

@@ -225,7 +225,7 @@ def test_a_failed_report_or_checkpoint_costs_nothing(halograph, store, tmp_path,
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(page, "write_report", fail)
-    monkeypatch.setattr("halograph.checkpoint.folder.Summing.write", fail)
+    monkeypatch.setattr("halograph.checkpoint.folder.ChecksumWriter.write", fail)
     said = halograph("train", store, "--epochs", 2, "--out", tmp_path).err
     assert "has no report" in said
     assert f"Cannot write {tmp_path}/checkpoint/000001: No space left" in said

@@ -100,7 +100,7 @@ def test_a_run_that_goes_on_leaves_no_stale_vectors(halograph, store, tmp_path):
 def test_a_full_disk_and_then_a_damaged_checkpoint_lose_nothing(halograph, store, tmp_path):
     command = [*RUNS["full"], store, "--epochs", 8, "--checkpoint-seconds", 0, "--resume", "--out"]
     halograph(*command, tmp_path / "unbroken")
-    run, write = tmp_path / "run", checkpoint_folder.Summing.write
+    run, write = tmp_path / "run", checkpoint_folder.ChecksumWriter.write
 
     def filling(self, data):
         if epochs_of(run) >= 5:
@@ -109,7 +109,7 @@ def test_a_full_disk_and_then_a_damaged_checkpoint_lose_nothing(halograph, store
         write(self, data)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(checkpoint_folder.Summing, "write", filling)
+        patch.setattr(checkpoint_folder.ChecksumWriter, "write", filling)
         assert f"{run}/checkpoint/000005: No space left" in halograph(*command, run, fails=True)
     assert sorted(os.listdir(run / "checkpoint")) == ["000003", "000004"]  # noqa: PTH208
     with (run / "checkpoint/000004/rows.0.npy").open("r+b") as file:

@@ -25,13 +25,13 @@ def rows_file(number: int) -> str:
     return f"rows.{number}.npy"
 
 
-class Summing:
+class ChecksumWriter:
     """Writes to a file, and keeps the checksum of what it wrote."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file, self.checksum = file, 0
 
-    def write(self, data: Any) -> None:
+    def write(self, data: bytes | memoryview) -> None:
         self._file.write(data)
         self.checksum = zlib.crc32(data, self.checksum)
 
@@ -43,9 +43,9 @@ class Writer:
         self._draft, self.checksums = draft, dict[str, int]()
 
     @contextmanager
-    def file(self, name: str) -> Iterator[Summing]:
+    def file(self, name: str) -> Iterator[ChecksumWriter]:
         with atomic.explaining(self._draft), (self._draft / name).open("wb") as file:
-            yield (writer := Summing(file))
+            yield (writer := ChecksumWriter(file))
         self.checksums[name] = writer.checksum
 
 
@@ -76,7 +76,7 @@ def verify(path: Path) -> None:
             f"The checkpoint {path} has format version {manifest.get('version')}, which this "
             "release cannot read. Upgrade with `pip install -U halograph`."
         )
-    listed = manifest.get("crc32") if isinstance(manifest.get("crc32"), dict) else {}
+    listed = manifest["crc32"] if isinstance(manifest.get("crc32"), dict) else {}
     for name in sorted({STATE, TENSORS, *filter(OWN_FILE.fullmatch, listed)}):
         if not (path / name).is_file() or checksums.of_file(path / name) != listed.get(name):
             raise _damaged(path, name)
@@ -102,7 +102,7 @@ def _is_checkpoint(path: Path) -> bool:
     return has_files or _manifest(path) is not None
 
 
-def _manifest(folder: Path) -> Any:
+def _manifest(folder: Path) -> dict[str, Any] | None:
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
     except (OSError, ValueError, RecursionError):

@@ -1,6 +1,6 @@
 """What is kept of each kind of object: small state that all workers share, and tables' arrays."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -12,20 +12,25 @@ from halograph.nn.parallelize import WrappedMethod
 from halograph.optim.optimizers import TableOptimizer
 
 
+class Stateful(Protocol):
+    def state_dict(self) -> object: ...
+    def load_state_dict(self, state: Any, /) -> object: ...
+
+
 class Array(NamedTuple):
     table: ShardedEmbedding
     rows: Tensor  # This worker's.
 
-    def describe(self) -> list[Any]:
+    def describe(self) -> list[int | str]:
         dtype = str(self.rows.dtype).removeprefix("torch.")
         return [self.table.num_embeddings, self.rows.size(1), dtype]
 
 
-def has_state(thing: Any) -> bool:
+def has_state(thing: object) -> TypeGuard[Stateful]:
     return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
 
 
-def arrays_of(thing: Any) -> dict[str, Array]:
+def arrays_of(thing: object) -> dict[str, Array]:
     if isinstance(thing, nn.Module):
         return {f"{name}.weight": Array(t, t._weight) for name, t in tables_in(thing).items()}
     if not isinstance(thing, TableOptimizer):
@@ -37,7 +42,7 @@ def arrays_of(thing: Any) -> dict[str, Array]:
     }
 
 
-def state_of(name: str, thing: Any) -> Any:
+def state_of(name: str, thing: object) -> object:
     if isinstance(thing, TableOptimizer):
         return torch.optim.Optimizer.state_dict(thing)
     leaves = [thing] if isinstance(thing, Tensor) else []
@@ -54,9 +59,11 @@ def state_of(name: str, thing: Any) -> Any:
     return thing.state_dict() if has_state(thing) else thing
 
 
-def outline(thing: Any) -> dict[str, Any]:
+def outline(thing: object) -> dict[str, object]:
     """What must be the same in the object that a state is loaded into."""
-    described: dict[str, Any] = {name: array.describe() for name, array in arrays_of(thing).items()}
+    described: dict[str, object] = {
+        name: array.describe() for name, array in arrays_of(thing).items()
+    }
     if isinstance(thing, nn.Module):
         tensors = {k: v for k, v in thing.state_dict().items() if isinstance(v, Tensor)}
         lazy = nn.parameter.is_lazy
@@ -69,7 +76,7 @@ def outline(thing: Any) -> dict[str, Any]:
     return described | {"class": type(thing).__name__ if has_state(thing) else "value"}
 
 
-def restore(thing: Any, state: Any) -> None:
+def restore(thing: Stateful, state: Any) -> None:
     if not isinstance(thing, nn.Module):
         thing.load_state_dict(state)
         return

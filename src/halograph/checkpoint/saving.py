@@ -4,8 +4,9 @@ import json
 import os
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
+from io import BufferedReader
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import safetensors.torch
@@ -16,13 +17,16 @@ from halograph.base.errors import HalographError
 from halograph.checkpoint import folder, parts, trees
 from halograph.cluster import group
 from halograph.embedding import streams
+from halograph.embedding.table import ShardedEmbedding
 
 
-def save(path: str | os.PathLike[str], /, **objects: Any) -> None:
+def save(path: str | os.PathLike[str], /, **objects: object) -> None:
     """Collective: write the folder `path`, whole or not at all, in place of an earlier checkpoint.
 
     Objects are models with their tables, tables, optimizers, anything else with a `state_dict`,
     and plain values. Of all but tables, worker 0's are kept. Only its machine needs the path.
+
+    >>> hg.save("checkpoint", model=torch.nn.Linear(4, 2), epoch=3)
     """
     tensors: dict[str, Tensor] = {}
     arrays: list[parts.Array] = []
@@ -41,7 +45,7 @@ def save(path: str | os.PathLike[str], /, **objects: Any) -> None:
     size = sum(t.num_embeddings * rows.size(1) * rows.element_size() for t, rows in arrays)
     writing = ExitStack()
 
-    def opening(name: str) -> AbstractContextManager[folder.Summing]:
+    def opening(name: str) -> AbstractContextManager[folder.ChecksumWriter]:
         assert writer is not None
         return writer.file(name)
 
@@ -56,16 +60,20 @@ def save(path: str | os.PathLike[str], /, **objects: Any) -> None:
         writer = group.on_first_worker(
             lambda: writing.enter_context(folder.writing(Path(path), size))
         )
-        for number, array in enumerate(arrays):
-            streams.write_npy(*array, partial(opening, folder.rows_file(number)))
+        for number, (table, rows) in enumerate(arrays):
+            streams.write_npy(table._storage, rows, partial(opening, folder.rows_file(number)))
         group.on_first_worker(finish)
 
 
-def load(path: str | os.PathLike[str], /, **objects: Any) -> dict[str, Any]:
+def load(path: str | os.PathLike[str], /, **objects: parts.Stateful) -> dict[str, Any]:
     """Collective: fill the objects from those of their names, and return the plain values.
 
     The checkpoint may come from any number of workers. If it is damaged or does not fit, nothing
     is changed.
+
+    >>> hg.save("checkpoint", model=torch.nn.Linear(4, 2), epoch=3)
+    >>> hg.load("checkpoint", model=torch.nn.Linear(4, 2))
+    {'epoch': 3}
     """
     checkpoint = Checkpoint(Path(path).expanduser())
     checkpoint.fill(**objects)
@@ -85,7 +93,7 @@ class Checkpoint:
             if own["outline"].get("class") == "value"
         }
 
-    def fill(self, /, **objects: Any) -> None:
+    def fill(self, /, **objects: parts.Stateful) -> None:
         path, state = self._path, self._state
         group.require_same("objects to load", sorted(objects))
         for name, thing in objects.items():
@@ -96,10 +104,10 @@ class Checkpoint:
             for part, array in parts.arrays_of(thing).items():
                 if id(array.rows) not in filled:
                     filled.add(id(array.rows))
-                    _fill(array, path / folder.rows_file(state[name]["rows"][part]))
+                    _fill(*array, path / folder.rows_file(state[name]["rows"][part]))
 
 
-def _check_fits(path: Path, name: str, thing: Any, state: dict[str, Any]) -> None:
+def _check_fits(path: Path, name: str, thing: object, state: dict[str, Any]) -> None:
     if not parts.has_state(thing):
         raise HalographError(f"`{name}` has no state to fill. hg.load returns the plain values.")
     if name not in state:
@@ -121,15 +129,17 @@ def _shared_bytes(path: Path) -> bytes:
     return group.broadcast(shared).numpy().tobytes()
 
 
-def _fill(array: parts.Array, path: Path) -> None:
-    def read(file: BinaryIO | None, count: int) -> Tensor:
-        rows = array.rows.new_empty((count, array.rows.size(1)), device="cpu")
+def _fill(table: ShardedEmbedding, own: Tensor, path: Path) -> None:
+    def read(file: BufferedReader | None, count: int) -> Tensor:
+        rows = own.new_empty((count, own.size(1)), device="cpu")
         assert file is not None
-        file.readinto(rows.numpy().data)  # type: ignore[attr-defined]
+        file.readinto(rows.numpy().data)
         return rows
 
+    table._forget_prefetched()
+    table.zero_grad()
     with path.open("rb") if group.rank() == 0 else nullcontext() as file:
         if file is not None:
             np.lib.format.read_magic(file)
             np.lib.format.read_array_header_1_0(file)
-        streams.fill(*array, lambda count: read(file, count))
+        streams.fill(table._storage, own, lambda count: read(file, count))

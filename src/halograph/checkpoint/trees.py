@@ -9,7 +9,7 @@ from torch import Tensor
 from halograph.base.errors import HalographError
 
 
-def encode(value: Any, tensors: dict[str, Tensor], where: str) -> Any:
+def encode(value: object, tensors: dict[str, Tensor], where: str) -> object:
     """It adds to `tensors`. All but plain values become {kind: content}."""
     if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_complex():
         # safetensors refuses tensors that share memory, as tied weights do.
@@ -34,7 +34,7 @@ def encode(value: Any, tensors: dict[str, Tensor], where: str) -> Any:
     )
 
 
-def decode(tree: Any, tensors: dict[str, Tensor]) -> Any:
+def decode(tree: object, tensors: dict[str, Tensor]) -> Any:
     if not isinstance(tree, dict):
         return tree
     ((kind, content),) = tree.items()

@@ -75,7 +75,7 @@ def main(rank: int, workers: int, descriptor: int, folder: Path) -> None:
     transports.close()
 
 
-def _beat(heartbeat: Heartbeat, pipe: Connection, sending: "threading.Lock") -> None:
+def _beat(heartbeat: Heartbeat, pipe: Connection, sending: threading.Lock) -> None:
     with suppress(OSError):
         while True:
             with sending:

@@ -1,4 +1,4 @@
-"""Connecting the workers: gloo always, rings within a machine, and NCCL if no card is shared."""
+"""Connecting the workers: gloo always, rings within a machine, and NCCL if no GPU is shared."""
 
 import atexit
 import secrets
@@ -41,18 +41,18 @@ def connect(own: Communicator, rendezvous: str | None, timeout: float | None) ->
 
 
 def _check_same_kind(identities: list[str | None]) -> None:
-    """A CPU and a card take different routes, with different collectives."""
+    """A CPU and a GPU take different routes, with different collectives."""
     if None in identities and any(identities):
-        with_card = next(rank for rank, card in enumerate(identities) if card)
+        with_gpu = next(rank for rank, gpu in enumerate(identities) if gpu)
         raise HalographError(
-            f"Worker {with_card} runs on a GPU, but worker {identities.index(None)} on a CPU. "
+            f"Worker {with_gpu} runs on a GPU, but worker {identities.index(None)} on a CPU. "
             "Give every machine the device 'cuda', which says why if it finds no GPU, or give "
             "every machine the device 'cpu'."
         )
 
 
 def use_nccl(gpus: list[str | None]) -> bool:
-    """NCCL refuses two workers on one card."""
+    """NCCL refuses two workers on one GPU."""
     return None not in gpus and len(set(gpus)) == len(gpus) and dist.is_nccl_available()
 
 

@@ -19,7 +19,7 @@ _FULL_CARD = re.compile(r"(?i:cuda)[^\n]{0,20}out of memory|_STATUS_ALLOC_FAILED
 
 
 def choose_device(name: str, local_rank: int) -> torch.device:
-    """A machine's workers take its cards in turn."""
+    """A machine's workers take its GPUs in turn."""
     if name != "cpu" and torch.cuda.is_available():
         device = torch.device(local_rank % torch.cuda.device_count())
         make_current(device)
@@ -45,13 +45,13 @@ def choose_device(name: str, local_rank: int) -> torch.device:
 
 
 def make_current(device: torch.device) -> None:
-    """For this thread. A new one starts on card 0, where it would open a context."""
+    """For this thread. A new one starts on GPU 0, where it would open a context."""
     if device.type != "cpu":
         torch.cuda.set_device(device)
 
 
 def identity(device: torch.device) -> str | None:
-    """The same for two workers exactly when NCCL takes them to share a card. None for a CPU.
+    """The same for two workers exactly when NCCL takes them to share a GPU. None for a CPU.
 
     NCCL tells machines apart by NCCL_HOSTID, so workers that differ in it can test NCCL on one.
     """
@@ -61,11 +61,11 @@ def identity(device: torch.device) -> str | None:
 
 
 def address(device: torch.device) -> str | None:
-    """A card's place on the PCI bus, as Linux names it. None for a CPU."""
+    """A GPU's place on the PCI bus, as Linux names it. None for a CPU."""
     if device.type == "cpu":
         return None
-    card: Any = torch.cuda.get_device_properties(device)
-    return f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
+    gpu: Any = torch.cuda.get_device_properties(device)
+    return f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
 
 
 @contextmanager
@@ -79,6 +79,6 @@ def explaining_out_of_memory(rank: int) -> Iterator[None]:
         raise HalographError(
             f"Worker {rank} ran out of memory on its GPU"
             f"{f', asking for {wanted[1]} more' if wanted else ''}. Use more workers, each with a "
-            "free card of its own; a narrower model; bf16 (--precision bf16, or torch.autocast); "
+            "free GPU of its own; a narrower model; bf16 (--precision bf16, or torch.autocast); "
             "or the device 'cpu'."
         ) from error

@@ -51,6 +51,10 @@ def device() -> torch.device:
     return current_worker().device
 
 
+def to_device(array: np.ndarray) -> Tensor:
+    return torch.from_numpy(array).to(device())
+
+
 def seed() -> int:
     """The seed given to `launch`."""
     return current_worker().seed

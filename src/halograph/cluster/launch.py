@@ -40,6 +40,9 @@ def launch(
         memory: A budget for each worker's device, in bytes or as in "8G".
         timeout: The seconds that a worker may be silent, or keep the others waiting, before the
             job ends. By default 300 and 1,800.
+
+    >>> hg.launch(lambda scale: scale * hg.num_workers(), 10, device="cpu")
+    10
     """
     if working():
         raise HalographError(

@@ -1,7 +1,6 @@
 """What the workers of one machine share: its cores, its memory and its copy of a store."""
 
 import math
-import os
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -24,11 +23,8 @@ class Sharing(NamedTuple):
 
 def sharing() -> Sharing:
     """Collective."""
-    mask = (
-        os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(cores.usable_cores())
-    )
+    mask, host = cores.affinity(), socket.gethostname()
     quota = cores.usable_cores() if cores.usable_cores() < len(mask) else math.inf
-    host = socket.gethostname()
     everyone = group.all_gather_json([host, sorted(mask), torch.get_num_threads()])
     local = [(mask, threads) for name, mask, threads in everyone if name == host]
     usable = min(quota, len({core for mask, _ in local for core in mask}))
@@ -99,5 +95,5 @@ def memory(local_workers: int) -> tuple[float, float]:
     device = group.device()
     if device.type == "cpu":
         return used_bytes(), free_host_bytes() / local_workers
-    on_this_card = math.ceil(local_workers / torch.cuda.device_count())
-    return used_bytes(), torch.cuda.mem_get_info(device)[0] / on_this_card
+    on_this_gpu = math.ceil(local_workers / torch.cuda.device_count())
+    return used_bytes(), torch.cuda.mem_get_info(device)[0] / on_this_gpu

@@ -6,23 +6,27 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
+
+from halograph.cluster.cores import affinity
+
 NODES = Path("/sys/devices/system/node")
-CARDS = Path("/sys/bus/pci/devices")
+PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 
-def cores_for(local_rank: int, local_workers: int, card: str | None) -> set[int] | None:
-    """The cores of this worker's node, or None to leave it free. `card` is a PCI address.
+def cores_for(local_rank: int, local_workers: int, gpu: str | None) -> set[int] | None:
+    """The cores of this worker's node, or None to leave it free. `gpu` is a PCI address.
 
-    A worker stays beside its card. CPU workers are pinned if the nodes get equally many.
+    A worker stays beside its GPU. CPU workers are pinned if the nodes get equally many.
     """
-    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+    allowed = affinity()
     lists = {int(path.parent.name[4:]): path for path in NODES.glob("node[0-9]*/cpulist")}
     nodes = {node: own for node in sorted(lists) if (own := _read_list(lists[node]) & allowed)}
     if len(nodes) < 2:
         return None
-    if card is not None:
+    if gpu is not None:
         with suppress(OSError, ValueError):
-            return nodes.get(int((CARDS / card / "numa_node").read_text()))
+            return nodes.get(int((PCI_DEVICES / gpu / "numa_node").read_text()))
         return None
     if local_workers % len(nodes) or len(set(map(len, nodes.values()))) > 1:
         return None
@@ -34,7 +38,7 @@ def pinned(cores: set[int] | None) -> Iterator[None]:
     if cores is None:
         yield
         return
-    before = os.sched_getaffinity(0)
+    before = affinity()
     _pin_threads(cores)
     try:
         yield
@@ -44,9 +48,9 @@ def pinned(cores: set[int] | None) -> Iterator[None]:
 
 def _pin_threads(cores: set[int]) -> None:
     """Later threads take after the one that starts them."""
-    for thread in Path("/proc/self/task").iterdir():
+    for thread in psutil.Process().threads():
         with suppress(ProcessLookupError):
-            os.sched_setaffinity(int(thread.name), cores)
+            os.sched_setaffinity(thread.id, cores)
 
 
 def _read_list(path: Path) -> set[int]:

@@ -5,7 +5,6 @@ import re
 import traceback
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 from halograph.base.errors import HalographError
 from halograph.cluster import pickling
@@ -27,7 +26,7 @@ class Returned:
     pickled: bytes
 
     @classmethod
-    def of(cls, value: Any) -> "Returned":
+    def of(cls, value: object) -> "Returned":
         try:
             return cls(pickling.dumps(value))
         except Exception as error:
@@ -85,12 +84,12 @@ class _Bare:
     """Unpickles as the exception without calling its constructor, whose arguments may differ."""
 
     error: BaseException
-    attributes: dict[str, Any]
-    args: tuple[Any, ...] | None = None
+    attributes: dict[str, object]
+    args: tuple[object, ...] | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _allocate, (type(self.error), self.args or self.error.args), self.attributes
 
 
-def _allocate(kind: type[BaseException], args: tuple[Any, ...]) -> BaseException:
+def _allocate(kind: type[BaseException], args: tuple[object, ...]) -> BaseException:
     return kind.__new__(kind, *args)

@@ -2,7 +2,6 @@
 
 import re
 import sys
-from typing import Any
 
 import cloudpickle
 
@@ -11,7 +10,7 @@ import cloudpickle
 _GENERATED = re.compile(r"__main___\w+_(propagate|edge_updater)")
 
 
-def dumps(value: Any) -> bytes:
+def dumps(value: object) -> bytes:
     for name, module in list(sys.modules.items()):
         if _GENERATED.fullmatch(name):
             cloudpickle.register_pickle_by_value(module)

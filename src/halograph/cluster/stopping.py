@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
-from typing import Any, TextIO, cast
+from typing import TextIO, cast
 
 from halograph.base.errors import HalographError
 
@@ -103,7 +103,7 @@ class _Expendable:
     def flush(self) -> None:
         self._try(self._stream.flush)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._stream, name)
 
     def _try(self, action: Callable[..., object], *arguments: str) -> None:

@@ -32,6 +32,9 @@ class Worker:
     launch: the transports, and the choices of kernels.
     """
 
+    runtime: Runtime
+    group: Communicator
+
     def __init__(
         self,
         rank: int = 0,
@@ -44,11 +47,9 @@ class Worker:
     ) -> None:
         self.device, self.seed, self.is_launched = device, seed, outer is not None
         self.heartbeat = heartbeat or Heartbeat()
-        self.runtime: Runtime = (
-            Runtime(outer.runtime.kernel_choices) if outer else current_runtime()
-        )
+        self.runtime = Runtime(outer.runtime.kernel_choices) if outer else current_runtime()
         transports = outer.group.transports if outer else Transports()
-        self.group: Communicator = Communicator(
+        self.group = Communicator(
             rank, num_workers, device, transports, self.heartbeat, self.runtime.timeline
         )
         self.gradients = GradientSync(self.group)

@@ -33,7 +33,6 @@ class Owners:
     def __init__(self, num_rows: int) -> None:
         self.workers, self.rank = group.num_workers(), group.rank()
         self._most = -(-num_rows // self.workers)
-        self.own = range(self.rank, num_rows, self.workers)
 
     def keys(self, ids: np.ndarray) -> np.ndarray:
         return ids if self.workers == 1 else ids % self.workers * self._most + ids // self.workers

@@ -23,30 +23,29 @@ BLOCK_BYTES = 2**26  # Of rows that are streamed in order.
 
 
 class Storage:
-    """Makes arrays [rows, width], and walks them in pieces that keep few pages of files mapped."""
+    """Makes arrays [own rows, width], and walks them so that few pages of files are mapped."""
 
-    def __init__(self, place: str | os.PathLike[str], rows: int, dtype: torch.dtype) -> None:
-        self.place, self.rows, self.dtype = place, rows, dtype
+    def __init__(self, place: str | os.PathLike[str], total: int, dtype: torch.dtype) -> None:
+        self.place, self.total, self.dtype = place, total, dtype
+        self.own = range(group.rank(), total, group.num_workers())  # As `owners` explains.
         self.device = group.device() if place == "device" else torch.device("cpu")
         self._folder = None if place in ("host", "device") else _as_folder(place)
         self._maps: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictionary()
 
     def new(self, width: int, value: float | None = 0.0) -> Tensor:
         """Filled with `value`, if any."""
-        shape, size = (self.rows, width), self.rows * width * self.dtype.itemsize
+        shape, size = (len(self.own), width), len(self.own) * width * self.dtype.itemsize
+        budget = current_runtime().budget
         if self._folder is None or size == 0:
-            if (
-                self.device.type == "cpu"
-                and not current_runtime().budget.is_active
-                and size > free_host_bytes()
-            ):
+            in_memory = self.device.type == "cpu" and not budget.is_active
+            if in_memory and size > free_host_bytes():
                 raise HalographError(
                     f"A table needs {size:,} more bytes of this worker, but the machine has "
                     f"{free_host_bytes():,.0f} free. Give it a folder as its storage."
                 )
             array = buffers.empty(shape, self.dtype, self.device)
             return array if value is None else array.fill_(value)
-        mapping = current_runtime().budget.map_file(size, self._folder)
+        mapping = budget.map_file(size, self._folder)
         mapping.madvise(mmap.MADV_RANDOM)  # Or one changed row would be written back with 2 MB.
         array = torch.frombuffer(mapping, dtype=self.dtype).view(shape)
         self._maps[array.data_ptr()] = mapping

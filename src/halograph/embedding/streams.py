@@ -2,26 +2,27 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from halograph.cluster import group
-from halograph.embedding.storage import block_rows
+from halograph.embedding.storage import Storage, block_rows
 from halograph.sharded.exchange import Exchange
 
-if TYPE_CHECKING:
-    from halograph.embedding.table import ShardedEmbedding
+
+class Writable(Protocol):
+    def write(self, data: bytes | memoryview, /) -> object: ...
 
 
-def _blocks(table: "ShardedEmbedding", array: Tensor) -> Iterator[tuple[slice, Exchange, int]]:
+def _blocks(storage: Storage, array: Tensor) -> Iterator[tuple[slice, Exchange, int]]:
     """For each block: this worker's rows of it, their way to worker 0, and its size."""
-    workers, storage = group.num_workers(), table._storage
+    workers = group.num_workers()
     step = max(1, block_rows(array) // workers)
-    for first in range(0, -(-table.num_embeddings // workers), step):
-        count = min(step * workers, table.num_embeddings - first * workers)
+    for first in range(0, -(-storage.total // workers), step):
+        count = min(step * workers, storage.total - first * workers)
         counts = [len(range(worker, count, workers)) for worker in range(workers)]
         own, nothing = counts[group.rank()], [0] * workers
         to_first = Exchange([own, *nothing[1:]], nothing if group.rank() else counts)
@@ -34,9 +35,9 @@ def _by_owner(count: int) -> Tensor:
     return torch.cat([torch.arange(min(w, count), count, workers) for w in range(workers)])
 
 
-def read_out(table: "ShardedEmbedding", array: Tensor) -> Iterator[Tensor]:
+def read_out(storage: Storage, array: Tensor) -> Iterator[Tensor]:
     """Collective. Only worker 0's blocks have rows."""
-    for own, to_first, count in _blocks(table, array):
+    for own, to_first, count in _blocks(storage, array):
         rows = array[own].cpu()
         if group.num_workers() > 1:
             rows = to_first(rows)
@@ -45,11 +46,9 @@ def read_out(table: "ShardedEmbedding", array: Tensor) -> Iterator[Tensor]:
         yield rows
 
 
-def fill(table: "ShardedEmbedding", array: Tensor, read: Callable[[int], Tensor]) -> None:
+def fill(storage: Storage, array: Tensor, read: Callable[[int], Tensor]) -> None:
     """Collective. Worker 0 calls `read` for each block's number of rows."""
-    table._forget_prefetched()
-    table.zero_grad()
-    for own, to_first, count in _blocks(table, array):
+    for own, to_first, count in _blocks(storage, array):
         rows = array.new_empty(0, array.size(1), device="cpu") if group.rank() else read(count)
         if group.num_workers() > 1:
             rows = to_first.transposed(rows if group.rank() else rows[_by_owner(count)])
@@ -57,17 +56,17 @@ def fill(table: "ShardedEmbedding", array: Tensor, read: Callable[[int], Tensor]
 
 
 def write_npy(
-    table: "ShardedEmbedding", array: Tensor, opening: Callable[[], AbstractContextManager[Any]]
+    storage: Storage, array: Tensor, opening: Callable[[], AbstractContextManager[Writable]]
 ) -> None:
     """Collective. Worker 0 alone calls `opening` for the file."""
 
     def write(blocks: Iterator[Tensor]) -> None:
         kind = array.new_empty(0, device="cpu").numpy().dtype
-        shape = (table.num_embeddings, array.size(1))
+        shape = (storage.total, array.size(1))
         with opening() as file:
             header = {"descr": kind.str, "fortran_order": False, "shape": shape}
             np.lib.format.write_array_header_1_0(file, header)
             for rows in blocks:
                 file.write(rows.numpy().data)
 
-    group.write_on_first_worker(read_out(table, array), write)
+    group.write_on_first_worker(read_out(storage, array), write)

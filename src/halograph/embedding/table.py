@@ -1,19 +1,24 @@
-"""`ShardedEmbedding`."""
+"""An embedding table whose rows are spread over the workers."""
 
 import math
 import os
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
+from functools import partial
 from numbers import Integral, Real
-from typing import Any
+from pathlib import Path
+from typing import Any, NoReturn
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
+from halograph.base.atomic import replacing
 from halograph.base.errors import HalographError
 from halograph.cluster import group
 from halograph.cluster.worker import current_worker
-from halograph.embedding import files
+from halograph.embedding import files, streams
 from halograph.embedding.groups import Groups
 from halograph.embedding.owners import Gradient, Owners, Pull, joined
 from halograph.embedding.storage import Storage
@@ -21,6 +26,8 @@ from halograph.kernels.first_order import first_order
 from halograph.kernels.ops.normal import normal_rows
 from halograph.kernels.ops.update import Rule, update
 from halograph.runtime import buffers
+from halograph.sharded.parquet import write_tables
+from halograph.sharded.rows import Indices
 
 _MOST_PENDING = 8  # Backward passes whose gradients are kept apart.
 
@@ -35,6 +42,10 @@ class ShardedEmbedding(nn.Module):
         storage: "host", "device", or a folder for files that may be larger than memory.
         std: Rows start normally distributed, from a seed that is drawn from torch's generator.
         dtype: float32 or float64. By default torch's.
+
+    >>> table = hg.ShardedEmbedding(1000, 16)
+    >>> table(torch.tensor([[3, 7, 3]])).shape
+    torch.Size([1, 3, 16])
     """
 
     num_embeddings: int
@@ -66,11 +77,11 @@ class ShardedEmbedding(nn.Module):
         layout = [self.num_embeddings, self.embedding_dim, str(dtype), storage == "device", std]
         group.require_same("tables", layout)
         self._owners = Owners(self.num_embeddings)
-        self._storage = Storage(storage, len(self._owners.own), dtype)
+        self._storage = Storage(storage, self.num_embeddings, dtype)
         self._weight = self._storage.new(self.embedding_dim, None)
         key = int(group.broadcast(torch.randint(2**62, (1,), device="cpu")))
         for block in self._storage.blocks(self._weight):
-            own = self._owners.own[block]
+            own = self._storage.own[block]
             rows = normal_rows(np.arange(own.start, own.stop, own.step), embedding_dim, key, dtype)
             self._weight[block] = rows.mul_(std)
         # It gives look-ups a place in autograd, and the table one in an optimizer's groups.
@@ -79,28 +90,35 @@ class ShardedEmbedding(nn.Module):
         self._pushed: Gradient | None = None  # Of its own.
         self._prefetched: Pull | None = None
 
-    def forward(self, ids: Any) -> Tensor:
-        """[..., embedding_dim] on this worker's device, for its own `ids`, which may be empty."""
+    def forward(self, ids: Indices) -> Tensor:
+        """[..., embedding_dim] on this worker's device, for its own `ids` [...], perhaps none."""
         ids = torch.as_tensor(ids)
         rows = _LookUp.apply(self._anchor, self, self._keys(ids))
         return rows if ids.dim() == 1 else rows.view(*ids.shape, self.embedding_dim)
 
-    def prefetch(self, ids: Any) -> None:
+    def prefetch(self, ids: Indices) -> None:
         """Start on the rows of the next look-up. Those that a step changes are sent again."""
         keys = Groups(self._keys(torch.as_tensor(ids))).keys
         self._forget_prefetched()
         self._prefetched = Pull(keys, self._weight, self._storage, self._owners)
 
-    def write(self, path: str | os.PathLike[str], ids: Any = None) -> None:
+    def write(self, path: str | os.PathLike[str], ids: files.Ids = None) -> None:
         """Write all rows to a `.npy` file, or to a Parquet file beside `ids`.
 
         `ids` is a `Graph`, or an id for each row. By default rows are known by their numbers.
         """
-        files.export(self, path, ids)
+        path = Path(path).expanduser()
+        if path.suffix == ".parquet":
+            write_tables(path, self._as_tables(files.as_ids(ids, self.num_embeddings)))
+        elif path.suffix == ".npy":
+            streams.write_npy(self._storage, self._weight, lambda: replacing(path))
+        else:
+            raise HalographError(f"A table is written to a .npy or a .parquet file, not to {path}.")
 
-    def warm_start(self, path: str | os.PathLike[str], ids: Any = None) -> int:
+    def warm_start(self, path: str | os.PathLike[str], ids: files.Ids = None) -> int:
         """Take the rows whose `ids` a Parquet file from `write` has, and say how many those are."""
-        return files.warm_start(self, path, files.as_ids(self, ids))
+        names = files.as_ids(ids, self.num_embeddings)
+        return self._read(Path(path).expanduser(), names, check=True)
 
     def requires_grad_(self, requires_grad: bool = True) -> "ShardedEmbedding":
         self._anchor.requires_grad_(requires_grad)
@@ -112,7 +130,7 @@ class ShardedEmbedding(nn.Module):
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, storage={self._storage.place!r}"
 
-    def __deepcopy__(self, memo: Any) -> "ShardedEmbedding":
+    def __deepcopy__(self, memo: object) -> "ShardedEmbedding":
         copy = object.__new__(type(self))
         nn.Module.__init__(copy)
         for name in ("num_embeddings", "embedding_dim", "_owners", "_storage", "training"):
@@ -123,11 +141,40 @@ class ShardedEmbedding(nn.Module):
         copy._copy_rows(self)
         return copy
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise HalographError(
             "A ShardedEmbedding cannot be pickled, since each worker has only its own rows. Make "
             "it inside the launched function, and keep it with hg.save."
         )
+
+    def _as_tables(self, ids: pa.Array) -> Iterator[pa.Table]:
+        return files.as_tables(self._storage, self._weight, ids)
+
+    def _read(
+        self,
+        path: Path,
+        ids: pa.Array,
+        column: str = "embedding",
+        first: int = 0,
+        check: bool = False,
+    ) -> int:
+        """`ids` are those of the rows from `first` on. With `check`, a bad vector changes none."""
+        matched = group.on_first_worker(lambda: files.match(path, ids))
+        read = partial(files.read_vectors, path, column, matched, self._weight)
+        if check:
+            group.on_first_worker(lambda: deque(read(), 0))
+        self._forget_prefetched()
+        self.zero_grad()
+        nothing, count = (torch.empty(0, self.embedding_dim), np.empty(0, np.int64)), 0
+        for rows, places in group.read_on_first_worker(read(), nothing):
+            groups = Groups(self._owners.keys(first + places))
+            exchange, keys = self._owners.send(groups.keys)
+            rows = exchange(rows[torch.from_numpy(groups.order)].to(self._weight.dtype))
+            own = torch.from_numpy(self._owners.places(keys)).to(self._weight.device)
+            for piece in self._storage.pieces(len(own)):
+                self._weight[own[piece]] = rows[piece].to(own.device)
+            count += len(places)
+        return group.broadcast_json(count)
 
     def _copy_rows(self, other: "ShardedEmbedding") -> None:
         self._forget_prefetched()

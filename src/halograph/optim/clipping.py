@@ -1,4 +1,4 @@
-"""`clip_grad_norm_`."""
+"""Clipping gradients that are partly shared, and partly spread over the workers."""
 
 from collections.abc import Iterable
 
@@ -18,6 +18,11 @@ def clip_grad_norm_(
     """Collective: scale all gradients down to a joint 2-norm of `max_norm`, and return their norm.
 
     `model` is a module, with any tables in it, or a list of modules, tables and trainable tensors.
+
+    >>> table = hg.ShardedEmbedding(3, 4)
+    >>> hg.sum(table([0])).backward()
+    >>> float(hg.clip_grad_norm_(table, max_norm=1.0))
+    2.0
     """
     given = [model] if isinstance(model, nn.Module | Tensor) else list(model)
     if not all(isinstance(part, nn.Module | Tensor) for part in given):

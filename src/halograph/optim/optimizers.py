@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -14,7 +14,8 @@ from halograph.embedding.table import ShardedEmbedding
 from halograph.kernels.ops import update
 from halograph.kernels.ops.update import Rule
 
-Tables = ShardedEmbedding | Iterable[ShardedEmbedding] | Iterable[dict[str, Any]]
+ParamGroup = dict[str, Any]  # As in torch.optim.
+Tables = ShardedEmbedding | Iterable[ShardedEmbedding] | Iterable[ParamGroup]
 
 
 class TableOptimizer(torch.optim.Optimizer, ABC):
@@ -24,14 +25,14 @@ class TableOptimizer(torch.optim.Optimizer, ABC):
     as they are, and uses the gradient up.
     """
 
-    def __init__(self, tables: Tables, **defaults: Any) -> None:
+    def __init__(self, tables: Tables, **defaults: float | tuple[float, float]) -> None:
         self._tables: dict[Tensor, ShardedEmbedding] = {}
         self._arrays: dict[ShardedEmbedding, dict[str, Tensor]] = {}
         given: list[Any] = list(tables) if isinstance(tables, Iterable) else [tables]
         is_grouped = given and isinstance(given[0], dict)
         super().__init__(given if is_grouped else [{"params": given}], defaults)
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
+    def add_param_group(self, param_group: ParamGroup) -> None:
         given = param_group["params"]
         tables = list(given) if isinstance(given, Iterable) else [given]
         if not tables or not all(isinstance(table, ShardedEmbedding) for table in tables):
@@ -55,7 +56,7 @@ class TableOptimizer(torch.optim.Optimizer, ABC):
             self._arrays[table] = self._new_state(table, options)
             self.state[table._anchor]["step"] = 0
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         with torch.enable_grad():
             loss = None if closure is None else closure()
         for options in self.param_groups:
@@ -71,21 +72,24 @@ class TableOptimizer(torch.optim.Optimizer, ABC):
         for table in self._arrays:
             table.zero_grad()
 
-    def state_dict(self) -> Any:
+    def state_dict(self) -> NoReturn:
         raise HalographError(
             "A table's optimizer state is spread over the workers, and may not fit in memory. Keep "
             "it with hg.save(path, table=table, optimizer=optimizer)."
         )
 
-    @abstractmethod
-    def _new_state(self, table: ShardedEmbedding, options: dict[str, Any]) -> dict[str, Tensor]: ...
+    def _new_state(self, table: ShardedEmbedding, options: ParamGroup) -> dict[str, Tensor]:
+        return {}
 
     @abstractmethod
-    def _rule(self, options: dict[str, Any], step: int) -> Rule: ...
+    def _rule(self, options: ParamGroup, step: int) -> Rule: ...
 
 
 class SparseAdam(TableOptimizer):
-    """As `torch.optim.SparseAdam`: a row's moments decay only in the steps that use it."""
+    """As `torch.optim.SparseAdam`: a row's moments decay only in the steps that use it.
+
+    >>> optimizer = hg.optim.SparseAdam(hg.ShardedEmbedding(1000, 16), lr=0.01)
+    """
 
     def __init__(
         self,
@@ -97,17 +101,20 @@ class SparseAdam(TableOptimizer):
     ) -> None:
         super().__init__(tables, lr=lr, betas=betas, eps=eps)
 
-    def _new_state(self, table: ShardedEmbedding, options: dict[str, Any]) -> dict[str, Tensor]:
+    def _new_state(self, table: ShardedEmbedding, options: ParamGroup) -> dict[str, Tensor]:
         return {name: table._storage.new(table.embedding_dim) for name in ("exp_avg", "exp_avg_sq")}
 
-    def _rule(self, options: dict[str, Any], step: int) -> Rule:
+    def _rule(self, options: ParamGroup, step: int) -> Rule:
         first, second = options["betas"]
         rate = float(options["lr"]) * math.sqrt(1 - second**step) / (1 - first**step)
         return Rule(update.ADAM, rate, options["eps"], 1 - first, 1 - second)
 
 
 class Adagrad(TableOptimizer):
-    """As `torch.optim.Adagrad` on sparse gradients."""
+    """As `torch.optim.Adagrad` on sparse gradients. Its state is [rows, embedding_dim].
+
+    >>> optimizer = hg.optim.Adagrad(hg.ShardedEmbedding(1000, 16), lr=0.1)
+    """
 
     _kind = update.ADAGRAD
 
@@ -123,29 +130,37 @@ class Adagrad(TableOptimizer):
         start = {"initial_accumulator_value": initial_accumulator_value}
         super().__init__(tables, lr=lr, lr_decay=lr_decay, eps=eps, **start)
 
-    def _new_state(self, table: ShardedEmbedding, options: dict[str, Any]) -> dict[str, Tensor]:
+    def _new_state(self, table: ShardedEmbedding, options: ParamGroup) -> dict[str, Tensor]:
         width = 1 if self._kind == update.ROW_WISE else table.embedding_dim
         return {"sum": table._storage.new(width, options["initial_accumulator_value"])}
 
-    def _rule(self, options: dict[str, Any], step: int) -> Rule:
+    def _rule(self, options: ParamGroup, step: int) -> Rule:
         rate = float(options["lr"]) / (1 + (step - 1) * options["lr_decay"])
         return Rule(self._kind, rate, options["eps"])
 
 
 class RowWiseAdagrad(Adagrad):
-    """Adagrad with one number of state for each row: it sums the mean of the squared gradient."""
+    """Adagrad whose state is [rows, 1]: it sums the mean of each row's squared gradient.
+
+    >>> optimizer = hg.optim.RowWiseAdagrad(hg.ShardedEmbedding(1000, 16), lr=0.1)
+    """
 
     _kind = update.ROW_WISE
 
 
 class SGD(TableOptimizer):
-    """As `torch.optim.SGD` without momentum."""
+    """As `torch.optim.SGD` without momentum.
+
+    >>> table = hg.ShardedEmbedding(3, 2, std=0)
+    >>> optimizer = hg.optim.SGD(table, lr=0.5)
+    >>> hg.sum(table([1])).backward()
+    >>> optimizer.step()
+    >>> table([1]).tolist()
+    [[-0.5, -0.5]]
+    """
 
     def __init__(self, tables: Tables, lr: float = 1e-3) -> None:
         super().__init__(tables, lr=lr)
 
-    def _new_state(self, table: ShardedEmbedding, options: dict[str, Any]) -> dict[str, Tensor]:
-        return {}
-
-    def _rule(self, options: dict[str, Any], step: int) -> Rule:
+    def _rule(self, options: ParamGroup, step: int) -> Rule:
         return Rule(update.SGD, float(options["lr"]))

@@ -7,6 +7,7 @@ has one for each controller, with other names for the files.
 import math
 import re
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 ROOT = Path("/sys/fs/cgroup")
@@ -26,12 +27,20 @@ def cores() -> float:
 def free_bytes() -> float:
     """The least that a limit leaves, or infinity. Cached files count as free."""
     least = math.inf
-    for folder in _folders("memory"):
-        limit = _read(folder, "memory.max") or _read(folder, "memory.limit_in_bytes")
-        if limit and limit[0].isdecimal():
-            used = re.search(r"\b(?:anon|total_rss) (\d+)", " ".join(_read(folder, "memory.stat")))
-            least = min(least, int(limit[0]) - int(used[1] if used else 0))
+    for folder, limit in _memory_limits():
+        used = re.search(r"\b(?:anon|total_rss) (\d+)", " ".join(_read(folder, "memory.stat")))
+        least = min(least, limit - int(used[1] if used else 0))
     return least
+
+
+@cache  # The balancer asks at every step.
+def _memory_limits() -> list[tuple[Path, int]]:
+    limits = []
+    for folder in _folders("memory"):
+        words = _read(folder, "memory.max") or _read(folder, "memory.limit_in_bytes")
+        if words and words[0].isdecimal() and int(words[0]) < 2**62:  # None reads "max" or 2**63.
+            limits.append((folder, int(words[0])))
+    return limits
 
 
 def _folders(controller: str) -> Iterator[Path]:

@@ -27,7 +27,7 @@ def process_bytes() -> int:
 
 
 def peak_process_bytes() -> int:
-    """The most that `process_bytes` has been since `reset_peak`. Only Linux says, and elsewhere 0."""
+    """The most that `process_bytes` has been since `reset_peak`. It is 0 except on Linux."""
     with suppress(OSError):
         if found := re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text()):
             return 1024 * int(found[1])

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -37,7 +38,8 @@ class PooledResults(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        known = func in _IN_STEPS or func in _FILLS or _with_out(func) is not None
+        form = _with_out(func)
+        known = func in _IN_STEPS or func in _FILLS or form is not None
         tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)] if known else []
         may_be_large = any(map(_is_large, tensors)) or func in _GROWING
         if not (may_be_large and all(map(_is_plain, tensors))):
@@ -53,7 +55,8 @@ class PooledResults(TorchDispatchMode):
             return _FILLS[func](outs[0], args[0])
         if func in _OUT_OF_ORDER and args[0].nbytes <= current_runtime().budget.room():
             current_runtime().budget.make_room(args[0].nbytes, "indexing")
-        with_out, names = _with_out(func)
+        assert form is not None
+        with_out, names = form
         return with_out(*args, **kwargs, **dict(zip(names, outs, strict=True)))
 
 
@@ -66,7 +69,7 @@ def _is_large(tensor: Tensor) -> bool:
     return tensor.nbytes >= buffers.LEAST_BYTES
 
 
-def _results(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+def _results(func: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     """The results' shapes, types and strides, or none if only the numbers can tell."""
     if kwargs.get("pin_memory") or torch.device(kwargs.get("device") or "cpu").type != "cpu":
         return []
@@ -80,7 +83,7 @@ def _results(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
 
 
 @cache
-def _with_out(func: Any) -> Any:
+def _with_out(func: OpOverload) -> tuple[OpOverload, list[str]] | None:
     """The form of `func` that takes its results as arguments, and their names. Or None."""
     if func._schema.is_mutable or func.is_view:
         return None

@@ -11,7 +11,6 @@ import os
 from collections import deque
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
@@ -39,7 +38,7 @@ def count_parts(work: int) -> int:
     return 1 if threads == 1 else max(1, min(threads * _PARTS_PER_THREAD, work // _LEAST_WORK))
 
 
-def run_parts(parts: int, run: Callable[[int], Any]) -> None:
+def run_parts(parts: int, run: Callable[[int], object]) -> None:
     """Call `run(part)` once for each part."""
     queue, errors = iter(range(parts)), []
 
@@ -65,7 +64,7 @@ def run_parts(parts: int, run: Callable[[int], Any]) -> None:
         raise errors.pop(0)
 
 
-def run_rows(kernel: Callable[..., None], rows: int, work: int, *args: Any) -> None:
+def run_rows(kernel: Callable[..., None], rows: int, work: int, *args: object) -> None:
     """Call `kernel(first, stop, *args)` on even ranges of rows."""
     parts = count_parts(work)
     run_parts(parts, lambda part: kernel(rows * part // parts, rows * (part + 1) // parts, *args))

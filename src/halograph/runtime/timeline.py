@@ -100,7 +100,7 @@ class Timeline:
             self._recordings.pop()
 
     def totals(self) -> Totals:
-        """A copy of the totals so far. It waits for the card."""
+        """A copy of the totals so far. It waits for the GPU."""
         while self._unread:
             self._read_one(clock.seconds)
         copies = {key: sums.copy() for key, sums in self._totals.items()}

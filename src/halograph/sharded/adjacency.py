@@ -39,7 +39,7 @@ class Adjacency(ABC):
         return x if len(x) == len(self.nodes) else x[: len(self.nodes)]
 
     def runs_in_parts(self, variant: Hashable, has_kernel: Callable[[], bool]) -> bool:
-        """Collective: whether a maximum or attention does. torch's own route, which a card takes
+        """Collective: whether a maximum or attention does. torch's own route, which a GPU takes
         if our kernel for this `variant` fails there, needs the whole halo."""
         return self.halo.crosses_workers and self.cache.get(
             ("in parts", variant), [], lambda: not group.all_reduce_any(not has_kernel())

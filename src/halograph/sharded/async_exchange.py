@@ -19,47 +19,38 @@ class AsyncExchange:
     """
 
     def __init__(self, exchange: Exchange, rows: Tensor) -> None:
-        self._flight = _Flight(exchange)
-        self._ticket = _Start.apply(rows, self._flight)
+        self._exchange, self._transfers = exchange, list[Transfer]()
+        self._tickets = [_Start.apply(rows, self)]
 
     def wait(self) -> Tensor:
-        return _Wait.apply(self._ticket, self._flight)
+        return _Wait.apply(self._tickets.pop(), self)  # A ticket that stayed would be a cycle.
 
-
-class _Flight:
-    def __init__(self, exchange: Exchange) -> None:
-        self.exchange = exchange
-        self._transfers: list[Transfer] = []
-
-    def start(self, exchange: Exchange, rows: Tensor) -> Tensor:
+    def _start(self, exchange: Exchange, rows: Tensor) -> Tensor:
         """Returns an empty ticket, which orders autograd's two steps."""
         with current_runtime().timeline.span("messages", rows.device):
             self._transfers.append(exchange.start(rows).watch())
         return rows.new_empty(0)
 
-    def wait(self) -> Tensor:
-        return self._transfers.pop().wait()
-
 
 class _Start(Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, flight: _Flight) -> Tensor:
-        ctx.flight = flight
-        return flight.start(flight.exchange, rows)
+    def forward(ctx: Any, rows: Tensor, owner: AsyncExchange) -> Tensor:
+        ctx.owner = owner
+        return owner._start(owner._exchange, rows)
 
     @staticmethod
     @first_order
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
-        return ctx.flight.wait(), None
+        return ctx.owner._transfers.pop().wait(), None
 
 
 class _Wait(Function):
     @staticmethod
-    def forward(ctx: Any, _: Tensor, flight: _Flight) -> Tensor:
-        ctx.flight = flight
-        return flight.wait()
+    def forward(ctx: Any, _: Tensor, owner: AsyncExchange) -> Tensor:
+        ctx.owner = owner
+        return owner._transfers.pop().wait()
 
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.flight.start(ctx.flight.exchange.transposed, grad), None
+        return ctx.owner._start(ctx.owner._exchange.transposed, grad), None

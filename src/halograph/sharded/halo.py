@@ -62,7 +62,8 @@ class Halo:
             return x
         if x.dim() == 2 and x.is_floating_point():
             return _Extend.apply(x, self)
-        return torch.cat([x, self.exchange.of_any(x)])
+        rows = self.exchange
+        return torch.cat([x, rows.exchange(x.index_select(0, rows.pick.columns))])
 
     @cached_property
     @torch.inference_mode(False)

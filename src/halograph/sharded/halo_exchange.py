@@ -38,10 +38,6 @@ class HaloExchange:
         with current_runtime().timeline.span("messages", x.device):
             return self.exchange.start(self.copies(x).to(dtype or x.dtype), out).watch()
 
-    def of_any(self, x: Tensor) -> Tensor:
-        """Within autograd, and waiting: the copies of x [own rows, ...], of any type."""
-        return self.exchange(x.index_select(0, self.pick.columns))
-
     def send_back(self, rows: Tensor) -> Transfer:
         """A row for each copy that `send` brings here."""
         with current_runtime().timeline.span("messages", rows.device):

@@ -4,7 +4,7 @@ import copy
 import zlib
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import scipy.sparse
@@ -21,18 +21,27 @@ from halograph.sharded.product import Product
 from halograph.sharded.routes import Routes
 from halograph.sharded.rows import Rows
 
+SparseMatrix: TypeAlias = Tensor | scipy.sparse.sparray | scipy.sparse.spmatrix
+
 
 class ShardedMatrix:
     """A scipy or torch sparse matrix, square or not, shared among the workers.
 
     Collective to make, from the same matrix on every worker. `a.gather(a @ a.scatter(x))` equals
     `matrix @ x`, with gradients for x and, if they are trainable, for the matrix's values.
+
+    >>> a = hg.ShardedMatrix(torch.tensor([[0.0, 2.0], [1.0, 1.0]]).to_sparse())
+    >>> a.gather(a @ a.scatter(torch.tensor([1.0, 10.0])))
+    tensor([20., 11.])
     """
 
-    def __init__(self, matrix: Any) -> None:
+    def __init__(self, matrix: SparseMatrix) -> None:
         rows, columns, values = _entries_of(matrix)
         self._shape = (int(matrix.shape[0]), int(matrix.shape[1]))
-        _check_same_matrix(self._shape, rows, columns)
+        if group.num_workers() > 1:
+            digests = [zlib.crc32(np.ascontiguousarray(index).data) for index in (rows, columns)]
+            advice = "Pass ShardedMatrix the whole matrix everywhere. If it is random, seed it."
+            group.require_same("matrices", [self._shape, digests], advice)
         layout = lay_out(rows, columns, self._shape, group.num_workers(), share=_from_worker_0)
         self._place(layout, len(rows))
         self._constant: Tensor | None = None  # This worker's values, unless all are one.
@@ -68,7 +77,7 @@ class ShardedMatrix:
         return other
 
     def __matmul__(self, x: Tensor) -> Tensor:
-        """Collective: this worker's rows of the product, in the dtype of x.
+        """Collective: [own columns, width] to [own rows, width], in the dtype of x.
 
         For a square matrix they are laid out as x is, so that products chain.
         """
@@ -107,22 +116,21 @@ class ShardedMatrix:
         return self._products[dtype]
 
 
-def _entries_of(matrix: Any) -> tuple[np.ndarray, np.ndarray, Callable[[], Tensor]]:
+def _entries_of(matrix: SparseMatrix) -> tuple[np.ndarray, np.ndarray, Callable[[], Tensor]]:
     """Rows, columns and a way to the current values, in the order in which they are stored."""
-    is_torch = isinstance(matrix, Tensor) and matrix.layout != torch.strided
-    if not (is_torch or scipy.sparse.issparse(matrix)):
+    if isinstance(matrix, Tensor) and matrix.layout != torch.strided:
+        operands.check_matrix(matrix.shape, matrix.dtype, matrix.sparse_dim())
+        rows, columns, values = _entries_of_tensor(matrix)
+        operands.check_indices(rows, columns, matrix.shape)
+        return rows, columns, values
+    if not scipy.sparse.issparse(matrix):
         raise HalographError(
             f"ShardedMatrix takes a scipy or torch sparse matrix, not {type(matrix).__name__}. "
             "Convert it with scipy.sparse.csr_array(matrix) or tensor.to_sparse()."
         )
-    if not is_torch:
-        rows, columns, data = operands.entries_of_scipy(matrix)
-        data = np.require(data, requirements=["C", "W"])
-        return rows, columns, lambda: torch.from_numpy(data)
-    operands.check_matrix(matrix.shape, matrix.dtype, matrix.sparse_dim())
-    rows, columns, values = _entries_of_tensor(matrix)
-    operands.check_indices(rows, columns, matrix.shape)
-    return rows, columns, values
+    rows, columns, data = operands.entries_of_scipy(matrix)
+    data = np.require(data, requirements=["C", "W"])
+    return rows, columns, lambda: torch.from_numpy(data)
 
 
 def _entries_of_tensor(matrix: Tensor) -> tuple[np.ndarray, np.ndarray, Callable[[], Tensor]]:
@@ -159,15 +167,3 @@ def _constructed_from(matrix: Tensor) -> Tensor | None:
 def _from_worker_0(size: int, compute: Callable[[], np.ndarray]) -> np.ndarray:
     order = compute() if group.rank() == 0 else np.empty(size, np.int64)
     return group.broadcast(torch.from_numpy(order)).numpy()
-
-
-def _check_same_matrix(shape: tuple[int, int], rows: np.ndarray, columns: np.ndarray) -> None:
-    if group.num_workers() == 1:
-        return
-    digests = [zlib.crc32(np.ascontiguousarray(index).data) for index in (rows, columns)]
-    patterns = group.all_gather_json([shape, digests])
-    if any(pattern != patterns[0] for pattern in patterns):
-        raise HalographError(
-            "The workers gave ShardedMatrix different matrices. Pass the whole matrix, the same "
-            "on every worker; if it is random, seed it."
-        )

@@ -53,11 +53,8 @@ class _Maximum(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        parts, (x, halo, given, taken, result, local, fetched, served) = (
-            ctx.parts,
-            ctx.saved_tensors,
-        )
-        sources, targets = parts.sources, parts.targets
+        x, halo, given, taken, result, local, fetched, served = ctx.saved_tensors
+        parts, sources, targets = ctx.parts, ctx.parts.sources, ctx.parts.targets
         counts = targets.send_back(scan(TIES, parts.served, x, served, given))
         ties = ties_of(parts.local, x, local, result)
         scan(TIES, parts.fetched, halo, fetched, result, into=ties)

@@ -13,6 +13,8 @@ from halograph.cluster.worker import current_worker
 from halograph.sharded.exchange import Exchange
 from halograph.sharded.shard_adjacency import ShardAdjacency
 
+Named = dict[str, Tensor]
+
 
 class Move:
     """Collective. Each held row goes to its `destination`; each row to be held has an `origin`.
@@ -44,20 +46,20 @@ class Move:
         return torch.empty_like(arrived).index_copy_(0, self._places.to(rows.device), arrived)
 
 
-def check_movable(kept: dict[str, Tensor]) -> None:
+def check_movable(tensors: Named) -> None:
     """Collective: refuse, before anything has moved, what the workers would not move alike."""
 
     def describe(rows: Tensor) -> str:
         if rows.requires_grad and not rows.is_leaf:
             return "computed"
-        alias = min(name for name, other in kept.items() if other is rows)
+        alias = min(name for name, other in tensors.items() if other is rows)
         states = [(name, state[name].shape[1:]) for state, name in _row_states(rows)]
         return repr((alias, rows.dtype, rows.shape[1:], _is_parameter(rows), states))
 
     current_worker().gradients.find_optimizers()
-    if any(map(_row_states, kept.values())):
+    if any(map(_row_states, tensors.values())):
         gc.collect()  # A discarded optimizer may linger on some workers and not on others.
-    everyones = group.all_gather_json({name: describe(rows) for name, rows in kept.items()})
+    everyones = group.all_gather_json({name: describe(rows) for name, rows in tensors.items()})
     for name in sorted(set().union(*everyones)):
         kinds = {own.get(name) for own in everyones}
         if "computed" in kinds:
@@ -87,26 +89,20 @@ def _row_states(rows: Tensor) -> list[tuple[dict[str, Any], str]]:
     ]
 
 
-def move_nodes(
-    old: ShardAdjacency, new: ShardAdjacency, kept: dict[str, Tensor]
-) -> dict[str, Tensor]:
-    return _move_all(Move(new.owner[old.own.rows], old.owner[new.own.rows]), kept)
+def move_nodes(old: ShardAdjacency, new: ShardAdjacency, tensors: Named) -> Named:
+    return _move_all(Move(new.owner[old.own.rows], old.owner[new.own.rows]), tensors)
 
 
-def move_edges(
-    old: ShardAdjacency, new: ShardAdjacency, kept: dict[str, Tensor]
-) -> dict[str, Tensor]:
-    if not kept:
+def move_edges(old: ShardAdjacency, new: ShardAdjacency, tensors: Named) -> Named:
+    if not tensors:
         return {}
     destination = np.repeat(new.owner[old.own.rows], np.diff(old.own.indptr))
-    return _move_all(
-        Move(destination, np.repeat(old.owner[new.own.rows], np.diff(new.own.indptr))), kept
-    )
+    origin = np.repeat(old.owner[new.own.rows], np.diff(new.own.indptr))
+    return _move_all(Move(destination, origin), tensors)
 
 
-def _move_all(move: Move, kept: dict[str, Tensor]) -> dict[str, Tensor]:
-    moved: dict[int, Tensor] = {}
-    for name in sorted(kept):
-        if id(kept[name]) not in moved:  # One tensor may have two names.
-            moved[id(kept[name])] = move(kept[name])
-    return {name: moved[id(rows)] for name, rows in kept.items()}
+def _move_all(move: Move, tensors: Named) -> Named:
+    # One tensor may have two names.
+    distinct = {id(tensors[name]): tensors[name] for name in sorted(tensors)}
+    moved = {key: move(rows) for key, rows in distinct.items()}
+    return {name: moved[id(rows)] for name, rows in tensors.items()}

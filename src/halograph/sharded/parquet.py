@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -22,7 +22,7 @@ from halograph.sharded.rows import Rows
 
 SLICE_BYTES = 2**26
 
-
+WriterOf = Callable[[BinaryIO, pa.Schema], pq.ParquetWriter]
 Encode = Callable[..., dict[str, pa.Array]]
 
 
@@ -36,7 +36,7 @@ def write_rows(
     ids: pa.Array,
     columns: dict[str, Tensor],
     encode: Encode = as_they_are,
-    writer_of: Any = pq.ParquetWriter,
+    writer_of: WriterOf = pq.ParquetWriter,
 ) -> None:
     """Collective: worker 0 writes `id`, and `encode(**columns)` of each slice.
 
@@ -52,7 +52,9 @@ def write_rows(
     write_tables(Path(path).expanduser(), tables, writer_of)
 
 
-def write_tables(path: Path, tables: Iterator[pa.Table], writer_of: Any = pq.ParquetWriter) -> None:
+def write_tables(
+    path: Path, tables: Iterator[pa.Table], writer_of: WriterOf = pq.ParquetWriter
+) -> None:
     """Collective, as making `tables` may be. Worker 0's go to `writer_of(file, schema)`."""
 
     def write(tables: Iterator[pa.Table]) -> None:

@@ -43,9 +43,9 @@ class Parts:
 
         degree, local_degree = np.diff(own.indptr), np.diff(split.local.indptr)
         # The rows that have entries, but no local one.
-        self.outer_rows = _on_device(np.flatnonzero((degree > 0) & (local_degree == 0)))
-        self.fetched_entries = _on_device(split.fetched_entries)
-        self._request_entries = _on_device(split.request_entries)
+        self.outer_rows = group.to_device(np.flatnonzero((degree > 0) & (local_degree == 0)))
+        self.fetched_entries = group.to_device(split.fetched_entries)
+        self._request_entries = group.to_device(split.request_entries)
         self._num_entries = len(own.columns)
 
     @cached_property
@@ -67,7 +67,3 @@ class Parts:
         """Collective: from the values [entries] of `own`, those of local, fetched and served."""
         served = self._ask_entries(values[self._request_entries])
         return values[self.local_entries], values[self.fetched_entries], served
-
-
-def _on_device(array: np.ndarray) -> Tensor:
-    return torch.from_numpy(array).to(group.device())

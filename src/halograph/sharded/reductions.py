@@ -14,7 +14,11 @@ from halograph.runtime.context import current_runtime
 
 
 def sum(values: Tensor) -> Tensor:
-    """The sum of all elements of `values` on all workers. Collective and differentiable."""
+    """The sum [] of all elements of `values` [...] on all workers. Collective and differentiable.
+
+    >>> hg.sum(torch.tensor([1.0, 2.0]))
+    tensor(3.)
+    """
     values = torch.as_tensor(values)
     if values.is_floating_point():
         return all_reduce(values.sum(dtype=sum_dtype(values.dtype)))
@@ -22,10 +26,13 @@ def sum(values: Tensor) -> Tensor:
 
 
 def mean(values: Tensor) -> Tensor:
-    """The mean of all elements of `values` on all workers. Collective and differentiable.
+    """The mean [] of all elements of `values` [rows, ...] on all workers. Collective.
 
-    Pass one value per node, as `reduction="none"` gives: workers hold different numbers of nodes,
-    so the mean of their means would be wrong. Booleans give a fraction.
+    It is differentiable. Pass one value per node, as `reduction="none"` gives: workers hold
+    different numbers of nodes, so the mean of their means would be wrong. Booleans give a fraction.
+
+    >>> hg.mean(torch.tensor([True, False, True, True]))
+    tensor(0.7500)
     """
     if not isinstance(values, Tensor) or values.dim() == 0:
         raise HalographError(

@@ -51,8 +51,8 @@ class Routes:
             exchange=ask.transposed,
         )
         self.num_entries = len(own.columns)
-        self._remote_entries = torch.from_numpy(plan.remote_entries).to(device)
-        self._request_entries = torch.from_numpy(plan.request_entries).to(device)
+        self._remote_entries = group.to_device(plan.remote_entries)
+        self._request_entries = group.to_device(plan.request_entries)
 
     def spread(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Collective: from the values [entries] of `own`, those of send, local and remote."""

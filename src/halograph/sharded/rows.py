@@ -1,6 +1,7 @@
 """Between a whole matrix in the user's order, and each worker's rows of it."""
 
 import copy
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -14,12 +15,14 @@ from halograph.cluster.worker import current_worker
 from halograph.runtime import buffers
 from halograph.sharded.exchange import Exchange
 
+Indices = Tensor | np.ndarray | Sequence[int]
+
 
 class Rows:
     """This worker holds rows `index` of `total`, and every row has one holder."""
 
     def __init__(self, index: np.ndarray, total: int, noun: str) -> None:
-        self.index = torch.from_numpy(np.require(index, np.int64, ["C", "W"])).to(group.device())
+        self.index = group.to_device(np.require(index, np.int64, ["C", "W"]))
         self.total, self._noun = total, noun
         self._tag = object()  # Two layouts may have as many rows by chance.
 
@@ -87,7 +90,7 @@ class Rows:
         return exchange, order
 
 
-def is_marked(rows: Any) -> bool:
+def is_marked(rows: object) -> bool:
     """Whether `rows` are known to be in some layout's order, and so not in the user's."""
     return isinstance(rows, Tensor) and rows in current_worker().row_tags
 

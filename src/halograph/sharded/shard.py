@@ -5,7 +5,6 @@ import math
 import os
 import weakref
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +22,7 @@ from halograph.sharded.balancer import Balancer
 from halograph.sharded.edge_index import ShardEdges
 from halograph.sharded.lookup import look_up
 from halograph.sharded.parquet import write_rows
+from halograph.sharded.rows import Indices
 from halograph.sharded.shard_adjacency import ShardAdjacency
 from halograph.splits.links import link_codes
 from halograph.splits.nodes import Split, labelled_nodes, split_of
@@ -70,6 +70,12 @@ class Shard:
 
     `placement` [all nodes] gives each node's worker, as `shard.placement` does. By default the
     workers get parts of equal estimated cost, with few edges between them.
+
+    >>> shard = hg.Shard(hg.build("store", [[0, 1], [1, 2]], x=torch.eye(3)))
+    >>> shard.x.shape, shard.edge_index.shape
+    (torch.Size([3, 3]), torch.Size([2, 2]))
+    >>> shard.gather(shard.n_id)
+    tensor([0, 1, 2])
     """
 
     _MASKS = ("train_mask", "val_mask", "test_mask")
@@ -87,7 +93,7 @@ class Shard:
     edge_attr = _edge_rows("edge_attr", "[edges, features], or None.")
     edge_type = _edge_rows("edge_type", "[edges], or None.")
 
-    def __init__(self, graph: Graph, *, placement: Any = None) -> None:
+    def __init__(self, graph: Graph, *, placement: Indices | None = None) -> None:
         if not isinstance(graph, Graph):
             raise HalographError(
                 f"Shard takes a Graph, not {type(graph).__name__}. Get one from hg.open(path) or "
@@ -124,7 +130,7 @@ class Shard:
         messages: Store,
         held_out: np.ndarray | None,
         graph: Graph,
-        placement: Any,
+        placement: Indices | None,
     ) -> "Shard":
         """With a run's `split` of the nodes, and the edges of `messages`, less those whose
         `held_out` [all edges], in its order, is positive."""
@@ -175,7 +181,7 @@ class Shard:
         """[all nodes], in the user's order: the worker that owns each."""
         return self._adjacency.owner[self._store.position]
 
-    def rebalance(self, *, placement: Any = None, steps_left: int | None = None) -> bool:
+    def rebalance(self, *, placement: Indices | None = None, steps_left: int | None = None) -> bool:
         """Collective: end a step, move nodes if that pays, and say whether any moved.
 
         The model's passes between calls are timed. Nodes move once a worker has been the slowest
@@ -222,10 +228,10 @@ class Shard:
 
             return step
 
-        cards = [] if group.device().type == "cpu" else [group.device()]
+        gpus = [] if group.device().type == "cpu" else [group.device()]
         try:
             with (
-                torch.random.fork_rng(cards),
+                torch.random.fork_rng(gpus),
                 torch.enable_grad(),
                 current_worker().gradients.refusing(_NO_COPY),
             ):
@@ -256,7 +262,7 @@ class Shard:
         """Collective and differentiable: [nodes, ...] to [all nodes, ...] in the user's order."""
         return self._adjacency.nodes.gather(rows)
 
-    def rows(self, z: Tensor, n_id: Any) -> Tensor:
+    def rows(self, z: Tensor, n_id: Indices) -> Tensor:
         """Collective and differentiable: any nodes' rows of z [nodes, ...], whoever owns them.
 
         Each worker passes its own `n_id`, of any shape, possibly empty or with repeats.
@@ -266,8 +272,7 @@ class Shard:
         n_id = torch.as_tensor(n_id)
         wanted = _node_indices(n_id, self._store.num_nodes)
         distinct, inverse = np.unique(self._store.position[wanted], return_inverse=True)
-        locate: Any = partial(np.searchsorted, adjacency.own.rows)
-        received = look_up(z, distinct, adjacency.owner[distinct], locate)
+        received = look_up(z, distinct, adjacency.owner[distinct], adjacency.own.rows.searchsorted)
         places = torch.from_numpy(inverse).to(z.device)
         return received.index_select(0, places).view((*n_id.shape, *z.shape[1:]))
 
@@ -336,7 +341,7 @@ class Shard:
         self["split"] = _read_rows(split, own)
         for code, name in enumerate(self._MASKS):
             self[name] = (self.split == code) & _read_rows(labelled, own)
-        buffers.release()  # On a card, the host's copies are idle now.
+        buffers.release()  # On a GPU, the host's copies are idle now.
         store.drop_pages()
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property, wraps
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -25,7 +25,7 @@ from halograph.store.format import Store
 T = TypeVar("T")
 
 
-def _built_once(method: Callable[[Any], T]) -> "cached_property[T]":
+def _built_once(method: Callable[["ShardAdjacency"], T]) -> "cached_property[T]":
     """Derived from the store on first use, and fit for training even if that use is inference."""
 
     @wraps(method)
@@ -61,7 +61,7 @@ class ShardAdjacency(Adjacency):
         array = self.store.edges(name)
         if array is None:
             return None
-        return torch.from_numpy(self.own.entries(array)).to(group.device())
+        return group.to_device(self.own.entries(array))
 
     @_built_once
     def edges(self) -> Rows:
@@ -81,7 +81,7 @@ class ShardAdjacency(Adjacency):
 
     @_built_once
     def in_degree(self) -> Tensor:
-        return torch.from_numpy(np.diff(self.own.indptr)).to(group.device())
+        return group.to_device(np.diff(self.own.indptr))
 
     @_built_once
     def loops(self) -> tuple[Tensor, Tensor]:
@@ -91,9 +91,7 @@ class ShardAdjacency(Adjacency):
             sources == np.repeat(self.own.rows.astype(sources.dtype), np.diff(indptr))
         )
         nodes = np.searchsorted(indptr, edges, side="right") - 1
-        return torch.from_numpy(nodes).to(group.device()), torch.from_numpy(edges).to(
-            group.device()
-        )
+        return group.to_device(nodes), group.to_device(edges)
 
     @_built_once
     def routes(self) -> Routes:
@@ -119,7 +117,7 @@ class ShardAdjacency(Adjacency):
         own_index = (np.cumsum(mine) - 1).astype(sources.dtype)
         for kind in range(types):
             edges = np.flatnonzero(kinds == kind)
-            degree = torch.from_numpy(np.diff(np.searchsorted(edges, indptr))).to(group.device())
+            degree = group.to_device(np.diff(np.searchsorted(edges, indptr)))
             edges = edges[mine[sources[edges]]]
             local = Pattern(np.searchsorted(edges, indptr), own_index[sources[edges]])
             found.append((LocalRoutes(Csr(*local, len(self.nodes), group.device())), degree))

@@ -6,12 +6,13 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from halograph.base.atomic import replacing
 from halograph.cluster import group
 from halograph.runtime import clock
 from halograph.runtime.context import current_runtime
+
+Event = dict[str, object]
 
 _COMPUTE, _LINK = 0, 1
 _NAMES = {"messages": "make messages", "arrival": "wait for rows", "wait": "wait for workers"}
@@ -19,7 +20,11 @@ _NAMES = {"messages": "make messages", "arrival": "wait for rows", "wait": "wait
 
 @contextmanager
 def trace(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Collective: record the block on every worker, and have worker 0 write it to `path`."""
+    """Collective: record the block on every worker, and have worker 0 write it to `path`.
+
+    >>> with hg.trace("trace.json"):
+    ...     total = hg.sum(torch.ones(3))
+    """
     recorded = Trace()
     with recorded.section("trace"):
         yield
@@ -31,14 +36,14 @@ class Trace:
 
     def __init__(self) -> None:
         self._began = time.perf_counter()
-        self._events: list[dict[str, Any]] = []
+        self._events: list[Event] = []
 
     @contextmanager
     def section(self, name: str) -> Iterator[None]:
         offset = float(group.all_gather([time.perf_counter() - self._began]).max())
         origin = clock.now(group.device())
 
-        def event(name: str, lane: int, start: clock.Moment, stop: clock.Moment) -> dict[str, Any]:
+        def event(name: str, lane: int, start: clock.Moment, stop: clock.Moment) -> Event:
             begin, length = offset + clock.seconds(origin, start), clock.seconds(start, stop)
             place = {"pid": group.rank(), "tid": lane}
             return {"name": name, "ph": "X", "ts": begin * 1e6, "dur": length * 1e6, **place}
@@ -57,8 +62,8 @@ class Trace:
         titles = [
             ("process_name", _COMPUTE, f"worker {rank}"),
             ("thread_name", _COMPUTE, "compute"),
+            ("thread_name", _LINK, "transfers"),
         ]
-        titles.append(("thread_name", _LINK, "transfers"))
         lanes = [
             {"name": kind, "ph": "M", "pid": rank, "tid": lane, "args": {"name": title}}
             for kind, lane, title in titles

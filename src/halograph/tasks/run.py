@@ -10,7 +10,6 @@ import torch
 from halograph.base.atomic import replacing
 from halograph.base.errors import HalographError
 from halograph.cluster import group
-from halograph.embedding import files
 from halograph.embedding.table import ShardedEmbedding
 from halograph.importing.writing.both_ways import is_default
 from halograph.kernels import choice
@@ -99,7 +98,7 @@ def run_task(graph: Graph | None, settings: Settings, folder: Path | None) -> di
         # The model comes first, in case the disk has no room for the rest.
         group.on_first_worker(lambda: export.write_weights(place / run_folder.WEIGHTS, weights))
         if model.vectors is not None:
-            write_tables(place / run_folder.VECTORS, files.as_tables(model.vectors, ids), marked)
+            write_tables(place / run_folder.VECTORS, model.vectors._as_tables(ids), marked)
         if isinstance(task, NodeTask):
             task.write(place, out)
         else:

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 from halograph.cluster import group
-from halograph.embedding import files
 from halograph.runs import provenance, run_folder
 from halograph.runs.embed_settings import EmbedSettings
 from halograph.runs.resuming import Checkpoints
@@ -48,7 +47,7 @@ def run_embedding(graph: Graph, settings: EmbedSettings, folder: Path | None) ->
     scores = {name: scored.scores(name) for name in SPLITS[1:] if scored and task.sizes[name]}
     if group.all_reduce_any(folder is not None):
         place = folder or Path()  # All workers take part in writing, but only one opens files.
-        tables = files.as_tables(task.table, store.ids())
+        tables = task.table._as_tables(store.ids())
         write_tables(place / run_folder.EMBEDDINGS, tables, provenance.writer_in(folder))
         if settings.npy:
             task.table.write(place / run_folder.EMBEDDINGS_NPY)

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group
-from halograph.embedding import files
 from halograph.embedding.groups import Groups
 from halograph.kernels.cpu.hashing import key_of, shuffled
 from halograph.kernels.ops.bilinear import Questions, total_loss
@@ -81,7 +80,7 @@ class TriplesTask:
         with start.file(run_folder.RELATIONS) as path:
             try:
                 for half, column in enumerate(("embedding", "inverse")):
-                    files.warm_start(self.model.relations, path, names, column, half * count)
+                    self.model.relations._read(path, names, column, half * count)
             except HalographError as error:
                 if group.rank() == 0:
                     print(f"Note: relations start afresh. {error}")

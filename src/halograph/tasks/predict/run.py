@@ -10,7 +10,6 @@ from torch import Tensor
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group, machine
-from halograph.embedding import files
 from halograph.embedding.table import ShardedEmbedding
 from halograph.models.node_model import NodeModel, attach_vectors
 from halograph.models.pair_score import pair_scores
@@ -143,15 +142,15 @@ def _from_vectors(request: Request) -> int:
     )
     table = model.entities if model else ShardedEmbedding(len(ids), settings.dim, std=0)
     with run.file(run_folder.EMBEDDINGS) as path:
-        files.warm_start(table, path, ids)
+        table._read(path, ids)
     if request.links is None:
         writer = writer_for(request.out, Provenance.of_run(run).writer)
-        write_tables(request.out, files.as_tables(table, ids), writer)
+        write_tables(request.out, table._as_tables(ids), writer)
         return len(ids)
     if model is not None:
         with run.file(run_folder.RELATIONS) as path:
             for half, column in enumerate(("embedding", "inverse")):
-                files.warm_start(model.relations, path, names, column, half * model.num_relations)
+                model.relations._read(path, names, column, half * model.num_relations)
 
     def score(ends: np.ndarray, relations: np.ndarray) -> dict[str, Tensor]:
         head, tail = table(ends)

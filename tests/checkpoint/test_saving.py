@@ -99,7 +99,7 @@ def test_a_failed_save_leaves_what_was_there(tmp_path):
     with pytest.raises(hg.HalographError, match="cannot keep `thing`, a set"):
         hg.save(path, thing={1})
     with (
-        mock.patch.object(folder.Summing, "write", side_effect=OSError(28, "No space left")),
+        mock.patch.object(folder.ChecksumWriter, "write", side_effect=OSError(28, "No space left")),
         pytest.raises(hg.HalographError, match="No space left"),
     ):
         hg.save(path, **sample_objects())
