@@ -7,6 +7,7 @@ from torch import Tensor
 import halograph as hg
 from benchmarks.contenders.pyg_peer import PygModel
 from benchmarks.contenders.training import LEARNING_RATE, Epoch, count_classes, layer_sizes
+from halograph.cluster import group
 from halograph.cluster.worker import Worker
 from halograph.models.node_model import calibrate
 from halograph.runs.settings import Settings
@@ -25,7 +26,7 @@ class OnShard(Epoch):
 
     @staticmethod
     def barrier() -> None:
-        hg.sum(torch.zeros(1, device=hg.device()))
+        group.barrier()
 
 
 class BuiltIn(OnShard):
