@@ -43,8 +43,8 @@ class Worker:
         self._job.load(**case)
         if self.cuda:
             self.cuda.reset_peak_memory_stats()
-            if choice := sys.modules.get("halograph.kernels.choice"):
-                choice._ran.clear()  # Each case reports its own choices.
+            if context := sys.modules.get("halograph.runtime.context"):
+                context.current_runtime().kernel_choices.routes.clear()  # Each case has its own.
 
     def step(self, lead_in: int, repeats: int) -> dict:
         """The mean time of `repeats` steps, after `lead_in` steps off the clock."""
@@ -56,8 +56,9 @@ class Worker:
         return {"seconds": seconds, "repeats": repeats, "loss": loss, "figures": figures}
 
     def finish(self) -> dict:
-        if self.cuda and (choice := sys.modules.get("halograph.kernels.choice")):
-            self._kernels |= choice.summary()  # What an earlier case chose for good still holds.
+        if self.cuda and (context := sys.modules.get("halograph.runtime.context")):
+            # What an earlier case chose for good still holds.
+            self._kernels |= context.current_runtime().kernel_choices.summary()
         versions = {name: sys.modules[name].__version__ for name in PACKAGES if name in sys.modules}
         return {
             "peak_bytes": self._job.peak_bytes(),

@@ -11,14 +11,21 @@ import subprocess
 import sys
 import tempfile
 from functools import cache
+from pathlib import Path
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from halograph.kernels import choice, csr
-from halograph.kernels.ops import attention, dots, dropout, maximum, product, relu, softmax, update
+from halograph.kernels import csr, registry
+from halograph.kernels.check import Sample, outcome
+from halograph.kernels.ops import maximum, product
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+from kernels.operations import CASES
+
+SLOW = ("attention", "merge", "update")  # To compile, and with no special case for one column.
 
 
 class AbsentCard:
@@ -57,45 +64,22 @@ def compile_only(self, *args, grid, warmup, _run=JITFunction.run, **kwargs):
 
 
 def launch_all(dtype, width):
-    matrix = csr.sample_matrix(torch.device("cpu"))
-    entries, nodes = len(matrix.columns), torch.arange(40)
-
-    def ones(*shape):
-        return torch.ones(shape, dtype=csr.sum_dtype(dtype))
-
-    x = torch.ones(40, width, dtype=dtype, requires_grad=True)
-    terms = [ones(size) for size in (entries, 40, 40, 40, width)]
-    with torch.no_grad():
-        product.product(matrix, x.half() if dtype == torch.bfloat16 else x, product.Terms())
-        product.product(matrix, x, product.Terms(*terms), add_to=x.clone())
-        dots.dots(matrix, x, x)
-    values = terms[0].requires_grad_() if width > 1 else None
-    out = dropout.dropout(maximum.maximum(matrix, x, values) + relu.relu(x), nodes, 5, 0.5)
-    dropout.relu_dropout_(out, nodes, 2**62, 0.5).sum().backward()
-
-    if width == 1:  # The rest is slow to compile, and has no special case for it.
-        return
-    for k, extras, ids in (
-        (1, {"mix": (1, 4), "bias": (entries, 4)}, torch.arange(entries)),
-        (width, {"features": (entries, 3), "projection": (3, 4 * width)}, None),
-    ):
-        shapes = {"query": (40, 4 * k), "key": (40, 4 * k), "value": (40, 4 * width), **extras}
-        operands = {name: ones(*shape).requires_grad_() for name, shape in shapes.items()}
-        options = attention.Options(4, ids=ids, p=0.5, additive="mix" in extras)
-        attention.attention(matrix, attention.Operands(**operands), options).sum().backward()
-
-    maximum.scan(maximum.MAXIMUM, matrix, x.detach(), None, into=ones(40, width))
-    softmax.merge(matrix, ones(40, 4 * width), ones(40, 4), ones(40, 4 * width), ones(40, 4))
-
-    for kind, widths in enumerate([[], [width], [1], [width, width]]):
-        arrays = [ones(40, columns) for columns in (width, *widths)]
-        update.update(arrays, nodes, ones(40, width), update.Rule(kind, 0.1))
+    sample = Sample(torch.device("cpu"), dtype, width)
+    for operation, flags in CASES:
+        if width > 1 or operation.name not in SLOW:
+            outcome(operation, operation.make_example(sample, *flags))
+    # No example has float16, or carries a maximum on.
+    x = sample.rows().half() if dtype == torch.bfloat16 else sample.rows()
+    product.product(sample.matrix, x, product.Terms())
+    if width > 1:
+        start = x.to(csr.sum_dtype(dtype))
+        maximum.scan(maximum.MAXIMUM, sample.matrix, sample.rows(), None, into=start)
 
 
 triton.runtime.driver.set_active(AbsentCard())
 JITFunction.run = compile_only
-choice.on_numba = lambda device: False
-choice.prefer_triton = lambda *args, **kwargs: True
+registry._folder = lambda device: "gpu"
+csr.HUB_ENTRIES = csr.GPU_HUB_ENTRIES
 
 for case in sys.argv[2:]:
     dtype, width = case.split(":")

@@ -3,6 +3,8 @@ import pytest
 import standin
 
 import halograph as hg
+from halograph.runtime.choices import KernelChoices
+from halograph.runtime.context import current_runtime
 
 
 @pytest.fixture
@@ -18,6 +20,13 @@ def machine():
     if not standin.is_installed():
         pytest.skip("needs --device stand-in")
     return standin.streams.machine
+
+
+@pytest.fixture
+def choices(monkeypatch):
+    """No kernel has been checked yet."""
+    monkeypatch.setattr(current_runtime(), "kernel_choices", KernelChoices())
+    return current_runtime().kernel_choices
 
 
 @pytest.fixture(scope="session")

@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 import torch
 
-from halograph.kernels import choice, csr
+from halograph.kernels import csr
 
 pytest.importorskip("triton")
 
-KERNELS = Path(choice.__file__).parent / "gpu"
+KERNELS = Path(csr.__file__).parent / "gpu"
 FEW = ["float32:48", "bfloat16:47", "float64:1"]
 MANY = [*FEW, "float32:7", "float32:41", "float32:42", "float32:127", "bfloat16:100"]
 
@@ -83,6 +83,6 @@ def test_independent_tiles_share_a_launch(in_turn, expected):
         def __getitem__(self, grid):
             return lambda *args, **_: seen.append((args[4], grid[1]))
 
-    spans = csr.Spans(np.arange(3), np.arange(1, 4), torch.device("cpu"))
+    spans = csr.Spans(np.arange(3), np.arange(1, 4), torch.arange(3))
     over_spans(Kernel(), spans, 300, torch.ones(3, 300), in_turn=in_turn)
     assert seen == expected

@@ -21,8 +21,8 @@ from halograph.tasks.objectives import Classes
 pytestmark = [pytest.mark.device, pytest.mark.usefixtures("machine")]
 
 
+@pytest.mark.usefixtures("choices")
 def test_a_host_tensor_in_a_kernel(monkeypatch, store):
-    monkeypatch.setattr("halograph.kernels.choice._warned", set())
     on_host = property(lambda spans: torch.arange(len(spans)))
     monkeypatch.setattr(csr.Spans, "by_length", on_host)
     with pytest.raises(UserWarning, match=r"cannot be accessed from Triton \(cpu tensor\?\)"):

@@ -11,7 +11,7 @@ import torch
 
 import halograph as hg
 from halograph.cluster import connection, devices
-from halograph.kernels import choice
+from halograph.kernels import check
 
 TESTS = Path(__file__).parent.parent
 
@@ -31,22 +31,21 @@ def test_on_the_stand_in(chosen):
 
 
 @pytest.mark.parametrize(("ours", "winner"), [(1, "triton"), (3, "cusparse")])
-def test_the_faster_route_is_kept(monkeypatch, ours, winner):
-    monkeypatch.setattr(choice, "_ran", choice.defaultdict(set))
+def test_the_faster_route_is_kept(monkeypatch, choices, ours, winner):
     elapsed = [0.0]
-    monkeypatch.setattr(choice.clock, "now", lambda _: elapsed[0])
+    monkeypatch.setattr(check.clock, "now", lambda _: elapsed[0])
 
     def taking(seconds):
         def route():
             elapsed[0] += seconds
-            return torch.ones(2, 2)
+            return [torch.ones(2, 2)]
 
         return route
 
-    chosen = choice.prefer_triton(
+    chosen = check.prefer_triton(
         "op", torch.device("cpu"), taking(ours), taking(2), race="cusparse"
     )
-    assert (chosen, choice.summary()) == (winner == "triton", {"op": [winner]})
+    assert (chosen, choices.summary()) == (winner == "triton", {"op": [winner]})
 
 
 def test_nccl_needs_a_card_for_each_worker(monkeypatch):

@@ -5,24 +5,14 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from kernels.operations import CASES, OPERATIONS
 
 import halograph as hg
-from halograph.kernels import choice, csr
-from halograph.kernels.cpu import tall
+from halograph.kernels import check, csr
+from halograph.kernels.cpu.dense import LEAST_ROWS
+from halograph.kernels.cpu.launch import over_spans
 from halograph.kernels.csr import Csr, sum_dtype
-from halograph.kernels.ops import (
-    attention,
-    dense,
-    dots,
-    dropout,
-    elu,
-    maximum,
-    product,
-    relu,
-    softmax,
-    update,
-)
-from halograph.kernels.ops.column_sums import column_sums
+from halograph.kernels.ops import attention, dense, dots, dropout, maximum, merge, product, relu
 from halograph.kernels.ops.cross_entropy import cross_entropy
 from halograph.kernels.ops.product import Terms
 from halograph.kernels.ops.take import take
@@ -46,7 +36,7 @@ def _small_limits(monkeypatch, device):
     """Small matrices get hubs, and several parts on several threads."""
     monkeypatch.setattr(csr, "HUB_ENTRIES", 16)
     monkeypatch.setattr(csr, "GPU_HUB_ENTRIES", 16)
-    monkeypatch.setattr(choice, "_seconds", lambda *_: 0)  # Our kernel wins each race.
+    monkeypatch.setattr(check, "_seconds", lambda *_: 0)  # Our kernel wins each race.
     monkeypatch.setattr(threads, "_LEAST_WORK", 10)
     before = torch.get_num_threads()
     torch.set_num_threads(3)
@@ -73,13 +63,28 @@ def close(actual, expected, dtype):
     torch.testing.assert_close(actual.double(), expected.double(), rtol=tolerance, atol=tolerance)
 
 
+@pytest.mark.parametrize(("operation", "flags"), CASES, ids=[f"{op.name}{f}" for op, f in CASES])
+def test_each_example_and_its_gradients_equal_the_reference(operation, flags):
+    width = 7 if operation.name == "attention" else 45  # As the tests below have compiled them.
+    arguments = operation.make_example(check.Sample(hg.device(), torch.float64, width), *flags)
+    assert hg.device() == CPU or operation.choose(*arguments) is not operation.reference
+    ours = check.outcome(operation, arguments)
+    for actual, wanted in zip(ours, check.outcome(operation.reference, arguments), strict=True):
+        close(actual, wanted, torch.float64)
+
+
+def test_no_form_is_missed_for_its_name():
+    for operation in OPERATIONS:
+        assert operation.kernel(CPU) is not operation.reference, operation.reference.__name__
+
+
 @pytest.mark.parametrize(("dtype", "width"), SHAPES)
 def test_product_with_every_term(dtype, width):
     matrix, x = random_pattern(), torch.randn(40, width).to(dtype)
     sizes = (len(matrix.columns), 40, 40, 40, width)
     terms = [torch.randn(size, dtype=sum_dtype(dtype)) for size in sizes]
     for chosen in (Terms(), Terms(*terms), Terms(bias=terms[4]), Terms(None, *terms[1:3])):
-        expected = product.reference(matrix, x, chosen)
+        expected = product.spmm.reference(matrix, x, chosen, None, sum_dtype(dtype))
         close(product.product(matrix, x, chosen), expected, dtype)
         start = torch.randn(40, width).to(dtype)
         close(product.product(matrix, x, chosen, add_to=start.clone()), expected + start, dtype)
@@ -115,7 +120,7 @@ def test_the_result_does_not_depend_on_the_threads():
 def test_a_hub_is_shared_among_the_parts():
     star = Csr(np.array([0, 1600]), np.arange(1600), 1600, CPU)
     calls = []
-    star.hubs.segments.run(lambda first, stop, *_: calls.append(stop - first), torch.ones(1600, 8))
+    over_spans(lambda a, b, *_: calls.append(b - a), star.hubs.segments, torch.ones(1600, 8))
     assert sum(calls) == 100
     assert max(calls) <= 4
 
@@ -124,7 +129,9 @@ def test_a_hub_is_shared_among_the_parts():
 def test_dots(dtype, width):
     matrix = random_pattern(40, 25)
     left, right = torch.randn(40, width).to(dtype), torch.randn(25, width).to(dtype)
-    close(dots.dots(matrix, left, right), dots.reference(matrix, left, right), sum_dtype(dtype))
+    close(
+        dots.dots(matrix, left, right), dots.sddmm.reference(matrix, left, right), sum_dtype(dtype)
+    )
 
 
 @pytest.mark.parametrize("weighted", [False, True])
@@ -136,7 +143,7 @@ def test_maximum_and_its_gradients_with_ties(dtype, width, weighted):
     inputs = [x, values] if weighted else [x]
     grad = torch.randn(40, width).to(dtype)
     out = maximum.maximum(matrix, x.to(dtype), values if weighted else None)
-    expected = maximum.reference(matrix, x, values if weighted else None)
+    expected = maximum.spmm_max.reference(matrix, x, values if weighted else None)
     assert torch.equal(out.double(), expected)
     ours = torch.autograd.grad(out, inputs, grad)
     for actual, wanted in zip(ours, torch.autograd.grad(expected, inputs, grad), strict=True):
@@ -156,7 +163,7 @@ def test_dropout_and_its_gradient(dtype, p):
     for out, expected in (
         (dropout.dropout(x, ids, key, p), dropout.reference(x, ids, key, p)),
         (dropout.relu_dropout_(x * 1, ids, key, p), dropout.reference(x.relu(), ids, key, p)),
-        (elu.elu_dropout_(x * 1, ids, key, p), dropout.reference(F.elu(x), ids, key, p)),
+        (dropout.elu_dropout_(x * 1, ids, key, p), dropout.reference(F.elu(x), ids, key, p)),
         (relu.relu(x), x.relu()),
     ):
         close(out, expected, dtype)
@@ -187,7 +194,7 @@ def test_the_loss_of_many_chosen_rows_and_its_gradient(dtype, width):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_column_sums(dtype):
     x = torch.randint(-9, 10, (4001, 133)).to(dtype)
-    assert torch.equal(column_sums(x), x.double().sum(0).float())
+    assert torch.equal(dense.column_sums(x), x.double().sum(0).float())
 
 
 def test_results_too_large_for_the_caches():
@@ -241,7 +248,7 @@ def test_a_buffer_is_reused_only_once_nothing_holds_it():
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(16, 16), (47, 33), (100, 17), (5, 3)])
 def test_projections_and_their_gradients(inputs, outputs):
-    rows = tall.LEAST_ROWS + 5
+    rows = LEAST_ROWS + 5
     shapes = [(rows, inputs), (rows, 19), (outputs, inputs), (outputs, 19), (outputs,)]
     x, other, weight, other_weight, bias = leaves = [
         torch.randn(shape, requires_grad=True) for shape in shapes
@@ -269,7 +276,7 @@ def test_attention_and_its_gradients(dtype, c, mixed, d, p):
     matrix = random_pattern(40, 25)
     entries = len(matrix.columns)
     shapes = {"query": (40, 2 * c), "key": (25, 2 * c), "value": (25, 2 * c)}
-    shapes |= {"mix": (1, 2 * c)} if mixed else {}
+    shapes |= {"att": (1, 2 * c)} if mixed else {}
     shapes |= {"features": (entries, d), "projection": (d, 2 * c)} if d else {}
     leaves = [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes.values()]
     operands = attention.Operands(**dict(zip(shapes, leaves, strict=True)))
@@ -277,7 +284,7 @@ def test_attention_and_its_gradients(dtype, c, mixed, d, p):
     grad = torch.randn(40, 2 * c, dtype=dtype)
     ours, theirs = (
         [out, *torch.autograd.grad(out, leaves, grad)]
-        for route in (attention.attention, attention.reference)
+        for route in (attention.attention, attention.attend.reference)
         for out in [route(matrix, operands, options)]
     )
     for actual, wanted in zip(ours, theirs, strict=True):
@@ -304,7 +311,7 @@ def test_additive_attention_and_its_gradients(dtype, heads, c, p, size):
         [out, *torch.autograd.grad(out, leaves, grad, retain_graph=True)]
         for out in (
             attention.attention(matrix, operands, options, offset).mul_(1),
-            attention.reference(matrix, operands, options) + offset,
+            attention.attend.reference(matrix, operands, options) + offset,
         )
     )
     for actual, wanted in zip(ours, theirs, strict=True):
@@ -320,7 +327,7 @@ def test_merged_parts_give_the_softmax_over_all_of_them():
     )
     scores = torch.cat([counts, torch.eye(40)], 1).double().log()[..., None] + logs
     expected = torch.einsum("ijh,jhc->ihc", scores.softmax(1).nan_to_num(), results)
-    for route in (softmax.merge, softmax.reference):
+    for route in (merge.merge, merge.merge_softmax.reference):
         out, log_sums = results[25:].flatten(1).clone(), logs[25:].clone()
         route(matrix, results[:25].flatten(1), logs[:25], out, log_sums)
         close(out, expected.flatten(1), torch.float64)
@@ -332,17 +339,6 @@ def test_attention_takes_scores_whose_exponentials_would_overflow():
     operands = attention.Operands(torch.randn(40, 7).double() * 1000, value, value)
     out = attention.attention(matrix, operands, attention.Options(1))
     assert out.isfinite().all()
-    torch.testing.assert_close(out, attention.reference(matrix, operands, attention.Options(1)))
-
-
-@pytest.mark.parametrize(
-    ("kind", "widths"),
-    [(update.SGD, []), (update.ADAGRAD, [45]), (update.ROW_WISE, [1]), (update.ADAM, [45, 45])],
-)
-def test_an_update_of_some_rows(kind, widths):
-    ours = [torch.rand(70, width, dtype=torch.float64) for width in (45, *widths)]
-    theirs, rule = [array.clone() for array in ours], update.Rule(kind, 0.3, 0.1, 0.2, 0.4)
-    rows, grad = torch.randperm(70)[:33], torch.randn(33, 45, dtype=torch.float64)
-    update.update(ours, rows, grad, rule)
-    update.reference(theirs, rows, grad, rule)
-    torch.testing.assert_close(ours, theirs, rtol=1e-12, atol=1e-12)
+    torch.testing.assert_close(
+        out, attention.attend.reference(matrix, operands, attention.Options(1))
+    )

@@ -45,7 +45,7 @@ def test_several_callers_and_nested_calls_lose_no_part():
 def test_a_forked_child_does_not_wait_for_its_parents_threads():
     script = """
 import os, signal, torch
-from halograph.kernels import threads
+from halograph.runtime import threads
 
 torch.set_num_threads(2)
 threads.run_parts(4, int)

@@ -17,6 +17,7 @@ import halograph as hg
 from halograph.cluster import group
 from halograph.cluster.worker import current_worker
 from halograph.kernels import csr
+from halograph.kernels.registry import Operation
 from halograph.models.forward import on_shard
 from halograph.nn import forward_pass
 from halograph.nn.sparse_features import as_sparse
@@ -209,13 +210,11 @@ def test_hubs_get_partial_results_and_ties_share_their_gradient(run, tmp_path, m
     assert 0 < run(bytes_sent) <= 2 * (28 + 30) * 8
 
 
-@pytest.mark.parametrize(
-    ("conv", "module"), [(MAXIMUM, "neighbours"), (pyg.GATConv, "layers.attention")]
-)
-def test_all_take_the_plain_halo_if_one_worker_lacks_the_kernel(run, graph, conv, module):
+@pytest.mark.parametrize("conv", [MAXIMUM, pyg.GATConv])
+def test_all_take_the_plain_halo_if_one_worker_lacks_the_kernel(run, graph, conv):
     def check():
         with (
-            mock.patch(f"halograph.nn.{module}.has_kernel", return_value=hg.rank() != 1),
+            mock.patch.object(Operation, "has_kernel", return_value=hg.rank() != 1),
             mock.patch("halograph.sharded.halo.Parts", side_effect=AssertionError),
         ):
             compare_with_plain(graph, DATA, lambda: conv(5, 7))

@@ -13,8 +13,8 @@ from scipy.stats import chisquare, rankdata
 from table_rows import whole
 
 import halograph as hg
+from halograph.kernels.cpu.bilinear import TripleBatch, total_loss
 from halograph.kernels.cpu.walk import walk
-from halograph.kernels.ops.bilinear import Questions, total_loss
 from halograph.runs.embed_settings import EmbedSettings
 from halograph.splits.triples import triple_codes
 from halograph.tasks.embed import filtered
@@ -134,7 +134,7 @@ def test_with_all_negatives_a_step_is_one_on_the_full_softmax_with_n3(graph, mod
 
 def test_threads_share_a_step_without_changing_it():
     rows, relations = (torch.randn(n, 20, dtype=torch.float64) for n in (1000 + 7, 5))
-    asked = Questions(RANDOM.integers(5, size=1000), RANDOM.integers(-1, 7, 1000), True, 0.1, 2.0)
+    asked = TripleBatch(RANDOM.integers(5, size=1000), RANDOM.integers(-1, 7, 1000), True, 0.1, 2.0)
 
     def step():
         leaves = [tensor.clone().requires_grad_() for tensor in (rows, relations)]

@@ -1,6 +1,5 @@
 """Finding the distinct keys of a list, and adding up the rows of each."""
 
-from collections.abc import Hashable
 from functools import cached_property
 
 import numpy as np
@@ -14,7 +13,6 @@ from halograph.runtime import buffers
 from halograph.runtime.threads import as_array
 
 _MOST_PLAIN = 2**20  # Numbers. Fewer are added up in less time than a product takes to set up.
-_choices: dict[Hashable, bool] = {}  # A GPU's choice of kernel for one list serves all.
 
 
 class Groups:
@@ -38,5 +36,5 @@ class Groups:
             out = buffers.empty((len(self.keys), rows.size(1)), rows.dtype, rows.device)
             sum_runs(as_array(rows.contiguous()), self.order, self.bounds, as_array(out))
             return out
-        csr = Csr(self.bounds, self.order, len(rows), rows.device, _choices)
+        csr = Csr(self.bounds, self.order, len(rows), rows.device)
         return product(csr, rows, Terms())

@@ -22,8 +22,8 @@ from halograph.embedding import files, streams
 from halograph.embedding.groups import Groups
 from halograph.embedding.owners import Gradient, Owners, Pull, joined
 from halograph.embedding.storage import Storage
+from halograph.kernels.cpu.normal import normal_rows
 from halograph.kernels.first_order import first_order
-from halograph.kernels.ops.normal import normal_rows
 from halograph.kernels.ops.update import Rule, update
 from halograph.runtime import buffers
 from halograph.sharded.parquet import write_tables

@@ -1,1 +1,1 @@
-"""Local arithmetic, one operation per file. Nothing here communicates."""
+"""Local arithmetic, which never communicates. `registry` says how its folders work together."""

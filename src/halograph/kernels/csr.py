@@ -1,36 +1,34 @@
 """The pattern of a local sparse matrix, and how its rows are shared out among threads."""
 
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+import warnings
+from collections.abc import Hashable
 from functools import cache, cached_property
-from typing import Any
 
 import numpy as np
 import scipy.sparse
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from halograph.base.indices import index_dtype
-from halograph.kernels import choice
-from halograph.kernels.cpu import simd
 from halograph.runtime import buffers, threads
-from halograph.runtime.context import current_runtime
 
 # A row with more entries than this is a hub, and is cut into segments of this length.
 HUB_ENTRIES = 4096
 GPU_HUB_ENTRIES = 256
 _WINDOW = 4096  # A GPU takes spans by length, but only within windows, to keep blocks together.
-_TILE_BYTES = 512  # Of a row's running result: all of AVX2's registers.
 _ROW_COST = 4  # Starting and storing a row takes about as long as this many entries.
 
 
 class Spans:
-    """Runs of entries, each of which a kernel reduces to one row: `starts[i]` to `stops[i]`."""
+    """Runs of entries, each of which a kernel reduces to one row: `starts[i]` to `stops[i]` of
+    `columns`. Span i belongs to row i, or to `rows[i]` if there are such."""
 
-    def __init__(self, starts: np.ndarray, stops: np.ndarray, device: torch.device) -> None:
-        self.starts = torch.from_numpy(starts).to(device)
-        self.stops = torch.from_numpy(stops).to(device)
+    def __init__(
+        self, starts: np.ndarray, stops: np.ndarray, columns: Tensor, rows: Tensor | None = None
+    ) -> None:
+        self.starts = torch.from_numpy(starts).to(columns.device)
+        self.stops = torch.from_numpy(stops).to(columns.device)
+        self.columns, self.rows = columns, rows
         self._bounds: dict[int, list[int]] = {}
         self._cost = int((stops - starts).sum()) + _ROW_COST * len(starts)
 
@@ -43,42 +41,28 @@ class Spans:
         window = torch.arange(len(self), device=self.starts.device) // _WINDOW
         return (window * 2**32 - (self.stops - self.starts)).argsort(stable=True)
 
-    def run(self, kernel: Callable[..., None], x: Tensor, *args: Any) -> None:
-        """Call `kernel(first, stop, starts, stops, column, lanes, *args)` on the CPU.
-
-        The calls cover every span, and every tile of the columns of `x`.
-        """
-        current_runtime().budget.make_room(x.nbytes, f"{len(x):,} rows of width {x.size(1)}")
-        tiles = list(simd.tiles(x.size(1), _TILE_BYTES // max(4, x.element_size())))
-        self.run_tiles(kernel, tiles, x.size(1), *args)
-
-    def run_tiles(
-        self, kernel: Callable[..., None], tiles: list[tuple[int, Any]], width: int, *args: Any
-    ) -> None:
-        """As `run`, for any (number, lanes) that together cover `width` columns."""
+    def bounds(self, width: int) -> list[int]:
+        """Where to cut them into parts of equal work, for a CPU's threads."""
         parts = threads.count_parts(self._cost * width)
         if parts not in self._bounds:
             cost = np.cumsum((self.stops - self.starts).numpy() + _ROW_COST)
             cuts = np.searchsorted(cost, np.arange(1, parts) * self._cost // parts)
             self._bounds[parts] = [0, *cuts.tolist(), len(self)]
-        bounds, starts, stops = self._bounds[parts], self.starts.numpy(), self.stops.numpy()
-        arrays = tree_map_only(Tensor, threads.as_array, args)
-
-        def run_part(part: int) -> None:
-            for column, lanes in tiles:
-                kernel(bounds[part], bounds[part + 1], starts, stops, column, lanes, *arrays)
-
-        threads.run_parts(parts, run_part)
+        return self._bounds[parts]
 
 
-@dataclass(frozen=True)
 class Hubs:
     """The longest rows, cut up so that no thread is left alone with one."""
 
-    rows: Tensor  # [hubs]
-    segments: Spans
-    segment_rows: Tensor  # [segments]
-    offsets: Tensor  # [hubs + 1], into the segments
+    def __init__(self, rows: np.ndarray, indptr: np.ndarray, columns: Tensor, limit: int) -> None:
+        counts = -(-(indptr[rows + 1] - indptr[rows]) // limit)
+        offsets, owners = np.concatenate([[0], np.cumsum(counts)]), np.repeat(rows, counts)
+        starts = indptr[owners] + (np.arange(len(owners)) - np.repeat(offsets[:-1], counts)) * limit
+        stops = np.minimum(starts + limit, indptr[owners + 1])
+        self.rows = torch.from_numpy(rows).to(columns.device)  # [hubs]
+        self.offsets = torch.from_numpy(offsets).to(columns.device)  # [hubs + 1], into the segments
+        self.segment_rows = torch.from_numpy(owners).to(columns.device)  # [segments]
+        self.segments = Spans(starts, stops, columns, self.segment_rows)
 
     def combine(self, partial: Tensor, reduce: str) -> Tensor:
         """[segments, width] to [hubs, width], in a fixed order."""
@@ -93,30 +77,25 @@ class Csr:
     """
 
     def __init__(
-        self,
-        indptr: np.ndarray,
-        columns: np.ndarray,
-        num_columns: int,
-        device: torch.device,
-        choices: dict[Hashable, bool] | None = None,
+        self, indptr: np.ndarray, columns: np.ndarray, num_columns: int, device: torch.device
     ) -> None:
         indptr = np.require(indptr, np.int64, ["C", "W"])
         columns = np.require(columns, index_dtype(num_columns), ["C", "W"])
         self.shape = (len(indptr) - 1, num_columns)
-        self.device = device
+        self.device, self.is_cpu = device, device.type == "cpu"
         self.indptr = torch.from_numpy(indptr).to(device)
         self.columns = buffers.adopt(columns, device)
-        # Whether Triton runs each kind of product. A series of matrices may share these.
-        self.choices, self._shared = {} if choices is None else choices, choices
-        limit = HUB_ENTRIES if choice.on_numba(device) else GPU_HUB_ENTRIES
-        self.hubs = _cut_hubs(indptr, limit, device)
-        stops = indptr[1:]
-        if self.hubs is not None:
-            stops = np.where(np.diff(indptr) > limit, indptr[:-1], stops)
-        self.rows = Spans(indptr[:-1], stops, device)
+        self.torch_arrays: dict[Hashable, Tensor] = {}  # What `to_torch` keeps.
+        limit = HUB_ENTRIES if self.is_cpu else GPU_HUB_ENTRIES
+        is_hub = np.diff(indptr) > limit
+        hubs = np.flatnonzero(is_hub)
+        self.hubs = Hubs(hubs, indptr, self.columns, limit) if len(hubs) else None
+        stops = np.where(is_hub, indptr[:-1], indptr[1:]) if len(hubs) else indptr[1:]
+        self.rows = Spans(indptr[:-1], stops, self.columns)
+        self.all_spans = [self.rows] if self.hubs is None else [self.rows, self.hubs.segments]
 
     @property
-    def likeness(self) -> Hashable:
+    def size_class(self) -> Hashable:
         """Equal for matrices that one race can decide for. A batch's hops and their transposes
         differ widely in size, and in the length of their rows."""
         sizes = (*self.shape, len(self.columns))
@@ -137,6 +116,18 @@ class Csr:
         """[entries]: the row of each entry."""
         return torch.repeat_interleave(self.indptr.diff(), output_size=len(self.columns))
 
+    def to_torch(self, values: Tensor | None, dtype: torch.dtype) -> Tensor:
+        """As torch's sparse matrix. Without `values` it has ones."""
+        kept, entries = self.torch_arrays, len(self.columns)
+        if not kept:
+            index = self.columns.dtype if entries < 2**30 else torch.int64
+            kept |= {"indptr": self.indptr.to(index), "columns": self.columns.to(index)}
+        if values is None and dtype not in kept:
+            kept[dtype] = self.columns.new_ones(entries, dtype=dtype)
+        _silence_beta_warning()
+        arrays = (kept["indptr"], kept["columns"], kept[dtype] if values is None else values)
+        return torch.sparse_csr_tensor(*arrays, self.shape, check_invariants=False)
+
     @cached_property
     def _transposed(self) -> "Csr | None":
         """None for a symmetric pattern, as an undirected graph has: one copy serves both."""
@@ -148,7 +139,7 @@ class Csr:
             and np.array_equal(flipped.indices, matrix.indices)
         ):
             return None
-        return Csr(flipped.indptr, flipped.indices, self.shape[0], self.device, self._shared)
+        return Csr(flipped.indptr, flipped.indices, self.shape[0], self.device)
 
     def _to_scipy(self, data: np.ndarray) -> scipy.sparse.csr_matrix:
         # Unlike csr_array, csr_matrix narrows indptr rather than widen the columns.
@@ -156,32 +147,14 @@ class Csr:
         return scipy.sparse.csr_matrix(arrays, shape=self.shape)
 
 
-@cache
-def sample_matrix(device: torch.device) -> Csr:
-    """A small square matrix to check a kernel on: it has empty rows, and a hub each way."""
-    lengths = np.append(np.arange(39) % 5, GPU_HUB_ENTRIES * 2 + 9)
-    columns = np.arange(lengths.sum()) * 7 % 40 * (np.arange(lengths.sum()) % 2)
-    return Csr(np.concatenate([[0], np.cumsum(lengths)]), columns, 40, device)
-
-
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     """The type in which numbers of `dtype` are added up."""
     return torch.promote_types(dtype, torch.float32)
 
 
-def _cut_hubs(indptr: np.ndarray, limit: int, device: torch.device) -> Hubs | None:
-    lengths = np.diff(indptr)
-    rows = np.flatnonzero(lengths > limit)
-    if len(rows) == 0:
-        return None
-    counts = -(-lengths[rows] // limit)
-    offsets = np.concatenate([[0], np.cumsum(counts)])
-    segment_rows = np.repeat(rows, counts)
-    nth = np.arange(offsets[-1]) - np.repeat(offsets[:-1], counts)
-    starts = indptr[segment_rows] + nth * limit
-    return Hubs(
-        rows=torch.from_numpy(rows).to(device),
-        segments=Spans(starts, np.minimum(starts + limit, indptr[segment_rows + 1]), device),
-        segment_rows=torch.from_numpy(segment_rows).to(device),
-        offsets=torch.from_numpy(offsets).to(device),
-    )
+@cache
+def _silence_beta_warning() -> None:
+    """torch gives it once, for the first CSR tensor of a process."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.zeros(1, 1, device="cpu").to_sparse_csr()

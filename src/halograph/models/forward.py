@@ -9,7 +9,6 @@ from torch_geometric.data import Data
 
 from halograph.cluster import group
 from halograph.cluster.worker import current_worker
-from halograph.kernels import choice
 from halograph.kernels.ops.take import take
 from halograph.models.architecture import Edges, Step
 from halograph.models.node_model import NodeModel
@@ -61,7 +60,7 @@ def reads_in_place(model: NodeModel, source: Source) -> bool:
     weight, architecture = next(model.parameters()), model.architecture
     return (
         isinstance(source, Sampler)
-        and choice.on_numba(weight.device)
+        and weight.is_cpu
         and f"torch.{source.metadata.dtype}" == str(weight.dtype)
         and architecture.only_sums
         and model.vectors is None

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch_geometric.nn import GATConv, GATv2Conv, MessagePassing
 
 from halograph.kernels.ops.attention import WIDEST_HEAD
-from halograph.kernels.ops.elu import elu_dropout_
+from halograph.kernels.ops.dropout import elu_dropout_
 from halograph.models.architecture import Architecture, Edges
 from halograph.sampling.hop import Hop
 from halograph.sharded.edge_index import ShardEdges

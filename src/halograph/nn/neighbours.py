@@ -7,7 +7,7 @@ from torch import Tensor
 
 from halograph.kernels.csr import sum_dtype
 from halograph.kernels.ops.dense import project_each, project_sum
-from halograph.kernels.ops.maximum import has_kernel, maximum, variant_of
+from halograph.kernels.ops.maximum import maximum, spmm_max, variant_of
 from halograph.kernels.ops.product import Terms
 from halograph.nn.sparse_features import as_sparse
 from halograph.sampling.hop import Hop
@@ -122,7 +122,7 @@ def extreme(edges: ShardEdges, aggr: str, x: Tensor, edge_weight: Tensor | None)
 
 def _maximum(adjacency: Adjacency, x: Tensor, edge_weight: Tensor | None) -> Tensor:
     halo, kept, variant = adjacency.halo, adjacency.cache, variant_of(x, edge_weight)
-    if not adjacency.runs_in_parts(variant, lambda: has_kernel(*variant)):
+    if not adjacency.runs_in_parts(variant, lambda: spmm_max.has_kernel(*variant)):
         return maximum(halo.csr, halo.extend(x), edge_weight)
     cost = partial_cost(x.dtype)
     parts = kept.get(("maximum", cost), [], lambda: halo.parts(halo.pattern, cost))

@@ -2,7 +2,6 @@
 
 import copy
 import warnings
-from collections.abc import Hashable
 from functools import cached_property
 
 import numpy as np
@@ -25,9 +24,6 @@ from halograph.sharded.product import Product
 from halograph.sharded.routes import LocalRoutes, Routes
 from halograph.sharded.rows import Rows
 from halograph.sharded.tensor_cache import TensorCache
-
-# Batches are alike, so a GPU's choice of kernel for one serves all.
-_choices: dict[Hashable, bool] = {}
 
 
 class Sample:
@@ -169,7 +165,7 @@ class Hop(Adjacency):
         return given
 
     def _csr(self, indptr: np.ndarray, columns: np.ndarray) -> Csr:
-        return Csr(indptr, columns, len(self.inputs), group.device(), _choices)
+        return Csr(indptr, columns, len(self.inputs), group.device())
 
 
 class StoreHop(Hop):

@@ -20,10 +20,11 @@ from halograph.kernels.ops.attention import (
     along_columns,
     along_rows,
     partial_attention,
+    row_terms,
     widened,
 )
 from halograph.kernels.ops.dense import add_bias
-from halograph.kernels.ops.softmax import merge, row_terms
+from halograph.kernels.ops.merge import merge
 from halograph.runtime import buffers
 from halograph.sharded.parts import Parts
 

@@ -1,7 +1,6 @@
 """The sparse product over all workers, with its transfers behind the local work."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import Tensor
 from halograph.cluster.worker import current_worker
 from halograph.kernels.csr import sum_dtype
 from halograph.kernels.first_order import first_order
-from halograph.kernels.ops.column_sums import column_sums
+from halograph.kernels.ops.dense import column_sums
 from halograph.kernels.ops.dots import dots
 from halograph.kernels.ops.product import Terms, product
 from halograph.runtime.context import current_runtime
@@ -31,7 +30,7 @@ class Product:
         self.stages = routes.stages
         self.terms = terms
         self.values: Values = (None,) * 3 if terms.values is None else routes.spread(terms.values)
-        self.is_constant = not any(t is not None and t.requires_grad for t in terms.tensors())
+        self.is_constant = not any(t is not None and t.requires_grad for t in terms)
 
     def __call__(
         self, x: Tensor, *, add_to: Tensor | None = None, bias: Tensor | None = None
@@ -55,7 +54,7 @@ class Product:
         self, x: Tensor, bias: Tensor | None, meanwhile: Callable[[], Tensor | None]
     ) -> tuple[Tensor, Tensor]:
         """The forward pass, outside autograd. See `_run`."""
-        return _run(self.stages, self.values, replace(self._kernel_terms, bias=bias), x, meanwhile)
+        return _run(self.stages, self.values, self._kernel_terms._replace(bias=bias), x, meanwhile)
 
     def prepare_backward(self) -> None:
         """Transposing takes memory for a moment, which is scarcer during the backward pass."""

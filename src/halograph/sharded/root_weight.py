@@ -11,8 +11,13 @@ from torch import Tensor
 
 from halograph.kernels.csr import sum_dtype
 from halograph.kernels.first_order import first_order
-from halograph.kernels.ops.column_sums import column_sums
-from halograph.kernels.ops.dense import add_product, as_autocast, sum_of_products, weight_gradient
+from halograph.kernels.ops.dense import (
+    add_product,
+    as_autocast,
+    column_sums,
+    sum_of_products,
+    weight_gradient,
+)
 from halograph.sharded.product import Product
 
 

@@ -12,12 +12,12 @@ from halograph.base.errors import HalographError
 from halograph.cluster import group
 from halograph.embedding.table import ShardedEmbedding
 from halograph.importing.writing.both_ways import is_default
-from halograph.kernels import choice
 from halograph.models.forward import calibrate
 from halograph.models.node_model import attach_vectors
 from halograph.runs import export, provenance, run_folder
 from halograph.runs.resuming import Checkpoints
 from halograph.runs.settings import EMBED_DIM, Settings
+from halograph.runtime.context import current_runtime
 from halograph.sampling.requests import GraphMetadata, Links, Names, Source
 from halograph.sampling.sources import open_source
 from halograph.sharded.parquet import write_rows, write_tables
@@ -112,7 +112,7 @@ def run_task(graph: Graph | None, settings: Settings, folder: Path | None) -> di
         with replacing(folder / run_folder.PLACEMENT) as file:
             np.save(file, shard.placement)
 
-    on_gpu = not choice.on_numba(group.device())
+    on_gpu, kernels = group.device().type != "cpu", current_runtime().kernel_choices
     types = source.ask(Names(0, 0)).get("type_values")
     return {
         "task": settings.task,
@@ -120,7 +120,7 @@ def run_task(graph: Graph | None, settings: Settings, folder: Path | None) -> di
         "split": split.summary(),
         **(task.structure if isinstance(task, LinkTask) else {}),
         "moves": 0 if shard is None else shard.version,
-        "kernels": group.all_gather_json(choice.summary()) if on_gpu else None,
+        "kernels": group.all_gather_json(kernels.summary()) if on_gpu else None,
         "model": described | {"both_ways": settings.both_ways},
         "graph": identity,
         "edge_types": None if types is None else types.to_pylist(),

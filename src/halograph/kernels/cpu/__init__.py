@@ -1,1 +1,1 @@
-"""Numba kernels, and the vectors and compiler settings that they share."""
+"""Numba kernels: the forms of `ops`, those that only the host runs, and what they share."""

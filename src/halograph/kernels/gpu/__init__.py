@@ -1,1 +1,1 @@
-"""Triton kernels, each named after the operation that calls it. Imported only when one runs."""
+"""Triton kernels: the forms of `ops`. Imported only when one runs."""

@@ -1,14 +1,14 @@
-from typing import Any
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from halograph.kernels.csr import Spans
-from halograph.kernels.gpu.dropout import kept
-from halograph.kernels.gpu.launch import MOST_ROWS, OPTIONS, addressable, block_shape, own_spans
-from halograph.kernels.ops import dropout
+from halograph.kernels.gpu import launch
+from halograph.kernels.gpu.dropout import kept, mask_for
+from halograph.kernels.gpu.launch import (
+    own_spans,
+)
+from halograph.kernels.ops.attention import Operands, Options
 
 _DEPTH = 2  # Half the usual block, since the backward pass holds several.
 # A program that keeps a share of the gradient of `projection` takes many rows however they are
@@ -16,29 +16,24 @@ _DEPTH = 2  # Half the usual block, since the backward pass holds several.
 _SHARING_NUMBERS, _SHARING_WARPS = 1024, 8
 
 
-def forward(spans: Spans, *arguments: Any) -> None:
-    _over_heads(_forward, spans, *arguments)
+def forward(spans: Spans, operands: Operands, options: Options, *outs: Tensor) -> None:
+    _over_heads(_forward, spans, operands, options, *outs)
 
 
 def backward(
-    spans: Spans,
-    rows: Tensor | None,
-    columns: Tensor,
-    operands: Any,
-    options: Any,
-    transposed: bool,
-    *rest: Any,
+    spans: Spans, operands: Operands, options: Options, transposed: bool, *rest: Tensor | None
 ) -> Tensor | None:
     """Returns these spans' share of the gradient of `projection`."""
-    arguments: tuple[Any, ...] = (spans, rows, columns, operands, options, transposed, *rest)
+    arguments = (transposed, *rest)
     if operands.projection is None or transposed:
-        _over_heads(_backward, *arguments, None)
+        _over_heads(_backward, spans, operands, options, *arguments, None)
         return None
     c_block = triton.next_power_of_2(operands.value.size(1) // options.heads)
-    block = min(MOST_ROWS, _SHARING_NUMBERS // c_block)
+    block = min(launch.MOST_ROWS, _SHARING_NUMBERS // c_block)
     programs = triton.cdiv(len(spans), block)
     shares = operands.projection.new_zeros(programs, *operands.projection.shape)
-    _over_heads(_backward, *arguments, shares, shape=(block, _SHARING_WARPS))
+    shape = (block, _SHARING_WARPS)
+    _over_heads(_backward, spans, operands, options, *arguments, shares, shape=shape)
     return shares.sum(0)
 
 
@@ -48,13 +43,11 @@ def feature_gradients(features: Tensor, heads: int) -> Tensor:
 
 
 def _over_heads(
-    kernel: Any,
+    kernel: launch.Kernel,
     spans: Spans,
-    rows: Tensor | None,
-    columns: Tensor,
-    operands: Any,
-    options: Any,
-    *rest: Any,
+    operands: Operands,
+    options: Options,
+    *rest: object,
     shape: tuple[int, int] | None = None,
 ) -> None:
     if not len(spans):
@@ -62,23 +55,22 @@ def _over_heads(
     value, heads = operands.value, options.heads
     k, c = operands.key.size(1) // heads, value.size(1) // heads
     k_block, c_block = triton.next_power_of_2(k), triton.next_power_of_2(c)
-    block, warps = shape or block_shape(c, c_block, (*operands[:3], *rest), _DEPTH)
+    block, warps = shape or launch.block_shape(c, c_block, (*operands[:3], *rest), _DEPTH)
     d = 0 if operands.features is None else operands.features.size(1)
-    numbers = (options.slope, dropout.keep_scale(options.p))
-    slope, scale = (torch.full((1,), n, dtype=value.dtype, device=value.device) for n in numbers)
-    mask = (options.ids, options.key - 2**63, dropout.threshold(options.p))
-    arguments = (rows, columns, *operands, slope, scale, *mask, *rest)
+    key, least, scale = mask_for(value, options.key, options.p)
+    scoring = (*operands, launch.as_scalar(options.slope, value))
+    arguments = (spans.rows, spans.columns, *scoring, scale, options.ids, key, least, *rest)
     kernel[(triton.cdiv(len(spans), block), heads)](
-        spans.by_length, spans.starts, spans.stops, len(spans), *addressable(arguments),
+        spans.by_length, spans.starts, spans.stops, len(spans), *launch.addressable(arguments),
         HEADS=heads, K=k, C=c, D=d, K_BLOCK=k_block, C_BLOCK=c_block, ROWS=block,
-        num_warps=warps, **OPTIONS,
+        num_warps=warps, **launch.OPTIONS,
     )  # fmt: skip
 
 
 @triton.jit
 def _head(
     matrix: tl.tensor, rows: tl.tensor, HEADS: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr
-) -> Any:
+) -> tuple[tl.tensor, ...]:
     """The addresses [ROWS, BLOCK] of this program's head, and which of them it has."""
     columns = tl.arange(0, BLOCK)[None, :]
     return matrix + (rows * HEADS + tl.program_id(1)) * N + columns, columns < N
@@ -92,7 +84,7 @@ def _load(
     HEADS: tl.constexpr,
     N: tl.constexpr,
     BLOCK: tl.constexpr,
-) -> Any:
+) -> tl.tensor:
     address, inside = _head(matrix, rows, HEADS, N, BLOCK)
     return tl.load(address, mask=live & inside, other=0)
 
@@ -106,7 +98,7 @@ def _store(
     HEADS: tl.constexpr,
     N: tl.constexpr,
     BLOCK: tl.constexpr,
-) -> Any:
+) -> None:
     address, inside = _head(matrix, rows, HEADS, N, BLOCK)
     tl.store(address, block, mask=live & inside)
 
@@ -115,7 +107,7 @@ def _store(
 def _score(
     queries: tl.tensor,
     keys: tl.tensor,
-    mix: tl.tensor,
+    att: tl.tensor,
     bias: tl.tensor,
     features: tl.tensor,
     projection: tl.tensor,
@@ -128,8 +120,8 @@ def _score(
     K: tl.constexpr,
     D: tl.constexpr,
     K_BLOCK: tl.constexpr,
-) -> Any:
-    """The score [ROWS, 1], its derivatives by the query, the key and `mix`, and the projected
+) -> tuple[tl.tensor, ...]:
+    """The score [ROWS, 1], its derivatives by the query, the key and `att`, and the projected
     features."""
     query = _load(queries, i, live, HEADS, K, K_BLOCK)
     key = _load(keys, j, live, HEADS, K, K_BLOCK)
@@ -140,15 +132,15 @@ def _score(
             # As a whole block: a single row would get a layout of its own, with narrower loads.
             projected += feature * _load(projection, 0 * i + d, live, HEADS, K, K_BLOCK)
         key += projected
-    terms, by_query, by_key, by_mix = query * key, key, query, key
-    if mix is not None:
+    terms, by_query, by_key, by_att = query * key, key, query, key
+    if att is not None:
         inner = query + key
         if bias is not None:
             inner += _load(bias, entry, live, HEADS, K, K_BLOCK)
         steepness = tl.where(inner > 0, 1, tl.load(slope))
-        by_query = steepness * _load(mix, 0 * i, live, HEADS, K, K_BLOCK)
-        terms, by_key, by_mix = by_query * inner, by_query, inner * steepness
-    return tl.sum(terms, axis=1, keep_dims=True), by_query, by_key, by_mix, projected
+        by_query = steepness * _load(att, 0 * i, live, HEADS, K, K_BLOCK)
+        terms, by_key, by_att = by_query * inner, by_query, inner * steepness
+    return tl.sum(terms, axis=1, keep_dims=True), by_query, by_key, by_att, projected
 
 
 @triton.jit
@@ -164,7 +156,7 @@ def _through_projection(
     K: tl.constexpr,
     D: tl.constexpr,
     K_BLOCK: tl.constexpr,
-) -> Any:
+) -> None:
     """The gradients of the features and of `projection`, given that of their product."""
     for d in range(D):
         share, inside = _head(shares, tl.program_id(0).to(tl.int64) * D + d, HEADS, K, K_BLOCK)
@@ -189,7 +181,7 @@ def _dropped(
     key: tl.tensor,
     least: tl.tensor,
     scale: tl.tensor,
-) -> Any:
+) -> tl.tensor:
     if ids is not None:
         keep = kept(tl.load(ids + entry, mask=live, other=0), tl.program_id(1), key, least)
         x = tl.where(keep, x * tl.load(scale), 0)
@@ -207,7 +199,7 @@ def _forward(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
-    mix: tl.tensor,
+    att: tl.tensor,
     bias: tl.tensor,
     features: tl.tensor,
     projection: tl.tensor,
@@ -225,7 +217,7 @@ def _forward(
     K_BLOCK: tl.constexpr,
     C_BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
-) -> Any:
+) -> None:
     span, start, length, real = own_spans(order, starts, stops, count, ROWS)
     i = span
     if rows is not None:
@@ -237,11 +229,11 @@ def _forward(
         live, entry = step < length, start + step
         j = tl.load(columns + entry, mask=live, other=0).to(tl.int64)
         score, _, _, _, projected = _score(
-            queries, keys, mix, bias, features, projection, slope, i, j, entry, live,
+            queries, keys, att, bias, features, projection, slope, i, j, entry, live,
             HEADS, K, D, K_BLOCK,
         )  # fmt: skip
         value = _load(values, j, live, HEADS, C, C_BLOCK)
-        if mix is None:
+        if att is None:
             value += projected
         score = tl.where(live, score, top)
         before = tl.where(step == 0, score, top)
@@ -268,7 +260,7 @@ def _backward(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
-    mix: tl.tensor,
+    att: tl.tensor,
     bias: tl.tensor,
     features: tl.tensor,
     projection: tl.tensor,
@@ -292,25 +284,25 @@ def _backward(
     K_BLOCK: tl.constexpr,
     C_BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
-) -> Any:
+) -> None:
     span, start, length, real = own_spans(order, starts, stops, count, ROWS)
     own = span
     if rows is not None:
         own = tl.load(rows + span, mask=real, other=0)
     grad_own = tl.zeros((ROWS, K_BLOCK), out.dtype.element_ty)
-    grad_mix, grad_value = tl.zeros_like(grad_own), tl.zeros((ROWS, C_BLOCK), out.dtype.element_ty)
+    grad_att, grad_value = tl.zeros_like(grad_own), tl.zeros((ROWS, C_BLOCK), out.dtype.element_ty)
     step, longest = 0, tl.max(length)
     while step < longest:
         live, entry = step < length, start + step
         i, j = own, tl.load(columns + entry, mask=live, other=0).to(tl.int64)
         if TRANSPOSED:
             i, j = j, own
-        score, by_query, by_key, by_mix, projected = _score(
-            queries, keys, mix, bias, features, projection, slope, i, j, entry, live,
+        score, by_query, by_key, by_att, projected = _score(
+            queries, keys, att, bias, features, projection, slope, i, j, entry, live,
             HEADS, K, D, K_BLOCK,
         )  # fmt: skip
         value = _load(values, j, live, HEADS, C, C_BLOCK)
-        if mix is None:
+        if att is None:
             value += projected
         log_sum = _load(of_rows, i, live, HEADS, 2, 1)
         weight = tl.where(live, tl.exp(score - log_sum), 0)
@@ -323,12 +315,12 @@ def _backward(
             grad_value += grad_row * dropped
         else:
             grad_own += by_query * grad_score
-            grad_mix += by_mix * grad_score
+            grad_att += by_att * grad_score
             if grad_bias is not None:
                 _store(grad_bias, entry, live, by_query * grad_score, HEADS, K, K_BLOCK)
             if features is not None:
                 back = by_key * grad_score
-                if mix is None:
+                if att is None:
                     back += grad_row * dropped
                 _through_projection(
                     back, features, projection, grad_features, shares, entry, live,
@@ -338,5 +330,5 @@ def _backward(
     _store(out, span, real, grad_own, HEADS, K, K_BLOCK)
     if TRANSPOSED:
         _store(second_out, span, real, grad_value, HEADS, C, C_BLOCK)
-    elif mix is not None:
-        _store(second_out, span, real, grad_mix, HEADS, K, K_BLOCK)
+    elif att is not None:
+        _store(second_out, span, real, grad_att, HEADS, K, K_BLOCK)

@@ -1,5 +1,3 @@
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -8,8 +6,8 @@ from halograph.kernels.csr import Spans
 from halograph.kernels.gpu.launch import load_rows, over_spans, own_spans, own_tile
 
 
-def dot_spans(spans: Spans, columns: Tensor, left: Tensor, right: Tensor, out: Tensor) -> None:
-    over_spans(_dots, spans, right.size(1), columns, left, right, out, in_turn=True)
+def dot_spans(spans: Spans, left: Tensor, right: Tensor, out: Tensor) -> None:
+    over_spans(_dots, spans, right.size(1), spans.columns, left, right, out, in_turn=True)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -26,7 +24,7 @@ def _dots(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-) -> Any:
+) -> None:
     row, start, length, real = own_spans(order, starts, stops, count, ROWS)
     tile = own_tile(first, COLUMNS)
     own = load_rows(left, row, real, tile, WIDTH)

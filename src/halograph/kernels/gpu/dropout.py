@@ -1,38 +1,42 @@
-from typing import Any
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from halograph.kernels.csr import sum_dtype
-from halograph.kernels.gpu.launch import OPTIONS, block_shape, load_rows, store_rows, tile_width
+from halograph.kernels.gpu import launch
+from halograph.kernels.gpu.launch import (
+    load_rows,
+    store_rows,
+)
+from halograph.kernels.ops.dropout import keep_scale, threshold
 
 
-def drop(
-    x: Tensor, out: Tensor, ids: Tensor, key: int, least: int, scale: float, relu: bool
-) -> None:
-    width, columns = x.size(1), tile_width(x.size(1))
-    rows, warps = block_shape(width, columns, (x, out))
-    # As a tensor, since Triton would round a Python float to 32 bits.
-    factor = torch.full((1,), scale, dtype=sum_dtype(x.dtype), device=x.device)
-    # The top bit keeps the key's type, and so the compiled code, the same for every key.
+def drop(x: Tensor, out: Tensor, ids: Tensor, key: int, p: float, relu: bool) -> Tensor:
+    if not x.numel():
+        return out
+    width, columns = x.size(1), launch.tile_width(x.size(1))
+    rows, warps = launch.block_shape(width, columns, (x, out))
     _drop[(triton.cdiv(len(x), rows), triton.cdiv(width, columns))](
-        x, out, ids, len(x), key - 2**63, least, factor, relu, width, rows, columns,
-        num_warps=warps, **OPTIONS,
+        x, out, ids, len(x), *mask_for(x, key, p), relu, width, rows, columns,
+        num_warps=warps, **launch.OPTIONS,
     )  # fmt: skip
+    return out
+
+
+def mask_for(x: Tensor, key: int, p: float) -> tuple[int, int, Tensor]:
+    """The key, the threshold and the scale. The top bit gives every key one type, and one code."""
+    return key - 2**63, threshold(p), launch.as_scalar(keep_scale(p), x)
 
 
 @triton.jit
-def mix(h: tl.tensor) -> Any:
-    """The mixer of `kernels.dropout`, on uint32."""
+def mix(h: tl.tensor) -> tl.tensor:
+    """The mixer of `ops.dropout`, on uint32."""
     h = (h ^ (h >> 16)) * tl.full((), 0x7FEB352D, tl.uint32)
     h = (h ^ (h >> 15)) * tl.full((), 0x846CA68B, tl.uint32)
     return h ^ (h >> 16)
 
 
 @triton.jit
-def kept(ids: tl.tensor, columns: tl.tensor, key: tl.tensor, least: tl.tensor) -> Any:
+def kept(ids: tl.tensor, columns: tl.tensor, key: tl.tensor, least: tl.tensor) -> tl.tensor:
     """Whether the numbers at these int64 ids and these columns, which broadcast, are kept."""
     start = mix((ids ^ key).to(tl.uint32))
     high = (ids >> 32) + ((key >> 32) & 0x7FFFFFFF)
@@ -54,7 +58,7 @@ def _drop(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-) -> Any:
+) -> None:
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     real, tile = row < count, tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     block = load_rows(x, row, real, tile, WIDTH)

@@ -10,13 +10,16 @@ that uses one mask both flat and broadcast.
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import TypeAlias
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from halograph.kernels.csr import Spans
+from halograph.kernels.csr import Spans, sum_dtype
+
+Kernel: TypeAlias = triton.KernelInterface
 
 MOST_ROWS = 128
 _TILE = 128  # Columns.
@@ -33,7 +36,7 @@ def tile_width(width: int) -> int:
 
 
 def block_shape(
-    width: int, columns: int, arguments: Iterable[Any], depth: int = 4
+    width: int, columns: int, arguments: Iterable[object], depth: int = 4
 ) -> tuple[int, int]:
     """The rows and warps of a program that takes `columns` of the matrices among `arguments`.
 
@@ -54,13 +57,18 @@ def block_shape(
     return max(1, warp_loads // loads), min(_MOST_WARPS, max(1, loads // warp_loads))
 
 
-def addressable(args: tuple[Any, ...]) -> tuple[Any, ...]:
+def addressable(args: tuple[object, ...]) -> tuple[object, ...]:
     """An empty tensor has no address to give."""
     return tuple(a.new_empty(1) if isinstance(a, Tensor) and not a.numel() else a for a in args)
 
 
+def as_scalar(number: float, like: Tensor) -> Tensor:
+    """In the type of sums, since Triton would round a Python float to 32 bits."""
+    return torch.full((1,), number, dtype=sum_dtype(like.dtype), device=like.device)
+
+
 def over_spans(
-    kernel: Any, spans: Spans, width: int, *args: Any, in_turn: bool = False, **constants: Any
+    kernel: Kernel, spans: Spans, width: int, *args: object, in_turn: bool = False, **constants: int
 ) -> None:
     """Launch `kernel(order, starts, stops, count, first, *args)` over all tiles of columns.
 
@@ -80,7 +88,7 @@ def over_spans(
 
 
 @triton.jit
-def own_tile(first: tl.tensor, COLUMNS: tl.constexpr) -> Any:
+def own_tile(first: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
     """This program's columns [1, COLUMNS]."""
     return first + tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
 
@@ -88,7 +96,7 @@ def own_tile(first: tl.tensor, COLUMNS: tl.constexpr) -> Any:
 @triton.jit
 def own_spans(
     order: tl.tensor, starts: tl.tensor, stops: tl.tensor, count: tl.tensor, ROWS: tl.constexpr
-) -> Any:
+) -> tuple[tl.tensor, ...]:
     """This program's spans [ROWS, 1]: numbers, first entries, lengths, and which are real."""
     slots = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     real = slots < count
@@ -101,7 +109,7 @@ def own_spans(
 @triton.jit
 def load_rows(
     matrix: tl.tensor, rows: tl.tensor, live: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr
-) -> Any:
+) -> tl.tensor:
     """[rows, columns] in the type of sums, and zero outside the live rows. `rows` is 64-bit."""
     mask = live & (columns < WIDTH)
     block = tl.load(matrix + rows * WIDTH + columns, mask=mask, other=0)
@@ -116,7 +124,7 @@ def store_rows(
     columns: tl.tensor,
     block: tl.tensor,
     WIDTH: tl.constexpr,
-) -> Any:
+) -> None:
     mask = live & (columns < WIDTH)
     address = matrix + rows * WIDTH + columns
     tl.store(address, block.to(matrix.dtype.element_ty), mask=mask)

@@ -1,5 +1,3 @@
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -8,21 +6,10 @@ from halograph.kernels.csr import Spans
 from halograph.kernels.gpu.launch import load_rows, over_spans, own_spans, own_tile, store_rows
 
 
-def scan_spans(
-    spans: Spans,
-    mode: int,
-    resumes: bool,
-    rows: Tensor | None,
-    columns: Tensor,
-    x: Tensor,
-    values: Tensor | None,
-    result: Tensor | None,
-    share: Tensor | None,
-    grad_values: Tensor | None,
-    out: Tensor,
-) -> None:
-    """`mode` is 0, 1 or 2 for the MAXIMUM, TIES and GRADIENT of `kernels.maximum`."""
-    arguments = (rows, columns, x, values, result, share, grad_values, out)
+def scan_spans(spans: Spans, mode: int, resumes: bool, x: Tensor, *tensors: Tensor | None) -> None:
+    """`mode` is 0, 1 or 2 for the MAXIMUM, TIES and GRADIENT of `ops.maximum`."""
+    values, result, share, grad_values, out = tensors
+    arguments = (spans.rows, spans.columns, x, values, result, share, grad_values, out)
     in_turn = grad_values is not None
     over_spans(_scan, spans, x.size(1), *arguments, in_turn=in_turn, MODE=mode, RESUMES=resumes)
 
@@ -47,7 +34,7 @@ def _scan(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-) -> Any:
+) -> None:
     span, start, length, real = own_spans(order, starts, stops, count, ROWS)
     row = span
     if rows is not None:
@@ -77,11 +64,8 @@ def _scan(
             if grad_values is not None:
                 gradient = tl.where(won, load_rows(share, row, live, tile, WIDTH) * source, 0)
                 before = tl.load(grad_values + entry, mask=live, other=0)
-                tl.store(
-                    grad_values + entry,
-                    before + tl.sum(gradient, axis=1, keep_dims=True),
-                    mask=live,
-                )
+                dot = tl.sum(gradient, axis=1, keep_dims=True)
+                tl.store(grad_values + entry, before + dot, mask=live)
         else:
             message = load_rows(x, row, live, tile, WIDTH) * weight
             won = message == load_rows(result, other, live, tile, WIDTH)

@@ -1,22 +1,14 @@
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from halograph.kernels.csr import Spans
 from halograph.kernels.gpu.launch import load_rows, over_spans, own_spans, own_tile, store_rows
+from halograph.kernels.ops.product import Terms
 
 
-def sum_spans(
-    spans: Spans,
-    columns: Tensor,
-    x: Tensor,
-    terms: list[Tensor | None],
-    out: Tensor,
-    accumulate: bool,
-) -> None:
-    over_spans(_sum, spans, x.size(1), columns, x, *terms, out, ACCUMULATE=accumulate)
+def sum_spans(spans: Spans, x: Tensor, terms: Terms, out: Tensor, accumulate: bool) -> None:
+    over_spans(_sum, spans, x.size(1), spans.columns, x, *terms, out, ACCUMULATE=accumulate)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -38,7 +30,7 @@ def _sum(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-) -> Any:
+) -> None:
     row, start, length, real = own_spans(order, starts, stops, count, ROWS)
     tile = own_tile(first, COLUMNS)
     total = tl.zeros(

@@ -1,22 +1,18 @@
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from halograph.kernels.csr import sum_dtype
-from halograph.kernels.gpu.launch import OPTIONS
+from halograph.kernels.gpu.launch import OPTIONS, as_scalar
 
 _BLOCK = 1024
 
 
-def pass_where_positive(grad: Tensor, result: Tensor, scale: float) -> Tensor:
+def relu_backward(grad: Tensor, result: Tensor, scale: float) -> Tensor:
     out = torch.empty_like(grad)
-    factor = torch.full((1,), scale, dtype=sum_dtype(grad.dtype), device=grad.device)
-    _pass[(triton.cdiv(grad.numel(), _BLOCK),)](
-        grad, result, out, grad.numel(), factor, _BLOCK, **OPTIONS
-    )
+    factor = as_scalar(scale, grad)
+    if count := grad.numel():
+        _pass[(triton.cdiv(count, _BLOCK),)](grad, result, out, count, factor, _BLOCK, **OPTIONS)
     return out
 
 
@@ -28,7 +24,7 @@ def _pass(
     count: tl.tensor,
     scale: tl.tensor,
     BLOCK: tl.constexpr,
-) -> Any:
+) -> None:
     first = tl.program_id(0).to(tl.int64) * BLOCK
     at = first + tl.arange(0, BLOCK)
     if first + BLOCK <= count:  # A mask that may end anywhere would rule out wide loads.
@@ -45,7 +41,7 @@ def _pass_at(
     scale: tl.tensor,
     at: tl.tensor,
     mask: tl.tensor,
-) -> Any:
+) -> None:
     passed = tl.load(grad + at, mask=mask).to(scale.dtype.element_ty) * tl.load(scale)
     blocked = tl.load(result + at, mask=mask).to(scale.dtype.element_ty) <= 0
     tl.store(out + at, tl.where(blocked, 0, passed).to(out.dtype.element_ty), mask=mask)

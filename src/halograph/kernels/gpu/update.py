@@ -1,5 +1,4 @@
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import triton
@@ -12,7 +11,10 @@ from halograph.kernels.ops.update import ADAM, ROW_WISE, Rule
 
 def update(arrays: Sequence[Tensor], rows: Tensor, grad: Tensor, rule: Rule) -> None:
     """A program takes whole rows, since one rule needs the mean of each."""
-    width, (weight, *state) = grad.size(1), arrays
+    assert grad.shape == (len(rows), arrays[0].size(1))
+    if not len(rows):
+        return
+    grad, width, (weight, *state) = grad.contiguous(), grad.size(1), arrays
     columns = triton.next_power_of_2(width)
     block, warps = block_shape(width, columns, (*arrays, grad))
     # As a tensor, since Triton would round a Python float to 32 bits.
@@ -37,7 +39,7 @@ def _update(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-) -> Any:
+) -> None:
     at = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     real, tile = at < count, tl.arange(0, COLUMNS)[None, :]
     row, step = tl.load(rows + at, mask=real, other=0), load_rows(grad, at, real, tile, WIDTH)

@@ -2,31 +2,30 @@
 
 For each head, row i is the sum over its entries (i, j) of softmax(score) * value[j], with
 
-    score = query[i] . key[j]                                   without `mix`
-    score = mix . leaky_relu(query[i] + key[j] + bias[entry])   with it
+    score = query[i] . key[j]                                   without `att`
+    score = att . leaky_relu(query[i] + key[j] + bias[entry])   with it
 
-An entry's `features` times `projection` add to its key, and without `mix` to its value too.
+An entry's `features` times `projection` add to its key, and without `att` to its value too.
 
 The softmax is kept up to date as the entries go by. Only each row's log-sum of exponentials is
 stored, from which the backward pass works the weights out again: once along the rows for the
 queries, and once along the columns for keys and values. Nothing has the size edges x width.
 """
 
-from collections.abc import Callable
-from functools import cache
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halograph.kernels import attention_cpu, choice
-from halograph.kernels.csr import Csr, Spans, sample_matrix, sum_dtype
+from halograph.kernels.check import Sample
+from halograph.kernels.csr import Csr, Spans, sum_dtype
 from halograph.kernels.first_order import first_order
-from halograph.kernels.ops import additive, dropout
+from halograph.kernels.ops import dropout
 from halograph.kernels.ops.dense import add_bias
-from halograph.kernels.ops.softmax import row_terms
 from halograph.kernels.ops.take import take
+from halograph.kernels.registry import Operation, Variant, find_form
 from halograph.runtime import buffers
 from halograph.runtime.context import current_runtime
 
@@ -37,7 +36,7 @@ class Operands(NamedTuple):
     query: Tensor  # [rows, heads x k]
     key: Tensor  # [columns, heads x k]
     value: Tensor  # [columns, heads x c]
-    mix: Tensor | None = None  # [1, heads x k]
+    att: Tensor | None = None  # [1, heads x k]
     bias: Tensor | None = None  # [entries, heads], if `additive`
     features: Tensor | None = None  # [entries, d]
     projection: Tensor | None = None  # [d, heads x k], with `features`
@@ -49,22 +48,23 @@ class Options(NamedTuple):
     ids: Tensor | None = None  # [entries]: with these, weights are dropped as `dropout` would.
     key: int = 0
     p: float = 0.0
-    additive: bool = False  # k = 1, and `mix` is a constant one, as in GAT. Otherwise k = c.
+    additive: bool = False  # k = 1, and `att` is a constant one, as in GAT. Otherwise k = c.
 
 
-def reference(csr: Csr, operands: Operands, options: Options) -> Tensor:
-    query, key, value, mix, bias, features, projection = operands
+@Operation
+def attend(csr: Csr, operands: Operands, options: Options) -> Tensor:
+    query, key, value, att, bias, features, projection = operands
     rows, shape = csr.entry_rows(), (options.heads, -1)
     query, key = query.unflatten(1, shape)[rows], key.unflatten(1, shape)[csr.columns]
     value = value.unflatten(1, shape)[csr.columns]
     if features is not None and projection is not None:
         projected = (features @ projection).unflatten(1, shape)
-        key, value = key + projected, value + projected if mix is None else value
-    if mix is None:
+        key, value = key + projected, value + projected if att is None else value
+    if att is None:
         score = (query * key).sum(2)
     else:
         inner = query + key if bias is None else query + key + bias[..., None]
-        score = (F.leaky_relu(inner, options.slope) * mix.unflatten(1, shape)).sum(2)
+        score = (F.leaky_relu(inner, options.slope) * att.unflatten(1, shape)).sum(2)
     zeros, index = score.new_zeros(csr.shape[0], options.heads), rows[:, None].expand_as(score)
     top = zeros.scatter_reduce(0, index, score.detach(), "amax", include_self=False)
     weight = (score - top[rows]).exp()
@@ -75,6 +75,14 @@ def reference(csr: Csr, operands: Operands, options: Options) -> Tensor:
     return messages.new_zeros(csr.shape[0], messages.size(1)).index_add(0, rows, messages)
 
 
+@Operation
+def row_terms(grad: Tensor, out: Tensor, log_sums: Tensor) -> Tensor:
+    """[rows, heads x 2]: each log-sum, and grad . out, which the softmax's backward pass takes
+    from each entry's grad . value."""
+    means = (grad * out).unflatten(1, (log_sums.size(1), -1)).sum(2)
+    return torch.stack([log_sums, means], 2).flatten(1)
+
+
 def attention(
     csr: Csr, operands: Operands, options: Options, offset: Tensor | None = None
 ) -> Tensor:
@@ -83,13 +91,12 @@ def attention(
     A row without entries is zero, before `offset` [heads x c] is added to every row.
     """
     value, wide = operands.value, widened(operands)
+    offset = value.new_zeros(value.size(1)) if offset is None else offset
     _check(csr, operands, options)
-    if _is_additive_on_cpu(operands, options):
-        return additive.additive_attention(csr, wide, options, offset).to(value.dtype)
-    route = _by_kernel if has_kernel(*variant_of(operands, options)) else reference
-    out = route(csr, wide, options).to(value.dtype)
+    if additive := _additive_form(csr, options):
+        return additive.attention(csr, wide, options, offset).to(value.dtype)
     # A copy in any case, since the backward pass needs `out`.
-    return add_bias(out, out.new_zeros(out.size(1)) if offset is None else offset)
+    return add_bias(attend(csr, wide, options).to(value.dtype), offset)
 
 
 def widened(operands: Operands) -> Operands:
@@ -98,88 +105,67 @@ def widened(operands: Operands) -> Operands:
     return Operands._make(None if t is None else t.to(dtype).contiguous() for t in operands)
 
 
-def variant_of(operands: Operands, options: Options) -> tuple[Any, ...]:
-    """What a GPU's kernel is checked for."""
-    _, key, value, mix, bias, features, _ = operands
-    present = (mix is not None, bias is not None, options.p > 0, options.additive)
-    widths = (key.size(1), value.size(1), 0 if features is None else features.size(1))
-    return options.heads, *widths, present, sum_dtype(value.dtype), value.device
+def variant_of(operands: Operands, options: Options) -> Variant:
+    _, _, value, att, bias, features, _ = operands
+    scores = "additive" if options.additive else "dot" if att is None else "att"
+    edge_width, heads = 0 if features is None else features.size(1), options.heads
+    flags = (heads, scores, bias is not None, edge_width, options.p > 0)
+    return value.device, sum_dtype(value.dtype), value.size(1) // heads, *flags
 
 
-def has_kernel(*variant: Any) -> bool:
-    return choice.on_numba(variant[-1]) or _triton_works(*variant)
+@attend.example(
+    lambda csr, operands, options: variant_of(operands, options),
+    cases=[(2, "additive", True, 0, True), (2, "dot", False, 3, False)],
+)
+def _example(
+    sample: Sample, heads: int, scores: str, biased: bool, edge_width: int, drops: bool
+) -> tuple[object, ...]:
+    def leaf(rows: int, width: int, terms: int = 1) -> Tensor:
+        noise = sample.noise(rows, width, dtype=sum_dtype(sample.dtype))
+        return (noise / terms**0.5).requires_grad_()
+
+    (nodes, _), entries = sample.matrix.shape, len(sample.matrix.columns)
+    additive, values = scores == "additive", heads * sample.width
+    keys = heads if additive else values
+    query = leaf(nodes, keys, terms=keys)
+    operands = Operands(
+        query,
+        key=leaf(nodes, keys),
+        value=leaf(nodes, values),
+        att=query.new_ones(1, keys) if additive else leaf(1, keys) if scores == "att" else None,
+        bias=leaf(entries, heads) if biased else None,
+        features=leaf(entries, edge_width) if edge_width else None,
+        projection=leaf(edge_width, keys, terms=edge_width) if edge_width else None,
+    )
+    ids = torch.arange(entries, device=sample.device) if drops else None
+    return sample.matrix, operands, Options(heads, 0.2, ids, 3**39, 0.3, additive)
 
 
-def _is_additive_on_cpu(operands: Operands, options: Options) -> bool:
-    return options.additive and choice.on_numba(operands.value.device)
+def _additive_form(csr: Csr, options: Options) -> ModuleType | None:
+    """GAT's scores are so cheap that a device may have kernels of their own for them."""
+    return find_form("additive_attention", csr.device) if options.additive else None
 
 
 def _check(csr: Csr, operands: Operands, options: Options) -> None:
     """The kernels check no bounds."""
-    query, key, value, mix, bias, features, projection = operands
+    query, key, value, att, bias, features, projection = operands
     assert (len(query), len(key), len(value)) == (*csr.shape, csr.shape[1])
     assert query.size(1) == key.size(1)
     assert key.size(1) == (options.heads if options.additive else value.size(1))
-    assert mix is None or mix.shape == (1, key.size(1))
+    assert att is None or att.shape == (1, key.size(1))
     assert bias is None or bias.shape == (len(csr.columns), key.size(1))
     assert bias is None or options.additive
     if features is not None:
         assert projection is not None
         assert not options.additive
-        assert (len(features), *projection.shape) == (
-            len(csr.columns),
-            features.size(1),
-            key.size(1),
-        )
+        assert len(features) == len(csr.columns)
+        assert projection.shape == (features.size(1), key.size(1))
     assert options.ids is None or options.ids.shape == csr.columns.shape
 
 
+@attend.driver
 def _by_kernel(csr: Csr, operands: Operands, options: Options) -> Tensor:
     return _Attention.apply(csr, options, *operands)
-
-
-@cache
-@torch.inference_mode(False)
-@torch.enable_grad()
-def _triton_works(
-    heads: int,
-    keys: int,
-    values: int,
-    edge_width: int,
-    present: tuple[bool, ...],
-    dtype: torch.dtype,
-    device: torch.device,
-) -> bool:
-    csr, like = sample_matrix(device), torch.empty(0, dtype=dtype, device=device)
-    nodes, entries = csr.shape[0], len(csr.columns)
-    shapes = [(nodes, keys), (nodes + 1, keys), (nodes + 2, values), (1, keys), (entries, heads)]
-    shapes += [(entries, edge_width), (edge_width, keys)]
-    made = [
-        choice.noise(like, *shape)[: nodes if i < 3 else None] for i, shape in enumerate(shapes)
-    ]
-    made[0], made[6] = made[0] / keys**0.5, made[6] / edge_width**0.5
-    given = zip(made, (True, True, True, *present[:2], edge_width, edge_width), strict=True)
-    operands = Operands._make(t.clone().requires_grad_() if wanted else None for t, wanted in given)
-    ids = torch.arange(entries, device=device) if present[2] else None
-
-    def by(route: Callable[..., Tensor], inner: torch.dtype) -> tuple[Tensor, ...]:
-        cast = Operands._make(None if t is None else t.to(inner) for t in operands)
-        out = route(csr, cast, Options(heads, 0.2, ids, 3**39, 0.3, present[3])).to(dtype)
-        leaves = [operand for operand in operands if operand is not None]
-        return out.detach(), *torch.autograd.grad(out, leaves, made[2])
-
-    # In 32 bits, the reference's dense product might round to TF32.
-    return choice.prefer_triton(
-        "attention", device, lambda: by(_by_kernel, dtype), lambda: by(reference, torch.float64)
-    )
-
-
-def _kernels(device: torch.device) -> Any:
-    if choice.on_numba(device):
-        return attention_cpu
-    from halograph.kernels.gpu import attention as attention_gpu
-
-    return attention_gpu
 
 
 def _new(spans: Spans, like: Tensor, width: int) -> Tensor:
@@ -206,27 +192,25 @@ class _Attention(torch.autograd.Function):
 
 
 def partial_attention(csr: Csr, operands: Operands, options: Options) -> tuple[Tensor, Tensor]:
-    """The result and its log-sums, as `softmax.merge` takes them.
+    """The result and its log-sums, as `merge` takes them.
 
     As the next two, it is outside autograd, and takes `widened` operands.
     """
     _check(csr, operands, options)
-    if _is_additive_on_cpu(operands, options):
+    if additive := _additive_form(csr, options):
         return additive.partial_attention(csr, operands, options)
     value, heads = operands.value, options.heads
 
-    def over(spans: Spans, rows: Tensor | None) -> tuple[Tensor, Tensor]:
+    def over(spans: Spans) -> tuple[Tensor, Tensor]:
         out, log_sums = _new(spans, value, value.size(1)), _new(spans, value, heads)
         with current_runtime().timeline.span("sparse", value.device):
-            _kernels(value.device).forward(
-                spans, rows, csr.columns, operands, options, out, log_sums
-            )
+            attend.form(value.device).forward(spans, operands, options, out, log_sums)
         return out, log_sums
 
-    out, log_sums = over(csr.rows, None)
+    out, log_sums = over(csr.rows)
     if (hubs := csr.hubs) is not None:
         # Each segment has its own softmax, and counts by its share of the hub's sum.
-        partial, logs = over(hubs.segments, hubs.segment_rows)
+        partial, logs = over(hubs.segments)
         log_sums[hubs.rows] = hubs.combine(logs, "max")
         log_sums[hubs.rows] += hubs.combine((logs - log_sums[hubs.segment_rows]).exp(), "sum").log()
         shares = (logs - log_sums[hubs.segment_rows]).exp()
@@ -241,22 +225,22 @@ def along_rows(
     """What these entries add to the gradients of the queries, by the operand's name.
 
     `terms` are the `row_terms` of whole rows. This or `along_columns` also gives the gradients of
-    `mix` and `projection`, and `for_entries` those of `bias` and `features`.
+    `att` and `projection`, and `for_entries` those of `bias` and `features`.
     """
-    if _is_additive_on_cpu(operands, options):
+    if additive := _additive_form(csr, options):
         return additive.along_rows(csr, operands, options, terms, grad)
     bias, features, grad_bias, grad_features = operands.bias, operands.features, None, None
     if bias is not None and for_entries:
         grad_bias = buffers.empty_like(bias)
     if features is not None and for_entries:
-        grad_features = _kernels(grad.device).feature_gradients(features, options.heads)
+        grad_features = attend.form(grad.device).feature_gradients(features, options.heads)
     by_entry = (grad_bias, grad_features)
     (grad_query, by_row), shares = _sums(csr, False, operands, options, grad, terms, *by_entry)
     if grad_features is not None and grad_features.dim() == 3:
         grad_features = grad_features.sum(1)
     grads = {
         "query": grad_query,
-        "mix": None if operands.mix is None else by_row.sum(0, keepdim=True),
+        "att": None if operands.att is None else by_row.sum(0, keepdim=True),
         "bias": grad_bias,
         "features": grad_features,
         "projection": None if features is None else sum(shares[1:], shares[0]),
@@ -268,7 +252,7 @@ def along_columns(
     csr: Csr, operands: Operands, options: Options, terms: Tensor, grad: Tensor, for_entries: bool
 ) -> dict[str, Tensor]:
     """As `along_rows`, for the keys and the values."""
-    if _is_additive_on_cpu(operands, options):
+    if additive := _additive_form(csr, options):
         return additive.along_columns(csr, operands, options, terms, grad, for_entries)
     operands = operands._replace(
         bias=_by_column(csr, operands.bias), features=_by_column(csr, operands.features)
@@ -285,24 +269,22 @@ def _by_column(csr: Csr, of_entries: Tensor | None) -> Tensor | None:
 def _sums(
     csr: Csr, transposed: bool, operands: Operands, options: Options, *rest: Tensor | None
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """Along the rows, the gradients of the queries and each row's share of that of `mix`.
+    """Along the rows, the gradients of the queries and each row's share of that of `att`.
     Along the columns, those of the keys and the values. Then each launch's share of the gradient
     of `projection`, which the rows give."""
     key, value, shares = operands.key, operands.value, []
-    second = value.size(1) if transposed else 0 if operands.mix is None else key.size(1)
+    second = value.size(1) if transposed else 0 if operands.att is None else key.size(1)
 
-    def over(spans: Spans, rows: Tensor | None) -> list[Tensor]:
+    def over(spans: Spans) -> list[Tensor]:
         outs = [_new(spans, value, width) for width in (key.size(1), second)]
-        launch = _kernels(value.device).backward
+        launch = attend.form(value.device).backward
         with current_runtime().timeline.span("sparse", value.device):
-            shares.append(
-                launch(spans, rows, csr.columns, operands, options, transposed, *rest, *outs)
-            )
+            shares.append(launch(spans, operands, options, transposed, *rest, *outs))
         return outs
 
-    outs = over(csr.rows, None)
+    outs = over(csr.rows)
     if (hubs := csr.hubs) is not None:
-        for out, partial in zip(outs, over(hubs.segments, hubs.segment_rows), strict=True):
+        for out, partial in zip(outs, over(hubs.segments), strict=True):
             if out.numel():
                 out[hubs.rows] = hubs.combine(partial, "sum")
     return outs, shares

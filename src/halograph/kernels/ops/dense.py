@@ -1,7 +1,8 @@
-"""Tall matrices times small weights, written into pooled buffers.
+"""Tall matrices times small weights, written into pooled buffers: the sum of x @ weight.T + bias.
 
 `project_sum` and `project_each` are each other's backward pass. A layer with several weights
 uses one of them, so that neither pass holds a second tall matrix just to add it to the first.
+The operations themselves are outside autograd.
 """
 
 from collections.abc import Sequence
@@ -10,10 +11,48 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halograph.kernels.cpu import tall
+from halograph.kernels.csr import sum_dtype
 from halograph.kernels.first_order import first_order
-from halograph.kernels.ops.column_sums import column_sums
+from halograph.kernels.registry import Operation
 from halograph.runtime import buffers
+
+
+@Operation
+def sum_of_products(xs: Sequence[Tensor], rights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+    """The sum of x @ right over the pairs, plus bias."""
+    out = buffers.empty((len(xs[0]), rights[0].size(1)), xs[0].dtype, xs[0].device)
+    if bias is None:
+        torch.mm(xs[0], rights[0], out=out)
+    else:
+        torch.addmm(bias, xs[0], rights[0], out=out)
+    for x, right in zip(xs[1:], rights[1:], strict=True):
+        add_product(out, x, right)
+    return out
+
+
+@Operation
+def add_product(out: Tensor, x: Tensor, right: Tensor) -> Tensor:
+    return out.addmm_(x, right)
+
+
+@Operation
+def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
+    return grad.t() @ x
+
+
+@Operation
+def column_sums(x: Tensor) -> Tensor:
+    """[rows, width] to [width], as for the gradient of a bias."""
+    return x.sum(0, dtype=sum_dtype(x.dtype))
+
+
+@Operation
+def parameter_gradients(
+    grad: Tensor, xs: Sequence[Tensor], for_weights: Sequence[bool], for_bias: bool
+) -> tuple[Sequence[Tensor | None], Tensor | None]:
+    pairs = zip(xs, for_weights, strict=True)
+    of_weights = [weight_gradient(grad, x) if needed else None for x, needed in pairs]
+    return of_weights, column_sums(grad) if for_bias else None
 
 
 def project_sum(xs: Sequence[Tensor], weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
@@ -42,29 +81,6 @@ def as_autocast(*tensors: Tensor | None) -> list[Any]:
     return [None if tensor is None else tensor.to(compute_dtype(tensor)) for tensor in tensors]
 
 
-def sum_of_products(xs: Sequence[Tensor], rights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
-    """The sum of x @ right over the pairs, plus bias. As the next two, it is outside autograd."""
-    if len(xs) <= 2 and all(tall.suits(x, rights[0].size(1)) for x in xs):
-        return tall.sum_of_products(xs, rights, bias)
-    out = buffers.empty((len(xs[0]), rights[0].size(1)), xs[0].dtype, xs[0].device)
-    if bias is None:
-        torch.mm(xs[0], rights[0], out=out)
-    else:
-        torch.addmm(bias, xs[0], rights[0], out=out)
-    for x, right in zip(xs[1:], rights[1:], strict=True):
-        add_product(out, x, right)
-    return out
-
-
-def add_product(out: Tensor, x: Tensor, right: Tensor) -> Tensor:
-    """out += x @ right"""
-    return tall.add_product(out, x, right) if tall.suits(x, out.size(1)) else out.addmm_(x, right)
-
-
-def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
-    return tall.weight_gradients(grad, [x])[0][0] if tall.suits(x, grad.size(1)) else grad.t() @ x
-
-
 class _AddBias(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor) -> Tensor:
@@ -91,14 +107,8 @@ class _ProjectSum(torch.autograd.Function):
             sum_of_products([grad], [weight], None) if need else None
             for weight, need in zip(tensors[count:], needed[:count], strict=True)
         ]
-        if all(needed[count:]) and all(tall.suits(x, grad.size(1)) for x in tensors[:count]):
-            of_weights, of_bias = tall.weight_gradients(grad, tensors[:count])
-            return of_bias if for_bias else None, *grad_xs, *of_weights
-        grad_weights = [
-            weight_gradient(grad, x) if need else None
-            for x, need in zip(tensors[:count], needed[count:], strict=True)
-        ]
-        return column_sums(grad) if for_bias else None, *grad_xs, *grad_weights
+        of_weights, of_bias = parameter_gradients(grad, tensors[:count], needed[count:], for_bias)
+        return of_bias, *grad_xs, *of_weights
 
 
 class _ProjectEach(torch.autograd.Function):

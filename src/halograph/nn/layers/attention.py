@@ -11,14 +11,14 @@ from torch import Tensor
 from torch_geometric.nn import GATConv
 from torch_geometric.utils import add_self_loops, remove_self_loops
 
-from halograph.kernels.cpu import tall
+from halograph.kernels.cpu.dense import suits
 from halograph.kernels.csr import Csr
 from halograph.kernels.ops.attention import (
     WIDEST_HEAD,
     Operands,
     Options,
+    attend,
     attention,
-    has_kernel,
     variant_of,
 )
 from halograph.kernels.ops.dense import project_each, project_sum
@@ -32,7 +32,7 @@ from halograph.sharded.edge_index import ShardEdges
 
 T = TypeVar("T")
 
-_LEAST_SCORES = 16  # The narrowest weight that `tall` multiplies.
+_LEAST_SCORES = 16  # The narrowest weight that `cpu.dense` multiplies.
 
 
 def gat_fits(conv: Any, inputs: dict[str, Any]) -> bool:
@@ -59,7 +59,7 @@ def gat(
     target_weight = weight_of(conv.lin_dst, x) if conv.lin is None else weight
     # A score is linear in x, so it needs no pass over the projected rows.
     scoring = torch.cat([_fold(conv.att_dst, target_weight), _fold(conv.att_src, weight)])
-    if tall.suits(x, len(weight)):  # Too narrow a weight would send both products to torch.
+    if suits(x, len(weight)):  # Too narrow a weight would send both products to torch.
         scoring = F.pad(scoring, (0, 0, 0, max(0, _LEAST_SCORES - len(scoring))))
     value, scores = project_each(x, [weight, scoring])
     query, key, _unused = scores.split([conv.heads, conv.heads, len(scoring) - 2 * conv.heads], 1)
@@ -156,7 +156,7 @@ class _Attended:
         halo, variant = self._adjacency.halo, variant_of(operands, options)
         bias, features = self._read(operands.bias), self._read(operands.features)
         operands = operands._replace(bias=bias, features=features)
-        if self._adjacency.runs_in_parts(variant, lambda: has_kernel(*variant)):
+        if self._adjacency.runs_in_parts(variant, lambda: attend.has_kernel(*variant)):
             cost = partial_cost(operands, options.heads)
             parts = self._kept(("parts", cost), lambda: halo.parts(self._pattern(), cost))
             ids = None

@@ -1,6 +1,5 @@
 """Layers that spread rows under GCN's normalisation: GCN2Conv, APPNP, SGConv and LGConv."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -42,7 +41,7 @@ def appnp(
     neighbours, out = _neighbours(conv, edge_index, x, edge_weight), x
     terms = neighbours.terms() if drops else None
     if terms is not None and terms.values is None:
-        terms = replace(terms, values=ones)
+        terms = terms._replace(values=ones)
     for _ in range(conv.K):
         if terms is not None:  # As in PyG, an edge that is dropped stays dropped.
             terms = _drop_edges(terms, edge_index, conv.dropout)
@@ -85,8 +84,7 @@ def _drop_edges(terms: Terms, edges: ShardEdges, p: float) -> Terms:
         key = current.next_key()
         return None if weights is None else dropout(weights[:, None], ids, key, p)[:, 0]
 
-    return replace(
-        terms,
+    return terms._replace(
         values=dropped(terms.values, adjacency.edges.index),
         diagonal=dropped(terms.diagonal, adjacency.nodes.index),
     )

@@ -15,8 +15,8 @@ from torch import Tensor
 from halograph.base.errors import HalographError
 from halograph.cluster import group
 from halograph.embedding.groups import Groups
+from halograph.kernels.cpu.bilinear import TripleBatch, total_loss
 from halograph.kernels.cpu.hashing import key_of, shuffled
-from halograph.kernels.ops.bilinear import Questions, total_loss
 from halograph.models import scoring
 from halograph.optim import Adagrad
 from halograph.runs import run_folder
@@ -143,7 +143,9 @@ class TriplesTask:
         log_weight = math.log(self._store.num_nodes / len(step.negatives))
         if rows.is_cpu and settings.loss == "softmax" and model.score.has_kernel:
             kinds = Groups(relations)
-            asked = Questions(kinds.places, own_column, model.score.is_complex, penalty, log_weight)
+            asked = TripleBatch(
+                kinds.places, own_column, model.score.is_complex, penalty, log_weight
+            )
             total = total_loss(rows, model.relations(kinds.keys), asked)
             return (total / max(1, len(relations))).expand(len(relations))
         query, true, penalties, negative = model.ask(rows, relations, penalty)

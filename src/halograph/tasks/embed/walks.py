@@ -1,6 +1,6 @@
 """DeepWalk and node2vec: skip-gram on random walks, which are made a batch at a time."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,6 @@ from halograph.tasks.splits import RunSplit
 from halograph.tasks.trainer import Trainer
 
 _FIRST_RATE = 0.03  # On the gradient of one pair, until a row has met many.
-_choices: dict[Hashable, bool] = {}  # A GPU's choice of kernel for one batch serves all.
 
 
 class Pairs:
@@ -39,9 +38,9 @@ class Pairs:
         rows, device = Groups(centres), group.device()
         columns = Groups(others[rows.order])
         self.centres, self.others = rows.keys, columns.keys
-        self.csr = Csr(rows.bounds, columns.places, len(self.others), device, _choices)
+        self.csr = Csr(rows.bounds, columns.places, len(self.others), device)
         row_of = np.repeat(np.arange(len(self.centres)), np.diff(rows.bounds))[columns.order]
-        self.transposed = Csr(columns.bounds, row_of, len(self.centres), device, _choices)
+        self.transposed = Csr(columns.bounds, row_of, len(self.centres), device)
         self.by_column = torch.from_numpy(columns.order).to(device)
         self.weights = torch.from_numpy(weights[rows.order]).to(device)
 

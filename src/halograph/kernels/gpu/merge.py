@@ -1,5 +1,3 @@
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -8,13 +6,13 @@ from halograph.kernels.csr import Csr
 from halograph.kernels.gpu.launch import OPTIONS, block_shape
 
 
-def merge(csr: Csr, partial: Tensor, partial_logs: Tensor, out: Tensor, log_sums: Tensor) -> None:
+def merge_softmax(csr: Csr, partial: Tensor, logs: Tensor, out: Tensor, log_sums: Tensor) -> None:
     heads = log_sums.size(1)
     c = out.size(1) // heads
     c_block = triton.next_power_of_2(c)
     rows, warps = block_shape(c, c_block, (partial, out))
     _merge[(triton.cdiv(len(out), rows), heads)](
-        csr.indptr, len(out), csr.columns, partial, partial_logs, out, log_sums,
+        csr.indptr, len(out), csr.columns, partial, logs, out, log_sums,
         HEADS=heads, C=c, C_BLOCK=c_block, ROWS=rows, num_warps=warps, **OPTIONS,
     )  # fmt: skip
 
@@ -32,7 +30,7 @@ def _merge(
     C: tl.constexpr,
     C_BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
-) -> Any:
+) -> None:
     """A row has at most one entry for each worker, so rows go in their order, and hubs whole."""
     i = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     start = tl.load(indptr + i, mask=i < count, other=0)

@@ -12,10 +12,9 @@ from numba import njit
 from torch import Tensor
 
 from halograph.kernels.cpu import simd
+from halograph.kernels.cpu.dense import add_tile
 from halograph.kernels.cpu.jit import kernel
-from halograph.kernels.cpu.simd import add, full, load, store
-from halograph.kernels.cpu.simd_heads import exp
-from halograph.kernels.cpu.tall import add_tile
+from halograph.kernels.cpu.simd import add, exp, full, load, store
 from halograph.kernels.first_order import first_order
 from halograph.runtime import buffers, threads
 
@@ -24,7 +23,7 @@ _TRIPLES = 24  # In a chunk. Each is two queries.
 _SUMS = {"reassoc", "contract"}
 
 
-class Questions(NamedTuple):
+class TripleBatch(NamedTuple):
     """Query i of n is rows[i] times relations[kinds[i]]. Its answer is the row n / 2 away."""
 
     kinds: np.ndarray  # [n]
@@ -34,26 +33,26 @@ class Questions(NamedTuple):
     log_weight: float  # Of each negative, which stands for several entities.
 
 
-def total_loss(rows: Tensor, relations: Tensor, questions: Questions) -> Tensor:
+def total_loss(rows: Tensor, relations: Tensor, batch: TripleBatch) -> Tensor:
     """The sum of the queries' losses. `rows` are the n entities, and then the negatives."""
-    return _TotalLoss.apply(rows, relations, questions)
+    return _TotalLoss.apply(rows, relations, batch)
 
 
 class _TotalLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, relations: Tensor, questions: Questions) -> Tensor:
-        of_rows, n = buffers.empty_like(rows), len(questions.kinds)
+    def forward(ctx: Any, rows: Tensor, relations: Tensor, batch: TripleBatch) -> Tensor:
+        of_rows, n = buffers.empty_like(rows), len(batch.kinds)
         entities, factors, out = map(threads.as_array, (rows, relations, of_rows))
         parts = max(1, min(torch.get_num_threads(), n // (8 * _TRIPLES)))
         of_factors = np.zeros((parts, *factors.shape), out.dtype)
         of_negatives = np.empty((parts, *out[n:].shape), out.dtype)
         totals = np.zeros(parts)
-        numbers = np.array(questions[3:], out.dtype)
+        numbers = np.array(batch[3:], out.dtype)
 
         def run_part(part: int) -> None:
             first, stop = (n // 2 * border // parts for border in (part, part + 1))
             outs = (out, of_factors[part], of_negatives[part], simd.lanes(_COLUMNS))
-            totals[part] = _on_cpu(first, stop, entities, factors, *questions[:3], numbers, *outs)
+            totals[part] = _fused_loss(first, stop, entities, factors, *batch[:3], numbers, *outs)
 
         threads.run_parts(parts, run_part)
         of_negatives.sum(0, out=out[n:])
@@ -67,7 +66,7 @@ class _TotalLoss(torch.autograd.Function):
 
 
 @kernel
-def _on_cpu(
+def _fused_loss(
     first: int,
     stop: int,
     rows: np.ndarray,
@@ -79,7 +78,7 @@ def _on_cpu(
     of_rows: np.ndarray,
     of_relations: np.ndarray,
     of_negatives: np.ndarray,
-    lanes: Any,
+    lanes: np.ndarray,
 ) -> float:
     half, (count, width), chunk = len(kinds) // 2, of_negatives.shape, 2 * _TRIPLES
     tall, wide = count + -count % _ROWS, width + -width % _COLUMNS
@@ -93,7 +92,7 @@ def _on_cpu(
         used = 2 * min(_TRIPLES, stop - start)
         for j in range(used):
             i = start + j // 2 + j % 2 * half
-            total += _ask(rows[i], relations[kinds[i]], query[j], is_complex, numbers[0])
+            total += _query(rows[i], relations[kinds[i]], query[j], is_complex, numbers[0])
             for tile in range(wide // _COLUMNS):
                 store(panels, tile * chunk + j, 0, load(query, j, tile * _COLUMNS, lanes))
         _multiply(query, wide, 1, by_column, width, width, scores, False, lanes)
@@ -111,7 +110,7 @@ def _on_cpu(
             g, answer, out, asking = of_query[j], rows[(i + half) % (2 * half)], of_rows[i], j ^ 1
             _add_scaled(g, answer, of_true[j])
             of_relation = of_relations[kinds[i]]
-            _unask(rows[i], relations[kinds[i]], g, out, of_relation, is_complex, numbers[0])
+            _query_grads(rows[i], relations[kinds[i]], g, out, of_relation, is_complex, numbers[0])
             _add_scaled(out, query[asking, :width], of_true[asking])
     for row in range(count):
         for c in range(width):
@@ -141,7 +140,7 @@ def _multiply(
     inner: int,
     out: np.ndarray,
     accumulate: bool,
-    lanes: Any,
+    lanes: np.ndarray,
 ) -> None:
     """out[i] (+)= the sum over k < inner of left.flat[i * across + k * along] * right[k], where
     `right` has `length` rows and is given as `panels`."""
@@ -158,7 +157,7 @@ def _multiply(
 
 
 @njit(fastmath=_SUMS, error_model="numpy")
-def _ask(e: np.ndarray, r: np.ndarray, q: np.ndarray, is_complex: bool, penalty: float) -> float:
+def _query(e: np.ndarray, r: np.ndarray, q: np.ndarray, is_complex: bool, penalty: float) -> float:
     """q = e r. Returns the penalty. Each entity is in two queries of its triple."""
     cubes = penalty - penalty
     if is_complex:
@@ -177,7 +176,7 @@ def _ask(e: np.ndarray, r: np.ndarray, q: np.ndarray, is_complex: bool, penalty:
 
 
 @njit(fastmath=_SUMS, error_model="numpy")
-def _unask(
+def _query_grads(
     e: np.ndarray,
     r: np.ndarray,
     g: np.ndarray,
@@ -186,7 +185,7 @@ def _unask(
     is_complex: bool,
     penalty: float,
 ) -> None:
-    """The backward pass of `_ask`. It writes `of_e`, and adds to `of_r`."""
+    """The backward pass of `_query`. It writes `of_e`, and adds to `of_r`."""
     slope = np.float32(3) * penalty
     if not is_complex:
         for c in range(len(e)):

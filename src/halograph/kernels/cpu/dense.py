@@ -28,6 +28,7 @@ from halograph.kernels.cpu.simd import (
     prefetch_item,
     store,
 )
+from halograph.kernels.csr import sum_dtype
 from halograph.runtime import buffers, threads
 
 LEAST_ROWS = 1024
@@ -35,6 +36,7 @@ _MOST_WEIGHTS = 2**17  # More would not stay in the second-level cache.
 _ROWS, _COLUMNS = 6, 16
 _CHUNK = 96  # Rows that add to a tile of the weights' gradient before it is stored.
 _STRETCH = 40 * _CHUNK
+_RUN = 256  # Rows that `column_sums` adds in order. Short runs keep the rounding small.
 
 
 def suits(x: Tensor, outputs: int) -> bool:
@@ -60,21 +62,25 @@ def _beats_blas() -> bool:
 
 
 def add_product(out: Tensor, x: Tensor, right: Tensor) -> Tensor:
-    """out += x @ right. Overlapping tiles would add twice, so torch takes the ragged ends."""
+    """Overlapping tiles would add twice, so torch takes the ragged ends."""
+    if not suits(x, out.size(1)):
+        return NotImplemented
     whole = 0 if right.size(1) % _COLUMNS else len(x) - len(x) % _ROWS
     if whole:
-        sum_of_products([x[:whole]], [right], None, add_to=out[:whole])
+        _project([x[:whole]], [right], None, out[:whole])
     out[whole:].addmm_(x[whole:], right)
     return out
 
 
-def sum_of_products(
-    xs: Sequence[Tensor],
-    rights: Sequence[Tensor],
-    bias: Tensor | None,
-    add_to: Tensor | None = None,
+def sum_of_products(xs: Sequence[Tensor], rights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+    if len(xs) > 2 or not all(suits(x, rights[0].size(1)) for x in xs):
+        return NotImplemented
+    return _project(xs, rights, bias, None)
+
+
+def _project(
+    xs: Sequence[Tensor], rights: Sequence[Tensor], bias: Tensor | None, add_to: Tensor | None
 ) -> Tensor:
-    """The sum of x @ right over one or two pairs, plus bias."""
     rows, outputs = len(xs[0]), rights[0].size(1)
     stacked = torch.cat([xs[0].new_zeros(1, outputs) if bias is None else bias[None], *rights])
     if stacked.dtype != torch.float32 or [x.size(1) for x in xs] != [len(r) for r in rights]:
@@ -89,15 +95,33 @@ def sum_of_products(
     arrays = [threads.as_array(tensor) for tensor in (xs[0], second, packed.contiguous(), out)]
     groups = -(-rows // _ROWS)
     options = (simd.lanes(_COLUMNS), add_to is not None)
-    threads.run_rows(_project_on_cpu, groups, out.numel(), *arrays, *options)
+    threads.run_rows(_project_rows, groups, out.numel(), *arrays, *options)
     return out
 
 
-def weight_gradients(grad: Tensor, xs: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
-    """grad.T @ x, [outputs, inputs], for each x; and the sum of the rows of grad.
+def column_sums(x: Tensor) -> Tensor:
+    """torch reads the rows in strips."""
+    if x.nbytes < buffers.LEAST_BYTES or not x.is_contiguous():
+        return NotImplemented
+    runs = torch.empty(-(-len(x) // _RUN), x.size(1), dtype=sum_dtype(x.dtype), device=x.device)
+    arrays = (threads.as_array(x), runs.numpy())
+    for column, lanes in simd.tiles(x.size(1), 128):
+        threads.run_rows(_sum_runs, len(runs), x.numel(), *arrays, column, lanes)
+    return runs.sum(0)
 
-    Each stretch of grad serves them all while it is in cache.
-    """
+
+def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
+    if not suits(x, grad.size(1)):
+        return NotImplemented
+    return parameter_gradients(grad, [x], [True], False)[0][0]
+
+
+def parameter_gradients(
+    grad: Tensor, xs: Sequence[Tensor], for_weights: Sequence[bool], for_bias: bool
+) -> tuple[list[Tensor], Tensor | None]:
+    """Each stretch of grad serves them all while it is in cache."""
+    if not (all(for_weights) and all(suits(x, grad.size(1)) for x in xs)):
+        return NotImplemented
     rows, tile_columns = len(grad), _tile_columns(grad.size(1))
     tile_rows = [_tile_columns(x.size(1), _ROWS) for x in xs]
     parts = threads.count_parts(xs[0].numel() // 4)
@@ -112,7 +136,7 @@ def weight_gradients(grad: Tensor, xs: Sequence[Tensor]) -> tuple[list[Tensor], 
         for first in range(rows * part // parts, stop, _STRETCH):
             for nth, (x, own) in enumerate(arrays):
                 outs = (own[part], total[: nth == 0])
-                _gradient_on_cpu(
+                _add_gradient(
                     first, min(first + _STRETCH, stop), x, grad_array, panel, *outs, lanes
                 )
 
@@ -122,7 +146,7 @@ def weight_gradients(grad: Tensor, xs: Sequence[Tensor]) -> tuple[list[Tensor], 
         own.sum(0)[_first_places(tiles)].t()[columns]
         for own, tiles in zip(sums, tile_rows, strict=True)
     ]
-    return [gradient.contiguous() for gradient in found], totals.sum(0)[0, columns]
+    return [own.contiguous() for own in found], totals.sum(0)[0, columns] if for_bias else None
 
 
 def _tile_columns(width: int, size: int = _COLUMNS) -> Tensor:
@@ -161,14 +185,14 @@ def add_tile(
 
 
 @kernel
-def _project_on_cpu(
+def _project_rows(
     first: int,
     stop: int,
     x: np.ndarray,
     second: np.ndarray,
     packed: np.ndarray,
     out: np.ndarray,
-    lanes: Any,
+    lanes: np.ndarray,
     accumulate: bool,
 ) -> None:
     flat, second_flat, n, m = x.reshape(-1), second.reshape(-1), x.shape[1], second.shape[1]
@@ -207,7 +231,7 @@ def _project_on_cpu(
 
 
 @kernel
-def _gradient_on_cpu(
+def _add_gradient(
     first: int,
     stop: int,
     x: np.ndarray,
@@ -215,7 +239,7 @@ def _gradient_on_cpu(
     panel: np.ndarray,
     sums: np.ndarray,
     total: np.ndarray,
-    lanes: Any,
+    lanes: np.ndarray,
 ) -> None:
     flat, n, zero = x.reshape(-1), x.shape[1], full(x, lanes, 0)
     groups, tiles = len(sums) // _ROWS, len(panel) // _CHUNK
@@ -250,3 +274,15 @@ def _gradient_on_cpu(
                 store(sums, i + 3, j, add(t3, load(sums, i + 3, j, lanes)))
                 store(sums, i + 4, j, add(t4, load(sums, i + 4, j, lanes)))
                 store(sums, i + 5, j, add(t5, load(sums, i + 5, j, lanes)))
+
+
+@kernel
+def _sum_runs(
+    first: int, stop: int, x: np.ndarray, out: np.ndarray, column: int, lanes: np.ndarray
+) -> None:
+    for run in range(first, stop):
+        running = full(x, lanes, 0)
+        for row in range(run * _RUN, min((run + 1) * _RUN, len(x))):
+            prefetch(x, row + 32, column, lanes)
+            running = add(running, load(x, row, column, lanes))
+        store(out, run, column, running)

@@ -1,6 +1,5 @@
-"""The CPU kernels of `attention`, which take one head at a time."""
+"""These kernels take one head at a time."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,32 +7,30 @@ from numba import njit
 from torch import Tensor
 
 from halograph.kernels.cpu import simd
+from halograph.kernels.cpu.dropout import is_kept, mask_for
 from halograph.kernels.cpu.jit import uncounted_kernel
+from halograph.kernels.cpu.launch import AHEAD, Kernel, or_empty, over_rows, over_tiles
 from halograph.kernels.cpu.simd import add, full, load, multiply, prefetch, slope_at, store, total
 from halograph.kernels.csr import Spans
-from halograph.kernels.ops import dropout
-from halograph.kernels.ops.dropout import is_kept
-from halograph.kernels.ops.product import AHEAD
+from halograph.kernels.ops.attention import Operands, Options
 from halograph.runtime import buffers
 from halograph.runtime.context import current_runtime
 
 
-def forward(spans: Spans, *arguments: Any) -> None:
-    _over_heads(_forward, spans, *arguments)
+def forward(spans: Spans, operands: Operands, options: Options, *outs: Tensor) -> None:
+    _over_heads(_forward, spans, operands, options, *outs)
 
 
-def backward(
-    spans: Spans, rows: Tensor | None, columns: Tensor, operands: Any, *rest: Any
-) -> Tensor:
+def backward(spans: Spans, operands: Operands, options: Options, *rest: object) -> Tensor:
     """Returns these spans' share of the gradient of `projection`."""
     projection = operands.projection
     zeros = operands.value.new_zeros((0, 0) if projection is None else projection.shape)
     shares: dict[tuple[int, int], Tensor] = {}
 
-    def with_own_share(first: int, stop: int, *arguments: Any) -> None:
+    def with_own_share(first: int, stop: int, *arguments: object) -> None:
         _backward(first, stop, *arguments, shares.setdefault((first, stop), zeros.clone()).numpy())
 
-    _over_heads(with_own_share, spans, rows, columns, operands, *rest)
+    _over_heads(with_own_share, spans, operands, options, *rest)
     return sum((shares[part] for part in sorted(shares)), zeros)
 
 
@@ -42,40 +39,35 @@ def feature_gradients(features: Tensor, heads: int) -> Tensor:
     return buffers.empty_like(features).zero_()
 
 
+def row_terms(grad: Tensor, out: Tensor, log_sums: Tensor) -> Tensor:
+    rows, heads = log_sums.shape
+    terms = buffers.empty((rows, 2 * heads), out.dtype, out.device)
+    over_rows(_row_terms, out, simd.lanes(out.size(1) // heads), grad, out, log_sums, terms)
+    return terms
+
+
 def _over_heads(
-    function: Callable[..., None],
-    spans: Spans,
-    rows: Tensor | None,
-    columns: Tensor,
-    operands: Any,
-    options: Any,
-    *rest: Any,
+    kernel: Kernel, spans: Spans, operands: Operands, options: Options, *rest: object
 ) -> None:
     value = operands.value
-    heads, absent, no_index = options.heads, value.new_empty(0, 0), spans.starts[:0]
-    lanes = simd.lanes(value.size(1) // heads)
+    absent, lanes = value.new_empty(0, 0), simd.lanes(value.size(1) // options.heads)
     current_runtime().budget.make_room(2 * value.nbytes, f"attention over {len(value):,} rows")
-    spans.run_tiles(
-        function,
-        [(head, lanes) for head in range(heads)],
-        value.size(1),
-        no_index if rows is None else rows,
-        columns,
-        tuple(absent if operand is None else operand for operand in operands),
-        value.new_tensor([options.slope, dropout.keep_scale(options.p)]),
-        (
-            no_index if options.ids is None else options.ids,
-            options.key,
-            dropout.threshold(options.p),
-        ),
-        *(absent if argument is None else argument for argument in rest),
+    *mask, scale = mask_for(value, options.ids, options.key, options.p)
+    given = tuple(absent if operand is None else operand for operand in operands)
+    arguments: tuple[object, ...] = (
+        given,
+        np.array([options.slope, scale], type(scale)),
+        tuple(mask),
     )
+    arguments += tuple(absent if argument is None else argument for argument in rest)
+    tiles = [(head, lanes) for head in range(options.heads)]
+    over_tiles(kernel, spans, tiles, value.size(1), or_empty(spans.rows), spans.columns, *arguments)
 
 
 @njit(inline="always")
 def _score(operands: Any, i: int, j: int, entry: int, head: int, slope: float, lanes: Any) -> Any:
-    """The score, its derivatives by the query, the key and `mix`, and the value."""
-    queries, keys, values, mix, _, features, projection = operands
+    """The score, its derivatives by the query, the key and `att`, and the value."""
+    queries, keys, values, att, _, features, projection = operands
     column = head * lanes.itemsize
     query, key = load(queries, i, column, lanes), load(keys, j, column, lanes)
     value = load(values, j, column, lanes)
@@ -84,12 +76,12 @@ def _score(operands: Any, i: int, j: int, entry: int, head: int, slope: float, l
         for d in range(len(projection)):
             term = multiply(load(projection, d, column, lanes), features[entry, d])
             projected = add(projected, term)
-        key, value = add(key, projected), value if mix.size else add(value, projected)
-    if mix.size == 0:
+        key, value = add(key, projected), value if att.size else add(value, projected)
+    if att.size == 0:
         return total(multiply(query, key)), key, query, key, value
     inner = add(query, key)
     steepness = slope_at(inner, slope)
-    derivative = multiply(steepness, load(mix, 0, column, lanes))
+    derivative = multiply(steepness, load(att, 0, column, lanes))
     score = total(multiply(derivative, inner))
     return score, derivative, derivative, multiply(inner, steepness), value
 
@@ -122,12 +114,12 @@ def _forward(
     starts: np.ndarray,
     stops: np.ndarray,
     head: int,
-    lanes: Any,
+    lanes: np.ndarray,
     rows: np.ndarray,
     columns: np.ndarray,
-    operands: Any,
+    operands: tuple[np.ndarray, ...],
     constants: np.ndarray,
-    mask: Any,
+    mask: tuple[np.ndarray, int, int],
     out: np.ndarray,
     log_sums: np.ndarray,
 ) -> None:
@@ -161,16 +153,16 @@ def _backward(
     starts: np.ndarray,
     stops: np.ndarray,
     head: int,
-    lanes: Any,
+    lanes: np.ndarray,
     rows: np.ndarray,
     columns: np.ndarray,
-    operands: Any,
+    operands: tuple[np.ndarray, ...],
     constants: np.ndarray,
-    mask: Any,
+    mask: tuple[np.ndarray, int, int],
     transposed: bool,
     grad: np.ndarray,
     of_rows: np.ndarray,
-    grad_bias: np.ndarray,  # Unused: on a CPU, `additive` serves a bias.
+    grad_bias: np.ndarray,  # Unused: on a CPU, `additive_attention` serves a bias.
     grad_features: np.ndarray,
     out: np.ndarray,
     second_out: np.ndarray,
@@ -181,14 +173,14 @@ def _backward(
     narrow, wide = (operands[0], grad) if transposed else (operands[1], values)
     for span in range(first, stop):
         own = rows[span] if rows.size else span
-        grad_own = grad_mix = full(values, lanes, 0)
+        grad_own = grad_att = full(values, lanes, 0)
         grad_value = full(values, lanes, 0)
         for entry in range(starts[span], stops[span]):
             coming, other = columns[min(entry + AHEAD, last)], np.int64(columns[entry])
             prefetch(narrow, coming, column, lanes)
             prefetch(wide, coming, column, lanes)
             i, j = (other, own) if transposed else (own, other)
-            score, by_query, by_key, by_mix, value = _score(
+            score, by_query, by_key, by_att, value = _score(
                 operands, i, j, entry, head, slope, lanes
             )
             weight, keep = np.exp(score - of_rows[i, 2 * head]), _keep(mask, entry, head, scale)
@@ -200,7 +192,7 @@ def _backward(
                 grad_value = add(grad_value, multiply(grad_row, weight * keep))
             else:
                 grad_own = add(grad_own, multiply(by_query, grad_score))
-                grad_mix = add(grad_mix, multiply(by_mix, grad_score))
+                grad_att = add(grad_att, multiply(by_att, grad_score))
                 if share.size:
                     back = multiply(by_key, grad_score)
                     if operands[3].size == 0:
@@ -210,4 +202,21 @@ def _backward(
         if transposed:
             store(second_out, span, column, grad_value)
         elif second_out.size:
-            store(second_out, span, column, grad_mix)
+            store(second_out, span, column, grad_att)
+
+
+@uncounted_kernel
+def _row_terms(
+    first: int,
+    stop: int,
+    lanes: np.ndarray,
+    grad: np.ndarray,
+    out: np.ndarray,
+    log_sums: np.ndarray,
+    terms: np.ndarray,
+) -> None:
+    for i in range(first, stop):
+        for head in range(log_sums.shape[1]):
+            column = head * lanes.itemsize
+            products = multiply(load(grad, i, column, lanes), load(out, i, column, lanes))
+            terms[i, 2 * head], terms[i, 2 * head + 1] = log_sums[i, head], total(products)

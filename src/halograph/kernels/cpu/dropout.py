@@ -1,0 +1,135 @@
+from typing import Any
+
+import numpy as np
+import torch
+from numba import njit, types
+from numba.extending import intrinsic
+from torch import Tensor
+
+from halograph.kernels.cpu.jit import kernel
+from halograph.kernels.cpu.launch import over_rows
+from halograph.kernels.cpu.relu import signs_of
+from halograph.kernels.cpu.simd import exp, prefetch_row
+from halograph.kernels.csr import sum_dtype
+from halograph.kernels.first_order import first_order
+from halograph.kernels.ops.dropout import MIX_1, MIX_2, STRIDE, keep_scale, threshold
+from halograph.runtime import buffers, threads
+
+Mask = tuple[np.ndarray, int, int, np.floating]  # The ids, the key, the threshold and the scale.
+
+
+def mask_for(x: Tensor, ids: Tensor | None, key: int, p: float) -> Mask:
+    """Without `ids` it has none, and attention keeps every entry."""
+    scale = np.float64(keep_scale(p)) if x.dtype == torch.float64 else np.float32(keep_scale(p))
+    return np.empty(0, np.int64) if ids is None else ids.numpy(), key, threshold(p), scale
+
+
+def drop(x: Tensor, out: Tensor, ids: Tensor, key: int, p: float, relu: bool) -> Tensor:
+    if x.dtype != sum_dtype(x.dtype):  # Numba's plain loops know no half types.
+        wide = buffers.empty(x.shape, torch.float32, x.device).copy_(x)
+        return out.copy_(drop(wide, wide, ids, key, p, relu))
+    mask = mask_for(x, ids, key, p)
+    floor = type(mask[3])(0 if relu else -np.inf)
+    # LLVM vectorises a loop over two arrays only if they are apart, or known to be the same.
+    over_rows(_drop, x, None if x is out else x, out, mask, floor)
+    return out
+
+
+def relu_drop_(x: Tensor, ids: Tensor, key: int, p: float) -> Tensor:
+    if x.dtype != sum_dtype(x.dtype):
+        return NotImplemented
+    array = threads.as_array(x)
+    arguments = (None, array, mask_for(x, ids, key, p), array.dtype.type(0))
+    return signs_of(x, lambda first, stop: _drop(first, stop, *arguments))
+
+
+def elu_dropout_(x: Tensor, ids: Tensor, key: int, p: float) -> Tensor:
+    assert ids.shape == x.shape[:1]
+    if x.dtype != sum_dtype(x.dtype):
+        return NotImplemented
+    return _EluDropout.apply(x.contiguous(), mask_for(x, ids, key, p))
+
+
+class _EluDropout(torch.autograd.Function):
+    """Its backward pass needs only the result."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, mask: Mask) -> Tensor:
+        over_rows(_elu_forward, x, x, mask)
+        ctx.mask = mask
+        ctx.mark_dirty(x)
+        ctx.save_for_backward(x)
+        return x
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        out = buffers.empty_like(grad)
+        over_rows(_elu_backward, out, grad.contiguous(), *ctx.saved_tensors, out, ctx.mask)
+        return out, None
+
+
+@intrinsic
+def _mix(_: Any, start: Any, column: Any, twist: Any) -> Any:
+    """The mix of (start + column * STRIDE) ^ twist. Numba would work in 64 bits."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        word = args[0].type
+        h = builder.xor(builder.add(args[0], builder.mul(args[1], word(STRIDE))), args[2])
+        for shift, factor in ((16, MIX_1), (15, MIX_2), (16, 1)):
+            h = builder.mul(builder.xor(h, builder.lshr(h, word(shift))), word(factor))
+        return h
+
+    return types.uint32(types.uint32, types.uint32, types.uint32), generate
+
+
+@njit(inline="always")
+def is_kept(id: int, column: int, key: int, least: int) -> bool:
+    """For kernels. In a loop over columns, LLVM lifts out what depends on the id alone."""
+    start = _mix(id, 0, key)
+    twist = _mix(start + (id >> 32) + (key >> 32), 0, 0)
+    return bool(_mix(start, column, twist) >= np.uint32(2 * least))
+
+
+@kernel
+def _drop(
+    first: int, stop: int, x: np.ndarray | None, out: np.ndarray, mask: Mask, floor: float
+) -> None:
+    ids, key, least, scale = mask
+    for row in range(first, stop):
+        at, id = np.uint64(row), ids[row]
+        prefetch_row(out, row + 16)
+        if x is not None:
+            prefetch_row(x, row + 16)
+        for column in range(out.shape[1]):
+            value = out[at, column] if x is None else x[at, column]
+            keep = is_kept(id, column, key, least) & (not value < floor)
+            out[at, column] = value * scale if keep else np.float32(0)
+
+
+@kernel
+def _elu_forward(first: int, stop: int, x: np.ndarray, mask: Mask) -> None:
+    ids, key, least, scale = mask
+    for row in range(first, stop):
+        at, id = np.uint64(row), ids[row]
+        prefetch_row(x, row + 16)
+        for column in range(x.shape[1]):
+            value = x[at, column]
+            value = value if value > 0 else exp(value) - np.float32(1)
+            x[at, column] = value * scale if is_kept(id, column, key, least) else np.float32(0)
+
+
+@kernel
+def _elu_backward(
+    first: int, stop: int, grad: np.ndarray, result: np.ndarray, out: np.ndarray, mask: Mask
+) -> None:
+    ids, key, least, scale = mask
+    for row in range(first, stop):
+        at, id = np.uint64(row), ids[row]
+        prefetch_row(grad, row + 16)
+        prefetch_row(result, row + 16)
+        prefetch_row(out, row + 16)
+        for column in range(out.shape[1]):
+            value = result[at, column]
+            passed = grad[at, column] * (scale if value > 0 else value + scale)
+            out[at, column] = passed if is_kept(id, column, key, least) else np.float32(0)

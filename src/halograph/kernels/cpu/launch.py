@@ -1,0 +1,51 @@
+"""Running a kernel on all threads. Tensors among its arguments reach it as arrays."""
+
+from collections.abc import Callable
+
+import numpy as np
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from halograph.kernels.cpu import simd
+from halograph.kernels.csr import Spans
+from halograph.runtime import threads
+from halograph.runtime.context import current_runtime
+
+Kernel = Callable[..., None]
+Tiles = list[tuple[int, np.ndarray]]
+
+AHEAD = 48  # A row is fetched this many entries before it is needed.
+_TILE_BYTES = 512  # Of a row's running result: all of AVX2's registers.
+
+
+def over_rows(kernel: Kernel, like: Tensor, *args: object) -> None:
+    """Call `kernel(first, stop, *args)` on ranges of the rows of `like`."""
+    arrays = [threads.as_array(arg) if isinstance(arg, Tensor) else arg for arg in args]
+    threads.run_rows(kernel, like.size(0), like.numel(), *arrays)
+
+
+def over_spans(kernel: Kernel, spans: Spans, x: Tensor, *args: object) -> None:
+    """Call `kernel(first, stop, starts, stops, column, lanes, *args)`.
+
+    The calls cover every span, and every tile of the columns of `x`.
+    """
+    current_runtime().budget.make_room(x.nbytes, f"{len(x):,} rows of width {x.size(1)}")
+    tiles = simd.tiles(x.size(1), _TILE_BYTES // max(4, x.element_size()))
+    over_tiles(kernel, spans, tiles, x.size(1), *args)
+
+
+def over_tiles(kernel: Kernel, spans: Spans, tiles: Tiles, width: int, *args: object) -> None:
+    """As `over_spans`, for any (number, lanes) that together cover `width` columns."""
+    bounds, starts, stops = spans.bounds(width), spans.starts.numpy(), spans.stops.numpy()
+    arrays = tree_map_only(Tensor, threads.as_array, args)
+
+    def run_part(part: int) -> None:
+        for column, lanes in tiles:
+            kernel(bounds[part], bounds[part + 1], starts, stops, column, lanes, *arrays)
+
+    threads.run_parts(len(bounds) - 1, run_part)
+
+
+def or_empty(indices: Tensor | None) -> Tensor | np.ndarray:
+    """None would compile a kernel anew, and an empty array does not."""
+    return np.empty(0, np.int64) if indices is None else indices

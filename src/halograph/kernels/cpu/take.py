@@ -1,0 +1,23 @@
+import numpy as np
+from torch import Tensor
+
+from halograph.kernels.cpu.jit import kernel
+from halograph.kernels.cpu.launch import over_rows
+from halograph.runtime import buffers
+
+
+def put_rows(out: Tensor, index: Tensor, rows: Tensor) -> Tensor:
+    if out.nbytes < buffers.LEAST_BYTES:
+        return NotImplemented
+    source, target = (t.view(len(t), out[0].numel()) for t in (rows.contiguous(), out))
+    over_rows(_put, source, source, index.numpy(), target)
+    return out
+
+
+@kernel
+def _put(first: int, stop: int, rows: np.ndarray, index: np.ndarray, out: np.ndarray) -> None:
+    """The forward pass has checked `index`. torch's own copy goes number by number."""
+    for row in range(first, stop):
+        source, target = rows[row], out[index[row]]
+        for column in range(len(source)):
+            target[column] = source[column]

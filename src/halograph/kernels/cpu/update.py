@@ -1,0 +1,65 @@
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from halograph.kernels.cpu.jit import uncounted_kernel
+from halograph.kernels.cpu.simd import prefetch_item
+from halograph.kernels.ops.update import ADAGRAD, ADAM, ROW_WISE, Rule
+from halograph.runtime import threads
+
+_AHEAD = 4  # Rows.
+
+
+def update(arrays: Sequence[Tensor], rows: Tensor, grad: Tensor, rule: Rule) -> None:
+    assert grad.shape == (len(rows), arrays[0].size(1))
+    # The arrays that a rule lacks are stood in for, so that all rules share one kernel.
+    three = (arrays[0], arrays[len(arrays) // 2], arrays[-1])
+    flat = [threads.as_array(array).reshape(-1) for array in three]
+    numbers = np.array(rule[1:], flat[0].dtype)
+    arguments = (rows.numpy(), threads.as_array(grad.contiguous()), *flat, rule.kind, numbers)
+    threads.run_rows(_update, len(rows), 2 * grad.numel(), *arguments)
+
+
+@uncounted_kernel
+def _update(
+    first: int,
+    stop: int,
+    rows: np.ndarray,
+    grad: np.ndarray,
+    weight: np.ndarray,
+    means: np.ndarray,
+    squares: np.ndarray,
+    kind: int,
+    numbers: np.ndarray,
+) -> None:
+    rate, eps, first_gain, second_gain = numbers[0], numbers[1], numbers[2], numbers[3]
+    width = grad.shape[1]
+    for at in range(first, stop):
+        coming = rows[min(at + _AHEAD, stop - 1)] * width
+        for column in range(0, width, 16):
+            prefetch_item(weight, coming + column)
+            if kind in (ADAGRAD, ADAM):
+                prefetch_item(means, coming + column)
+                prefetch_item(squares, coming + column)
+        start, g = rows[at] * width, grad[at]
+        w, m, s = weight[start:], means[start:], squares[start:]
+        if kind == ADAM:
+            for c in range(width):
+                m[c] += first_gain * (g[c] - m[c])
+                s[c] += second_gain * (g[c] * g[c] - s[c])
+                w[c] -= rate * m[c] / (np.sqrt(s[c]) + eps)
+        elif kind == ADAGRAD:
+            for c in range(width):
+                s[c] += g[c] * g[c]
+                w[c] -= rate * g[c] / (np.sqrt(s[c]) + eps)
+        else:
+            scale = rate
+            if kind == ROW_WISE:
+                total = rate - rate
+                for c in range(width):
+                    total += g[c] * g[c]
+                squares[rows[at]] += total / width
+                scale = rate / (np.sqrt(squares[rows[at]]) + eps)
+            for c in range(width):
+                w[c] -= scale * g[c]
