@@ -1,7 +1,6 @@
 """Other workers' rows, appended to this worker's own."""
 
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -9,9 +8,7 @@ from torch import Tensor
 
 from halograph.cluster import group
 from halograph.kernels.csr import Csr
-from halograph.kernels.first_order import first_order
 from halograph.partition.plan import Pattern
-from halograph.runtime import buffers
 from halograph.sharded.exchange import Exchange
 from halograph.sharded.halo_exchange import HaloExchange
 from halograph.sharded.parts import Parts
@@ -60,8 +57,6 @@ class Halo:
         """Collective and differentiable: [own, ...] to [own + halo, ...]."""
         if not self.crosses_workers:
             return x
-        if x.dim() == 2 and x.is_floating_point():
-            return _Extend.apply(x, self)
         rows = self.exchange
         return torch.cat([x, rows.exchange(x.index_select(0, rows.pick.columns))])
 
@@ -87,22 +82,3 @@ class NoHalo(Halo):
     @property
     def crosses_workers(self) -> bool:
         return False
-
-
-class _Extend(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, halo: Halo) -> Tensor:
-        ctx.exchange = halo.exchange
-        out = buffers.empty((halo.csr.shape[1], x.size(1)), x.dtype, x.device)
-        transfer = halo.exchange.send(x, out[len(x) :])
-        out[: len(x)] = x
-        transfer.wait()
-        return out
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        own = grad[: ctx.exchange.pick.shape[1]]
-        transfer = ctx.exchange.send_back(grad[len(own) :])
-        out = buffers.empty_like(own).copy_(own)
-        return ctx.exchange.add_back(transfer.wait(), out), None

@@ -31,12 +31,10 @@ class HaloExchange:
         out = buffers.empty((self.pick.shape[0], x.size(1)), x.dtype, x.device)
         return torch.index_select(x.detach(), 0, self.pick.columns, out=out)
 
-    def send(
-        self, x: Tensor, out: Tensor | None = None, dtype: torch.dtype | None = None
-    ) -> Transfer:
+    def send(self, x: Tensor, dtype: torch.dtype | None = None) -> Transfer:
         """The copies of x [own rows, width], perhaps as another `dtype`."""
         with current_runtime().timeline.span("messages", x.device):
-            return self.exchange.start(self.copies(x).to(dtype or x.dtype), out).watch()
+            return self.exchange.start(self.copies(x).to(dtype or x.dtype)).watch()
 
     def send_back(self, rows: Tensor) -> Transfer:
         """A row for each copy that `send` brings here."""

@@ -79,9 +79,6 @@ class Shard:
     """
 
     _MASKS = ("train_mask", "val_mask", "test_mask")
-    _held_out: np.ndarray | None = None
-    _split: Split | None = None  # Of the nodes, if a run has chosen it and `_held_out`.
-    _messages: Store | None = None  # The store, with the edges that a run passes messages along.
 
     x = _node_rows("x", "[nodes, features], or None.")
     y = _node_rows("y", "[nodes] or [nodes, labels], or None.")
@@ -99,13 +96,24 @@ class Shard:
                 f"Shard takes a Graph, not {type(graph).__name__}. Get one from hg.open(path) or "
                 "hg.build(path, data)."
             )
-        self._store = store = self._messages or graph._store
+        self._load(graph._store, placement)
+
+    def _load(
+        self,
+        store: Store,
+        placement: Indices | None,
+        split: Split | None = None,
+        held_out: np.ndarray | None = None,
+    ) -> None:
+        """A run gives its own `split` of the nodes, and hides the edges whose `held_out`
+        [all edges], in store order, is positive."""
+        self._store, self._held_out = store, held_out
         for mapping in store.maps:
             current_runtime().budget.watch_pages(mapping)
         group.require_same_graph(store.fingerprint)
         machine.verify(store)
         store.check_structure()
-        if self._split is None and store.edges("edge_split") is not None:
+        if split is None and store.edges("edge_split") is not None:
             self._held_out = link_codes(store, 0)
         self._balancer, self._version = Balancer(store), 0
         is_given = group.all_gather([placement is not None])[0, 0]
@@ -118,25 +126,17 @@ class Shard:
         self._edge_index = ShardEdges(self._adjacency)
         self._node_rows: dict[str, Tensor] = {}
         self._edge_rows: dict[str, Tensor | None] = {}
-        self._load_nodes()
+        self._load_nodes(split or Split(group.seed()))
         current_worker().gradients.watch_optimizers()
-        weakref.finalize(self, buffers.release)
+        weakref.finalize(self, current_runtime().pool.release)
         current_worker().latest_shard = weakref.ref(self)
 
     @classmethod
-    def _under(
-        cls,
-        split: Split,
-        messages: Store,
-        held_out: np.ndarray | None,
-        graph: Graph,
-        placement: Indices | None,
+    def _of_run(
+        cls, store: Store, placement: Indices | None, split: Split, held_out: np.ndarray | None
     ) -> "Shard":
-        """With a run's `split` of the nodes, and the edges of `messages`, less those whose
-        `held_out` [all edges], in its order, is positive."""
         shard = cls.__new__(cls)
-        shard._split, shard._messages, shard._held_out = split, messages, held_out
-        cls.__init__(shard, graph, placement=placement)
+        shard._load(store, placement, split, held_out)
         return shard
 
     @classmethod
@@ -329,12 +329,11 @@ class Shard:
         self._version += 1
         buffers.release()
 
-    def _load_nodes(self) -> None:
+    def _load_nodes(self, chosen: Split) -> None:
         store, own = self._store, self._adjacency.own.rows
         for name in ("x", "y"):
             if (array := store.nodes(name)) is not None:
                 self[name] = _read_rows(array, own)
-        chosen = self._split or Split(group.seed())
         labelled, split = labelled_nodes(store), split_of(store, chosen.seed).copy()
         nodes, parts = chosen.moves(store.num_nodes)
         split[store.position[nodes]] = parts

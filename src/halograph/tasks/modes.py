@@ -54,7 +54,7 @@ class FullGraph:
             prepare_both_ways(source)
         messages = source.of_messages(bool(settings.both_ways))
         held_out = None if split.edges is None else messages.edge_split(split.edges).codes
-        self.shard = Shard._under(split.nodes, messages.store, held_out, graph, placement)
+        self.shard = Shard._of_run(messages.store, placement, split.nodes, held_out)
         if self.shard.x is not None:
             self.shard.x = self.shard.x.to(compute_dtype(source))
         is_weighted = source.metadata.weighted and settings.weight is None
