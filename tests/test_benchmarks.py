@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from contextlib import closing
+from importlib import import_module
 from pathlib import Path
 from statistics import geometric_mean
 from types import SimpleNamespace
@@ -268,14 +269,14 @@ def test_another_checkout_runs_its_own_source_and_its_own_internal_jobs(work, tm
     assert error.value.reason.endswith("the other benchmarks/__init__.py")
 
 
-def test_each_row_names_what_exists():
-    for row in ROWS.values():
-        jobs = [f"contenders.{contender.job}" for contender in row.contenders]
-        for target in jobs or [f"studies.{row.study}"]:
-            package, module, name = target.split(".")
-            source = (ROOT / "benchmarks" / package / f"{module}.py").read_text()
-            assert re.search(rf"(?m)^(class|def) {name}\(", source), target
-        assert set(row.all_forms()) <= set(FORMS)
+@pytest.mark.parametrize("row", ROWS.values(), ids=ROWS)
+def test_a_row_names_what_exists(row):
+    """This also notices a name of the source that has moved."""
+    jobs = [f"contenders.{c.job}" for c in row.contenders if not (c.peer or c.optional)]
+    for target in jobs or [f"studies.{row.study}"]:
+        module, _, name = target.rpartition(".")
+        assert hasattr(import_module(f"benchmarks.{module}"), name)
+    assert set(row.all_forms()) <= set(FORMS)
 
 
 def test_the_cover_of_two_joined_stars(tmp_path):

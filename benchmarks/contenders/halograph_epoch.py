@@ -9,7 +9,7 @@ from benchmarks.contenders.pyg_peer import PygModel
 from benchmarks.contenders.training import LEARNING_RATE, Epoch, count_classes, layer_sizes
 from halograph.cluster import group
 from halograph.cluster.worker import Worker
-from halograph.models.node_model import calibrate
+from halograph.models.forward import calibrate
 from halograph.runs.settings import Settings
 from halograph.tasks.node import training_step
 from halograph.tasks.objectives import Classes
