@@ -37,7 +37,7 @@ class BuiltIn(OnShard):
         self.model = make_model(arguments, self.settings, torch.float32)
 
     def load(self) -> None:
-        calibrate(self.model, self.shard, 0, "node")  # As `halograph train` does.
+        calibrate(self.model, self.shard, 0, True)  # As `halograph train` does.
         self.step = training_step(self.model, self.shard, Classes(None), self.settings)
 
 

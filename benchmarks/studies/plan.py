@@ -16,7 +16,8 @@ from benchmarks.rows import Rules
 from halograph.cluster import group
 from halograph.cluster.worker import current_worker
 from halograph.runs.settings import Settings
-from halograph.tasks.run import run_task
+from halograph.tasks.jobs import Training
+from halograph.tasks.runner import run_task
 from halograph.tasks.trainer import Trainer
 
 EPOCHS = 8
@@ -44,7 +45,7 @@ def train(path, settings, folder):
         mock.patch.object(Trainer, "__call__", counted),
         mock.patch.object(hg.Shard, "rebalance", autospec=True, return_value=False) as rebalance,
     ):
-        run_task(hg.open(path), settings, folder if hg.rank() == 0 else None)
+        run_task(Training(hg.open(path), settings, folder))
     found["predicted_peak_bytes"] = own_peak_bytes()
     found["predicted_epoch_seconds"] = median(cpu[WARM_UP:])
     # Only now, since attention would not hold these routes.

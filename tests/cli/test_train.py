@@ -14,9 +14,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import halograph as hg
-from halograph.runs import run_folder
 from halograph.runs.settings import Settings
-from halograph.tasks.run import run_task
+from halograph.runs.summary import Summary
+from halograph.tasks.jobs import Training
+from halograph.tasks.runner import run_task
 
 COMMAND = [sys.executable, "-m", "halograph", "train"]
 RUN_FILES = [
@@ -211,13 +212,13 @@ def test_a_run_starts_from_an_earlier_placement_and_traces_chosen_epochs(run, fo
         if hg.rank() == 0:
             out.mkdir()
         settings = Settings(epochs=4, hidden=7, **options)
-        summary = run_task(graph, settings, out if hg.rank() == 0 else None)
+        summary = run_task(Training(graph, settings, out))
         if hg.rank() == 0:
-            run_folder.write_summary(out, summary)
+            summary.write(out)
 
     run(train_into, first, workers=2)
     np.save(first / "placement.npy", np.array([1, 0, 0, 1, 1, 1], np.int16))
-    run_folder.write_summary(first, run_folder.read_summary(first))
+    Summary.read(first).write(first)
     run(lambda: train_into(second, placement=str(first), trace="1,3-4"), workers=2)
     assert np.load(second / "placement.npy").tolist() == [1, 0, 0, 1, 1, 1]
     events = json.loads((second / "trace.json").read_text())["traceEvents"]
@@ -229,7 +230,7 @@ def test_a_run_starts_from_an_earlier_placement_and_traces_chosen_epochs(run, fo
     assert passes[:, 0].sum(0) == pytest.approx(line["busy"], abs=1e-5)
     assert passes[:, [0, 2]].sum((0, 1)).max() == pytest.approx(line["seconds"], abs=1e-5)
     with pytest.raises(hg.HalographError, match="found for 2 workers, not 1"):
-        run_task(graph, Settings(placement=str(first)), None)
+        run_task(Training(graph, Settings(placement=str(first)), None))
 
 
 @pytest.mark.parametrize(

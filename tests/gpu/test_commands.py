@@ -7,13 +7,13 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from jobs import RUNS, assert_same_result, result_of
+from summaries import summary_of
 
 import halograph as hg
 from halograph.base.sizes import read_bytes
 from halograph.cluster.worker import current_worker
 from halograph.runs.settings import Settings
 from halograph.sharded.shard import Shard
-from halograph.tasks.run import run_task
 
 pytestmark = [pytest.mark.device, pytest.mark.usefixtures("card")]
 
@@ -110,7 +110,7 @@ def test_tf32_is_on_while_training_and_no_longer(run, store, monkeypatch):
     monkeypatch.setattr(
         torch.optim.Adam, "step", lambda *a: seen.append(matmul.fp32_precision) or step(*a)
     )
-    run(run_task, hg.open(store), Settings(hidden=8, epochs=1, precision="tf32"), None, workers=1)
+    run(summary_of, hg.open(store), Settings(hidden=8, epochs=1, precision="tf32"), None, workers=1)
     assert (seen, matmul.fp32_precision) == (["tf32"], earlier)
 
 
@@ -119,7 +119,7 @@ def test_a_move_of_nodes(run, on_cpu, store, tmp_path):
         rebalance, owner = Shard.rebalance, np.arange(90) % 2
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(Shard, "rebalance", lambda shard, **_: rebalance(shard, placement=owner))
-            return run_task(hg.open(store), Settings(hidden=8, epochs=2, embed_dim=4), None)
+            return summary_of(hg.open(store), Settings(hidden=8, epochs=2, embed_dim=4), None)
 
     on_cpu(
         "train", store, "--hidden", 8, "--epochs", 2, "--embed-dim", 4, "--out", tmp_path / "cpu"

@@ -7,11 +7,11 @@ import pytest
 import torch
 import torch_geometric.nn as pyg
 from reference import assert_equal, awkward_graph
+from summaries import summary_of
 
 import halograph as hg
 from halograph.runs.settings import Settings
 from halograph.tasks.demo import build_demo
-from halograph.tasks.run import run_task
 
 pytestmark = pytest.mark.device
 
@@ -44,7 +44,7 @@ def test_bf16_learns_what_full_precision_does(run, tmp_path):
     build_demo(tmp_path / "store")
     graph = hg.open(tmp_path / "store")
     full, half = (
-        run(run_task, graph, Settings(epochs=20, hidden=13, precision=name), None, workers=2)
+        run(summary_of, graph, Settings(epochs=20, hidden=13, precision=name), None, workers=2)
         for name in ("full", "bf16")
     )
     assert full["test"] > 0.7
@@ -54,7 +54,7 @@ def test_bf16_learns_what_full_precision_does(run, tmp_path):
 
 def test_the_summary_names_the_kernels(run, tmp_path, device):
     graph = hg.build(tmp_path / "store", DATA)
-    summary = run(run_task, graph, Settings(epochs=1, hidden=7), None, workers=1)
+    summary = run(summary_of, graph, Settings(epochs=1, hidden=7), None, workers=1)
     kernels = json.loads(json.dumps(summary))["kernels"]
     if device == "cpu":
         assert kernels is None

@@ -10,7 +10,8 @@ import pytest
 from jobs import COMMAND
 
 import halograph as hg
-from halograph.report.history import bottleneck, phases
+from halograph.report.bottleneck import bottleneck, phases
+from halograph.runs.history import Epoch
 
 MARKUP = ["</td><script>document.title='broken'</script>", "<img src=x onerror=alert(1)>", "a&b"]
 
@@ -29,7 +30,8 @@ def epoch(compute, waiting, moved=False):
     ],
 )
 def test_the_bottleneck_is_that_after_the_last_move(last, named):
-    epochs = [epoch([9, 1], [0, 8])] * 3 + [last]
+    lines = [epoch([9, 1], [0, 8])] * 3 + [last]
+    epochs = [Epoch(epoch=1, loss=1, seconds=1, cpu=[], **line) for line in lines]
     assert [len(own) for own in phases(epochs).values()] == [3, 1]
     assert bottleneck(epochs).startswith(f"The bottleneck is {named}")
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from mishaps import forked, write_files
+from summaries import invented
 
 import halograph as hg
 from halograph.cli.main import main
@@ -118,14 +119,18 @@ def test_a_snapshot_never_mixes_two_runs(tmp_path, resume):
         with staged(tmp_path / "run", **options) as folder:
             (folder / "checkpoint" / text).mkdir(parents=True)
             (folder / run_folder.WEIGHTS).write_text(text)
-            run_folder.write_summary(folder, {"name": text})
+            invented(name=text).write(folder)
 
     write("1", overwrite=False)
     old = pickle.loads(pickle.dumps(Snapshot(tmp_path / "run")))
     with pytest.raises(hg.HalographError, match="replaced while"), old.file(run_folder.WEIGHTS):
         write("2", overwrite=not resume, resume=resume)
     with (new := Snapshot(tmp_path / "run")).file(run_folder.WEIGHTS) as path:
-        assert (old.summary["name"], new.summary["name"], path.read_text()) == ("1", "2", "2")
+        assert (old.summary.extra["name"], new.summary.extra["name"], path.read_text()) == (
+            "1",
+            "2",
+            "2",
+        )
 
 
 def test_a_store_that_is_overwritten_in_place_is_named(halograph, store, tmp_path, monkeypatch):

@@ -24,8 +24,9 @@ from halograph.runs import run_folder
 from halograph.runs.settings import Settings
 from halograph.runs.snapshot import Snapshot
 from halograph.sampling.remote import RemoteSampler
+from halograph.tasks.jobs import Training
 from halograph.tasks.loop import Loop
-from halograph.tasks.train import _work
+from halograph.tasks.runner import run_task
 
 SIGNALS = [signal.SIGKILL] * 3 + [signal.SIGTERM, signal.SIGINT, signal.SIGHUP]
 KINDS = ["first", "extension", "replacement", "import", "predict"]
@@ -229,7 +230,7 @@ def test_a_failed_report_or_checkpoint_costs_nothing(halograph, store, tmp_path,
     said = halograph("train", store, "--epochs", 2, "--out", tmp_path).err
     assert "has no report" in said
     assert f"Cannot write {tmp_path}/checkpoint/000001: No space left" in said
-    assert Snapshot(tmp_path).summary["epochs"] == 2
+    assert Snapshot(tmp_path).summary.epochs == 2
 
 
 def test_a_sampler_that_fails_one_worker_costs_no_step(run, serve, store, tmp_path):
@@ -248,9 +249,9 @@ def test_a_sampler_that_fails_one_worker_costs_no_step(run, serve, store, tmp_pa
         out.mkdir(exist_ok=True)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(RemoteSampler, "ask", ask)
-            summary = _work(None, settings, out)
+            summary = run_task(Training(None, settings, out))
         if hg.rank() == 0:
-            run_folder.write_summary(out, summary)
+            summary.write(out)
 
     run(train, tmp_path / "unbroken", workers=2)
     for failing in ([3, 3], [-1]):  # In training, and in validation.

@@ -20,9 +20,12 @@ def samples(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("run", ["without_checkpoints", "with_checkpoints"])
-def test_they_predict_and_report(halograph, run):
-    halograph("predict", run, *FILES, "--out", "new.parquet")
+@pytest.mark.parametrize(
+    ("run", "graph"), [("without_checkpoints", []), ("with_checkpoints", FILES)]
+)
+def test_they_predict_and_report(halograph, run, graph):
+    """The first is older than any release, and does not say how its files were read."""
+    halograph("predict", run, *graph, "--out", "new.parquet")
     found, expected = (
         pq.read_table(path) for path in ("new.parquet", f"{run}/predictions.parquet")
     )
@@ -66,14 +69,14 @@ def test_one_that_goes_on_keeps_its_store_and_gains_checksums(halograph, was_sto
     command = [*TRAIN, run / "store", "--epochs", 3, "--out", run, "--resume"]
     assert "Resuming after 2 epochs" in halograph(*command).out
     after = Snapshot(run).summary
-    assert (after["epochs"], after["store"], after["graph"]) == (3, "store", before["graph"])
-    assert {"model.safetensors", "vectors.parquet"} <= after["files"].keys()
+    assert (after.epochs, after.store, after.graph) == (3, "store", before.graph)
+    assert {"model.safetensors", "vectors.parquet"} <= after.files.keys()
 
 
 def test_they_can_be_replaced(halograph):
     command = [*TRAIN, "without_checkpoints/store", "--epochs", 1, "--overwrite"]
     halograph(*command, "--out", "with_checkpoints")
-    assert Snapshot("with_checkpoints").summary["epochs"] == 1
+    assert Snapshot("with_checkpoints").summary.epochs == 1
 
 
 @pytest.mark.parametrize(
@@ -89,8 +92,8 @@ def test_runs_on_edges_predict_and_resume_from_their_files(halograph, run, comma
     assert np.isfinite(pq.read_table("scores.parquet")["score"]).sum() == 45
     assert "after 2 epochs" in halograph(*command, "--epochs", 4, "--out", run, "--resume").out
     after = Snapshot(run).summary
-    assert [part["edges"] for part in after["splits"].values()] == [
-        part["edges"] for part in before["splits"].values()
+    assert [part["edges"] for part in after.splits.values()] == [
+        part["edges"] for part in before.splits.values()
     ]
     if run == "triples":  # The losses of that release's unbroken run. Links now draw otherwise.
         expected = [2.70805001, 2.70800519, 2.70738173, 2.70522666]

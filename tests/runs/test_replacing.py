@@ -9,6 +9,7 @@ from contextlib import nullcontext
 
 import pytest
 from mishaps import forked
+from summaries import invented
 
 import halograph as hg
 from halograph.base import atomic
@@ -33,7 +34,7 @@ def write_run(path, number):
         hg.save(folder / "checkpoint/000001", number=number)
         (folder / "tensorboard").mkdir()
         (folder / run_folder.WEIGHTS).write_text(str(number))
-        run_folder.write_summary(folder, {})
+        invented().write(folder)
     return path / run_folder.WEIGHTS
 
 
@@ -156,14 +157,14 @@ def test_a_stopped_extension_leaves_the_finished_run_as_it_was(train, halograph,
     assert Snapshot(tmp_path / "run").summary == before
     halograph("predict", tmp_path / "run", "--out", tmp_path / "out.csv")
     assert "Resuming after 3 epochs" in train(4, "--resume").out
-    assert Snapshot(tmp_path / "run").summary["epochs"] == 4
+    assert Snapshot(tmp_path / "run").summary.epochs == 4
 
 
 def test_resume_alone_never_takes_up_a_stopped_replacement(train, tmp_path):
     train(2)
     train(3, "--overwrite", stops=True)
     assert "--overwrite --resume" in train(3, "--resume", fails=True)
-    assert Snapshot(tmp_path / "run").summary["epochs"] == 2
+    assert Snapshot(tmp_path / "run").summary.epochs == 2
     assert "Resuming after 1 epochs" in train(3, "--overwrite", "--resume").out
 
 
@@ -172,7 +173,7 @@ def test_a_finished_run_never_falls_back_to_a_stale_checkpoint(train, tmp_path):
     train(9, "--lr", 1e-30, "--resume", "--no-checkpoints")
     for options in ([2], [5], [9, "--patience", 2]):
         assert "has finished 9" in train(*options, "--lr", 1e-30, "--resume", fails=True)
-    assert Snapshot(tmp_path / "run").summary["epochs"] == 9
+    assert Snapshot(tmp_path / "run").summary.epochs == 9
     assert "Resuming after" in train(10, "--lr", 1e-30, "--resume").out
 
 
@@ -189,7 +190,7 @@ def test_a_finished_replacement_waits_for_its_place(train, tmp_path, monkeypatch
         assert "A finished run waits" in train(3, option, fails=True)
     capsys.readouterr()
     assert "epoch 3/3" not in train(3, keeps, "--overwrite", "--resume").out
-    assert Snapshot(tmp_path / "run").summary["epochs"] == 3
+    assert Snapshot(tmp_path / "run").summary.epochs == 3
     assert [*tmp_path.iterdir()] == [tmp_path / "run"]
 
 

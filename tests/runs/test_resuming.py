@@ -13,12 +13,14 @@ import psutil
 import pyarrow.parquet as pq
 import pytest
 from jobs import COMMAND, RUNS, assert_same_result, epochs_of, is_gone, started, until
+from summaries import invented
 
 import halograph as hg
 from halograph.checkpoint import folder as checkpoint_folder
 from halograph.runs import run_folder
 from halograph.runs.resuming import Checkpoints
 from halograph.runs.staging import staged
+from halograph.runs.summary import Summary
 
 
 def stop_at_pause(patch, number):
@@ -58,7 +60,7 @@ def test_a_finished_run_goes_on_but_not_with_another_graph_or_model(halograph, s
 
 def finish(run, name, **options):
     with staged(run, **{"overwrite": False} | options) as folder:
-        run_folder.write_summary(folder, {"name": name})
+        invented(name=name).write(folder)
 
 
 def test_resume_alone_never_starts_afresh_over_a_finished_run(tmp_path):
@@ -76,10 +78,10 @@ def test_a_run_is_replaced_after_a_killed_swap_but_not_while_it_is_written(tmp_p
     with staged(run := tmp_path / "run", overwrite=False):
         with pytest.raises(hg.HalographError, match="Another process is writing"):
             finish(run, "new", overwrite=True)
-        run_folder.write_summary(run, {})
+        invented().write(run)
     (tmp_path / ".run.partial-next.old/checkpoint").mkdir(parents=True)
     finish(run, "new", overwrite=True)
-    assert (run_folder.read_summary(run)["name"], [*tmp_path.iterdir()]) == ("new", [run])
+    assert (Summary.read(run).extra["name"], [*tmp_path.iterdir()]) == ("new", [run])
 
 
 def test_an_early_failure_spares_the_users_files(tmp_path):

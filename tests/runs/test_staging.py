@@ -1,7 +1,7 @@
 import pytest
+from summaries import invented
 
 import halograph as hg
-from halograph.runs import run_folder
 from halograph.runs.staging import staged
 
 
@@ -11,7 +11,7 @@ def write_run(path, text, *, fail=False, **options):
         hg.build(folder / "store", [[0], [1]])
         if fail:
             raise KeyboardInterrupt
-        run_folder.write_summary(folder, {"store": "store"})
+        invented(store="store").write(folder)
 
 
 def test_a_run_is_replaced_only_on_request_and_by_a_finished_one(tmp_path):

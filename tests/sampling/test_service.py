@@ -16,6 +16,7 @@ import pytest
 from pyarrow import flight
 from reference import assert_equal, awkward_graph
 from samplers import serving
+from summaries import summary_of
 
 import halograph as hg
 from halograph.runs.settings import Settings
@@ -26,7 +27,6 @@ from halograph.sampling.service import Service
 from halograph.sampling.tokens import token_for
 from halograph.splits.nodes import Split
 from halograph.tasks import node
-from halograph.tasks.run import run_task
 
 DATA = awkward_graph()
 OPTIONS = {"num_neighbors": [3, 2], "batch_size": 7, "shuffle": True}
@@ -52,7 +52,7 @@ def contents(loader):
 def trained(run, graph, folder, workers=1, **options):
     """The loss curve and the output file."""
     settings = Settings(**SETTINGS | options)
-    run(lambda: run_task(graph, settings, None if hg.rank() else folder), workers=workers)
+    run(lambda: summary_of(graph, settings, None if hg.rank() else folder), workers=workers)
     return read_run(folder)
 
 
@@ -94,7 +94,9 @@ def test_training_goes_on_when_a_sampler_is_killed_in_mid_epoch(
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(node, "on_batch", killing)
-            run_task(None, Settings(sampler=samplers, **SETTINGS), None if hg.rank() else tmp_path)
+            summary_of(
+                None, Settings(sampler=samplers, **SETTINGS), None if hg.rank() else tmp_path
+            )
 
     run(train, workers=2)
     assert doomed.wait(10) == -signal.SIGKILL

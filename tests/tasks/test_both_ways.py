@@ -10,18 +10,18 @@ import pytest
 import torch
 from reference import assert_equal
 from safetensors.torch import load_file
+from summaries import summary_of
 
 import halograph as hg
 from halograph.importing import scratch
 from halograph.importing.writing import sorting
-from halograph.importing.writing.both_ways import direction_of, is_default
 from halograph.runs.settings import Settings
 from halograph.sampling import requests
 from halograph.sampling.address import Address
 from halograph.sampling.sampler import Sampler
 from halograph.sampling.service import Service
 from halograph.splits.nodes import Split
-from halograph.tasks.run import run_task
+from halograph.store.format import Labels
 
 RNG = np.random.default_rng(0)
 UPWARD = np.sort(RNG.integers(38, size=(2, 150)), axis=0)  # With loops and repeats.
@@ -71,7 +71,7 @@ def plain_outputs(summary, folder):
 def test_runs_equal_plain_pyg_with_reverses_on_any_workers(run, graph, tmp_path, options):
     settings = Settings(hidden=7, epochs=2, both_ways=True, **options)
     alone, summary = (
-        run(lambda: run_task(graph, settings, None if hg.rank() else tmp_path), workers=workers)
+        run(lambda: summary_of(graph, settings, None if hg.rank() else tmp_path), workers=workers)
         for workers in (1, 3)
     )
     assert_equal(summary["splits"], alone["splits"])
@@ -105,9 +105,9 @@ def test_a_remote_sampler_gives_the_local_result(run, graph):
     settings = Settings(task="link", hidden=7, epochs=2, both_ways=True, **BATCHES)
     with Service(Sampler(graph._store), Address.read("127.0.0.1:0"), None) as service:
         asking = replace(settings, sampler=[str(service.address)])
-        remote = run(run_task, None, asking, None, workers=1)
+        remote = run(summary_of, None, asking, None, workers=1)
     assert remote["model"]["both_ways"]
-    assert_equal(remote["splits"], run(run_task, graph, settings, None, workers=1)["splits"])
+    assert_equal(remote["splits"], run(summary_of, graph, settings, None, workers=1)["splits"])
 
 
 def test_a_users_model_gets_the_edges_as_given(run, tmp_path):
@@ -115,7 +115,7 @@ def test_a_users_model_gets_the_edges_as_given(run, tmp_path):
 
     def edges_after_a_run():
         before = hg.NeighborLoader(graph, num_neighbors=[-1], batch_size=40)  # Shares its sampler.
-        assert run_task(graph, Settings(epochs=1, **BATCHES), None)["model"]["both_ways"]
+        assert summary_of(graph, Settings(epochs=1, **BATCHES), None)["model"]["both_ways"]
         return [batch.e_id.numel() for batch in before], hg.Shard(graph).num_edges
 
     assert run(edges_after_a_run, workers=1) == ([150], 150)
@@ -135,8 +135,11 @@ DEFAULTS = {  # The edges, and whether nodes and links then get messages both wa
 @pytest.mark.parametrize("name", DEFAULTS)
 def test_the_default_follows_the_graph_and_the_task(tmp_path, name):
     edges, *expected = DEFAULTS[name]
-    direction = direction_of(hg.build(tmp_path / "store", edges)._store)
-    assert [is_default(direction, task) for task in ("node", "link")] == expected
+    metadata = Sampler(hg.build(tmp_path / "store", edges)._store).metadata
+    metadata = replace(metadata, labels=Labels("class", 2))
+    assert [
+        Settings(task=task).for_graph(metadata).both_ways for task in ("node", "link")
+    ] == expected
 
 
 @pytest.mark.parametrize("option", [[], ["--no-both-ways"]], ids=str)
@@ -162,7 +165,7 @@ def test_resuming_and_predict_keep_the_runs_direction(halograph, tmp_path, optio
 def test_a_graph_without_edges_trains(run, tmp_path):
     graph = hg.build(tmp_path / "store", np.zeros((2, 0), np.int64), x=X, y=Y)
     one, both = (
-        run(run_task, graph, Settings(epochs=1, both_ways=both_ways), None, workers=1)["splits"]
+        run(summary_of, graph, Settings(epochs=1, both_ways=both_ways), None, workers=1)["splits"]
         for both_ways in (None, True)
     )
     assert_equal(both, one)
@@ -171,4 +174,4 @@ def test_a_graph_without_edges_trains(run, tmp_path):
 def test_a_folder_that_takes_no_reversed_edges_is_named(run, graph, tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path / "absent"))
     with pytest.raises(hg.HalographError, match=r"absent: No such.*TMPDIR.*--no-both-ways"):
-        run(run_task, graph, Settings(epochs=1, both_ways=True), None, workers=1)
+        run(summary_of, graph, Settings(epochs=1, both_ways=True), None, workers=1)

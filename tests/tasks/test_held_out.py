@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from scipy.stats import rankdata
+from summaries import summary_of
 
 import halograph as hg
 from halograph.runs.embed_settings import EmbedSettings
@@ -19,8 +20,6 @@ from halograph.sampling.address import Address
 from halograph.sampling.sampler import Sampler
 from halograph.sampling.service import Service
 from halograph.splits import keys
-from halograph.tasks.embed.run import run_embedding
-from halograph.tasks.run import run_task
 
 RANDOM = np.random.default_rng(0)
 EDGES = np.stack(np.nonzero(np.triu(RANDOM.random((40, 40)) < 0.3, 1)))
@@ -113,7 +112,7 @@ def test_the_popularity_of_triples_is_a_filtered_rank_by_training_counts(run, wo
             counts = np.bincount(asked[alike & (SPLIT == 0)], minlength=40)
             rivals = np.delete(counts, asked[alike & (given == given[edge])])
             ranks.append(rankdata(-np.append(counts[asked[edge]], rivals))[0])
-    found = run(run_embedding, graph, EmbedSettings(dim=14, epochs=1), None, workers=workers)
+    found = run(summary_of, graph, EmbedSettings(dim=14, epochs=1), None, workers=workers)
     assert found["baselines"] == {"popularity": pytest.approx(np.mean(1 / np.array(ranks)))}
 
 
@@ -135,9 +134,9 @@ def test_a_given_split_is_inherited_also_through_samplers_and_one_at_odds_is_ref
     graph = hg.build("plain", EDGES[::-1], ids=[str(n) for n in range(40)])
     options = {"task": "link", "hidden": 7, "embed_dim": 2, "epochs": 2, "num_neighbors": "2,2"}
     options |= {"warm_start": str(tmp_path / "first/vectors.parquet")}
-    local = run(run_task, graph, Settings(**options), None, workers=1)
+    local = run(summary_of, graph, Settings(**options), None, workers=1)
     with Service(Sampler(graph._store), Address.read("127.0.0.1:0"), None) as service:
-        remote = run(run_task, None, Settings(sampler=[str(service.address)], **options), None)
+        remote = run(summary_of, None, Settings(sampler=[str(service.address)], **options), None)
     assert [part["edges"] for part in remote["splits"].values()] == np.bincount(SPLIT).tolist()
     assert remote["splits"]["test"] == pytest.approx(local["splits"]["test"], abs=1e-3)
     assert remote["baselines"] == local["baselines"]

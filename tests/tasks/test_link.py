@@ -10,11 +10,11 @@ import torch
 from reference import assert_equal, awkward_graph
 from safetensors.torch import load_file
 from sklearn import metrics
+from summaries import summary_of
 
 import halograph as hg
 from halograph.runs.settings import Settings
 from halograph.tasks import ranking
-from halograph.tasks.run import run_task
 
 DATA = awkward_graph()
 IDS = [f"n{7 * i % 60}" for i in range(60)]
@@ -28,7 +28,7 @@ def test_embeddings_see_no_held_out_pair_and_no_number_of_workers(run, tmp_path,
 
     def train(workers):
         summary = run(
-            lambda: run_task(graph, settings, None if hg.rank() else tmp_path), workers=workers
+            lambda: summary_of(graph, settings, None if hg.rank() else tmp_path), workers=workers
         )
         lines = (tmp_path / "metrics.jsonl").read_text().splitlines()
         return summary, [json.loads(line)["loss"] for line in lines]
@@ -55,7 +55,7 @@ def test_it_learns_to_rank_links_within_cliques_first(run, tmp_path, sampling):
     graph = hg.build(tmp_path / "store", edges, x=np.eye(7)[clique] + 0.5)
     options = {"task": "link", "hidden": 14, "dropout": 0, "epochs": 15 if sampling else 100}
     untrained, trained = (
-        run(run_task, graph, Settings(**options | sampling | other), None, workers=1)["splits"]
+        run(summary_of, graph, Settings(**options | sampling | other), None, workers=1)["splits"]
         for other in ({"epochs": 1, "lr": 1e-9}, {})
     )
     assert untrained["test"]["mrr"] < 0.7 < 0.95 < trained["test"]["mrr"]

@@ -1,10 +1,15 @@
+from unittest.mock import Mock
+
 import pytest
 import torch
 
 import halograph as hg
 from halograph.runs.resuming import Checkpoints
 from halograph.runs.settings import Settings
-from halograph.tasks.loop import Loop, Scores
+from halograph.tasks.loop import Loop
+from halograph.tasks.scores import Scores
+
+GRAPH = Mock(num_features=1, direction="mutual")
 
 
 def scripted(history, loss=1.0, **settings):
@@ -23,7 +28,7 @@ def scripted(history, loss=1.0, **settings):
         return Scores(*history[int(model.weight.item()) - 1], {})
 
     settings = Settings(**{"epochs": len(history)} | settings)
-    checkpoints = Checkpoints(None, settings, {})
+    checkpoints = Checkpoints(None, settings, GRAPH)
     loop = Loop(model, train_epoch, validate if history else None, settings, checkpoints)
     result = loop.run(epochs.append)
     assert (model.weight.item(), len(epochs)) == (result.best_epoch, result.epochs)

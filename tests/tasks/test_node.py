@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 from sklearn import metrics
+from summaries import summary_of
 
 import halograph as hg
 from halograph.models.catalog import MODELS
@@ -17,7 +18,6 @@ from halograph.models.forward import on_batch
 from halograph.runs.settings import Settings
 from halograph.sharded import parquet
 from halograph.tasks import modes
-from halograph.tasks.run import run_task
 
 N = 17
 RANDOM = np.random.default_rng(0)
@@ -48,7 +48,7 @@ def train(run, tmp_path):
         )
         chosen = Settings(**{"epochs": 12, "hidden": 8} | options)
         summary = run(
-            lambda: run_task(graph, chosen, tmp_path if hg.rank() == 0 else None),
+            lambda: summary_of(graph, chosen, tmp_path if hg.rank() == 0 else None),
             workers=workers,
         )
         table = pq.read_table(tmp_path / "predictions.parquet").to_pydict()

@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 
 import halograph as hg
 from halograph.runs.snapshot import Snapshot
-from halograph.tasks.predict.request import Request
-from halograph.tasks.predict.run import run_prediction
+from halograph.tasks.jobs import Prediction
+from halograph.tasks.runner import run_task
 
 RANDOM = np.random.default_rng(0)
 IDS = ["=SUM(A1)", *(f"{i:02}" for i in range(1, 30))]
@@ -62,7 +62,7 @@ def test_labels_for_unseen_nodes(halograph, predict, tmp_path, options):
 def test_hidden_vectors_on_three_workers_and_as_csv(halograph, run, tmp_path):
     halograph("train", "old", "--hidden", 4, "--epochs", 3, "--out", "run")
     out = tmp_path / "out.csv"
-    run(run_prediction, Request(Snapshot(tmp_path / "run"), out, hg.open("new"), embeddings=True))
+    run(run_task, Prediction(hg.open("new"), Snapshot(tmp_path / "run"), out, embeddings=True))
     header, *rows = csv.reader(out.read_text().splitlines())
     assert (header[:2], [row[0] for row in rows]) == (
         ["id", "embedding_0"],

@@ -11,7 +11,7 @@ import pytest
 from sklearn.metrics import r2_score, roc_auc_score
 
 import halograph as hg
-from halograph.runs import run_folder
+from halograph.runs.summary import Summary
 from halograph.tasks.predict import request
 
 NODES = 60
@@ -278,5 +278,5 @@ def test_a_run_that_merged_two_kinds_goes_on_doing_so(train, predict):
     write("e.csv", "user,item", PAIRS)
     summary = train("e.csv --nodes n.csv --label label --no-bipartite")
     del summary["reading"]["options"]["bipartite"]  # As before there was the option.
-    run_folder.write_summary(Path("run"), summary)
+    Summary.from_json(summary).write(Path("run"))
     assert predict("e.csv --nodes n.csv")["id"] == [*range(NODES)]

@@ -37,5 +37,4 @@ def embed(
         usual = {"undirected": not options.directed}
     else:
         usual = {"triples": not holds_arrays(graph)}
-    origin = running.origin_of(graph, options, **usual)
-    running.run(origin, settings, out, overwrite, graph)
+    running.run(running.graph_input(graph, options, **usual), settings, out, overwrite, graph)

@@ -25,7 +25,7 @@ _FOR_SEVERAL = {"nodes": _PARTS, "links": _PARTS, "features": "List the columns 
 
 def flags_of(
     kind: type, *, only: Collection[str] | None = None, but: Collection[str] = ()
-) -> Callable[[Any], Any]:
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Give a command a flag for each field of `kind`. Their values arrive in its `**given`."""
 
     def add(command: Any) -> Any:
@@ -78,8 +78,7 @@ class Command(TyperCommand):
         for each in self.get_params(ctx):
             usual = "Arguments" if each.param_type_name == "argument" else "Options"
             if row := each.get_help_record(ctx):
-                text = row[1].replace("\\[", "[")  # Older Typers escape it for Rich all the same.
-                rows[getattr(each, "rich_help_panel", None) or usual].append((row[0], text))
+                rows[getattr(each, "rich_help_panel", None) or usual].append(row)
         for heading in filter(rows.get, rows):
             with formatter.section(heading):
                 formatter.write_dl(rows[heading])

@@ -57,19 +57,18 @@ def predict(
     allowed = _OF_LINKS if links else ()
     if (graph is None or is_store(graph)) and (flags := options.given_except(*allowed)):
         raise HalographError(f"{flags[0]} says how to read a graph's files. Give its edges too.")
-    launching = {name: given[name] for name in _OF_LAUNCH}
     with running.tidy_exit():
         rows = request.predict(
             run,
             graph,
             out,
             options,
+            from_flags(RunSettings, given),
             embeddings=embeddings,
             links=links,
             all_edges=all_edges,
             allow_drift=allow_drift,
             overwrite=overwrite,
-            **launching,
         )
     if rows is not None:
         print(f"Wrote {rows:,} rows to {out}")

@@ -1,7 +1,7 @@
 """What the commands that train have in common: their options, their graph and their report."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -13,11 +13,10 @@ from halograph.base.errors import HalographError
 from halograph.cli.info import describe
 from halograph.cluster import stopping
 from halograph.importing.options import ImportOptions
-from halograph.report.scores import figures_of, remarks, shown
 from halograph.runs.settings import RunSettings
 
 if TYPE_CHECKING:
-    from halograph.tasks.train import Origin
+    from halograph.tasks.train import GraphInput
 
 Out = Annotated[
     Path | None,
@@ -28,7 +27,7 @@ Overwrite = Annotated[
 ]
 
 
-def origin_of(graph: Path, options: ImportOptions, **usual: Any) -> "Origin":
+def graph_input(graph: Path, options: ImportOptions, **usual: Any) -> "GraphInput":
     """A store, or the function that imports one. `usual` are further options for that."""
     from halograph.importing.importer import import_files
     from halograph.store.format import is_store
@@ -83,29 +82,31 @@ def refuse_reading(options: ImportOptions, reason: str) -> None:
 
 
 def run(
-    origin: "Origin", settings: RunSettings, out: Path | None, overwrite: bool, *inputs: Path | None
+    source: "GraphInput",
+    settings: RunSettings,
+    out: Path | None,
+    overwrite: bool,
+    *inputs: Path | None,
 ) -> None:
     from halograph.report.page import write_report
+    from halograph.report.scores import last_lines
     from halograph.runs.run_folder import fresh_path
-    from halograph.tasks.train import leads, train
+    from halograph.tasks.train import train
 
     if settings.resume and out is None:
         raise HalographError("--resume needs the run's folder. Give it with --out.")
-    out = out or fresh_path(settings.model)  # type: ignore[attr-defined]
-    if not leads():
-        train(origin, settings, Path())
-        return
+    out = out or fresh_path(settings.model)
     with tidy_exit():
         summary = train(
-            origin,
+            source,
             settings,
             out,
             overwrite=overwrite,
             inputs=[*filter(None, inputs)],
             finish=write_report,
         )
-    assert summary is not None
-    _print_result(summary, out)
+    if summary is not None:
+        print(*last_lines(summary), f"Run folder: {out}", sep="\n")
 
 
 @contextmanager
@@ -121,23 +122,3 @@ def tidy_exit() -> Iterator[None]:
             Console().show_cursor()
             print()
         raise
-
-
-def _print_result(summary: dict[str, Any], out: Path) -> None:
-    seconds = summary["seconds"] + summary["balancing_seconds"]
-    print(
-        f"Trained {summary['epochs']} epochs in {seconds:.1f} s, "
-        f"and kept the weights of epoch {summary['best_epoch']}."
-    )
-    for name, split in summary["splits"].items():
-        if "loss" in split:
-            print(f"{name:<5}  {_in_a_line(figures_of(summary, name))}")
-        elif summary["task"] != "embed":
-            print(f"{name:<5}  no {'edges' if 'edges' in split else 'labelled nodes'}")
-    if baselines := summary["baselines"]:
-        print(f"Baselines, in test {summary['metric']}: {_in_a_line(baselines)}")
-    print(*remarks(summary), f"Run folder: {out}", sep="\n")
-
-
-def _in_a_line(figures: Mapping[str, float | None]) -> str:
-    return "  ".join(f"{name} {shown(value)}" for name, value in figures.items())

@@ -13,7 +13,7 @@ from halograph.importing.options import ImportOptions
 from halograph.runs.settings import Settings
 
 if TYPE_CHECKING:
-    from halograph.tasks.train import Origin
+    from halograph.tasks.train import GraphInput
 
 
 @flags_of(Settings, but=["weight"])
@@ -35,13 +35,13 @@ def train(
     options = from_flags(ImportOptions, given)
     if options.weight == "" and (graph is None or is_store(graph)):  # They are read already.
         settings, options = replace(settings, weight=""), replace(options, weight=None)
-    origin = _choose_origin(graph, demo, settings, options)
-    running.run(origin, settings, out, overwrite, graph, options.nodes)
+    source = _choose_input(graph, demo, settings, options)
+    running.run(source, settings, out, overwrite, graph, options.nodes)
 
 
-def _choose_origin(
+def _choose_input(
     graph: Path | None, demo: bool, settings: Settings, options: ImportOptions
-) -> "Origin":
+) -> "GraphInput":
     from halograph.tasks.demo import build_demo
 
     def make_demo(path: Path) -> None:
@@ -53,6 +53,6 @@ def _choose_origin(
             "Give one graph to train on: a store, a file of edges, --sampler or --demo."
         )
     if graph is not None:
-        return running.origin_of(graph, options)
+        return running.graph_input(graph, options)
     running.refuse_reading(options, "--demo reads none" if demo else "samplers have a store")
     return make_demo if demo else None

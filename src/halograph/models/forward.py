@@ -40,12 +40,12 @@ def select(shard: Shard, rows: Tensor, mask: Tensor) -> Tensor:
     return take(rows, index)
 
 
-def calibrate(model: NodeModel, shard: Shard, learnt: int, task: str) -> None:
+def calibrate(model: NodeModel, shard: Shard, learnt: int, on_train_mask: bool) -> None:
     """Collective, before the model has its `learnt` numbers for each node: zeros stand for them."""
 
     def forward(model: NodeModel, probe: Shard) -> Tensor:
         if not learnt:
-            return on_shard(model, probe, probe.train_mask if task == "node" else None)
+            return on_shard(model, probe, probe.train_mask if on_train_mask else None)
         weight, name = next(model.parameters()), model.edge_input
         x = weight.new_zeros((probe.num_nodes, learnt), requires_grad=True)
         x = x if probe.x is None else torch.cat([probe.x, x], 1)

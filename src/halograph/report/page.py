@@ -5,15 +5,16 @@ from collections.abc import Iterable, Sequence
 from html import escape
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
 
 import pyarrow.parquet as pq
 
 from halograph.base.atomic import replacing
+from halograph.report.bottleneck import bottleneck
 from halograph.report.figures import figures
-from halograph.report.history import bottleneck, read_epochs
-from halograph.report.scores import figures_of, remarks, shown
+from halograph.report.scores import remarks, scored_splits, shown
 from halograph.runs import run_folder
+from halograph.runs.history import read_epochs
+from halograph.runs.summary import Summary
 
 _ROWS = 10
 _PAGE = """<!doctype html>
@@ -34,7 +35,7 @@ table {{ border-collapse: collapse; width: 100% }}
 th, td {{ text-align: left; padding: .2rem 1rem .2rem 0; border-bottom: 1px solid #ddd }}
 </style>
 <h1>{title}</h1>
-<p>{facts}</p>
+<p>{overview}</p>
 {remarks}
 <p><strong>{verdict}</strong></p>
 <main>{sections}</main>
@@ -45,19 +46,19 @@ th, td {{ text-align: left; padding: .2rem 1rem .2rem 0; border-bottom: 1px soli
 """
 
 
-def write_report(run: Path, summary: dict[str, Any] | None) -> str:
+def write_report(run: Path, summary: Summary | None) -> str:
     """Returns its sentence on the bottleneck. An unfinished run has no summary."""
     epochs = read_epochs(run)
     headings, drawn = zip(*figures(epochs), strict=True)
     sections = {heading: f'<div id="figure{n}"></div>' for n, heading in enumerate(headings)}
-    title, facts = "An unfinished run", f"{len(epochs):,} epochs so far."
+    title, overview = "An unfinished run", f"{len(epochs):,} epochs so far."
     if summary is not None:
-        title, facts = f"{summary['settings']['model']}: a Halograph run", _facts(summary)
+        title, overview = f"{summary.settings['model']}: a Halograph run", _overview(summary)
         sections = _scores(summary) | sections | _tables(run, summary)
     said = remarks(summary) if summary else []
     page = _PAGE.format(
         title=escape(title),
-        facts=escape(facts),
+        overview=escape(overview),
         remarks="".join(f"<p><strong>{escape(remark)}</strong></p>" for remark in said),
         verdict=(verdict := bottleneck(epochs)),
         sections="".join(f"<section><h2>{h}</h2>{body}</section>" for h, body in sections.items()),
@@ -69,22 +70,20 @@ def write_report(run: Path, summary: dict[str, Any] | None) -> str:
     return verdict
 
 
-def _facts(summary: dict[str, Any]) -> str:
-    scores = [
-        f"{summary[n]:.4f} on {n}" for n in ("train", "valid", "test") if summary[n] is not None
-    ]
+def _overview(summary: Summary) -> str:
+    by_split = {"train": summary.train, "valid": summary.valid, "test": summary.test}
+    scores = [f"{score:.4f} on {name}" for name, score in by_split.items() if score is not None]
     return (
-        "{nodes:,} nodes and {edges:,} edges. ".format_map(summary["graph"])
-        + "{epochs:,} epochs in {seconds:,.1f} s, kept from epoch {best_epoch:,}. ".format_map(
-            summary
-        )
-        + f"The {summary['metric']} is {', '.join(scores)}." * bool(scores)
+        f"{summary.graph['nodes']:,} nodes and {summary.graph['edges']:,} edges. "
+        f"{summary.epochs:,} epochs in {summary.seconds:,.1f} s, "
+        f"kept from epoch {summary.best_epoch:,}. "
+        + f"The {summary.metric} is {', '.join(scores)}."
+        * bool(scores)
     )
 
 
-def _scores(summary: dict[str, Any]) -> dict[str, str]:
-    scored = {n: figures_of(summary, n) for n, own in summary["splits"].items() if "loss" in own}
-    if not scored:
+def _scores(summary: Summary) -> dict[str, str]:
+    if not (scored := scored_splits(summary)):
         return {}
     names = [*dict.fromkeys(name for own in scored.values() for name in own)]
     rows = [
@@ -92,25 +91,26 @@ def _scores(summary: dict[str, Any]) -> dict[str, str]:
         for name in names
     ]
     tables = {"Scores": _table(["", *scored], rows)}
-    if baselines := summary.get("baselines"):
-        rows = [[name, shown(v)] for name, v in ({"this run": summary["test"]} | baselines).items()]
-        tables["Baselines"] = _table(["", f"test {summary['metric']}"], rows)
+    if summary.baselines:
+        compared = {"this run": summary.test} | summary.baselines
+        rows = [[name, shown(score)] for name, score in compared.items()]
+        tables["Baselines"] = _table(["", f"test {summary.metric}"], rows)
     return tables
 
 
-def _tables(run: Path, summary: dict[str, Any]) -> dict[str, str]:
+def _tables(run: Path, summary: Summary) -> dict[str, str]:
     tables = {}
     if (run / run_folder.PREDICTIONS).is_file():
         with pq.ParquetFile(run / run_folder.PREDICTIONS, buffer_size=2**16) as file:
             names = [name for name in file.schema_arrow.names if name != "probabilities"]
             rows = next(file.iter_batches(_ROWS, columns=names)).to_pylist()
         tables["The first predictions"] = _table(names, (row.values() for row in rows))
-    settings = [pair for pair in summary["settings"].items() if pair[1] is not None]
+    settings = [pair for pair in summary.settings.items() if pair[1] is not None]
     return tables | {"Settings": _table(["option", "value"], settings)}
 
 
-def _table(names: Sequence[str], rows: Iterable[Iterable[Any]]) -> str:
-    def row(tag: str, values: Iterable[Any]) -> str:
+def _table(names: Sequence[str], rows: Iterable[Iterable[object]]) -> str:
+    def row(tag: str, values: Iterable[object]) -> str:
         texts = (
             f"{v:.4g}" if isinstance(v, float) else "" if v is None else str(v) for v in values
         )

@@ -17,6 +17,7 @@ from halograph.base.options import (
     require,
 )
 from halograph.models.catalog import TRIPLE_SCORES
+from halograph.runs.catalog import TRIPLES, WALKS, TaskSpec
 from halograph.runs.settings import RunSettings
 
 _TRIPLES: dict[str, Any] = {
@@ -96,6 +97,14 @@ class EmbedSettings(RunSettings):
             self._fill(name, default)
         is_complex = not self.walks and TRIPLE_SCORES[self.model].is_complex
         require(self, "dim", not (is_complex and self.dim % 2), "even: a complex number takes two")
+
+    @property
+    def task(self) -> str:
+        return "embed"
+
+    @property
+    def spec(self) -> TaskSpec:
+        return WALKS if self.walks else TRIPLES
 
     @property
     def walks(self) -> bool:

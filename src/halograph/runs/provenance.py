@@ -3,7 +3,7 @@
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,6 +12,7 @@ from halograph.base import checksums
 from halograph.base.atomic import NEXT
 from halograph.base.errors import HalographError
 from halograph.runs import run_folder
+from halograph.runs.export import OpenWriter
 from halograph.runs.snapshot import Snapshot
 
 _KEY = b"halograph"
@@ -25,7 +26,7 @@ class Provenance:
 
     @classmethod
     def of_run(cls, run: Snapshot, *, omits_edges: bool = False) -> "Provenance":
-        checksum = run.summary.get("files", {}).get(run_folder.SPLIT, run.identity)
+        checksum = (run.summary.files or {}).get(run_folder.SPLIT, run.identity)
         return cls(str(run.path.resolve()), checksum, omits_edges)
 
     @classmethod
@@ -45,10 +46,10 @@ class Provenance:
         return pq.ParquetWriter(file, schema.with_metadata({_KEY: json.dumps(asdict(self))}))
 
 
-def writer_in(folder: Path | None) -> Any:
+def writer_in(folder: Path | None) -> OpenWriter:
     """For the vectors of a run that is at work in `folder`, which only worker 0 has."""
     if folder is None:
-        return None
+        return pq.ParquetWriter
     # An extension works within its run, and a replacement beside it.
     run = run_folder.extended(folder) or folder
     if run.name.startswith(".") and run.name.endswith(NEXT):

@@ -4,7 +4,7 @@ import sys
 import time
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 from halograph.base.atomic import explaining, sync
 from halograph.base.errors import HalographError
@@ -14,6 +14,7 @@ from halograph.cluster import group, stopping
 from halograph.runs import run_folder
 from halograph.runs.settings import CHECKPOINT_SECONDS, RunSettings
 from halograph.runs.staging import prune_checkpoints
+from halograph.sampling.requests import GraphMetadata
 
 _LEAST_GAP = 20  # By default, in the times that the last one took.
 # These may change when a run resumes.
@@ -27,23 +28,24 @@ class Checkpoints:
 
     Attributes:
         latest: The one to go on from, if any.
-        settings: Those to go on with: options keep the meaning that they had in `latest`.
-        extra: Plain values and tensors that every checkpoint is to hold, by name.
+        settings: Those for this graph. Options keep the meaning that they had in `latest`.
     """
 
-    def __init__(self, folder: Path | None, settings: RunSettings, graph: dict[str, Any]) -> None:
-        self._folder, self._graph = folder, graph
-        self.settings: Any = settings
-        self.extra: dict[str, Any] = {}
+    def __init__(self, folder: Path | None, settings: RunSettings, graph: GraphMetadata) -> None:
+        self.folder, self.graph = folder, run_folder.identify(graph)
         self.enabled = settings.checkpoints and group.all_reduce_any(folder is not None)
         self._damaged: set[Path] = set()
         self.latest = self._open_latest() if settings.resume else None
+        if self.latest is not None:
+            settings = settings.resumed(self.latest.values["identity"]["settings"])
+        self.settings = settings.for_graph(graph)
+        if self.latest is not None:
+            self._take_up(self.latest)
         self._schedule(0)
 
     @property
-    def _identity(self) -> dict[str, Any]:
-        fixed = {name: value for name, value in asdict(self.settings).items() if name not in _FREE}
-        return {"graph": self._graph, "settings": fixed}
+    def _fixed_settings(self) -> dict[str, object]:
+        return {name: value for name, value in asdict(self.settings).items() if name not in _FREE}
 
     def predates(self, option: str) -> bool:
         """Whether the run goes on from a checkpoint of a release without this option."""
@@ -55,28 +57,28 @@ class Checkpoints:
         is_due, stops = group.all_gather(own).sum(1) if group.num_workers() > 1 else own
         return self.enabled and bool(is_due or stops), bool(stops)
 
-    def write(self, *, is_last_chance: bool, **objects: Any) -> None:
+    def write(self, *, is_last_chance: bool, **objects: object) -> None:
         """If this fails, as on a full disk, training goes on: ending it would lose its epochs."""
         start, earlier = time.monotonic(), self._paths()
         number = int(earlier[0].name) + 1 if earlier else 1
-        path = (self._folder or Path()) / run_folder.CHECKPOINTS / f"{number:06}"
+        path = (self.folder or Path()) / run_folder.CHECKPOINTS / f"{number:06}"
         try:
             group.on_first_worker(self._sync_log)
-            save(path, identity=self._identity, **self.extra, **objects)
+            save(path, identity={"graph": self.graph, "settings": self._fixed_settings}, **objects)
         except group.SharedFailure as error:
             if is_last_chance:
                 raise HalographError(str(error)) from None
             self._say(f"Warning: {error} The run goes on without this checkpoint.", sys.stderr)
         else:
             whole = [path, *(each for each in earlier if each not in self._damaged)]
-            if self._folder is not None:
-                prune_checkpoints(self._folder, whole[: run_folder.KEPT_CHECKPOINTS])
+            if self.folder is not None:
+                prune_checkpoints(self.folder, whole[: run_folder.KEPT_CHECKPOINTS])
         self._schedule(time.monotonic() - start)
 
     def _sync_log(self) -> None:
         """It must last as the checkpoint does."""
-        assert self._folder is not None
-        with explaining(log := self._folder / run_folder.METRICS):
+        assert self.folder is not None
+        with explaining(log := self.folder / run_folder.METRICS):
             sync(log)
 
     def _schedule(self, last_seconds: float) -> None:
@@ -86,23 +88,16 @@ class Checkpoints:
 
     def _paths(self) -> list[Path]:
         """The newest first."""
-        own = [] if self._folder is None else run_folder.checkpoints_of(self._folder)
+        own = [] if self.folder is None else run_folder.checkpoints_of(self.folder)
         return [Path(path) for path in group.broadcast_json([*map(str, own)])]
 
     def _open_latest(self) -> Checkpoint | None:
         for path in self._paths():
             try:
-                checkpoint = Checkpoint(path)
+                return Checkpoint(path)
             except HalographError as error:
                 self._say(f"Note: {error}")
                 self._damaged.add(path)
-                continue
-            self.settings = self.settings.resumed(checkpoint.values["identity"]["settings"])
-            self._check_same(checkpoint.values["identity"])
-            position = checkpoint.values["position"]
-            steps = f" and {position['step']:,} steps" * bool(position["step"])
-            self._say(f"Resuming after {position['epoch']:,} epochs{steps}.")
-            return checkpoint
         if self._damaged:
             raise HalographError(
                 f"Every checkpoint in {min(self._damaged).parent} is damaged. Start again with "
@@ -111,21 +106,24 @@ class Checkpoints:
         self._say("There is no checkpoint to resume from, so the run starts afresh.")
         return None
 
-    def _check_same(self, theirs: dict[str, Any]) -> None:
-        ours = self._identity
-        run_folder.check_same_graph(ours["graph"], theirs["graph"])
+    def _take_up(self, checkpoint: Checkpoint) -> None:
+        ours, theirs = self._fixed_settings, checkpoint.values["identity"]
+        run_folder.check_same_graph(self.graph, theirs["graph"])
         # An option that is newer than the checkpoint has nothing to differ from.
         differences = [
-            f"{flag(name)} is {ours['settings'].get(name)}, but was {value}"
+            f"{flag(name)} is {ours.get(name)}, but was {value}"
             for name, value in theirs["settings"].items()
-            if ours["settings"].get(name) != value
+            if ours.get(name) != value
         ]
         if differences:
             raise HalographError(
                 f"Cannot resume: {'; '.join(differences)}. Give the run's own options, or another "
                 "--out."
             )
+        position = checkpoint.values["position"]
+        steps = f" and {position['step']:,} steps" * bool(position["step"])
+        self._say(f"Resuming after {position['epoch']:,} epochs{steps}.")
 
     def _say(self, text: str, stream: TextIO | None = None) -> None:
-        if self._folder is not None:
+        if self.folder is not None:
             print(text, file=stream, flush=True)

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from halograph.base.errors import HalographError, require_extra
 from halograph.base.options import (
@@ -23,14 +23,16 @@ from halograph.base.sizes import read_bytes
 from halograph.cluster.heartbeat import SILENT_SECONDS, WAITING_SECONDS
 from halograph.cluster.job import DEVICES
 from halograph.models.catalog import MODELS, NORMS
+from halograph.runs.catalog import TASKS, TaskSpec
+
+if TYPE_CHECKING:  # It needs NumPy.
+    from halograph.sampling.requests import GraphMetadata
 
 EMBED_DIM = 64  # For a graph without features.
 CHECKPOINT_SECONDS = 60
 _HEADS = 4
 _DEEPER = " and ".join(f"{m.layers} for {name}" for name, m in MODELS.items() if m.layers != 2)
-_WEIGHT_DECAY = 5e-4
 _BATCH_SIZE = 1024
-_LINKS_PER_EPOCH = 2**18  # On the whole graph, where an epoch is one step.
 _FANOUT = r" *(-1|[0-9]{1,10}) *"
 _RANGE = r"([0-9]{1,10})(?:-([0-9]{1,10}))?"
 _FANOUTS = Rule(
@@ -51,6 +53,8 @@ class RunSettings:
 
     resume: bool = _general(False, "Go on from the last checkpoint at --out, if there is one.")
     tensorboard: bool = _general(False, "Also log to RUN/tensorboard.")
+
+    model: str = _model("gcn", "The kind of layer.", one_of(MODELS))
 
     lr: float = _training(0.01, "Adam's learning rate.", POSITIVE)
     epochs: int = _training(200, "The most epochs to run.", COUNT)
@@ -104,11 +108,31 @@ class RunSettings:
         return {name: getattr(self, name) for name in names}
 
     @property
+    def task(self) -> str:
+        """As the summary names it."""
+        raise NotImplementedError
+
+    @property
+    def spec(self) -> TaskSpec:
+        return TASKS[self.task]
+
+    @property
     def rebalances(self) -> bool:
         return False
 
     def traces(self, epoch: int) -> bool:
         return False
+
+    def require_labels(self, has_labels: bool) -> None:
+        if self.spec.scores == "nodes" and not has_labels:
+            raise HalographError(
+                "The graph has no labels to learn. Import it with --nodes FILE --label COLUMN "
+                "(y= in halograph.build), or use --task link."
+            )
+
+    def for_graph(self, graph: "GraphMetadata") -> Self:
+        """With the defaults that depend on the graph."""
+        return self
 
     def resumed(self, begun: dict[str, Any]) -> Self:
         """The settings for going on with a run whose checkpoint has those `begun`."""
@@ -137,9 +161,8 @@ class RunSettings:
 class Settings(RunSettings):
     """The options of `halograph train`."""
 
-    task: str = _general("node", "Predict labels of nodes, or links.", one_of(["node", "link"]))
+    task: str = _general("node", "Predict labels of nodes, or links.", one_of(TASKS))
 
-    model: str = _model("gcn", "The kind of layer.", one_of(MODELS))
     layers: int = _model(None, f"Graph layers. By default 2; {_DEEPER}.", COUNT)
     hidden: int = _model(64, "The width between layers.", COUNT)
     embed_dim: int | None = _model(
@@ -174,7 +197,7 @@ class Settings(RunSettings):
         one_of(["balanced", "none"]),
     )
     weight_decay: float = _training(
-        None, f"Adam's L2 penalty. By default {_WEIGHT_DECAY}; 0 for links.", WEIGHT
+        None, f"Adam's L2 penalty. By default {TaskSpec.weight_decay}; 0 for links.", WEIGHT
     )
     negatives: int = _training(1, "For each edge of --task link.", COUNT)
 
@@ -209,8 +232,7 @@ class Settings(RunSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        # Any penalty would flatten the dot products that score links.
-        self._fill("weight_decay", 0.0 if self.task == "link" else _WEIGHT_DECAY)
+        self._fill("weight_decay", self.spec.weight_decay)
         self._check_sampling()
         self._check_model()
         if self.trace is not None:
@@ -225,21 +247,33 @@ class Settings(RunSettings):
         given = [int(n) for n in self.num_neighbors.split(",")] if self.num_neighbors else []
         return given * (self.layers or 1) if len(given) == 1 else given
 
+    def for_graph(self, graph: "GraphMetadata") -> Self:
+        self.require_labels(graph.labels is not None)
+        embed_dim = self.embed_dim or (None if graph.num_features else EMBED_DIM)
+        if not embed_dim and (self.warm_start or self.storage != Settings.storage):
+            raise HalographError(
+                "--warm-start and --storage are for learnt vectors. Add --embed-dim."
+            )
+        # Both ways blur where a link leads, so links take that only if sources would get nothing.
+        directions = ("across", "one way") if self.spec.scores == "nodes" else ("across",)
+        both_ways = graph.direction in directions if self.both_ways is None else self.both_ways
+        return replace(self, embed_dim=embed_dim, both_ways=both_ways)
+
     def _check_sampling(self) -> None:
-        is_sampled, is_link = self.num_neighbors is not None, self.task == "link"
+        is_sampled = self.num_neighbors is not None
+        batch_size = _BATCH_SIZE if is_sampled else self.spec.batch_size
+        of_tasks = (name for spec in TASKS.values() for name in spec.options)
+        with_batches = " or ".join(task for task, spec in TASKS.items() if spec.batch_size)
         for name, needs, is_met in (
             ("sampler", "--num-neighbors", is_sampled),
             ("draw_by_weight", "--num-neighbors", is_sampled),
-            ("batch_size", "--num-neighbors or --task link", is_sampled or is_link),
-            ("negatives", "--task link", is_link),
-            ("metric", "--task node", not is_link),
-            ("class_weight", "--task node", not is_link),
+            ("batch_size", f"--num-neighbors or --task {with_batches}", batch_size),
             ("placement", "training on the whole graph", not is_sampled),
+            *((name, _tasks_with(name), name in self.spec.options) for name in of_tasks),
         ):
             if not is_met and getattr(self, name) not in (getattr(Settings, name), []):
                 raise HalographError(f"{flag(name)} needs {needs}.")
-        if is_sampled or is_link:
-            self._fill("batch_size", _BATCH_SIZE if is_sampled else _LINKS_PER_EPOCH)
+        self._fill("batch_size", batch_size)
         if self.num_neighbors is None:
             return
         if "," in self.num_neighbors:
@@ -267,7 +301,7 @@ class Settings(RunSettings):
     def _before_options(self) -> dict[str, Any]:
         return super()._before_options() | {
             "both_ways": False,
-            "class_weight": "none" if self.task == "node" else None,
+            "class_weight": "none" if "class_weight" in self.spec.options else None,
             "weight": None if MODELS[self.model].edge_input == "edge_weight" else "",
         }
 
@@ -282,3 +316,7 @@ class Settings(RunSettings):
         return [
             (int(first), int(last or first)) for first, last in re.findall(_RANGE, self.trace or "")
         ]
+
+
+def _tasks_with(name: str) -> str:
+    return "--task " + " or ".join(task for task, spec in TASKS.items() if name in spec.options)

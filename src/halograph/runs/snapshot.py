@@ -1,18 +1,25 @@
 """Reading a finished run: its files are whole, and all of one and the same run."""
 
+import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from halograph.base import atomic, checksums
 from halograph.base.errors import HalographError
 from halograph.cluster.job import outside_place
 from halograph.runs import run_folder
+from halograph.runs.summary import Summary
 
 _ATTEMPTS = 3
 
+T = TypeVar("T")
 _Stamp = tuple[int, int, int]
 
 
@@ -51,9 +58,38 @@ class Snapshot:
             yield self._locate(name)
         except Exception:
             self._check(name)
-            run_folder.verify(self._locate(name), self.summary)  # The likeliest cause.
+            self.summary.verify(self._locate(name))  # The likeliest cause.
             raise
         self._check(name)
+
+    def read(self, name: str, reader: Callable[[Path], T]) -> T:
+        with self.file(name) as path:
+            try:
+                return reader(path)
+            except (HalographError, MemoryError):
+                raise
+            except (
+                Exception
+            ) as error:  # Earlier releases kept no checksums, and damage raises many.
+                raise run_folder.damaged(self.path, name, f"cannot be read ({error})") from None
+
+    def ids(self, name: str) -> pa.Array:
+        """Those of one of its tables."""
+        return self.read(
+            name, lambda path: pq.read_table(path, columns=["id"])["id"].combine_chunks()
+        )
+
+    def placement(self, fingerprint: str, workers: int) -> np.ndarray:
+        """[nodes]: the one that it ended with, if that was on this graph and these workers."""
+        if self.summary.graph["fingerprint"] != fingerprint:
+            other = "another graph"
+        elif (theirs := self.summary.settings["workers"]) != workers:
+            other = f"{theirs} workers, not {workers}"
+        elif not self.has(run_folder.PLACEMENT):
+            other = "batches"
+        else:
+            return self.read(run_folder.PLACEMENT, np.load)
+        raise HalographError(f"--placement {self.path} was found for {other}. Leave it out.")
 
     def verify(self, name: str) -> None:
         """Refuse a damaged file. Of a machine's workers only the first reads it, and only once."""
@@ -62,13 +98,19 @@ class Snapshot:
         self._check(name)
         place = outside_place()
         if name not in self._verified and (place is None or place.local_rank == 0):
-            run_folder.verify(self._locate(name), self.summary)
+            self.summary.verify(self._locate(name))
             self._verified.add(name)
 
     def _open(self) -> None:
-        self.summary: dict[str, Any] = _finished_summary(self._locate(run_folder.SUMMARY).parent)
-        self.identity = checksums.of_json(self.summary)
-        listed = self.summary.get("files")
+        file = self._locate(run_folder.SUMMARY)
+        if (summary := Summary.read(file.parent)) is None:
+            is_begun = (self.path / run_folder.UNFINISHED).is_file()
+            problem = (
+                "is unfinished. Finish it with --resume" if is_begun else "is not a run folder"
+            )
+            raise HalographError(f"{self.path} {problem}.")
+        self.summary, self.identity = summary, checksums.of_json(json.loads(file.read_bytes()))
+        listed: Iterable[str] | None = summary.files
         if listed is None:  # A run from before there were checksums, and splits.
             known = run_folder.FILES - {run_folder.SPLIT}
             listed = [name for name in known if self._locate(name).is_file()]
@@ -96,11 +138,3 @@ class Snapshot:
         return HalographError(
             f"The run {self.path} was replaced while it was being read. Run the command again."
         )
-
-
-def _finished_summary(run: Path) -> dict[str, Any]:
-    if (summary := run_folder.read_summary(run)) is None:
-        is_begun = (run / run_folder.UNFINISHED).is_file()
-        problem = "is unfinished. Finish it with --resume" if is_begun else "is not a run folder"
-        raise HalographError(f"{run} {problem}.")
-    return summary

@@ -5,7 +5,7 @@ It also has those of all runs that this one started from, even if they have left
 
 import zipfile
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -60,10 +60,8 @@ class SplitRecord:
                 if archive.testzip():  # NumPy would parse a header before its checksum is known.
                     raise ValueError("its checksum differs")
             with np.load(path) as file:
-                flags = (bool(file[name]) for name in ("has_triples", "is_migrated"))
-                omits_edges = bool(file.get("omits_edges", False))
-                record = cls(file["entries"], int(file["seed"]), *flags)
-                return replace(record, omits_edges=omits_edges)
+                flags = {name: bool(file[name]) for name in file if name not in ("entries", "seed")}
+                return cls(file["entries"], int(file["seed"]), **flags)
         except MemoryError:
             raise
         except FileNotFoundError:

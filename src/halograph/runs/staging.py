@@ -34,6 +34,7 @@ from halograph.runs.run_folder import (
     checkpoints_of,
     is_finished,
 )
+from halograph.runs.summary import Summary
 from halograph.store.format import is_store
 
 _EVENTS = re.compile(r"events\.out\.tfevents\..*")
@@ -101,7 +102,7 @@ def output(path: Path, *, overwrite: bool, inputs: Sequence[Path | None] = ()) -
         if any(path.is_relative_to(atomic.resolved(each)) for each in filter(None, inputs)):
             raise HalographError(f"--out {path} is an input, or in one. Choose another --out.")
         in_run = is_finished(path.parent) or (path.parent / UNFINISHED).is_file()
-        if is_store(path.parent) or (in_run and path.name in run_folder.own_files(path.parent)):
+        if is_store(path.parent) or (in_run and path.name in _own_files(path.parent)):
             owner = "run" if in_run else "store"
             raise HalographError(f"--out {path} belongs to a {owner}. Choose another --out.")
         if path.exists() and not overwrite:
@@ -162,7 +163,8 @@ def _choose(
 
 
 def _prepare_extension(path: Path) -> Path:
-    extension, summary = path / NEXT, run_folder.read_summary(path) or {}
+    extension, summary = path / NEXT, Summary.read(path)
+    assert summary is not None
     if not checkpoints_of(extension):
         raise HalographError(
             f"The run at {path} is finished, and has no checkpoint to go on from. "
@@ -170,7 +172,7 @@ def _prepare_extension(path: Path) -> Path:
         )
     for name in FILES:
         atomic.check_writable(path / name, deep=False)
-    for name in set(_ADDED) - run_folder.own_files(path):
+    for name in set(_ADDED) - _own_files(path):
         if (path / name).exists():
             raise HalographError(
                 f"Going on could replace {path / name}, which is no part of the run. Move it away."
@@ -179,7 +181,7 @@ def _prepare_extension(path: Path) -> Path:
         _discard(extension)
         carried = [path / name for name in _CARRIED if (path / name).is_file()]
         for file in carried:
-            run_folder.verify(file, summary)
+            summary.verify(file)
         extension.mkdir()
         for file in carried:
             shutil.copy(file, extension)
@@ -276,26 +278,36 @@ def _check_replaceable(path: Path, overwrite: bool, inputs: Sequence[Path]) -> N
             f"There is a run at {path} already. "
             "Go on with --resume, replace it with --overwrite, or choose another --out."
         )
-    if (stranger := next(_strangers(path), None)) is not None:
+    if (entry := next(_foreign_entries(path), None)) is not None:
         raise HalographError(
-            f"Replacing the run would delete {stranger}, which is no part of it. "
+            f"Replacing the run would delete {entry}, which is no part of it. "
             "Move that away, or choose another --out."
         )
     atomic.check_writable(path)
 
 
-def _strangers(path: Path) -> Iterator[Path]:
+def _intact_summary(path: Path) -> Summary | None:
+    with suppress(HalographError):  # A damaged run can be replaced.
+        return Summary.read(path)
+    return None
+
+
+def _own_files(path: Path) -> set[str]:
+    """The names that the run there has written, or may yet write. Others are the user's."""
+    if (summary := _intact_summary(path)) is None:
+        return FILES
+    # Runs from before there were checksums have no split either.
+    return {*(FILES - {SPLIT} if summary.files is None else summary.files), *run_folder.UNLISTED}
+
+
+def _foreign_entries(path: Path) -> Iterator[Path]:
     """What the run did not write."""
-    try:
-        summary = run_folder.read_summary(path) or {}
-    except HalographError:  # A damaged run can be replaced.
-        summary = {}
-    own = {*run_folder.own_files(path), LOCK}
+    summary, own = _intact_summary(path), {*_own_files(path), LOCK}
     _clear_drafts(path)
     for entry in path.iterdir():
         if not entry.is_dir():
             yield from [entry] * (entry.name not in own)
-        elif entry.name == STORE == summary.get("store", STORE):
+        elif entry.name == STORE and (summary is None or summary.store == STORE):
             yield from atomic.foreign_entries(entry, store_folder.OWN_FILE)
         elif entry.name == TENSORBOARD:
             yield from {*atomic.foreign_entries(entry, _EVENTS)} - {entry / NEXT}

@@ -1,16 +1,22 @@
-"""Starting a run's tables from an earlier run's vectors."""
+"""Starting from an earlier run's vectors, and knowing what they were trained on."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
 
+from halograph.base import checksums
+from halograph.base.errors import HalographError
 from halograph.cluster import group
 from halograph.embedding.table import ShardedEmbedding
-from halograph.runs import run_folder
+from halograph.runs import run_folder, split_migration
+from halograph.runs.catalog import SplitUnit
+from halograph.runs.provenance import Provenance
 from halograph.runs.snapshot import Snapshot
+from halograph.runs.split_record import SplitRecord
+from halograph.sampling.requests import Source
 
 
 class WarmStart:
@@ -20,31 +26,74 @@ class WarmStart:
     """
 
     def __init__(self, given: str) -> None:
-        self.path = Path(os.path.expanduser(given))  # noqa: PTH111 (pathlib may raise)
-        self.folder = self.path.resolve().parent if self.path.is_file() else self.path
-        self.run = group.on_first_worker(
-            lambda: Snapshot(self.folder) if run_folder.is_finished(self.folder) else None
+        self._path = Path(os.path.expanduser(given))  # noqa: PTH111 (pathlib may raise)
+        self._folder = self._path.resolve().parent if self._path.is_file() else self._path
+        self._run = group.on_first_worker(
+            lambda: Snapshot(self._folder) if run_folder.is_finished(self._folder) else None
         )
 
     def has(self, name: str) -> bool:
         """On worker 0: whether the folder has this file of a run."""
-        return self.run.has(name) if self.run else (self.folder / name).is_file()
+        return self._run.has(name) if self._run else (self._folder / name).is_file()
 
-    @contextmanager
-    def file(self, name: str) -> Iterator[Path]:
-        if self.run is None:
-            yield self.folder / name
-        else:
-            with self.run.file(name) as path:
-                yield path
+    def file(self, name: str) -> AbstractContextManager[Path]:
+        return self._run.file(name) if self._run else nullcontext(self._folder / name)
 
     def fill(self, table: ShardedEmbedding, ids: pa.Array) -> None:
         """Collective."""
         names = [name for name in (run_folder.VECTORS, run_folder.EMBEDDINGS) if self.has(name)]
-        if names and not self.path.is_file():
-            with self.file(names[0]) as path:
-                kept = table.warm_start(path, ids)
-        else:
-            kept = table.warm_start(self.path, ids)
+        in_folder = names and not self._path.is_file()
+        with self.file(names[0]) if in_folder else nullcontext(self._path) as path:
+            kept = table._read(path, ids)
         if group.rank() == 0:
             print(f"Warm start: {kept:,} of {len(ids):,} nodes keep their vectors.", flush=True)
+
+    def split_record(self, source: Source, scores: SplitUnit | None) -> SplitRecord | None:
+        """On worker 0: what the vectors were trained on, for a run that `scores` such items."""
+        scores_edges = scores in ("edges", "triples")
+        if self._path.is_file() and (mark := Provenance.read(self._path)):
+            record = self._record_by_mark(mark, source, scores_edges)
+            record = replace(record, omits_edges=record.omits_edges or mark.omits_edges)
+        elif self._run is not None:
+            record = self._record_of(self._run, source, scores_edges)
+        elif self.has(run_folder.SPLIT):
+            record = SplitRecord.read(self._folder / run_folder.SPLIT)
+        else:
+            if self._path.exists() and scores is not None:
+                print(
+                    f"Note: {self._path} is in no run folder, so what it was trained on is "
+                    "unknown. If it came from a run, name that run, whose split is then kept."
+                )
+            return None
+        if record.omits_edges and scores_edges:
+            raise HalographError(
+                f"--warm-start {self._path} has seen edges that its run's split does not list, so "
+                "held-out edges could score too high. Start from a run on links or triples, or "
+                "leave out --warm-start."
+            )
+        return record
+
+    def _record_by_mark(self, mark: Provenance, source: Source, scores_edges: bool) -> SplitRecord:
+        for folder in (self._folder, Path(mark.run)):
+            with suppress(OSError):
+                if checksums.of_file(folder / run_folder.SPLIT) == mark.checksum:
+                    return SplitRecord.read(folder / run_folder.SPLIT)
+            run = Snapshot(folder) if run_folder.is_finished(folder) else None
+            if run and run.identity == mark.checksum:
+                return self._record_of(run, source, scores_edges)
+        raise HalographError(
+            f"--warm-start {self._path} came from the run {mark.run}, whose split is gone or has "
+            "changed, so what it was trained on is unknown. Name that run where it is now, put its "
+            f"{run_folder.SPLIT} beside the file, or leave out --warm-start."
+        )
+
+    def _record_of(self, run: Snapshot, source: Source, scores_edges: bool) -> SplitRecord:
+        if record := split_migration.of_finished_run(run, source):
+            return record
+        if scores_edges:
+            raise HalographError(
+                f"--warm-start {self._path} has no stored split, and its store "
+                f"{run.summary.store or ''} is gone or changed, so the edges that it was "
+                "trained on are unknown. Import its files there again, or leave out --warm-start."
+            )
+        return split_migration.of_nodes_alone(run)

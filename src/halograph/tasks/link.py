@@ -1,32 +1,43 @@
 """Predicting which nodes are joined, from a score of their two embeddings."""
 
+from dataclasses import replace
 from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch_geometric.data import Data
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group
 from halograph.kernels.cpu.hashing import key_of, shuffled
 from halograph.models.forward import on_batch
-from halograph.models.node_model import NodeModel
 from halograph.models.pair_score import pair_scores
+from halograph.runs import run_folder
+from halograph.runs.export import OpenWriter
+from halograph.runs.resuming import Checkpoints
 from halograph.runs.settings import Settings
+from halograph.runs.summary import Summary
 from halograph.sampling import requests
 from halograph.sampling.loaders import LinkNeighborLoader
 from halograph.sharded.lookup import own_share
+from halograph.sharded.parquet import write_rows
 from halograph.splits.negatives import BOTH_ENDS, EITHER_END, TARGET
 from halograph.store.format import SPLITS
-from halograph.tasks import ranking
-from halograph.tasks.loop import Scores
-from halograph.tasks.modes import Mode, Sampled
+from halograph.tasks import ranking, splits
+from halograph.tasks.gnn import GnnTask
+from halograph.tasks.inference import Inference
+from halograph.tasks.jobs import Prediction
+from halograph.tasks.modes import Sampled
+from halograph.tasks.scores import Scores
+from halograph.tasks.task import LinkScorer, Setup
 from halograph.tasks.trainer import Trainer, adam
 
 MOST_SCORED = 100_000  # Edges of a split. A larger one is scored on a seeded sample.
-RIVALS = 100  # The other targets that an edge is ranked among.
+NEGATIVES = 100  # The other targets that an edge is ranked among.
 HITS = (1, 10, 50)
 _RANKED_AT_ONCE = 2048
 
@@ -39,19 +50,15 @@ class _Scored(NamedTuple):
     key: int
 
 
-class LinkTask:
-    """Collective, as are its methods."""
+class LinkTask(GnnTask):
+    metric = "roc_auc"
 
-    unit, metric = "edges", "roc_auc"
-    labels: dict[str, Any] | None = None
-    output_scale = None
-
-    def __init__(self, mode: Mode, settings: Settings) -> None:
-        assert mode.split.edges is not None
-        self._mode, self._settings, self._split = mode, settings, mode.split.edges
-        self._ask, self.outputs = mode.source.ask, settings.hidden
+    def __init__(self, setup: Setup[Settings]) -> None:
+        super().__init__(setup)
+        assert self.split.edges is not None
+        self._split, self._ask = self.split.edges, self.source.ask
         sizes = self._ask(requests.Links(0, self._split, np.empty(0, np.int64)))["sizes"]
-        self.sizes: dict[str, int] = dict(zip(SPLITS, sizes.tolist(), strict=True))
+        self.sizes = dict(zip(SPLITS, sizes.tolist(), strict=True))
         if not self.sizes["train"]:
             raise HalographError(
                 "No edge is in the train split. Link prediction needs edges between different "
@@ -61,21 +68,22 @@ class LinkTask:
         self._has_direction, self.bipartite = (
             bool(structure[k]) for k in ("directed", "bipartite")
         )
-        self.directed = self._has_direction and not mode.split.is_migrated  # Of the score.
+        self.directed = self._has_direction and not self.split.is_migrated  # Of the score.
         self._scored, self._others = cache(self._choose_scored), cache(self._choose_others)
         # Drawn now, so that no validation waits for a sampler.
         self._others("valid")
+        self.make_model(self.settings.hidden)
 
-    @property
-    def structure(self) -> dict[str, bool]:
-        """For the summary."""
-        return {"directed": self.directed, "bipartite": self.bipartite}
+    def describe_edges(self) -> list[str]:
+        score = "that depends on direction" if self.directed else "that is the same both ways"
+        sides = "; the graph is bipartite, so negatives join its two sides" * self.bipartite
+        return [f"Links: a score {score}{sides}"]
 
-    def training_epoch(self, model: NodeModel) -> Trainer:
-        mode, settings = self._mode, self._settings
+    def trainer(self) -> Trainer:
+        mode, model, settings = self.mode, self.model, self.settings
         ends = EITHER_END if self.directed else TARGET
 
-        def batch_losses(batch: Any) -> Tensor:
+        def batch_losses(batch: Data) -> Tensor:
             scores = self._score(*on_batch(model, batch)[batch.edge_label_index])
             return _losses(scores, len(batch.edge_label) // (1 + settings.negatives))
 
@@ -94,11 +102,15 @@ class LinkTask:
             return Trainer(adam(model, settings), loader._batches, batch_losses)
         return Trainer(adam(model, settings), lambda epoch, _: [epoch], graph_losses)
 
-    def validate(self, model: NodeModel) -> Scores:
-        return self._against_random_pairs(self._mode.outputs(model), "valid")
+    def is_outdated(self, checkpoints: Checkpoints) -> bool:
+        return splits.predates_splits(checkpoints)  # Those releases drew other negatives.
 
-    def scores(self, out: Tensor, split: str) -> Scores:
-        scores, (numbers, pairs, key) = self._against_random_pairs(out, split), self._scored(split)
+    def validate(self) -> Scores:
+        return self._against_random_pairs(self.mode.outputs(self.model), "valid")
+
+    def scores(self, split: str) -> Scores:
+        out, (numbers, pairs, key) = self.out, self._scored(split)
+        scores = self._against_random_pairs(out, split)
         own, ranks = own_share(len(numbers)), []
         # Other edges' targets come by degree, so popularity alone scores chance against them.
         popular = self._negatives(
@@ -108,14 +120,18 @@ class LinkTask:
         step = _RANKED_AT_ONCE * group.num_workers()
         for part in np.split(np.arange(len(numbers)), range(step, len(numbers), step)):
             part = part[own_share(len(part))]
-            draw = (numbers[part], RIVALS, key_of(key, "rivals"))
-            rivals = self._negatives(pairs[:, part], *draw, scoring=True)[1].reshape(-1, RIVALS)
-            rows = self._mode.rows(out, np.hstack([pairs[:, part].T, rivals]))
+            draw = (numbers[part], NEGATIVES, key_of(key, "rivals"))
+            others = self._negatives(pairs[:, part], *draw, scoring=True)[1].reshape(-1, NEGATIVES)
+            rows = self.mode.rows(out, np.hstack([pairs[:, part].T, others]))
             found = self._score(rows[:, :1], rows[:, 1:])
             ranks.append(ranking.ranks(found[:, 0], found[:, 1:]))
         details = ranking.summarize(ranking.from_all_workers(torch.cat(ranks)), HITS)
         details["roc_auc_by_degree"] = by_degree
         return Scores(scores.metric, scores.loss, scores.details | details)
+
+    def write_outputs(self, folder: Path, with_provenance: OpenWriter) -> None:
+        path, columns = folder / run_folder.EMBEDDINGS, {"embedding": self.out}
+        write_rows(path, self.mode.nodes, self.ids, columns, writer_of=with_provenance)
 
     def baselines(self) -> dict[str, float]:
         """On the model's own test pairs, from the edges that carry messages."""
@@ -128,7 +144,21 @@ class LinkTask:
                 for name, scores in found.items()
             }
 
-        return group.broadcast_json(group.on_first_worker(score)) if self.sizes["test"] else {}
+        return group.broadcast_json(group.on_first_worker(score))
+
+    def summarize(self, summary: Summary) -> Summary:
+        extra: dict[str, object] = {"directed": self.directed, "bipartite": self.bipartite}
+        return replace(super().summarize(summary), extra=extra)
+
+    @staticmethod
+    def link_scorer(job: Prediction) -> LinkScorer:
+        found, directed = Inference(job), bool(job.run.summary.extra.get("directed"))
+
+        def score(ends: np.ndarray, _: np.ndarray) -> dict[str, Tensor]:
+            scores = pair_scores(*found.mode.rows(found.out, ends), directed=directed)
+            return {"score": scores, "probability": scores.sigmoid()}
+
+        return LinkScorer(found.ids, None, score)
 
     def _against_random_pairs(self, z: Tensor, split: str) -> Scores:
         kinds = (self._scored(split).pairs, self._others(split))
@@ -164,7 +194,7 @@ class LinkTask:
 
     def _all_scores(self, z: Tensor, pairs: np.ndarray) -> np.ndarray:
         """Of every worker's `pairs` [2, n], sorted."""
-        return ranking.from_all_workers(self._score(*self._mode.rows(z, pairs)))
+        return ranking.from_all_workers(self._score(*self.mode.rows(z, pairs)))
 
     def _score(self, source: Tensor, target: Tensor) -> Tensor:
         return pair_scores(source, target, directed=self.directed)

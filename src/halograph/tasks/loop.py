@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,46 +16,20 @@ from halograph.cluster import group
 from halograph.cluster.stopping import Stopped
 from halograph.cluster.worker import current_worker
 from halograph.embedding.table import tables_in
+from halograph.runs.history import Epoch
 from halograph.runs.resuming import Checkpoints
-from halograph.runs.settings import RunSettings
+from halograph.runs.settings import RunSettings, Settings
 from halograph.sharded.shard import Shard
 from halograph.sharded.trace import Trace
-from halograph.tasks.profile import Timings, timed
+from halograph.tasks.profile import timed
+from halograph.tasks.scores import Scores
 from halograph.tasks.trainer import Trainer
 
 _BLOWN_UP = 1000  # Times the first step's loss, or times 1: about the loss of a guess.
 
 
-@dataclass(frozen=True)
-class Scores:
-    """A model's quality on one set. More `metric` is better; None if it is undefined there."""
-
-    metric: float | None
-    loss: float
-    details: dict[str, float]
-    size: float | None = None  # The examples that its noise depends on, if fewer than the set's.
-
-    def beats(self, other: "Scores") -> bool:
-        if self.metric is None or other.metric is None:
-            return self.loss < other.loss
-        # A metric such as accuracy moves in steps, so the loss settles its many ties.
-        return (self.metric, -self.loss) > (other.metric, -other.loss)
-
-
-@dataclass(frozen=True)
-class Epoch:
-    """A line of metrics.jsonl."""
-
-    epoch: int  # From 1.
-    loss: float
-    timings: Timings  # Of training alone.
-    moved: bool  # Whether nodes moved just before it.
-    valid: float | None = None
-    valid_loss: float | None = None
-
-
 @dataclass
-class Fit:
+class Progress:
     epochs: int = 0
     best_epoch: int = 0
     seconds: float = 0.0
@@ -78,24 +51,24 @@ class Loop:
     ) -> None:
         self._model, self._trainer, self._validate = model, trainer, validate
         self._settings, self._checkpoints, self._shard = settings, checkpoints, shard
-        self.fit, self.trace, self._best = Fit(), Trace(), _Best(model)
+        self.progress, self.trace, self._best = Progress(), Trace(), _Best(model)
         self._has_converged, self._is_saved = False, checkpoints.latest is not None
         self._first_loss: float | None = None
-        self._is_remote = bool(getattr(settings, "sampler", None))
+        self._is_remote = isinstance(settings, Settings) and bool(settings.sampler)
         if self._is_remote:  # A sampler may fail one worker alone, and saving takes them all.
             trainer.fetch = group.on_all_workers
         if checkpoints.latest is not None:
             self._resume(checkpoints.latest)
             checkpoints.latest = None
 
-    def run(self, report: Callable[[Epoch], None]) -> Fit:
+    def run(self, report: Callable[[Epoch], None]) -> Progress:
         """Train, and leave the model in evaluation mode with the weights that validated best."""
-        fit = self.fit
+        progress = self.progress
         while self._goes_on():
             if self._best.scores is not None and self._best.is_current:
                 self._best.keep()
             self._is_saved = False
-            report(epoch := self._epoch_or_save(fit.epochs + 1))
+            report(epoch := self._epoch_or_save(progress.epochs + 1))
             if self._goes_on():
                 self._pause()
             else:  # Early spikes may pass.
@@ -105,7 +78,7 @@ class Loop:
         if self._best.scores is not None and not self._best.is_current:
             self._best.restore()
         self._model.eval()
-        return replace(fit, best_epoch=fit.best_epoch or fit.epochs)
+        return replace(progress, best_epoch=progress.best_epoch or progress.epochs)
 
     def require_no_blow_up(self, training_loss: float) -> None:
         first = self._first_loss  # Unknown if an older checkpoint had no epoch left to run.
@@ -127,45 +100,46 @@ class Loop:
             current.restore()
 
     def _goes_on(self) -> bool:
-        return self.fit.epochs < self._settings.epochs and not self._has_converged
+        return self.progress.epochs < self._settings.epochs and not self._has_converged
 
     def _epoch_or_save(self, epoch: int) -> Epoch:
         """A sampler that fails, between two steps or in validation, costs none of the steps."""
         if not (self._is_remote and self._checkpoints.enabled):
             return self._epoch(epoch)
-        position, fit = self._trainer.position, replace(self.fit)
+        position, progress = self._trainer.position, replace(self.progress)
         try:
             return self._epoch(epoch)
         except group.SharedFailure as failure:
             # The steps have moved `position` on. At the epoch's end, it only lacks validation.
-            self._trainer.position, self.fit = position, fit
+            self._trainer.position, self.progress = position, progress
             require_finite(float(position["loss"]), "training loss")
             self._save(is_last_chance=True)
             raise HalographError(f"{failure} Then go on with --resume.") from None
 
     def _epoch(self, epoch: int) -> Epoch:
-        settings, fit, start = self._settings, self.fit, time.perf_counter()
+        settings, progress, start = self._settings, self.progress, time.perf_counter()
         self._model.train()
         moved = False
         if epoch > 1 and self._shard is not None and settings.rebalances:
             moved = self._shard.rebalance(steps_left=settings.epochs - epoch + 1)
-        fit.balancing_seconds += time.perf_counter() - start
+        progress.balancing_seconds += time.perf_counter() - start
         with self.trace.section(f"epoch {epoch}") if settings.traces(epoch) else nullcontext():
             loss, timings = timed(lambda: self._trainer(self._pause))
         require_finite(loss, f"training loss of epoch {epoch}")
         self._first_loss = loss if self._first_loss is None else self._first_loss
         current_worker().gradients.check_copies_agree(list(self._model.parameters()))
-        fit.epochs, fit.seconds = epoch, fit.seconds + timings.seconds
+        progress.epochs, progress.seconds = epoch, progress.seconds + timings.seconds
+        record = Epoch(epoch=epoch, loss=loss, moved=moved, **vars(timings))
         if self._validate is None or (epoch % settings.eval_every and epoch < settings.epochs):
-            return Epoch(epoch, loss, timings, moved)
+            return record
         self._model.eval()
         with torch.no_grad():
             scores = self._validate()
         require_finite(scores.loss, f"validation loss of epoch {epoch}")
         if self._best.scores is None or scores.beats(self._best.scores):
-            self._best.scores, self._best.is_current, fit.best_epoch = scores, True, epoch
-        self._has_converged = 0 < settings.patience <= epoch - fit.best_epoch
-        return Epoch(epoch, loss, timings, moved, scores.metric, scores.loss)
+            self._best.scores, self._best.is_current, progress.best_epoch = scores, True, epoch
+        self._has_converged = 0 < settings.patience <= epoch - progress.best_epoch
+        return replace(record, valid=scores.metric, valid_loss=scores.loss)
 
     def _pause(self) -> None:
         if self._first_loss is None and (steps := self._trainer.position["step"]):
@@ -177,7 +151,7 @@ class Loop:
         if stops:
             raise Stopped(can_resume=is_due)
 
-    def _objects(self) -> dict[str, Any]:
+    def _objects(self) -> dict[str, object]:
         optimizers = {f"optimizer{n}": each for n, each in enumerate(self._trainer.optimizers)}
         return {"model": self._model, **optimizers}
 
@@ -189,7 +163,7 @@ class Loop:
             **self._objects(),
             **({"best_weights": best.weights, "best_tables": best.tables} if is_kept else {}),
             position=self._trainer.position,
-            fit=asdict(self.fit),
+            fit=asdict(self.progress),
             best_scores=best.scores and asdict(best.scores),
             first_loss=self._first_loss,
             has_converged=self._has_converged,
@@ -198,10 +172,10 @@ class Loop:
 
     def _resume(self, checkpoint: Checkpoint) -> None:
         values, best = checkpoint.values, self._best
-        self.fit, self._trainer.position = Fit(**values["fit"]), values["position"]
-        if self.fit.epochs + bool(values["position"]["step"]) > self._settings.epochs:
+        self.progress, self._trainer.position = Progress(**values["fit"]), values["position"]
+        if self.progress.epochs + bool(values["position"]["step"]) > self._settings.epochs:
             raise HalographError(f"The run is past {self._settings.epochs} epochs. Raise --epochs.")
-        waited = self.fit.epochs - self.fit.best_epoch
+        waited = self.progress.epochs - self.progress.best_epoch
         self._has_converged = values["has_converged"] and 0 < self._settings.patience <= waited
         checkpoint.fill(**self._objects())
         best.scores = values["best_scores"] and Scores(**values["best_scores"])

@@ -1,49 +1,56 @@
 """Predicting the labels of nodes."""
 
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
+import pyarrow as pa
 import torch
 from torch import Tensor
+from torch_geometric.data import Data
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group, machine
 from halograph.models.forward import on_batch, on_shard, reads_in_place, select
 from halograph.models.node_model import NodeModel
-from halograph.runs import export, run_folder
+from halograph.runs import run_folder
+from halograph.runs.export import OpenWriter
+from halograph.runs.resuming import Checkpoints
 from halograph.runs.settings import Settings
+from halograph.runs.summary import LabelSummary, Summary
 from halograph.runtime.host_memory import free_host_bytes
 from halograph.sampling.loaders import InPlaceLoader, NeighborLoader
 from halograph.sampling.requests import Names
+from halograph.sharded.parquet import write_rows
 from halograph.sharded.shard import Shard
 from halograph.store.format import SPLITS
 from halograph.store.labels import Labels
-from halograph.tasks.loop import Scores
-from halograph.tasks.modes import FullGraph, Mode, compute_dtype, ids_of
-from halograph.tasks.objectives import Objective, choose_objective
+from halograph.tasks.gnn import GnnTask
+from halograph.tasks.inference import Inference
+from halograph.tasks.jobs import Prediction
+from halograph.tasks.modes import FullGraph, Mode, compute_dtype
+from halograph.tasks.objectives import Objective, choose_objective, of_run
+from halograph.tasks.scores import Scores
+from halograph.tasks.task import Setup
 from halograph.tasks.trainer import Trainer, adam
 
 _MASKS = dict(zip(SPLITS, Shard._MASKS, strict=True))
+_OUTPUTS = {"class": "classes", "multilabel": "labels", "regression": "regression targets"}
 
 
-class NodeTask:
-    """Collective, as are its methods."""
-
-    unit = "nodes"
-
-    def __init__(self, mode: Mode, settings: Settings) -> None:
-        self._mode, self._settings = mode, settings
+class NodeTask(GnnTask):
+    def __init__(self, setup: Setup[Settings]) -> None:
+        super().__init__(setup)
+        mode, settings = self.mode, self.settings
         counts = group.all_reduce(torch.stack([mode[mask].sum() for mask in _MASKS.values()]))
-        self.sizes: dict[str, int] = dict(zip(SPLITS, counts.tolist(), strict=True))
+        self.sizes = dict(zip(SPLITS, counts.tolist(), strict=True))
         if not self.sizes["train"]:
             raise HalographError(
                 "No labelled node is in the train split. Mark some as 'train' in the split column, "
                 "or leave that column out to have a split drawn."
             )
         labels, values = (
-            mode.source.metadata.labels,
-            mode.source.ask(Names(0, 0)).get("label_values"),
+            self.source.metadata.labels,
+            self.source.ask(Names(0, 0)).get("label_values"),
         )
         assert labels is not None
         train_y = mode["y"][mode["train_mask"]]
@@ -52,34 +59,53 @@ class NodeTask:
             labels, values, train_y, settings.metric, settings.class_weight
         )
         self.metric, self.output_scale = self._objective.metric, self._objective.output_scale()
-        self.outputs = labels.width
-        self.labels: dict[str, Any] = asdict(labels) | self._objective.describe()
-        self.labels["values"] = None if values is None else values.to_pylist()
+        self._labels: LabelSummary = {"kind": labels.kind, "width": labels.width}
+        self._labels |= self._objective.describe()
+        self._labels["values"] = None if values is None else values.to_pylist()
+        self.make_model(labels.width)
 
-    def training_epoch(self, model: NodeModel) -> Trainer:
-        mode, objective = self._mode, self._objective
-        if isinstance(mode, FullGraph):
-            return training_step(model, mode.shard, objective, self._settings)
-        kind = InPlaceLoader if reads_in_place(model, mode.source) else NeighborLoader
-        loader = mode.loader(kind)
-        return sampled_epoch(model, loader, objective, self._settings)
+    def describe_graph(self) -> str:
+        outputs = f"{self._labels['width']:,} {_OUTPUTS[self._labels['kind']]}"
+        return f"{super().describe_graph()}, {outputs}"
 
-    def validate(self, model: NodeModel) -> Scores:
-        mask = self._mode["val_mask"]
-        return self._objective.scores(self._mode.outputs(model, mask), self._mode["y"][mask])
+    def trainer(self) -> Trainer:
+        if isinstance(self.mode, FullGraph):
+            return training_step(self.model, self.mode.shard, self._objective, self.settings)
+        kind = InPlaceLoader if reads_in_place(self.model, self.source) else NeighborLoader
+        return sampled_epoch(self.model, self.mode.loader(kind), self._objective, self.settings)
 
-    def scores(self, out: Tensor, split: str) -> Scores:
-        mask = self._mode[_MASKS[split]]
-        return self._objective.scores(out[mask], self._mode["y"][mask])
+    def is_outdated(self, checkpoints: Checkpoints) -> bool:
+        # That rule came with this option.
+        return self._labels.get("at_least_one", False) and checkpoints.predates("both_ways")
+
+    def validate(self) -> Scores:
+        mask = self.mode["val_mask"]
+        return self._objective.scores(self.mode.outputs(self.model, mask), self.mode["y"][mask])
+
+    def scores(self, split: str) -> Scores:
+        mask = self.mode[_MASKS[split]]
+        return self._objective.scores(self.out[mask], self.mode["y"][mask])
+
+    def write_outputs(self, folder: Path, with_provenance: OpenWriter) -> None:
+        def encode(out: Tensor, split: Tensor) -> dict[str, pa.Array]:
+            codes = pa.array(split.numpy(), mask=split.numpy() < 0)
+            return {**self._objective.columns(out), "split": pa.array(SPLITS).take(codes)}
+
+        columns = {"out": self.out, "split": self.mode["split"]}
+        write_rows(folder / run_folder.PREDICTIONS, self.mode.nodes, self.ids, columns, encode)
 
     def baselines(self) -> dict[str, float]:
-        y = self._mode["y"][self._mode["test_mask"]]
-        return self._objective.baselines(y) if self.sizes["test"] else {}
+        return self._objective.baselines(self.mode["y"][self.mode["test_mask"]])
 
-    def write(self, folder: Path, out: Tensor) -> None:
-        mode, path = self._mode, folder / run_folder.PREDICTIONS
-        ids, columns = ids_of(mode.source), self._objective.columns
-        export.write_predictions(path, mode.nodes, ids, out, mode["split"], columns)
+    def summarize(self, summary: Summary) -> Summary:
+        return replace(super().summarize(summary), labels=self._labels)
+
+    @staticmethod
+    def predict(job: Prediction) -> int:
+        if job.embeddings:
+            return Inference(job, hidden=True).write()
+        assert job.run.summary.labels is not None
+        return Inference(job).write(of_run(job.run.summary.labels).columns)
 
 
 def _check_room(mode: Mode, labels: Labels, settings: Settings) -> None:
@@ -121,7 +147,7 @@ def sampled_epoch(
 ) -> Trainer:
     features = loader.features if isinstance(loader, InPlaceLoader) else None
 
-    def losses(batch: Any) -> Tensor:
+    def losses(batch: Data) -> Tensor:
         return objective.losses(on_batch(model, batch, features), batch.y[: batch.batch_size])
 
     return Trainer(adam(model, settings), loader._batches, losses)

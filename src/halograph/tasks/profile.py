@@ -1,30 +1,15 @@
 """An epoch's timings, for metrics.jsonl."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
 
 from halograph.cluster import group, machine
 from halograph.cluster.worker import current_worker
+from halograph.runs.history import KINDS_OF_TIME, Timings
 from halograph.runtime import clock, timeline
 from halograph.runtime.context import current_runtime
-
-_COLUMNS = ("compute", "transfer", "waiting")
-
-
-@dataclass(frozen=True)
-class Timings:
-    """In seconds. Each list has a figure per worker."""
-
-    seconds: float  # The slowest worker's.
-    busy: list[float]
-    cpu: list[float]
-    forward: dict[str, list[float]]  # With the loss and the update.
-    backward: dict[str, list[float]]
-    memory: list[int]  # Bytes on its device, at the end.
-    sent: list[list[int]]  # Bytes of rows, to each other worker.
 
 
 def timed(step: Callable[[], Tensor]) -> tuple[float, Timings]:
@@ -51,7 +36,7 @@ def timed(step: Callable[[], Tensor]) -> tuple[float, Timings]:
     table = group.all_gather([seconds, stop.cpu - start.cpu, *own, machine.used_bytes(), *sent])
     (everyone, cpu, *rest), (memory, *to_each) = table[:8].round(6), table[8:].astype(int)
     forward, backward = (
-        {name: column.tolist() for name, column in zip(_COLUMNS, part, strict=True)}
+        {name: column.tolist() for name, column in zip(KINDS_OF_TIME, part, strict=True)}
         for part in (rest[:3], rest[3:])
     )
     busy = (everyone - rest[2] - rest[5]).round(6).tolist()

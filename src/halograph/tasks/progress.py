@@ -1,24 +1,23 @@
 """Telling the user how training goes: metrics.jsonl, and a bar or plain lines."""
 
-import json
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import asdict
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from rich import progress
 from rich.console import Console
 
-from halograph.base.atomic import explaining
-from halograph.base.errors import HalographError
 from halograph.cluster import group
-from halograph.runs.run_folder import METRICS, TENSORBOARD
+from halograph.runs.history import Epoch, appending
+from halograph.runs.run_folder import TENSORBOARD
 from halograph.runs.settings import RunSettings
-from halograph.tasks.loop import Epoch
+
+if TYPE_CHECKING:  # It is an extra.
+    from torch.utils.tensorboard import SummaryWriter
 
 LINES = 10
 QUIET_SECONDS = 30.0
@@ -28,7 +27,7 @@ Report = Callable[[Epoch], None]
 
 @contextmanager
 def reporting(
-    folder: Path | None, settings: RunSettings, metric: str, done: int
+    folder: Path | None, settings: RunSettings, metric: str | None, done: int
 ) -> Iterator[Report]:
     """Yield the function to call after each epoch past `done`. Without a folder it does nothing."""
     if folder is None:
@@ -36,7 +35,7 @@ def reporting(
         return
     display = _bar if sys.stdout.isatty() and Console().is_interactive else _lines
     with (
-        _log(folder / METRICS, done) as log,
+        appending(folder, done) as log,
         display(settings.epochs) as show,
         _board(folder / TENSORBOARD, done) if settings.tensorboard else nullcontext() as board,
     ):
@@ -44,52 +43,18 @@ def reporting(
 
         def report(epoch: Epoch) -> None:
             nonlocal valid
-            line = asdict(epoch)
-            timings = line.pop("timings")
-            log(line | timings)
+            log(epoch)
             for name in ("loss", "valid", "valid_loss", "seconds"):
-                if board and (value := (line | timings)[name]) is not None:
+                if board and (value := getattr(epoch, name)) is not None:
                     board.add_scalar(name, value, epoch.epoch)
             if epoch.valid is not None:
                 valid = f"  valid {metric} {epoch.valid:.4f}"
-            show(epoch.epoch, f"loss {epoch.loss:.4f}{valid}  {epoch.timings.seconds:.3f} s")
+            show(epoch.epoch, f"loss {epoch.loss:.4f}{valid}  {epoch.seconds:.3f} s")
 
         yield report
 
 
-@contextmanager
-def _log(path: Path, done: int) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """Lines that the disk has no room for wait until it has: ending the run would cost more."""
-    waiting = bytearray()
-
-    def append(line: dict[str, Any]) -> None:
-        is_behind = bool(waiting)
-        waiting.extend(json.dumps(line).encode() + b"\n")
-        try:
-            with explaining(path):
-                while waiting:
-                    del waiting[: file.write(waiting)]
-        except HalographError as error:
-            if not is_behind:
-                print(f"Warning: {error} The run goes on, and tries again.", file=sys.stderr)
-
-    with path.open("ab", buffering=0) as file:
-        file.truncate(_bytes_until(path, done))  # Epochs after the checkpoint run again.
-        yield append
-
-
-def _bytes_until(path: Path, epoch: int) -> int:
-    """Of the log's whole lines up to that epoch. A full disk may have cost it some."""
-    size = 0
-    with path.open("rb") as lines, suppress(KeyError, TypeError, ValueError):
-        for line in lines:
-            if not line.endswith(b"\n") or json.loads(line)["epoch"] > epoch:
-                break
-            size += len(line)
-    return size
-
-
-def _board(folder: Path, done: int) -> Any:
+def _board(folder: Path, done: int) -> "SummaryWriter":
     from torch.utils.tensorboard import SummaryWriter
 
     return SummaryWriter(str(folder), purge_step=done + 1, flush_secs=10)
@@ -126,7 +91,7 @@ def describe_resources() -> str:
     return ", ".join(f"{name} {value}" for name, value in resources().items())
 
 
-def resources() -> dict[str, Any]:
+def resources() -> dict[str, int | str]:
     return {
         "workers": group.num_workers(),
         "threads": torch.get_num_threads(),

@@ -39,9 +39,9 @@ def average_precision(positives: np.ndarray, negatives: np.ndarray) -> float:
     return float(np.mean(true / (true + false)))
 
 
-def ranks(scores: Tensor, rivals: Tensor) -> Tensor:
-    """[n], from 1: of each of `scores` [n] among its `rivals` [n, k]. Ties take the middle."""
-    above, level = ((compare(scores[:, None])).sum(1) for compare in (rivals.gt, rivals.eq))
+def ranks(scores: Tensor, negatives: Tensor) -> Tensor:
+    """[n], from 1: of each of `scores` [n] among its `negatives` [n, k]. Ties take the middle."""
+    above, level = ((compare(scores[:, None])).sum(1) for compare in (negatives.gt, negatives.eq))
     return 1 + above + level.double() / 2
 
 

@@ -12,6 +12,7 @@ from halograph.models.catalog import MODELS
 from halograph.models.node_model import NodeModel
 from halograph.nn.parallelize import parallelize
 from halograph.runs.settings import Settings
+from halograph.runs.summary import Summary
 
 _MOST_RELATIONS = 1024  # Each has a weight matrix and an exchange in every layer.
 _FOLDING_ERROR = 1e-5  # In standard deviations of a target.
@@ -115,16 +116,16 @@ def portable(
     }, weights
 
 
-def restore(summary: dict[str, Any], weights: dict[str, Tensor], dtype: torch.dtype) -> NodeModel:
+def restore(summary: Summary, weights: dict[str, Tensor], dtype: torch.dtype) -> NodeModel:
     """A finished run's model in the run's precision, not yet parallelized."""
-    described, settings = summary["model"], summary["settings"]
+    described, settings = summary.model, summary.settings
     arguments = {"kind": settings["model"], "weighted": described.get("edge_weight", False)}
     arguments |= described["arguments"]
     if "num_relations" in arguments:  # The weights may have been picked for another graph's.
         arguments["num_relations"] = len(weights["convs.0.weight"])
     model = NodeModel(**arguments).to(dtype)
     model.load_state_dict(weights)
-    is_regression = (summary.get("labels") or {}).get("kind") == "regression"
+    is_regression = summary.labels is not None and summary.labels["kind"] == "regression"
     # Older bf16 runs have the targets' scale in their last layer, which bf16 would round away.
     is_folded = is_regression and not arguments.get("output_scale")
     model.architecture.precision = "full" if is_folded else settings.get("precision", "full")

@@ -5,24 +5,21 @@ the others are drawn by a hash of their ids. Worker 0 settles it and stores it w
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
-from halograph.base import checksums
 from halograph.base.errors import HalographError
 from halograph.cluster import group
 from halograph.runs import run_folder, split_items, split_migration
-from halograph.runs.provenance import Provenance
+from halograph.runs.catalog import SplitUnit
 from halograph.runs.resuming import Checkpoints
-from halograph.runs.settings import RunSettings
+from halograph.runs.settings import RunSettings, Settings
 from halograph.runs.snapshot import Snapshot
 from halograph.runs.split_record import Items, SplitRecord, entries_of
+from halograph.runs.summary import SplitSummary
 from halograph.runs.warm_start import WarmStart
 from halograph.sampling import requests
 from halograph.sampling.requests import Source
@@ -30,8 +27,6 @@ from halograph.sampling.sampler import Sampler
 from halograph.splits import triples
 from halograph.splits.nodes import Split
 from halograph.store.format import Store
-
-_NOUNS = {"node": "nodes", "link": "edges", "triples": "triples"}  # What each task scores.
 
 
 @dataclass(frozen=True)
@@ -57,35 +52,29 @@ class RunSplit:
             )
         return text
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> SplitSummary:
         seed = None if self.origin == "given" else self.nodes.seed
         return {"origin": self.origin, "seed": seed, "holds_out_edges": self.edges is not None}
 
 
-def for_training(
-    source: Source, task: str, checkpoints: Checkpoints, folder: Path | None
-) -> tuple[RunSplit, WarmStart | None]:
-    """Collective: the split, and the vectors to start from, which are safe to use with it.
-
-    `task` is node, link, triples or walks. Only worker 0 is given the run's `folder`.
-    """
-    settings, resumes = checkpoints.settings, checkpoints.latest is not None
+def for_training(source: Source, checkpoints: Checkpoints) -> tuple[RunSplit, WarmStart | None]:
+    """Collective: the split, and the vectors to start from, which are safe to use with it."""
+    settings, folder = checkpoints.settings, checkpoints.folder
+    scores, resumes = settings.spec.scores, checkpoints.latest is not None
     start = WarmStart(settings.warm_start) if settings.warm_start and not resumes else None
 
     def begin() -> RunSplit:
-        earlier = None if start is None else _of_warm_start(start, source, task)
-        split = _settle(source, task, settings, earlier, resumes=False)
+        earlier = start.split_record(source, scores) if start else None
+        split = _settle(source, settings, earlier, resumes=False)
         if folder is not None:
-            with_edges = task != "node" or bool(settings.embed_dim)
-            _record(source, task, split, earlier, with_edges).write(folder / run_folder.SPLIT)
+            _record(source, settings, split, earlier).write(folder / run_folder.SPLIT)
         return split
 
     def go_on() -> RunSplit:
         assert folder is not None
         if predates_splits(checkpoints):
-            split_migration.redrawn(source, task, settings.seed).write(folder / run_folder.SPLIT)
-        own = SplitRecord.read(folder / run_folder.SPLIT)
-        return _settle(source, task, settings, own, resumes=True)
+            split_migration.redrawn(source, scores, settings.seed).write(folder / run_folder.SPLIT)
+        return _settle(source, settings, SplitRecord.read(folder / run_folder.SPLIT), resumes=True)
 
     return _from_first_worker(go_on if resumes else begin), start
 
@@ -95,19 +84,26 @@ def for_prediction(run: Snapshot, source: Source) -> RunSplit:
 
     They are those that the store holds out, or else those that the run did.
     """
-    summary = run.summary
-    if source.metadata.has_edge_split or summary["task"] != "link":
-        holds_out = summary["task"] == "link" or summary.get("split", {}).get("holds_out_edges")
-        return RunSplit(edges=Split() if holds_out and source.metadata.has_edge_split else None)
+    settings = run.summary.run_settings()
+    if source.metadata.has_edge_split:
+        return RunSplit(edges=Split() if run.summary.holds_out_edges else None)
+    if settings.spec.scores != "edges":
+        return RunSplit()
 
     def settle() -> RunSplit:
-        if (record := _of_run(run, source)) is None:
-            return RunSplit(edges=Split(summary["settings"]["seed"]))
+        if (record := split_migration.of_finished_run(run, source)) is None:
+            return RunSplit(edges=Split(settings.seed))
         pieces = split_items.pairs(source, Split(record.seed))
         moves = _moves(pieces, lambda keys: record.codes_of(keys).clip(0))
         return RunSplit(edges=Split.moving(record.seed, *moves))
 
     return _from_first_worker(settle)
+
+
+def records_edges(settings: RunSettings) -> bool:
+    """Learnt vectors remember their edges, and may start a run on links."""
+    has_vectors = not isinstance(settings, Settings) or bool(settings.embed_dim)
+    return has_vectors or settings.spec.scores != "nodes"
 
 
 def predates_splits(checkpoints: Checkpoints) -> bool:
@@ -127,25 +123,25 @@ def triple_codes(store: Store, split: RunSplit) -> np.ndarray:
 
 
 def _settle(
-    source: Source, task: str, settings: RunSettings, earlier: SplitRecord | None, *, resumes: bool
+    source: Source, settings: RunSettings, earlier: SplitRecord | None, *, resumes: bool
 ) -> RunSplit:
     metadata, is_migrated = source.metadata, bool(resumes and earlier and earlier.is_migrated)
-    seed = settings.split_seed
+    seed, scores = settings.split_seed, settings.spec.scores
     if seed is None or is_migrated:
         seed = earlier.seed if earlier else 0
-    scores_edges = task in ("link", "triples")
+    scores_edges = scores in ("edges", "triples")
     plain = Split(seed)
     edges = plain if scores_edges or (metadata.has_edge_split and not is_migrated) else None
-    if task == "walks" or (metadata.has_edge_split if scores_edges else metadata.has_split):
+    if scores is None or (metadata.has_edge_split if scores_edges else metadata.has_split):
         split = RunSplit(plain, edges, "given", is_migrated)
-        if earlier and not resumes and task != "walks":
-            _check_untrained(_scored(source, task, split, earlier), earlier, task, settings)
+        if earlier and not resumes and scores is not None:
+            _check_untrained(_scored(source, scores, split, earlier), earlier, settings)
         return split
 
     origin = "inherited" if earlier and (not resumes or settings.warm_start) else "drawn"
-    pieces = _scored(source, task, RunSplit(plain, edges, origin), earlier)
+    pieces = _scored(source, scores, RunSplit(plain, edges, origin), earlier)
     items, codes = _moves(pieces if earlier else (), lambda keys: _known(earlier, keys))
-    if task == "triples":
+    if scores == "triples":
         drawn = RunSplit(plain, Split.moving(seed, items, codes), origin)
         needed = _needed_triples(source, drawn, earlier)
         items, codes = np.append(items, needed), np.append(codes, 0 * needed)
@@ -161,12 +157,12 @@ def _settle(
 
 
 def _scored(
-    source: Source, task: str, split: RunSplit, earlier: SplitRecord | None
+    source: Source, scores: SplitUnit | None, split: RunSplit, earlier: SplitRecord | None
 ) -> Iterator[Items]:
     """The items that the task scores, under the keys by which `earlier` knows them."""
-    if task == "node":
+    if scores == "nodes":
         yield from split_items.nodes(source, split.nodes.seed)
-    elif task == "link":
+    elif scores == "edges":
         yield from split_items.pairs(source, split.edges)
     else:
         store = _store_of(source)
@@ -203,96 +199,38 @@ def _needed_triples(source: Source, split: RunSplit, earlier: SplitRecord | None
     return triples.needed_in_training(store, codes, np.concatenate(movable))
 
 
-def _check_untrained(
-    pieces: Iterable[Items], earlier: SplitRecord, task: str, settings: RunSettings
-) -> None:
+def _check_untrained(pieces: Iterable[Items], earlier: SplitRecord, settings: RunSettings) -> None:
     held_out = (items.keys[items.in_a_part & (items.codes > 0)] for items in pieces)
     if count := sum(int((earlier.codes_of(keys) == 0).sum()) for keys in held_out):
         raise HalographError(
-            f"--warm-start {settings.warm_start} was trained on {count:,} of the {_NOUNS[task]} "
-            "that this graph's split holds out, so their scores would be too high. Mark them as "
-            "'train', import the graph without its split, or leave out --warm-start."
+            f"--warm-start {settings.warm_start} was trained on {count:,} of the "
+            f"{settings.spec.scores} that this graph's split holds out, so their scores would be "
+            "too high. Mark them as 'train', import the graph without its split, or leave out "
+            "--warm-start."
         )
 
 
 def _record(
-    source: Source, task: str, split: RunSplit, earlier: SplitRecord | None, with_edges: bool
+    source: Source, settings: RunSettings, split: RunSplit, earlier: SplitRecord | None
 ) -> SplitRecord:
     metadata, pieces = source.metadata, list[Iterable[Items]]()
-    if task == "node":
+    scores, with_edges = settings.spec.scores, records_edges(settings)
+    if scores == "nodes":
         nodes, parts = split.nodes.moves(metadata.num_nodes)
         for items in split_items.nodes(source, split.nodes.seed):
             own = slice(*np.searchsorted(nodes, [items.first, items.first + len(items.keys)]))
             items.codes[nodes[own] - items.first] = parts[own]
             pieces.append([items])
-    if task == "triples":
+    if scores == "triples":
         store = _store_of(source)
         codes = triple_codes(store, split)
         pieces += [split_items.triples(store, codes, as_pairs=way) for way in (True, False)]
-    elif with_edges:  # Learnt vectors remember their edges, and may start a run on links.
+    elif with_edges:
         pieces.append(split_items.pairs(source, split.edges))
-    most = metadata.num_nodes + metadata.num_edges * (with_edges + (task == "triples"))
+    most = metadata.num_nodes + metadata.num_edges * (with_edges + (scores == "triples"))
     entries = entries_of(chain(*pieces), most, earlier)
     omits_edges = earlier is not None and earlier.omits_edges
-    return SplitRecord(entries, split.nodes.seed, task == "triples", False, omits_edges)
-
-
-def _of_warm_start(start: WarmStart, source: Source, task: str) -> SplitRecord | None:
-    mark = Provenance.read(start.path) if start.path.is_file() else None
-    if mark is not None:
-        record = _of_marked_file(start, mark, source, task)
-        record = replace(record, omits_edges=record.omits_edges or mark.omits_edges)
-    elif start.run is not None:
-        record = _of_earlier_run(start, start.run, source, task)
-    elif start.has(run_folder.SPLIT):
-        record = SplitRecord.read(start.folder / run_folder.SPLIT)
-    else:
-        if start.path.exists() and task != "walks":
-            print(
-                f"Note: {start.path} is in no run folder, so what it was trained on is unknown. "
-                "If it came from a run, name that run, whose split is then kept."
-            )
-        return None
-    if record.omits_edges and task in ("link", "triples"):
-        raise HalographError(
-            f"--warm-start {start.path} has seen edges that its run's split does not list, so "
-            "held-out edges could score too high. Start from a run on links or triples, or "
-            "leave out --warm-start."
-        )
-    return record
-
-
-def _of_marked_file(start: WarmStart, mark: Provenance, source: Source, task: str) -> SplitRecord:
-    for folder in (start.folder, Path(mark.run)):
-        with suppress(OSError):
-            if checksums.of_file(folder / run_folder.SPLIT) == mark.checksum:
-                return SplitRecord.read(folder / run_folder.SPLIT)
-        if run_folder.is_finished(folder) and (run := Snapshot(folder)).identity == mark.checksum:
-            return _of_earlier_run(start, run, source, task)
-    raise HalographError(
-        f"--warm-start {start.path} came from the run {mark.run}, whose split is gone or has "
-        "changed, so what it was trained on is unknown. Name that run where it is now, put its "
-        f"{run_folder.SPLIT} beside the file, or leave out --warm-start."
-    )
-
-
-def _of_earlier_run(start: WarmStart, run: Snapshot, source: Source, task: str) -> SplitRecord:
-    if record := _of_run(run, source):
-        return record
-    if task in ("link", "triples"):
-        raise HalographError(
-            f"--warm-start {start.path} has no stored split, and its store "
-            f"{run.summary['store'] or ''} is gone or changed, so the edges that it was "
-            "trained on are unknown. Import its files there again, or leave out --warm-start."
-        )
-    return replace(split_migration.of_nodes_alone(run), omits_edges=True)
-
-
-def _of_run(run: Snapshot, source: Source) -> SplitRecord | None:
-    if "split" not in run.summary:
-        return split_migration.of_finished_run(run, source)
-    with run.file(run_folder.SPLIT) as path:
-        return SplitRecord.read(path)
+    return SplitRecord(entries, split.nodes.seed, scores == "triples", False, omits_edges)
 
 
 def _store_of(source: Source) -> Store:

@@ -7,24 +7,24 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from halograph.base import atomic
 from halograph.base.errors import HalographError
-from halograph.cluster import collector, stopping
+from halograph.cluster import stopping
 from halograph.cluster.job import outside_place
 from halograph.cluster.launch import launch
 from halograph.runs import run_folder
-from halograph.runs.embed_settings import EmbedSettings
 from halograph.runs.settings import RunSettings, Settings
 from halograph.runs.staging import finish_replacement, staged
+from halograph.runs.summary import Summary
 from halograph.store.graph import Graph
+from halograph.tasks.jobs import Training
+from halograph.tasks.runner import run_task
 
 # A store, a function that writes one at the path that it is given, or None with samplers.
-Origin = Path | Callable[[Path], object] | None
-_LOCAL = {"threads", "device", "memory", "sampler", "workers"}  # Machines may differ in these.
+GraphInput = Path | Callable[[Path], object] | None
 
 
 def leads() -> bool:
@@ -35,14 +35,14 @@ def leads() -> bool:
 
 @stopping.expendable_output()
 def train(
-    source: Origin,
+    source: GraphInput,
     settings: RunSettings,
     out: Path,
     *,
     overwrite: bool = False,
     inputs: Sequence[Path] = (),
-    finish: Callable[[Path, dict[str, Any]], object] = lambda *_: None,
-) -> dict[str, Any] | None:
+    finish: Callable[[Path, Summary], object] = lambda *_: None,
+) -> Summary | None:
     """Train, write the run folder `out`, and return its summary; None unless this process leads.
 
     `inputs` are the user's files, which replacing an earlier run must never delete. `finish` adds
@@ -54,27 +54,28 @@ def train(
     if overwrite and settings.resume and finish_replacement(out, inputs):
         overwrite, done = False, atomic.resolved(out)
         if not run_folder.checkpoints_of(done) and outside_place() is None:
-            return run_folder.read_summary(done)
+            return Summary.read(done)
     with (
         ExitStack() as until_in_place,
         staged(out, overwrite=overwrite, resume=settings.resume, inputs=inputs) as folder,
     ):
         run = run_folder.extended(folder) or folder
-        earlier = run_folder.read_summary(run)
+        earlier = Summary.read(run)
         _check_goes_further(settings.epochs, earlier)
         if callable(source):
             graph: Graph | None = _import(source, folder)
         else:
             graph = None if source is None else Graph(source)
         if graph is not None:
-            check_trainable(graph.num_classes > 0, settings)
+            settings.require_labels(graph.num_classes > 0)
         until_in_place.enter_context(stopping.deferred())
         summary = _launch(graph, settings, folder)
-        _check_goes_further(summary["epochs"], earlier)
-        is_inside = graph and graph.path in (each / run_folder.STORE for each in (folder, run))
-        summary["store"] = run_folder.STORE if is_inside else graph and str(graph.path)
-        summary["reading"] = graph and graph._store.origin
-        run_folder.write_summary(folder, summary)
+        _check_goes_further(summary.epochs, earlier)
+        if graph is not None:
+            is_inside = graph.path in (each / run_folder.STORE for each in (folder, run))
+            store = run_folder.STORE if is_inside else str(graph.path)
+            summary = replace(summary, store=store, reading=graph._store.origin)
+        summary.write(folder)
         try:
             finish(folder, summary)
         except Exception as error:
@@ -86,11 +87,11 @@ def train(
     return summary
 
 
-def _check_goes_further(epochs: int, earlier: dict[str, Any] | None) -> None:
+def _check_goes_further(epochs: int, earlier: Summary | None) -> None:
     """A finished run may be ahead of its last checkpoint, and must not fall back to it."""
-    if earlier is not None and epochs < earlier["epochs"]:
+    if earlier is not None and epochs < earlier.epochs:
         raise HalographError(
-            f"The run is past {epochs} epochs: it has finished {earlier['epochs']}, and stays as "
+            f"The run is past {epochs} epochs: it has finished {earlier.epochs}, and stays as "
             "it is. Raise --epochs or --patience."
         )
 
@@ -114,45 +115,8 @@ def _import(make: Callable[[Path], object], folder: Path) -> Graph:
     return old
 
 
-def check_trainable(has_labels: bool, settings: RunSettings) -> None:
-    if isinstance(settings, Settings) and settings.task == "node" and not has_labels:
-        raise HalographError(
-            "The graph has no labels to learn. Import it with --nodes FILE --label COLUMN "
-            "(y= in halograph.build), or use --task link."
-        )
-
-
-def _launch(graph: Graph | None, settings: RunSettings, folder: Path | None) -> Any:
+def _launch(graph: Graph | None, settings: RunSettings, folder: Path | None) -> Summary:
     # torch's idle threads would spin on the cores that a loader needs.
     if isinstance(settings, Settings) and settings.fanouts:
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    return launch(_work, graph, settings, folder, **settings.launching)
-
-
-@stopping.deferred()
-@stopping.expendable_output()
-def _work(graph: Graph | None, settings: RunSettings, folder: Path | None) -> dict[str, Any]:
-    from halograph.cluster import group, machine
-
-    shared = {name: value for name, value in asdict(settings).items() if name not in _LOCAL}
-    group.require_same("options", shared, "Give every machine the same command.")
-    with machine.reading(graph) as graph:
-        return _run(graph, settings, folder if group.rank() == 0 else None)
-
-
-def _run(graph: Graph | None, settings: RunSettings, folder: Path | None) -> dict[str, Any]:
-    if isinstance(settings, Settings):
-        with collector.paused():
-            from halograph.tasks.run import run_task
-
-        return run_task(graph, settings, folder)
-    from halograph.cluster import group
-    from halograph.tasks.embed.run import run_embedding
-
-    assert graph is not None
-    assert isinstance(settings, EmbedSettings)
-    run = folder and (run_folder.extended(folder) or folder)
-    # A run that goes on must not keep the vectors that it first ended with.
-    if group.all_reduce_any(run is not None and (run / run_folder.EMBEDDINGS_NPY).exists()):
-        settings = replace(settings, npy=True)
-    return run_embedding(graph, settings, folder)
+    return launch(run_task, Training(graph, settings, folder), **settings.launching)

@@ -4,7 +4,7 @@ import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypedDict, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,16 @@ from halograph.sharded import reductions
 
 _NO_BATCH = object()
 
+Batch = TypeVar("Batch")
+
+
+class Position(TypedDict):
+    """Of the next step, from 0."""
+
+    epoch: int
+    step: int
+    loss: Tensor | float  # The sum over the epoch's steps so far.
+
 
 class Trainer:
     """A call takes a step for each batch that is left of an epoch, and returns the epoch's mean
@@ -30,11 +40,11 @@ class Trainer:
     def __init__(
         self,
         optimizers: Sequence[Optimizer],
-        batches: Callable[[int, int], Iterable[Any]],
-        losses: Callable[[Any], Tensor],
+        batches: Callable[[int, int], Iterable[Batch]],
+        losses: Callable[[Batch], Tensor],
     ) -> None:
         self.optimizers, self._batches, self._losses = optimizers, batches, losses
-        self.position: dict[str, Any] = {"epoch": 0, "step": 0, "loss": 0.0}
+        self.position: Position = {"epoch": 0, "step": 0, "loss": 0.0}
         self.fetch: Callable[[Callable[[], Any]], Any] = operator.call  # Around getting a batch.
 
     def __call__(self, between: Callable[[], None] = lambda: None) -> Tensor:
@@ -56,7 +66,7 @@ class Trainer:
                 optimizer.step()
             at["step"], at["loss"] = at["step"] + 1, loss.detach().double() + at["loss"]
         self.position = {"epoch": at["epoch"] + 1, "step": 0, "loss": 0.0}
-        return at["loss"] / at["step"]
+        return torch.as_tensor(at["loss"]) / at["step"]
 
 
 def adam(model: nn.Module, settings: Settings) -> list[Optimizer]:

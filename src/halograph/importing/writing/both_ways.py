@@ -87,14 +87,6 @@ def direction_of(store: Store) -> Direction:
     return "across" if is_target_too.mean() <= STRAY else "one way"
 
 
-def is_default(direction: Direction, task: str) -> bool:
-    """Whether messages pass both ways unless the user says otherwise.
-
-    That blurs which way a link leads, so links take it only where sources would receive nothing.
-    """
-    return direction == "across" or (direction == "one way" and task == "node")
-
-
 def _write(store: Store, folder: Path) -> None:
     """Sort all edges with all their reverses, so that the store is only ever read in order."""
     blank, nodes = _blank(store), store.num_nodes

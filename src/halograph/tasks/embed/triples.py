@@ -21,15 +21,20 @@ from halograph.models import scoring
 from halograph.optim import Adagrad
 from halograph.runs import run_folder
 from halograph.runs.embed_settings import EmbedSettings
+from halograph.runs.export import OpenWriter
+from halograph.runs.resuming import Checkpoints
 from halograph.runs.warm_start import WarmStart
 from halograph.sharded.lookup import own_share
 from halograph.sharded.parquet import as_they_are, write_tables
 from halograph.splits import links
-from halograph.store.format import SPLITS, Store
+from halograph.store.format import SPLITS
 from halograph.tasks import ranking, splits
 from halograph.tasks.embed.filtered import Queries, both_ways, triples_at
 from halograph.tasks.embed.popularity import popularity_ranks
-from halograph.tasks.loop import Scores
+from halograph.tasks.embed.task import EmbeddingTask, load_embeddings
+from halograph.tasks.jobs import Prediction
+from halograph.tasks.scores import Scores
+from halograph.tasks.task import LinkScorer, Setup
 from halograph.tasks.trainer import Trainer
 
 HITS = (1, 3, 10)
@@ -55,14 +60,14 @@ class Step(NamedTuple):
         return np.where(self.negatives[column] == answers, column, -1)
 
 
-class TriplesTask:
-    """Collective, as are its methods."""
+class TriplesTask(EmbeddingTask):
+    metric = "mrr"
+    model: scoring.KnowledgeModel
 
-    unit, metric = "edges", "mrr"
-
-    def __init__(self, store: Store, settings: EmbedSettings, split: splits.RunSplit) -> None:
-        self._store, self._settings = store, settings
-        self._split = links.EdgeSplit(store, splits.triple_codes(store, split))
+    def __init__(self, setup: Setup[EmbedSettings]) -> None:
+        super().__init__(setup)
+        store, settings = self.store, self.settings
+        self._split = links.EdgeSplit(store, splits.triple_codes(store, self.split))
         self.sizes = dict(zip(SPLITS, self._split.sizes, strict=True))
         if not self.sizes["train"]:
             raise HalographError("No triple is in the train split.")
@@ -72,26 +77,30 @@ class TriplesTask:
         self.table = self.model.entities
         self._queries = cache(self._choose_queries)
 
-    def warm_start(self, start: WarmStart) -> None:
-        """The relations that an earlier run has too, by name. The others start afresh."""
-        if not group.broadcast_json(start.has(run_folder.RELATIONS)):
+    def describe(self) -> list[str]:
+        graph, model = super().describe()
+        graph += f", {self.model.num_relations:,} relations"
+        return [graph, self.split.describe(self.sizes, self.unit), model]
+
+    def prepare(self, checkpoints: Checkpoints, start: WarmStart | None) -> None:
+        """The relations that an earlier run has too start from it, by name."""
+        super().prepare(checkpoints, start)
+        if start is None or not group.broadcast_json(start.has(run_folder.RELATIONS)):
             return
-        names, count = self._relation_names, self.model.num_relations
         with start.file(run_folder.RELATIONS) as path:
             try:
-                for half, column in enumerate(("embedding", "inverse")):
-                    self.model.relations._read(path, names, column, half * count)
+                _load_relations(self.model, path, self._relation_names)
             except HalographError as error:
                 if group.rank() == 0:
                     print(f"Note: relations start afresh. {error}")
 
     @property
     def _relation_names(self) -> pa.Array:
-        names = self._store.type_values()
+        names = self.store.type_values()
         return pa.array(np.arange(self.model.num_relations)) if names is None else names
 
-    def training_epoch(self) -> Trainer:
-        optimizer = Adagrad([self.table, self.model.relations], lr=self._settings.lr)
+    def trainer(self) -> Trainer:
+        optimizer = Adagrad([self.table, self.model.relations], lr=self.settings.lr)
 
         def steps(epoch: int, first: int) -> Iterator[tuple[Step, Step | None]]:
             now, coming = itertools.tee(self._steps(epoch, first))
@@ -102,45 +111,67 @@ class TriplesTask:
     def validate(self) -> Scores:
         return self.scores("valid", MOST_VALIDATED)
 
+    def evaluate(self) -> dict[str, Scores]:
+        return {split: self.scores(split) for split in SPLITS[1:] if self.sizes[split]}
+
     def scores(self, split: str, most: int = MOST_SCORED) -> Scores:
         ranks = self._queries(split, min(most, self.sizes[split])).ranks(self.model)
         details = ranking.summarize(ranks, HITS)
         return Scores(details.pop("mrr"), float(np.log(ranks).mean()), details)
 
     def baselines(self) -> dict[str, float]:
-        if not self.sizes["test"]:
-            return {}
         queries = self._queries("test", min(MOST_SCORED, self.sizes["test"]))
-        ranks = popularity_ranks(self._store, self._split.codes, queries)
+        ranks = popularity_ranks(self.store, self._split.codes, queries)
         return {"popularity": float(np.mean(1 / ranks))}
 
-    def write_relations(self, folder: Path) -> None:
+    def write(self, folder: Path, with_provenance: OpenWriter) -> None:
+        super().write(folder, with_provenance)
         count, names = self.model.num_relations, self._relation_names
         with torch.no_grad():
             forward, inverse = self.model.relations(torch.arange(2 * count).view(2, count)).cpu()
         table = pa.table({"id": names, **as_they_are(embedding=forward, inverse=inverse)})
         write_tables(folder / run_folder.RELATIONS, iter([table]))
 
+    @staticmethod
+    def link_scorer(job: Prediction) -> LinkScorer:
+        run, given = job.run, job.run.summary.settings
+        ids, names = run.ids(run_folder.EMBEDDINGS), run.ids(run_folder.RELATIONS)
+        model = scoring.KnowledgeModel(given["model"], len(ids), len(names), given["dim"], "host")
+        load_embeddings(run, ids, model.entities)
+        with run.file(run_folder.RELATIONS) as path:
+            _load_relations(model, path, names)
+
+        def score(ends: np.ndarray, relations: np.ndarray) -> dict[str, Tensor]:
+            head, tail = model.entities(ends)
+            # The run ranks tails by the first, and heads by the second.
+            forward, inverse = model.relations(np.stack([relations, relations + len(names)]))
+            return {
+                "score": model.score_each(model.query(head, forward), tail),
+                "inverse_score": model.score_each(model.query(tail, inverse), head),
+            }
+
+        return LinkScorer(ids, names, score)
+
     def _steps(self, epoch: int, step: int = 0) -> Iterator[Step]:
-        settings, count, entities = self._settings, self.sizes["train"], self._store.num_nodes
+        settings, count, entities = self.settings, self.sizes["train"], self.store.num_nodes
         order = key_of(settings.seed, "order", epoch)
         for first in range(0, count, settings.batch_size)[step:]:
             own = own_share(min(settings.batch_size, count - first))
             numbers = np.sort(shuffled(first + own.start, first + own.stop, count, order))
-            triples = triples_at(self._store, self._split.edges(0, numbers))
+            triples = triples_at(self.store, self._split.edges(0, numbers))
             key = key_of(settings.seed, "negatives", epoch, first)
             negatives = np.sort(shuffled(0, min(settings.negatives, entities), entities, key))
             yield Step(both_ways(triples, self.model.num_relations), negatives)
 
     def _losses(self, step: Step, coming: Step | None) -> Tensor:
-        model, settings, relations = self.model, self._settings, step.queries[1]
+        model, settings, relations = self.model, self.settings, step.queries[1]
         rows = self.table(step.ids)
         rows_travel = group.num_workers() > 1 or rows.device != self.table._weight.device
         per_step = 2 * settings.batch_size + settings.negatives
-        if coming and rows_travel and self._store.num_nodes > _PREFETCH_FROM * per_step:
+        if coming and rows_travel and self.store.num_nodes > _PREFETCH_FROM * per_step:
             self.table.prefetch(coming.ids)
         penalty, own_column = settings.regularization, step.own_column
-        log_weight = math.log(self._store.num_nodes / len(step.negatives))
+        log_weight = math.log(self.store.num_nodes / len(step.negatives))
         if rows.is_cpu and settings.loss == "softmax" and model.score.has_kernel:
             kinds = Groups(relations)
             asked = TripleBatch(
@@ -157,6 +188,11 @@ class TriplesTask:
         return scoring.adversarial_losses(true, others, settings.margin or 0) + penalties
 
     def _choose_queries(self, split: str, count: int) -> Queries:
-        numbers = shuffled(0, count, self.sizes[split], key_of(self._settings.seed, "scored"))
-        triples = triples_at(self._store, self._split.edges(SPLITS.index(split), numbers))
-        return Queries(self._store, triples, self.model.num_relations)
+        numbers = shuffled(0, count, self.sizes[split], key_of(self.settings.seed, "scored"))
+        triples = triples_at(self.store, self._split.edges(SPLITS.index(split), numbers))
+        return Queries(self.store, triples, self.model.num_relations)
+
+
+def _load_relations(model: scoring.KnowledgeModel, path: Path, names: pa.Array) -> None:
+    for half, column in enumerate(("embedding", "inverse")):
+        model.relations._read(path, names, column, half * model.num_relations, check=True)

@@ -18,14 +18,17 @@ from halograph.kernels.csr import Csr
 from halograph.kernels.first_order import first_order
 from halograph.kernels.ops.dots import dots
 from halograph.kernels.ops.product import Terms, product
+from halograph.models.pair_score import pair_scores
 from halograph.optim import RowWiseAdagrad
 from halograph.partition.selection import Selection
+from halograph.runs import run_folder
 from halograph.runs.embed_settings import EmbedSettings
 from halograph.sampling.prefetch import prefetched
 from halograph.sharded.lookup import own_share
 from halograph.splits.links import link_codes
-from halograph.store.format import Store
-from halograph.tasks.splits import RunSplit
+from halograph.tasks.embed.task import EmbeddingTask, load_embeddings
+from halograph.tasks.jobs import Prediction
+from halograph.tasks.task import LinkScorer, Setup
 from halograph.tasks.trainer import Trainer
 
 _FIRST_RATE = 0.03  # On the gradient of one pair, until a row has met many.
@@ -45,15 +48,16 @@ class Pairs:
         self.weights = torch.from_numpy(weights[rows.order]).to(device)
 
 
-class WalksTask:
-    """Collective, as are its methods. An epoch starts one walk at every node."""
+class WalksTask(EmbeddingTask):
+    """An epoch starts one walk at every node."""
 
-    unit, metric = "edges", None
+    metric = None
 
-    def __init__(self, store: Store, settings: EmbedSettings, split: RunSplit) -> None:
-        self._store, self._settings = store, settings
+    def __init__(self, setup: Setup[EmbedSettings]) -> None:
+        super().__init__(setup)
+        store, settings = self.store, self.settings
         self._indptr, self._source, weight = store.indptr, store.source, store.edges("edge_weight")
-        if split.edges is not None:
+        if self.split.edges is not None:
             kept = Selection(store.indptr, np.arange(store.num_nodes), link_codes(store, 0))
             self._indptr, self._source = kept.indptr, kept.entries(store.source)
             weight = None if weight is None else kept.entries(weight)
@@ -70,10 +74,15 @@ class WalksTask:
         self._contexts = ShardedEmbedding(*size, storage=storage, std=0.3 / settings.dim)
         self.model = nn.ModuleList([self.table, self._contexts])
 
-    def training_epoch(self) -> Trainer:
-        settings = self._settings
+    def describe(self) -> list[str]:
+        graph, model = super().describe()
+        note = "Note: a walk goes from an edge's target to its source, and not back."
+        return [graph, model] if self.store.origin.get("undirected") else [graph, note, model]
+
+    def trainer(self) -> Trainer:
+        settings = self.settings
         # From zero, Adagrad's first step on each row is a long one in a direction of noise.
-        walks = min(settings.batch_size, self._store.num_nodes)
+        walks = min(settings.batch_size, self.store.num_nodes)
         reach = min(settings.window + 1, settings.walk_length - 1)
         pairs = walks * settings.walk_length * (reach + max(reach, settings.negatives))
         start = (settings.lr / (_FIRST_RATE * pairs)) ** 2
@@ -81,11 +90,17 @@ class WalksTask:
         optimizer = RowWiseAdagrad(tables, lr=settings.lr, initial_accumulator_value=start)
         return Trainer([optimizer], self._batches, self._losses)
 
-    def baselines(self) -> dict[str, float]:
-        return {}
+    @staticmethod
+    def link_scorer(job: Prediction) -> LinkScorer:
+        table = load_embeddings(job.run, ids := job.run.ids(run_folder.EMBEDDINGS))
+
+        def score(ends: np.ndarray, _: np.ndarray) -> dict[str, Tensor]:
+            return {"score": pair_scores(*table(ends), directed=False)}
+
+        return LinkScorer(ids, None, score)
 
     def _batches(self, epoch: int, step: int) -> Iterator[Pairs]:
-        store, settings, count = self._store, self._settings, self._store.num_nodes
+        store, settings, count = self.store, self.settings, self.store.num_nodes
         order, steps, noise = (key_of(settings.seed, what, epoch) for what in range(3))
 
         def make(first: int) -> Pairs:
@@ -102,7 +117,7 @@ class WalksTask:
         return prefetched(make, range(0, count, settings.batch_size)[step:], 1)
 
     def _losses(self, pairs: Pairs) -> Tensor:
-        n_id = self._store.n_id
+        n_id = self.store.n_id
         centres, others = self.table(n_id[pairs.centres]), self._contexts(n_id[pairs.others])
         scores = _Scores.apply(centres, others, pairs)
         losses = F.softplus(-pairs.weights.sign() * scores) * pairs.weights.abs()

@@ -8,7 +8,7 @@ import scipy.optimize
 from halograph.partition.placement import MOST_REFINED_EDGES
 from halograph.partition.traffic import Traffic
 from halograph.partition.work import CUT_EDGE, LOCAL_EDGE, NODE, STEP
-from halograph.tasks.forecast.rehearsal import Rehearsal
+from halograph.tasks.forecast.measuring import Measurements
 
 _USUAL_PROCESS = 450 * 2**20  # Where the system does not say.
 _PLANNING_EDGE, _PLANNING_CUT_EDGE = 13, 110  # Bytes held for a moment while a plan is made.
@@ -20,7 +20,7 @@ _MESSAGE_SECONDS = 50e-6
 _ALL_REDUCES = 9  # Two for the loss, three for the gradients, and four votes on what is kept.
 
 
-class Shares(NamedTuple):
+class Workload(NamedTuple):
     """What a placement gives each worker."""
 
     counts: np.ndarray  # [workers, KINDS]
@@ -37,21 +37,21 @@ class Shares(NamedTuple):
 
 
 def bytes_sent(
-    shares: Shares, probes: list[Shares], seen: Rehearsal
+    workload: Workload, probes: list[Workload], seen: Measurements
 ) -> tuple[np.ndarray, np.ndarray]:
     """Those that cross along edges, and those of rows that are looked up."""
     uncut = max(at for at, probe in enumerate(probes) if not probe.counts[:, CUT_EDGE].any())
-    looked_up, workers = seen.bytes_sent[uncut], len(shares.counts)
+    looked_up, workers = seen.bytes_sent[uncut], len(workload.counts)
     rows = np.stack([probe.rows for probe in probes])
-    along_edges = shares.rows @ _fitted(rows, seen.bytes_sent - looked_up)
+    along_edges = workload.rows @ _fitted(rows, seen.bytes_sent - looked_up)
     # Half of a pair's look-ups cross.
     per_node = 2 * (1 - 1 / workers) * looked_up.mean() / probes[uncut].counts[0, NODE]
-    return np.rint(along_edges).astype(np.int64), per_node * shares.counts[:, NODE]
+    return np.rint(along_edges).astype(np.int64), per_node * workload.counts[:, NODE]
 
 
-def peak_bytes(shares: Shares, probes: list[Shares], seen: Rehearsal) -> np.ndarray:
+def peak_bytes(workload: Workload, probes: list[Workload], seen: Measurements) -> np.ndarray:
     """Resident memory. Only what is held for a moment, whatever the model, is not measured."""
-    counts, whole, train = shares
+    counts, whole, train = workload
     nodes = counts[:, NODE].sum()
     held = counts @ _fitted(np.stack([probe.counts for probe in probes]), seen.held_bytes)
 
@@ -67,18 +67,18 @@ def peak_bytes(shares: Shares, probes: list[Shares], seen: Rehearsal) -> np.ndar
 
 
 def epoch_seconds(
-    shares: Shares,
+    workload: Workload,
     unit: np.ndarray,
-    seen: Rehearsal,
+    seen: Measurements,
     sent: np.ndarray,
     link: float,
     per_machine: int,
 ) -> np.ndarray:
     """Without waiting for slower workers. `unit` [KINDS] is in seconds, `sent` [workers] in bytes,
     and `link` in bits a second each way. So many workers share a machine."""
-    workers, parts = len(shares.counts), shares.counts * unit
+    workers, parts = len(workload.counts), workload.counts * unit
     elsewhere = max(workers - per_machine, 0) / max(workers - 1, 1)
-    messages = seen.transfers.max() * np.maximum(shares.whole.peers - 1, 0)  # A probe has a peer.
+    messages = seen.transfers.max() * np.maximum(workload.whole.peers - 1, 0)  # A probe has a peer.
     handling = 2 * (_SOCKET_BYTE_SECONDS * elsewhere * sent + _MESSAGE_SECONDS * messages)
     unhidden = np.maximum(8 * sent / link - parts[:, LOCAL_EDGE] - handling, 0)
     # A ring passes the gradients round twice.
@@ -87,7 +87,9 @@ def epoch_seconds(
     return parts.sum(1) + handling + unhidden + gradients + hops * _MESSAGE_SECONDS
 
 
-def in_seconds(unit: np.ndarray, counts: np.ndarray, seen: Rehearsal, speedup: float) -> np.ndarray:
+def in_seconds(
+    unit: np.ndarray, counts: np.ndarray, seen: Measurements, speedup: float
+) -> np.ndarray:
     """[KINDS]: the balancer's `unit` costs, of which it needs only the ratios, for a worker that
     computes `speedup` times as fast as those that ran the probes with these `counts`."""
     scale = np.median(seen.seconds / (counts @ unit))

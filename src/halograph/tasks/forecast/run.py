@@ -1,13 +1,13 @@
 """The forecast of a run: counted traffic, and predicted memory and time."""
 
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from halograph.cluster import cores
 from halograph.cluster.launch import launch
-from halograph.importing.writing.both_ways import is_default
 from halograph.partition.costs import Costs
 from halograph.partition.fitting import calibrated
 from halograph.partition.placement import Placer
@@ -15,17 +15,16 @@ from halograph.partition.plan import Pattern
 from halograph.partition.probes import Probe, probes_up_to
 from halograph.partition.traffic import count_traffic
 from halograph.partition.work import NODE
-from halograph.runs.settings import EMBED_DIM, Settings
+from halograph.runs.settings import Settings
 from halograph.sampling.sampler import Sampler
 from halograph.sharded import calibration
 from halograph.splits.nodes import labelled_nodes, split_of
 from halograph.store.format import Store
 from halograph.store.graph import Graph
 from halograph.tasks.forecast import predictions
-from halograph.tasks.forecast.predictions import Shares
-from halograph.tasks.forecast.rehearsal import rehearse
+from halograph.tasks.forecast.measuring import measure_probes
+from halograph.tasks.forecast.predictions import Workload
 from halograph.tasks.recipe import model_arguments
-from halograph.tasks.train import check_trainable
 
 # A probe is a worker's share of the graph, or just enough of that to overflow the caches.
 _PROBE_NUMBERS = 2**24  # In its features and in all its layers' results.
@@ -33,35 +32,38 @@ _PROBE_EDGES = 2**20
 _LEAST_NODES, _LEAST_EDGES = 256, 2048  # With fewer, the kinds of work would not show apart.
 
 
-def forecast(graph: Graph, settings: Settings, link: float) -> dict[str, Any]:
+class Forecast(NamedTuple):
+    settings: Settings  # With the defaults for this graph and machine.
+    measured_threads: int
+    gradient_bytes: int
+    counted: dict[str, np.ndarray]  # [workers] each.
+    predicted: dict[str, np.ndarray]
+
+
+def forecast(graph: Graph, settings: Settings, link: float) -> Forecast:
     """What `halograph train` would take on CPU workers joined by `link` bits a second."""
-    check_trainable(graph.num_classes > 0, settings)
     source, workers = Sampler(graph._store), settings.workers or 1
-    metadata = source.metadata
-    if not (metadata.num_features or settings.embed_dim):
-        settings = replace(settings, embed_dim=EMBED_DIM)
-    if settings.both_ways is None:
-        settings = replace(settings, both_ways=is_default(metadata.direction, settings.task))
+    metadata, settings = source.metadata, settings.for_graph(source.metadata)
     inputs = metadata.num_features + (settings.embed_dim or 0)
-    outputs = graph.num_classes if settings.task == "node" else settings.hidden
+    outputs = graph.num_classes if settings.spec.scores == "nodes" else settings.hidden
     arguments = model_arguments(
         settings, inputs, outputs, metadata.relations, weighted=metadata.weighted
     )
     store = source.of_messages(bool(settings.both_ways)).store
     store.check_positions("source", store.source)
     edges, split = Pattern(store.indptr, store.source), np.zeros(store.num_nodes, np.int8)
-    if settings.task == "node":  # Any node may end a link.
+    if settings.spec.scores == "nodes":  # Any node may end a link.
         split = np.where(labelled_nodes(store), split_of(store, settings.split_seed or 0), -1)
 
     pair, threads = min(workers, 2), settings.threads or cores.share(workers)
     measured_threads = min(threads, max(1, cores.usable_cores() // pair))
     probes = _probes(store, workers, inputs + settings.hidden * (settings.layers - 1) + outputs)
     splits = [np.random.default_rng(0).choice(split, 2 * probe.nodes) for probe in probes]
-    resources: dict[str, Any] = {"workers": pair, "threads": measured_threads, "device": "cpu"}
-    seen = launch(rehearse, graph, settings, arguments, probes, splits, **resources)
+    measure = partial(measure_probes, graph, settings, arguments, probes, splits)
+    seen = launch(measure, workers=pair, threads=measured_threads, device="cpu")
     halves = np.array([0, pair - 1], np.int16)
     probed = [
-        _shares(probe.graph, halves.repeat(probe.nodes), probe.counts(pair), s)
+        _workload(probe.graph, halves.repeat(probe.nodes), probe.counts(pair), s)
         for probe, s in zip(probes, splits, strict=True)
     ]
 
@@ -72,42 +74,26 @@ def forecast(graph: Graph, settings: Settings, link: float) -> dict[str, Any]:
     load = placer.place(guess) if workers > 1 else guess.load(edges, np.zeros(len(split), np.int16))
     if calibration.is_worthwhile(store.num_edges, workers):
         load = placer.place(costs, placer.load(load.owner, costs))
-    shares = _shares(edges, load.owner, load.counts, split)
+    workload = _workload(edges, load.owner, load.counts, split)
 
-    sent, looked_up = predictions.bytes_sent(shares, probed, seen)
+    sent, looked_up = predictions.bytes_sent(workload, probed, seen)
     unit = predictions.in_seconds(costs.unit, counts, seen, threads / measured_threads)
     per_machine = max(1, cores.usable_cores() // threads)
-    seconds = predictions.epoch_seconds(shares, unit, seen, sent + looked_up, link, per_machine)
+    seconds = predictions.epoch_seconds(workload, unit, seen, sent + looked_up, link, per_machine)
     counted = {
-        "nodes": shares.counts[:, NODE].astype(np.int64),
-        "edges": shares.whole.edges,
-        "rows_sent": shares.whole.rows_sent,
-        "rows_received": shares.whole.rows_received,
-        "halo_rows": shares.whole.halo_rows,
+        "nodes": workload.counts[:, NODE].astype(np.int64),
+        "edges": workload.whole.edges,
+        "rows_sent": workload.whole.rows_sent,
+        "rows_received": workload.whole.rows_received,
+        "halo_rows": workload.whole.halo_rows,
         "epoch_bytes_sent": sent,
     }
     predicted = {
-        "predicted_peak_bytes": predictions.peak_bytes(shares, probed, seen),
+        "predicted_peak_bytes": predictions.peak_bytes(workload, probed, seen),
         "predicted_epoch_seconds": seconds,
     }
-    return {
-        "store": str(graph.path),
-        "task": settings.task,
-        **{name: getattr(settings, name) for name in ("model", "layers", "hidden", "precision")},
-        "both_ways": settings.both_ways,
-        "seed": settings.seed,
-        "workers": workers,
-        "threads": threads,
-        "measured_threads": measured_threads,
-        "link_bits_per_second": link,
-        "gradient_bytes": seen.gradient_bytes,
-        **{name: column.sum().item() for name, column in counted.items()},
-        **{name: column.max().item() for name, column in predicted.items()},
-        "per_worker": [
-            {name: column[rank].item() for name, column in (counted | predicted).items()}
-            for rank in range(workers)
-        ],
-    }
+    settings = replace(settings, threads=threads)
+    return Forecast(settings, measured_threads, seen.gradient_bytes, counted, predicted)
 
 
 def _probes(store: Store, workers: int, width: int) -> list[Probe]:
@@ -117,9 +103,9 @@ def _probes(store: Store, workers: int, width: int) -> list[Probe]:
     return list(probes_up_to(Pattern(store.indptr, store.source), store.block_ptr, nodes, edges))
 
 
-def _shares(graph: Pattern, owner: np.ndarray, counts: np.ndarray, split: np.ndarray) -> Shares:
+def _workload(graph: Pattern, owner: np.ndarray, counts: np.ndarray, split: np.ndarray) -> Workload:
     whole, train = (
         count_traffic(graph, owner, len(counts), targets, cores.usable_cores())
         for targets in (np.ones(len(split), bool), split == 0)
     )
-    return Shares(counts, whole, train)
+    return Workload(counts, whole, train)

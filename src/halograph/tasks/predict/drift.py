@@ -4,7 +4,8 @@
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import cache, partial
 from typing import Any
 
 import pyarrow as pa
@@ -15,6 +16,9 @@ from halograph.importing.columns.encodings import from_json
 from halograph.importing.tables.ids import join_ids
 from halograph.importing.tables.names import list_names
 from halograph.models.catalog import MODELS
+from halograph.runs import run_folder
+from halograph.runs.snapshot import Snapshot
+from halograph.runs.summary import Summary
 from halograph.store.format import Store
 from halograph.store.summary import is_directed
 
@@ -22,15 +26,17 @@ _LEAST_SHARE = 0.5  # Of the run's edges per node, and of its known values in a 
 AGAIN = "Give predict the graph's files, and it reads them as the run did."
 
 
-def check_fits(store: Store, summary: dict[str, Any], reading: dict[str, Any]) -> None:
+def check_fits(store: Store, summary: Summary) -> None:
     """Refuse a graph whose inputs do not mean what the run's did."""
-    model, settings, x = summary["model"], summary["settings"], store.nodes("x")
+    model, settings, x = summary.model, summary.settings, store.nodes("x")
     wanted = model["arguments"]["in_channels"] - (settings.get("embed_dim") or 0)
     if (width := 0 if x is None else x.shape[1]) != wanted:
         raise HalographError(
             f"The run takes {wanted:,} features, but this graph has {width:,}. {AGAIN}"
         )
-    ours, theirs = (origin.get("feature_columns") for origin in (store.origin, reading))
+    ours, theirs = (
+        origin.get("feature_columns") for origin in (store.origin, summary.reading or {})
+    )
     if ours and theirs and [*ours] != [*theirs]:
         raise HalographError(
             f"The run's features are {list_names([*theirs])}, not {list_names([*ours])}. {AGAIN}"
@@ -44,15 +50,11 @@ def check_fits(store: Store, summary: dict[str, Any], reading: dict[str, Any]) -
         raise HalographError(f"This graph has an {reads}, and the other has none. {AGAIN}")
 
 
-def find_drift(
-    store: Store,
-    summary: dict[str, Any],
-    reading: dict[str, Any],
-    own: Store | None,
-    run_ids: Callable[[], pa.Array],
-) -> Iterator[str]:
+def find_drift(store: Store, run: Snapshot, own: Store | None) -> Iterator[str]:
     """What makes predictions on `store` meaningless. `own` is the run's store, if that is here."""
-    before = summary["graph"]
+    summary, before, reading = run.summary, run.summary.graph, run.summary.reading or {}
+    has_ids = run_folder.PREDICTIONS if run.has(run_folder.PREDICTIONS) else run_folder.EMBEDDINGS
+    run_ids = cache(partial(run.ids, has_ids))
     yield from _emptied_columns(store, before["nodes"], reading)
     changed = [e.column for e in from_json(reading.get("encodings", [])) if e != e.as_given()]
     if changed and "encodings" not in store.origin:
@@ -63,7 +65,7 @@ def find_drift(
     now, then = store.num_edges / store.num_nodes, before["edges"] / before["nodes"]
     may_be_directed = not store.origin.get("undirected")
     was_undirected = reading.get("undirected") or (may_be_directed and own and not is_directed(own))
-    one_way = not summary["model"].get("both_ways")  # Otherwise the messages are the same.
+    one_way = not summary.model.get("both_ways")  # Otherwise the messages are the same.
     if one_way and may_be_directed and was_undirected and is_directed(store):
         yield (
             "In the run's graph each edge had its reverse, and in this one some have none. "
@@ -85,7 +87,7 @@ def find_drift(
                 f"The node table lacks {len(stripped):,} nodes that had features in the run, such "
                 f"as {stripped[0].as_py()!r}, and they would get zeros. Give their rows."
             )
-    if summary["settings"].get("embed_dim"):
+    if summary.settings.get("embed_dim"):
         new = store.num_nodes - len(_among(store.ids(), run_ids()))
         if new > _LEAST_SHARE * store.num_nodes:
             yield (

@@ -12,6 +12,7 @@ from halograph.base.errors import HalographError
 from halograph.importing.importer import holds_arrays, import_files, pair_in
 from halograph.importing.options import ImportOptions
 from halograph.runs.snapshot import Snapshot
+from halograph.runs.summary import Summary
 from halograph.store.format import is_store
 from halograph.store.graph import Graph
 
@@ -27,14 +28,14 @@ def own_graph(run: Snapshot) -> Graph | None:
             graph = Graph(path) if is_store(path) else None
         except (HalographError, OSError):
             continue
-        if graph and graph._store.fingerprint == run.summary["graph"]["fingerprint"]:
+        if graph and graph._store.fingerprint == run.summary.graph["fingerprint"]:
             return graph
     return None
 
 
 def require_own(run: Snapshot, own: Graph | None) -> Graph | None:
     """`own`, or why there is none. A run of `embed` needs no graph."""
-    if own is not None or run.summary["task"] == "embed":
+    if own is not None or not run.summary.model:
         return own
     path = next(_places(run), None)
     if path is None or not is_store(path):
@@ -43,14 +44,9 @@ def require_own(run: Snapshot, own: Graph | None) -> Graph | None:
     raise HalographError(f"{path} has changed since the run. To use it anyway, name it.")
 
 
-def import_as_run(
-    edges: Path,
-    scratch: Path,
-    options: ImportOptions,
-    summary: dict[str, Any],
-    reading: dict[str, Any],
-) -> Graph:
+def import_as_run(edges: Path, scratch: Path, options: ImportOptions, summary: Summary) -> Graph:
     """A store in `scratch`, read by the run's own choices where the user makes none."""
+    reading = summary.reading or {}
     options = replace(options, undirected=options.undirected or reading.get("undirected", False))
     if not holds_arrays(edges):
         edges, nodes = (edges, options.nodes) if options.nodes else pair_in(edges)
@@ -70,12 +66,10 @@ def edge_options(options: ImportOptions, reading: dict[str, Any]) -> ImportOptio
     return _filled(options, chosen | of_text)
 
 
-def _for_tables(
-    options: ImportOptions, summary: dict[str, Any], reading: dict[str, Any]
-) -> ImportOptions:
+def _for_tables(options: ImportOptions, summary: Summary, reading: dict[str, Any]) -> ImportOptions:
     columns, earlier = reading.get("edge_columns"), reading.get("options", {})
     # Triples, Matrix Market and METIS name no columns, and only the first have types.
-    were_triples = columns == {} and summary.get("edge_types") is not None
+    were_triples = columns == {} and summary.edge_types is not None
     options = replace(edge_options(options, reading), triples=earlier.get("triples", were_triples))
     adjacency = options.adjacency or earlier.get("adjacency", False)
     # A column may have said of each edge whether it is directed.
@@ -83,7 +77,7 @@ def _for_tables(
     options = replace(options, adjacency=adjacency, directed=directed)
     chosen: dict[str, Any] = {"edge_split": earlier.get("edge_split")}
     chosen |= {name: earlier.get(name, meaning) for name, meaning in _UNRECORDED.items()}
-    if columns is not None and ("source" in columns or not summary["model"].get("edge_weight")):
+    if columns is not None and ("source" in columns or not summary.model.get("edge_weight")):
         chosen["weight"] = ""
     if options.nodes is not None:
         chosen |= {"id": reading.get("node_columns", {}).get("id"), "split": ""}
@@ -101,7 +95,7 @@ def _filled(options: ImportOptions, chosen: dict[str, Any]) -> ImportOptions:
 
 def _places(run: Snapshot) -> Iterator[Path]:
     """Where the store was, and then where it is if a folder that holds both has been moved."""
-    if not (recorded := run.summary.get("store")):
+    if not (recorded := run.summary.store):
         return
     yield run.path / recorded
     if (path := Path(recorded)).is_absolute():

@@ -1,48 +1,25 @@
 """What is asked for, checked against the run before any worker starts. It needs no torch."""
 
-from collections.abc import Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field
-from functools import cache, partial
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from halograph.base.errors import HalographError
-from halograph.cluster import collector
 from halograph.cluster.launch import launch
 from halograph.importing.importer import rereadable
 from halograph.importing.options import ImportOptions
 from halograph.importing.readers.parts import list_parts
-from halograph.runs import run_folder, staging
+from halograph.runs import staging
+from halograph.runs.settings import RunSettings
 from halograph.runs.snapshot import Snapshot
+from halograph.runs.summary import Summary
 from halograph.store.format import is_store
 from halograph.store.graph import Graph
+from halograph.tasks.jobs import LinkFile, Prediction
 from halograph.tasks.predict import drift, graphs
 from halograph.tasks.predict.recoding import recode, wanted_encodings
+from halograph.tasks.runner import run_task
 from halograph.tasks.train import leads
-
-
-@dataclass(frozen=True)
-class Links:
-    """A file of links or triples to score."""
-
-    path: Path
-    options: ImportOptions = field(default_factory=ImportOptions)  # Those given for this file.
-    like: ImportOptions = field(default_factory=ImportOptions)  # The graph's, which may suit it.
-    prefixes: Sequence[str] = ("", "")  # Of the graph's sources and targets, if of two kinds.
-
-
-@dataclass(frozen=True)
-class Request:
-    run: Snapshot
-    out: Path
-    graph: Graph | None  # None for an embedding run, and where only rank 0 has imported it.
-    embeddings: bool = False
-    links: Links | None = None
-    all_edges: bool = False
 
 
 def predict(
@@ -50,13 +27,13 @@ def predict(
     source: Path | None,
     out: Path,
     options: ImportOptions,
+    hardware: RunSettings,
     *,
     embeddings: bool = False,
     links: Path | None = None,
     all_edges: bool = False,
     allow_drift: bool = False,
     overwrite: bool = False,
-    **launching: Any,
 ) -> int | None:
     """Write `out`, and return its rows; None unless this process leads."""
     run = Snapshot(folder)
@@ -65,56 +42,42 @@ def predict(
     inputs = _files_of(source, links, options.nodes) if leads() else []
     output = staging.output(out, overwrite=overwrite, inputs=inputs)
     with output if leads() else nullcontext(out) as draft:
-        own = None if run.summary["task"] == "embed" else graphs.own_graph(run)
-        reading = run.summary.get("reading") or (own._store.origin if own else {})
+        own, reading = (
+            graphs.own_graph(run) if run.summary.model else None,
+            run.summary.reading or {},
+        )
         if files is None:
             graph = Graph(source) if source else graphs.require_own(run, own)
         elif leads():
-            graph = graphs.import_as_run(files, draft.parent, options, run.summary, reading)
+            graph = graphs.import_as_run(files, draft.parent, options, run.summary)
         else:
             graph = None
         if graph is not None and (wanted := wanted_encodings(graph._store, reading)):
             graph = recode(graph._store, wanted, draft.parent / "recoded") if leads() else None
         if graph is not None and source is not None and leads():
-            _compare(graph, run, own, reading, allow_drift)
+            _compare(graph, run, own, allow_drift)
         asked = None
         if links is not None:
             path = rereadable(links, draft.parent) if leads() else links
             like = graphs.edge_options(options if files else ImportOptions(), reading)
             prefixes = (graph._store.origin if graph else reading).get("id_prefixes", ("", ""))
-            asked = Links(path, ImportOptions() if files else options, like, prefixes)
-        request = Request(run, draft, graph, embeddings, asked, all_edges)
-        return launch(_work, request, seed=run.summary["settings"]["seed"], **launching)
-
-
-def ids_in(run: Snapshot, name: str) -> pa.Array:
-    """Those of one of the run's tables."""
-    with run.file(name) as path:
-        try:
-            return pq.read_table(path, columns=["id"])["id"].combine_chunks()
-        except (OSError, pa.ArrowException) as error:
-            raise HalographError(f"{path} is damaged or gone: {error}") from None
-
-
-def _work(request: Request) -> int:
-    with collector.paused():
-        from halograph.tasks.predict.run import run_prediction
-
-    return run_prediction(request)
+            asked = LinkFile(path, ImportOptions() if files else options, like, prefixes)
+        job = Prediction(graph, run, draft, embeddings, asked, all_edges)
+        return launch(run_task, job, **replace(hardware, seed=job.settings.seed).launching)
 
 
 def _check(
-    summary: dict[str, Any], source: Path | None, out: Path, embeddings: bool, links: Path | None
+    summary: Summary, source: Path | None, out: Path, embeddings: bool, links: Path | None
 ) -> None:
     if out.suffix.lower() not in (".parquet", ".csv"):
         raise HalographError(f"--out must end in .parquet or .csv, not {out.name!r}.")
     if leads() and not out.parent.is_dir():
         raise HalographError(f"The folder {out.parent} does not exist. Choose another --out.")
-    if links and (embeddings or summary["task"] == "node"):
+    if links and (embeddings or summary.run_settings().spec.scores == "nodes"):
         raise HalographError(
             "--links needs a run of `embed` or `--task link`, and no --embeddings."
         )
-    if source and summary["task"] == "embed":
+    if source and not summary.model:
         raise HalographError(
             "A run of `embed` has vectors for its own nodes only, so it takes no graph. For a "
             "newer one, run `halograph embed` with --warm-start."
@@ -130,19 +93,15 @@ def _files_of(*sources: Path | None) -> list[Path]:
     return files
 
 
-def _compare(
-    graph: Graph, run: Snapshot, own: Graph | None, reading: dict[str, Any], allow_drift: bool
-) -> None:
+def _compare(graph: Graph, run: Snapshot, own: Graph | None, allow_drift: bool) -> None:
     store, summary = graph._store, run.summary
     store.verify()
-    drift.check_fits(store, summary, reading)
-    if store.fingerprint == summary["graph"]["fingerprint"]:
+    drift.check_fits(store, summary)
+    if store.fingerprint == summary.graph["fingerprint"]:
         return
     if own is not None:
         own._store.verify()
-    names = (run_folder.PREDICTIONS, run_folder.EMBEDDINGS)
-    run_ids = cache(partial(ids_in, run, names[summary["task"] == "link"]))
-    problems = [*drift.find_drift(store, summary, reading, own._store if own else None, run_ids)]
+    problems = [*drift.find_drift(store, run, own._store if own else None)]
     if problems and not allow_drift:
         raise HalographError(f"{' '.join(problems)} To predict all the same, add --allow-drift.")
     for note in problems + drift.describe_gaps(store):

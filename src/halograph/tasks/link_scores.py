@@ -1,6 +1,6 @@
 """Scores for a file of links or triples, which worker 0 reads a piece at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 from pathlib import Path
@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from torch import Tensor
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group
@@ -20,21 +19,17 @@ from halograph.importing.options import ImportOptions
 from halograph.importing.tables.dtypes import Column, Where, plain_type
 from halograph.importing.tables.id_map import IdMap
 from halograph.importing.tables.ids import prefixed
+from halograph.runs.export import writer_for
 from halograph.sharded.parquet import write_tables
-from halograph.tasks.predict.request import Links
-from halograph.tasks.predict.spreadsheet import writer_for
+from halograph.tasks.jobs import LinkFile
+from halograph.tasks.task import LinkScorer
 
 _AT_ONCE = 2**15
 
 
-def write_scores(
-    links: Links,
-    out: Path,
-    ids: pa.Array,
-    relations: pa.Array | None,
-    score: Callable[[np.ndarray, np.ndarray], dict[str, Tensor]],
-) -> int:
-    """Collective. `score` makes columns of the nodes' numbers [2, n] and any relations' [n]."""
+def write_scores(links: LinkFile, out: Path, scorer: LinkScorer) -> int:
+    """Collective. Returns their number."""
+    ids, relations, score = scorer
     pieces, count = _read(links, ids, relations), 0
     nothing = np.empty((3, 0), np.int64), [ids[:0], ids[:0]]
 
@@ -54,7 +49,7 @@ def write_scores(
 
 
 def _read(
-    links: Links, ids: pa.Array, relations: pa.Array | None
+    links: LinkFile, ids: pa.Array, relations: pa.Array | None
 ) -> Iterator[tuple[np.ndarray, list[Column]]]:
     """[3, n] each: sources, targets, and relations or zeros. And the two ends' ids."""
     nodes, kinds, typed = IdMap(), IdMap(), relations is not None
@@ -102,7 +97,7 @@ def _as_stored(ids: Column, end: int, prefixes: Sequence[str]) -> Column:
     return pc.if_else(has_one, text, prefixed(prefixes[end], text))
 
 
-def _options(links: Links, typed: bool, is_node: IsNode) -> ImportOptions:
+def _options(links: LinkFile, typed: bool, is_node: IsNode) -> ImportOptions:
     """Those given, or else the graph's, as far as the file's first row agrees with them."""
     options, like = links.options, links.like
     roles = ("source", "target", "edge_type")[: 2 + typed]

@@ -1,52 +1,33 @@
-"""A run's epochs, and what they say of where the time went."""
-
-import json
-from pathlib import Path
-from typing import Any
+"""What a run's epochs say of where the time went."""
 
 import numpy as np
 
-from halograph.base.errors import HalographError
-from halograph.runs.run_folder import METRICS
+from halograph.runs.history import KINDS_OF_TIME, Epoch
 
-KINDS = ("compute", "transfer", "waiting")
 _UNEVEN = 1.15  # The busiest worker over the mean.
 _WAITING = 0.15  # Of an epoch, for the worker that waits least.
 
-Epochs = list[dict[str, Any]]
 
-
-def read_epochs(run: Path) -> Epochs:
-    try:
-        lines = (run / METRICS).read_bytes().split(b"\n")[:-1]  # The last may be half written.
-        epochs = [json.loads(line) for line in lines]
-    except (OSError, ValueError) as error:
-        raise HalographError(f"Cannot read {run / METRICS}: {error}") from None
-    if not epochs:
-        raise HalographError(f"{run} has not finished an epoch yet.")
-    return epochs
-
-
-def phases(epochs: Epochs) -> dict[str, Epochs]:
+def phases(epochs: list[Epoch]) -> dict[str, list[Epoch]]:
     """The epochs before the first move and after the last, on the workers that ended the run."""
-    epochs = [epoch for epoch in epochs if len(epoch["busy"]) == len(epochs[-1]["busy"])]
-    moves = [number for number, epoch in enumerate(epochs) if number and epoch["moved"]]
+    epochs = [epoch for epoch in epochs if len(epoch.busy) == len(epochs[-1].busy)]
+    moves = [number for number, epoch in enumerate(epochs) if number and epoch.moved]
     if not moves:
         return {"No nodes moved": epochs}
     return {"Before rebalancing": epochs[: moves[0]], "After rebalancing": epochs[moves[-1] :]}
 
 
-def seconds(epochs: Epochs) -> dict[str, np.ndarray]:
+def seconds(epochs: list[Epoch]) -> dict[str, np.ndarray]:
     """[workers] for each kind: medians, without the first epoch, which prepares."""
     return {
         kind: np.median(
-            [np.add(e["forward"][kind], e["backward"][kind]) for e in epochs[1:] or epochs], 0
+            [np.add(e.forward[kind], e.backward[kind]) for e in epochs[1:] or epochs], 0
         )
-        for kind in KINDS
+        for kind in KINDS_OF_TIME
     }
 
 
-def bottleneck(epochs: Epochs) -> str:
+def bottleneck(epochs: list[Epoch]) -> str:
     spent = seconds([*phases(epochs).values()][-1])
     compute, waiting = spent["compute"], spent["waiting"]
     epoch = max((compute + waiting).max(), 1e-9)

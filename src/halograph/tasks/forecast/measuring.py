@@ -32,7 +32,7 @@ from halograph.tasks.trainer import Trainer, adam
 _SAMPLE_ROWS = 256  # Of the real features: a model reads sparse ones in another way.
 
 
-class Rehearsal(NamedTuple):
+class Measurements(NamedTuple):
     """Of a steady step. Each array is [probes, workers]."""
 
     seconds: np.ndarray  # Without waiting.
@@ -43,13 +43,13 @@ class Rehearsal(NamedTuple):
     gradient_bytes: int
 
 
-def rehearse(
+def measure_probes(
     graph: Graph,
     settings: Settings,
     arguments: dict[str, Any],
     probes: list[Probe],
     splits: list[np.ndarray],
-) -> Rehearsal:
+) -> Measurements:
     """Collective. `arguments` are the model's, and `splits` have a code for each probe's nodes."""
     store, dtype = graph._store, compute_dtype(Sampler(graph._store))
     rows = {}
@@ -72,7 +72,8 @@ def rehearse(
         step = _step(model, shard, graph, settings)
         step()
         with torch.no_grad(), group.lockstep():  # Validation has plans of its own.
-            on_shard(model.eval(), shard, shard.val_mask if settings.task == "node" else None)
+            mask = shard.val_mask if settings.spec.scores == "nodes" else None
+            on_shard(model.eval(), shard, mask)
         model.train()
         host_memory.reset_peak()
         seconds = calibration.typical_seconds(step, _clock())[group.rank()]
@@ -97,11 +98,11 @@ def rehearse(
         found.append(group.all_gather([*spent, max(peak - host_memory.process_bytes(), pooled)]))
     seconds, sent, transfers, held = np.stack(found, axis=1)
     process = host_memory.process_bytes() - sum(a.nbytes for probe in probes for a in probe.graph)
-    return Rehearsal(seconds, sent, transfers, held, max(process, 0), gradient_bytes)
+    return Measurements(seconds, sent, transfers, held, max(process, 0), gradient_bytes)
 
 
 def _step(model: NodeModel, shard: Shard, graph: Graph, settings: Settings) -> Trainer:
-    if settings.task == "node":
+    if settings.spec.scores == "nodes":
         assert graph._store.labels is not None
         objective = choose_objective(graph._store.labels, None, shard.y)
         return training_step(model, shard, objective, settings)

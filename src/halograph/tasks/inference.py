@@ -1,0 +1,114 @@
+"""Running a built-in model on every node: at the end of its training, or from its run folder."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from halograph.base.errors import HalographError
+from halograph.cluster import group
+from halograph.embedding.table import ShardedEmbedding
+from halograph.models.node_model import NodeModel, attach_vectors
+from halograph.nn.parallelize import parallelize
+from halograph.runs import run_folder
+from halograph.runs.export import writer_for
+from halograph.runs.provenance import Provenance
+from halograph.runs.settings import Settings
+from halograph.runs.snapshot import Snapshot
+from halograph.sampling.sources import open_source
+from halograph.sharded.parquet import as_they_are, write_rows
+from halograph.tasks import recipe, splits
+from halograph.tasks.jobs import Prediction
+from halograph.tasks.loop import require_finite
+from halograph.tasks.modes import FullGraph, Mode, Sampled, compute_dtype
+from halograph.tasks.task import Setup
+
+
+def make_mode(setup: Setup[Settings], placement: np.ndarray | None = None) -> Mode:
+    graph, source, settings, split = setup
+    if graph is None or settings.fanouts:
+        return Sampled(graph, source, settings, split)
+    return FullGraph(graph, source, settings, split, placement)
+
+
+@torch.no_grad()
+def finite_outputs(mode: Mode, model: NodeModel, what: str) -> Tensor:
+    """Collective: [own nodes, outputs]"""
+    out = mode.outputs(model)
+    require_finite(group.all_reduce(out.sum(dtype=torch.float64)).item(), what)
+    return out
+
+
+class Inference:
+    """A finished run's `out` [own nodes, width] on a job's graph, or its last `hidden` rows.
+
+    Collective, as are its methods.
+    """
+
+    def __init__(self, job: Prediction, *, hidden: bool = False) -> None:
+        graph, settings = job.graph, job.settings
+        assert graph is not None
+        assert isinstance(settings, Settings)
+        self._job, self._store, self._settings = job, graph._store, settings
+        source, self.ids = open_source(graph, None, settings.sampler_timeout), self._store.ids()
+        # The embeddings of a run from before splits were stored have always come from all edges.
+        self._all_edges = job.all_edges or not (job.links or job.run.summary.split)
+        split = splits.RunSplit() if self._all_edges else splits.for_prediction(job.run, source)
+        self.mode = make_mode(Setup(graph, source, settings, split))
+        model = self._load_model(job.run, compute_dtype(source), hidden)
+        with recipe.dense_precision(settings.precision):
+            self.out = finite_outputs(self.mode, model, "output")
+
+    def write(self, columns: Callable[[Tensor], dict[str, pa.Array]] | None = None) -> int:
+        """`columns(out)`, or else `out` as embeddings. Returns the number of rows."""
+        job, encode = self._job, columns or (lambda out: as_they_are(embedding=out))
+        mark = Provenance.of_run(job.run, omits_edges=self._omits_edges())
+        writer = writer_for(job.out, mark.writer)
+        write_rows(job.out, self.mode.nodes, self.ids, {"out": self.out}, encode, writer)
+        return len(self.ids)
+
+    def _omits_edges(self) -> bool:
+        """Whether edges carry messages that the run's split has not as trained on."""
+        summary = self._job.run.summary
+        lists_edges = splits.records_edges(self._settings)
+        is_own = self._store.fingerprint == summary.graph["fingerprint"]
+        return (self._all_edges and summary.holds_out_edges) or not (lists_edges and is_own)
+
+    def _load_model(self, run: Snapshot, dtype: torch.dtype, hidden: bool) -> NodeModel:
+        def restore(path: Path) -> NodeModel:
+            # Read whole, since a map would follow a file that is written over.
+            weights = safetensors.torch.load(path.read_bytes())
+            if "num_relations" in run.summary.model["arguments"]:
+                order = self._relations()
+                weights = {k: w[order] if w.dim() == 3 else w for k, w in weights.items()}
+            return recipe.restore(run.summary, weights, dtype)
+
+        model = run.read(run_folder.WEIGHTS, restore)
+        if hidden:
+            model.architecture.drop_last_layer()
+        model = parallelize(model).eval()
+        if width := self._settings.embed_dim:
+            attach_vectors(
+                model, table := ShardedEmbedding(len(self.ids), width, std=0, dtype=dtype)
+            )
+            with run.file(run_folder.VECTORS) as path:
+                new = len(self.ids) - table._read(path, self.ids)
+            if new and group.rank() == 0:
+                print(f"Note: {new:,} new nodes have zeros as learnt vectors.")
+        return model
+
+    def _relations(self) -> list[int]:
+        """The run's number for each of this graph's edge types."""
+        summary, values = self._job.run.summary, self._store.type_values()
+        theirs = summary.edge_types or range(summary.model["arguments"]["num_relations"])
+        ours = range(self._store.num_types or 0) if values is None else values.to_pylist()
+        numbers = {str(name): number for number, name in enumerate(theirs)}
+        if new := [name for name in ours if str(name) not in numbers]:
+            raise HalographError(
+                f"The run never saw the edge type {new[0]!r}. Leave such edges out."
+            )
+        return [numbers[str(name)] for name in ours]

@@ -1,0 +1,53 @@
+"""What a command asks of its workers. It is made before they start, and needs no torch."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from halograph.importing.options import ImportOptions
+from halograph.runs.settings import RunSettings
+from halograph.runs.snapshot import Snapshot
+from halograph.store.graph import Graph
+
+_PER_MACHINE = {"threads", "device", "memory", "sampler", "workers"}
+
+
+@dataclass(frozen=True)
+class Training:
+    graph: Graph | None  # None with samplers alone, and where only rank 0 has imported it.
+    settings: RunSettings
+    folder: Path | None  # Only worker 0 uses it. Without one, nothing is written or printed.
+
+    @property
+    def common(self) -> tuple[str, object, str]:
+        """What all machines must have alike: its name, its value, and advice."""
+        options = {k: v for k, v in asdict(self.settings).items() if k not in _PER_MACHINE}
+        return "options", options, "Give every machine the same command."
+
+
+@dataclass(frozen=True)
+class LinkFile:
+    """Links or triples to score."""
+
+    path: Path
+    options: ImportOptions  # Those given for this file.
+    like: ImportOptions  # The graph's, which may suit it.
+    prefixes: Sequence[str]  # Of the graph's sources and targets, if they are of two kinds.
+
+
+@dataclass(frozen=True)
+class Prediction:
+    graph: Graph | None  # None for a run of `embed`, and where only rank 0 has imported it.
+    run: Snapshot
+    out: Path
+    embeddings: bool = False
+    links: LinkFile | None = None
+    all_edges: bool = False
+
+    @property
+    def settings(self) -> RunSettings:
+        return self.run.summary.run_settings()
+
+    @property
+    def common(self) -> tuple[str, object, str]:
+        return "runs", self.run.identity, "Give every machine the same run."

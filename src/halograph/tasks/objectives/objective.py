@@ -1,0 +1,82 @@
+"""The loss, the metric and the predictions for one kind of label.
+
+`out` is a model's output [n, width] and `y` the labels of the same nodes. Scores are computed from
+counts summed over the workers, so they do not depend on who holds which node.
+"""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from halograph.cluster import group
+from halograph.runs.summary import LabelSummary
+from halograph.tasks.scores import Scores
+
+
+class Measured(NamedTuple):
+    figures: dict[str, float | None]  # The metric is among them. None: undefined on these rows.
+    size: float  # As in `Scores`.
+
+
+class Objective(ABC):
+    metric: str
+
+    @abstractmethod
+    def losses(self, out: Tensor, y: Tensor) -> Tensor:
+        """[n]."""
+
+    @abstractmethod
+    def columns(self, out: Tensor) -> dict[str, pa.Array]:
+        """`prediction` and what goes with it, for an `out` on the CPU."""
+
+    @abstractmethod
+    def baselines(self, y: Tensor) -> dict[str, float]:
+        """Collective: the metric of guesses that know the training labels, and nothing else."""
+
+    @abstractmethod
+    def _measure(self, out: Tensor, y: Tensor) -> Measured:
+        """Over all workers' rows. Collective."""
+
+    def scores(self, out: Tensor, y: Tensor) -> Scores:
+        """Collective. Some worker must have a row."""
+        figures, size = self._measure(out, y)
+        details = {name: value for name, value in figures.items() if value is not None}
+        if self.metric != "r2":  # Which summaries have always held in both places.
+            details.pop(self.metric, None)
+        return Scores(figures[self.metric], global_mean(self.losses(out, y)).item(), details, size)
+
+    def output_scale(self) -> tuple[Tensor, Tensor] | None:
+        """The factor and offset [width] that bring `out` to the user's units, if it needs any."""
+        return None
+
+    def describe(self) -> LabelSummary:
+        """What it adds to the summary's `labels`."""
+        return {}
+
+
+def unweighted(out: Tensor, weights: Tensor | None) -> Tensor:
+    """A weight in the loss multiplies a class's learnt odds, and this divides them again."""
+    return out if weights is None else out - weights.cpu().log().to(out)
+
+
+def global_counts(classes: Tensor, width: int) -> np.ndarray:
+    """[width]: how often each class is among all workers' `classes` [n]."""
+    return group.all_reduce(torch.bincount(classes, minlength=width)).cpu().numpy()
+
+
+def with_count(total: Tensor, count: int) -> Tensor:
+    return torch.stack([total, torch.full_like(total, count)])
+
+
+def global_mean(rows: Tensor) -> Tensor:
+    """The float64 mean [...] of all workers' rows [n, ...]."""
+    total, count = group.all_reduce(with_count(rows.sum(0, dtype=torch.float64), len(rows)))
+    return total / count
+
+
+def as_lists(rows: np.ndarray) -> pa.Array:
+    return pa.FixedSizeListArray.from_arrays(rows.reshape(-1), rows.shape[1])

@@ -1,0 +1,72 @@
+"""Numbers as labels."""
+
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from halograph.cluster import group
+from halograph.tasks.objectives.objective import (
+    Measured,
+    Objective,
+    as_lists,
+    global_mean,
+)
+
+
+class Regression(Objective):
+    """`y` is floats [n] or [n, width].
+
+    The model learns standardised targets, so that one learning rate suits any unit.
+    """
+
+    metric = "r2"
+
+    def __init__(self, train_y: Tensor | None) -> None:
+        """Collective. Without `train_y`, outputs are in the user's units."""
+        if train_y is None:
+            self._offset, self._deviation = torch.zeros(1), torch.ones(1)
+            return
+        self._offset, variance = _moments(_as_matrix(train_y))
+        self._deviation = torch.where(variance > 0, variance.sqrt(), 1)
+
+    def losses(self, out: Tensor, y: Tensor) -> Tensor:
+        offset, deviation = self._offset.to(y.device), self._deviation.to(y.device)
+        target = ((_as_matrix(y) - offset) / deviation).to(out.dtype)
+        return (out - target).square().mean(1)
+
+    def columns(self, out: Tensor) -> dict[str, pa.Array]:
+        values = self._in_user_units(out).numpy()
+        return {"prediction": pa.array(values[:, 0]) if out.shape[1] == 1 else as_lists(values)}
+
+    def output_scale(self) -> tuple[Tensor, Tensor]:
+        return self._deviation, self._offset
+
+    def baselines(self, y: Tensor) -> dict[str, float]:
+        r2 = self._measure(torch.zeros_like(_as_matrix(y)), y).figures["r2"]
+        return {} if r2 is None else {"mean": r2}
+
+    def _measure(self, out: Tensor, y: Tensor) -> Measured:
+        y = _as_matrix(y)
+        _, variance = _moments(y)
+        errors = self._in_user_units(out) - y
+        squared, absolute = global_mean(errors.square()), global_mean(errors.abs())
+        # As in scikit-learn: targets count alike, and a constant one scores 1 only if hit exactly.
+        each = torch.where(variance > 0, 1 - squared / variance, (squared == 0).double())
+        r2, rmse, mae = each.mean().item(), squared.mean().sqrt().item(), absolute.mean().item()
+        rows = float(group.all_gather([len(y)]).sum())
+        return Measured({"r2": r2 if rows > 1 else None, "rmse": rmse, "mae": mae}, rows)
+
+    def _in_user_units(self, out: Tensor) -> Tensor:
+        return out.double() * self._deviation.to(out.device) + self._offset.to(out.device)
+
+
+def _moments(y: Tensor) -> tuple[Tensor, Tensor]:
+    """Each column's mean and variance over all workers."""
+    mean = global_mean(y)
+    variance = global_mean((y - mean).square())
+    # Rounding in the mean leaves a constant column a trace of variance.
+    return mean, torch.where(variance.sqrt() > 1e-14 * mean.abs(), variance, 0)
+
+
+def _as_matrix(y: Tensor) -> Tensor:
+    return (y[:, None] if y.ndim == 1 else y).double()
