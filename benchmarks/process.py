@@ -21,13 +21,13 @@ OUT_OF_MEMORY = "out of device memory"
 
 @contextmanager
 def background(
-    log: Path, *arguments: object, python: str = sys.executable, cwd: Path = ROOT, **environment
+    log: Path, command: list, cwd: Path = ROOT, **environment: str
 ) -> Iterator[subprocess.Popen]:
     with log.open("w") as file:
         process = subprocess.Popen(
-            [python, "-u", *map(str, arguments)],
+            [*map(str, command)],
             cwd=cwd,
-            env=os.environ | environment,
+            env=os.environ | {"PYTHONUNBUFFERED": "1"} | environment,
             stdin=subprocess.DEVNULL,
             stdout=file,
             stderr=file,
@@ -78,10 +78,11 @@ class Process:
         folder = self._stack.enter_context(tempfile.TemporaryDirectory())
         self._log, address = Path(folder, "log"), f"{folder}/socket"
         self._listener = socket.create_server(address, family=socket.AF_UNIX)
+        python = rules.peer_python if contender.peer else sys.executable
+        order = json.dumps([address, contender.job, contender.launch, rules.device])
         started = background(
             self._log,
-            *("-c", ENTRY, json.dumps([address, contender.job, contender.launch, rules.device])),
-            python=rules.peer_python if contender.peer else sys.executable,
+            [python, "-c", ENTRY, order],
             cwd=contender.checkout if contender.internal else ROOT,
             PYTHONPATH=python_path(contender.checkout),
             **contender.environment,

@@ -82,8 +82,8 @@ class Run:
         rows, rules, makers = self._rows.values(), self._rules, []
         for graph in {graph for row in rows for graph in row.graphs}:
             forms = {form for row in rows if graph in row.graphs for form in row.all_forms()}
-            arguments = ("-c", MAKE_GRAPH, rules.work / graph, *forms)
-            makers.append(stack.enter_context(background(rules.out / f"{graph}.log", *arguments)))
+            command = [sys.executable, "-c", MAKE_GRAPH, rules.work / graph, *forms]
+            makers.append(stack.enter_context(background(rules.out / f"{graph}.log", command)))
         return makers
 
     def _run_row(self, name: str, row: Row) -> None:

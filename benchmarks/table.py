@@ -51,6 +51,10 @@ def widths(*numbers: int) -> list[Case]:
     return [Case(str(width), load={"width": width}) for width in numbers]
 
 
+def models(*names: str, **setup: object) -> list[Case]:
+    return [Case(name, {"model": name} | setup) for name in names]
+
+
 def on_batches(job: str) -> Row:
     contenders = [
         built_in("halograph", f"halograph_batches.{job}", environment=PASSIVE),
@@ -104,6 +108,7 @@ DEEPWALK = f"{EMBED} {{data}}/lastfm_asia_edges.csv --model deepwalk --threads 1
 NODE2VEC = (
     f"{EMBED} {{data}}/edges.csv --model node2vec --walk-length 80 --window 10 --p 0.25 --q 0.25"
 )
+BALANCING = {"workers": 8, "epochs": 24, "placements": "nodes,edges,static,profiled"}
 
 ROWS = {
     "product": Row(
@@ -241,9 +246,23 @@ ROWS = {
         [command("halograph", f"halograph import {{path}} {OUT}", "commands.Refusal")],
         [Case("header", {"file": "huge.mtx"}), Case("line", {"file": "line.csv"})],
     ),
+    "evenness": on_store(
+        study="evenness.busiest_over_mean",
+        cases=models("gcn", "sage", "gat", "gatv2", "general", **BALANCING),
+        graphs=("skewed",),
+        rounds=3,
+    ),
+    "simulations": Row(study="simulator.outcomes", cases=[Case("", {"runs": 1000})]),
+    "overlap": on_store(
+        study="overlap.hidden",
+        cases=models("sage", "gat", "max"),
+        graphs=("small",),
+        rounds=15,
+    ),
+    "cover": on_store(study="cover.rows_sent", cases=[Case("", {"workers": 8})], graphs=("small",)),
     "plan": on_store(
         study="plan.predicted_over_measured",
-        cases=[Case(model, {"model": model, "workers": 2}) for model in ("sage", "gatv2")],
+        cases=models("sage", "gatv2", workers=2),
         graphs=("small",),
         rounds=1,
     ),

@@ -1,5 +1,6 @@
 """The benchmark harness records what it should. Nothing here asserts on speed."""
 
+import gzip
 import json
 import os
 import re
@@ -284,11 +285,13 @@ def test_the_cover_of_two_joined_stars(tmp_path):
     # Two cliques. One node of each reads three of the other, so one partial sum serves three rows.
     edges = [(a + side, b + side) for side in (0, 20) for a in range(20) for b in range(a)]
     edges += [(source, 39) for source in (1, 2, 3)] + [(source, 19) for source in (21, 22, 23)]
-    (tmp_path / "stars.txt").write_text("# From To\n" + "".join(f"{a}\t{b}\n" for a, b in edges))
-    options = ["--workers", "2", "--work", tmp_path]
-    finished = python("-m", "benchmarks.balance", "cover", tmp_path / "stars.txt", *options)
+    text = "# From To\n" + "".join(f"{a}\t{b}\n" for a, b in edges)
+    (tmp_path / "data/stars").mkdir(parents=True)
+    (tmp_path / "data/stars/edges.txt.gz").write_bytes(gzip.compress(text.encode()))
+    options = ["--set", "workers=2", "--work", tmp_path, "--data", tmp_path / "data"]
+    finished = python("-m", "benchmarks", "cover", "--graphs", "stars", *options)
     assert finished.returncode == 0, finished.stderr
-    assert "| METIS, equal nodes | 6 | 2 | 2 | 0.333 |" in finished.stdout
+    assert "| METIS, equal nodes | 6 | 2 | 0.333 |" in finished.stdout
     assert "| Halograph, static |" in finished.stdout
 
 

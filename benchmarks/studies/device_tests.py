@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -27,7 +28,7 @@ def run(inputs: dict, rules: Rules, rounds: int, path: str) -> Iterator[dict]:
     options = ["-n", processes, "--max-worker-restart=100", f"--timeout={rules.timeout}"]
     options += ["--timeout-method=thread"]  # A signal cannot interrupt a call that waits in CUDA.
     options += ["--device", rules.device, "-m", "device", "-v", "--durations=10", "--color=no"]
-    with background(log, "-m", "pytest", path, *options) as process:
+    with background(log, [sys.executable, "-m", "pytest", path, *options]) as process:
         try:
             outcome = "failed" if process.wait(seconds) else "passed"
         except subprocess.TimeoutExpired:

@@ -7,7 +7,7 @@ import scipy.sparse
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.balance.simulator import QUIET, STEPS, simulate
+from benchmarks.studies.simulator import QUIET, STEPS, simulate
 from halograph.partition import work
 from halograph.partition.costs import GUESS, Costs
 from halograph.partition.fitting import calibrated

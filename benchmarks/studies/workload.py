@@ -1,6 +1,4 @@
-"""What the experiments train: by default the built-in GraphSAGE, 3 layers, width 128."""
-
-from pathlib import Path
+"""What the studies of balancing train."""
 
 import numpy as np
 import torch
@@ -18,7 +16,6 @@ from halograph.tasks.trainer import Trainer
 
 # Layers, width and heads.
 BUILT_IN = {"gcn": (3, 128, 1), "sage": (3, 128, 1), "gat": (3, 128, 4), "gatv2": (2, 64, 4)}
-MODELS = (*BUILT_IN, "general")  # Also "max": sage with the maximum over neighbours.
 
 
 class GatedConv(MessagePassing):
@@ -46,11 +43,9 @@ class Gated(torch.nn.Module):
 
 
 class Workload:
-    """A shard with a model of its own, so that several can take turns. Collective."""
+    """Collective: a shard and a model. "max" is sage with a maximum, and "general" is `Gated`."""
 
-    def __init__(
-        self, store: Path, placement: np.ndarray | None = None, model: str = "sage"
-    ) -> None:
+    def __init__(self, store: str, placement: np.ndarray | None, model: str) -> None:
         graph = hg.open(store)
         self.shard = shard = hg.Shard(graph, placement=placement)
         if model == "general":

@@ -1,5 +1,7 @@
 """The real policy and planner, fed with times from a cost model that they do not know."""
 
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -47,6 +49,28 @@ class World:
 
     def __getattr__(self, name: str):
         return getattr(self.costs, name)  # So that the planner can be given the truth.
+
+
+def outcomes(inputs: dict, *_: object, runs: int) -> Iterator[dict]:
+    """How near the best placement known the policy ends, by the number of workers and in all."""
+    with ProcessPoolExecutor() as pool:
+        found = list(pool.map(simulate, range(runs)))
+    sizes = sorted({each.workers for each in found})
+    groups = {size: [each for each in found if each.workers == size] for size in sizes}
+    for name, group in (groups | {"All": found}).items():
+        began, ended = np.array([(each.began, each.ended) for each in group]).T
+        last_moves = np.array([max(each.moves, default=0) for each in group])
+        yield {
+            "Workers": name,
+            "Runs": len(group),
+            "Began, median": f"{np.median(began):.3f}",
+            "Ended, median": f"{np.median(ended):.3f}",
+            "Ended, worst": f"{ended.max():.3f}",
+            "Within 1.02": int((ended <= 1.02).sum()),
+            "Worse than it began": int((ended > began).sum()),
+            f"Moved in the last {QUIET} steps": int((last_moves >= STEPS - QUIET).sum()),
+            "Moves, median": f"{np.median([len(each.moves) for each in group]):g}",
+        }
 
 
 def simulate(seed: int, workers: int | None = None) -> Outcome:

@@ -1,14 +1,17 @@
-"""The rows that cross workers in one product: the plans' cover against the plain halo."""
+"""The rows that cross workers in one product: the plans' cover against the plain halo.
 
-import sys
+It fails unless the cover equals a maximum matching.
+"""
+
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import scipy.sparse
 from scipy.sparse.csgraph import maximum_flow
 
-from benchmarks.balance.metis import baselines
-from benchmarks.balance.table import table
+from benchmarks.rows import BenchmarkError
+from benchmarks.studies.metis import PLACEMENTS, baseline
 from halograph.partition.costs import Costs
 from halograph.partition.placement import Placer
 from halograph.partition.plan import Pattern, make_plan
@@ -16,20 +19,19 @@ from halograph.partition.selection import Selection
 from halograph.store.format import Store
 
 
-def run(store: Path, work: Path, workers: int) -> str:
-    graph = Store(store)
-    owners = {name: owner[graph.n_id] for name, owner in baselines(graph, workers, work).items()}
+def rows_sent(inputs: dict, *_: object, workers: int) -> Iterator[dict]:
+    graph, work = Store(inputs["store"]), Path(inputs["work"])
+    owners = {name: baseline(graph, workers, work, name)[graph.n_id] for name in ("nodes", "edges")}
     placer = Placer(Pattern(graph.indptr, graph.source))
-    owners["Halograph, static"] = placer.place(Costs.guess(graph.block_ptr, workers)).owner
-    rows = []
+    owners["static"] = placer.place(Costs.guess(graph.block_ptr, workers)).owner
     for name, owner in owners.items():
         cover, (halo, matching) = _cover(graph, owner, workers), _bounds(graph, owner, workers)
         if cover != matching:
-            sys.exit(f"{name}: the cover has {cover:,} rows, but a maximum matching {matching:,}.")
-        ratio = f"{cover / halo:.3f}" if halo else ""
-        rows.append([name, f"{halo:,}", f"{cover:,}", f"{matching:,}", ratio])
-    header = ["Placement", "Plain halo", "Cover", "Maximum matching", "Cover over halo"]
-    return f"{store.stem}, {workers} workers: rows sent in one product.\n\n{table(header, rows)}"
+            raise BenchmarkError(
+                f"{name}: the cover has {cover:,} rows, the matching {matching:,}."
+            )
+        line = {"Placement": PLACEMENTS[name], "Plain halo": f"{halo:,}", "Cover": f"{cover:,}"}
+        yield line | {"Cover over halo": f"{cover / halo:.3f}" if halo else ""}
 
 
 def _cover(graph: Store, owner: np.ndarray, workers: int) -> int:

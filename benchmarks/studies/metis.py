@@ -7,17 +7,21 @@ import scipy.sparse
 
 from halograph.store.format import Store
 
+PLACEMENTS = {
+    "nodes": "METIS, equal nodes",
+    "edges": "METIS, equal edges",
+    "static": "Halograph, static",
+    "profiled": "Halograph, profiled",
+}
 
-def baselines(store: Store, workers: int, work: Path) -> dict[str, np.ndarray]:
-    """Each baseline's owners [nodes], in the user's order. They are cached under `work`."""
-    found = {}
-    for equal in ("nodes", "edges"):
-        cache = work / "metis" / f"{store.fingerprint[:16]}.{equal}.{workers}.npy"
-        if not cache.exists():
-            cache.parent.mkdir(parents=True, exist_ok=True)
-            np.save(cache, _partition(store, workers, equal))
-        found[f"METIS, equal {equal}"] = np.load(cache)
-    return found
+
+def baseline(store: Store, workers: int, work: Path, equal: str) -> np.ndarray:
+    """The owners [nodes] in the user's order, with `equal` nodes or edges. `work` caches them."""
+    cache = work / "metis" / f"{store.fingerprint[:16]}.{equal}.{workers}.npy"
+    if not cache.exists():
+        cache.parent.mkdir(parents=True, exist_ok=True)
+        np.save(cache, _partition(store, workers, equal))
+    return np.load(cache)
 
 
 def _partition(store: Store, workers: int, equal: str) -> np.ndarray:

@@ -3,10 +3,11 @@
 import os
 import shutil
 import subprocess
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+
+from benchmarks.rows import BenchmarkError
 
 DEVICE = "link0"  # In both namespaces.
 ADDRESSES = ("192.0.2.1", "192.0.2.2")  # Reserved for examples.
@@ -15,7 +16,7 @@ ADDRESSES = ("192.0.2.1", "192.0.2.2")  # Reserved for examples.
 @contextmanager
 def namespaces() -> Iterator[list[str]]:
     if os.geteuid() != 0 or not (shutil.which("ip") and shutil.which("tc")):
-        sys.exit("Making network namespaces needs root, and iproute2's ip and tc.")
+        raise BenchmarkError("Making network namespaces needs root, and iproute2's ip and tc.")
     names = [f"halograph-{os.getpid()}-{end}" for end in range(2)]
     with ExitStack() as stack:
         for name in names:
