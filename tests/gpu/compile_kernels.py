@@ -20,7 +20,7 @@ from triton.runtime.jit import JITFunction
 
 from halograph.kernels import csr, registry
 from halograph.kernels.check import Sample, outcome
-from halograph.kernels.ops import maximum, product
+from halograph.kernels.ops import attention, maximum, product
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from kernels.operations import CASES
@@ -78,7 +78,8 @@ def launch_all(dtype, width):
 
 triton.runtime.driver.set_active(AbsentCard())
 JITFunction.run = compile_only
-registry._folder = lambda device: "gpu"
+find_form = registry.find_form
+registry.find_form = attention.find_form = lambda name, _: find_form(name, torch.device("cuda"))
 csr.HUB_ENTRIES = csr.GPU_HUB_ENTRIES
 
 for case in sys.argv[2:]:

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -68,7 +70,9 @@ def test_each_example_and_its_gradients_equal_the_reference(operation, flags):
     width = 7 if operation.name == "attention" else 45  # As the tests below have compiled them.
     arguments = operation.make_example(check.Sample(hg.device(), torch.float64, width), *flags)
     assert hg.device() == CPU or operation.choose(*arguments) is not operation.reference
-    ours = check.outcome(operation, arguments)
+    declined = pytest.skip.Exception("this device's form leaves the example to the reference")
+    with mock.patch.object(operation, "reference", side_effect=declined):
+        ours = check.outcome(operation, arguments)
     for actual, wanted in zip(ours, check.outcome(operation.reference, arguments), strict=True):
         close(actual, wanted, torch.float64)
 
@@ -266,8 +270,8 @@ def test_projections_and_their_gradients(inputs, outputs):
 @pytest.mark.parametrize(
     ("dtype", "c", "mixed", "d", "p"),
     [
-        (torch.float64, 7, True, 2, 0),
-        (torch.float64, 7, False, 2, 0.3),
+        (torch.float64, 7, True, 2, 0.3),
+        (torch.float64, 7, False, 2, 0),
         (torch.float32, 13, False, 0, 0),
     ],
     ids=["mixed", "dot", "no features"],

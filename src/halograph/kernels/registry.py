@@ -28,12 +28,8 @@ Example = Callable[..., tuple[Any, ...]]
 
 @cache
 def find_form(name: str, device: torch.device) -> ModuleType | None:
-    module = f"halograph.kernels.{_folder(device)}.{name}"
+    module = f"halograph.kernels.{'cpu' if device.type == 'cpu' else 'gpu'}.{name}"
     return import_module(module) if find_spec(module) else None
-
-
-def _folder(device: torch.device) -> str:
-    return "cpu" if device.type == "cpu" else "gpu"
 
 
 class Operation(Generic[P, R]):
@@ -43,18 +39,18 @@ class Operation(Generic[P, R]):
         self.reference, self.name = reference, reference.__module__.rpartition(".")[2]
         self.cases: Sequence[tuple[Hashable, ...]] = ()
         self._driver: Callable[P, R] | None = None
-        self._prefers_gpu_form: Callable[..., bool] = lambda *_: False
+        self._takes_gpu: Callable[..., bool] = lambda *args, **kwargs: False
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        result = self.choose(*args)(*args, **kwargs)
+        result = self.choose(*args, **kwargs)(*args, **kwargs)
         return self.reference(*args, **kwargs) if result is NotImplemented else result
 
-    def choose(self, *args: Any) -> Callable[P, R]:
+    def choose(self, *args: Any, **kwargs: Any) -> Callable[P, R]:
         """The code that these arguments get. Any check or race is over when it returns."""
         first = args[0][0] if isinstance(args[0], (list, tuple)) else args[0]
         if first.is_cpu:
             return self._on_cpu
-        return self.kernel(first.device) if self._prefers_gpu_form(*args) else self.reference
+        return self.kernel(first.device) if self._takes_gpu(*args, **kwargs) else self.reference
 
     def kernel(self, device: torch.device) -> Callable[P, R]:
         """The device's form, unchecked. Without one, the reference."""
@@ -83,7 +79,7 @@ class Operation(Generic[P, R]):
 
         def register(make: Example) -> None:
             self.make_example, self.cases = make, cases
-            self._prefers_gpu_form = lambda *args: self.has_kernel(*variant(*args))
+            self._takes_gpu = lambda *args, **kwargs: self.has_kernel(*variant(*args, **kwargs))
 
         return register
 
@@ -92,9 +88,9 @@ class Operation(Generic[P, R]):
         self._driver = function
         return function
 
-    def race(self, prefers_gpu_form: Callable[P, bool]) -> None:
+    def race(self, takes_gpu: Callable[P, bool]) -> None:
         """Decorates what decides in place of the `example`, where the reference may be faster."""
-        self._prefers_gpu_form = prefers_gpu_form
+        self._takes_gpu = takes_gpu
 
     @cached_property
     def _on_cpu(self) -> Callable[P, R]:

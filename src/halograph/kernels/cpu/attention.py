@@ -54,12 +54,8 @@ def _over_heads(
     current_runtime().budget.make_room(2 * value.nbytes, f"attention over {len(value):,} rows")
     *mask, scale = mask_for(value, options.ids, options.key, options.p)
     given = tuple(absent if operand is None else operand for operand in operands)
-    arguments: tuple[object, ...] = (
-        given,
-        np.array([options.slope, scale], type(scale)),
-        tuple(mask),
-    )
-    arguments += tuple(absent if argument is None else argument for argument in rest)
+    constants = np.array([options.slope, scale], type(scale))
+    arguments = (given, constants, tuple(mask), *(absent if arg is None else arg for arg in rest))
     tiles = [(head, lanes) for head in range(options.heads)]
     over_tiles(kernel, spans, tiles, value.size(1), or_empty(spans.rows), spans.columns, *arguments)
 

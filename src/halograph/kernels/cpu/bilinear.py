@@ -99,9 +99,8 @@ def _fused_loss(
         for j in range(used):
             i = start + j // 2 + j % 2 * half
             answer = rows[(i + half) % (2 * half)]
-            loss, of_true[j] = _softmax(
-                scores[j, :count], own_column[i], query[j], answer, numbers[1]
-            )
+            own = own_column[i]
+            loss, of_true[j] = _softmax(scores[j, :count], own, query[j], answer, numbers[1])
             total += loss
         _multiply(scores, scores.shape[1], 1, by_row, count, count, of_query, False, lanes)
         _multiply(scores, 1, scores.shape[1], panels, chunk, used, sums, True, lanes)

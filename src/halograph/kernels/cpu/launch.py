@@ -1,10 +1,10 @@
 """Running a kernel on all threads. Tensors among its arguments reach it as arrays."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from halograph.kernels.cpu import simd
 from halograph.kernels.csr import Spans
@@ -37,7 +37,7 @@ def over_spans(kernel: Kernel, spans: Spans, x: Tensor, *args: object) -> None:
 def over_tiles(kernel: Kernel, spans: Spans, tiles: Tiles, width: int, *args: object) -> None:
     """As `over_spans`, for any (number, lanes) that together cover `width` columns."""
     bounds, starts, stops = spans.bounds(width), spans.starts.numpy(), spans.stops.numpy()
-    arrays = tree_map_only(Tensor, threads.as_array, args)
+    arrays = _as_arrays(args)
 
     def run_part(part: int) -> None:
         for column, lanes in tiles:
@@ -49,3 +49,10 @@ def over_tiles(kernel: Kernel, spans: Spans, tiles: Tiles, width: int, *args: ob
 def or_empty(indices: Tensor | None) -> Tensor | np.ndarray:
     """None would compile a kernel anew, and an empty array does not."""
     return np.empty(0, np.int64) if indices is None else indices
+
+
+def _as_arrays(value: Any) -> Any:
+    """Also inside tuples. torch's `tree_map` would take longer than a small kernel."""
+    if isinstance(value, tuple):
+        return tuple(map(_as_arrays, value))
+    return threads.as_array(value) if isinstance(value, Tensor) else value

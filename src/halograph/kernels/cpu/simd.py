@@ -347,10 +347,8 @@ def exp(_: Any, x: Any) -> Any:
         value, kind = args[0], args[0].type
         if (x.dtype if is_vector else x) == types.float64:
             name = f"llvm.exp.v{x.count}f64" if is_vector else "llvm.exp.f64"
-            call = cgutils.get_or_insert_function(
-                builder.module, ir.FunctionType(kind, [kind]), name
-            )
-            return builder.call(call, [value])
+            typed = ir.FunctionType(kind, [kind])
+            return builder.call(cgutils.get_or_insert_function(builder.module, typed, name), args)
         integers = ir.VectorType(_I32, x.count) if is_vector else _I32
 
         def each(number: float, of: Any = kind) -> Any:

@@ -24,16 +24,15 @@ def backward(
     spans: Spans, operands: Operands, options: Options, transposed: bool, *rest: Tensor | None
 ) -> Tensor | None:
     """Returns these spans' share of the gradient of `projection`."""
-    arguments = (transposed, *rest)
     if operands.projection is None or transposed:
-        _over_heads(_backward, spans, operands, options, *arguments, None)
+        _over_heads(_backward, spans, operands, options, transposed, *rest, None)
         return None
     c_block = triton.next_power_of_2(operands.value.size(1) // options.heads)
     block = min(launch.MOST_ROWS, _SHARING_NUMBERS // c_block)
     programs = triton.cdiv(len(spans), block)
     shares = operands.projection.new_zeros(programs, *operands.projection.shape)
     shape = (block, _SHARING_WARPS)
-    _over_heads(_backward, spans, operands, options, *arguments, shares, shape=shape)
+    _over_heads(_backward, spans, operands, options, transposed, *rest, shares, shape=shape)
     return shares.sum(0)
 
 

@@ -115,7 +115,7 @@ def variant_of(operands: Operands, options: Options) -> Variant:
 
 @attend.example(
     lambda csr, operands, options: variant_of(operands, options),
-    cases=[(2, "additive", True, 0, True), (2, "dot", False, 3, False)],
+    cases=[(2, "additive", True, 0, True), (2, "dot", False, 2, False)],
 )
 def _example(
     sample: Sample, heads: int, scores: str, biased: bool, edge_width: int, drops: bool
