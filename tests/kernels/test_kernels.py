@@ -18,6 +18,7 @@ from halograph.kernels.ops import attention, dense, dots, dropout, maximum, merg
 from halograph.kernels.ops.cross_entropy import cross_entropy
 from halograph.kernels.ops.product import Terms
 from halograph.kernels.ops.take import take
+from halograph.kernels.registry import find_form
 from halograph.runtime import buffers, threads, timeline
 from halograph.runtime.context import current_runtime
 
@@ -69,7 +70,9 @@ def close(actual, expected, dtype):
 def test_each_example_and_its_gradients_equal_the_reference(operation, flags):
     width = 7 if operation.name == "attention" else 45  # As the tests below have compiled them.
     arguments = operation.make_example(check.Sample(hg.device(), torch.float64, width), *flags)
-    assert hg.device() == CPU or operation.choose(*arguments) is not operation.reference
+    if operation.choose(*arguments) is operation.reference:
+        assert find_form(operation.name, hg.device()) is None
+        pytest.skip("has no form for this device")
     declined = pytest.skip.Exception("this device's form leaves the example to the reference")
     with mock.patch.object(operation, "reference", side_effect=declined):
         ours = check.outcome(operation, arguments)
@@ -79,7 +82,10 @@ def test_each_example_and_its_gradients_equal_the_reference(operation, flags):
 
 def test_no_form_is_missed_for_its_name():
     for operation in OPERATIONS:
-        assert operation.kernel(CPU) is not operation.reference, operation.reference.__name__
+        if find_form(operation.name, CPU):
+            assert operation.kernel(CPU) is not operation.reference, operation.reference.__name__
+        else:
+            assert operation.cases, f"{operation.name} has no CPU form, and no example for a GPU's"
 
 
 @pytest.mark.parametrize(("dtype", "width"), SHAPES)

@@ -37,6 +37,7 @@ class Operation(Generic[P, R]):
 
     def __init__(self, reference: Callable[P, R]) -> None:
         self.reference, self.name = reference, reference.__module__.rpartition(".")[2]
+        self._function = reference.__name__
         self.cases: Sequence[tuple[Hashable, ...]] = ()
         self._driver: Callable[P, R] | None = None
         self._takes_gpu: Callable[..., bool] = lambda *args, **kwargs: False
@@ -54,8 +55,7 @@ class Operation(Generic[P, R]):
 
     def kernel(self, device: torch.device) -> Callable[P, R]:
         """The device's form, unchecked. Without one, the reference."""
-        name = self.reference.__name__
-        return self._driver or getattr(find_form(self.name, device), name, self.reference)
+        return self._driver or getattr(find_form(self.name, device), self._function, self.reference)
 
     def form(self, device: torch.device) -> ModuleType:
         """For a `driver`: the file with the device's kernels."""
