@@ -17,7 +17,7 @@ def of_file(path: Path) -> int:
     return checksum
 
 
-def of_json(value: Any) -> int:
+def of_json(value: object) -> int:
     """The CRC-32 of what a reader will get, however the text is laid out."""
     read = json.loads(json.dumps(value, default=str))
     return zlib.crc32(json.dumps(read, sort_keys=True).encode())

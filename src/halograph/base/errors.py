@@ -4,7 +4,12 @@ from importlib.util import find_spec
 
 
 class HalographError(ValueError):
-    """Says what is wrong, where, and how to fix it. The command line prints it as it is."""
+    """Says what is wrong, where, and how to fix it. The command line prints it as it is.
+
+    >>> hg.open("nowhere")
+    Traceback (most recent call last):
+    halograph.base.errors.HalographError: .../nowhere does not exist. Make a store with ...
+    """
 
 
 class MissingExtra(ModuleNotFoundError):

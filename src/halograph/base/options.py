@@ -29,7 +29,7 @@ def one_of(choices: Iterable[str]) -> Rule:
 
 
 def option(
-    heading: str, default: Any, help: str, rule: Rule | None = None, metavar: str | None = None
+    heading: str, default: object, help: str, rule: Rule | None = None, metavar: str | None = None
 ) -> Any:
     """A field, which --help lists under `heading`. None, for "not given", passes every rule."""
     metavar = metavar or (rule.metavar if rule else None)
@@ -44,7 +44,7 @@ def check(options: Any) -> None:
             require(options, each.name, rule.holds(value), rule.text)
 
 
-def require(options: Any, name: str, holds: bool, rule: str) -> None:
+def require(options: object, name: str, holds: bool, rule: str) -> None:
     if not holds:
         raise HalographError(f"{flag(name)} must be {rule}, not {getattr(options, name)!r}.")
 

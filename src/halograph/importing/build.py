@@ -7,12 +7,14 @@ from typing import Any
 
 import pyarrow as pa
 import scipy.sparse
+from numpy.typing import ArrayLike
 
 from halograph.base.errors import HalographError
 from halograph.base.sizes import read_bytes
+from halograph.importing.arrays.checks import check_contents
 from halograph.importing.arrays.numpy_files import edges_of_matrix
 from halograph.importing.arrays.pyg_data import unpack_data
-from halograph.importing.contents import Contents, check_contents
+from halograph.importing.contents import Contents
 from halograph.importing.importer import create, import_files
 from halograph.importing.options import ImportOptions
 from halograph.importing.scratch import Scratch
@@ -22,17 +24,17 @@ from halograph.store.graph import Graph
 
 def build(
     path: str | os.PathLike[str],
-    edge_index: Any,
+    edge_index: Any,  # Its types are those of libraries that need not be loaded.
     *,
     num_nodes: int | None = None,
-    ids: Any = None,
-    x: Any = None,
-    y: Any = None,
-    split: Any = None,
-    edge_weight: Any = None,
-    edge_attr: Any = None,
-    edge_type: Any = None,
-    edge_split: Any = None,
+    ids: ArrayLike | None = None,
+    x: ArrayLike | None = None,
+    y: ArrayLike | None = None,
+    split: ArrayLike | None = None,
+    edge_weight: ArrayLike | None = None,
+    edge_attr: ArrayLike | None = None,
+    edge_type: ArrayLike | None = None,
+    edge_split: ArrayLike | None = None,
     overwrite: bool = False,
     undirected: bool = False,
     memory: str | int | None = None,
@@ -62,6 +64,10 @@ def build(
         memory: A budget such as "4G". By default most of what is free.
         reading: For a table or a path, the options of `halograph import`, such as `nodes` and
             `label`. `split`, `edge_split` and `edge_type` then name columns.
+
+    >>> graph = hg.build("ring", [[0, 1, 2], [1, 2, 0]], x=torch.ones(3, 8), y=["a", "b", "a"])
+    >>> graph.num_nodes, graph.num_edges, graph.num_features, graph.num_classes
+    (3, 3, 8, 2)
     """
     budget = None if memory is None else read_bytes(memory, "memory")
     given = {

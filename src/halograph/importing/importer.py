@@ -1,5 +1,6 @@
 """Building a store from the user's files, tables or arrays."""
 
+import os
 import re
 import shutil
 import tempfile
@@ -7,12 +8,13 @@ import traceback
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow as pa
 
 from halograph.base import atomic
 from halograph.base.errors import HalographError
+from halograph.importing.arrays.checks import check_contents
 from halograph.importing.arrays.numpy_files import (
     is_numpy_folder,
     read_numpy_file,
@@ -20,24 +22,26 @@ from halograph.importing.arrays.numpy_files import (
 )
 from halograph.importing.arrays.ogb import raw_folder, read_ogb
 from halograph.importing.columns.encodings import from_json
-from halograph.importing.contents import Contents, check_contents
-from halograph.importing.numbering import Tables
+from halograph.importing.contents import Contents
+from halograph.importing.numbering import Numbering
 from halograph.importing.options import ImportOptions
 from halograph.importing.readers import remote
-from halograph.importing.readers.files import format_of
+from halograph.importing.readers.formats import NUMPY, format_of
 from halograph.importing.scratch import Scratch
 from halograph.importing.tables.dtypes import Where
+from halograph.importing.tables.table import Source
 from halograph.importing.writing.folder import check_destination
 from halograph.importing.writing.undirected import make_undirected
 from halograph.importing.writing.write import write_store
 from halograph.store.format import is_store
 from halograph.store.graph import Graph
 
+AnySource = TypeVar("AnySource", bound=Source | None)
 READING_VERSION = 4  # It grows when the same files and options may give another store.
 
 
 def import_files(
-    edges: Any,
+    edges: Source,
     out: Path,
     options: ImportOptions,
     *,
@@ -46,27 +50,27 @@ def import_files(
     encodings: list[dict[str, Any]] | None = None,
 ) -> Graph:
     """Write the store `out` from a path or a table. `encodings` are an earlier store's."""
-    is_path = isinstance(edges, Path)
-    if is_path and is_store(edges):
+    if isinstance(edges, Path) and is_store(edges):
         raise HalographError(f"{edges} is a store already. Import the files that it was made from.")
 
     def read(scratch: Scratch) -> tuple[Contents, Where]:
-        source = rereadable(edges, scratch.folder)
-        if is_path and holds_arrays(source):
+        source, nodes = rereadable(edges, scratch.folder), None
+        if isinstance(source, Path) and holds_arrays(source):
             return _read_arrays(source, options, scratch)
-        source, nodes = pair_in(source) if is_path and options.nodes is None else (source, None)
+        if isinstance(source, Path) and options.nodes is None:
+            source, nodes = pair_in(source)
         own = replace(options, nodes=nodes or rereadable(options.nodes, scratch.folder))
         replayed = None if encodings is None else from_json(encodings)
-        tables = Tables(source, own, scratch, replayed)
-        return tables.contents(), tables.where
+        numbering = Numbering(source, own, scratch, replayed)
+        return numbering.contents(), numbering.where
 
-    origin: dict[str, Any] = {"edges": edges.resolve().name} if is_path else {}
+    origin: dict[str, Any] = {"edges": edges.resolve().name} if isinstance(edges, Path) else {}
     origin |= {"undirected": options.undirected, "reading_version": READING_VERSION}
     return create(out, read, origin, overwrite, memory)
 
 
 def create(
-    out: Any,
+    out: str | os.PathLike[str],
     read: Callable[[Scratch], tuple[Contents, Where]],
     origin: dict[str, Any],
     overwrite: bool,
@@ -74,12 +78,12 @@ def create(
 ) -> Graph:
     """Write what `read` gives as the store `out`, whole or not at all."""
     out = atomic.resolved(out)
-    with atomic.replacing_folder(out, lambda path: check_destination(path, overwrite)) as draft:
-        scratch = Scratch(draft.parent / "scratch", memory)
+    with atomic.replacing_folder(out, lambda path: check_destination(path, overwrite)) as staged:
+        scratch = Scratch(staged.parent / "scratch", memory)
         scratch.folder.mkdir()
         try:
             with remote.naming_addresses(scratch.folder):
-                _write(draft, out, read, origin, scratch)
+                _write(staged, out, read, origin, scratch)
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # They hold maps, too.
             raise
@@ -89,7 +93,7 @@ def create(
 
 
 def _write(
-    draft: Path,
+    staged: Path,
     out: Path,
     read: Callable[[Scratch], tuple[Contents, Where]],
     origin: dict[str, Any],
@@ -106,12 +110,12 @@ def _write(
     del where
     pa.default_memory_pool().release_unused()  # The partitioner cannot reuse what Arrow keeps.
     with atomic.explaining(out, 3 * contents.num_bytes):
-        write_store(draft, contents, scratch)
+        write_store(staged, contents, scratch)
 
 
 def holds_arrays(path: Path) -> bool:
     """Whether its nodes are numbered already, with no tables to choose columns from."""
-    is_numpy = format_of(path) == "NumPy" if path.is_file() else is_numpy_folder(path)
+    is_numpy = format_of(path) is NUMPY if path.is_file() else is_numpy_folder(path)
     return is_numpy or raw_folder(path) is not None
 
 
@@ -138,14 +142,11 @@ def pair_in(path: Path) -> tuple[Path, Path | None]:
         [entry for entry in entries if re.search(rf"(?i)(^|[\W_])({words})(\.|$)", entry.name)]
         for words in ("edges|relationships", "nodes|vertices")
     )
-    return (
-        (edges[0], nodes[0])
-        if (len(entries), len(edges), len(nodes)) == (2, 1, 1)
-        else (path, None)
-    )
+    is_pair = (len(entries), len(edges), len(nodes)) == (2, 1, 1)
+    return (edges[0], nodes[0]) if is_pair else (path, None)
 
 
-def rereadable(source: Any, folder: Path) -> Any:
+def rereadable(source: AnySource, folder: Path) -> AnySource | Path:
     """For a pipe, or an address such as s3://bucket/key, a copy in `folder`."""
     if isinstance(source, Path) and remote.is_address(source):
         return remote.fetch(source, folder)

@@ -16,32 +16,36 @@ from halograph.base.indices import index_dtype
 from halograph.importing.columns.encodings import Encoding
 from halograph.importing.columns.splits import TRAIN
 from halograph.importing.contents import Contents
-from halograph.importing.edges.id_spaces import Listed
-from halograph.importing.edges.reading import Edges, Findings, read_edges
+from halograph.importing.edges.id_spaces import NodeIds
+from halograph.importing.edges.reading import Findings, read_edges
 from halograph.importing.edges.triples import read_triples
 from halograph.importing.nodes.id_column import EdgeIds
 from halograph.importing.nodes.reading import Nodes, read_nodes
 from halograph.importing.options import ImportOptions
-from halograph.importing.readers.files import format_of
-from halograph.importing.readers.matrix_market import read_matrix_market
-from halograph.importing.readers.metis import read_metis
-from halograph.importing.scratch import Scratch, Spool, pieces
+from halograph.importing.readers.formats import format_of
+from halograph.importing.readers.protocol import Edges, File
+from halograph.importing.scratch import ArrayWriter, Scratch, pieces
 from halograph.importing.tables.id_map import IdMap
 from halograph.importing.tables.ids import are_among
+from halograph.importing.tables.table import Source
 from halograph.store.labels import Labels
 
-_GRAPH_FORMATS = {"Matrix Market": read_matrix_market, "METIS": read_metis}
 _NODE_OPTIONS = ("label", "label_kind", "unlabelled", "features", "column", "split", "id", "scale")
 _COLUMN_OPTIONS = ("source", "target", "edge_type", "edge_split", "triples", "adjacency")
 _CHOICES = ("weight", "edge_exists", "graph_id", "bipartite")  # "" and False choose nothing.
 _EDGE_SAMPLE = 1 << 14
+_Kept = np.ndarray | slice  # Of a batch's rows.
 
 
-class Tables:
-    """`edges` is a path or a table. Given `encodings`, those are the features."""
+class Numbering:
+    """Given `encodings`, those are the features."""
 
     def __init__(
-        self, edges: Any, options: ImportOptions, scratch: Scratch, encodings: list[Encoding] | None
+        self,
+        edges: Source,
+        options: ImportOptions,
+        scratch: Scratch,
+        encodings: list[Encoding] | None,
     ) -> None:
         if options.nodes is None and (
             flags := options.given(*_NODE_OPTIONS, "unknown_nodes", "nodes_of")
@@ -61,8 +65,9 @@ class Tables:
 
     def contents(self) -> Contents:
         index, types = index_dtype(self._scratch.most_nodes), IdMap()
-        spools: dict[str, Spool] = {name: Spool(self._scratch) for name in ("source", "target")}
+        writers = {name: ArrayWriter(self._scratch) for name in ("source", "target")}
         for edges, ends, kept in self._numbered(self._found):
+            self._found.note(*edges.notes)
             self._dropped += len(edges.source) - len(ends[0][kept])
             columns = {
                 "source": ends[0].astype(index),
@@ -73,12 +78,9 @@ class Tables:
             }
             for name, column in columns.items():
                 if column is not None:
-                    spools[name] = spools.get(name) or Spool(self._scratch)
-                    spools[name].add(column[kept])
-        arrays = {name: spool.finish(np.empty(0, index)) for name, spool in spools.items()}
-        for ids in self._found.declared if self._adds else ():
-            self._ids.numbers(ids, add=True)
-            self._check_room()
+                    writers[name] = writers.get(name) or ArrayWriter(self._scratch)
+                    writers[name].add(column[kept])
+        arrays = {name: writer.finish(np.empty(0, index)) for name, writer in writers.items()}
         if not len(self._ids):
             raise HalographError(f"{self._name} has no edges.")
 
@@ -149,18 +151,17 @@ class Tables:
 
     def _read(self, found: Findings, options: ImportOptions) -> Iterator[Edges]:
         path = self._edges
-        kind = format_of(path) if isinstance(path, Path) and path.is_file() else None
-        if kind in _GRAPH_FORMATS:
+        if isinstance(path, Path) and path.is_file() and (kind := format_of(path)).edges:
             chosen = [name for name in _CHOICES if getattr(options, name)]
             if flags := options.given(*_COLUMN_OPTIONS, *chosen):
-                raise HalographError(f"{path} is {kind}, with no columns. Leave out {flags[0]}.")
-            batches = _GRAPH_FORMATS[kind](path, found)
-            return (
-                each._replace(weight=None) if options.weight == "" else each for each in batches
-            )
+                raise HalographError(
+                    f"{path} is {kind.name}, with no columns. Leave out {flags[0]}."
+                )
+            batches = kind.edges(File(path))
+            return (e._replace(weight=None) for e in batches) if options.weight == "" else batches
         if options.triples:
             return read_triples(path, options, found)
-        listed = Listed(self._nodes.ids, self._nodes.columns) if self._nodes else None
+        listed = NodeIds(self._nodes.ids, self._nodes.columns) if self._nodes else None
         return read_edges(path, options, found, self._is_listed, listed)
 
     def _is_listed(self, word: str) -> bool:
@@ -168,8 +169,8 @@ class Tables:
             return False
         return bool(are_among(self._nodes.ids, pa.array([word], pa.large_string())).any())
 
-    def _numbered(self, found: Findings) -> Iterator[tuple[Edges, list[np.ndarray], Any]]:
-        """Each batch, the numbers of its sources and targets, and which of its rows are kept."""
+    def _numbered(self, found: Findings) -> Iterator[tuple[Edges, list[np.ndarray], _Kept]]:
+        """Each batch, the numbers of its sources and targets, and the rows that are kept."""
         for edges in self._read(found, self._options):
             # Of two kinds of node, the node table has one, and the edges give the other.
             adds = [self._adds or found.kinds.listed == 1 - end for end in (0, 1)]

@@ -80,14 +80,26 @@ class ImportOptions:
 
     def __post_init__(self) -> None:
         check(self)
-        _parse_kinds(self.column or [])
+        _ = self.kinds  # It refuses what is malformed.
         if self.directed and self.undirected:
             raise HalographError("--directed and --undirected contradict each other. Keep one.")
 
     @property
     def kinds(self) -> dict[str, str]:
         """The kind of each column that `column` names."""
-        return _parse_kinds(self.column or [])
+        kinds: dict[str, str] = {}
+        for pair in self.column or []:
+            name, equals, kind = str(pair).rpartition("=")
+            if not equals or kind not in COLUMN_KINDS + _DATE_ORDERS:
+                raise HalographError(
+                    f"--column must be NAME=KIND, with one of {', '.join(COLUMN_KINDS)} as the "
+                    f"kind, not {pair!r}."
+                )
+            if kinds.setdefault(name, kind) != kind:
+                raise HalographError(
+                    f"--column calls {name!r} both {kinds[name]} and {kind}. Keep one."
+                )
+        return kinds
 
     @property
     def nodes_name(self) -> str:
@@ -101,19 +113,3 @@ class ImportOptions:
 
     def given_except(self, *names: str) -> list[str]:
         return self.given(*(field.name for field in fields(self) if field.name not in names))
-
-
-def _parse_kinds(pairs: list[str]) -> dict[str, str]:
-    kinds: dict[str, str] = {}
-    for pair in pairs:
-        name, equals, kind = str(pair).rpartition("=")
-        if not equals or kind not in COLUMN_KINDS + _DATE_ORDERS:
-            raise HalographError(
-                f"--column must be NAME=KIND, with one of {', '.join(COLUMN_KINDS)} as the kind, "
-                f"not {pair!r}."
-            )
-        if kinds.setdefault(name, kind) != kind:
-            raise HalographError(
-                f"--column calls {name!r} both {kinds[name]} and {kind}. Keep one."
-            )
-    return kinds

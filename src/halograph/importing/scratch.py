@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from halograph.base.errors import HalographError
+from halograph.base.indices import index_dtype
 from halograph.runtime import host_memory
 
 PIECE_BYTES = 16 << 20
@@ -63,13 +64,13 @@ class Scratch:
 
     def keep(self, parts: Iterable[np.ndarray], otherwise: np.ndarray | None = None) -> np.ndarray:
         """The parts end to end, mapped from a file."""
-        spool = Spool(self)
+        writer = ArrayWriter(self)
         for part in parts:
-            spool.add(part)
-        return spool.finish(otherwise)
+            writer.add(part)
+        return writer.finish(otherwise)
 
 
-class Spool:
+class ArrayWriter:
     """An array in a file. It is filled by `write`: a map of a full disk is a bus error."""
 
     def __init__(self, scratch: Scratch) -> None:
@@ -103,10 +104,18 @@ def pieces(*arrays: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
     step = max(1, PIECE_BYTES // max(16, sum(map(row_bytes, arrays))))
     for start in range(0, len(arrays[0]), step):
         yield tuple(array[start : start + step] for array in arrays)
-        let_go(*arrays)
+        drop_pages(*arrays)
 
 
-def let_go(*arrays: np.ndarray) -> None:
+def numbered_pieces(*arrays: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
+    """As `pieces`, after the numbers of their rows."""
+    done, index = 0, index_dtype(len(arrays[0]))
+    for piece in pieces(*arrays):
+        yield np.arange(done, done + len(piece[0]), dtype=index), *piece
+        done += len(piece[0])
+
+
+def drop_pages(*arrays: np.ndarray) -> None:
     for array in arrays:
         while isinstance(array.base, np.ndarray):
             array = array.base

@@ -1,10 +1,10 @@
 """`ShardedMatrix` on a mesh of JAX devices."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,17 +14,19 @@ from jax import Array
 from jax.experimental import multihost_utils
 from jax.experimental.sparse import BCOO, BCSR
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import ArrayLike
 
 from halograph.base.errors import HalographError
 from halograph.jax.product import product
 from halograph.partition import operands
 from halograph.partition.stacked import ACCELERATOR_CHUNK, CPU_CHUNK, Stages, stack_plans
 
+_Sparse: TypeAlias = scipy.sparse.sparray | scipy.sparse.spmatrix | BCOO | BCSR
 _WHOLE = PartitionSpec()
 
 
 @dataclass(frozen=True)
-class _Facts:
+class _Layout:
     """All that is static under `jit`."""
 
     mesh: Mesh
@@ -56,11 +58,16 @@ class _Facts:
 class ShardedMatrix:
     """A scipy, BCOO or BCSR matrix, square or not, shared among all devices of `mesh`.
 
-    `a.gather(a @ a.scatter(x))` equals `matrix @ x`. It is a pytree: pass it to a jitted function
-    as an argument. With several processes, each makes it from the same matrix.
+    It is a pytree: pass it to a jitted function as an argument. With several processes, each makes
+    it from the same matrix [rows, columns]. Below, x [columns, ...] gives `matrix @ x` [rows, ...].
+
+    >>> mesh = jax.sharding.Mesh(jax.devices(), "rows")
+    >>> a = ShardedMatrix(scipy.sparse.csr_array([[0.0, 2.0], [1.0, 1.0]]), mesh)
+    >>> a.gather(a @ a.scatter(jax.numpy.array([1.0, 10.0]))).tolist()
+    [20.0, 11.0]
     """
 
-    def __init__(self, matrix: Any, mesh: Mesh) -> None:
+    def __init__(self, matrix: _Sparse, mesh: Mesh) -> None:
         if not isinstance(mesh, Mesh) or mesh.empty:
             raise HalographError(
                 f"ShardedMatrix takes a jax.sharding.Mesh, not {mesh!r}. For all devices, give "
@@ -74,8 +81,8 @@ class ShardedMatrix:
             chunk = CPU_CHUNK if mesh.devices.flat[0].platform == "cpu" else ACCELERATOR_CHUNK
             share = partial(_agreed, mesh, (np.array(shape), rows, columns, known))
             stages, messages = stack_plans(rows, columns, known, shape, mesh.size, chunk, share)
-            self._facts = _Facts(mesh, shape, len(rows), messages)
-            sharding = NamedSharding(mesh, self._facts.split)
+            self._layout = _Layout(mesh, shape, len(rows), messages)
+            sharding = NamedSharding(mesh, self._layout.split)
             self._stages: Stages = jax.tree.map(
                 lambda array: jax.make_array_from_callback(
                     array.shape, sharding, array.__getitem__
@@ -87,29 +94,29 @@ class ShardedMatrix:
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self._facts.shape
+        return self._layout.shape
 
     @property
     def T(self) -> "ShardedMatrix":
         """The transpose, which shares this matrix's memory and takes its products' rows."""
-        facts = replace(self._facts, shape=self.shape[::-1])
-        return self.tree_unflatten(facts, [self._stages.transposed()])
+        layout = replace(self._layout, shape=self.shape[::-1])
+        return self.tree_unflatten(layout, [self._stages.transposed()])
 
-    def with_values(self, values: Any) -> "ShardedMatrix":
+    def with_values(self, values: ArrayLike) -> "ShardedMatrix":
         """The same pattern and plan with other values [entries], ordered as the stored ones."""
         values = _movable(values)
-        operands.check_values(values.shape, str(values.dtype), self._facts.entries)
-        spread = _spread(self._facts, [entries.source for entries in self._stages[:3]], values)
-        return self.tree_unflatten(self._facts, [self._stages.with_values(spread)])
+        operands.check_values(values.shape, str(values.dtype), self._layout.entries)
+        spread = _spread(self._layout, [entries.source for entries in self._stages[:3]], values)
+        return self.tree_unflatten(self._layout, [self._stages.with_values(spread)])
 
-    def scatter(self, x: Any) -> Array:
+    def scatter(self, x: ArrayLike) -> Array:
         """x [columns, ...] as an array that is split among the devices, padded with zeros."""
         x, order = _movable(x), self._stages.column_order
         operands.check_whole(x.shape, self.shape[1])
         if isinstance(x, Array) or _is_traced(order):
-            return _scatter(self._facts, order, x)
+            return _scatter(self._layout, order, x)
         padded = np.concatenate([x, np.zeros((1, *x.shape[1:]), x.dtype)])
-        sharding = NamedSharding(self._facts.mesh, self._facts.split)
+        sharding = NamedSharding(self._layout.mesh, self._layout.split)
         with jax.ensure_compile_time_eval():  # No device ever holds all of x.
             shards = order.addressable_shards
             parts = [jax.device_put(padded[np.asarray(own.data)[0]], own.device) for own in shards]
@@ -119,73 +126,73 @@ class ShardedMatrix:
     def gather(self, y: Array) -> Array:
         """All rows of a product, in the matrix's order, on every device."""
         operands.check_scattered("gather", np.shape(y), self._stages.row_order.size)
-        return _gather(self._facts, self._stages.row_order, y)
+        return _gather(self._layout, self._stages.row_order, y)
 
     def __matmul__(self, x: Array) -> Array:
         """The product, split among the devices. For a square matrix it is laid out as x is."""
         operands.check_scattered("@", np.shape(x), self._stages.column_order.size)
         operands.check_factor(x.shape, str(x.dtype))
-        return _multiply(self._facts, self._stages, x)
+        return _multiply(self._layout, self._stages, x)
 
     def __repr__(self) -> str:
-        return f"ShardedMatrix(shape={self.shape}, entries={self._facts.entries})"
+        return f"ShardedMatrix(shape={self.shape}, entries={self._layout.entries})"
 
-    def tree_flatten(self) -> tuple[list[Stages], _Facts]:
-        return [self._stages], self._facts
+    def tree_flatten(self) -> tuple[list[Stages], _Layout]:
+        return [self._stages], self._layout
 
     @classmethod
-    def tree_unflatten(cls, facts: _Facts, children: Any) -> "ShardedMatrix":
+    def tree_unflatten(cls, facts: _Layout, children: Sequence[Stages]) -> "ShardedMatrix":
         matrix = object.__new__(cls)
-        matrix._facts, (matrix._stages,) = facts, children
+        matrix._layout, (matrix._stages,) = facts, children
         return matrix
 
 
 @partial(jax.jit, static_argnums=0)
-def _multiply(facts: _Facts, stages: Stages, x: Array) -> Array:
+def _multiply(layout: _Layout, stages: Stages, x: Array) -> Array:
     def run(own: Stages, x: Array) -> Array:
-        y = product(own, x if x.ndim == 2 else x[:, None], facts.messages, facts.mesh.axis_names)
+        y = product(own, x if x.ndim == 2 else x[:, None], layout.messages, layout.mesh.axis_names)
         return y if x.ndim == 2 else y[:, 0]
 
-    return facts.on_devices(run, facts.split, facts.split)(stages, x)
+    return layout.on_devices(run, layout.split, layout.split)(stages, x)
 
 
 @partial(jax.jit, static_argnums=0)
-def _spread(facts: _Facts, sources: list[Array], values: Array) -> list[Array]:
+def _spread(layout: _Layout, sources: list[Array], values: Array) -> list[Array]:
     def run(own: list[Array], values: Array) -> list[Array]:
         padded = jnp.append(values, jnp.array([1, 0], values.dtype))
         return [padded[source][None] for source in own]
 
-    return facts.on_devices(run, _WHOLE, facts.split)(sources, values)
+    return layout.on_devices(run, _WHOLE, layout.split)(sources, values)
 
 
 @partial(jax.jit, static_argnums=0)
-def _scatter(facts: _Facts, order: Array, x: Array) -> Array:
+def _scatter(layout: _Layout, order: Array, x: Array) -> Array:
     def run(own: Array, x: Array) -> Array:
         return jnp.concatenate([x, jnp.zeros((1, *x.shape[1:]), x.dtype)])[own]
 
-    return facts.on_devices(run, _WHOLE, facts.split)(order, x)
+    return layout.on_devices(run, _WHOLE, layout.split)(order, x)
 
 
 @partial(jax.jit, static_argnums=0)
-def _gather(facts: _Facts, order: Array, y: Array) -> Array:
+def _gather(layout: _Layout, order: Array, y: Array) -> Array:
     def run(own: Array, y: Array) -> Array:
-        whole = jnp.zeros_like(y, shape=(facts.shape[0] + 1, *y.shape[1:])).at[own].set(y)
-        return jax.lax.psum(whole, facts.mesh.axis_names)[:-1].astype(y.dtype)
+        whole = jnp.zeros_like(y, shape=(layout.shape[0] + 1, *y.shape[1:])).at[own].set(y)
+        return jax.lax.psum(whole, layout.mesh.axis_names)[:-1].astype(y.dtype)
 
-    return facts.on_devices(run, facts.split, _WHOLE)(order, y)
+    return layout.on_devices(run, layout.split, _WHOLE)(order, y)
 
 
-def _is_traced(value: Any) -> bool:
+def _is_traced(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
-def _movable(x: Any) -> Any:
+def _movable(x: ArrayLike) -> Array | np.ndarray:
     """A NumPy array where that is possible, since a JAX array may be tied to other devices."""
     is_fixed = _is_traced(x) or (isinstance(x, Array) and not x.is_fully_addressable)
     return x if is_fixed else np.asarray(x)
 
 
-def _entries_of(matrix: Any) -> tuple[np.ndarray, np.ndarray, Any]:
+def _entries_of(matrix: _Sparse) -> tuple[np.ndarray, np.ndarray, Array | np.ndarray]:
     if scipy.sparse.issparse(matrix):
         return operands.entries_of_scipy(matrix)
     if not isinstance(matrix, BCOO | BCSR):

@@ -4,8 +4,6 @@ The edges between two nodes, whatever their direction and number, are held out t
 and edges are positions in the store, unless they are called ids.
 """
 
-from typing import Any
-
 import numpy as np
 from numba import njit
 
@@ -16,7 +14,8 @@ from halograph.store.format import SPLITS, Store
 
 _SHARES = (0.85, 0.05)  # Of the joined pairs, for training and validation, if no split is given.
 _TWIN = len(SPLITS)  # The code of an edge beside a held-out one. It is in no split.
-_RUN = 256  # Edges between two running counts.
+_STRIDE = 256  # Edges between two running counts.
+_Run = tuple[int, int]  # Of edges: the first and the stop.
 
 
 def link_codes(store: Store, seed: int) -> np.ndarray:
@@ -80,13 +79,13 @@ def edges_between(indptr: np.ndarray, source: np.ndarray, pairs: np.ndarray) -> 
 
 
 @njit
-def _runs_between(indptr: np.ndarray, source: np.ndarray, a: int, b: int) -> tuple[Any, Any]:
+def _runs_between(indptr: np.ndarray, source: np.ndarray, a: int, b: int) -> tuple[_Run, _Run]:
     return run_of(indptr, source, a, b), run_of(indptr, source, b, a)
 
 
 @njit
-def run_of(indptr: np.ndarray, source: np.ndarray, tail: int, head: int) -> tuple[int, int]:
-    """The first and the stop of the edges from `tail` to `head`."""
+def run_of(indptr: np.ndarray, source: np.ndarray, tail: int, head: int) -> _Run:
+    """The edges from `tail` to `head`."""
     first = stop = indptr[head] + np.searchsorted(source[indptr[head] : indptr[head + 1]], tail)
     while stop < indptr[head + 1] and source[stop] == tail:
         stop += 1
@@ -124,11 +123,11 @@ def _mark_twins(indptr: np.ndarray, source: np.ndarray, codes: np.ndarray) -> No
 @kernel
 def _running_counts(codes: np.ndarray) -> np.ndarray:
     """[splits, runs + 1]: each split's edges before each run."""
-    counts = np.zeros((_TWIN, -(-len(codes) // _RUN) + 1), np.int64)
+    counts = np.zeros((_TWIN, -(-len(codes) // _STRIDE) + 1), np.int64)
     for run in range(counts.shape[1] - 1):
         for code in range(_TWIN):
             counts[code, run + 1] = counts[code, run]
-        for code in codes[run * _RUN : (run + 1) * _RUN]:
+        for code in codes[run * _STRIDE : (run + 1) * _STRIDE]:
             if 0 <= code < _TWIN:
                 counts[code, run + 1] += 1
     return counts
@@ -139,7 +138,7 @@ def _find(codes: np.ndarray, counts: np.ndarray, code: int, numbers: np.ndarray)
     edges = np.empty(len(numbers), np.int64)
     for at in range(len(numbers)):
         run = np.searchsorted(counts, numbers[at] + 1) - 1
-        edge, seen = run * _RUN - 1, counts[run]
+        edge, seen = run * _STRIDE - 1, counts[run]
         while seen <= numbers[at]:
             edge += 1
             seen += codes[edge] == code

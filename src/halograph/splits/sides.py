@@ -1,4 +1,11 @@
-"""Recognising a bipartite graph, also where a few edges stray within a side."""
+"""Recognising a bipartite graph, also where a few edges stray within a side.
+
+No one test serves all graphs without a second copy of the edges, so three are tried in turn:
+
+    _two_colours       edges in any direction, but no stray
+    _roles             strays, if the edges lead one way
+    _majority_colours  strays, if every edge has its reverse
+"""
 
 import numpy as np
 from numba import njit

@@ -23,8 +23,6 @@ FEATURES: frozenset[str] = frozenset()  # What a manifest may list under "requir
 MANIFEST = "manifest.json"
 SPLITS = ("train", "valid", "test")
 
-_NODE_ARRAYS = {"n_id", "position", "block_ptr"}
-_EDGE_ARRAYS = {"indptr", "source", "e_id"}
 _MAX_MANIFEST_BYTES = 64 << 20
 _PIECE_BYTES = 4 << 20
 _HASHING_THREADS = 4
@@ -117,9 +115,8 @@ class Store:
 
     def drop_pages(self) -> None:
         """Take the files out of this process's resident set. They load again when read."""
-        if hasattr(mmap, "MADV_DONTNEED"):
-            for mapping in self.maps:
-                mapping.madvise(mmap.MADV_DONTNEED)
+        for mapping in self.maps:
+            mapping.madvise(mmap.MADV_DONTNEED)
 
     def check_structure(self) -> None:
         """Refuse node arrays that would lead a kernel outside its memory."""
@@ -188,8 +185,6 @@ class Store:
         self._edges = {name: self._map_array(entry) for name, entry in edges["arrays"].items()}
         values = nodes["values"] | edges.get("values", {})
         self._values = {name: self._map_values(entry) for name, entry in values.items()}
-        if missing := (_NODE_ARRAYS - set(self._nodes)) | (_EDGE_ARRAYS - set(self._edges)):
-            raise self._damaged(f"it lacks {', '.join(sorted(missing))}")
         self.n_id, self.position = self._nodes["n_id"], self._nodes["position"]
         self.block_ptr = self._nodes["block_ptr"]
         self.indptr, self.source = self._edges["indptr"], self._edges["source"]
@@ -208,9 +203,9 @@ class Store:
         path = self._locate(entry)
         try:
             array = np.lib.format.open_memmap(path, mode="r")
-        except Exception as error:  # NumPy's header parser raises many kinds.
-            if isinstance(error, OSError):
-                raise
+        except OSError:
+            raise
+        except Exception:  # NumPy's header parser raises many kinds.
             raise self._damaged(f"{path.name} is not a plain NumPy array") from None
         found = (array.dtype.str, list(array.shape), array.flags.c_contiguous)
         if found != (entry["dtype"], entry["shape"], True):

@@ -1,9 +1,9 @@
 """The user's handle on a store."""
 
 import os
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -15,6 +15,10 @@ class Graph:
     """A graph on disk, from `halograph.open` or `halograph.build`.
 
     It pickles as its path and fingerprint, so a worker gets this very graph or an error.
+
+    >>> graph = hg.build("pair", [[0], [1]], ids=["ann", "bo"])
+    >>> graph.num_edges, graph.ids.tolist()
+    (1, ['ann', 'bo'])
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -53,7 +57,7 @@ class Graph:
         ids.flags.writeable = False
         return ids
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[..., "Graph"], tuple[str, str, bool]]:
         return reopen, (str(self.path), self._store.fingerprint, self._store.is_verified)
 
     def __repr__(self) -> str:
@@ -64,7 +68,12 @@ class Graph:
 
 
 def open(path: str | os.PathLike[str]) -> Graph:
-    """Open the store at `path`. Its arrays are memory-mapped, not read."""
+    """Open the store at `path`. Its arrays are memory-mapped, not read.
+
+    >>> _ = hg.build("ring", [[0, 1, 2], [1, 2, 0]])
+    >>> hg.open("ring")
+    Graph('.../ring', num_nodes=3, num_edges=3, num_features=0, num_classes=0)
+    """
     return Graph(path)
 
 

@@ -13,8 +13,7 @@ _CHUNK_EDGES = 1 << 21
 def summarize(store: Store) -> dict[str, Any]:
     """The values of `halograph info --json`."""
     x, y, split = (store.nodes(name) for name in ("x", "y", "split"))
-    block_ptr, values = store.nodes("block_ptr"), store.label_values()
-    assert block_ptr is not None
+    values = store.label_values()
     labelled, width = 0, store.labels.width if store.labels else 0
     class_sizes = None
     if y is not None and store.labels and store.labels.kind == "class":
@@ -38,7 +37,7 @@ def summarize(store: Store) -> dict[str, Any]:
         "labelled": labelled,
         "split": _count_split(split),
         "edge_split": _count_split(store.edges("edge_split")),
-        "blocks": len(block_ptr) - 1,
+        "blocks": len(store.block_ptr) - 1,
         "bytes": store.num_bytes,
         "fingerprint": store.fingerprint,
         "origin": store.origin,
@@ -64,10 +63,7 @@ def _count_split(split: np.ndarray | None) -> dict[str, int] | None:
 
 
 def _count_oddities(store: Store) -> dict[str, int]:
-    indptr, sources = store.edges("indptr"), store.edges("source")
-    assert indptr is not None
-    assert sources is not None
-    degree = np.diff(indptr)
+    indptr, degree = store.indptr, np.diff(store.indptr)
     touched = degree > 0
     loops = duplicates = 0
     # Edges and their reverses have the same sum of these products only if they are the same.
@@ -76,7 +72,7 @@ def _count_oddities(store: Store) -> dict[str, int]:
     # Whole rows at a time, so that duplicates are neighbours within a chunk.
     bounds = [*np.searchsorted(indptr, range(0, store.num_edges, _CHUNK_EDGES)), store.num_nodes]
     for start, stop in pairwise(bounds):
-        source = sources[indptr[start] : indptr[stop]]
+        source = store.source[indptr[start] : indptr[stop]]
         target = np.repeat(np.arange(start, stop), degree[start:stop])
         touched[source] = True
         loops += int(np.sum(source == target))

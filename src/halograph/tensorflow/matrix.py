@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import scipy.sparse
@@ -14,8 +14,9 @@ from halograph.base.errors import HalographError
 from halograph.partition import operands
 from halograph.partition.stacked import ACCELERATOR_CHUNK, CPU_CHUNK, Entries, Stages, stack_plans
 from halograph.tensorflow.product import product
-from halograph.tensorflow.replicas import replicas_of
+from halograph.tensorflow.replicas import Value, replicas_of
 
+_Sparse: TypeAlias = scipy.sparse.sparray | scipy.sparse.spmatrix | tf.SparseTensor
 # AutoGraph would convert these methods and all that they call, to no end.
 _plain = tf.autograph.experimental.do_not_convert
 
@@ -23,12 +24,17 @@ _plain = tf.autograph.experimental.do_not_convert
 class ShardedMatrix:
     """A `tf.SparseTensor` or a scipy matrix, square or not, shared among a strategy's replicas.
 
-    `a.gather(a @ a.scatter(x))` equals `matrix @ x`. Inside `strategy.run` the methods take and
-    give one replica's rows, and outside it a `PerReplica` of them.
+    Inside `strategy.run` the methods take and give one replica's rows, and outside it all of
+    theirs. Below, the matrix [rows, columns] and x [columns, ...] give `matrix @ x` [rows, ...].
+
+    >>> matrix = tf.sparse.from_dense([[0.0, 2.0], [1.0, 1.0]])
+    >>> a = ShardedMatrix(matrix, tf.distribute.get_strategy())
+    >>> a.gather(a @ a.scatter(tf.constant([1.0, 10.0]))).numpy().tolist()
+    [20.0, 11.0]
     """
 
     @_plain
-    def __init__(self, matrix: Any, strategy: tf.distribute.Strategy) -> None:
+    def __init__(self, matrix: _Sparse, strategy: tf.distribute.Strategy) -> None:
         rows, columns, values = _entries_of(matrix)
         self._shape, self._entries = (int(matrix.shape[0]), int(matrix.shape[1])), len(rows)
         trains = tf.is_tensor(values) and (
@@ -59,7 +65,7 @@ class ShardedMatrix:
         return other
 
     @_plain
-    def with_values(self, values: Any) -> "ShardedMatrix":
+    def with_values(self, values: tf.Tensor | np.ndarray) -> "ShardedMatrix":
         """The same pattern and plan with other values [entries], ordered as the stored ones.
 
         A variable is read anew in each product.
@@ -71,7 +77,7 @@ class ShardedMatrix:
         return other
 
     @_plain
-    def scatter(self, x: Any) -> Any:
+    def scatter(self, x: tf.Tensor | np.ndarray) -> Value:
         """Each replica's rows of x [columns, ...], padded with zeros."""
         x, replicas = _with_rows(x, self.shape[1]), self._replicas
         operands.check_whole(x.shape, self.shape[1])
@@ -81,7 +87,7 @@ class ShardedMatrix:
         return replicas.joined(tf.unstack(_take(padded, self._orders[1])))
 
     @_plain
-    def gather(self, y: Any) -> tf.Tensor:
+    def gather(self, y: Value) -> tf.Tensor:
         """All rows of a product, in the matrix's order."""
         replicas, order = self._replicas, self._orders[0]
         parts = self._parts("gather", y, order.shape[1])
@@ -92,7 +98,7 @@ class ShardedMatrix:
         return _take(tf.concat(parts, 0), places[:-1])
 
     @_plain
-    def __matmul__(self, x: Any) -> Any:
+    def __matmul__(self, x: Value) -> Value:
         """Each replica's rows of the product. For a square matrix they are laid out as x is."""
         given, each = self._parts("@", x, self._orders[1].shape[1])[0], self._replicas.each
         operands.check_factor(given.shape, given.dtype.name)
@@ -117,7 +123,7 @@ class ShardedMatrix:
     def __repr__(self) -> str:
         return f"ShardedMatrix(shape={self.shape}, entries={self._entries})"
 
-    def _times(self, entries: Entries, x: Any, height: int) -> Any:
+    def _times(self, entries: Entries, x: Value, height: int) -> Value:
         each, values = self._replicas.each, entries.values
         if self._trained is not None:
             # One read: outside strategy.run, a tape sees only a mirrored variable's first copy.
@@ -125,7 +131,7 @@ class ShardedMatrix:
         multiply = partial(product, height, self._trained is not None)
         return each(multiply, entries.rows, entries.columns, values, x)
 
-    def _parts(self, call: str, x: Any, rows: int) -> list[tf.Tensor]:
+    def _parts(self, call: str, x: Value, rows: int) -> list[tf.Tensor]:
         """The tensors of x that the caller acts on."""
         replicas = self._replicas
         parts = [
@@ -137,14 +143,14 @@ class ShardedMatrix:
         return parts
 
 
-def _with_rows(x: Any, rows: int) -> tf.Tensor:
+def _with_rows(x: Value, rows: int) -> tf.Tensor:
     """x as a tensor. If its number of rows is unknown, that is checked when the graph runs."""
     x = tf.convert_to_tensor(x)
     is_unknown = x.shape.rank and x.shape[0] is None
     return tf.ensure_shape(x, [rows, *x.shape[1:]]) if is_unknown else x
 
 
-def _take(array: tf.Tensor, index: Any) -> tf.Tensor:
+def _take(array: tf.Tensor, index: tf.Tensor | np.ndarray) -> tf.Tensor:
     """array[index]. Its gradient is dense, where that of `tf.gather` is an `IndexedSlices`."""
     index = tf.cast(index, tf.int64)
 
@@ -166,7 +172,7 @@ def _own_values(values: tf.Tensor, source: tf.Tensor) -> tf.Tensor:
     return _take(tf.concat([values, tf.cast([1, 0], values.dtype)], 0), source)
 
 
-def _entries_of(matrix: Any) -> tuple[np.ndarray, np.ndarray, Any]:
+def _entries_of(matrix: _Sparse) -> tuple[np.ndarray, np.ndarray, tf.Tensor | np.ndarray]:
     if scipy.sparse.issparse(matrix):
         return operands.entries_of_scipy(matrix)
     if not isinstance(matrix, tf.SparseTensor):

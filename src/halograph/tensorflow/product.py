@@ -54,7 +54,7 @@ def _multiply(
     height: int, rows: tf.Tensor, columns: tf.Tensor, values: tf.Tensor, x: tf.Tensor
 ) -> tf.Tensor:
     def add_chunk(at: tf.Tensor, out: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        terms = _chunk(values, at)[:, None] * tf.gather(x, _index(columns, at))
+        terms = tf.gather(values, at)[:, None] * tf.gather(x, _index(columns, at))
         return at + 1, tf.tensor_scatter_nd_add(out, _index(rows, at)[:, None], terms)
 
     out = _loop(rows.shape[0], add_chunk, tf.zeros([height, tf.shape(x)[1]], x.dtype))
@@ -74,9 +74,5 @@ def _loop(count: int, step: Callable[..., Any], start: tf.Tensor) -> tf.Tensor:
     return tf.while_loop(lambda at, _: at < count, step, (0, start), maximum_iterations=count)[1]
 
 
-def _chunk(array: tf.Tensor, at: tf.Tensor) -> tf.Tensor:
-    return tf.gather(array, at)
-
-
 def _index(array: tf.Tensor, at: tf.Tensor) -> tf.Tensor:
-    return tf.cast(_chunk(array, at), tf.int32)
+    return tf.cast(tf.gather(array, at), tf.int32)

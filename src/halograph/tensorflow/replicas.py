@@ -1,18 +1,18 @@
-"""A strategy's replicas: what each holds, running on them, and the exchange between them.
-
-Inside `strategy.run` a value is one replica's tensor. Outside, it is a `PerReplica`.
-"""
+"""A strategy's replicas: what each holds, running on them, and the exchange between them."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
 from halograph.base.errors import HalographError
 
+# Inside `strategy.run` one replica's tensor, and outside it those of all.
+Value: TypeAlias = tf.Tensor | tf.distribute.DistributedValues
 
-def replicas_of(strategy: Any) -> "Replicas":
+
+def replicas_of(strategy: tf.distribute.Strategy) -> "Replicas":
     if isinstance(strategy, tf.distribute.TPUStrategy | tf.distribute.experimental.TPUStrategy):
         return TpuReplicas(strategy)
     is_default = type(strategy).__name__ == "_DefaultDistributionStrategy"
@@ -56,18 +56,18 @@ class Replicas:
             own.assign(value)
         return variable
 
-    def parts(self, value: Any) -> tuple[Any, ...]:
+    def parts(self, value: Value) -> tuple[tf.Tensor, ...]:
         """Each replica's, or the one that all share."""
         return self._strategy.experimental_local_results(value)
 
-    def joined(self, parts: list[tf.Tensor]) -> Any:
-        def own(context: Any) -> tf.Tensor:
+    def joined(self, parts: list[tf.Tensor]) -> Value:
+        def own(context: tf.distribute.experimental.ValueContext) -> tf.Tensor:
             with tf.device(self.devices[context.replica_id_in_sync_group]):
                 return tf.identity(parts[context.replica_id_in_sync_group])
 
         return self._strategy.experimental_distribute_values_from_function(own)
 
-    def each(self, function: Callable[..., tf.Tensor], *values: Any) -> Any:
+    def each(self, function: Callable[..., tf.Tensor], *values: Value) -> Value:
         """`function` of each replica's own `values`, on its device."""
         if self.are_running:
             return function(*map(tf.convert_to_tensor, values))
@@ -78,7 +78,7 @@ class Replicas:
                 results.append(function(*own))
         return self.joined(results)
 
-    def exchange(self, rows: Any) -> Any:
+    def exchange(self, rows: Value) -> Value:
         """Piece j of replica i's rows becomes piece i of replica j's. It is its own transpose."""
         if self.count == 1:
             return rows
@@ -103,7 +103,7 @@ class Replicas:
 
         return merged(rows)
 
-    def _copy(self, _: tf.distribute.Strategy, rows: Any) -> Any:
+    def _copy(self, _: tf.distribute.Strategy, rows: Value) -> Value:
         pieces, received = [], []
         for device, own in zip(self.devices, self.parts(rows), strict=True):
             with tf.device(device):
@@ -117,7 +117,7 @@ class Replicas:
 class TpuReplicas(Replicas):
     """Cores that all run one compiled program."""
 
-    def exchange(self, rows: Any) -> Any:
+    def exchange(self, rows: Value) -> Value:
         if not self.are_running:
             raise HalographError("On a TPU, multiply inside strategy.run, within a tf.function.")
 

@@ -13,6 +13,7 @@ from store.contents import edge_index, edge_values, edges_by_id, node_values
 
 import halograph as hg
 from halograph.importing.readers import typed
+from halograph.importing.readers.protocol import File
 
 MATRIX = scipy.sparse.coo_array(([0.5, 2.0, 3.0], ([0, 1, 2], [1, 2, 0])), (4, 4))
 BANNER = "%%MatrixMarket matrix coordinate real general\n"
@@ -97,7 +98,7 @@ def test_long_text_shortens_parquets_batches(tmp_path, monkeypatch):
     pd.DataFrame({"text": [f"{n:01000}" for n in range(100)]}).to_parquet(tmp_path / "a")
     monkeypatch.setattr(typed, "_VALUES", 1000)
     monkeypatch.setattr(typed, "_tables", lambda path, schema, batches, rows: batches)
-    assert max(map(len, typed.read_parquet(tmp_path / "a"))) <= 8
+    assert max(map(len, typed.read_parquet(File(tmp_path / "a")))) <= 8
 
 
 def test_an_archive_with_several_splits(build):

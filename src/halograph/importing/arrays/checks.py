@@ -1,5 +1,6 @@
 """Checking what a user passes to `build`, and bringing it to the store's types."""
 
+import operator
 import sys
 from typing import Any
 
@@ -10,13 +11,87 @@ import scipy.sparse as sp
 
 from halograph.base.errors import HalographError
 from halograph.importing.columns.splits import split_codes
+from halograph.importing.contents import Contents
 from halograph.importing.scratch import Scratch, pieces
 from halograph.importing.tables.dtypes import plain_type
-from halograph.importing.tables.ids import first_repeat
+from halograph.importing.tables.ids import MAX_BARE_NODES, first_repeat
 from halograph.store.labels import Labels
 
 MAX_CLASSES = 1 << 24
 _SIGNS = {-1, 1, None}
+
+
+def check_contents(edge_index: Any, given: dict[str, Any], scratch: Scratch) -> Contents:
+    """Check `edge_index` and the keyword arguments of `build` that are in `given`."""
+    edge_index = _edge_index(edge_index)
+    values = {"ids": _ids(given["ids"])} if "ids" in given else {}
+    nodes = {k: as_array(k, v) for k, v in sorted(given.items()) if k in ("x", "y", "split")}
+    lengths = {name: len(array) for name, array in (values | nodes).items()}
+    num_nodes = _count_nodes(edge_index, given.get("num_nodes"), lengths)
+
+    scratch.reserve(num_nodes, 0)
+    labels = None
+    if "x" in nodes:
+        nodes["x"] = _features(nodes["x"], scratch)
+    if "split" in nodes:
+        nodes["split"] = _split("split", nodes["split"])
+    if "y" in nodes:
+        nodes["y"], labels, label_values = _labels(nodes["y"])
+        if labels.width == 0:
+            raise HalographError("No node has a label in y. Leave y out.")
+        if label_values is not None:
+            values["label_values"] = label_values
+
+    edge_checks = {
+        "edge_weight": lambda a: _floats("edge_weight", _vector("edge_weight", a), scratch),
+        "edge_attr": lambda a: _floats("edge_attr", a, scratch),
+        "edge_type": _edge_type,
+        "edge_split": lambda a: _split("edge_split", a),
+    }
+    edges = {
+        name: check(as_array(name, given[name], edge_index.shape[1], "edge"))
+        for name, check in edge_checks.items()
+        if name in given
+    }
+    if edge_index.dtype == np.uint64 or not edge_index.dtype.isnative:
+        edge_index = scratch.keep(part.astype(np.int64) for (part,) in pieces(edge_index.T)).T
+    return Contents(num_nodes, edge_index[0], edge_index[1], nodes, edges, values, labels)
+
+
+def _count_nodes(edge_index: np.ndarray, stated: Any, lengths: dict[str, int]) -> int:
+    low, high = 0, -1
+    for (part,) in pieces(edge_index.T):
+        low, high = min(low, int(part.min())), max(high, int(part.max()))
+    if stated is not None:
+        try:
+            num_nodes, reason = operator.index(stated), "num_nodes"
+        except TypeError:
+            raise HalographError(f"num_nodes must be an integer, not {stated!r}.") from None
+    elif lengths:
+        name, num_nodes = next(iter(lengths.items()))
+        reason = f"the length of {name}"
+    else:
+        num_nodes, reason = high + 1, "the largest index"
+        if num_nodes > max(MAX_BARE_NODES, 16 * edge_index.size):
+            raise HalographError(
+                f"edge_index holds {high:,}, which looks like an id, not an index. Number the "
+                "nodes from 0 and pass their `ids`, or confirm the count with `num_nodes`."
+            )
+    if low < 0 or high >= max(num_nodes, 0):
+        bad = low if low < 0 else high
+        raise HalographError(
+            f"Edge {(edge_index == bad).any(0).argmax()} of edge_index names node {bad}, but "
+            f"indices count from 0 and the graph has {num_nodes:,} nodes (by {reason})."
+        )
+    if num_nodes < 1:
+        raise HalographError("The graph has no nodes. Give edges, or `num_nodes`.")
+    for name, length in lengths.items():
+        if length != num_nodes:
+            raise HalographError(
+                f"{name} has {length:,} rows, but the graph has {num_nodes:,} nodes "
+                f"(by {reason}). Give one row per node."
+            )
+    return num_nodes
 
 
 def as_array(name: str, value: Any, rows: int | None = None, per: str = "node") -> np.ndarray:
@@ -43,7 +118,7 @@ def as_array(name: str, value: Any, rows: int | None = None, per: str = "node") 
     return array
 
 
-def check_edge_index(value: Any) -> np.ndarray:
+def _edge_index(value: object) -> np.ndarray:
     """Integers [2, E]."""
     if getattr(value, "is_sparse", False):
         raise HalographError("edge_index must be [2, num_edges] or scipy's, not a sparse tensor.")
@@ -62,7 +137,7 @@ def check_edge_index(value: Any) -> np.ndarray:
     return array
 
 
-def check_floats(name: str, array: np.ndarray, scratch: Scratch | None) -> np.ndarray:
+def _floats(name: str, array: np.ndarray, scratch: Scratch | None) -> np.ndarray:
     """Finite floats of the given precision; integers and booleans become float32.
 
     Labels, which may be NaN and stay in memory, come without `scratch`.
@@ -82,29 +157,29 @@ def check_floats(name: str, array: np.ndarray, scratch: Scratch | None) -> np.nd
     return array
 
 
-def check_features(array: np.ndarray, scratch: Scratch) -> np.ndarray:
+def _features(array: np.ndarray, scratch: Scratch) -> np.ndarray:
     """Floats [N, F]."""
     if array.ndim > 2:
         raise HalographError(f"x must be [num_nodes, num_features], not {list(array.shape)}.")
-    return check_floats("x", array[:, None] if array.ndim == 1 else array, scratch)
+    return _floats("x", array[:, None] if array.ndim == 1 else array, scratch)
 
 
-def check_vector(name: str, array: np.ndarray) -> np.ndarray:
+def _vector(name: str, array: np.ndarray) -> np.ndarray:
     """[n], from that or a single column."""
     if array.shape[1:] not in ((), (1,)):
         raise HalographError(f"{name} must have one dimension, not shape {list(array.shape)}.")
     return array.reshape(len(array))
 
 
-def check_edge_type(array: np.ndarray) -> np.ndarray:
+def _edge_type(array: np.ndarray) -> np.ndarray:
     """int64 [E]."""
-    array = check_vector("edge_type", array)
+    array = _vector("edge_type", array)
     if array.size and (array.dtype.kind not in "iu" or array.astype(np.int64).min() < 0):
         raise HalographError("edge_type must hold integers from 0 upwards.")
     return array.astype(np.int64, copy=False)
 
 
-def check_ids(value: Any) -> pa.Array:
+def _ids(value: object) -> pa.Array:
     """Distinct integers or strings [N]."""
     ids = _as_arrow("ids", value)
     if pa.types.is_large_string(ids.type):
@@ -125,13 +200,13 @@ def check_ids(value: Any) -> pa.Array:
     return ids
 
 
-def check_split(name: str, array: np.ndarray) -> np.ndarray:
+def _split(name: str, array: np.ndarray) -> np.ndarray:
     """int8 [n]: 0 train, 1 valid, 2 test, -1 none."""
-    array = check_vector(name, array)
+    array = _vector(name, array)
     return split_codes(_as_arrow(name, array), lambda row: f"{name}[{row}]")
 
 
-def check_labels(
+def _labels(
     y: np.ndarray, *, may_be_signs: bool = True
 ) -> tuple[np.ndarray, Labels, pa.Array | None]:
     """`y` as stored, what it means, and the class names if it holds strings."""
@@ -139,7 +214,7 @@ def check_labels(
         raise HalographError(f"y must be [num_nodes] or [num_nodes, K], not {list(y.shape)}.")
     width = y.size // len(y)
     if y.dtype.kind in "OUST":
-        names = _as_arrow("y", check_vector("y", y))
+        names = _as_arrow("y", _vector("y", y))
         if not pa.types.is_large_string(names.type):  # Numbers with None among them.
             if pa.types.is_integer(names.type) and set(pc.unique(names).to_pylist()) == _SIGNS:
                 classes = pc.greater(names, 0).cast(pa.int64()).fill_null(-1).to_numpy()
@@ -148,12 +223,12 @@ def check_labels(
             numbers = filled.to_numpy(zero_copy_only=False)
             if numbers.dtype.kind not in "biuf":
                 raise HalographError(f"y must hold numbers or strings, not {names.type}.")
-            return check_labels(numbers, may_be_signs=not names.null_count)
+            return _labels(numbers, may_be_signs=not names.null_count)
         values = pc.unique(names.filter(pc.not_equal(names, ""))).sort()
         classes = pc.index_in(names, values).fill_null(-1).to_numpy().astype(np.int64)
         return classes, Labels("class", len(values)), values
     if y.dtype.kind not in "biu":
-        y = check_floats("y", y, None)
+        y = _floats("y", y, None)
         # PyG's multi-label data sets hold their 0 and 1 as floats.
         if width == 1 or not ((y == 0) | (y == 1)).all():
             return y, Labels("regression", width), None
@@ -177,7 +252,7 @@ def check_labels(
     return y.reshape(-1).astype(np.int64), Labels("class", high + 1), None
 
 
-def _as_arrow(name: str, value: Any) -> pa.Array:
+def _as_arrow(name: str, value: object) -> pa.Array:
     """Strings never pass through NumPy's fixed width, where one long one widens them all."""
     if hasattr(value, "detach"):
         value = as_array(name, value)

@@ -82,7 +82,7 @@ def read_numpy_file(path: Path, split: str | None, scratch: Scratch) -> Arrays:
     return arrays, notes + [f"Arrays left out: {list_names([*found])}."] * bool(found)
 
 
-def edges_of_matrix(name: str, matrix: Any) -> dict[str, Any]:
+def edges_of_matrix(name: str, matrix: sp.sparray) -> dict[str, Any]:
     """Entry (i, j) is an edge from i to j. The values are weights, unless all are one.
 
     A zero is no edge, whether it is stored or not.
@@ -128,7 +128,9 @@ def _as_edge_index(path: Path, array: np.ndarray) -> np.ndarray:
     return array.T if array.shape[1:] == (2,) else array
 
 
-def _take_sparse(path: Path, found: dict[str, Any], prefix: str, scratch: Scratch) -> Any:
+def _take_sparse(
+    path: Path, found: dict[str, Any], prefix: str, scratch: Scratch
+) -> sp.sparray | None:
     """As `scipy.sparse.save_npz` writes it, or as CSR under a prefix."""
     if f"{prefix}data" not in found or f"{prefix}shape" not in found:
         return None
@@ -171,9 +173,8 @@ def _take_masks(
         raise HalographError(f"{path} has {count} split(s), counted from 0. Change --split.")
     if not count or split == "":
         return None
-    notes += [f"Split {split or 0} of {count} was taken. Choose another with --split."] * (
-        count > 1
-    )
+    if count > 1:
+        notes.append(f"Split {split or 0} of {count} was taken. Choose another with --split.")
     chosen = {name: mask[int(split or 0)] != 0 for name, mask in masks.items()}
     return split_from_masks(chosen, parts, lambda node: f"{path}: node {node}")
 

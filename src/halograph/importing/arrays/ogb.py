@@ -9,11 +9,13 @@ import numpy as np
 from halograph.base.errors import HalographError
 from halograph.importing.arrays.numpy_files import Arrays, unpack_archive
 from halograph.importing.columns.splits import PARTS, split_from_masks
-from halograph.importing.readers.files import read_file
+from halograph.importing.readers.formats import read_file
+from halograph.importing.readers.protocol import File
 from halograph.importing.scratch import Scratch
 from halograph.importing.tables.dtypes import to_indices, to_numbers
 from halograph.importing.tables.ids import MAX_NODES, check_declared
 from halograph.importing.tables.names import list_names
+from halograph.store.format import SPLITS
 
 _FLOATS = {"x": "node-feat", "y": "node-label", "edge_attr": "edge-feat"}
 _PACKED = {
@@ -50,8 +52,8 @@ def read_ogb(raw: Path, split: str | None, scratch: Scratch) -> Arrays:
         names = list_names([folder.name for folder in folders])
         raise HalographError(f"The splits beside {raw} are [{names}]. Choose one with --split.")
     for folder in chosen:
-        parts = [_files(folder).get(name) for name in ("train", "valid", "test")]
-        if all(part and ".csv" in part.suffixes for part in parts):
+        parts = {name: path for name, path in _files(folder).items() if ".csv" in path.suffixes}
+        if parts.keys() >= set(SPLITS):
             arrays["split"] = _read_split(folder, parts, arrays["num_nodes"])
         else:
             notes.append(f"The split {folder.name!r} was left out: pickles are never read.")
@@ -91,9 +93,8 @@ def _read_packed(files: dict[str, Path], scratch: Scratch) -> dict[str, Any]:
         raise HalographError(f"{path} lacks {min(missing)}. Unpack the data set again.")
     nodes = _only(path, [found["num_nodes_list"]])
     check_declared(path, min(nodes, MAX_NODES + 1), found["edge_index"].size // 2)
-    return {name: found[key] for name, key in _PACKED.items() if key in found} | {
-        "num_nodes": nodes
-    }
+    arrays = {name: found[key] for name, key in _PACKED.items() if key in found}
+    return arrays | {"num_nodes": nodes}
 
 
 def _only(path: Path, counts: list[np.ndarray]) -> int:
@@ -103,7 +104,7 @@ def _only(path: Path, counts: list[np.ndarray]) -> int:
 
 
 def _indices(path: Path, width: int, count: int) -> Iterator[np.ndarray]:
-    for table in read_file(path):
+    for table in read_file(File(path)):
         if len(table.names) != width:
             raise HalographError(f"{path} has {len(table.names)} columns, but OGB's has {width}.")
         yield np.stack(
@@ -112,14 +113,14 @@ def _indices(path: Path, width: int, count: int) -> Iterator[np.ndarray]:
 
 
 def _numbers(path: Path, *, allow_missing: bool) -> Iterator[np.ndarray]:
-    for table in read_file(path):
+    for table in read_file(File(path)):
         columns = ((table.data[name], table.where(name)) for name in table.names)
         yield np.stack([to_numbers(*column, allow_missing=allow_missing) for column in columns], 1)
 
 
-def _read_split(folder: Path, parts: list[Any], nodes: int) -> np.ndarray:
-    masks = {name: np.zeros(nodes, bool) for name in ("train", "valid", "test")}
-    for mask, part in zip(masks.values(), parts, strict=True):
-        for indices in _indices(part, 1, nodes):
+def _read_split(folder: Path, parts: dict[str, Path], nodes: int) -> np.ndarray:
+    masks = {name: np.zeros(nodes, bool) for name in SPLITS}
+    for name, mask in masks.items():
+        for indices in _indices(parts[name], 1, nodes):
             mask[indices] = True
     return split_from_masks(masks, PARTS, lambda node: f"{folder}: node {node}")

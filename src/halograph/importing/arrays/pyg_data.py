@@ -54,16 +54,15 @@ def _fits(data: Any, name: str, argument: str) -> bool:
     return tuple(getattr(value, "shape", ()))[:1] == (rows,)
 
 
-def _take_split(data: Any, left: dict[str, Any]) -> Any:
+def _take_split(data: Any, left: dict[str, Any]) -> object:
     """From masks, indices, OGB's dictionary of indices, or a value for each node."""
     for name in ("split_idx", "split"):
         if isinstance(left.get(name), dict):
             left |= left.pop(name)
     parts = masks_among(left)
     for name in left:
-        if (match := _INDICES.fullmatch(plain_name(name))) and PARTS[
-            match[1]
-        ] not in parts.values():
+        match = _INDICES.fullmatch(plain_name(name))
+        if match and PARTS[match[1]] not in parts.values():
             parts[name] = PARTS[match[1]]
     if not parts:
         return left.pop("split") if "split" in left and data.is_node_attr("split") else None

@@ -123,7 +123,8 @@ class Numbers(Encoding):
             x = x * self.scales + (self.centres or self.values)
         if self.tail:
             x = np.sinh(x) * self.tail[1] + self.tail[0]
-        return lists.from_matrix(x) if self._width > 1 else pa.array(x[:, 0])
+        flat = pa.array(x.ravel())
+        return pa.FixedSizeListArray.from_arrays(flat, self._width) if self._width > 1 else flat
 
     def _read(self, column: Column, where: Where) -> np.ndarray:
         """[n, _width], with NaN for gaps."""
@@ -146,12 +147,9 @@ class Categories(Encoding):
     """One feature for each of `values`. A category that is missing, rare or new has only zeros."""
 
     kind = "categories"
+    description = "category"
     values: list[str]
     folds: bool = False  # Whether `Red` is `red`.
-
-    @property
-    def description(self) -> str:
-        return "category"
 
     @property
     def _width(self) -> int:
@@ -160,7 +158,7 @@ class Categories(Encoding):
     def _encode(self, column: Column, where: Where, gaps: Gaps) -> tuple[np.ndarray, np.ndarray]:
         text = _as_text(words.without_gaps(column) if self.flags_gaps else column, where)
         text = pc.if_else(pc.equal(text, ""), None, text)
-        codes = words.find(text, self.values) if self.folds else _places(text, self.values)
+        codes = words.find(text, self.values, folds=self.folds)
         missing = text.is_null().to_numpy(zero_copy_only=False)
         gaps.unseen[self.column] += int(np.count_nonzero((codes < 0) & ~missing))
         return codes[:, None] == np.arange(self._width), missing
@@ -174,12 +172,9 @@ class Tags(Encoding):
     """One feature for each of `values`, of which a cell may have several."""
 
     kind = "tags"
+    description = "tags"
     values: list[str]
     separators: str
-
-    @property
-    def description(self) -> str:
-        return "tags"
 
     @property
     def _width(self) -> int:
@@ -204,12 +199,9 @@ class Text(Encoding):
     """Which words occur, each by its CRC-32, modulo `buckets`. A long text has the norm `norm`."""
 
     kind = "text"
+    description = "text, as hashed words"
     buckets: int
     norm: float
-
-    @property
-    def description(self) -> str:
-        return "text, as hashed words"
 
     @property
     def _width(self) -> int:
@@ -238,15 +230,12 @@ class Dates(Encoding):
     """The scaled time, and a sine and a cosine for each of `periods`. All are in seconds."""
 
     kind = "dates"
+    description = "date"
     order: dates.Order
     centre: float
     scale: float
     periods: list[int]
     limit: float  # Of the scaled time's size.
-
-    @property
-    def description(self) -> str:
-        return "date"
 
     @property
     def _width(self) -> int:
@@ -286,7 +275,3 @@ def _as_text(column: Column, where: Where) -> Column:
         return column.cast(pa.large_string())
     except pa.ArrowException:
         raise HalographError(f"{where(0)}: expected text or a number, not {column.type}.") from None
-
-
-def _places(text: Column, values: list[str]) -> np.ndarray:
-    return pc.index_in(text, pa.array(values, pa.large_string())).fill_null(-1).to_numpy()

@@ -27,9 +27,9 @@ _SENTENCE = r"(?s)\S+(\s+\S+){3}.*|.*[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]{6
 
 
 def _is_named_label(s: Survey) -> bool:
-    if s.plain_name == "y" and (x := s.beside.column("x")) and x.is_numeric and s.is_numeric:
+    if s.plain_name == "y" and (x := s.context.column("x")) and x.is_numeric and s.is_numeric:
         return False  # They are coordinates.
-    return s.plain_name in _LABEL_NAMES or (s.plain_name == "class" and not s.beside.labels)
+    return s.plain_name in _LABEL_NAMES or (s.plain_name == "class" and not s.context.labels)
 
 
 def _holds_split(s: Survey) -> bool:
@@ -60,7 +60,7 @@ def _is_code(s: Survey) -> bool:
         return False
     if s.share(r"0\d+") > 0 or _ends_in(s, _KEY_WORDS | _CODE_WORDS):
         return True
-    is_hinted = _ends_in(s, _GROUP_WORDS) or (s.is_text and s.beside.has_types)
+    is_hinted = _ends_in(s, _GROUP_WORDS) or (s.is_text and s.context.has_types)
     return is_hinted and s.repeats and not QUANTITIES.intersection(s.name_words)
 
 

@@ -111,7 +111,7 @@ def _are_scattered(s: Survey) -> bool:
 
 def _are_codes(s: Survey) -> bool:
     """Numbers that a file with types holds as strings."""
-    is_string = s.beside.has_types and s.is_numeric and s.is_text
+    is_string = s.context.has_types and s.is_numeric and s.is_text
     return is_string and (s.distinct <= _FEW or not _are_scattered(s)) and not _is_quantity(s)
 
 

@@ -94,7 +94,7 @@ def _targets(survey: Survey) -> NodeLabels:
     if survey.is_bracketed or survey.holds_vectors:
         y = lists.to_matrix(lists.to_lists(survey.column, survey.where), survey.where)
     else:
-        y = dtypes.to_numbers(survey.pointed, survey.where, allow_missing=True, exact=True)
+        y = dtypes.to_numbers(survey.plain_numbers, survey.where, allow_missing=True, exact=True)
     return NodeLabels("regression", _narrowed(y), None)
 
 
@@ -113,7 +113,7 @@ def _narrowed(y: np.ndarray) -> np.ndarray:
 def _classes(survey: Survey) -> NodeLabels:
     if lists.holds_lists(survey.column):
         raise HalographError(f"{survey.where(0)}: a list is not one class. Leave out --label-kind.")
-    return NodeLabels("class", *_numbered(survey, survey.beside.has_types))
+    return NodeLabels("class", *_numbered(survey, survey.context.has_types))
 
 
 def _numbered(survey: Survey, has_types: bool) -> tuple[np.ndarray, pa.Array]:

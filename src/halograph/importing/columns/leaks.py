@@ -29,12 +29,12 @@ def counts_rows(survey: Survey) -> bool:
     """Whether it is the id or the row number, from any start. Files are often sorted by label."""
     if not survey.is_whole or len(survey.known) < max(_LEAST_ROWS, survey.rows):
         return False
-    return any(np.ptp(survey.numbers - counter) == 0 for counter in survey.beside.counters)
+    return any(np.ptp(survey.numbers - counter) == 0 for counter in survey.context.counters)
 
 
 def copies_label(survey: Survey) -> bool:
     """Whether it is the label by other names or in other units, or marks one of its classes."""
-    labels = survey.beside.labels
+    labels = survey.context.labels
     if labels is None:
         return False
     if labels.is_regression:
@@ -44,7 +44,7 @@ def copies_label(survey: Survey) -> bool:
 
 def determines_label(survey: Survey) -> bool:
     """Whether each of its words has one label, as a species has one genus."""
-    labels = survey.beside.labels
+    labels = survey.context.labels
     if labels is None or survey.is_numeric or not survey.is_plain:
         return False
     own, label = _paired(survey.codes, labels.codes)

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from halograph.importing.columns.labels import NodeLabels
 from halograph.importing.columns.leaks import known_labels
-from halograph.importing.columns.survey import Beside, Survey
+from halograph.importing.columns.survey import Context, Survey
 from halograph.importing.tables import dtypes
 from halograph.importing.tables.dtypes import Column, Where
 from halograph.importing.tables.names import plain_name
@@ -45,34 +45,29 @@ class Samples:
             return survey(by_plain_name[name]) if name in by_plain_name else None
 
         @cache
-        def beside(sample: _Sample) -> Beside:
+        def context(sample: _Sample) -> Context:
             sample.finish()
             counters = [sample.rows]
             if pa.types.is_integer(ids.type):
                 counters.append(ids.take(sample.rows).to_numpy())
             known = known_labels(labels, sample.rows) if labels else None
-            return Beside(has_types(self._first), counters, known, other)
+            return Context(self._first.has_types, counters, known, other)
 
         def survey(name: str) -> Survey:
             sample, what = samples[name], f"{self._first.path}, column {name!r}"
-            facts = beside(sample)
+            own = context(sample)
 
-            def pointed() -> Column:
-                parts = [table.pointed(name, self._decimal) for table in sample.tables]
+            def plain() -> Column:
+                parts = [table.plain_numbers(name, self._decimal) for table in sample.tables]
                 return dtypes.join_parts(parts, what)
 
             def where(row: int) -> str:
                 return f"{place(int(sample.rows[row]))}, column {name!r}"
 
             column = dtypes.join_parts([table.data[name] for table in sample.tables], what)
-            return Survey(name, column, where, facts, pointed)
+            return Survey(name, column, where, own, plain)
 
         return survey
-
-
-def has_types(table: Table) -> bool:
-    """Spark reads a CSV file as strings unless told otherwise, and then saves those."""
-    return not table.from_text and not all(map(dtypes.is_text, table.data.columns))
 
 
 class _Sample:
@@ -109,7 +104,7 @@ class _Sample:
                 break
             self._bounds[too_many] /= 2
         masks = np.split(kept, np.cumsum([len(each.data) for each in self.tables])[:-1])
-        tables = [_filtered(*pair) for pair in zip(self.tables, masks, strict=True)]
+        tables = [each.take(mask) for each, mask in zip(self.tables, masks, strict=True)]
         self.tables = [table for table in tables if len(table.data)]
         self.rows, self._labelled = self.rows[kept], self._labelled[kept]
 
@@ -124,14 +119,6 @@ def _hashed(rows: np.ndarray) -> np.ndarray:
     return rows * ((5**0.5 - 1) / 2) % 1
 
 
-def _filtered(table: Table, kept: np.ndarray) -> Table:
-    if kept.all():
-        return table
-    return replace(table, data=table.data.filter(kept), lines=np.asarray(table.lines)[kept])
-
-
 def _joined(tables: list[Table]) -> Table:
-    if len(tables) == 1:
-        return tables[0]
     data = pa.concat_tables([table.data for table in tables])
     return replace(tables[-1], data=data, lines=np.concatenate([table.lines for table in tables]))

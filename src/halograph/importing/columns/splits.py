@@ -9,7 +9,6 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -21,12 +20,13 @@ from halograph.importing.tables.dtypes import (
     MISSING,
     Column,
     Where,
+    distinct_text,
     is_text,
     looks_numeric,
     matches,
 )
 from halograph.importing.tables.names import list_names, plain_name
-from halograph.importing.tables.table import Table
+from halograph.importing.tables.table import Source, Table
 
 TRAIN, VALID, TEST, NONE = 0, 1, 2, -1
 PARTS = {
@@ -153,8 +153,8 @@ def split_from_masks(
     return split
 
 
-def parts_by_name(source: Any, skip: Any = None) -> dict[Path, int | None]:
-    """Each entry of a folder or a pattern, and any part that its name gives. `skip` is a path."""
+def parts_by_name(source: Source, skip: Source | None = None) -> dict[Path, int | None]:
+    """Each entry of a folder or a pattern, and any part that its name gives."""
     if not isinstance(source, Path) or source.is_file():
         return {}
     if source.is_dir():
@@ -169,7 +169,7 @@ def parts_by_name(source: Any, skip: Any = None) -> dict[Path, int | None]:
     return {entry: _part_in("/".join(entry.parts[above:])) for entry in entries}
 
 
-def split_files(source: Any, option: str, skip: Any = None) -> dict[Path, int]:
+def split_files(source: Source, option: str, skip: Source | None = None) -> dict[Path, int]:
     """The part of each entry, if some are named for training and some are held out."""
     named = parts_by_name(source, skip)
     parts = {entry: part for entry, part in named.items() if part is not None}
@@ -308,8 +308,7 @@ def _is_flag(column: Column) -> bool:
 
 def _read_flag(column: Column, where: Where) -> np.ndarray:
     """int8 [n]: 1 for yes, 0 for no and -1 for a gap."""
-    found = pc.dictionary_encode(column.cast(pa.large_string()).fill_null("")).combine_chunks()
-    text, rows = found.dictionary, found.indices.to_numpy()
+    text, rows = distinct_text(column)
     yes, no, gap = (matches(text, pattern) for pattern in (_YES, _NO, MISSING))
     if (bad := ~(yes | no | gap)[rows]).any():
         row = int(bad.argmax())

@@ -26,7 +26,7 @@ class KnownLabels:
 
 
 @dataclass(frozen=True)
-class Beside:
+class Context:
     """What stands beside a surveyed column. Each array has an entry for each of its rows."""
 
     has_types: bool = False  # Whether the file tells numbers from text.
@@ -46,12 +46,12 @@ class Survey:
         name: str,
         column: Column,
         where: Where,
-        beside: Beside | None = None,
+        context: Context | None = None,
         as_numbers: Callable[[], Column] | None = None,
         *,
         finds_gaps: bool = True,
     ) -> None:
-        self.name, self.where, self.beside = name, where, beside or Beside()
+        self.name, self.where, self.context = name, where, context or Context()
         self.plain_name, self.name_words = plain_name(name), name_words(name)
         if size := lists.sparse_size(column):  # The rest count as gaps.
             column = pc.if_else(np.arange(len(column)) * size <= _MOST_ITEMS, column, None)
@@ -150,7 +150,7 @@ class Survey:
     # Its numbers.
 
     @cached_property
-    def pointed(self) -> Column:
+    def plain_numbers(self) -> Column:
         """The column, with any numbers spelt plainly."""
         if not (self.is_text and self._as_numbers):
             return self.column
@@ -160,7 +160,7 @@ class Survey:
     def _numbers(self) -> tuple[np.ndarray, np.ndarray]:
         if not self.is_plain:
             return np.full(self.rows, np.nan), self.is_filled
-        return dtypes.read_numbers(self.pointed)
+        return dtypes.read_numbers(self.plain_numbers)
 
     @property
     def numbers(self) -> np.ndarray:

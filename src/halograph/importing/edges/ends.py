@@ -1,7 +1,6 @@
 """The ids at the ends of edges, and the rows that lack one."""
 
 import re
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -29,19 +28,19 @@ class Rows(NamedTuple):
 
 def sort_rows(table: Table, source: str, target: str) -> Rows:
     totals = int(len(table.data) > 0 and _ends_in_total(table, source, target))
-    table = _first_rows(table, len(table.data) - totals)
+    table = table.take(np.s_[: len(table.data) - totals])
     gaps = [_gaps(table, source, target), _gaps(table, target, source)]
     if (gaps[0] == gaps[1]).all():
-        return Rows(table, [_first_rows(table, 0)] * 2, totals)
+        return Rows(table, [table.take(np.s_[:0])] * 2, totals)
     alone = []
     for end, name in enumerate((source, target)):
-        rows = rows_of(table, gaps[1 - end] & ~gaps[end])
+        rows = table.take(gaps[1 - end] & ~gaps[end])
         if is_text(rows.data[name]):
             is_total = matches(rows.data[name], _TOTAL)
-            rows, totals = rows_of(rows, ~is_total), totals + int(is_total.sum())
+            rows, totals = rows.take(~is_total), totals + int(is_total.sum())
         alone.append(rows)
     # A row with neither end is kept, so that reading it refuses it.
-    return Rows(rows_of(table, gaps[0] == gaps[1]), alone, totals)
+    return Rows(table.take(gaps[0] == gaps[1]), alone, totals)
 
 
 def _ends_in_total(table: Table, source: str, target: str) -> bool:
@@ -77,16 +76,6 @@ def _gaps(table: Table, name: str, other: str) -> np.ndarray:
         if all(matches(ids, f"{_PLAIN_NUMBER}|{_GAP}").all() for ids in ends):
             return matches(column, _GAP)
     return pc.binary_length(column).fill_null(0).to_numpy() == 0
-
-
-def rows_of(table: Table, rows: np.ndarray) -> Table:
-    """`rows` are a mask or indices."""
-    data = table.data.filter(rows) if rows.dtype == bool else table.data.take(rows)
-    return replace(table, data=data, lines=np.asarray(table.lines)[rows])
-
-
-def _first_rows(table: Table, count: int) -> Table:
-    return replace(table, data=table.data.slice(0, count), lines=table.lines[:count])
 
 
 def read_ends(table: Table, *names: str) -> list[Column]:

@@ -4,12 +4,11 @@ Each is turned into tables with named columns, and then read like any other.
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,12 +17,13 @@ import pyarrow.compute as pc
 from halograph.base.errors import HalographError
 from halograph.importing.columns.rules import AMBIGUOUS, Rule, decide
 from halograph.importing.options import ImportOptions
-from halograph.importing.readers.files import format_of, read_parts
+from halograph.importing.readers.formats import TEXT, format_of
+from halograph.importing.readers.joining import read_parts
 from halograph.importing.readers.lines import Lines, read_lines
 from halograph.importing.readers.parts import list_parts
 from halograph.importing.readers.unpacking import inner_suffix
 from halograph.importing.tables.dtypes import Column, matches
-from halograph.importing.tables.table import Table
+from halograph.importing.tables.table import Source, Table, with_first_rows
 
 _START_BYTES, _START_LINES = 1 << 16, 50
 _MOST_ATTRIBUTES = 64
@@ -90,7 +90,9 @@ class _File:
             if (kept := ~matches(lines, "(#.*)?")).any():
                 yield lines.filter(kept), block.first + np.flatnonzero(kept), block
 
-    def table(self, columns: dict[str, Any], lines: np.ndarray, block: Lines) -> Table:
+    def table(
+        self, columns: Mapping[str, Column | list[str]], lines: np.ndarray, block: Lines
+    ) -> Table:
         data = pa.table(columns).cast(pa.schema(dict.fromkeys(columns, pa.large_string())))
         return Table(self.path, data, lines, True, True, self.comments, notes=block.notes)
 
@@ -194,17 +196,13 @@ _RULES: list[Rule[_File]] = [
 
 
 def read_graph_parts(
-    source: Any, options: ImportOptions
+    source: Source, options: ImportOptions
 ) -> Iterator[tuple[Table, Iterator[Table]]]:
-    """As `read_parts`, for edges. The first part says how all are written."""
+    """The first rows of each file of edges, and its others. The first says how all are written."""
     paths = list_parts(source, options.nodes) if isinstance(source, Path) else []
-    is_text = bool(paths) and format_of(paths[0]) == "text"
+    is_text = bool(paths) and format_of(paths[0]) is TEXT
     if options.adjacency and not is_text:
         raise HalographError("--adjacency is for text files. Leave it out.")
-    if not (is_text and (outcome := decide(_RULES, _File(paths[0], options)))):
-        yield from read_parts(source, "edges", options.nodes, options.encoding)
-        return
-    for path in paths:
-        tables = _READERS[outcome[0]](_File(path, options))
-        if (first := next(tables, None)) is not None:
-            yield first, tables
+    if is_text and (outcome := decide(_RULES, _File(paths[0], options))):
+        return with_first_rows(_READERS[outcome[0]](_File(path, options)) for path in paths)
+    return with_first_rows(read_parts(source, "edges", options.nodes, options.encoding))

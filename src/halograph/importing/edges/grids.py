@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -117,7 +116,7 @@ class _Grid:
     def body(self) -> Iterator[Table]:
         skipped = int(self.has_header)
         for table in self.again():
-            yield replace(table, data=table.data.slice(skipped), lines=table.lines[skipped:])
+            yield table.take(np.s_[skipped:])
             skipped = 0
 
 
@@ -155,7 +154,7 @@ def _two_rows(grid: _Grid) -> Iterator[Table]:
     yield _table(grid.first, {"source": source, "target": target}, lines)
 
 
-def _table(like: Table, columns: dict[str, Any], lines: np.ndarray) -> Table:
+def _table(like: Table, columns: dict[str, Column], lines: np.ndarray) -> Table:
     data = pa.table({k: v.cast(pa.large_string()).fill_null("") for k, v in columns.items()})
     return Table(like.path, data, lines, True, True, like.comments, notes=like.notes)
 

@@ -57,7 +57,7 @@ _SHORT = {"uid": "user", "iid": "item"}
 _KEY = re.compile(r"(id|idx|index|key)s?\d*$|\d+$")
 
 
-class Listed(NamedTuple):
+class NodeIds(NamedTuple):
     """A node table's ids, and the column of each of its roles."""
 
     ids: pa.Array
@@ -96,7 +96,7 @@ class Ends:
     table: Table
     columns: tuple[str, str]
     batches: Callable[[], Iterator[list[Column]]]
-    listed: Listed | None
+    listed: NodeIds | None
     options: ImportOptions
 
     @cached_property
@@ -193,18 +193,18 @@ _RULES: list[Rule[Ends]] = [
 ]
 
 
-class Kinds(NamedTuple):
+class NodeKinds(NamedTuple):
     """Of the source and of the target."""
 
     prefixes: tuple[str, str] = ("", "")
     listed: int | None = None  # The end that the node table has, if it has only one.
 
 
-def find_kinds(ends: Ends, *, is_declared: bool) -> Kinds:
+def find_kinds(ends: Ends, *, is_declared: bool) -> NodeKinds:
     """A node table's ids stay as they are, so that results join back to it."""
     outcome = (_TWO, "the file says so") if is_declared else decide(_RULES, ends)
     if outcome is None or outcome[0] == _ONE:
-        return Kinds()
+        return NodeKinds()
     source, target = (name.prefix for name in ends.names)
     source, target = (source, target) if source and target and source != target else SIDES
     prefixes = (f"{source} ", f"{target} ")
@@ -212,7 +212,7 @@ def find_kinds(ends: Ends, *, is_declared: bool) -> Kinds:
         ends.listed is None
         or are_among(prefixed(prefixes[0], ends.first[0]), ends.listed.ids).any()
     ):
-        return Kinds(prefixes)
+        return NodeKinds(prefixes)
     side = ends.named_side
     if side is None:
         counts = [len(ids) for ids in ends.distinct]
@@ -225,7 +225,7 @@ def find_kinds(ends: Ends, *, is_declared: bool) -> Kinds:
                 "--nodes-of, or if an id is the same node in both, add --no-bipartite."
             )
         side = fitting[0]
-    return Kinds((prefixes[0], "") if side else ("", prefixes[1]), side)
+    return NodeKinds((prefixes[0], "") if side else ("", prefixes[1]), side)
 
 
 def start_again(batches: Iterator[tuple[Column, Column]]) -> bool:

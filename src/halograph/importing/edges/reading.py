@@ -4,15 +4,13 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from halograph.base.errors import HalographError
 from halograph.importing.columns.splits import SplitColumns, find_split
-from halograph.importing.edges.ends import read_ends, rows_of, sort_rows
-from halograph.importing.edges.id_spaces import Ends, Kinds, Listed, find_kinds, start_again
+from halograph.importing.edges.ends import read_ends, sort_rows
+from halograph.importing.edges.id_spaces import Ends, NodeIds, NodeKinds, find_kinds, start_again
 from halograph.importing.edges.roles import (
     choose_columns,
     find_column,
@@ -23,7 +21,8 @@ from halograph.importing.edges.roles import (
 )
 from halograph.importing.edges.rows import IsNode, read_edge_rows
 from halograph.importing.options import ImportOptions
-from halograph.importing.tables.dtypes import Column, Where, to_numbers
+from halograph.importing.readers.protocol import Edges
+from halograph.importing.tables.dtypes import Column, to_numbers
 from halograph.importing.tables.ids import (
     as_integers,
     check_declared,
@@ -33,30 +32,13 @@ from halograph.importing.tables.ids import (
     within,
 )
 from halograph.importing.tables.names import list_names
-from halograph.importing.tables.table import Table
+from halograph.importing.tables.table import Source, Table
 
-_NO_IDS = pa.array([], pa.int64())
 _LEFT_OUT = {
     "false": "Rows that say 'no link', and give no edge: {:,}; see --edge-exists.",
     "alone": "Rows with one end, which give a node and no edge: {:,}.",
     "total": "Rows of totals left out: {:,}.",
 }
-
-
-class Edges(NamedTuple):
-    """A batch of them."""
-
-    source: Column  # [e] ids
-    target: Column
-    where: Where
-    weight: np.ndarray | None = None  # float32 [e]
-    types: Column | None = None  # As written.
-    split: np.ndarray | None = None  # int8 [e]
-    unlinked: Sequence[Column] = (_NO_IDS, _NO_IDS)  # Each end's ids in rows that are no edges.
-
-    @property
-    def ends(self) -> tuple[Column, Column]:
-        return self.source, self.target
 
 
 @dataclass
@@ -66,10 +48,9 @@ class Findings:
     columns: dict[str, str] = field(default_factory=dict)  # The column of each role.
     notes: dict[str, None] = field(default_factory=dict)
     split: SplitColumns | None = None
-    kinds: Kinds = field(default_factory=Kinds)
+    kinds: NodeKinds = field(default_factory=NodeKinds)
     undirected: bool = False
     decimal_commas: bool = False
-    declared: Iterator[Column] = field(default_factory=lambda: iter(()))  # Ids, with edges or not.
     left_out: dict[str, int] = field(default_factory=lambda: dict.fromkeys(_LEFT_OUT, 0))  # Rows.
 
     @property
@@ -85,7 +66,7 @@ class Findings:
         self.note(*(_LEFT_OUT[why].format(count) for why, count in self.left_out.items() if count))
 
 
-class _Dialect:
+class _Comments:
     """What the comments of SNAP and KONECT say."""
 
     def __init__(self, comments: Sequence[str]) -> None:
@@ -101,11 +82,11 @@ class _Dialect:
 
 
 def read_edges(
-    path: Any,
+    path: Source,
     options: ImportOptions,
     found: Findings,
     is_node: IsNode,
-    listed: Listed | None = None,
+    listed: NodeIds | None = None,
 ) -> Iterator[Edges]:
     """Read a table or its parts. `is_node` helps to tell a header from an edge."""
     tables = read_edge_rows(path, options, is_node)
@@ -114,14 +95,14 @@ def read_edges(
     first, part = start
     if not len(first.data):  # Values decide too, so look at a part that has some.
         first, part = next((each for each in tables if len(each[0].data)), start)
-    dialect = _Dialect(first.comments)
-    check_declared(first.path, dialect.nodes or 0)
+    comments = _Comments(first.comments)
+    check_declared(first.path, comments.nodes or 0)
     of_first = options
     if may_mark_links(options.edge_exists or "") and not any(map(may_mark_links, first.names)):
         of_first = replace(options, edge_exists="")  # Often only the held-out files have it.
-    _choose_roles(first, part is None, of_first, dialect, found)
+    _choose_roles(first, part is None, of_first, comments, found)
     seen = set(first.names)
-    _choose_id_spaces(path, first, options, is_node, listed, dialect, found)
+    _choose_id_spaces(path, first, options, is_node, listed, comments, found)
     if unused := [name for name in first.names if name not in found.roles.values()]:
         hint = "" if "weight" in found.columns else " Choose weights with --weight."
         found.note(f"Edge columns left out: {list_names(unused)}.{hint}")
@@ -142,19 +123,19 @@ def read_edges(
         )
     found.note_left_out()
     # An undirected graph's edges may be declared once or twice.
-    if dialect.edges is not None and count < dialect.edges != 2 * count:
+    if comments.edges is not None and count < comments.edges != 2 * count:
         raise HalographError(
-            f"{path} declares {dialect.edges:,} edges, but has {count:,}, so it is cut short. "
+            f"{path} declares {comments.edges:,} edges, but has {count:,}, so it is cut short. "
             "Copy it again, or if it is meant to be a sample, remove the comment with the count."
         )
-    if dialect.edges is not None and dialect.edges not in (count, count / 2):
-        found.note(f"The file declares {dialect.edges:,} edges, but has {count:,}. Is it whole?")
+    if comments.edges is not None and comments.edges not in (count, count / 2):
+        found.note(f"The file declares {comments.edges:,} edges, but has {count:,}. Is it whole?")
 
 
 def _choose_roles(
-    first: Table, may_have_split: bool, options: ImportOptions, dialect: _Dialect, found: Findings
+    first: Table, may_have_split: bool, options: ImportOptions, comments: _Comments, found: Findings
 ) -> None:
-    columns = found.columns = choose_columns(first, options, dialect.weighted)
+    columns = found.columns = choose_columns(first, options, comments.weighted)
     if may_have_split:
         found.split = find_split(first, "--edge-split", options.edge_split, columns.values())
     taken = [name for role, name in found.roles.items() if role != "weight"]
@@ -164,7 +145,7 @@ def _choose_roles(
     elif "direction" in columns:
         found.undirected = bool(read_undirected(first, columns["direction"]).all())
     else:
-        found.undirected = dialect.undirected
+        found.undirected = comments.undirected
     if found.undirected:
         found.note("The file says that it is undirected, and was read so; see --directed.")
 
@@ -179,12 +160,12 @@ def _choose_exists(table: Table, names: list[str], options: ImportOptions, found
 
 
 def _choose_id_spaces(
-    path: Any,
+    path: Source,
     first: Table,
     options: ImportOptions,
     is_node: IsNode,
-    listed: Listed | None,
-    dialect: _Dialect,
+    listed: NodeIds | None,
+    comments: _Comments,
     found: Findings,
 ) -> None:
     columns = found.columns
@@ -197,7 +178,8 @@ def _choose_id_spaces(
 
     def ids_in_graphs() -> Iterator[tuple[Column, Column]]:
         for table in tables():
-            yield from ((_graphs(table, columns), ids) for ids in read_ends(table, *names))
+            (graphs,) = read_ends(table, columns["graph_id"])
+            yield from ((graphs, ids) for ids in read_ends(table, *names))
 
     is_guessed = "graph_id" in columns and not options.graph_id
     if listed and "graph_id" in listed.columns:
@@ -211,7 +193,7 @@ def _choose_id_spaces(
     if "graph_id" in columns:
         found.note("Ids start again in each graph, so node 0 of graph 3 is '3/0'; see --graph-id.")
     ends = Ends(first, names, lambda: (read_ends(t, *names) for t in tables()), listed, options)
-    found.kinds = find_kinds(ends, is_declared=dialect.bipartite)
+    found.kinds = find_kinds(ends, is_declared=comments.bipartite)
     if any(found.kinds.prefixes):
         source, target = (f"{prefix}1" for prefix in found.kinds.prefixes)
         found.note(
@@ -236,9 +218,9 @@ def edges_of(
         exists = read_exists(table, name, is_weight=name == columns.get("weight"))
         if not exists.all():
             found.left_out["false"] += int(np.count_nonzero(~exists))
-            for end, ids in enumerate(_ids(rows_of(table, ~exists), columns, found)):
+            for end, ids in enumerate(_ids(table.take(~exists), columns, found)):
                 unlinked[end].append(ids)
-            table = rows_of(table, exists)
+            table = table.take(exists)
     edges = _linked(table, columns, part, options, found)
     return edges._replace(unlinked=[join_ids(ids) for ids in unlinked])
 
@@ -258,7 +240,7 @@ def _linked(
     weight = types = split = None
     if name := columns.get("weight"):
         table.require(name, "--weight")
-        weight = to_numbers(table.pointed(name, options.decimal), table.where(name))
+        weight = to_numbers(table.plain_numbers(name, options.decimal), table.where(name))
     if name := columns.get("edge_type"):
         table.require(name, "--edge-type")
         types = as_integers(to_ids(table.data[name], table.where(name), "type"))
@@ -280,7 +262,7 @@ def _with_reverses(table: Table, name: str, found: Findings) -> Table:
     if found.undirected or not undirected.any():
         return table
     found.note(f"The edges that {name!r} calls undirected were read both ways; see --directed.")
-    return rows_of(table, np.append(np.arange(len(undirected)), np.flatnonzero(undirected)))
+    return table.take(np.append(np.arange(len(undirected)), np.flatnonzero(undirected)))
 
 
 def _ids(
@@ -289,11 +271,8 @@ def _ids(
     """Of these ends, as the store has them."""
     written = read_ends(table, *(columns[("source", "target")[end]] for end in ends))
     if "graph_id" in columns:
-        written = [within(_graphs(table, columns), ids) for ids in written]
+        (graphs,) = read_ends(table, columns["graph_id"])
+        written = [within(graphs, ids) for ids in written]
     return [
         prefixed(found.kinds.prefixes[end], ids) for end, ids in zip(ends, written, strict=True)
     ]
-
-
-def _graphs(table: Table, columns: dict[str, str]) -> Column:
-    return read_ends(table, columns["graph_id"])[0]

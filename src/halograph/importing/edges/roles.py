@@ -5,7 +5,6 @@ from collections.abc import Collection
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from halograph.base.errors import HalographError
 from halograph.importing.columns.rules import AMBIGUOUS, Rule, decide
@@ -13,7 +12,7 @@ from halograph.importing.columns.splits import find_split
 from halograph.importing.columns.survey import Survey
 from halograph.importing.options import ImportOptions
 from halograph.importing.tables import names
-from halograph.importing.tables.dtypes import Column, is_text, looks_numeric, matches
+from halograph.importing.tables.dtypes import distinct_text, is_text, looks_numeric, matches
 from halograph.importing.tables.names import list_names, plain_name
 from halograph.importing.tables.table import Table
 
@@ -196,7 +195,7 @@ def read_exists(table: Table, name: str, *, is_weight: bool = False) -> np.ndarr
     column = table.data[name]
     if not (is_text(column) or looks_numeric(column)):
         raise HalographError(f"{table.where(name)(0)}: expected 1 or 0, not {column.type}.")
-    values, rows = _distinct(column)
+    values, rows = distinct_text(column)
     if is_weight:
         return ~matches(values, r"(?i)0(\.0*)?|false")[rows]
     yes, no = matches(values, _YES)[rows], matches(values, _NO)[rows]
@@ -219,11 +218,5 @@ def _gives_direction(table: Table, name: str) -> bool:
 
 def read_undirected(table: Table, name: str) -> np.ndarray:
     """bool [rows]"""
-    values, rows = _distinct(table.data[name])
+    values, rows = distinct_text(table.data[name])
     return matches(values, _UNDIRECTED)[rows]
-
-
-def _distinct(column: Column) -> tuple[Column, np.ndarray]:
-    """Its values as text, and each row's place among them."""
-    found = pc.dictionary_encode(column.cast(pa.large_string()).fill_null("")).combine_chunks()
-    return found.dictionary, found.indices.to_numpy()

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import pyarrow.compute as pc
 
@@ -16,7 +15,7 @@ from halograph.importing.options import ImportOptions
 from halograph.importing.tables import names
 from halograph.importing.tables.dtypes import NUMBER, matches
 from halograph.importing.tables.names import list_names, name_words, plain_name
-from halograph.importing.tables.table import Table
+from halograph.importing.tables.table import Source, Table
 
 _HEADER_SAMPLE = 1_000
 
@@ -24,7 +23,7 @@ IsNode = Callable[[str], bool]
 
 
 def read_edge_rows(
-    path: Any, options: ImportOptions, is_node: IsNode
+    path: Source, options: ImportOptions, is_node: IsNode
 ) -> Iterator[tuple[Table, int | None]]:
     """Each table, and any part of a split that its file is named for.
 
@@ -52,7 +51,7 @@ def read_edge_rows(
             yield from ((table, part) for table in first.followed_by(rest))
 
 
-def _read_parts(source: Any, options: ImportOptions) -> Iterator[tuple[Table, Iterator[Table]]]:
+def _read_parts(source: Source, options: ImportOptions) -> Iterator[tuple[Table, Iterator[Table]]]:
     def again() -> Iterator[Table]:
         first, rest = next(read_graph_parts(source, options))
         return chain([first], rest)

@@ -3,26 +3,28 @@
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from halograph.base.errors import HalographError
 from halograph.importing.columns.rules import AMBIGUOUS, Rule, decide
 from halograph.importing.columns.splits import TRAIN, check_one_each, find_split, parts_by_name
 from halograph.importing.columns.survey import Survey
 from halograph.importing.edges.graph_lines import read_graph_parts
-from halograph.importing.edges.id_spaces import Kinds
-from halograph.importing.edges.reading import Edges, Findings, edges_of
+from halograph.importing.edges.id_spaces import NodeKinds
+from halograph.importing.edges.reading import Findings, edges_of
 from halograph.importing.edges.roles import find_column, guess_exists, may_mark_links
 from halograph.importing.options import ImportOptions
+from halograph.importing.readers.protocol import Edges
 from halograph.importing.tables.ids import are_among
 from halograph.importing.tables.names import WEIGHT, id_space, list_names, plain_name
-from halograph.importing.tables.table import Table
+from halograph.importing.tables.table import Source, Table
 
 _ROLES = {
     "source": "head|subject|source|src|from|start|entity1|node1|h|s",
     "edge_type": "relation|predicate|type|edge|metaedge|rel|label|r|p",
     "target": "tail|object|target|dst|to|end|entity2|node2|t|o",
 }
+_GROUPS = "|".join(f"(?P<{role}>{words})" for role, words in _ROLES.items())
+_ROLE_NAME = re.compile(f"(?:{_GROUPS})(?:id|name|type|entity|node)?")
 _ADVICE = "Name the columns with --source, --edge-type and --target"
 _FOR_PAIRS = "For edges without relations, use `embed --model deepwalk`, or leave out --triples."
 _OF_PAIRS = ("bipartite", "nodes_of", "adjacency", "graph_id")
@@ -70,7 +72,7 @@ _ORDER_RULES: list[Rule[_Columns]] = [
 ]
 
 
-def read_triples(path: Any, options: ImportOptions, found: Findings) -> Iterator[Edges]:
+def read_triples(path: Source, options: ImportOptions, found: Findings) -> Iterator[Edges]:
     """In a folder with a file that has `train` in its name, each file's name gives its split."""
     chosen = [options.source, options.edge_type, options.target]
     if options.weight or (any(chosen) and not all(chosen)):
@@ -104,11 +106,11 @@ def read_triples(path: Any, options: ImportOptions, found: Findings) -> Iterator
     found.note_left_out()
 
 
-def _kinds(columns: dict[str, str], options: ImportOptions) -> Kinds:
+def _kinds(columns: dict[str, str], options: ImportOptions) -> NodeKinds:
     """Neo4j's id spaces, unless a node table says what the ids are."""
     source, target = id_space(columns["source"]), id_space(columns["target"])
     is_two = source and target and source != target and options.nodes is None
-    return Kinds((f"{source} ", f"{target} ")) if is_two else Kinds()
+    return NodeKinds((f"{source} ", f"{target} ")) if is_two else NodeKinds()
 
 
 def _find_exists(table: Table, others: list[str], chosen: str | None) -> str | None:
@@ -117,7 +119,7 @@ def _find_exists(table: Table, others: list[str], chosen: str | None) -> str | N
     return guess_exists(table, others, of_triples=True) if len(table.data) else None
 
 
-def _split_files(path: Any, found: Findings) -> dict[Path, int]:
+def _split_files(path: Source, found: Findings) -> dict[Path, int]:
     """Data sets keep lists of entities and the like beside their triples, which are left out."""
     named = parts_by_name(path)
     if TRAIN not in named.values():
@@ -187,10 +189,6 @@ def _name_columns(
 
 
 def _roles(names: Sequence[str]) -> list[str]:
-    patterns = {role: rf"({words})(id|name|type|entity|node)?" for role, words in _ROLES.items()}
-    return [
-        next(
-            (role for role, usual in patterns.items() if re.fullmatch(usual, plain_name(name))), ""
-        )
-        for name in names
-    ]
+    """The role that each name suggests, or ""."""
+    found = (_ROLE_NAME.fullmatch(plain_name(name)) for name in names)
+    return [str(match.lastgroup) if match else "" for match in found]

@@ -75,7 +75,9 @@ def encode(
         for each in encodings:
             name = each.column if each.column in known else table.require(each.column, "a feature")
             is_number = isinstance(each, Numbers) and each.cell_size == 1
-            given.append(table.pointed(name, options.decimal) if is_number else table.data[name])
+            given.append(
+                table.plain_numbers(name, options.decimal) if is_number else table.data[name]
+            )
         for start in range(0, len(table.data), step):
             part = replace(table, lines=table.lines[start:])  # For the places in messages.
             pairs = zip(encodings, given, strict=True)

@@ -1,14 +1,15 @@
 """Gathering a node table's label column, batch by batch."""
 
+import operator
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 import pyarrow as pa
 
 from halograph.base.errors import HalographError
 from halograph.importing.columns.labels import NodeLabels, read_labels, seem_labelled
-from halograph.importing.columns.sample import has_types
-from halograph.importing.columns.survey import Beside, Survey
+from halograph.importing.columns.survey import Context, Survey
 from halograph.importing.options import ImportOptions
 from halograph.importing.tables.dtypes import Column, Where, join_parts
 from halograph.importing.tables.table import Table
@@ -31,16 +32,16 @@ class LabelColumn:
         # A table such as BlogCatalog's has a row for each of a node's labels.
         self.has_pairs = self._kind == "multilabel" and len(first.names) == 2
         self._written: list[Column] = []
-        self._pointed: list[Column] = []
+        self._plain: list[Column] = []
         self.num_bytes = 0
 
     def add(self, table: Table) -> np.ndarray:
         """bool [rows]: those that seem to have a label."""
-        written = pointed = table.data[self._name]
+        written = plain = table.data[self._name]
         if self._kind not in ("class", "multilabel"):
-            pointed = table.pointed(self._name, self._options.decimal)
+            plain = table.plain_numbers(self._name, self._options.decimal)
         self._written.append(written)
-        self._pointed.append(pointed)
+        self._plain.append(plain)
         self.num_bytes += written.nbytes
         return seem_labelled(written, self._options.unlabelled)
 
@@ -49,20 +50,18 @@ class LabelColumn:
     ) -> tuple[NodeLabels, list[str]]:
         """Also notes. `numbers` [rows] has each row's node."""
         what = f"{self._first.path}, column {self._name!r}"
-        column, pointed = (join_parts(parts, what) for parts in (self._written, self._pointed))
-        beside = Beside(has_types=has_types(self._first))
+        column = join_parts(self._written, what)
+        is_plain = all(map(operator.is_, self._written, self._plain))
+        as_numbers = None if is_plain else cache(lambda: join_parts(self._plain, what))
+        context = Context(has_types=self._first.has_types)
         if self.has_pairs and len(numbers) > numbers.max() + 1:
             column = _by_node(column, numbers)
 
+        def where(row: int) -> str:
+            return f"{place(row)}, column {self._name!r}"
+
         def survey_of(values: Column) -> Survey:
-            return Survey(
-                self._name,
-                values,
-                lambda row: f"{place(row)}, column {self._name!r}",
-                beside,
-                lambda: pointed,
-                finds_gaps=False,
-            )
+            return Survey(self._name, values, where, context, as_numbers, finds_gaps=False)
 
         unlabelled = self._options.unlabelled
         return read_labels(survey_of, column, check_room, kind=self._kind, unlabelled=unlabelled)

@@ -15,14 +15,11 @@ from halograph.importing.columns.splits import TRAIN, SplitColumns, find_split, 
 from halograph.importing.nodes.feature_columns import candidates, choose_encodings, encode
 from halograph.importing.nodes.id_column import EdgeIds, choose_id, number_nodes
 from halograph.importing.nodes.label_column import LabelColumn
-from halograph.importing.nodes.rows import NodeRows
-from halograph.importing.nodes.totals import RowsWithoutTotals
+from halograph.importing.nodes.rows import NodeRows, RowsWithoutTotals
 from halograph.importing.options import ImportOptions
 from halograph.importing.tables.id_map import IdMap
 from halograph.importing.tables.names import list_names
 from halograph.importing.tables.table import Table
-
-_SPLIT = {"split"}
 
 
 @dataclass(frozen=True)
@@ -85,7 +82,8 @@ def read_nodes(
     said = [f"Node columns left out: {list_names(n)} ({why})." for why, n in left_out.items()]
     split = np.concatenate(splits) if splits else None
     if split is not None and len(split) > len(id_map):
-        split = _split_by_node(split, np.concatenate(numbers), len(id_map))
+        by_row, split = split, np.full(len(id_map), -1, np.int8)
+        np.maximum.at(split, np.concatenate(numbers), by_row)  # The most held-out part counts.
     if given and split is not None:
         given.check(TRAIN in split, options.nodes_name)
     elif split is None and options.split is None and HOLDS_SPLIT in left_out:
@@ -95,13 +93,6 @@ def read_nodes(
         )
     x = encode(rows, encodings, options, gaps := Gaps())
     return Nodes(ids, x, found, split, roles, encodings, gaps, commas, [*said, *notes, *rows.notes])
-
-
-def _split_by_node(split: np.ndarray, numbers: np.ndarray, count: int) -> np.ndarray:
-    """A node with several rows takes the most held-out of their parts."""
-    parts = np.full(count, -1, np.int8)
-    np.maximum.at(parts, numbers, split)
-    return parts
 
 
 def _choose_columns(
@@ -120,7 +111,7 @@ def _choose_columns(
 
 
 def _find_split(table: Table, options: ImportOptions, roles: dict[str, str]) -> SplitColumns | None:
-    chosen = table.find(_SPLIT, "--split", None) if options.split is None else options.split
+    chosen = table.find({"split"}, "--split", None) if options.split is None else options.split
     if chosen == roles.get("label") and options.split is None:
         chosen = None
     features = {name.strip() for name in (options.features or "").split(",")} | {*options.kinds}

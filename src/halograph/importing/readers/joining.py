@@ -1,16 +1,66 @@
-"""Giving all parts of a table the same columns, as Arrow's datasets do."""
+"""The rows of a table in one file or in several, with the same columns in all parts.
 
+Arrow's datasets take only parts of one format, and know no line numbers for an error.
+"""
+
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import pyarrow as pa
 
 from halograph.base.errors import HalographError
+from halograph.importing.readers import formats, typed
+from halograph.importing.readers.parts import find_parts
+from halograph.importing.readers.protocol import File
+from halograph.importing.readers.text import parse_text
+from halograph.importing.tables.decimals import DecimalMarks
 from halograph.importing.tables.dtypes import Column, plain_type
-from halograph.importing.tables.table import Table
+from halograph.importing.tables.names import names_ends, names_ids
+from halograph.importing.tables.table import Source, Table
 
 
-class Joiner:
+def read_parts(
+    source: Source, name: str, skip: Source | None = None, encoding: str | None = None
+) -> Iterator[Iterator[Table]]:
+    """The rows of each file. Messages call a table in memory `name`."""
+    if not isinstance(source, Path):
+        yield typed.read_object(name, source)
+        return
+    paths, partitions = find_parts(source, skip)
+    files = [File(path, encoding) for path in paths]
+    joiner = _Joiner([_peek(file) if len(files) > 1 else None for file in files], partitions)
+    decimal_marks = DecimalMarks(
+        lambda: ((t.path, t.data.columns) for file in files for t in formats.read_file(file))
+    )
+
+    def read(index: int) -> Iterator[Table]:
+        for table in formats.read_file(files[index]._replace(width=joiner.text_width)):
+            yield replace(joiner.complete(table, index), decimal_marks=decimal_marks)
+
+    yield from map(read, range(len(files)))
+
+
+def _peek(file: File) -> pa.Schema | int | None:
+    """A file's columns; or how many, if it is text without a usual header."""
+    with suppress(HalographError, StopIteration):  # Reading it will say what is wrong.
+        found = formats.format_of(file.path)
+        if found is formats.PARQUET:
+            return typed.parquet_schema(file.path)
+        if found is formats.TEXT:
+            start = next(file.lines())
+            end = start.data.find(b"\n", formats.START_BYTES) + 1 or None
+            row = next(parse_text(file, iter([start._replace(data=start.data[:end])]))).row(0)
+            is_header = names_ends(row) or names_ids(row)
+            return pa.schema(dict.fromkeys(row, pa.null())) if is_header else len(row)
+        first = next(formats.read_file(file))
+        columns = zip(first.names, first.data.columns, strict=True)
+        return pa.schema({n: pa.null() if c.null_count == len(c) else c.type for n, c in columns})
+    return None
+
+
+class _Joiner:
     """`schemas` has each part's, or its width if it is text without a usual header."""
 
     def __init__(

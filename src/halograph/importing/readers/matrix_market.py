@@ -12,12 +12,13 @@ import numpy as np
 import pyarrow as pa
 
 from halograph.base.errors import HalographError
-from halograph.importing.edges.reading import Edges, Findings
-from halograph.importing.readers.lines import Lines, read_lines
+from halograph.importing.readers.lines import Lines
+from halograph.importing.readers.protocol import NO_IDS, Edges, File
 from halograph.importing.readers.text import read_rows
 from halograph.importing.tables.dtypes import Column, to_indices, to_numbers
-from halograph.importing.tables.ids import check_declared, counted_ids, prefixed
+from halograph.importing.tables.ids import check_declared, prefixed
 
+MAGIC = (b"%%MatrixMarket", b"%MatrixMarket")
 _BANNER = re.compile(
     rb"(?i)\s*%%?MatrixMarket\s+matrix\s+(coordinate|array)\s+(real|double|integer|pattern|complex)"
     rb"\s+(general|symmetric|skew-symmetric|hermitian)[ \t]*\n"
@@ -25,8 +26,8 @@ _BANNER = re.compile(
 _COMMENTS = re.compile(rb"(?:[ \t]*+(?:%[^\n]*+)?\n)*+")
 
 
-def read_matrix_market(path: Path, found: Findings) -> Iterator[Edges]:
-    blocks = read_lines(path)
+def read(file: File) -> Iterator[Edges]:
+    path, blocks = file.path, file.lines()
     block = next(blocks, Lines(b"", 1))
     if not (banner := _BANNER.match(block.data)):
         raise HalographError(
@@ -75,9 +76,18 @@ def read_matrix_market(path: Path, found: Findings) -> Iterator[Edges]:
         yield Edges(ids(0, rows), ids(1, columns), where, weight)
     if count < expected:
         raise HalographError(f"{path} declares {expected:,} entries, but ends after {count:,}.")
-    found.declared = chain(counted_ids(height, sides[0]), counted_ids(width, sides[1]))
+    yield from declared_nodes(height, sides[0])
     if height != width:
-        found.note("The matrix is not square, so its nodes are 'row 1', ... and 'column 1', ....")
+        yield from declared_nodes(width, sides[1])
+        note = "The matrix is not square, so its nodes are 'row 1', ... and 'column 1', ...."
+        yield Edges(NO_IDS, NO_IDS, str, notes=[note])
+
+
+def declared_nodes(count: int, prefix: str = "") -> Iterator[Edges]:
+    """Batches without edges that name the nodes 1 to `count`, so that none is lost."""
+    for start in range(0, count, 2**20):
+        ids = prefixed(prefix, pa.array(np.arange(start, min(start + 2**20, count)) + 1))
+        yield Edges(NO_IDS, NO_IDS, str, unlinked=(ids, NO_IDS))
 
 
 def read_header(

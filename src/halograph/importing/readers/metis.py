@@ -8,15 +8,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from halograph.base.errors import HalographError
-from halograph.importing.edges.reading import Edges, Findings
-from halograph.importing.readers.lines import read_lines
-from halograph.importing.readers.matrix_market import read_header
+from halograph.importing.readers.matrix_market import declared_nodes, read_header
+from halograph.importing.readers.protocol import NO_IDS, Edges, File
 from halograph.importing.tables.dtypes import Where, to_indices, to_numbers
-from halograph.importing.tables.ids import check_declared, counted_ids
+from halograph.importing.tables.ids import check_declared
 
 
-def read_metis(path: Path, found: Findings) -> Iterator[Edges]:
-    header, blocks = read_header(path, read_lines(path), range(2, 5))
+def read(file: File) -> Iterator[Edges]:
+    header, blocks = read_header(path := file.path, file.lines(), range(2, 5))
     nodes, pairs, code, constraints = [*header, *[0, 1][len(header) - 2 :]]
     if code not in (0, 1, 10, 11, 100, 101, 110, 111) or constraints > 1000:
         raise HalographError(f"{path}: {header} is no METIS header. If it is a table, rename it.")
@@ -50,8 +49,9 @@ def read_metis(path: Path, found: Findings) -> Iterator[Edges]:
             f"{path} declares {nodes:,} nodes and {pairs:,} edges, each listed at both ends, but "
             f"lists {edges:,} neighbours on {done:,} lines. If it is no METIS file, rename it."
         )
-    found.declared = counted_ids(nodes)
-    found.note(*["The nodes' weights and sizes were left out."] * bool(per_node))
+    yield from declared_nodes(nodes)
+    if per_node:
+        yield Edges(NO_IDS, NO_IDS, str, notes=["The nodes' weights and sizes were left out."])
 
 
 def _where(path: Path, lines: np.ndarray) -> Where:

@@ -4,7 +4,7 @@ import glob
 import re
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pyarrow as pa
 from pyarrow import fs
@@ -12,6 +12,7 @@ from pyarrow import fs
 from halograph.base.errors import HalographError
 from halograph.importing.readers import table_formats
 from halograph.importing.tables.ids import as_integers
+from halograph.importing.tables.table import Source
 
 _HIDDEN = (".", "_")  # Spark and Hadoop leave _SUCCESS, _temporary/ and .crc files among the parts.
 _PARTITION = re.compile(r"([^=]+)=.*")
@@ -23,7 +24,7 @@ class Parts(NamedTuple):
     partitions: dict[str, pa.Array]  # Each key of folders such as `split=train`: a value a path.
 
 
-def find_parts(path: Path, skip: Any = None) -> Parts:
+def find_parts(path: Path, skip: Source | None = None) -> Parts:
     """In name order, but a file named as a header comes first. `skip` may be a path."""
     if table_formats.is_delta(path):
         return Parts(*table_formats.delta_parts(path))
@@ -36,7 +37,7 @@ def find_parts(path: Path, skip: Any = None) -> Parts:
     return Parts(paths, _partitions(paths, base))
 
 
-def list_parts(path: Path, skip: Any = None) -> list[Path]:
+def list_parts(path: Path, skip: Source | None = None) -> list[Path]:
     return find_parts(path, skip).paths
 
 
@@ -49,7 +50,7 @@ def fixed_part(pattern: Path) -> Path:
     return Path(*takewhile(lambda name: not re.search(r"[*?[]", name), pattern.parts))
 
 
-def _files_in(path: Path, base: Path, skip: Any) -> list[Path]:
+def _files_in(path: Path, base: Path, skip: Source | None) -> list[Path]:
     listed = [Path(name) for name in str(path).split(",")]
     if path.is_dir():
         table_formats.refuse_within(fs.LocalFileSystem(), [path.absolute()])

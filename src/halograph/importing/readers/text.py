@@ -17,6 +17,7 @@ from halograph.importing.readers import dialects
 from halograph.importing.readers import lines as text_lines
 from halograph.importing.readers.layout import MARKERS, SAMPLE_LINES, SEPARATORS, find_layout
 from halograph.importing.readers.lines import Lines
+from halograph.importing.readers.protocol import File
 from halograph.importing.tables.decimals import shows_decimal_commas
 from halograph.importing.tables.dtypes import INTEGER, NUMBER, holds_any, is_filled, matches
 from halograph.importing.tables.table import Table, check_width
@@ -35,11 +36,12 @@ _BETWEEN_BLANKS = re.compile(rb'(?<![^ \t\n])("(?:[^"]++|"")*+"?)')
 _MAYBE_BLANKS = bytes([*range(9, 14), *range(28, 33), 0xC2, 0xE1, 0xE2, 0xE3])  # First bytes.
 
 
-def read_text(path: Path, blocks: Iterator[Lines], least: int = 1) -> Iterator[Table]:
-    """Columns of trimmed strings, without comments, titles and empty rows.
+def read_text(file: File) -> Iterator[Table]:
+    """Columns of trimmed strings, without comments, titles, empty rows and empty last columns."""
+    return parse_text(file, file.lines())
 
-    Empty columns at the end are left out, but for the `least` that other parts have.
-    """
+
+def parse_text(file: File, blocks: Iterator[Lines]) -> Iterator[Table]:
     comments: list[str] = []
     backslashes = dialects.Backslashes()
     blocks = backslashes.standard(blocks)
@@ -53,16 +55,16 @@ def read_text(path: Path, blocks: Iterator[Lines], least: int = 1) -> Iterator[T
     else:
         return
     block, separator, width = find_layout(block)
-    check_width(path, width)
+    check_width(file.path, width)
     nulls = dialects.null_markers(block.data)
     blocks = _joined(chain([block], blocks), min(width * _COLUMN_BYTES, _MOST_BLOCK_BYTES), width)
     used, commas = None, False
     header: list[str] = []
-    for table in read_rows(path, blocks, separator, width, nulls, backslashes):
+    for table in read_rows(file.path, blocks, separator, width, nulls, backslashes):
         commas = commas or (separator != "," and any(map(shows_decimal_commas, table.data.columns)))
         if used is None:  # Every line may end in a separator.
             used = next(n for n in range(width, 0, -1) if is_filled(table.data.column(n - 1)).any())
-            used = max(used, min(least, width))
+            used = max(used, min(file.width, width))
             header = table.row(0) if _starts_with_words(table) else []
             table = _without_units(table.without_header(header, start=1))
             comments += table.comments
@@ -102,10 +104,8 @@ def _without_units(table: Table) -> Table:
         is_unit = re.fullmatch(_NO_UNIT, unit) or (is_measured and re.fullmatch(r"\D+[23]?", unit))
         if not is_unit or re.fullmatch(NUMBER, name):
             return table
-    keep = np.arange(len(table.data)) != 1
     notes = (*table.notes, f"{table.place(1)} was taken for a row of units, and left out.")
-    lines = np.asarray(table.lines)[keep]
-    return replace(table, data=table.data.filter(keep), lines=lines, notes=notes)
+    return replace(table.take(np.arange(len(table.data)) != 1), notes=notes)
 
 
 def _joined(blocks: Iterator[Lines], size: int, width: int) -> Iterator[Lines]:
@@ -147,10 +147,8 @@ def read_rows(
         for row in np.flatnonzero(commented[: keep.argmax()])[-_MOST_COMMENTS:]:
             comments.append(separator.join(column[row].as_py() for column in columns))
         data = pa.table({str(index + 1): column for index, column in enumerate(columns)})
-        if not keep.all():
-            data, lines = data.filter(keep), lines[keep]
-        if len(lines):
-            yield Table(path, data, lines, False, True, comments, notes=notes)
+        if keep.any():
+            yield Table(path, data, lines, False, True, comments, notes=notes).take(keep)
             comments = []
 
 

@@ -51,7 +51,7 @@ Reread = Callable[[], Iterable[tuple[Path, list[Column]]]]
 Place = Callable[[], tuple[Path, int]]  # A column's file, and its index there.
 
 
-class Notation:
+class DecimalMarks:
     """The decimal mark of each column of a table. It is settled where a column first needs one."""
 
     def __init__(self, reread: Reread = tuple) -> None:
@@ -59,7 +59,7 @@ class Notation:
         self._marks: dict[str, str] = {}
         self._others: set[str] = set()  # The columns that hold no amounts.
 
-    def pointed(
+    def plain_numbers(
         self,
         column: Column,
         name: str,

@@ -64,6 +64,12 @@ def matches(text: Column, pattern: str) -> np.ndarray:
     return found.to_numpy(zero_copy_only=False)
 
 
+def distinct_text(column: Column) -> tuple[Column, np.ndarray]:
+    """Its values as text, and each row's place among them."""
+    found = pc.dictionary_encode(column.cast(pa.large_string()).fill_null("")).combine_chunks()
+    return found.dictionary, found.indices.to_numpy()
+
+
 def is_filled(text: Column) -> np.ndarray:
     """bool [n], for text without nulls. Arrow is slow to take a Python string to compare with."""
     return pc.binary_length(text).to_numpy() > 0

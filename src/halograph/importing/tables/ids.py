@@ -1,7 +1,6 @@
 """Ids, which come back exactly as they were written."""
 
 import uuid
-from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -145,9 +144,3 @@ def within(graphs: Column, ids: Column) -> Column:
     """`3/0` for node 0 of graph 3."""
     text = pa.large_string()
     return pc.binary_join_element_wise(graphs.cast(text), ids.cast(text), pa.scalar("/", text))
-
-
-def counted_ids(count: int, prefix: str = "") -> Iterator[Column]:
-    """From 1, in batches."""
-    for start in range(0, count, 2**20):
-        yield prefixed(prefix, pa.array(np.arange(start, min(start + 2**20, count)) + 1))

@@ -104,10 +104,6 @@ def to_matrix(lists: Column, where: Where) -> np.ndarray:
     return matrix
 
 
-def from_matrix(matrix: np.ndarray) -> Column:
-    return pa.FixedSizeListArray.from_arrays(matrix.ravel(), matrix.shape[1])
-
-
 def _spark_vectors(column: Column) -> Column | None:
     """Structs of a size, indices and values. In text, a sparse one is `(5,[0,2],[1.5,2.5])`."""
     if pa.types.is_struct(column.type):

@@ -1,21 +1,32 @@
 """A run of a file's rows, which know where they came from."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from halograph.base.errors import HalographError
-from halograph.importing.tables.decimals import Notation
-from halograph.importing.tables.dtypes import NUMBER, Column, Where, matches
+from halograph.importing.tables.decimals import DecimalMarks
+from halograph.importing.tables.dtypes import NUMBER, Column, Where, is_text, matches
 from halograph.importing.tables.names import list_names, plain_name, without_type
 
 MAX_COLUMNS = 100_000
+
+
+class InMemory(Protocol):
+    """A table of pandas or Arrow, or any other that Arrow can read."""
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object: ...
+
+
+Source = Path | InMemory  # The path is a file, a folder or a pattern.
 
 
 @dataclass(frozen=True)
@@ -35,7 +46,7 @@ class Table:
     # The last columns, which its file lacks: partitions, and those of other parts. For each, the
     # values that the folders of all parts give it.
     added: Mapping[str, pa.Array] = field(default_factory=dict)
-    notation: Notation = field(default_factory=Notation)
+    decimal_marks: DecimalMarks = field(default_factory=DecimalMarks)
     unit: str = "line"  # What `lines` counts.
     index: Sequence[object] = ()  # The columns that were a pandas frame's index.
 
@@ -48,6 +59,11 @@ class Table:
         """Those of the columns in its file."""
         return self.names[: len(self.names) - len(self.added)]
 
+    @property
+    def has_types(self) -> bool:
+        """Spark reads a CSV file as strings unless told otherwise, and then saves those."""
+        return not self.from_text and not all(map(is_text, self.data.columns))
+
     def place(self, row: int) -> str:
         return f"{self.path}, {self.unit} {self.lines[row]}"
 
@@ -59,9 +75,18 @@ class Table:
         own = self.data.columns[: len(self.own_names)]
         return [*(column[row].as_py() for column in own), *self.added]
 
-    def pointed(self, name: str, decimal: str | None) -> Column:
+    def take(self, rows: np.ndarray | slice) -> "Table":
+        """`rows` are a mask, indices or a slice."""
+        if isinstance(rows, slice):
+            return replace(self, data=self.data[rows], lines=self.lines[rows])
+        if rows.dtype == bool and rows.all():
+            return self
+        data = self.data.filter(rows) if rows.dtype == bool else self.data.take(rows)
+        return replace(self, data=data, lines=np.asarray(self.lines)[rows])
+
+    def plain_numbers(self, name: str, decimal: str | None) -> Column:
         """A column that may hold numbers, with decimal points and no thousands separators."""
-        return self.notation.pointed(
+        return self.decimal_marks.plain_numbers(
             self.data[name],
             name,
             lambda: (self.path, self.names.index(name)),
@@ -71,7 +96,7 @@ class Table:
         )
 
     def notes_given(self, decimal: str | None) -> list[str]:
-        """`notes`, and any guess that `pointed` makes."""
+        """`notes`, and any guess that `plain_numbers` makes."""
         guess = f"In {self.path.name}, a number such as 1,5 was read as 1.5; see --decimal."
         return [*self.notes, *[guess] * (decimal is None and self.decimal_commas)]
 
@@ -92,7 +117,7 @@ class Table:
             same &= pc.equal(self.data.column(index), names[index]).to_numpy()
             if not same.any():
                 return self
-        return replace(self, data=self.data.filter(~same), lines=np.asarray(self.lines)[~same])
+        return self.take(~same)
 
     def with_header(self) -> "Table":
         """Take the first row as the names of the columns."""
@@ -102,7 +127,7 @@ class Table:
                 f"{self.place(0)}: the header has no name for column {names.index('', 1) + 1}. "
                 "Name it, or if this line is a title, start it with '# '."
             )
-        return replace(self, data=self.data.slice(1), lines=self.lines[1:]).with_names(names)
+        return self.take(np.s_[1:]).with_names(names)
 
     def followed_by(self, rest: Iterator["Table"]) -> Iterator["Table"]:
         """This, and then the rest of its file under the same names."""
@@ -133,6 +158,11 @@ class Table:
                 f"Its columns are {list_names(self.names)}."
             )
         return alike[0]
+
+
+def with_first_rows(files: Iterable[Iterator[Table]]) -> Iterator[tuple[Table, Iterator[Table]]]:
+    """The first rows of each file, which show its header, and the others. Empty files have none."""
+    return ((first, tables) for tables in files for first in islice(tables, 1))
 
 
 def check_width(path: Path, width: int) -> None:

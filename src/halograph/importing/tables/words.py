@@ -27,10 +27,11 @@ def folded(column: Column) -> Column:
     return pc.replace_substring_regex(text, r"^(-?\d+)\.0+$", r"\1")
 
 
-def find(text: Column, values: list[str]) -> np.ndarray:
-    """int [n]: each row's place among `values` in any spelling, or -1."""
-    distinct, known = pc.unique(text), folded(pa.array(values, pa.large_string()))
-    places = pc.index_in(folded(distinct), known).fill_null(-1).to_numpy()
+def find(text: Column, values: list[str], *, folds: bool = True) -> np.ndarray:
+    """int [n]: each row's place among `values`, or -1. With `folds`, in any spelling."""
+    distinct, known = pc.unique(text), pa.array(values, pa.large_string())
+    pair = (folded(distinct), folded(known)) if folds else (distinct, known)
+    places = pc.index_in(*pair).fill_null(-1).to_numpy()
     return places[pc.index_in(text, distinct).to_numpy()]
 
 

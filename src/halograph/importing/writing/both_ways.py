@@ -15,7 +15,7 @@ import numpy as np
 
 from halograph.base.errors import HalographError
 from halograph.base.indices import index_dtype, order_of
-from halograph.importing.scratch import Scratch, pieces, row_bytes
+from halograph.importing.scratch import Scratch, numbered_pieces, pieces, row_bytes
 from halograph.importing.writing.sorting import Columns, indptr_of, runs
 from halograph.kernels.cpu.hashing import shuffled
 from halograph.kernels.cpu.jit import kernel
@@ -120,10 +120,8 @@ def _copied(store: Store) -> dict[str, np.ndarray]:
 
 def _each_way(store: Store) -> Iterator[Columns]:
     """The target, whether the edge is as given, and the arrays of `_blank`."""
-    done = 0
-    for source, *others in pieces(store.source, *_copied(store).values()):
-        edges = np.arange(done, done + len(source), dtype=index_dtype(store.num_edges))
-        target, done = _targets(store, edges), done + len(source)
+    for edges, source, *others in numbered_pieces(store.source, *_copied(store).values()):
+        target = _targets(store, edges)
         yield target, np.ones(len(edges), bool), source, edges, *others
         yield source, np.zeros(len(edges), bool), target, edges, *others
 

@@ -11,7 +11,7 @@ import numpy as np
 from halograph.base import progress
 from halograph.base.indices import index_dtype
 from halograph.importing.contents import Contents
-from halograph.importing.scratch import Scratch, Spool, let_go, pieces
+from halograph.importing.scratch import ArrayWriter, Scratch, drop_pages, pieces
 from halograph.importing.writing.sorting import group, indptr_of, runs
 from halograph.partition import propagation
 from halograph.partition.blocks import cut_blocks, partitioner
@@ -27,7 +27,7 @@ def cut(contents: Contents, scratch: Scratch) -> tuple[np.ndarray, np.ndarray, s
     fitting, nodes = scratch.room // _EDGE_BYTES, contents.num_nodes
     if len(contents.source) <= fitting:
         edges = _by_target(contents.source, contents.target, nodes)
-        let_go(contents.source, contents.target)
+        drop_pages(contents.source, contents.target)
         progress.report("Cutting into blocks")
         return *cut_blocks(*edges), partitioner()
 
@@ -69,20 +69,20 @@ def _sample(contents: Contents, degree: np.ndarray, count: int) -> Iterator[np.n
 
 
 def _refine(contents: Contents, indptr: np.ndarray, block: np.ndarray, scratch: Scratch) -> None:
-    spool, ranges = Spool(scratch), []
+    writer, ranges = ArrayWriter(scratch), []
     for nodes, (keys, others) in runs(
         scratch, _both_ways(contents), indptr, 32, "Finding neighbours"
     ):
-        spool.add(others[group(keys, len(nodes))[1]])
+        writer.add(others[group(keys, len(nodes))[1]])
         ranges.append(nodes)
     del keys, others
-    neighbours, sizes = spool.finish(), np.bincount(block)
+    neighbours, sizes = writer.finish(), np.bincount(block)
     cap = int(_SLACK * sizes.mean())
     for sweep in range(_SWEEPS):
         moves = 0
         for nodes in ranges:
             moves += propagation.sweep(indptr, neighbours, nodes, block, sizes, cap)
-            let_go(neighbours)
+            drop_pages(neighbours)
             progress.report(f"Refining the cut, sweep {sweep + 1}", nodes.stop, len(block))
         if moves < _SETTLED * len(block):
             break

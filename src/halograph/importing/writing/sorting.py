@@ -11,7 +11,7 @@ import numpy as np
 
 from halograph.base import progress
 from halograph.base.indices import index_dtype
-from halograph.importing.scratch import Scratch, Spool, let_go
+from halograph.importing.scratch import ArrayWriter, Scratch, drop_pages
 from halograph.kernels.cpu.jit import kernel
 
 Columns = tuple[np.ndarray, ...]  # Of one length. The first holds the keys.
@@ -41,20 +41,20 @@ def runs(
         return
     run_of = np.repeat(np.arange(len(bounds) - 1, dtype=np.int32), np.diff(bounds))
     ends, done = indptr[bounds[:-1]].astype(np.int64), 0
-    spools: list[Spool] = []
+    writers: list[ArrayWriter] = []
     for columns in parts:
-        spools = spools or [Spool(scratch) for _ in columns]
+        writers = writers or [ArrayWriter(scratch) for _ in columns]
         starts, order = group(run_of[columns[0]], len(ends))
         for run in np.flatnonzero(np.diff(starts)):
-            for spool, column in zip(spools, columns, strict=True):
-                spool.add(column[order[starts[run] : starts[run + 1]]], int(ends[run]))
+            for writer, column in zip(writers, columns, strict=True):
+                writer.add(column[order[starts[run] : starts[run + 1]]], int(ends[run]))
         ends, done = ends + np.diff(starts), done + len(order)
         progress.report(stage, done, 2 * total)
-    keys, *others = (spool.finish() for spool in spools)
+    keys, *others = (writer.finish() for writer in writers)
     for first, stop in pairwise(bounds):
         rows = slice(indptr[first], indptr[stop])
         yield range(first, stop), (keys[rows] - first, *(column[rows] for column in others))
-        let_go(keys, *others)
+        drop_pages(keys, *others)
         progress.report(stage, total + rows.stop, 2 * total)
 
 

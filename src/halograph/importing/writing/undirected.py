@@ -8,7 +8,7 @@ import numpy as np
 from halograph.base.errors import HalographError
 from halograph.base.indices import order_of
 from halograph.importing.contents import Contents
-from halograph.importing.scratch import Scratch, Spool, pieces, row_bytes
+from halograph.importing.scratch import ArrayWriter, Scratch, numbered_pieces, pieces, row_bytes
 from halograph.importing.tables.dtypes import Where
 from halograph.importing.writing.sorting import Columns, indptr_of, runs
 
@@ -17,17 +17,15 @@ def make_undirected(contents: Contents, where: Where, scratch: Scratch) -> Conte
     """Each pair's first edge, in the order given, and then their reverses. A loop stays single."""
     repeats = _find_repeats(contents, where, scratch)
     arrays = (contents.source, contents.target, *contents.edges.values())
-    spools = [Spool(scratch) for _ in arrays]
+    writers = [ArrayWriter(scratch) for _ in arrays]
     for is_reversed in (False, True):
-        done = 0
-        for source, target, *others in pieces(*arrays):
-            edges, done = np.arange(done, done + len(source)), done + len(source)
+        for edges, source, target, *others in numbered_pieces(*arrays):
             kept = repeats[edges >> 3] >> (edges & 7) & 1 == 0
             if is_reversed:
                 source, target, kept = target, source, kept & (source != target)
-            for spool, column in zip(spools, (source, target, *others), strict=True):
-                spool.add(column[kept])
-    source, target, *others = (s.finish(like) for s, like in zip(spools, arrays, strict=True))
+            for writer, column in zip(writers, (source, target, *others), strict=True):
+                writer.add(column[kept])
+    source, target, *others = (s.finish(like) for s, like in zip(writers, arrays, strict=True))
     values = dict(zip(contents.edges, others, strict=True))
     return replace(contents, source=source, target=target, edges=values)
 
@@ -36,20 +34,15 @@ def _find_repeats(contents: Contents, where: Where, scratch: Scratch) -> np.ndar
     """A bit for each edge: whether an earlier one joins the same nodes."""
 
     def pairs() -> Iterator[Columns]:
-        done = 0
-        for source, target, *others in pieces(contents.source, contents.target, *given.values()):
-            edges, done = np.arange(done, done + len(source)), done + len(source)
+        for edges, source, target, *others in numbered_pieces(*ends, *given.values()):
             low, high = np.minimum(source, target), np.maximum(source, target)
             yield low.astype(np.int64), high.astype(np.int64), edges, *others
 
-    given, nodes = contents.edges, contents.num_nodes
-    lows = (np.minimum(*ends) for ends in pieces(contents.source, contents.target))
+    ends, given, nodes = (contents.source, contents.target), contents.edges, contents.num_nodes
+    indptr = indptr_of((np.minimum(*piece) for piece in pieces(*ends)), nodes)
     size = 100 + 4 * sum(map(row_bytes, given.values()))
     repeats = np.zeros(len(contents.source) // 8 + 1, np.uint8)
-    stage = "Pairing edges"
-    for _, (low, high, edges, *others) in runs(
-        scratch, pairs(), indptr_of(lows, nodes), size, stage
-    ):
+    for _, (low, high, edges, *others) in runs(scratch, pairs(), indptr, size, "Pairing edges"):
         arrays, pair = dict(zip(given, others, strict=True)), low * nodes + high
         types = arrays.get("edge_type")  # A pair may be joined once by each.
         # A pair that is held out either way is held out, so that edge is the one to keep.

@@ -13,7 +13,7 @@ from halograph import __version__
 from halograph.base import checksums, progress
 from halograph.base.indices import index_dtype, order_of
 from halograph.importing.contents import Contents
-from halograph.importing.scratch import Scratch, pieces, row_bytes
+from halograph.importing.scratch import Scratch, numbered_pieces, pieces, row_bytes
 from halograph.importing.writing.cutting import cut
 from halograph.importing.writing.sorting import Columns, group, indptr_of, runs
 from halograph.store import format as fmt
@@ -87,9 +87,8 @@ def _save_manifest(folder: Path, manifest: dict[str, Any]) -> None:
 
 def _in_order(array: np.ndarray, position: np.ndarray, scratch: Scratch) -> Iterator[Columns]:
     parts, indptr = pieces(position, array), np.arange(len(array) + 1)
-    for _, (keys, rows) in runs(
-        scratch, parts, indptr, 3 * row_bytes(array) + 32, "Ordering nodes"
-    ):
+    size = 3 * row_bytes(array) + 32
+    for _, (keys, rows) in runs(scratch, parts, indptr, size, "Ordering nodes"):
         yield (rows[group(keys, len(keys))[1]],)
 
 
@@ -101,12 +100,8 @@ def _save_edges(
     indptr = indptr_of((position[target] for (target,) in pieces(contents.target)), nodes)
 
     def placed() -> Iterator[Columns]:
-        done = 0
-        for source, target, *others in pieces(contents.source, contents.target, *given.values()):
-            e_id, done = (
-                np.arange(done, done + len(source), dtype=index_dtype(count)),
-                done + len(source),
-            )
+        arrays = (contents.source, contents.target, *given.values())
+        for e_id, source, target, *others in numbered_pieces(*arrays):
             yield position[target], position[source], e_id, *others
 
     def ordered() -> Iterator[Columns]:

@@ -1,0 +1,44 @@
+"""What a reader takes, and what it gives.
+
+A reader turns a `File` into `Table`s, or into `Edges` if its format has no columns to choose from.
+It yields a piece at a time, and its errors name the file and line.
+"""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from halograph.importing.readers.lines import Lines, read_lines
+from halograph.importing.tables.dtypes import Column, Where
+
+NO_IDS = pa.array([], pa.int64())
+
+
+class File(NamedTuple):
+    path: Path
+    encoding: str | None = None
+    width: int = 1  # That of the table's other parts, which text keeps even in empty columns.
+
+    def lines(self) -> Iterator[Lines]:
+        """Its text, decompressed and decoded."""
+        return read_lines(self.path, self.encoding)
+
+
+class Edges(NamedTuple):
+    """A batch of them."""
+
+    source: Column  # [e] ids
+    target: Column
+    where: Where
+    weight: np.ndarray | None = None  # float32 [e]
+    types: Column | None = None  # As written.
+    split: np.ndarray | None = None  # int8 [e]
+    unlinked: Sequence[Column] = (NO_IDS, NO_IDS)  # Ids of each end that may be in no edge.
+    notes: Sequence[str] = ()
+
+    @property
+    def ends(self) -> tuple[Column, Column]:
+        return self.source, self.target
