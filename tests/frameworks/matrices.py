@@ -1,7 +1,9 @@
 """The matrices that both frameworks are checked on, and what scipy says of them."""
 
+import doctest
 import os
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -70,17 +72,33 @@ def assert_close(found, expected, tolerance=1e-9):
         np.testing.assert_allclose(np.asarray(own, float), right, 0, tolerance * scale)
 
 
-def run_examples(heading):
-    page = (Path(__file__).parents[2] / "docs/sparse.md").read_text()
-    pattern, names = r"^```python\n(.*?)^```", {}
+def examples_in(root, heading):
+    """The blocks at the top of the page, and those under `heading`."""
+    page = (root / "docs/sparse.md").read_text()
     parts = (page.split("\n## ")[0], page.split(f"\n## {heading}\n")[1].split("\n## ")[0])
-    for example in re.findall(pattern, "\n".join(parts), re.DOTALL | re.MULTILINE):
-        exec(compile(example, "sparse.md", "exec"), names)
-    return names
+    return tuple(re.findall(r"(?ms)^```python\n(.*?)^```", "\n".join(parts)))
 
 
 def check_examples(heading):
-    names = run_examples(heading)
+    """Today's, and those of each release in which they differ."""
+    tests = Path(__file__).parents[1]
+    for examples in {
+        examples_in(root, heading) for root in [tests.parent, *tests.glob("released/*")]
+    }:
+        names = {}
+        for example in examples:
+            exec(compile(example, "sparse.md", "exec"), names)
+        check_results(names)
+
+
+def check_docstring(matrix_class):
+    names = dict(vars(sys.modules[matrix_class.__module__]))
+    example = doctest.DocTestParser().get_doctest(matrix_class.__doc__, names, "matrix", None, 0)
+    failed, attempted = doctest.DocTestRunner(verbose=False).run(example)
+    assert attempted > failed == 0
+
+
+def check_results(names):
     links = names["links"].toarray()
     ranks = np.linalg.solve(
         np.eye(len(links)) - 0.85 * links, np.full(len(links), 0.15 / len(links))

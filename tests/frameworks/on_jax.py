@@ -9,7 +9,16 @@ import numpy as np
 import pytest
 from jax.experimental.sparse import BCOO, BCSR
 from jax.sharding import Mesh
-from matrices import GENERATED, SQUARE, assert_close, cases, check_examples, problem, random
+from matrices import (
+    GENERATED,
+    SQUARE,
+    assert_close,
+    cases,
+    check_docstring,
+    check_examples,
+    problem,
+    random,
+)
 
 from halograph import HalographError
 from halograph.jax import ShardedMatrix
@@ -121,6 +130,10 @@ def test_mistakes_are_named(a):
     ]:
         with pytest.raises(HalographError, match=message):
             mistake()
+
+
+def test_the_docstrings_example():
+    check_docstring(ShardedMatrix)
 
 
 def test_the_manuals_examples():

@@ -6,7 +6,16 @@ from functools import cache
 import numpy as np
 import pytest
 import tensorflow as tf
-from matrices import GENERATED, SQUARE, assert_close, cases, check_examples, problem, random
+from matrices import (
+    GENERATED,
+    SQUARE,
+    assert_close,
+    cases,
+    check_docstring,
+    check_examples,
+    problem,
+    random,
+)
 from tensorflow.python.eager import context
 
 from halograph import HalographError
@@ -188,6 +197,10 @@ def test_mistakes_are_named():
     ]:
         with pytest.raises(HalographError, match=message):
             mistake()
+
+
+def test_the_docstrings_example():
+    check_docstring(ShardedMatrix)
 
 
 def test_the_manuals_examples():
