@@ -20,7 +20,7 @@ def whole(table, array=None):
 def plain_twin(table, sparse=True):
     twin = torch.nn.Embedding.from_pretrained(whole(table), freeze=False, sparse=sparse)
     # Every worker trains it on the joined batch.
-    current_worker().gradients.mark_settled(twin.weight)
+    current_worker().gradients.mark_synchronized(twin.weight)
     return twin
 
 

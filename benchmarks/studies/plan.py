@@ -50,7 +50,7 @@ def train(path, settings, folder):
     found["predicted_epoch_seconds"] = median(cpu[WARM_UP:])
     # Only now, since attention would not hold these routes.
     shard = rebalance.call_args.args[0]
-    found["rows_sent"] = sum(shard._adjacency.routes.stages.exchange.send_counts)
+    found["rows_sent"] = sum(shard._adjacency.plan.stages.exchange.send_counts)
     return group.all_gather_json(found)
 
 

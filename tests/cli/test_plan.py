@@ -52,7 +52,7 @@ def real_counts(path, settings):
     with mock.patch.object(Exchange, "start", autospec=True, side_effect=Exchange.start) as start:
         step()
     adjacency = shard._adjacency
-    exchange = adjacency.routes.stages.exchange
+    exchange = adjacency.plan.stages.exchange
     sources = np.unique(adjacency.own.entries(shard._store.source))
     counts = {
         "nodes": shard.num_nodes,

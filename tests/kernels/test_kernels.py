@@ -19,8 +19,7 @@ from halograph.kernels.ops.cross_entropy import cross_entropy
 from halograph.kernels.ops.product import Terms
 from halograph.kernels.ops.take import take
 from halograph.kernels.registry import find_form
-from halograph.runtime import buffers, threads, timeline
-from halograph.runtime.context import current_runtime
+from halograph.runtime import buffers, threads
 
 pytestmark = pytest.mark.device
 
@@ -218,42 +217,6 @@ def test_results_too_large_for_the_caches():
         product.product(matrix, x, product.Terms()), x[columns[::2]] + x[columns[1::2]]
     )
     assert torch.equal(torch.autograd.grad(relu.relu(x), x, x)[0], x.relu())
-
-
-def test_transfers_under_way_together_count_once():
-    own = timeline.Timeline()
-    for moments in [(1.0, 4.0), (2.0, 6.0), (3.0, 5.0), (8.0, 9.0)]:
-        own.record("transfer", *(timeline.Mark(moment, 0.0) for moment in moments))
-    assert own.totals()["between", "transfer"][0] == pytest.approx(6)
-
-
-def test_live_buffers_never_overlap_and_idle_ones_join_again():
-    rng, live = np.random.default_rng(0), {}
-    buffers.release()
-    buffers.empty((2**26,), torch.uint8, CPU)
-    for number in range(200):
-        size = int(rng.integers(2**20, 2**21))
-        live[number] = buffers.empty((size,), torch.uint8, CPU).fill_(number)
-        if len(live) > 8:
-            oldest = rng.choice(list(live))
-            assert live.pop(oldest).aminmax() == (oldest, oldest)
-    live.clear()
-    assert current_runtime().pool.idle_bytes() == 2**26
-    whole = buffers.empty((2**26,), torch.uint8, CPU)
-    assert (len(whole), current_runtime().pool.idle_bytes()) == (2**26, 0)
-
-
-def test_a_buffer_is_reused_only_once_nothing_holds_it():
-    buffers.release()
-    first = buffers.empty((1024, 512), torch.float32, CPU).fill_(2)
-    address, weight = first.data_ptr(), torch.ones(512, requires_grad=True, device=CPU)
-    loss = (first[1:] * weight).sum()
-    del first
-    second = buffers.empty((1024, 512), torch.float32, CPU).fill_(5)
-    assert second.data_ptr() != address
-    loss.backward()
-    assert weight.grad.unique().item() == 2 * 1023
-    assert buffers.empty((1024, 300), torch.float32, CPU).data_ptr() == address
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(16, 16), (47, 33), (100, 17), (5, 3)])

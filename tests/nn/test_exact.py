@@ -215,7 +215,7 @@ def test_all_take_the_plain_halo_if_one_worker_lacks_the_kernel(run, graph, conv
     def check():
         with (
             mock.patch.object(Operation, "has_kernel", return_value=hg.rank() != 1),
-            mock.patch("halograph.sharded.halo.Parts", side_effect=AssertionError),
+            mock.patch("halograph.sharded.halo.EdgeParts", side_effect=AssertionError),
         ):
             compare_with_plain(graph, DATA, lambda: conv(5, 7))
 

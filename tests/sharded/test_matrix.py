@@ -47,7 +47,7 @@ def test_a_directed_chain_and_a_worker_with_nothing_to_send(run):
 
     def check():
         check_against_dense(chain)
-        sent = sum(hg.ShardedMatrix(chain)._routes.stages.exchange.send_counts)
+        sent = sum(hg.ShardedMatrix(chain)._plan.stages.exchange.send_counts)
         return group.all_gather_json(sent)
 
     sent = run(check, workers=5)

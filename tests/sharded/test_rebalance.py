@@ -16,7 +16,7 @@ from halograph.partition.costs import NODE_COST
 from halograph.runs.settings import Settings
 from halograph.runtime import clock
 from halograph.runtime.context import current_runtime
-from halograph.sharded import calibration, routes
+from halograph.sharded import calibration, device_plan
 from halograph.sharded.exchange import Exchange
 from halograph.tasks.node import training_step
 from halograph.tasks.objectives import Classes
@@ -149,7 +149,7 @@ def test_waiting_for_a_slow_worker_is_not_counted_as_work(run, graph):
 
     def measure():
         shard, model = hg.Shard(graph), hg.parallelize(Slow(5, 7, 2).double())
-        shard._balancer._sharing = shard._balancer._sharing._replace(crowded=False)
+        shard._balancer._sharing = shard._balancer._sharing._replace(oversubscribed=False)
         finish = Transfer._finish
 
         def late(transfer):
@@ -326,8 +326,10 @@ def test_constant_features_cross_once(run, graph, aggr):
 def test_validating_between_steps_keeps_the_plans_of_both(graph, monkeypatch):
     sizes = {"in_channels": 5, "hidden_channels": 7, "out_channels": 1, "num_layers": 2}
     model = hg.parallelize(hg.NodeModel("gcn", **sizes, dropout=0).double())
-    shard, planned, make_plan = hg.Shard(graph), [], routes.make_plan
-    monkeypatch.setattr(routes, "make_plan", lambda *args: planned.append(1) or make_plan(*args))
+    shard, planned, make_plan = hg.Shard(graph), [], device_plan.make_plan
+    monkeypatch.setattr(
+        device_plan, "make_plan", lambda *args: planned.append(1) or make_plan(*args)
+    )
     for mask in (shard.train_mask, shard.val_mask) * 3:
         on_shard(model, shard, mask)
     assert len(planned) == 3

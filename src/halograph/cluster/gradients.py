@@ -86,7 +86,7 @@ class GradientSync:
         """Whether `leaf` is known to hold one of several workers' rows."""
         return leaf in self._sharded
 
-    def mark_settled(self, tensor: Tensor) -> None:
+    def mark_synchronized(self, tensor: Tensor) -> None:
         """Note that, if `tensor` is a leaf, all workers will compute the same gradient for it."""
         if tensor.is_leaf and tensor.requires_grad:
             self._adopt(tensor)

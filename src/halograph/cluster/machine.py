@@ -18,7 +18,7 @@ from halograph.store.graph import Graph, reopen
 
 class Sharing(NamedTuple):
     local_workers: int
-    crowded: bool  # On some machine, the workers have more threads than cores.
+    oversubscribed: bool  # On some machine, the workers have more threads than cores.
 
 
 def sharing() -> Sharing:
@@ -28,8 +28,8 @@ def sharing() -> Sharing:
     everyone = group.all_gather_json([host, sorted(mask), torch.get_num_threads()])
     local = [(mask, threads) for name, mask, threads in everyone if name == host]
     usable = min(quota, len({core for mask, _ in local for core in mask}))
-    crowded = group.device().type == "cpu" and sum(threads for _, threads in local) > usable
-    return Sharing(len(local), group.all_reduce_any(crowded))
+    oversubscribed = group.device().type == "cpu" and sum(threads for _, threads in local) > usable
+    return Sharing(len(local), group.all_reduce_any(oversubscribed))
 
 
 def verify(store: Store) -> None:

@@ -61,9 +61,9 @@ def deferred() -> Iterator[None]:
 
 
 @contextmanager
-def expendable_output() -> Iterator[None]:
+def ignoring_output_errors() -> Iterator[None]:
     """Within it, what cannot be printed is dropped, and the work goes on."""
-    out, err = (stream and _Expendable(stream) for stream in (sys.stdout, sys.stderr))
+    out, err = (stream and _Droppable(stream) for stream in (sys.stdout, sys.stderr))
     with redirect_stdout(cast(TextIO, out)), redirect_stderr(cast(TextIO, err)):
         yield
 
@@ -90,7 +90,7 @@ def _installed_request() -> _Request | None:
     return next((handler for handler in handlers if isinstance(handler, _Request)), None)
 
 
-class _Expendable:
+class _Droppable:
     """A stream that goes nowhere once its pipe or terminal has closed, or its disk is full."""
 
     def __init__(self, stream: TextIO) -> None:

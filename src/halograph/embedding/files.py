@@ -32,19 +32,21 @@ def as_tables(storage: Storage, weight: Tensor, ids: pa.Array) -> Iterator[pa.Ta
 def as_ids(ids: Ids, count: int) -> pa.Array:
     """Those of `count` rows. By default their numbers."""
     if isinstance(ids, Graph):
-        ids = ids._store.ids()
+        array = ids._store.ids()
+    elif isinstance(ids, pa.Array):
+        array = ids
     elif ids is None:
-        ids = pa.array(np.arange(count))
-    elif not isinstance(ids, pa.Array):
+        array = pa.array(np.arange(count))
+    else:
         try:
-            ids = pa.array(ids.cpu().numpy() if isinstance(ids, Tensor) else ids)
+            array = pa.array(ids.cpu().numpy() if isinstance(ids, Tensor) else ids)
         except (pa.ArrowException, TypeError):
             raise HalographError("A table's ids must be all integers, or all strings.") from None
-        if ids.null_count or first_repeat(ids):
+        if array.null_count or first_repeat(array):
             raise HalographError("Each row of a table needs an id of its own.")
-    if len(ids) != count:
-        raise HalographError(f"The table has {count:,} rows, but got {len(ids):,} ids.")
-    return ids
+    if len(array) != count:
+        raise HalographError(f"The table has {count:,} rows, but got {len(array):,} ids.")
+    return array
 
 
 def read_vectors(

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from halograph.cluster import group
 from halograph.cluster.worker import current_worker
-from halograph.embedding.groups import Groups
 from halograph.embedding.storage import Storage
+from halograph.embedding.unique import UniqueKeys
 from halograph.sharded.exchange import Exchange
 
 
@@ -25,8 +25,8 @@ class Gradient(NamedTuple):
 def joined(parts: list[Gradient]) -> Gradient:
     if len(parts) == 1:
         return parts[0]
-    groups = Groups(np.concatenate([part.keys for part in parts]))
-    return Gradient(groups.keys, groups.sum(torch.cat([part.rows for part in parts])))
+    unique = UniqueKeys(np.concatenate([part.keys for part in parts]))
+    return Gradient(unique.keys, unique.sum(torch.cat([part.rows for part in parts])))
 
 
 class Owners:
@@ -55,9 +55,9 @@ class Owners:
         if self.workers == 1:
             return Gradient(keys, rows)
         exchange, arrived = self.send(keys)
-        groups = Groups(arrived)
+        unique = UniqueKeys(arrived)
         # Every worker's backward pass starts from the same loss: see `cluster.gradients`.
-        return Gradient(groups.keys, groups.sum(exchange(rows)).div_(self.workers))
+        return Gradient(unique.keys, unique.sum(exchange(rows)).div_(self.workers))
 
 
 class Pull:

@@ -19,9 +19,9 @@ from halograph.base.errors import HalographError
 from halograph.cluster import group
 from halograph.cluster.worker import current_worker
 from halograph.embedding import files, streams
-from halograph.embedding.groups import Groups
 from halograph.embedding.owners import Gradient, Owners, Pull, joined
 from halograph.embedding.storage import Storage
+from halograph.embedding.unique import UniqueKeys
 from halograph.kernels.cpu.normal import normal_rows
 from halograph.kernels.first_order import first_order
 from halograph.kernels.ops.update import Rule, update
@@ -98,7 +98,7 @@ class ShardedEmbedding(nn.Module):
 
     def prefetch(self, ids: Indices) -> None:
         """Start on the rows of the next look-up. Those that a step changes are sent again."""
-        keys = Groups(self._keys(torch.as_tensor(ids))).keys
+        keys = UniqueKeys(self._keys(torch.as_tensor(ids))).keys
         self._forget_prefetched()
         self._prefetched = Pull(keys, self._weight, self._storage, self._owners)
 
@@ -167,9 +167,9 @@ class ShardedEmbedding(nn.Module):
         self.zero_grad()
         nothing, count = (torch.empty(0, self.embedding_dim), np.empty(0, np.int64)), 0
         for rows, places in group.read_on_first_worker(read(), nothing):
-            groups = Groups(self._owners.keys(first + places))
-            exchange, keys = self._owners.send(groups.keys)
-            rows = exchange(rows[torch.from_numpy(groups.order)].to(self._weight.dtype))
+            unique = UniqueKeys(self._owners.keys(first + places))
+            exchange, keys = self._owners.send(unique.keys)
+            rows = exchange(rows[torch.from_numpy(unique.order)].to(self._weight.dtype))
             own = torch.from_numpy(self._owners.places(keys)).to(self._weight.device)
             for piece in self._storage.pieces(len(own)):
                 self._weight[own[piece]] = rows[piece].to(own.device)
@@ -194,16 +194,16 @@ class ShardedEmbedding(nn.Module):
             )
         return self._owners.keys(flat.astype(np.int64))
 
-    def _pull(self, keys: np.ndarray, groups: Groups) -> Tensor:
+    def _pull(self, keys: np.ndarray, unique: UniqueKeys) -> Tensor:
         pull, self._prefetched = self._prefetched, None
-        if pull is not None and group.all_reduce_any(not np.array_equal(pull.keys, groups.keys)):
+        if pull is not None and group.all_reduce_any(not np.array_equal(pull.keys, unique.keys)):
             pull.rows()  # No transfer may be left under way.
             pull = None
         if pull is None and self._owners.workers == 1 and self._storage.device == group.device():
             return self._storage.gather(self._weight, keys)  # Nothing travels.
-        rows = (pull or Pull(groups.keys, self._weight, self._storage, self._owners)).rows()
+        rows = (pull or Pull(unique.keys, self._weight, self._storage, self._owners)).rows()
         out = buffers.empty((len(keys), self.embedding_dim), rows.dtype, rows.device)
-        return torch.index_select(rows, 0, torch.from_numpy(groups.places).to(rows.device), out=out)
+        return torch.index_select(rows, 0, torch.from_numpy(unique.places).to(rows.device), out=out)
 
     def _forget_prefetched(self) -> None:
         if self._prefetched is not None:
@@ -238,15 +238,15 @@ def tables_in(module: nn.Module) -> dict[str, ShardedEmbedding]:
 class _LookUp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, table: ShardedEmbedding, keys: np.ndarray) -> Tensor:
-        ctx.table, ctx.groups = table, Groups(keys)
-        return table._pull(keys, ctx.groups)
+        ctx.table, ctx.unique = table, UniqueKeys(keys)
+        return table._pull(keys, ctx.unique)
 
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
         current_worker().gradients.expect_joint_loss()
         pending = ctx.table._pending
-        pending.append(Gradient(ctx.groups.keys, ctx.groups.sum(grad)))
+        pending.append(Gradient(ctx.unique.keys, ctx.unique.sum(grad)))
         if len(pending) > _MOST_PENDING:
             pending[:] = [joined(pending)]
         return None, None, None

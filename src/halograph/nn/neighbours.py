@@ -128,7 +128,7 @@ def _maximum(adjacency: Adjacency, x: Tensor, edge_weight: Tensor | None) -> Ten
     parts = kept.get(("maximum", cost), [], lambda: halo.parts(halo.pattern, cost))
     if edge_weight is None:
         return maximum_in_parts(parts, x, None)
-    values = kept.get(("spread", cost), [edge_weight], lambda: parts.spread(edge_weight))
+    values = kept.get(("values", cost), [edge_weight], lambda: parts.split_values(edge_weight))
     return maximum_in_parts(parts, x, values)
 
 

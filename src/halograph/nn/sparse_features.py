@@ -10,8 +10,8 @@ from halograph.kernels.ops.dense import compute_dtype
 from halograph.kernels.ops.product import Terms
 from halograph.sampling.hop import Hop
 from halograph.sharded.adjacency import Adjacency
+from halograph.sharded.device_plan import LocalPlan
 from halograph.sharded.product import Product
-from halograph.sharded.routes import LocalRoutes
 
 _LEAST_WIDTH = 256
 _ENTRY_COST = 10  # In entries of a dense product, on a CPU.
@@ -31,6 +31,6 @@ def as_sparse(adjacency: Adjacency, x: Tensor) -> Product | None:
             return None
         matrix = scipy.sparse.csr_array(x.numpy())
         csr = Csr(matrix.indptr, matrix.indices, x.size(1), x.device)
-        return Product(LocalRoutes(csr), Terms(torch.from_numpy(matrix.data)))
+        return Product(LocalPlan(csr), Terms(torch.from_numpy(matrix.data)))
 
     return adjacency.cache.get("sparse features", [x], make)

@@ -19,9 +19,9 @@ from halograph.sampling import degrees
 from halograph.sampling.hop_counter import HopCounter
 from halograph.sampling.requests import GraphMetadata, Reply
 from halograph.sharded.adjacency import Adjacency
+from halograph.sharded.device_plan import DevicePlan, LocalPlan
 from halograph.sharded.halo import NoHalo
 from halograph.sharded.product import Product
-from halograph.sharded.routes import LocalRoutes, Routes
 from halograph.sharded.rows import Rows
 from halograph.sharded.tensor_cache import TensorCache
 
@@ -102,15 +102,15 @@ class Hop(Adjacency):
         return NoHalo(self._csr(self.indptr, self.sample.source[self.range]))
 
     def product(self, terms: Terms, targets: Tensor | None = None) -> Product:
-        return Product(LocalRoutes(self.halo.csr), terms)
+        return Product(LocalPlan(self.halo.csr), terms)
 
-    def routes_by_type(self, edge_type: Tensor, types: int) -> list[tuple[Routes, Tensor]]:
-        kinds, found = edge_type.cpu().numpy(), list[tuple[Routes, Tensor]]()
+    def plans_by_type(self, edge_type: Tensor, types: int) -> list[tuple[DevicePlan, Tensor]]:
+        kinds, found = edge_type.cpu().numpy(), list[tuple[DevicePlan, Tensor]]()
         for kind in range(types):
             edges = np.flatnonzero(kinds == kind)
             indptr = np.searchsorted(edges, self.indptr)
             csr = self._csr(indptr, self.sample.source[self.range][edges])
-            found.append((LocalRoutes(csr), _on_device(np.diff(indptr))))
+            found.append((LocalPlan(csr), _on_device(np.diff(indptr))))
         return found
 
     def rows_like(self, x: Tensor) -> Rows | None:

@@ -9,9 +9,9 @@ from torch import Tensor
 from halograph.cluster import group
 from halograph.kernels.ops.product import Terms
 from halograph.sharded.cut_edges import CutEdges
+from halograph.sharded.device_plan import DevicePlan
 from halograph.sharded.halo import Halo
 from halograph.sharded.product import Product
-from halograph.sharded.routes import Routes
 from halograph.sharded.rows import Rows
 from halograph.sharded.tensor_cache import TensorCache
 
@@ -69,8 +69,8 @@ class Adjacency(ABC):
         """The product with these edges. Given a mask of `targets`, only those rows are right."""
 
     @abstractmethod
-    def routes_by_type(self, edge_type: Tensor, types: int) -> list[tuple[Routes, Tensor]]:
-        """For each type, the routes over its local edges, and the nodes' whole degrees under it."""
+    def plans_by_type(self, edge_type: Tensor, types: int) -> list[tuple[DevicePlan, Tensor]]:
+        """For each type, the plan over its local edges, and the nodes' whole degrees under it."""
 
     def cut_edges(self, edge_type: Tensor, scales: list[Tensor]) -> CutEdges | None:
         """Collective: the edges that those leave out, if any worker may have some. Each type has

@@ -26,7 +26,7 @@ from halograph.kernels.ops.attention import (
 from halograph.kernels.ops.dense import add_bias
 from halograph.kernels.ops.merge import merge
 from halograph.runtime import buffers
-from halograph.sharded.parts import Parts
+from halograph.sharded.edge_parts import EdgeParts
 
 _OF_ENTRIES = ("bias", "features")
 
@@ -44,13 +44,13 @@ def partial_cost(operands: Operands, heads: int) -> float | None:
 
 
 def attention_in_parts(
-    parts: Parts,
+    parts: EdgeParts,
     ids: tuple[Tensor, ...] | None,
     operands: Operands,
     options: Options,
     offset: Tensor | None,
 ) -> Tensor:
-    """Collective: as `kernels.attention`, on own rows, with the ids that `parts.spread` gives."""
+    """Collective: as `kernels.ops.attention`, on own rows, with ids from `parts.split_values`."""
     each = [options._replace(ids=own) for own in ids or [None] * 3]
     wide = widened(operands)
     if operands.value is operands.key:
@@ -77,15 +77,15 @@ def _part(
     return whole._replace(query=query, key=sources[0], value=sources[-1], **of_entries)
 
 
-def _local(parts: Parts, whole: Operands) -> Operands:
+def _local(parts: EdgeParts, whole: Operands) -> Operands:
     return _part(whole, whole.query, _of_sources(whole), lambda: parts.local_entries)
 
 
-def _fetched(parts: Parts, whole: Operands, halo: list[Tensor]) -> Operands:
+def _fetched(parts: EdgeParts, whole: Operands, halo: list[Tensor]) -> Operands:
     return _part(whole, whole.query, halo, lambda: parts.fetched_entries)
 
 
-def _served(parts: Parts, whole: Operands, queries: Tensor) -> Operands:
+def _served(parts: EdgeParts, whole: Operands, queries: Tensor) -> Operands:
     """It is empty if entries have operands: see `partial_cost`."""
     return _part(whole, queries, _of_sources(whole), lambda: parts.fetched_entries[:0])
 
@@ -93,7 +93,7 @@ def _served(parts: Parts, whole: Operands, queries: Tensor) -> Operands:
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, parts: Parts, options: list[Options], carried: torch.dtype, *tensors: Any
+        ctx: Any, parts: EdgeParts, options: list[Options], carried: torch.dtype, *tensors: Any
     ) -> Tensor:
         whole, (of_local, of_fetched, of_served) = Operands(*tensors), options
         queries = parts.targets.send(whole.query)

@@ -39,7 +39,7 @@ class Balancer:
         self._store.check_positions("source", self._store.source)
         return self._from_worker_0(self._placer.place(self._costs).owner)
 
-    def given_placement(self, placement: ArrayLike | torch.Tensor) -> np.ndarray:
+    def given_placement(self, placement: ArrayLike | torch.Tensor | None) -> np.ndarray:
         """[nodes] in store order, from worker 0's `placement` in the user's order."""
         if not _leads():
             return self._from_worker_0(None)
@@ -89,7 +89,7 @@ class Balancer:
 
     def now(self) -> float:
         """The clock by which steps are measured."""
-        return time.process_time() if self._sharing.crowded else time.perf_counter()
+        return time.process_time() if self._sharing.oversubscribed else time.perf_counter()
 
     def measure(self) -> np.ndarray:
         """[workers]: seconds in passes and losses since the last call, without waiting."""
@@ -97,15 +97,15 @@ class Balancer:
         self._totals = current_runtime().timeline.totals()
         # Workers that queue for cores would each measure the others, unless by CPU time. What
         # they then use while waiting is the transfer's own work.
-        crowded = self._sharing.crowded
+        oversubscribed = self._sharing.oversubscribed
 
         def seconds(kind: str) -> float:
-            return sum(spent[phase, kind][int(crowded)] for phase in ("forward", "backward"))
+            return sum(spent[phase, kind][int(oversubscribed)] for phase in ("forward", "backward"))
 
-        work = seconds("pass") + spent["between", "loss"][int(crowded)]
+        work = seconds("pass") + spent["between", "loss"][int(oversubscribed)]
         passes, arrival, wait = group.all_gather([work, seconds("arrival"), seconds("wait")])
         # What even the slowest worker waits for is the link, and not another worker.
-        return passes if crowded else np.maximum(passes - arrival - wait, 0) + arrival.min()
+        return passes if oversubscribed else np.maximum(passes - arrival - wait, 0) + arrival.min()
 
     def _growth(self) -> np.ndarray:
         """[workers]: the memory that each may add, as a share of what all use."""

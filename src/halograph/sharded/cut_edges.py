@@ -10,8 +10,8 @@ from halograph.cluster import group
 from halograph.kernels.csr import Csr
 from halograph.kernels.ops.product import Terms
 from halograph.partition.plan import Pattern, make_plan
+from halograph.sharded.device_plan import LocalPlan, deliver
 from halograph.sharded.product import Product
-from halograph.sharded.routes import LocalRoutes, deliver
 
 
 class CutEdges:
@@ -52,5 +52,5 @@ class CutEdges:
 
 
 def _product(pattern: Pattern, columns: int, values: np.ndarray, dtype: torch.dtype) -> Product:
-    routes = LocalRoutes(Csr(*pattern, columns, group.device()))
-    return Product(routes, Terms(torch.from_numpy(values).to(dtype).to(group.device())))
+    plan = LocalPlan(Csr(*pattern, columns, group.device()))
+    return Product(plan, Terms(torch.from_numpy(values).to(dtype).to(group.device())))

@@ -9,9 +9,9 @@ from torch import Tensor
 from halograph.cluster import group
 from halograph.kernels.csr import Csr
 from halograph.partition.plan import Pattern
+from halograph.sharded.edge_parts import EdgeParts
 from halograph.sharded.exchange import Exchange
 from halograph.sharded.halo_exchange import HaloExchange
-from halograph.sharded.parts import Parts
 from halograph.sharded.source_rows import Sources
 
 
@@ -46,12 +46,12 @@ class Halo:
     def pattern(self) -> Pattern:
         return Pattern(self.csr.indptr.cpu().numpy(), self.csr.columns.cpu().numpy())
 
-    def parts(self, own: Pattern, partial_cost: float | None) -> Parts:
+    def parts(self, own: Pattern, partial_cost: float | None) -> EdgeParts:
         """Collective: the parts of edges whose sources are numbered as those of `csr` are."""
         nodes = np.concatenate([self._own_nodes, self._halo_nodes])
         workers = [group.rank(), *range(group.num_workers())]
         owners = np.repeat(workers, [len(self._own_nodes), *self._counts])
-        return Parts(own, nodes, owners, partial_cost)
+        return EdgeParts(own, nodes, owners, partial_cost)
 
     def extend(self, x: Tensor) -> Tensor:
         """Collective and differentiable: [own, ...] to [own + halo, ...]."""

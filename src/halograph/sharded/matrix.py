@@ -17,8 +17,8 @@ from halograph.kernels.csr import sum_dtype
 from halograph.kernels.ops.product import Terms
 from halograph.partition import operands
 from halograph.partition.matrix import MatrixLayout, lay_out
+from halograph.sharded.device_plan import DevicePlan
 from halograph.sharded.product import Product
-from halograph.sharded.routes import Routes
 from halograph.sharded.rows import Rows
 
 SparseMatrix: TypeAlias = Tensor | scipy.sparse.sparray | scipy.sparse.spmatrix
@@ -96,7 +96,7 @@ class ShardedMatrix:
     def _place(self, layout: MatrixLayout, num_entries: int) -> None:
         own, self._own_entries = layout.rows_of(group.rank())
         self._num_entries = num_entries
-        self._routes = Routes(own, layout.column_owner)
+        self._plan = DevicePlan(own, layout.column_owner)
         rows = layout.row_order[layout.row_owner == group.rank()]
         columns = layout.column_order[layout.column_owner == group.rank()]
         self._rows = self._columns = Rows(columns, self.shape[1], "column of the matrix")
@@ -109,10 +109,10 @@ class ShardedMatrix:
 
     def _product(self, dtype: torch.dtype) -> Product:
         if self._trainable is not None:
-            return Product(self._routes, Terms(self._entries.scatter(self._trainable()).to(dtype)))
+            return Product(self._plan, Terms(self._entries.scatter(self._trainable()).to(dtype)))
         if dtype not in self._products:
             values = None if self._constant is None else self._constant.to(dtype)
-            self._products[dtype] = Product(self._routes, Terms(values))
+            self._products[dtype] = Product(self._plan, Terms(values))
         return self._products[dtype]
 
 

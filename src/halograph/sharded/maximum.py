@@ -20,7 +20,7 @@ from halograph.kernels.ops.maximum import (
     ties_of,
 )
 from halograph.runtime.context import current_runtime
-from halograph.sharded.parts import Parts
+from halograph.sharded.edge_parts import EdgeParts
 
 
 def partial_cost(dtype: torch.dtype) -> float:
@@ -28,15 +28,15 @@ def partial_cost(dtype: torch.dtype) -> float:
     return 3 * sum_dtype(dtype).itemsize / (2 * dtype.itemsize)
 
 
-def maximum_in_parts(parts: Parts, x: Tensor, values: tuple[Tensor, ...] | None) -> Tensor:
-    """Collective: as `kernels.maximum`, with the values that `parts.spread` gives."""
+def maximum_in_parts(parts: EdgeParts, x: Tensor, values: tuple[Tensor, ...] | None) -> Tensor:
+    """Collective: as `kernels.ops.maximum`, with the values that `parts.split_values` gives."""
     wide = [None] * 3 if values is None else [each.to(sum_dtype(x.dtype)) for each in values]
     return _Maximum.apply(parts, x.contiguous(), *wide).to(x.dtype)
 
 
 class _Maximum(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, parts: Parts, x: Tensor, *values: Tensor | None) -> Tensor:
+    def forward(ctx: Any, parts: EdgeParts, x: Tensor, *values: Tensor | None) -> Tensor:
         local, fetched, served = values
         rows = parts.sources.send(x)
         given = scan(MAXIMUM, parts.served, x, served)

@@ -14,7 +14,7 @@ from halograph.kernels.ops.dense import column_sums
 from halograph.kernels.ops.dots import dots
 from halograph.kernels.ops.product import Terms, product
 from halograph.runtime.context import current_runtime
-from halograph.sharded.routes import Routes, Stages
+from halograph.sharded.device_plan import DevicePlan, Stages
 
 Values = tuple[Tensor | None, Tensor | None, Tensor | None]  # of send, local and remote
 
@@ -26,10 +26,12 @@ class Product:
     them may need gradients; if none does, the product can be kept and called again.
     """
 
-    def __init__(self, routes: Routes, terms: Terms) -> None:
-        self.stages = routes.stages
+    def __init__(self, plan: DevicePlan, terms: Terms) -> None:
+        self.stages = plan.stages
         self.terms = terms
-        self.values: Values = (None,) * 3 if terms.values is None else routes.spread(terms.values)
+        self.values: Values = (
+            (None,) * 3 if terms.values is None else plan.split_values(terms.values)
+        )
         self.is_constant = not any(t is not None and t.requires_grad for t in terms)
 
     def __call__(

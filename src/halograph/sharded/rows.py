@@ -49,7 +49,7 @@ class Rows:
             return self.mark(
                 buffers.empty(whole.shape, whole.dtype, self.index.device).copy_(whole)
             )
-        current_worker().gradients.mark_settled(whole)
+        current_worker().gradients.mark_synchronized(whole)
         return self.mark(_Scatter.apply(whole, self))
 
     def mark(self, rows: Tensor) -> Tensor:

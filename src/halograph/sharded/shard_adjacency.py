@@ -15,9 +15,9 @@ from halograph.partition.plan import Pattern
 from halograph.partition.selection import Selection
 from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.cut_edges import CutEdges
+from halograph.sharded.device_plan import DevicePlan, LocalPlan
 from halograph.sharded.halo import Halo
 from halograph.sharded.product import Product
-from halograph.sharded.routes import LocalRoutes, Routes
 from halograph.sharded.rows import Rows
 from halograph.sharded.tensor_cache import TensorCache
 from halograph.store.format import Store
@@ -53,7 +53,7 @@ class ShardAdjacency(Adjacency):
     def retire(self) -> None:
         """Free all that was built: an old `edge_index` or autograd graph may still hold this."""
         self.is_current, self.cache, self.features = False, TensorCache(), None
-        for name in ("routes", "halo", "edges", "loops"):
+        for name in ("plan", "halo", "edges", "loops"):
             self.__dict__.pop(name, None)
 
     def edge_rows(self, name: str) -> Tensor | None:
@@ -94,9 +94,9 @@ class ShardAdjacency(Adjacency):
         return group.to_device(nodes), group.to_device(edges)
 
     @_built_once
-    def routes(self) -> Routes:
+    def plan(self) -> DevicePlan:
         """For sums and means."""
-        return Routes(self._pattern(self.own), self.owner)
+        return DevicePlan(self._pattern(self.own), self.owner)
 
     @_built_once
     def halo(self) -> Halo:
@@ -104,23 +104,23 @@ class ShardAdjacency(Adjacency):
 
     def product(self, terms: Terms, targets: Tensor | None = None) -> Product:
         if targets is None:
-            return Product(self.routes, terms)
-        routes = self.cache.get("routes", [targets], lambda: self._routes_into(targets))
+            return Product(self.plan, terms)
+        plan = self.cache.get("plan", [targets], lambda: self._plan_into(targets))
         if terms.values is not None:
             values = terms.values[targets.repeat_interleave(self.in_degree)]
             terms = Terms(values, terms.row_scale, terms.column_scale, terms.diagonal)
-        return Product(routes, terms)
+        return Product(plan, terms)
 
-    def routes_by_type(self, edge_type: Tensor, types: int) -> list[tuple[Routes, Tensor]]:
+    def plans_by_type(self, edge_type: Tensor, types: int) -> list[tuple[DevicePlan, Tensor]]:
         (indptr, sources), kinds = self._pattern(self.own), edge_type.cpu().numpy()
-        mine, found = self.owner == group.rank(), list[tuple[Routes, Tensor]]()
+        mine, found = self.owner == group.rank(), list[tuple[DevicePlan, Tensor]]()
         own_index = (np.cumsum(mine) - 1).astype(sources.dtype)
         for kind in range(types):
             edges = np.flatnonzero(kinds == kind)
             degree = group.to_device(np.diff(np.searchsorted(edges, indptr)))
             edges = edges[mine[sources[edges]]]
             local = Pattern(np.searchsorted(edges, indptr), own_index[sources[edges]])
-            found.append((LocalRoutes(Csr(*local, len(self.nodes), group.device())), degree))
+            found.append((LocalPlan(Csr(*local, len(self.nodes), group.device())), degree))
         return found
 
     def cut_edges(self, edge_type: Tensor, scales: list[Tensor]) -> CutEdges | None:
@@ -139,11 +139,11 @@ class ShardAdjacency(Adjacency):
         self.store.check_positions("source", sources)
         return Pattern(selection.indptr, sources)
 
-    def _routes_into(self, targets: Tensor) -> Routes:
+    def _plan_into(self, targets: Tensor) -> DevicePlan:
         mask = targets.cpu().numpy()
         _, sources = self._pattern(
             Selection(self.store.indptr, self.own.rows[mask], self._held_out)
         )
         self.store.drop_pages()
         indptr = np.concatenate([[0], np.cumsum(np.diff(self.own.indptr) * mask)])
-        return Routes(Pattern(indptr, sources), self.owner)
+        return DevicePlan(Pattern(indptr, sources), self.owner)

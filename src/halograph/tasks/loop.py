@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from halograph.base.errors import HalographError
+from halograph.checkpoint.parts import Stateful
 from halograph.checkpoint.saving import Checkpoint
 from halograph.cluster import group
 from halograph.cluster.stopping import Stopped
@@ -151,7 +152,7 @@ class Loop:
         if stops:
             raise Stopped(can_resume=is_due)
 
-    def _objects(self) -> dict[str, object]:
+    def _objects(self) -> dict[str, Stateful]:
         optimizers = {f"optimizer{n}": each for n, each in enumerate(self._trainer.optimizers)}
         return {"model": self._model, **optimizers}
 

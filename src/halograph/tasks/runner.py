@@ -12,7 +12,7 @@ from halograph.runs.summary import Summary
 from halograph.tasks.jobs import Prediction, Training
 
 
-@stopping.expendable_output()
+@stopping.ignoring_output_errors()
 def run_task(job: Training | Prediction) -> Summary | int:
     """Collective: the summary of a training, or the number of rows that a prediction wrote."""
     # Only a training has something to save before it stops.

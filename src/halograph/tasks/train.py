@@ -33,7 +33,7 @@ def leads() -> bool:
     return place is None or place.rank == 0
 
 
-@stopping.expendable_output()
+@stopping.ignoring_output_errors()
 def train(
     source: GraphInput,
     settings: RunSettings,

@@ -161,7 +161,7 @@ class _Attended:
             parts = self._kept(("parts", cost), lambda: halo.parts(self._pattern(), cost))
             ids = None
             if options.p:
-                ids = self._kept(("ids", cost), lambda: parts.spread(self._ids()))
+                ids = self._kept(("ids", cost), lambda: parts.split_values(self._ids()))
             return attention_in_parts(parts, ids, operands, options, offset)
 
         key = halo.extend(operands.key)

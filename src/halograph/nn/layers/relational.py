@@ -75,8 +75,8 @@ def _products(
     """Each relation's product over its local edges, and the cut edges of all."""
     products, scales = [], []
     one = torch.ones(1, dtype=dtype, device=edge_type.device)
-    for routes, degree in adjacency.routes_by_type(edge_type, relations):
+    for plan, degree in adjacency.plans_by_type(edge_type, relations):
         scale = degree.clamp(min=1).to(dtype).reciprocal() if is_mean else None
-        products.append(Product(routes, Terms(row_scale=scale)))
+        products.append(Product(plan, Terms(row_scale=scale)))
         scales.append(one.expand(len(degree)) if scale is None else scale)
     return products, adjacency.cut_edges(edge_type, scales)

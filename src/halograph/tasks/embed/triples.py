@@ -14,7 +14,7 @@ from torch import Tensor
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group
-from halograph.embedding.groups import Groups
+from halograph.embedding.unique import UniqueKeys
 from halograph.kernels.cpu.bilinear import TripleBatch, total_loss
 from halograph.kernels.cpu.hashing import key_of, shuffled
 from halograph.models import scoring
@@ -173,7 +173,7 @@ class TriplesTask(EmbeddingTask):
         penalty, own_column = settings.regularization, step.own_column
         log_weight = math.log(self.store.num_nodes / len(step.negatives))
         if rows.is_cpu and settings.loss == "softmax" and model.score.has_kernel:
-            kinds = Groups(relations)
+            kinds = UniqueKeys(relations)
             asked = TripleBatch(
                 kinds.places, own_column, model.score.is_complex, penalty, log_weight
             )

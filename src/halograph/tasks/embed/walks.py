@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group
-from halograph.embedding.groups import Groups
 from halograph.embedding.table import ShardedEmbedding
+from halograph.embedding.unique import UniqueKeys
 from halograph.kernels.cpu.hashing import key_of, shuffled
 from halograph.kernels.cpu.walk import pairs_of, walk
 from halograph.kernels.csr import Csr
@@ -38,8 +38,8 @@ class Pairs:
     """A sparse matrix of distinct centres by distinct other nodes, with an entry for each pair."""
 
     def __init__(self, centres: np.ndarray, others: np.ndarray, weights: np.ndarray) -> None:
-        rows, device = Groups(centres), group.device()
-        columns = Groups(others[rows.order])
+        rows, device = UniqueKeys(centres), group.device()
+        columns = UniqueKeys(others[rows.order])
         self.centres, self.others = rows.keys, columns.keys
         self.csr = Csr(rows.bounds, columns.places, len(self.others), device)
         row_of = np.repeat(np.arange(len(self.centres)), np.diff(rows.bounds))[columns.order]

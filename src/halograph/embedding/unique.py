@@ -15,7 +15,7 @@ from halograph.runtime.threads import as_array
 _MOST_PLAIN = 2**20  # Numbers. Fewer are added up in less time than a product takes to set up.
 
 
-class Groups:
+class UniqueKeys:
     """`keys` are the distinct ones of `given`, ascending."""
 
     def __init__(self, given: np.ndarray) -> None:

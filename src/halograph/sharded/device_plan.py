@@ -33,7 +33,7 @@ class Stages:
         return Stages(*matrices, self.exchange.transposed)
 
 
-class Routes:
+class DevicePlan:
     """Collective: plan this worker's rows `own` [own rows, all columns] of a sparse matrix."""
 
     @torch.inference_mode(False)
@@ -54,7 +54,7 @@ class Routes:
         self._remote_entries = group.to_device(plan.remote_entries)
         self._request_entries = group.to_device(plan.request_entries)
 
-    def spread(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def split_values(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Collective: from the values [entries] of `own`, those of send, local and remote."""
         if self.stages.is_local:
             return values[:0], values, values[:0]
@@ -71,7 +71,7 @@ class Routes:
         return is_local.nonzero().flatten()
 
 
-class LocalRoutes(Routes):
+class LocalPlan(DevicePlan):
     """For a matrix whose columns are all at hand."""
 
     def __init__(self, csr: Csr) -> None:

@@ -9,12 +9,12 @@ from torch import Tensor
 from halograph.cluster import group
 from halograph.kernels.csr import Csr
 from halograph.partition.plan import Pattern, make_split
+from halograph.sharded.device_plan import deliver
 from halograph.sharded.exchange import Exchange
 from halograph.sharded.halo_exchange import HaloExchange
-from halograph.sharded.routes import deliver
 
 
-class Parts:
+class EdgeParts:
     """Collective: share out the entries of `own`, whose columns are `nodes` with these `owners`.
 
     This worker's nodes are the first columns, and the rows. `partial_cost` is as in `make_split`.
@@ -63,7 +63,7 @@ class Parts:
         indptr = np.concatenate([[0], np.cumsum(has_entries)])
         return Csr(indptr, np.flatnonzero(has_entries), len(has_entries), self.local.device)
 
-    def spread(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def split_values(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Collective: from the values [entries] of `own`, those of local, fetched and served."""
         served = self._ask_entries(values[self._request_entries])
         return values[self.local_entries], values[self.fetched_entries], served
