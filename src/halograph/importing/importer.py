@@ -14,12 +14,8 @@ import pyarrow as pa
 
 from halograph.base import atomic
 from halograph.base.errors import HalographError
+from halograph.importing.arrays import numpy_files
 from halograph.importing.arrays.checks import check_contents
-from halograph.importing.arrays.numpy_files import (
-    is_numpy_folder,
-    read_numpy_file,
-    read_numpy_folder,
-)
 from halograph.importing.arrays.ogb import raw_folder, read_ogb
 from halograph.importing.columns.encodings import from_json
 from halograph.importing.contents import Contents
@@ -115,19 +111,19 @@ def _write(
 
 def holds_arrays(path: Path) -> bool:
     """Whether its nodes are numbered already, with no tables to choose columns from."""
-    is_numpy = format_of(path) is NUMPY if path.is_file() else is_numpy_folder(path)
+    is_numpy = format_of(path) is NUMPY if path.is_file() else numpy_files.is_folder(path)
     return is_numpy or raw_folder(path) is not None
 
 
 def _read_arrays(path: Path, options: ImportOptions, scratch: Scratch) -> tuple[Contents, Where]:
     if flags := options.given_except("undirected", "split"):
         raise HalographError(f"{path} holds arrays, not tables. Leave out {flags[0]}.")
-    if is_numpy_folder(path):
-        arrays, notes = read_numpy_folder(path, options.split)
+    if numpy_files.is_folder(path):
+        arrays, notes = numpy_files.read_folder(path, options.split)
     elif raw := raw_folder(path):
         arrays, notes = read_ogb(raw, options.split, scratch)
     else:
-        arrays, notes = read_numpy_file(path, options.split, scratch)
+        arrays, notes = numpy_files.read_file(path, options.split, scratch)
     try:
         contents = check_contents(arrays.pop("edge_index"), arrays, scratch)
     except HalographError as error:

@@ -35,11 +35,11 @@ _SPARSE = {"csr": sp.csr_array, "csc": sp.csc_array, "bsr": sp.bsr_array}
 _ENTRY_BYTES = 32  # To turn a sparse matrix into edges.
 
 
-def is_numpy_folder(path: Path) -> bool:
+def is_folder(path: Path) -> bool:
     return (path / "edge_index.npy").is_file()
 
 
-def read_numpy_folder(path: Path, split: str | None) -> Arrays:
+def read_folder(path: Path, split: str | None) -> Arrays:
     files = sorted(path.glob("*.npy"))
     arrays = {file.stem: _map(file, file) for file in files if file.stem in _NAMES}
     parts = {} if "split" in arrays else masks_among(file.stem for file in files)
@@ -51,7 +51,7 @@ def read_numpy_folder(path: Path, split: str | None) -> Arrays:
     return arrays, notes + [f"Files left out: {others}."] * bool(others)
 
 
-def read_numpy_file(path: Path, split: str | None, scratch: Scratch) -> Arrays:
+def read_file(path: Path, split: str | None, scratch: Scratch) -> Arrays:
     """`split` is the number of one among several, from 0."""
     is_archive = path.suffix.lower() == ".npz"
     found = unpack_archive(path, scratch) if is_archive else {"edges": _map(path, path)}
@@ -129,7 +129,7 @@ def _as_edge_index(path: Path, array: np.ndarray) -> np.ndarray:
 
 
 def _take_sparse(
-    path: Path, found: dict[str, Any], prefix: str, scratch: Scratch
+    path: Path, found: dict[str, np.ndarray], prefix: str, scratch: Scratch
 ) -> sp.sparray | None:
     """As `scipy.sparse.save_npz` writes it, or as CSR under a prefix."""
     if f"{prefix}data" not in found or f"{prefix}shape" not in found:
@@ -161,7 +161,7 @@ def _dense_rows(matrix: sp.csr_array) -> Iterator[np.ndarray]:
 
 
 def _take_masks(
-    path: Path, found: dict[str, Any], split: str | None, notes: list[str]
+    path: Path, found: dict[str, np.ndarray], split: str | None, notes: list[str]
 ) -> np.ndarray | None:
     parts = masks_among(found)
     masks = {name: np.atleast_2d(found.pop(name)) for name in parts}

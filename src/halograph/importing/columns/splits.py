@@ -16,15 +16,8 @@ import pyarrow.compute as pc
 
 from halograph.base.errors import HalographError
 from halograph.importing.readers.parts import find_parts, is_partition
-from halograph.importing.tables.dtypes import (
-    MISSING,
-    Column,
-    Where,
-    distinct_text,
-    is_text,
-    looks_numeric,
-    matches,
-)
+from halograph.importing.tables import dtypes
+from halograph.importing.tables.dtypes import MISSING, Column, Where, is_text, matches
 from halograph.importing.tables.names import list_names, plain_name
 from halograph.importing.tables.table import Source, Table
 
@@ -113,14 +106,13 @@ def find_split(
 
 def split_codes(column: Column, where: Where) -> np.ndarray:
     """int8 [n]: 0 train, 1 valid, 2 test, -1 none."""
-    if not (is_text(column) or looks_numeric(column)) or pa.types.is_boolean(column.type):
+    if not (is_text(column) or dtypes.looks_numeric(column)) or pa.types.is_boolean(column.type):
         raise HalographError(f"{where(0)}: a split is train, valid or test, not {column.type}.")
     text = column.cast(pa.large_string()).fill_null("")
     found = pc.index_in(pc.utf8_lower(pc.utf8_trim_whitespace(text)), pa.array(list(_CODES)))
     if found.null_count:
-        row = pc.index(found.is_null(), True).as_py()
         raise HalographError(
-            f"{where(row)}: {text[row].as_py()!r} is not a split. "
+            f"{dtypes.quote_first(np.asarray(found.is_null()), text, where)} is not a split. "
             "Write train, valid or test (or 0, 1, 2), or leave it empty."
         )
     return np.array(list(_CODES.values()), np.int8)[found.to_numpy()]
@@ -261,7 +253,7 @@ def _seen(table: Table, name: str) -> Column:
 
 def _values(column: Column) -> set[str]:
     """The distinct ones in lower case, or more than `_MOST_VALUES` of them."""
-    if not (is_text(column) or looks_numeric(column)):
+    if not (is_text(column) or dtypes.looks_numeric(column)):
         return {str(column.type)}
     if len(distinct := pc.unique(column[: 16 * _MOST_VALUES])) <= _MOST_VALUES:
         distinct = pc.unique(column)
@@ -308,7 +300,7 @@ def _is_flag(column: Column) -> bool:
 
 def _read_flag(column: Column, where: Where) -> np.ndarray:
     """int8 [n]: 1 for yes, 0 for no and -1 for a gap."""
-    text, rows = distinct_text(column)
+    text, rows = dtypes.distinct_text(column)
     yes, no, gap = (matches(text, pattern) for pattern in (_YES, _NO, MISSING))
     if (bad := ~(yes | no | gap)[rows]).any():
         row = int(bad.argmax())

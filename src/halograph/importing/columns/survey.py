@@ -72,9 +72,7 @@ class Survey:
         return float(dtypes.matches(self.column.drop_null(), pattern).mean())
 
     def first(self, rows: np.ndarray) -> str:
-        """The place and the value of the first of these rows, bool [n], for a message."""
-        row = int(rows.argmax())
-        return f"{self.where(row)}: {str(self.column[row])[:60]!r}"
+        return dtypes.quote_first(rows, self.column, self.where)
 
     # Its distinct values.
 

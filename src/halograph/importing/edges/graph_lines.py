@@ -20,7 +20,7 @@ from halograph.importing.options import ImportOptions
 from halograph.importing.readers.formats import TEXT, format_of
 from halograph.importing.readers.joining import read_parts
 from halograph.importing.readers.lines import Lines, read_lines
-from halograph.importing.readers.parts import list_parts
+from halograph.importing.readers.parts import find_parts
 from halograph.importing.readers.unpacking import inner_suffix
 from halograph.importing.tables.dtypes import Column, matches
 from halograph.importing.tables.table import Source, Table, with_first_rows
@@ -199,7 +199,7 @@ def read_graph_parts(
     source: Source, options: ImportOptions
 ) -> Iterator[tuple[Table, Iterator[Table]]]:
     """The first rows of each file of edges, and its others. The first says how all are written."""
-    paths = list_parts(source, options.nodes) if isinstance(source, Path) else []
+    paths = find_parts(source, options.nodes).paths if isinstance(source, Path) else []
     is_text = bool(paths) and format_of(paths[0]) is TEXT
     if options.adjacency and not is_text:
         raise HalographError("--adjacency is for text files. Leave it out.")

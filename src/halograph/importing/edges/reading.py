@@ -9,16 +9,9 @@ import numpy as np
 
 from halograph.base.errors import HalographError
 from halograph.importing.columns.splits import SplitColumns, find_split
+from halograph.importing.edges import roles
 from halograph.importing.edges.ends import read_ends, sort_rows
 from halograph.importing.edges.id_spaces import Ends, NodeIds, NodeKinds, find_kinds, start_again
-from halograph.importing.edges.roles import (
-    choose_columns,
-    find_column,
-    guess_exists,
-    may_mark_links,
-    read_exists,
-    read_undirected,
-)
 from halograph.importing.edges.rows import IsNode, read_edge_rows
 from halograph.importing.options import ImportOptions
 from halograph.importing.readers.protocol import Edges
@@ -56,8 +49,8 @@ class Findings:
     @property
     def roles(self) -> dict[str, str]:
         """`columns`, and those of the split."""
-        roles = self.split.roles if self.split else {}
-        return self.columns | {f"edge_{role}": name for role, name in roles.items()}
+        of_split = self.split.roles if self.split else {}
+        return self.columns | {f"edge_{role}": name for role, name in of_split.items()}
 
     def note(self, *notes: str) -> None:
         self.notes |= dict.fromkeys(notes)
@@ -98,7 +91,8 @@ def read_edges(
     comments = _Comments(first.comments)
     check_declared(first.path, comments.nodes or 0)
     of_first = options
-    if may_mark_links(options.edge_exists or "") and not any(map(may_mark_links, first.names)):
+    has_marks = any(map(roles.may_mark_links, first.names))
+    if roles.may_mark_links(options.edge_exists or "") and not has_marks:
         of_first = replace(options, edge_exists="")  # Often only the held-out files have it.
     _choose_roles(first, part is None, of_first, comments, found)
     seen = set(first.names)
@@ -135,7 +129,7 @@ def read_edges(
 def _choose_roles(
     first: Table, may_have_split: bool, options: ImportOptions, comments: _Comments, found: Findings
 ) -> None:
-    columns = found.columns = choose_columns(first, options, comments.weighted)
+    columns = found.columns = roles.choose_columns(first, options, comments.weighted)
     if may_have_split:
         found.split = find_split(first, "--edge-split", options.edge_split, columns.values())
     taken = [name for role, name in found.roles.items() if role != "weight"]
@@ -143,7 +137,7 @@ def _choose_roles(
     if options.directed or options.undirected or not len(first.data):
         columns.pop("direction", None)
     elif "direction" in columns:
-        found.undirected = bool(read_undirected(first, columns["direction"]).all())
+        found.undirected = bool(roles.read_undirected(first, columns["direction"]).all())
     else:
         found.undirected = comments.undirected
     if found.undirected:
@@ -152,9 +146,9 @@ def _choose_roles(
 
 def _choose_exists(table: Table, names: list[str], options: ImportOptions, found: Findings) -> None:
     if options.edge_exists is None:
-        name = guess_exists(table, names)
+        name = roles.guess_exists(table, names)
     else:
-        name = find_column(table, (), "--edge-exists", options.edge_exists)
+        name = roles.find_column(table, (), "--edge-exists", options.edge_exists)
     if name:
         found.columns["edge_exists"] = name
 
@@ -215,7 +209,7 @@ def edges_of(
         for end, rows in enumerate(alone)
     ]
     if (name := columns.get("edge_exists")) and name in table.names:
-        exists = read_exists(table, name, is_weight=name == columns.get("weight"))
+        exists = roles.read_exists(table, name, is_weight=name == columns.get("weight"))
         if not exists.all():
             found.left_out["false"] += int(np.count_nonzero(~exists))
             for end, ids in enumerate(_ids(table.take(~exists), columns, found)):
@@ -253,7 +247,7 @@ def _linked(
 
 def _with_reverses(table: Table, name: str, found: Findings) -> Table:
     """Among directed edges, each undirected one comes again at the end."""
-    undirected = read_undirected(table, name)
+    undirected = roles.read_undirected(table, name)
     if found.undirected and not undirected.all():
         raise HalographError(
             f"{table.where(name)(int(undirected.argmin()))}: the edges above are undirected, and "

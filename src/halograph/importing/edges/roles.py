@@ -11,8 +11,8 @@ from halograph.importing.columns.rules import AMBIGUOUS, Rule, decide
 from halograph.importing.columns.splits import find_split
 from halograph.importing.columns.survey import Survey
 from halograph.importing.options import ImportOptions
-from halograph.importing.tables import names
-from halograph.importing.tables.dtypes import distinct_text, is_text, looks_numeric, matches
+from halograph.importing.tables import dtypes, names
+from halograph.importing.tables.dtypes import is_text, looks_numeric, matches
 from halograph.importing.tables.names import list_names, plain_name
 from halograph.importing.tables.table import Table
 
@@ -195,14 +195,13 @@ def read_exists(table: Table, name: str, *, is_weight: bool = False) -> np.ndarr
     column = table.data[name]
     if not (is_text(column) or looks_numeric(column)):
         raise HalographError(f"{table.where(name)(0)}: expected 1 or 0, not {column.type}.")
-    values, rows = distinct_text(column)
+    values, rows = dtypes.distinct_text(column)
     if is_weight:
         return ~matches(values, r"(?i)0(\.0*)?|false")[rows]
     yes, no = matches(values, _YES)[rows], matches(values, _NO)[rows]
-    if not (yes | no).all():
-        row = int((yes | no).argmin())
+    if (bad := ~(yes | no)).any():
         raise HalographError(
-            f"{table.where(name)(row)}: {str(column[row])[:60]!r} says neither that the row is a "
+            f"{dtypes.quote_first(bad, column, table.where(name))} says neither that the row is a "
             "link (1) nor that it is none (0 or -1). To keep all rows, add --edge-exists ''."
         )
     return yes
@@ -218,5 +217,5 @@ def _gives_direction(table: Table, name: str) -> bool:
 
 def read_undirected(table: Table, name: str) -> np.ndarray:
     """bool [rows]"""
-    values, rows = distinct_text(table.data[name])
+    values, rows = dtypes.distinct_text(table.data[name])
     return matches(values, _UNDIRECTED)[rows]

@@ -37,10 +37,6 @@ def find_parts(path: Path, skip: Source | None = None) -> Parts:
     return Parts(paths, _partitions(paths, base))
 
 
-def list_parts(path: Path, skip: Source | None = None) -> list[Path]:
-    return find_parts(path, skip).paths
-
-
 def is_partition(folder: Path) -> bool:
     return bool(_PARTITION.fullmatch(folder.name)) and folder.is_dir()
 

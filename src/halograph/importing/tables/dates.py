@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from halograph.base.errors import HalographError
+from halograph.importing.tables import dtypes
 from halograph.importing.tables.dtypes import SECONDS, Column, Where, is_text, matches
 
 Order = Literal["dmy", "mdy"]  # Of a date such as 01/02/2024.
@@ -49,10 +50,9 @@ def read_dates(column: Column, where: Where, order: Order) -> np.ndarray:
     if not is_temporal(column) and np.isnan(seconds).any():
         gaps = matches(column.cast(pa.large_string()), r"[^1-9]*")
         if (bad := np.isnan(seconds) & ~gaps).any():
-            row = int(bad.argmax())
             raise HalographError(
-                f"{where(row)}: {str(column[row])[:60]!r} is not a date like the others. Write it "
-                "as in 2024-01-31, or give the column another kind with --column."
+                f"{dtypes.quote_first(bad, column, where)} is not a date like the others. Write "
+                "it as in 2024-01-31, or give the column another kind with --column."
             )
     return np.where((seconds < _EARLIEST) | (seconds > _LATEST), np.nan, seconds)
 

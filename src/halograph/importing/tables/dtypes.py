@@ -53,11 +53,6 @@ def is_text(column: Column) -> bool:
     return pa.types.is_large_string(column.type)
 
 
-def is_list(column: Column) -> bool:
-    kinds = (pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list)
-    return any(kind(column.type) for kind in kinds)
-
-
 def matches(text: Column, pattern: str) -> np.ndarray:
     """bool [n]: whether the whole of each value fits `pattern`. A null counts as empty."""
     found = pc.match_substring_regex(text.fill_null(""), f"^(?:{pattern})$")
@@ -68,6 +63,12 @@ def distinct_text(column: Column) -> tuple[Column, np.ndarray]:
     """Its values as text, and each row's place among them."""
     found = pc.dictionary_encode(column.cast(pa.large_string()).fill_null("")).combine_chunks()
     return found.dictionary, found.indices.to_numpy()
+
+
+def quote_first(rows: np.ndarray, column: Column, where: Where) -> str:
+    """The place and the value of the first of `rows`, bool [n], for a message."""
+    row = int(rows.argmax())
+    return f"{where(row)}: {str(column[row])[:60]!r}"
 
 
 def is_filled(text: Column) -> np.ndarray:
@@ -106,10 +107,9 @@ def to_numbers(
         raise HalographError(f"{where(0)}: expected numbers, not {column.type}.")
     numbers, strays = read_numbers(column)
     if strays.any():
-        row = int(strays.argmax())
         raise HalographError(
-            f"{where(row)}: {column[row].as_py()[:60]!r} is not a number. Write numbers as in "
-            "-1234.5, with no units."
+            f"{quote_first(strays, column, where)} is not a number. Write numbers as in -1234.5, "
+            "with no units."
         )
     bad = abs(numbers) >= _BEYOND_FLOAT32
     bad = bad if allow_missing else bad | np.isnan(numbers)
@@ -131,9 +131,8 @@ def to_indices(text: Column, where: Where, first: int, count: int) -> np.ndarray
     else:
         if not (bad := (indices < 0) | (indices >= count)).any():
             return indices
-    row = int(bad.argmax())
     raise HalographError(
-        f"{where(row)}: {str(text[row])[:60]!r} is not a whole number from {first} to "
+        f"{quote_first(bad, text, where)} is not a whole number from {first} to "
         f"{first + count - 1:,}, as the header requires."
     )
 

@@ -5,15 +5,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from halograph.base.errors import HalographError
-from halograph.importing.tables.dtypes import (
-    Column,
-    Where,
-    is_list,
-    is_text,
-    matches,
-    plain_type,
-    to_numbers,
-)
+from halograph.importing.tables import dtypes
+from halograph.importing.tables.dtypes import Column, Where, is_text, matches, to_numbers
 
 BETWEEN_NUMBERS = r"[,;|\s]+"
 BETWEEN_WORDS = r"\s*[,;|]\s*|'\s+'"  # NumPy writes ['a b' 'c'].
@@ -36,7 +29,8 @@ def holds_lists(column: Column) -> bool:
     """Whether its type says so."""
     if pa.types.is_struct(column.type):
         return [field.name for field in column.type] in (_SPARK_FIELDS, ["list"])
-    return is_list(column)
+    kinds = (pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list)
+    return any(kind(column.type) for kind in kinds)
 
 
 def sparse_size(column: Column) -> int:
@@ -51,7 +45,7 @@ def to_lists(column: Column, where: Where, separators: str = BETWEEN_NUMBERS) ->
     if (vectors := _spark_vectors(column)) is not None:
         return _densified(vectors, where)
     if holds_lists(column):
-        return column if is_list(column) else pc.struct_field(column, "list")
+        return pc.struct_field(column, "list") if pa.types.is_struct(column.type) else column
     if pa.types.is_nested(column.type):
         raise HalographError(f"{where(0)}: expected lists, not {column.type}.")
     brackets = rf"(?s)^(?:{_OPENING})\s*(.*?)\s*{_CLOSING}$"
@@ -68,7 +62,7 @@ def flatten(lists: Column, where: Where) -> tuple[Column, np.ndarray, Where]:
     items = pc.list_flatten(lists)
     if pa.types.is_struct(items.type) and items.type.num_fields == 1:  # BigQuery's `element`.
         items = pc.struct_field(items, 0)
-    items = plain_type(items)
+    items = dtypes.plain_type(items)
     if is_text(items):
         items = pc.utf8_trim(items, "'\" ")
     return items, lengths, lambda item: where(int(np.searchsorted(ends, item, side="right")))

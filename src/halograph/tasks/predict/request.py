@@ -8,7 +8,7 @@ from halograph.base.errors import HalographError
 from halograph.cluster.launch import launch
 from halograph.importing.importer import rereadable
 from halograph.importing.options import ImportOptions
-from halograph.importing.readers.parts import list_parts
+from halograph.importing.readers.parts import find_parts
 from halograph.runs import staging
 from halograph.runs.settings import RunSettings
 from halograph.runs.snapshot import Snapshot
@@ -89,7 +89,7 @@ def _files_of(*sources: Path | None) -> list[Path]:
     files = [source for source in sources if source is not None]
     for source in files.copy():
         with suppress(HalographError):  # Reading it will say what is wrong.
-            files += list_parts(source)
+            files += find_parts(source).paths
     return files
 
 
