@@ -18,9 +18,8 @@ from halograph.cluster import group
 from halograph.cluster.worker import current_worker
 from halograph.kernels import csr
 from halograph.kernels.registry import Operation
-from halograph.models.forward import on_shard
 from halograph.nn import forward_pass
-from halograph.nn.sparse_features import as_sparse
+from halograph.nn.neighbours import as_sparse
 from halograph.runtime import buffers
 
 pytestmark = pytest.mark.device
@@ -143,27 +142,6 @@ def test_batch_norm_over_six_one_and_no_rows(run, make):
         assert_equal(norm.state_dict(), plain.state_dict())
 
     run(check)
-
-
-@pytest.mark.parametrize("workers", [1, 3])
-@pytest.mark.parametrize(("name", "plain_class"), [("gcn", pyg.GCN), ("sage", pyg.GraphSAGE)])
-def test_built_in_models_skip_rows_without_changing_anything(
-    run, graph, name, plain_class, workers
-):
-    def check():
-        sizes = {"in_channels": 5, "hidden_channels": 7, "out_channels": 1, "num_layers": 3}
-        model = hg.parallelize(hg.NodeModel(name, **sizes, weighted=name == "gcn").double())
-        plain, shard = plain_class(**sizes).double(), hg.Shard(graph)
-        plain.load_state_dict(model.state_dict())
-        weight = DATA.edge_weight if name == "gcn" else None
-        expected = plain(DATA.x, DATA.edge_index, weight)
-        out = on_shard(model, shard, shard.train_mask)
-        assert_equal(out, expected[shard.n_id[shard.train_mask].cpu()])
-        hg.mean(out.square()).backward()
-        expected[shard.gather(shard.train_mask).cpu()].square().mean().backward()
-        assert_equal([p.grad for p in model.parameters()], [p.grad for p in plain.parameters()])
-
-    run(check, workers=workers)
 
 
 @pytest.mark.parametrize("conv", [pyg.GCNConv, pyg.SAGEConv, MAXIMUM, pyg.GATConv])

@@ -115,7 +115,7 @@ BY_THE_GENERAL_ROUTE = [
 @pytest.mark.parametrize(("make", "edge_inputs"), ON_KERNELS)
 def test_layers_on_kernels(run, graph, make, edge_inputs, workers):
     def check():
-        with mock.patch.object(general, "run", side_effect=AssertionError("the general route")):
+        with mock.patch.object(general, "run_method", side_effect=AssertionError("no kernel")):
             for trainable in (False, True):
                 compare_with_plain(graph, DATA, make, edge_inputs, trainable=trainable)
 
@@ -251,13 +251,16 @@ def test_verify_names_the_first_place_that_differs(run, make, place):
     run(check)
 
 
-def test_indexing_node_rows_by_hand_is_an_error_with_its_place(run, device):
+def test_indexing_node_rows_by_hand_is_an_error_with_its_place(run, graph, device):
     if device != "cpu":
         pytest.skip("a GPU meets a bad index with an assertion that ends the process")
 
     def check():
         with pytest.raises(hg.HalographError, match=r"`middle` \(Indexing\).*indexes node rows"):
             hg.verify(lambda: Stack(Indexing()))
+        shard, conv = hg.Shard(graph), hg.parallelize(OwnAttention().double())
+        with pytest.raises(RuntimeError, match="bilinear"):  # Other faults keep their own words.
+            conv(shard.x[:, :4], shard.edge_index)
 
     run(check)
 
@@ -270,7 +273,7 @@ def test_the_manuals_tables_are_the_codes():
         cells = re.findall(r"^\| (`.*?) \|", sections[section], re.MULTILINE)
         return {name for cell in cells for name in re.findall(r"`(\w+)`", cell)}
 
-    of_pyg = {kind.__name__ for kind in table.KERNELS if kind is not WeightedMeanConv}
+    of_pyg = {kind.__name__ for kind in table.LAYERS if kind is not WeightedMeanConv}
     assert listed("Layers with kernels") == of_pyg
     assert listed("Norms") == {kind.__name__ for kind in table.NORMS}
 

@@ -14,7 +14,6 @@ from summaries import summary_of
 
 import halograph as hg
 from halograph.models.catalog import MODELS
-from halograph.models.forward import on_batch
 from halograph.runs.settings import Settings
 from halograph.sharded import parquet
 from halograph.tasks import modes
@@ -151,18 +150,6 @@ def test_learnt_vectors_are_those_of_the_best_epoch_on_any_workers(train, tmp_pa
     assert best["valid_loss"] == pytest.approx(summary["splits"]["valid"]["loss"], abs=1e-5)
     train(CLASSES, **options | {"epochs": 1, "lr": 1e-30, "warm_start": str(tmp_path)})
     assert pq.read_table(tmp_path / "vectors.parquet")["embedding"].to_pylist() == learnt.tolist()
-
-
-def test_a_built_in_model_computes_only_the_rows_that_are_read(tmp_path):
-    graph = hg.build(tmp_path / "store", EDGES, x=X)
-    (batch,) = hg.NeighborLoader(graph, num_neighbors=[2, 2, 2], batch_size=2, input_nodes=[0, 5])
-    sizes = {"in_channels": 4, "hidden_channels": 8, "out_channels": 3, "num_layers": 3}
-    model, rows = hg.parallelize(hg.NodeModel("sage", **sizes).double()), []
-    for conv in model.convs:
-        conv.register_forward_hook(lambda _, __, out: rows.append(len(out)))
-    out = on_batch(model, batch)
-    assert rows == np.cumsum(batch.num_sampled_nodes)[2::-1].tolist()
-    torch.testing.assert_close(out, model(batch.x, batch.edge_index)[:2])
 
 
 def test_two_classes_can_be_scored_by_roc_auc(train):

@@ -58,6 +58,8 @@ class Worker:
         self.row_tags = WeakIdKeyDictionary()
         # A model that is given no `edge_index` is taken to run on this one.
         self.latest_shard: weakref.ref[HasEdges] | None = None
+        # By the id of their store, so that loaders share one's counts.
+        self.samplers: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
         self._copy_stream: torch.cuda.Stream | None = None
         self._lock = threading.Lock()
 

@@ -44,7 +44,7 @@ Schedule = Callable[[int, Step, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 @dataclass(kw_only=True)
 class Architecture(ABC):
-    """Its fields are the arguments of a `NodeModel`, which holds the modules that it makes."""
+    """Its fields are the arguments of a `NodeModel`, which registers the modules that it makes."""
 
     in_channels: int
     hidden_channels: int

@@ -11,7 +11,7 @@ from halograph.cluster import group
 from halograph.cluster.worker import current_worker
 from halograph.kernels.ops.take import take
 from halograph.models.architecture import Edges, Step
-from halograph.models.node_model import NodeModel
+from halograph.models.node_model import NodeModel, vectors_of
 from halograph.nn.parallelize import in_one_pass
 from halograph.sampling.hop import Hop, StoreHop
 from halograph.sampling.requests import Source
@@ -23,7 +23,7 @@ from halograph.sharded.shard import Shard
 def inputs_of(model: NodeModel, x: Tensor | None, n_id: Tensor) -> Tensor:
     """Collective: these nodes' features, and then their learnt vectors."""
     parts = [] if x is None else [x.to(next(model.parameters()).dtype)]
-    parts += [] if model.vectors is None else [model.vectors(n_id)]
+    parts += [] if (vectors := vectors_of(model)) is None else [vectors(n_id)]
     return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
 
@@ -63,7 +63,7 @@ def reads_in_place(model: NodeModel, source: Source) -> bool:
         and weight.is_cpu
         and f"torch.{source.metadata.dtype}" == str(weight.dtype)
         and architecture.only_sums
-        and model.vectors is None
+        and vectors_of(model) is None
         and not (architecture.first or architecture.input_dropout or current_worker().memory)
     )
 

@@ -79,11 +79,6 @@ class NodeModel(nn.Module):
             if isinstance(part, nn.Module):
                 self.add_module(name, part)
 
-    @property
-    def vectors(self) -> ShardedEmbedding | None:
-        """The nodes' learnt inputs, which a run appends to their features."""
-        return getattr(self, _VECTORS, None)
-
     def forward(
         self,
         x: Tensor,
@@ -104,6 +99,11 @@ class NodeModel(nn.Module):
             return step(x, x_0, Edges([edge_index if number == output_layer else inner, *extra]))
 
         return architecture.run(x, at_once)
+
+
+def vectors_of(model: NodeModel) -> ShardedEmbedding | None:
+    """The nodes' learnt inputs, which a run appends to their features."""
+    return getattr(model, _VECTORS, None)
 
 
 def attach_vectors(model: NodeModel, vectors: ShardedEmbedding | None) -> None:

@@ -3,11 +3,11 @@
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +23,8 @@ from halograph.runtime.context import current_runtime
 from halograph.sampling.hop import Hop
 from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.rows import is_marked
+
+T = TypeVar("T")
 
 _LEAST_POOLED = 2**18  # Smaller results cost the allocator nothing.
 
@@ -41,6 +43,20 @@ _SAMPLED_NORM = (
     "its results will depend on the number of workers. A layer norm over each node's row does not."
 )
 
+Method = Callable[..., object]  # A module's own.
+
+
+class Arguments(NamedTuple):
+    """Those of a call of a `Method`."""
+
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+
+    @property
+    def values(self) -> list[object]:
+        return [*self.args, *self.kwargs.values()]
+
+
 _current: ContextVar["ForwardPass | None"] = ContextVar("pass", default=None)
 
 
@@ -57,7 +73,7 @@ class DropoutState:
     copies: int = 0
     warned: set[str] = field(default_factory=set)
 
-    def __deepcopy__(self, memo: Any) -> "DropoutState":
+    def __deepcopy__(self, memo: object) -> "DropoutState":
         """A copy of a model, such as a teacher, draws other masks."""
         self.copies += 1
         return DropoutState(key_of(self.seed, "copy", self.copies))
@@ -66,11 +82,14 @@ class DropoutState:
 class ForwardPass(TorchFunctionMode):
     """Reroutes the functions that a model calls on node rows without any layer's help."""
 
-    def __init__(self, state: DropoutState, adjacency: Adjacency | None, inputs: list[Any]) -> None:
+    def __init__(
+        self, state: DropoutState, adjacency: Adjacency | None, inputs: Sequence[object]
+    ) -> None:
         super().__init__()
         self.adjacency = adjacency
-        self.layer_shard: Adjacency | None = None  # Within a layer on the general route.
+        self.general_edges: Adjacency | None = None  # Within a layer on the general route.
         self.has_shard_rows = any(map(is_marked, inputs))
+        self.failed_on: object = None  # The arguments of a torch function that raised.
         self.repeats = False  # Within a layer that the backward pass will run again.
         self._state, self._number, self._calls = state, state.passes, 0
 
@@ -97,7 +116,7 @@ class ForwardPass(TorchFunctionMode):
         finally:
             self.repeats = False
 
-    def run(self, function: Callable[[], Any]) -> Any:
+    def run(self, function: Callable[[], T]) -> T:
         self.accept_draws()
         watched = self.adjacency
         numbers_read = watched and watched.numbers_read
@@ -130,7 +149,11 @@ class ForwardPass(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (replacement := _REPLACEMENTS.get(func)) is not None:
             return replacement(self, *args, **(kwargs or {}))
-        return func(*args, **(kwargs or {}))
+        try:
+            return func(*args, **(kwargs or {}))
+        except (IndexError, RuntimeError):
+            self.failed_on = (args, kwargs)
+            raise
 
     def _dropout(
         self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
@@ -158,7 +181,7 @@ class ForwardPass(TorchFunctionMode):
         if x.device != adjacency.nodes.index.device or not x.is_floating_point():
             return None
         if (
-            isinstance(self.layer_shard, Hop)
+            isinstance(self.general_edges, Hop)
             and len(adjacency.inputs) != len(x) == adjacency.num_edges
         ):
             return adjacency.edges.index  # A hop often has as many edges as targets.
@@ -185,6 +208,7 @@ class ForwardPass(TorchFunctionMode):
 
 
 def is_checkpointed() -> bool:
+    """Only the stack tells: torch shows just the innermost of its hooks on saved tensors."""
     frames = traceback.walk_stack(sys._getframe())
     return backward_pass() is not None or any(
         frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame, _ in frames
@@ -195,11 +219,11 @@ def _generator_state() -> Tensor:
     """Empty on one worker, where any draw is as good as another."""
     if group.num_workers() == 1:
         return torch.empty(0)
-    of_card = [] if group.device().type == "cpu" else [torch.cuda.get_rng_state(group.device())]
-    return torch.cat([torch.get_rng_state(), *of_card])
+    of_gpu = [] if group.device().type == "cpu" else [torch.cuda.get_rng_state(group.device())]
+    return torch.cat([torch.get_rng_state(), *of_gpu])
 
 
-_REPLACEMENTS: dict[Any, Callable[..., Any]] = {
+_REPLACEMENTS: dict[object, Callable[..., Tensor]] = {
     F.dropout: ForwardPass._dropout,
     torch.dropout: lambda self, input, p, train: self._dropout(input, p, train),
     F.batch_norm: ForwardPass._batch_norm,

@@ -6,14 +6,20 @@ Only that gathering overlaps the transfer. `message` must get all edges in one c
 normalise over them.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
+from torch_geometric import backend
 from torch_geometric.nn import MessagePassing
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group
+from halograph.nn.forward_pass import Arguments, Method, current_pass
+from halograph.nn.layers.table import LAYERS
 from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.edge_index import ShardEdges
 from halograph.sharded.source_rows import SourceRows, Sources
@@ -22,24 +28,52 @@ from halograph.sharded.source_rows import SourceRows, Sources
 METHODS = ("propagate", "edge_updater", "_collect")
 
 
-def run(
-    method: str, own: Callable[..., Any], conv: Any, adjacency: Adjacency, *args: Any, **kwargs: Any
-) -> Any:
+def run_forward(conv: MessagePassing, own: Method, /, *args: object, **kwargs: object) -> object:
+    """The layer's own forward, on the current pass's edges."""
+    current = current_pass()
+    assert current is not None
+    assert current.adjacency is not None
+    adjacency = current.adjacency
+    outer, numbers_read = current.general_edges, adjacency.numbers_read
+    current.general_edges, segment_matmul = adjacency, backend.use_segment_matmul
+    try:
+        # With pyg-lib, RGCNConv would choose how many exchanges to make by this worker's sizes.
+        backend.use_segment_matmul = False
+        out = own(*args, **kwargs)
+    except (IndexError, RuntimeError) as error:
+        if group.num_workers() > 1 and _index_beyond(len(adjacency.inputs), current.failed_on):
+            raise cannot_reach(conv, "it indexes node rows by edge_index itself") from error
+        raise
+    finally:
+        current.general_edges, backend.use_segment_matmul = outer, segment_matmul
+    # These only add or drop loops and edges, which is exact unless they hand the numbers out.
+    if type(conv) in LAYERS and isinstance(out, Tensor):
+        adjacency.numbers_read = numbers_read
+    return out
+
+
+def _index_beyond(nodes: int, arguments: object) -> bool:
+    """Whether a function got rows for so many nodes, and an index beyond them, as the halo's are.
+    A GPU can be asked nothing after such an index."""
+    tensors = [t for t in tree_leaves(arguments) if isinstance(t, Tensor) and t.is_cpu]
+    is_beyond = any(t.dtype == torch.int64 and (t >= nodes).any() for t in tensors)
+    return is_beyond and any(nodes in t.shape for t in tensors)
+
+
+def run_method(
+    conv: MessagePassing, method: str, own: Method, adjacency: Adjacency, call: Arguments
+) -> object:
     """Run one of `METHODS` on a shard."""
+    # PyG generates two of them per class, with `_collect` written out inside. The base's call it.
+    generated = (f"{kind.__module__}_{kind.__name__}_{method}" for kind in type(conv).mro())
     if method == "_collect":
-        return _collect(conv, adjacency, *args, **kwargs)
-    # PyG generates these two per class, with `_collect` written out inside. The base's call it.
-    is_generated = any(
-        own.__module__ == f"{kind.__module__}_{kind.__name__}_{method}" for kind in type(conv).mro()
-    )
-    return (
-        getattr(MessagePassing, method)(conv, *args, **kwargs)
-        if is_generated
-        else own(*args, **kwargs)
-    )
+        own = partial(_collect, conv, adjacency)
+    elif own.__module__ in generated:
+        own = partial(getattr(MessagePassing, method), conv)
+    return own(*call.args, **call.kwargs)
 
 
-def cannot_reach(conv: Any, what: str) -> HalographError:
+def cannot_reach(conv: MessagePassing, what: str) -> HalographError:
     return HalographError(
         f"{type(conv).__name__} cannot run on a shard: {what}. A layer reaches other workers' "
         "nodes only through the `_j` arguments of `message` and `edge_update`. Compute degrees "
@@ -48,10 +82,10 @@ def cannot_reach(conv: Any, what: str) -> HalographError:
 
 
 def _collect(
-    conv: Any,
+    conv: MessagePassing,
     adjacency: Adjacency,
     names: Collection[str],
-    edge_index: Any,
+    edge_index: object,
     size: list[int | None],
     given: dict[str, Any],
 ) -> dict[str, Any]:
@@ -89,14 +123,14 @@ def _collect(
     return collected | {name: given[name] for name in pairs if name in names}
 
 
-def _can_travel_meanwhile(conv: Any, adjacency: Adjacency, rows: Tensor) -> bool:
+def _can_travel_meanwhile(conv: MessagePassing, adjacency: Adjacency, rows: Tensor) -> bool:
     """The halo of a shard's constant features is kept instead."""
     is_kept = rows is adjacency.features and not rows.requires_grad
     is_matrix = rows.dim() == 2 and conv.node_dim in (0, -2) and rows.is_floating_point()
     return adjacency.halo.crosses_workers and is_matrix and not is_kept
 
 
-def _with_halo(conv: Any, adjacency: Adjacency, rows: Tensor) -> Tensor:
+def _with_halo(conv: MessagePassing, adjacency: Adjacency, rows: Tensor) -> Tensor:
     dim, halo = conv.node_dim, adjacency.halo
     if rows is adjacency.features and group.num_workers() > 1:
         return adjacency.cache.get("halo", [rows], lambda: halo.extend(rows))

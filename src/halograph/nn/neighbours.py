@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Hashable
 
+import scipy.sparse
 import torch
 from torch import Tensor
 
-from halograph.kernels.csr import sum_dtype
-from halograph.kernels.ops.dense import project_each, project_sum
+from halograph.cluster import group
+from halograph.kernels.csr import Csr, sum_dtype
+from halograph.kernels.ops.dense import compute_dtype, project_each, project_sum
 from halograph.kernels.ops.maximum import maximum, spmm_max, variant_of
 from halograph.kernels.ops.product import Terms
-from halograph.nn.sparse_features import as_sparse
 from halograph.sampling.hop import Hop
 from halograph.sharded.adjacency import Adjacency
+from halograph.sharded.device_plan import LocalPlan
 from halograph.sharded.edge_index import ShardEdges
 from halograph.sharded.maximum import maximum_in_parts, partial_cost
 from halograph.sharded.product import Product
@@ -19,6 +21,8 @@ from halograph.sharded.root_weight import product_with_root_weight, sums_and_tar
 
 SUMS = ("add", "sum", "mean")
 EXTREMES = ("max", "min")
+_LEAST_SPARSE_WIDTH = 256
+_ENTRY_COST = 10  # Of a sparse product, in entries of a dense one, on a CPU.
 
 
 class NeighbourSum:
@@ -120,15 +124,34 @@ def extreme(edges: ShardEdges, aggr: str, x: Tensor, edge_weight: Tensor | None)
     return adjacency.cache.get(aggr, [edge_weight, x], compute) if is_features else compute()
 
 
+def as_sparse(adjacency: Adjacency, x: Tensor) -> Product | None:
+    """Collective: the product with a shard's constant features x, if they are mostly zeros, as
+    bags of words are, so that it and a sum over the edges cost less than one dense product."""
+    is_plain = x.is_cpu and compute_dtype(x) == x.dtype and x.itemsize >= 4
+    if isinstance(adjacency, Hop) or x.size(1) < _LEAST_SPARSE_WIDTH or not is_plain:
+        return None
+
+    def make() -> Product | None:
+        own = [int(x.count_nonzero()) + adjacency.num_edges, x.numel()]
+        entries, dense = group.all_gather(own).sum(1)
+        if _ENTRY_COST * entries > dense:
+            return None
+        matrix = scipy.sparse.csr_array(x.numpy())
+        csr = Csr(matrix.indptr, matrix.indices, x.size(1), x.device)
+        return Product(LocalPlan(csr), Terms(torch.from_numpy(matrix.data)))
+
+    return adjacency.cache.get("sparse features", [x], make)
+
+
 def _maximum(adjacency: Adjacency, x: Tensor, edge_weight: Tensor | None) -> Tensor:
-    halo, kept, variant = adjacency.halo, adjacency.cache, variant_of(x, edge_weight)
+    halo, cache, variant = adjacency.halo, adjacency.cache, variant_of(x, edge_weight)
     if not adjacency.runs_in_parts(variant, lambda: spmm_max.has_kernel(*variant)):
         return maximum(halo.csr, halo.extend(x), edge_weight)
     cost = partial_cost(x.dtype)
-    parts = kept.get(("maximum", cost), [], lambda: halo.parts(halo.pattern, cost))
+    parts = cache.get(("maximum", cost), [], lambda: halo.parts(halo.pattern, cost))
     if edge_weight is None:
         return maximum_in_parts(parts, x, None)
-    values = kept.get(("values", cost), [edge_weight], lambda: parts.split_values(edge_weight))
+    values = cache.get(("values", cost), [edge_weight], lambda: parts.split_values(edge_weight))
     return maximum_in_parts(parts, x, values)
 
 

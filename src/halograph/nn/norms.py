@@ -1,11 +1,11 @@
 """Norms whose statistics cover the whole graph."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch_geometric.nn import BatchNorm, GraphNorm, LayerNorm, PairNorm
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group
@@ -46,14 +46,16 @@ def batch_norm(
     return out.movedim(-1, 1).to(input.dtype)
 
 
-def pyg_batch_norm(norm: Any, x: Tensor) -> Tensor:
+def pyg_batch_norm(norm: BatchNorm, x: Tensor) -> Tensor:
     """PyG's `BatchNorm` would judge "a single element" by this worker's rows."""
     if norm.allow_single_element and norm.training and count_rows(x) <= 1:
         return type(norm).forward(norm, x)
     return norm.module(x)
 
 
-def layer_norm(norm: Any, x: Tensor, batch: Tensor | None = None, batch_size: Any = None) -> Tensor:
+def layer_norm(
+    norm: LayerNorm, x: Tensor, batch: Tensor | None = None, batch_size: object = None
+) -> Tensor:
     if norm.mode != "graph":
         return type(norm).forward(norm, x)
     mean = _graph_means(x, batch)
@@ -64,7 +66,9 @@ def layer_norm(norm: Any, x: Tensor, batch: Tensor | None = None, batch_size: An
     return out if norm.weight is None else torch.addcmul(norm.bias, out, norm.weight)
 
 
-def graph_norm(norm: Any, x: Tensor, batch: Tensor | None = None, batch_size: Any = None) -> Tensor:
+def graph_norm(
+    norm: GraphNorm, x: Tensor, batch: Tensor | None = None, batch_size: object = None
+) -> Tensor:
     mean = _graph_means(x, batch)
     centred = x - mean(x) * norm.mean_scale
     return torch.addcmul(
@@ -72,7 +76,9 @@ def graph_norm(norm: Any, x: Tensor, batch: Tensor | None = None, batch_size: An
     )
 
 
-def pair_norm(norm: Any, x: Tensor, batch: Tensor | None = None, batch_size: Any = None) -> Tensor:
+def pair_norm(
+    norm: PairNorm, x: Tensor, batch: Tensor | None = None, batch_size: object = None
+) -> Tensor:
     mean = _graph_means(x, batch)
     centred = x - mean(x)
     if norm.scale_individually:

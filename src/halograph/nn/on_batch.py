@@ -5,23 +5,21 @@ and so not on which seeds share a worker.
 """
 
 import inspect
-from collections.abc import Callable
-from types import SimpleNamespace
-from typing import Any
+from functools import partial
 
-import torch
-import torch_geometric.nn as pyg
 from torch import Tensor
+from torch_geometric.nn import MessagePassing
+from torch_geometric.typing import PairTensor
 
 from halograph.base.errors import HalographError
-from halograph.nn.forward_pass import is_checkpointed
-from halograph.nn.layers.propagation import appnp
+from halograph.nn.forward_pass import Arguments, Method, is_checkpointed
+from halograph.nn.layers.table import LAYERS
 from halograph.sampling.batch import BatchEdges
 from halograph.sampling.hop import Hop, Sample
 from halograph.sharded.edge_index import ShardEdges
 
 
-def run_on_hops(conv: Any, own: Callable[..., Any], sample: Sample, args: Any, kwargs: Any) -> Any:
+def run_on_hops(conv: MessagePassing, own: Method, sample: Sample, call: Arguments) -> object:
     """Call `conv.forward` again, with the next hop's edges and edge rows for the batch's."""
     if is_checkpointed():  # The backward pass would call the layers in another order.
         raise HalographError(
@@ -29,13 +27,14 @@ def run_on_hops(conv: Any, own: Callable[..., Any], sample: Sample, args: Any, k
             "a memory budget: hg.launch(memory=)."
         )
     signature = inspect.signature(own)
-    call = signature.bind(*args, **kwargs)
-    if type(conv) in (pyg.APPNP, pyg.SGConv) and conv.K != 1 and conv.aggr in ("add", "sum"):
-        return _in_steps(conv, sample, call.arguments)
-    x = call.arguments.get("x", next(iter(call.arguments.values())))
-    hop = _hop_for(conv, sample, x, call.arguments)
+    inputs = signature.bind(*call.args, **call.kwargs).arguments
+    layer = LAYERS.get(type(conv))
+    if layer and layer.on_hops and conv.K != 1 and conv.aggr in layer.aggrs:
+        next_hop = partial(_next_hop, conv, sample, inputs.get("edge_weight"))
+        return layer.on_hops(conv, inputs["x"], next_hop)
+    hop = _hop_for(conv, sample, inputs.get("x", next(iter(inputs.values()))), inputs)
 
-    def for_hop(name: str, value: Any) -> Any:
+    def for_hop(name: str, value: object) -> object:
         if isinstance(value, BatchEdges):
             return ShardEdges(hop)
         if not isinstance(value, Tensor) or value.dim() == 0:
@@ -49,12 +48,12 @@ def run_on_hops(conv: Any, own: Callable[..., Any], sample: Sample, args: Any, k
             raise _not_per_edge(conv, name, value, sample)
         return value
 
-    names = [*signature.parameters, *[""] * len(args)]
-    args = [for_hop(name, value) for name, value in zip(names, args, strict=False)]
-    return conv.forward(*args, **{name: for_hop(name, value) for name, value in kwargs.items()})
+    names = [*signature.parameters, *[""] * len(call.args)]
+    args = [for_hop(name, value) for name, value in zip(names, call.args, strict=False)]
+    return conv.forward(*args, **{name: for_hop(name, v) for name, v in call.kwargs.items()})
 
 
-def _hop_for(conv: Any, sample: Sample, x: Any, given: Any) -> Hop:
+def _hop_for(conv: MessagePassing, sample: Sample, x: Tensor | PairTensor, given: object) -> Hop:
     source, target = x if isinstance(x, tuple | list) else (x, None)
     inputs = source.size(conv.node_dim) if isinstance(source, Tensor) else len(sample.nodes)
     nodes = inputs if target is None else target.size(conv.node_dim)
@@ -72,28 +71,16 @@ def _hop_for(conv: Any, sample: Sample, x: Any, given: Any) -> Hop:
     return Hop(sample, number, inputs, nodes)
 
 
-def _in_steps(conv: Any, sample: Sample, inputs: dict[str, Any]) -> Tensor:
-    """A layer of K steps takes K hops."""
-    x = out = inputs["x"]
-    is_sg, weight = isinstance(conv, pyg.SGConv), inputs.get("edge_weight")
+def _next_hop(
+    conv: MessagePassing, sample: Sample, weight: Tensor | None, x: Tensor
+) -> tuple[ShardEdges, Tensor | None]:
     if weight is not None and weight.shape != (len(sample.edges),):
         raise _not_per_edge(conv, "edge_weight", weight, sample)
-    step = SimpleNamespace(
-        K=1,
-        alpha=0.0,
-        training=conv.training,
-        dropout=0.0 if is_sg else conv.dropout,
-        normalize=is_sg or conv.normalize,
-        add_self_loops=conv.add_self_loops,
-    )
-    for _ in range(conv.K):
-        hop = _hop_for(conv, sample, out, [out])
-        out = appnp(step, out, ShardEdges(hop), None if weight is None else weight[hop.range])
-        out = out if is_sg else torch.lerp(out, x, conv.alpha)
-    return conv.lin(out) if is_sg else out
+    hop = _hop_for(conv, sample, x, [x])
+    return ShardEdges(hop), None if weight is None else weight[hop.range]
 
 
-def _not_per_edge(conv: Any, name: str, value: Tensor, sample: Sample) -> HalographError:
+def _not_per_edge(conv: MessagePassing, name: str, value: Tensor, sample: Sample) -> HalographError:
     return HalographError(
         f"{type(conv).__name__} takes an {name} with one row for each of this batch's "
         f"{len(sample.edges):,} edges, but got shape {list(value.shape)}."

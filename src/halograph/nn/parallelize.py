@@ -7,25 +7,27 @@ otherwise as ever.
 """
 
 import inspect
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
-from torch_geometric.nn import MessagePassing
+from torch_geometric.nn import BatchNorm, MessagePassing
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group
 from halograph.cluster.worker import current_worker
 from halograph.nn import dispatch, general
-from halograph.nn.forward_pass import DropoutState, ForwardPass, current_pass
+from halograph.nn.forward_pass import Arguments, DropoutState, ForwardPass, Method, current_pass
 from halograph.nn.layers import table
 from halograph.nn.recompute import saving_to_host
 from halograph.sampling.hop import Hop
 from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.edge_index import ShardEdges
 
+T = TypeVar("T")
 Model = TypeVar("Model", bound=nn.Module)
 
 
@@ -34,10 +36,18 @@ def parallelize(model: Model) -> Model:
 
     It moves to this worker's device and takes worker 0's state. After each `backward()`, its
     gradients are those of the whole graph. A module that cannot be exact is refused by name.
+    Call it with a shard's or a batch's `x` [nodes, features] and `edge_index` [2, edges].
+
+    >>> from torch_geometric.nn import GCN
+    >>> shard = hg.Shard(hg.build("graph", [[0, 1, 2], [1, 2, 3]], x=torch.randn(4, 8)))
+    >>> model = hg.parallelize(GCN(8, 16, num_layers=2))
+    >>> model(shard.x, shard.edge_index).shape
+    torch.Size([4, 16])
     """
     if not isinstance(model, nn.Module):
         raise HalographError(f"hg.parallelize takes a torch.nn.Module, not {type(model).__name__}.")
-    _check_modules(model)
+    for name, module, in_layer in walk_modules(model):
+        table.check(name, module, in_layer=in_layer)
     _check_same_model(model)
     model.to(group.device())
     _take_from_worker_0([*model.parameters(), *model.buffers()])
@@ -45,11 +55,11 @@ def parallelize(model: Model) -> Model:
 
     dropout_state = DropoutState(seed=int(group.broadcast(torch.randint(2**62, (1,)))))
     for module in model.modules():
-        _enter(module, _methods(module), dropout_state)
+        _wrap(module, _methods(module), dropout_state)
     return model
 
 
-def in_one_pass(model: nn.Module, run: Callable[[], Tensor], inputs: list[Tensor]) -> Tensor:
+def in_one_pass(model: nn.Module, run: Callable[[], T], inputs: list[object]) -> T:
     """`run()`, as if it were the forward of the parallelized `model` on these inputs."""
     assert isinstance(model.forward, WrappedMethod)
     return model.forward.open_pass(run, inputs)
@@ -61,74 +71,72 @@ class WrappedMethod:
     def __init__(self, module: nn.Module, method: str, dropout_state: DropoutState) -> None:
         self.module, self.method, self.dropout_state = module, method, dropout_state
         own = vars(module).get(method)  # The user may have replaced the method on the instance.
-        self.own: Callable[..., Any] | None = own.own if isinstance(own, WrappedMethod) else own
+        self.own: Method | None = own.own if isinstance(own, WrappedMethod) else own
         self.was_lazy = method == "forward" and any(map(is_lazy, module.parameters(recurse=False)))
 
     @property
-    def __wrapped__(self) -> Callable[..., Any]:
+    def __wrapped__(self) -> Method:
         """The module's own method. `inspect.signature` follows this name."""
         return self.own or getattr(type(self.module), self.method).__get__(self.module)
 
     @torch.compiler.disable
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        call = Arguments(args, kwargs)
         if current_pass() is not None:
-            return self._run(args, kwargs)
-        return self.open_pass(lambda: self._run(args, kwargs), [*args, *kwargs.values()])
+            return self._run(call)
+        return self.open_pass(partial(self._run, call), call.values)
 
-    def open_pass(self, run: Callable[[], Any], inputs: list[Any]) -> Any:
-        adjacency = _find_adjacency(inputs)
-        hop_counter = adjacency.sample.hop_counter if isinstance(adjacency, Hop) else None
-        if hop_counter is not None:
-            hop_counter.begin(
-                None if isinstance(self.module, MessagePassing) else self.module, inputs
-            )
+    def open_pass(self, run: Callable[[], T], inputs: list[object]) -> T:
+        adjacency, module = _find_adjacency(inputs), self.module
+        counter = adjacency.sample.hop_counter if isinstance(adjacency, Hop) else None
+        if counter is not None:
+            counter.begin(None if isinstance(module, MessagePassing) else module, inputs)
         if torch.is_grad_enabled():  # A copy of the model, or a new parameter, is not known yet.
-            current_worker().gradients.replicate(
-                p for p in self.module.parameters() if not is_lazy(p)
-            )
+            current_worker().gradients.replicate(p for p in module.parameters() if not is_lazy(p))
         with saving_to_host():
             result = ForwardPass(self.dropout_state, adjacency, inputs).run(run)
-        if hop_counter is not None and hop_counter.layers:
-            hop_counter.end(result)
+        if counter is not None and counter.layers:
+            counter.end(result)
         return result
 
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        current = current_pass()
+    def _run(self, call: Arguments) -> object:
+        current, module, own = current_pass(), self.module, self.__wrapped__
         assert current is not None
         if self.was_lazy:  # A hook has just filled in its parameters.
             self.was_lazy = False
-            _take_from_worker_0([*self.module.parameters(False), *self.module.buffers(False)])
+            _take_from_worker_0([*module.parameters(False), *module.buffers(False)])
             current.accept_draws()
-        module, own = self.module, self.__wrapped__
         if self.method == "forward" and isinstance(module, MessagePassing):
-            _enter(
-                module, general.METHODS, self.dropout_state
-            )  # PyG resets them, as for an explainer.
-            replaced = self.own is not None
-            return dispatch.run_forward(module, own, current, args, kwargs, replaced=replaced)
+            _wrap(module, general.METHODS, self.dropout_state)  # PyG resets them for an explainer.
+            return dispatch.run_forward(module, own, current, call, replaced=self.own is not None)
         if self.method in general.METHODS and isinstance(module, MessagePassing):
-            return dispatch.run_method(module, self.method, own, current, args, kwargs)
+            return dispatch.run_method(module, self.method, own, current, call)
         if self.method == "forward" and type(module) in table.NORMS:
-            if getattr(module, "mode", "graph") == "graph" and not hasattr(module, "module"):
+            # A batch norm is noted where it calls torch's.
+            if type(module) is not BatchNorm and getattr(module, "mode", "graph") == "graph":
                 current.note_norm()
             if group.num_workers() > 1:
-                return table.NORMS[type(module)](module, *args, **kwargs)
-        nodes = None if current.adjacency is None else len(current.adjacency.nodes)
-        table.check_row_wise(module, [*args, *kwargs.values()], nodes)
-        return own(*args, **kwargs)
+                own = partial(table.NORMS[type(module)], module)
+        elif isinstance(module, table.SEQUENCE_MODELS):
+            nodes = None if current.adjacency is None else len(current.adjacency.nodes)
+            table.check_row_wise(module, call.values, nodes)
+        return own(*call.args, **call.kwargs)
 
 
-def _enter(module: nn.Module, methods: Iterable[str], dropout_state: DropoutState) -> None:
+def _wrap(module: nn.Module, methods: Iterable[str], dropout_state: DropoutState) -> None:
     for method in methods:
         if getattr(vars(module).get(method), "dropout_state", None) is not dropout_state:
             setattr(module, method, WrappedMethod(module, method, dropout_state))
 
 
-def _check_modules(module: nn.Module, name: str = "", *, in_layer: bool = False) -> None:
-    table.check(name, module, in_layer=in_layer)
+def walk_modules(
+    module: nn.Module, name: str = "", in_layer: bool = False
+) -> Iterator[tuple[str, nn.Module, bool]]:
+    """Each module, with its name and whether it is part of a graph layer."""
+    yield name, module, in_layer
+    in_layer = in_layer or isinstance(module, MessagePassing)
     for part, child in module.named_children():
-        inside = in_layer or isinstance(module, MessagePassing)
-        _check_modules(child, f"{name}.{part}" if name else part, in_layer=inside)
+        yield from walk_modules(child, f"{name}.{part}" if name else part, in_layer)
 
 
 def _methods(module: nn.Module) -> set[str]:
@@ -145,7 +153,7 @@ def _methods(module: nn.Module) -> set[str]:
     }
 
 
-def _find_adjacency(arguments: list[Any]) -> Adjacency | None:
+def _find_adjacency(arguments: list[object]) -> Adjacency | None:
     """The shard that a call is on. Its trainable inputs are that shard's rows."""
     latest = current_worker().latest_shard
     issued = [getattr(a, "edge_index", a) for a in [*arguments, latest and latest()]]
@@ -176,6 +184,4 @@ def _take_from_worker_0(tensors: list[Tensor]) -> None:
     ready = [tensor for tensor in tensors if not is_lazy(tensor)]
     for tensor in ready if group.num_workers() > 1 else []:
         tensor.copy_(group.broadcast(tensor.clone(memory_format=torch.contiguous_format)))
-    current_worker().gradients.replicate(
-        tensor for tensor in ready if isinstance(tensor, nn.Parameter)
-    )
+    current_worker().gradients.replicate(t for t in ready if isinstance(t, nn.Parameter))

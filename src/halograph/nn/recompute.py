@@ -1,8 +1,7 @@
 """Keeping less for the backward pass, under a memory budget."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,36 +10,36 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from halograph.cluster import group
 from halograph.cluster.worker import current_worker
-from halograph.nn.forward_pass import ForwardPass, is_checkpointed
+from halograph.nn.forward_pass import Arguments, ForwardPass, Method, is_checkpointed
 
 
-def saving_to_host() -> AbstractContextManager[Any]:
+def saving_to_host() -> AbstractContextManager[object]:
     """On a GPU, what the backward pass needs waits in host memory."""
     if current_worker().memory is None or group.device().type == "cpu":
         return nullcontext()
     return torch.autograd.graph.save_on_cpu(pin_memory=True)
 
 
-def recomputed(conv: nn.Module, current: ForwardPass, run: Callable[..., Any], *inputs: Any) -> Any:
-    """`run(*inputs)`, of which only the inputs are kept: the backward pass runs it again."""
+def recomputed(conv: nn.Module, current: ForwardPass, run: Method, call: Arguments) -> object:
+    """A call of `run`, of which only the arguments are kept: the backward pass runs it again."""
     if current_worker().memory is None or not torch.is_grad_enabled() or is_checkpointed():
-        return run(*inputs)
+        return run(*call.args, **call.kwargs)
     before, first = current.copy(), [current]
     modes = {module: module.training for module in conv.modules()}
-    leaves, layout = tree_flatten(inputs)
+    leaves, layout = tree_flatten(call)
     places = [i for i, x in enumerate(leaves) if isinstance(x, Tensor) and x.is_floating_point()]
     # Copies, since the caller may go on to change an activation in place, as in `h += conv(h)`.
     tensors = [leaves[i] if leaves[i].is_leaf else leaves[i].clone() for i in places]
     others = [None if i in places else leaf for i, leaf in enumerate(leaves)]
 
-    def run_in_pass(*tensors: Tensor) -> Any:
+    def run_in_pass(*tensors: Tensor) -> object:
         given = dict(zip(places, tensors, strict=True))
-        arguments = tree_unflatten([given.get(i, leaf) for i, leaf in enumerate(others)], layout)
+        args, kwargs = tree_unflatten([given.get(i, leaf) for i, leaf in enumerate(others)], layout)
         if first:
             with first.pop().repeating():
-                return run(*arguments)
+                return run(*args, **kwargs)
         with _as_before(conv, modes), before.copy().entered() as again, again.repeating():
-            return run(*arguments)
+            return run(*args, **kwargs)
 
     with set_checkpoint_early_stop(False):  # Every worker must make all of its exchanges.
         return checkpoint(run_in_pass, *tensors, use_reentrant=False)

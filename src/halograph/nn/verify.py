@@ -4,23 +4,22 @@ import copy
 import inspect
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 from torch_geometric.data import Data
-from torch_geometric.nn import MessagePassing
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group
 from halograph.cluster.job import working
 from halograph.cluster.launch import launch
 from halograph.importing.build import build
-from halograph.nn.parallelize import parallelize
+from halograph.nn.parallelize import parallelize, walk_modules
+from halograph.sampling.hop_counter import float_tensors
 from halograph.sharded import reductions
 from halograph.sharded.shard import Shard
 from halograph.store.graph import Graph
@@ -51,6 +50,11 @@ def verify(
         in_channels: The width of x, by default that of the model's first layer.
         data: A small graph in place of the random one. Each argument of the model's `forward`
             gets the attribute of its name; a lone argument gets the whole graph.
+            The random one has `x` [101, in_channels] and `edge_index` [2, 503], with
+            `edge_weight`, `edge_type` and `edge_attr`.
+
+    >>> from torch_geometric.nn import GCN
+    >>> hg.verify(lambda: GCN(8, 16, num_layers=2), workers=2)  # doctest: +SKIP
     """
     if isinstance(make_model, nn.Module):
         raise HalographError("hg.verify takes a function that makes the model: lambda: MyModel().")
@@ -107,7 +111,7 @@ def _compare(make_model: Callable[[], nn.Module], graph: Graph, data: Data) -> N
         agrees = ours.place == theirs.place and all(_same(shard, data, *pair) for pair in pairs)
         _require(agrees, theirs.place)
 
-    outs = zip(_floats(out), _floats(expected_out), strict=True)
+    outs = zip(float_tensors(out), float_tensors(expected_out), strict=True)
     if trained := [(ours, whole) for ours, whole in outs if whole.requires_grad]:
         # An output that every worker holds whole counts once.
         parts = [1 / group.num_workers() if a.shape == b.shape else 1 for a, b in trained]
@@ -119,7 +123,7 @@ def _compare(make_model: Callable[[], nn.Module], graph: Graph, data: Data) -> N
             _require(same, f"the gradient of `{name}`")
 
 
-def _own_part(shard: Shard, data: Data, name: str) -> Any:
+def _own_part(shard: Shard, data: Data, name: str) -> object:
     if name == "edge_index":
         return shard.edge_index
     if not isinstance(data[name], Tensor):
@@ -129,7 +133,7 @@ def _own_part(shard: Shard, data: Data, name: str) -> Any:
     return shard.scatter(data[name]) if data.is_node_attr(name) else data[name]
 
 
-def _call(model: nn.Module, data: Data) -> Any:
+def _call(model: nn.Module, data: Data) -> object:
     parameters = list(inspect.signature(model.forward).parameters.values())
     if len(parameters) == 1 and parameters[0].name not in data:
         if parameters[0].kind is inspect.Parameter.VAR_POSITIONAL:
@@ -144,13 +148,13 @@ def _call(model: nn.Module, data: Data) -> Any:
     return model(**{p.name: data[p.name] for p in named if p.name in data})
 
 
-def _record(model: nn.Module, data: Data) -> tuple[Any, list[_Event]]:
+def _record(model: nn.Module, data: Data) -> tuple[object, list[_Event]]:
     """The model's output, and what went into and came out of each module, in order."""
     events: list[_Event] = []
     running: list[str] = []
 
     def watch(label: str, module: nn.Module) -> None:
-        def enter(_: Any, args: Any, kwargs: Any) -> None:
+        def enter(_: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
             if running:
                 place = f"{running[-1]}, before it calls {label}"
                 events.append(_Event(place, _copies([*args, *kwargs.values()])))
@@ -161,8 +165,9 @@ def _record(model: nn.Module, data: Data) -> tuple[Any, list[_Event]]:
             lambda _, __, out: events.append(_Event(running.pop(), _copies(out)))
         )
 
-    for name, module in _outer_modules(model):
-        watch(f"`{name}` ({type(module).__name__})" if name else type(module).__name__, module)
+    for name, module, in_layer in walk_modules(model):
+        if not in_layer:  # A graph layer counts as one: its kernel calls few of its parts.
+            watch(f"`{name}` ({type(module).__name__})" if name else type(module).__name__, module)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This model reads edge_index")  # We will see.
@@ -173,20 +178,8 @@ def _record(model: nn.Module, data: Data) -> tuple[Any, list[_Event]]:
         raise HalographError(f"The model fails on shards in {running[-1]}. {error}") from error
 
 
-def _outer_modules(model: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """A graph layer counts as one: its kernel calls few of its parts."""
-    yield name, model
-    if not isinstance(model, MessagePassing):
-        for part, child in model.named_children():
-            yield from _outer_modules(child, f"{name}.{part}" if name else part)
-
-
-def _floats(values: Any) -> list[Tensor]:
-    return [v for v in tree_leaves(values) if isinstance(v, Tensor) and v.is_floating_point()]
-
-
-def _copies(values: Any) -> list[Tensor]:
-    return [tensor.detach().clone() for tensor in _floats(values)]
+def _copies(values: object) -> list[Tensor]:
+    return [tensor.detach().clone() for tensor in float_tensors(values)]
 
 
 def _same(shard: Shard, data: Data, ours: Tensor | None, whole: Tensor) -> bool:

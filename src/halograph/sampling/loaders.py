@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch_geometric.data import Data
 
 from halograph.base.errors import HalographError
@@ -25,6 +26,8 @@ from halograph.splits.negatives import TARGET
 from halograph.splits.nodes import Split
 from halograph.store.format import SPLITS
 from halograph.store.graph import Graph
+
+Nodes = str | ArrayLike | torch.Tensor  # A split's name, or indices.
 
 TIMEOUT = 60.0
 _LEAST_MASK = 16  # So many zeros and ones, and nothing else, are no list of nodes.
@@ -110,7 +113,7 @@ class _Loader(ABC):
         request = Neighbourhood(seeds, *draw, both_ways=self._both_ways, **filters)
         return batch.fetch(self._source, request, self._device)
 
-    def _nodes(self, given: Any, name: str) -> np.ndarray:
+    def _nodes(self, given: Nodes, name: str) -> np.ndarray:
         """Node indices, checked."""
         nodes, count = _as_array(given), self._source.metadata.num_nodes
         if nodes.size and (nodes.dtype.kind not in "iu" or nodes.min() < 0 or nodes.max() >= count):
@@ -124,9 +127,10 @@ class _Loader(ABC):
 class NeighborLoader(_Loader):
     """Batches of seed nodes with their sampled neighbours. Collective to make.
 
-    Each pass over it is a new epoch. A batch is a PyG `Data` on this worker's device, whose first
-    `batch_size` nodes are this worker's share of the seeds. It may be empty. An edge that the
-    store's `edge_split` holds out carries no message.
+    Each pass over it is a new epoch. A batch is a PyG `Data` on this worker's device, with `x`
+    [nodes, features], `y` and `n_id` [nodes], and `edge_index` [2, edges]. Its first `batch_size`
+    nodes are this worker's share of the seeds, which may be none. An edge that the store's
+    `edge_split` holds out carries no message.
 
     Args:
         graph: May be None if there are `samplers`.
@@ -138,6 +142,11 @@ class NeighborLoader(_Loader):
         weighted: Whether to draw neighbours by edge weight.
         samplers: The addresses of `halograph sampler`s to ask.
         timeout: The seconds that they get for a batch, retries included.
+
+    >>> graph = hg.build("graph", [[0, 1, 2], [1, 2, 3]], x=torch.randn(4, 8))
+    >>> (batch,) = hg.NeighborLoader(graph, num_neighbors=[5, 5], batch_size=1, input_nodes=[3])
+    >>> batch.n_id.tolist(), batch.x.shape
+    ([3, 2, 1], torch.Size([3, 8]))
     """
 
     def __init__(
@@ -146,7 +155,7 @@ class NeighborLoader(_Loader):
         *,
         num_neighbors: Sequence[int],
         batch_size: int,
-        input_nodes: Any = None,
+        input_nodes: Nodes | None = None,
         shuffle: bool = False,
         weighted: bool = False,
         samplers: Sequence[str] | None = None,
@@ -158,7 +167,7 @@ class NeighborLoader(_Loader):
         self._count = count if self._seeds is None else len(self._seeds)
         group.require_same("input_nodes", [self._count, _checksum(self._seeds)])
 
-    def _read_seeds(self, given: Any) -> np.ndarray:
+    def _read_seeds(self, given: Nodes) -> np.ndarray:
         count = self._source.metadata.num_nodes
         if isinstance(given, str) and given in SPLITS:
             found = [np.empty(0, np.int64)]
@@ -209,6 +218,11 @@ class LinkNeighborLoader(_Loader):
             the side of the edge's own target.
 
     The other arguments are `NeighborLoader`'s, with `batch_size` counting edges.
+
+    >>> graph = hg.build("graph", [[0, 1, 2], [1, 2, 3]], x=torch.randn(4, 8))
+    >>> (batch,) = hg.LinkNeighborLoader(graph, num_neighbors=[5], batch_size=1, edges=[[0], [1]])
+    >>> batch.edge_label_index.shape, batch.edge_label.tolist()
+    (torch.Size([2, 2]), [1.0, 0.0])
     """
 
     _ends = TARGET  # That a negative replaces.
@@ -219,7 +233,7 @@ class LinkNeighborLoader(_Loader):
         *,
         num_neighbors: Sequence[int],
         batch_size: int,
-        edges: Any = "train",
+        edges: Nodes = "train",
         negatives: int = 1,
         shuffle: bool = False,
         weighted: bool = False,
@@ -282,11 +296,11 @@ def _is_mask(seeds: np.ndarray, nodes: int) -> bool:
     return True
 
 
-def _is_count(value: Any, least: int) -> bool:
+def _is_count(value: object, least: int) -> bool:
     return isinstance(value, Integral) and least <= int(value) < 2**62
 
 
-def _as_array(given: Any) -> np.ndarray:
+def _as_array(given: Nodes) -> np.ndarray:
     try:
         return given.cpu().numpy() if isinstance(given, torch.Tensor) else np.asarray(given)
     except ValueError:

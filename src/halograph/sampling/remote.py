@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -46,7 +46,7 @@ class _Peer:
         )
 
     def metadata(self, seconds: float) -> GraphMetadata:
-        def ask(options: Any) -> GraphMetadata:
+        def ask(options: flight.FlightCallOptions) -> GraphMetadata:
             (result,) = self._client.do_action("metadata", options)
             return wire.read_metadata(result.body.to_pybytes())
 
@@ -56,7 +56,7 @@ class _Peer:
         ticket = flight.Ticket(request)
         return self._call(lambda options: self._client.do_get(ticket, options).read_all(), seconds)
 
-    def _call(self, call: Callable[[Any], T], seconds: float) -> T:
+    def _call(self, call: Callable[[flight.FlightCallOptions], T], seconds: float) -> T:
         try:
             return call(flight.FlightCallOptions(timeout=seconds, headers=self._headers))
         except flight.FlightUnauthenticatedError:

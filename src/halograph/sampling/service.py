@@ -4,7 +4,6 @@ import hmac
 import socket
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 from pyarrow import flight
@@ -40,10 +39,14 @@ class Service(flight.FlightServerBase):
             raise HalographError(f"Cannot listen on {address}. {advice * address.tls}") from None
         self.address = address._replace(port=self.port)
 
-    def do_action(self, context: Any, action: Any) -> Iterator[bytes]:
+    def do_action(
+        self, context: flight.ServerCallContext, action: flight.Action
+    ) -> Iterator[bytes]:
         yield self._metadata
 
-    def do_get(self, context: Any, ticket: Any) -> Any:
+    def do_get(
+        self, context: flight.ServerCallContext, ticket: flight.Ticket
+    ) -> flight.FlightDataStream:
         try:
             request = wire.read_request(ticket.ticket, self._sampler.metadata.fingerprint)
             return flight.RecordBatchStream(wire.write_reply(self._sampler.ask(request)))
@@ -55,7 +58,7 @@ class _TokenCheck(flight.ServerMiddlewareFactory):
     def __init__(self, secret: str) -> None:
         self._expected = f"Bearer {secret}".encode()
 
-    def start_call(self, info: Any, headers: dict[str, list[str]]) -> None:
+    def start_call(self, info: flight.CallInfo, headers: dict[str, list[str]]) -> None:
         given = "".join(headers.get("authorization", []))
         if not hmac.compare_digest(given.encode(errors="replace"), self._expected):
             raise flight.FlightUnauthenticatedError("Wrong token")

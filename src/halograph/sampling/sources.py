@@ -3,16 +3,14 @@
 import math
 from collections.abc import Sequence
 from numbers import Real
-from weakref import WeakValueDictionary
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group, machine
+from halograph.cluster.worker import current_worker
 from halograph.runtime.context import current_runtime
 from halograph.sampling.requests import Source
 from halograph.sampling.sampler import Sampler
 from halograph.store.graph import Graph
-
-_samplers: WeakValueDictionary[int, Sampler] = WeakValueDictionary()  # Loaders share one's counts.
 
 
 def open_source(
@@ -37,7 +35,9 @@ def open_source(
     else:
         assert graph is not None
         store = graph._store
-        source = _samplers.get(id(store)) or _samplers.setdefault(id(store), Sampler(store))
+        shared = current_worker().samplers.get(id(store))
+        source = shared if isinstance(shared, Sampler) else Sampler(store)
+        current_worker().samplers[id(store)] = source
         for mapping in store.maps:
             current_runtime().budget.watch_pages(mapping)
     group.require_same_graph(source.metadata.fingerprint)

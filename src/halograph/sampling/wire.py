@@ -18,6 +18,7 @@ from halograph.store.labels import Labels
 VERSION = 3
 MOST_REQUEST_BYTES = 2**26
 
+# A request travels under its class's name, so renaming one needs a new VERSION.
 _KINDS = {kind.__name__: kind for kind in get_args(Request)}
 _PAIRS = {"barred", "pairs"}  # The arrays of shape [2, n]. The others are vectors.
 
@@ -28,7 +29,7 @@ def write_request(request: Request, fingerprint: str) -> bytes:
     return json.dumps(message, separators=(",", ":")).encode()
 
 
-def _write_field(value: Any) -> Any:
+def _write_field(value: object) -> object:
     if isinstance(value, Split):
         return [value.seed, base64.b64encode(value.moved).decode()]
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value

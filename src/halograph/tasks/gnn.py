@@ -13,7 +13,7 @@ from torch import Tensor
 from halograph.cluster import group
 from halograph.embedding.table import ShardedEmbedding
 from halograph.models.forward import calibrate
-from halograph.models.node_model import NodeModel, attach_vectors
+from halograph.models.node_model import NodeModel, attach_vectors, vectors_of
 from halograph.runs import export, run_folder
 from halograph.runs.resuming import Checkpoints
 from halograph.runs.settings import Settings
@@ -136,8 +136,8 @@ class GnnTask(Task[Settings]):
         # The model comes first, in case the disk has no room for the rest.
         path = folder / run_folder.WEIGHTS
         group.on_first_worker(lambda: export.write_weights(path, self._weights))
-        if self.model.vectors is not None:
-            tables = self.model.vectors._as_tables(self.ids)
+        if (vectors := vectors_of(self.model)) is not None:
+            tables = vectors._as_tables(self.ids)
             write_tables(folder / run_folder.VECTORS, tables, with_provenance)
         self.write_outputs(folder, with_provenance)
 

@@ -1,14 +1,14 @@
 """Layers that attend to their neighbours: GATConv, GATv2Conv and TransformerConv."""
 
 import math
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Mapping
+from typing import TypeVar
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch_geometric.nn import GATConv
+from torch_geometric.nn import GATConv, GATv2Conv, MessagePassing, TransformerConv
 from torch_geometric.utils import add_self_loops, remove_self_loops
 
 from halograph.kernels.cpu.dense import suits
@@ -35,25 +35,24 @@ T = TypeVar("T")
 _LEAST_SCORES = 16  # The narrowest weight that `cpu.dense` multiplies.
 
 
-def gat_fits(conv: Any, inputs: dict[str, Any]) -> bool:
+def gat_fits(conv: MessagePassing, inputs: Mapping[str, object]) -> bool:
     return (
         isinstance(inputs["x"], Tensor)
         and inputs.get("return_attention_weights") is None
-        and conv.aggr in ("add", "sum")
         and conv.out_channels <= WIDEST_HEAD
     )
 
 
-def gatv2_fits(conv: Any, inputs: dict[str, Any]) -> bool:
+def gatv2_fits(conv: GATv2Conv, inputs: Mapping[str, object]) -> bool:
     return gat_fits(conv, inputs) and (inputs.get("edge_attr") is None or conv.lin_edge is not None)
 
 
-def transformer_fits(conv: Any, inputs: dict[str, Any]) -> bool:
+def dot_fits(conv: TransformerConv, inputs: Mapping[str, object]) -> bool:
     return gat_fits(conv, inputs) and (inputs.get("edge_attr") is None) == (conv.lin_edge is None)
 
 
 def gat(
-    conv: Any, x: Tensor, edge_index: ShardEdges, edge_attr: Tensor | None = None, **_: Any
+    conv: GATConv, x: Tensor, edge_index: ShardEdges, edge_attr: Tensor | None = None, **_: object
 ) -> Tensor:
     weight = weight_of(conv.lin_src if conv.lin is None else conv.lin, x)
     target_weight = weight_of(conv.lin_dst, x) if conv.lin is None else weight
@@ -73,7 +72,7 @@ def gat(
 
 
 def gatv2(
-    conv: Any, x: Tensor, edge_index: ShardEdges, edge_attr: Tensor | None = None, **_: Any
+    conv: GATv2Conv, x: Tensor, edge_index: ShardEdges, edge_attr: Tensor | None = None, **_: object
 ) -> Tensor:
     left = apply_linear(conv.lin_l, x)
     targets_of = edge_index.adjacency.targets_of
@@ -84,7 +83,11 @@ def gatv2(
 
 
 def transformer(
-    conv: Any, x: Tensor, edge_index: ShardEdges, edge_attr: Tensor | None = None, **_: Any
+    conv: TransformerConv,
+    x: Tensor,
+    edge_index: ShardEdges,
+    edge_attr: Tensor | None = None,
+    **_: object,
 ) -> Tensor:
     target = edge_index.adjacency.targets_of(x)
     query = apply_linear(conv.lin_query, target) / math.sqrt(conv.out_channels)
@@ -100,7 +103,9 @@ def transformer(
     return torch.lerp(out, root, gate)
 
 
-def _edge_features(conv: Any, adjacency: Adjacency, edge_attr: Tensor, loops: bool) -> Tensor:
+def _edge_features(
+    conv: MessagePassing, adjacency: Adjacency, edge_attr: Tensor, loops: bool
+) -> Tensor:
     """[entries, features], with those of the new loops filled in."""
     edge_attr = edge_attr[:, None] if edge_attr.dim() == 1 else edge_attr
     if not loops:
@@ -111,7 +116,11 @@ def _edge_features(conv: Any, adjacency: Adjacency, edge_attr: Tensor, loops: bo
 
 
 def _with_features(
-    conv: Any, edges: ShardEdges, operands: Operands, edge_attr: Tensor | None, loops: bool
+    conv: MessagePassing,
+    edges: ShardEdges,
+    operands: Operands,
+    edge_attr: Tensor | None,
+    loops: bool,
 ) -> Operands:
     if edge_attr is None:
         return operands
@@ -120,7 +129,9 @@ def _with_features(
     return operands._replace(features=features, projection=conv.lin_edge.weight.t())
 
 
-def _with_residual(conv: Any, x: Tensor, edges: ShardEdges, operands: Operands) -> Tensor:
+def _with_residual(
+    conv: MessagePassing, x: Tensor, edges: ShardEdges, operands: Operands
+) -> Tensor:
     out = _attend(conv, edges, operands, conv.add_self_loops, conv.bias)
     if conv.res is None:
         return out
@@ -128,7 +139,11 @@ def _with_residual(conv: Any, x: Tensor, edges: ShardEdges, operands: Operands) 
 
 
 def _attend(
-    conv: Any, edges: ShardEdges, operands: Operands, loops: bool, bias: Tensor | None = None
+    conv: MessagePassing,
+    edges: ShardEdges,
+    operands: Operands,
+    loops: bool,
+    bias: Tensor | None = None,
 ) -> Tensor:
     """[nodes, heads x channels], or the heads' mean, plus `bias`."""
     current = current_pass()

@@ -1,12 +1,10 @@
 """Layers that apply a linear map to an aggregate of neighbours: GCNConv and its kind."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.parameter import is_lazy
-from torch_geometric.nn import GraphConv
+from torch_geometric.nn import GCNConv, GINConv, GraphConv, Linear, SAGEConv
 
 from halograph.kernels.csr import sum_dtype
 from halograph.kernels.ops.dense import project_sum
@@ -16,7 +14,9 @@ from halograph.sampling.hop import Hop
 from halograph.sharded.edge_index import ShardEdges
 
 
-def gcn(conv: Any, x: Tensor, edge_index: ShardEdges, edge_weight: Tensor | None = None) -> Tensor:
+def gcn(
+    conv: GCNConv, x: Tensor, edge_index: ShardEdges, edge_weight: Tensor | None = None
+) -> Tensor:
     if conv.normalize:
         neighbours = gcn_sum(
             edge_index, x, edge_weight, improved=conv.improved, self_loops=conv.add_self_loops
@@ -26,7 +26,7 @@ def gcn(conv: Any, x: Tensor, edge_index: ShardEdges, edge_weight: Tensor | None
     return neighbours.project(x, weight_of(conv.lin, x), conv.bias)
 
 
-def sage(conv: Any, x: Tensor, edge_index: ShardEdges, size: Any = None) -> Tensor:
+def sage(conv: SAGEConv, x: Tensor, edge_index: ShardEdges, size: object = None) -> Tensor:
     source, target = (x, x) if isinstance(x, Tensor) else x
     if conv.project:
         source = conv.lin(source).relu()
@@ -36,11 +36,11 @@ def sage(conv: Any, x: Tensor, edge_index: ShardEdges, size: Any = None) -> Tens
 
 
 def graph(
-    conv: Any,
+    conv: GraphConv,
     x: Tensor,
     edge_index: ShardEdges,
     edge_weight: Tensor | None = None,
-    size: Any = None,
+    size: object = None,
 ) -> Tensor:
     source, target = (x, x) if isinstance(x, Tensor) else x
     root = None if target is None else conv.lin_root
@@ -49,7 +49,7 @@ def graph(
     )
 
 
-def gin(conv: Any, x: Tensor, edge_index: ShardEdges, size: Any = None) -> Tensor:
+def gin(conv: GINConv, x: Tensor, edge_index: ShardEdges, size: object = None) -> Tensor:
     source, target = (x, x) if isinstance(x, Tensor) else x
     edges = ShardEdges(edge_index.adjacency)  # With every target: `nn` may hold a batch norm.
     if conv.aggr in SUMS:
@@ -77,7 +77,9 @@ class WeightedMeanConv(GraphConv):
         return self.lin_rel(mean.to(x.dtype)) + self.lin_root(x)
 
 
-def weighted_mean(conv: Any, x: Tensor, edge_index: ShardEdges, edge_weight: Tensor) -> Tensor:
+def weighted_mean(
+    conv: WeightedMeanConv, x: Tensor, edge_index: ShardEdges, edge_weight: Tensor
+) -> Tensor:
     adjacency, dtype = edge_index.adjacency, sum_dtype(x.dtype)
 
     def terms() -> Terms:
@@ -98,9 +100,9 @@ def aggregate_and_project(
     aggr: str,
     source: Tensor,
     edge_weight: Tensor | None,
-    lin: Any,
+    lin: Linear,
     target: Tensor,
-    root: Any,
+    root: Linear | None,
 ) -> Tensor:
     """lin(aggregate of `source`) + root(target), where `root` may be None and has no bias."""
     weight = weight_of(lin, source)
@@ -118,12 +120,12 @@ def aggregate_and_project(
     return project_sum([aggregate, target], [weight, root_weight], lin.bias)
 
 
-def apply_linear(lin: Any, x: Tensor) -> Tensor:
+def apply_linear(lin: Linear, x: Tensor) -> Tensor:
     """`lin(x)`, into a pooled buffer."""
     return project_sum([x], [weight_of(lin, x)], lin.bias)
 
 
-def weight_of(lin: Any, x: Tensor) -> Tensor:
+def weight_of(lin: Linear, x: Tensor) -> Tensor:
     """The weight of a `Linear`, which may have been waiting to learn the width of x."""
     if is_lazy(lin.weight):
         lin(x[:0])

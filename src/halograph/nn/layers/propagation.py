@@ -1,9 +1,11 @@
 """Layers that spread rows under GCN's normalisation: GCN2Conv, APPNP, SGConv and LGConv."""
 
-from typing import Any
+from collections.abc import Callable, Iterator
+from itertools import repeat
 
 import torch
 from torch import Tensor
+from torch_geometric.nn import APPNP, GCN2Conv, LGConv, MessagePassing, SGConv
 
 from halograph.kernels.csr import sum_dtype
 from halograph.kernels.ops.dense import project_sum
@@ -15,9 +17,16 @@ from halograph.nn.neighbours import NeighbourSum, gcn_sum, plain_sum
 from halograph.sampling.hop import Hop
 from halograph.sharded.edge_index import ShardEdges
 
+# From the rows that a step reads, to its edges in a batch and their weights.
+NextHop = Callable[[Tensor], tuple[ShardEdges, Tensor | None]]
+
 
 def gcn2(
-    conv: Any, x: Tensor, x_0: Tensor, edge_index: ShardEdges, edge_weight: Tensor | None = None
+    conv: GCN2Conv,
+    x: Tensor,
+    x_0: Tensor,
+    edge_index: ShardEdges,
+    edge_weight: Tensor | None = None,
 ) -> Tensor:
     adjacency = edge_index.adjacency
     x_0 = adjacency.targets_of(x_0) if adjacency.is_trimmed else x_0
@@ -32,25 +41,43 @@ def gcn2(
 
 
 def appnp(
-    conv: Any, x: Tensor, edge_index: ShardEdges, edge_weight: Tensor | None = None
+    conv: APPNP, x: Tensor, edge_index: ShardEdges, edge_weight: Tensor | None = None
 ) -> Tensor:
-    adjacency, drops = edge_index.adjacency, conv.training and conv.dropout > 0
-    ones = x.new_ones(adjacency.num_edges, dtype=sum_dtype(x.dtype)) if drops else None
-    if edge_weight is None and not isinstance(adjacency, Hop):  # A hop takes only its own.
-        edge_weight = ones
-    neighbours, out = _neighbours(conv, edge_index, x, edge_weight), x
-    terms = neighbours.terms() if drops else None
-    if terms is not None and terms.values is None:
-        terms = terms._replace(values=ones)
-    for _ in range(conv.K):
-        if terms is not None:  # As in PyG, an edge that is dropped stays dropped.
-            terms = _drop_edges(terms, edge_index, conv.dropout)
-        summed = neighbours(out) if terms is None else adjacency.product(terms)(out)
-        out = torch.lerp(summed, adjacency.targets_of(x), conv.alpha)
+    out = x
+    for summed in _appnp_sums(conv, edge_index, x, edge_weight):
+        out = torch.lerp(summed(out), edge_index.adjacency.targets_of(x), conv.alpha)
     return out
 
 
-def sg(conv: Any, x: Tensor, edge_index: ShardEdges, edge_weight: Tensor | None = None) -> Tensor:
+def appnp_on_hops(conv: APPNP, x: Tensor, next_hop: NextHop) -> Tensor:
+    out = x
+    for _ in range(conv.K):
+        edges, weight = next_hop(out)
+        summed = next(_appnp_sums(conv, edges, out, weight))
+        out = torch.lerp(summed(out), x, conv.alpha)
+    return out
+
+
+def _appnp_sums(
+    conv: APPNP, edges: ShardEdges, x: Tensor, weight: Tensor | None
+) -> Iterator[Callable[[Tensor], Tensor]]:
+    """The sum of each step. As in PyG, an edge that is dropped stays dropped."""
+    if not (conv.training and conv.dropout > 0):
+        yield from repeat(_neighbours(conv, edges, x, weight), conv.K)
+        return
+    ones = x.new_ones(edges.adjacency.num_edges, dtype=sum_dtype(x.dtype))
+    if weight is None and not isinstance(edges.adjacency, Hop):  # A hop takes only its own.
+        weight = ones
+    terms = _neighbours(conv, edges, x, weight).terms()
+    terms = terms._replace(values=ones) if terms.values is None else terms
+    for _ in range(conv.K):
+        terms = _drop_edges(terms, edges, conv.dropout)
+        yield edges.adjacency.product(terms)
+
+
+def sg(
+    conv: SGConv, x: Tensor, edge_index: ShardEdges, edge_weight: Tensor | None = None
+) -> Tensor:
     neighbours = gcn_sum(edge_index, x, edge_weight, improved=False, self_loops=conv.add_self_loops)
 
     def spread() -> Tensor:
@@ -59,17 +86,28 @@ def sg(conv: Any, x: Tensor, edge_index: ShardEdges, edge_weight: Tensor | None 
             out = neighbours(out)
         return out
 
-    kept, key = edge_index.adjacency.cache, ("sg", conv.K, conv.add_self_loops)
-    summed = kept.get(key, [edge_weight, x], spread) if neighbours.is_constant(x) else spread()
+    cache, key = edge_index.adjacency.cache, ("sg", conv.K, conv.add_self_loops)
+    summed = cache.get(key, [edge_weight, x], spread) if neighbours.is_constant(x) else spread()
     return project_sum([summed], [weight_of(conv.lin, x)], conv.lin.bias)
 
 
-def lg(conv: Any, x: Tensor, edge_index: ShardEdges, edge_weight: Tensor | None = None) -> Tensor:
+def sg_on_hops(conv: SGConv, x: Tensor, next_hop: NextHop) -> Tensor:
+    for _ in range(conv.K):
+        edges, weight = next_hop(x)
+        x = gcn_sum(edges, x, weight, improved=False, self_loops=conv.add_self_loops)(x)
+    return conv.lin(x)
+
+
+def lg(
+    conv: LGConv, x: Tensor, edge_index: ShardEdges, edge_weight: Tensor | None = None
+) -> Tensor:
     neighbours = _neighbours(conv, edge_index, x, edge_weight)
     return neighbours(x).clone() if neighbours.is_constant(x) else neighbours(x)
 
 
-def _neighbours(conv: Any, edges: ShardEdges, x: Tensor, weight: Tensor | None) -> NeighbourSum:
+def _neighbours(
+    conv: MessagePassing, edges: ShardEdges, x: Tensor, weight: Tensor | None
+) -> NeighbourSum:
     if not conv.normalize:
         return plain_sum(edges, "sum", x, weight)
     self_loops = getattr(conv, "add_self_loops", False)

@@ -1,10 +1,10 @@
 """RGCNConv: one sum over neighbours for each type of edge, and one exchange for all of them."""
 
 from collections import deque
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch_geometric.nn import RGCNConv
 
 from halograph.base.errors import HalographError
 from halograph.kernels.csr import sum_dtype
@@ -20,13 +20,15 @@ from halograph.sharded.product import Product
 _HELD_BACK = 4
 
 
-def rgcn(conv: Any, x: Tensor, edge_index: ShardEdges, edge_type: Tensor | None = None) -> Tensor:
+def rgcn(
+    conv: RGCNConv, x: Tensor, edge_index: ShardEdges, edge_type: Tensor | None = None
+) -> Tensor:
     adjacency = edge_index.adjacency
     if edge_type is None or edge_type.shape != (adjacency.num_edges,):
         raise HalographError("RGCNConv needs a type for each edge. Pass shard.edge_type.")
     source, target = (x, x) if isinstance(x, Tensor) else x
     variant = (conv.num_relations, conv.aggr == "mean", sum_dtype(source.dtype))
-    products, crossing = adjacency.cache.get(
+    products, cut = adjacency.cache.get(
         ("relations", variant), [edge_type], lambda: _products(adjacency, edge_type, *variant)
     )
 
@@ -46,21 +48,21 @@ def rgcn(conv: Any, x: Tensor, edge_index: ShardEdges, edge_type: Tensor | None 
         # the sums are far fewer than the sources.
         rows = source if adjacency.is_trimmed else project_each(source, [weight.t()])[0]
         held.append((relation, rows))
-        if crossing is not None:
-            sent = crossing.send[relation](rows, add_to=sent)
+        if cut is not None:
+            sent = cut.send[relation](rows, add_to=sent)
         del rows
-        if crossing is None or len(held) > _HELD_BACK:
+        if cut is None or len(held) > _HELD_BACK:
             out = with_relation(out, *held.popleft())
-    if crossing is not None and sent is not None:
-        arriving = AsyncExchange(crossing.exchange, sent)
+    if cut is not None and sent is not None:
+        transfer = AsyncExchange(cut.exchange, sent)
         while held:
             out = with_relation(out, *held.popleft())
-        out = crossing.remote(arriving.wait(), add_to=out)
+        out = cut.remote(transfer.wait(), add_to=out)
     assert out is not None
     return out
 
 
-def _weights(conv: Any) -> list[Tensor]:
+def _weights(conv: RGCNConv) -> list[Tensor]:
     """[inputs, outputs] for each relation."""
     if conv.num_bases is not None:
         return list(torch.tensordot(conv.comp, conv.weight, dims=1))

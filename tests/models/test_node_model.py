@@ -1,0 +1,69 @@
+"""The built-in models on a shard and on a batch."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+import torch_geometric.nn as pyg
+from reference import assert_equal, awkward_graph
+
+import halograph as hg
+from halograph.models import gat
+from halograph.models.forward import on_batch, on_shard
+
+DATA = awkward_graph()
+SIZES = {"in_channels": 5, "hidden_channels": 8, "out_channels": 3, "num_layers": 3}
+
+
+@pytest.fixture(scope="module")
+def graph(tmp_path_factory):
+    return hg.build(tmp_path_factory.mktemp("models") / "store", DATA)
+
+
+@pytest.mark.device
+@pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.parametrize(("name", "plain_class"), [("gcn", pyg.GCN), ("sage", pyg.GraphSAGE)])
+def test_built_in_models_skip_rows_without_changing_anything(
+    run, graph, name, plain_class, workers
+):
+    def check():
+        sizes = {"in_channels": 5, "hidden_channels": 7, "out_channels": 1, "num_layers": 3}
+        model = hg.parallelize(hg.NodeModel(name, **sizes, weighted=name == "gcn").double())
+        plain, shard = plain_class(**sizes).double(), hg.Shard(graph)
+        plain.load_state_dict(model.state_dict())
+        weight = DATA.edge_weight if name == "gcn" else None
+        expected = plain(DATA.x, DATA.edge_index, weight)
+        out = on_shard(model, shard, shard.train_mask)
+        assert_equal(out, expected[shard.n_id[shard.train_mask].cpu()])
+        hg.mean(out.square()).backward()
+        expected[shard.gather(shard.train_mask).cpu()].square().mean().backward()
+        assert_equal([p.grad for p in model.parameters()], [p.grad for p in plain.parameters()])
+
+    run(check, workers=workers)
+
+
+def test_a_built_in_model_computes_only_the_rows_that_are_read(graph):
+    (batch,) = hg.NeighborLoader(graph, num_neighbors=[2, 2, 2], batch_size=2, input_nodes=[0, 5])
+    model, rows = hg.parallelize(hg.NodeModel("sage", **SIZES).double()), []
+    for conv in model.convs:
+        conv.register_forward_hook(lambda _, __, out: rows.append(len(out)))
+    out = on_batch(model, batch)
+    assert rows == np.cumsum(batch.num_sampled_nodes)[2::-1].tolist()
+    torch.testing.assert_close(out, model(batch.x, batch.edge_index)[:2])
+
+
+def test_heads_too_wide_for_the_kernel_give_only_the_seeds_rows(graph):
+    (batch,) = hg.NeighborLoader(graph, num_neighbors=[-1] * 3, batch_size=2, input_nodes=[0, 5])
+    plain = hg.NodeModel("gat", **SIZES | {"hidden_channels": gat.WIDEST_HEAD + 1}).double()
+    out = on_batch(hg.parallelize(copy.deepcopy(plain)), batch)
+    assert_equal(out, plain(DATA.x, DATA.edge_index)[[0, 5]])
+
+
+def test_a_copy_runs_on_its_own_weights_and_in_its_own_mode():
+    model = hg.NodeModel("appnp", **SIZES, dropout=0.5).double().eval()
+    before, twin = model(DATA.x, DATA.edge_index), copy.deepcopy(model).train()
+    for weight in twin.parameters():
+        torch.nn.init.zeros_(weight)
+    assert not twin(DATA.x, DATA.edge_index).any()
+    assert_equal(model(DATA.x, DATA.edge_index), before)
