@@ -70,10 +70,24 @@ def test_each_hop_and_its_transpose_has_its_own_race(monkeypatch):
     monkeypatch.setattr(product, "_race", lambda matrix, *_: races.append(matrix.shape))
     for seeds in (20, 21):  # Two batches.
         for rows in (seeds, 4 * seeds):
-            hop = csr.Csr(np.arange(rows + 1) * 4, np.arange(4 * rows), 4 * rows, hg.device())
+            pattern = (np.arange(rows + 1) * 4, np.arange(4 * rows), 4 * rows)
+            hop = csr.Csr(*pattern, hg.device(), series="hops")
             for matrix in (hop, hop.transposed):
                 product.product(matrix, torch.ones(matrix.shape[1], 3, device=hg.device()), Terms())
     assert races == [(20, 80), (80, 20), (80, 320), (320, 80)]
+
+
+def test_an_even_and_a_skewed_matrix_of_one_size_race_once_each(monkeypatch):
+    races = []
+    monkeypatch.setattr(product, "_race", lambda matrix, *_: races.append(matrix))
+    even, skewed = (
+        csr.Csr(np.array(indptr), np.arange(4), 4, hg.device())
+        for indptr in ([0, 1, 2, 3, 4], [0, 4, 4, 4, 4])
+    )
+    assert even.size_class == skewed.size_class
+    for matrix in (even, skewed, even, skewed):
+        product.product(matrix, torch.ones(4, 3, device=hg.device()), Terms())
+    assert races == [even, skewed]
 
 
 def test_dropout_masks_are_those_of_the_cpu():

@@ -36,5 +36,5 @@ class UniqueKeys:
             out = buffers.empty((len(self.keys), rows.size(1)), rows.dtype, rows.device)
             sum_runs(as_array(rows.contiguous()), self.order, self.bounds, as_array(out))
             return out
-        csr = Csr(self.bounds, self.order, len(rows), rows.device)
+        csr = Csr(self.bounds, self.order, len(rows), rows.device, series="unique keys")
         return product(csr, rows, Terms())

@@ -74,15 +74,24 @@ class Csr:
 
     A kernel runs over `rows`, in which hubs are empty, and then over the segments of `hubs`.
     The cut depends on the matrix alone, so no result depends on the number of threads.
+
+    On a GPU each matrix has its own race against cuSPARSE, since more than its size decides that.
+    Those that are made anew at each step name a `series`, and share a race by `size_class`.
     """
 
     def __init__(
-        self, indptr: np.ndarray, columns: np.ndarray, num_columns: int, device: torch.device
+        self,
+        indptr: np.ndarray,
+        columns: np.ndarray,
+        num_columns: int,
+        device: torch.device,
+        series: str | None = None,
     ) -> None:
         indptr = np.require(indptr, np.int64, ["C", "W"])
         columns = np.require(columns, index_dtype(num_columns), ["C", "W"])
         self.shape = (len(indptr) - 1, num_columns)
-        self.device, self.is_cpu = device, device.type == "cpu"
+        self.device, self.is_cpu, self.series = device, device.type == "cpu", series
+        self.verdicts: dict[Hashable, bool] = {}  # Of its own races.
         self.indptr = torch.from_numpy(indptr).to(device)
         self.columns = buffers.adopt(columns, device)
         self.torch_arrays: dict[Hashable, Tensor] = {}  # What `to_torch` keeps.
@@ -96,8 +105,7 @@ class Csr:
 
     @property
     def size_class(self) -> Hashable:
-        """Equal for matrices that one race can decide for. A batch's hops and their transposes
-        differ widely in size, and in the length of their rows."""
+        """A batch's hops and their transposes differ widely in size, and in their rows' length."""
         sizes = (*self.shape, len(self.columns))
         return *(size.bit_length() for size in sizes), self.hubs is None
 
@@ -139,7 +147,7 @@ class Csr:
             and np.array_equal(flipped.indices, matrix.indices)
         ):
             return None
-        return Csr(flipped.indptr, flipped.indices, self.shape[0], self.device)
+        return Csr(flipped.indptr, flipped.indices, self.shape[0], self.device, self.series)
 
     def _to_scipy(self, data: np.ndarray) -> scipy.sparse.csr_matrix:
         # Unlike csr_array, csr_matrix narrows indptr rather than widen the columns.

@@ -165,7 +165,7 @@ class Hop(Adjacency):
         return given
 
     def _csr(self, indptr: np.ndarray, columns: np.ndarray) -> Csr:
-        return Csr(indptr, columns, len(self.inputs), group.device())
+        return Csr(indptr, columns, len(self.inputs), group.device(), series="hops")
 
 
 class StoreHop(Hop):

@@ -130,10 +130,10 @@ def _example(
 def _triton_wins(
     csr: Csr, x: Tensor, terms: Terms, add_to: Tensor | None, dtype: torch.dtype
 ) -> bool:
-    """Decided once for like matrices and each variant of the kernel, such as its width."""
-    verdicts = current_runtime().kernel_choices.verdicts
+    """Decided once for each variant of the kernel, such as its width."""
+    verdicts = current_runtime().kernel_choices.verdicts if csr.series else csr.verdicts
     variant = _variant(csr, x, terms, add_to, dtype)
-    key = (csr.size_class, variant, torch.are_deterministic_algorithms_enabled())
+    key = (csr.series, csr.size_class, variant, torch.are_deterministic_algorithms_enabled())
     if key not in verdicts:
         try:
             verdicts[key] = _race(csr, x, terms, add_to, dtype)

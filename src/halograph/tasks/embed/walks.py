@@ -41,9 +41,9 @@ class Pairs:
         rows, device = UniqueKeys(centres), group.device()
         columns = UniqueKeys(others[rows.order])
         self.centres, self.others = rows.keys, columns.keys
-        self.csr = Csr(rows.bounds, columns.places, len(self.others), device)
+        self.csr = Csr(rows.bounds, columns.places, len(self.others), device, series="pairs")
         row_of = np.repeat(np.arange(len(self.centres)), np.diff(rows.bounds))[columns.order]
-        self.transposed = Csr(columns.bounds, row_of, len(self.centres), device)
+        self.transposed = Csr(columns.bounds, row_of, len(self.centres), device, series="pairs")
         self.by_column = torch.from_numpy(columns.order).to(device)
         self.weights = torch.from_numpy(weights[rows.order]).to(device)
 
