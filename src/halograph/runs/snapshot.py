@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -68,16 +69,12 @@ class Snapshot:
                 return reader(path)
             except (HalographError, MemoryError):
                 raise
-            except (
-                Exception
-            ) as error:  # Earlier releases kept no checksums, and damage raises many.
+            except Exception as error:  # Damage that no checksum covers raises many kinds.
                 raise run_folder.damaged(self.path, name, f"cannot be read ({error})") from None
 
     def ids(self, name: str) -> pa.Array:
         """Those of one of its tables."""
-        return self.read(
-            name, lambda path: pq.read_table(path, columns=["id"])["id"].combine_chunks()
-        )
+        return self.read(name, partial(pq.read_table, columns=["id"]))["id"].combine_chunks()
 
     def placement(self, fingerprint: str, workers: int) -> np.ndarray:
         """[nodes]: the one that it ended with, if that was on this graph and these workers."""
@@ -104,11 +101,9 @@ class Snapshot:
     def _open(self) -> None:
         file = self._locate(run_folder.SUMMARY)
         if (summary := Summary.read(file.parent)) is None:
-            is_begun = (self.path / run_folder.UNFINISHED).is_file()
-            problem = (
-                "is unfinished. Finish it with --resume" if is_begun else "is not a run folder"
-            )
-            raise HalographError(f"{self.path} {problem}.")
+            if (self.path / run_folder.UNFINISHED).is_file():
+                raise HalographError(f"{self.path} is unfinished. Finish it with --resume.")
+            raise HalographError(f"{self.path} is not a run folder.")
         self.summary, self.identity = summary, checksums.of_json(json.loads(file.read_bytes()))
         listed: Iterable[str] | None = summary.files
         if listed is None:  # A run from before there were checksums, and splits.

@@ -14,7 +14,8 @@ from halograph.cluster import group
 from halograph.embedding.table import ShardedEmbedding
 from halograph.models.forward import calibrate
 from halograph.models.node_model import NodeModel, attach_vectors, vectors_of
-from halograph.runs import export, run_folder
+from halograph.runs import run_folder
+from halograph.runs.export import OpenWriter, write_weights
 from halograph.runs.resuming import Checkpoints
 from halograph.runs.settings import Settings
 from halograph.runs.snapshot import Snapshot
@@ -39,10 +40,7 @@ class GnnTask(Task[Settings]):
     """A subclass's `__init__` sets `sizes` and `metric`, and then calls `make_model`."""
 
     model: NodeModel
-    out: Tensor  # [own nodes, outputs], of the kept weights, from `evaluate` on.
-    output_scale: tuple[Tensor, Tensor] | None = (
-        None  # A factor and an offset, to the user's units.
-    )
+    output_scale: tuple[Tensor, Tensor] | None = None  # As in `Objective`.
 
     @staticmethod
     def open_source(graph: Graph | None, settings: Settings) -> Source:
@@ -66,12 +64,11 @@ class GnnTask(Task[Settings]):
         self.model = recipe.make_model(self._arguments, settings, compute_dtype(self.source))
 
     @abstractmethod
-    def scores(self, split: str) -> Scores:
-        """Those of `out`, on a split that is not empty."""
+    def scores(self, out: Tensor, split: str) -> Scores:
+        """Of the outputs [own nodes, outputs], on a split that is not empty."""
 
     @abstractmethod
-    def write_outputs(self, folder: Path, with_provenance: export.OpenWriter) -> None:
-        """Write `out`."""
+    def write_outputs(self, out: Tensor, folder: Path, with_provenance: OpenWriter) -> None: ...
 
     def describe(self) -> list[str]:
         settings, unit = self.settings, self.unit
@@ -125,21 +122,24 @@ class GnnTask(Task[Settings]):
             if start is not None:
                 start.fill(table, ids_of(self.source))
 
+    def validate(self) -> Scores:
+        return self.scores(self.mode.outputs(self.model), "valid")
+
     def evaluate(self) -> dict[str, Scores]:
-        self.out = inference.finite_outputs(self.mode, self.model, "final output")
+        self._out = inference.finite_outputs(self.mode, self.model, "final output")
         self._recipe, self._weights = recipe.portable(
             self.model, self._arguments, self.output_scale
         )
-        return {split: self.scores(split) for split, size in self.sizes.items() if size}
+        return {split: self.scores(self._out, split) for split, size in self.sizes.items() if size}
 
-    def write(self, folder: Path, with_provenance: export.OpenWriter) -> None:
+    def write(self, folder: Path, with_provenance: OpenWriter) -> None:
         # The model comes first, in case the disk has no room for the rest.
         path = folder / run_folder.WEIGHTS
-        group.on_first_worker(lambda: export.write_weights(path, self._weights))
+        group.on_first_worker(lambda: write_weights(path, self._weights))
         if (vectors := vectors_of(self.model)) is not None:
             tables = vectors._as_tables(self.ids)
             write_tables(folder / run_folder.VECTORS, tables, with_provenance)
-        self.write_outputs(folder, with_provenance)
+        self.write_outputs(self._out, folder, with_provenance)
 
     def summarize(self, summary: Summary) -> Summary:
         on_gpu, kernels = group.device().type != "cpu", current_runtime().kernel_choices

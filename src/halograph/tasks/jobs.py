@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from halograph.cluster.job import outside_place
 from halograph.importing.options import ImportOptions
 from halograph.runs.settings import RunSettings
 from halograph.runs.snapshot import Snapshot
@@ -51,3 +52,9 @@ class Prediction:
     @property
     def common(self) -> tuple[str, object, str]:
         return "runs", self.run.identity, "Give every machine the same run."
+
+
+def is_main_process() -> bool:
+    """Whether this process writes the results. Under torchrun only rank 0 does."""
+    place = outside_place()
+    return place is None or place.rank == 0

@@ -108,8 +108,8 @@ class LinkTask(GnnTask):
     def validate(self) -> Scores:
         return self._against_random_pairs(self.mode.outputs(self.model), "valid")
 
-    def scores(self, split: str) -> Scores:
-        out, (numbers, pairs, key) = self.out, self._scored(split)
+    def scores(self, out: Tensor, split: str) -> Scores:
+        numbers, pairs, key = self._scored(split)
         scores = self._against_random_pairs(out, split)
         own, ranks = own_share(len(numbers)), []
         # Other edges' targets come by degree, so popularity alone scores chance against them.
@@ -129,8 +129,8 @@ class LinkTask(GnnTask):
         details["roc_auc_by_degree"] = by_degree
         return Scores(scores.metric, scores.loss, scores.details | details)
 
-    def write_outputs(self, folder: Path, with_provenance: OpenWriter) -> None:
-        path, columns = folder / run_folder.EMBEDDINGS, {"embedding": self.out}
+    def write_outputs(self, out: Tensor, folder: Path, with_provenance: OpenWriter) -> None:
+        path, columns = folder / run_folder.EMBEDDINGS, {"embedding": out}
         write_rows(path, self.mode.nodes, self.ids, columns, writer_of=with_provenance)
 
     def baselines(self) -> dict[str, float]:

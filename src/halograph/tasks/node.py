@@ -82,16 +82,16 @@ class NodeTask(GnnTask):
         mask = self.mode["val_mask"]
         return self._objective.scores(self.mode.outputs(self.model, mask), self.mode["y"][mask])
 
-    def scores(self, split: str) -> Scores:
+    def scores(self, out: Tensor, split: str) -> Scores:
         mask = self.mode[_MASKS[split]]
-        return self._objective.scores(self.out[mask], self.mode["y"][mask])
+        return self._objective.scores(out[mask], self.mode["y"][mask])
 
-    def write_outputs(self, folder: Path, with_provenance: OpenWriter) -> None:
+    def write_outputs(self, out: Tensor, folder: Path, with_provenance: OpenWriter) -> None:
         def encode(out: Tensor, split: Tensor) -> dict[str, pa.Array]:
             codes = pa.array(split.numpy(), mask=split.numpy() < 0)
             return {**self._objective.columns(out), "split": pa.array(SPLITS).take(codes)}
 
-        columns = {"out": self.out, "split": self.mode["split"]}
+        columns = {"out": out, "split": self.mode["split"]}
         write_rows(folder / run_folder.PREDICTIONS, self.mode.nodes, self.ids, columns, encode)
 
     def baselines(self) -> dict[str, float]:

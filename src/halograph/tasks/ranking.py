@@ -22,21 +22,24 @@ def from_all_workers(scores: Tensor) -> np.ndarray:
     return np.sort(joined(scores))
 
 
-def negatives_above(positives: np.ndarray, negatives: np.ndarray) -> np.ndarray:
-    """[positives]: how many of the sorted `negatives` beat each, a tie counting as half."""
-    below = sum(np.searchsorted(negatives, positives, side) for side in ("left", "right"))
-    return len(negatives) - np.asarray(below) / 2
-
-
 def roc_auc(positives: np.ndarray, negatives: np.ndarray) -> float:
-    """Both kinds must be there."""
-    return float(1 - negatives_above(positives, negatives).mean() / len(negatives))
+    """Both kinds must be there, and the negatives sorted. A tie counts as half."""
+    below = sum(np.searchsorted(negatives, positives, side) for side in ("left", "right"))
+    above = len(negatives) - np.asarray(below) / 2
+    return float(1 - above.mean() / len(negatives))
 
 
 def average_precision(positives: np.ndarray, negatives: np.ndarray) -> float:
     """The mean precision at each positive's score. Both are sorted."""
     true, false = (len(kind) - np.searchsorted(kind, positives) for kind in (positives, negatives))
     return float(np.mean(true / (true + false)))
+
+
+def macro_average_precision(scores: np.ndarray, is_true: np.ndarray) -> float | None:
+    """The mean over those columns of [n, classes] that have a true row; None if none has."""
+    columns = ((own, true) for own, true in zip(scores.T, is_true.T, strict=True) if true.any())
+    each = [average_precision(np.sort(own[true]), np.sort(own[~true])) for own, true in columns]
+    return float(np.mean(each)) if each else None
 
 
 def ranks(scores: Tensor, negatives: Tensor) -> Tensor:

@@ -20,17 +20,11 @@ from halograph.runs.settings import RunSettings, Settings
 from halograph.runs.staging import finish_replacement, staged
 from halograph.runs.summary import Summary
 from halograph.store.graph import Graph
-from halograph.tasks.jobs import Training
+from halograph.tasks.jobs import Training, is_main_process
 from halograph.tasks.runner import run_task
 
 # A store, a function that writes one at the path that it is given, or None with samplers.
 GraphInput = Path | Callable[[Path], object] | None
-
-
-def leads() -> bool:
-    """Whether this process writes the run folder. Under torchrun only rank 0 does."""
-    place = outside_place()
-    return place is None or place.rank == 0
 
 
 @stopping.ignoring_output_errors()
@@ -43,12 +37,12 @@ def train(
     inputs: Sequence[Path] = (),
     finish: Callable[[Path, Summary], object] = lambda *_: None,
 ) -> Summary | None:
-    """Train, write the run folder `out`, and return its summary; None unless this process leads.
+    """Train, write the run folder `out`, and return its summary; None but in the main process.
 
     `inputs` are the user's files, which replacing an earlier run must never delete. `finish` adds
     a report to the folder, which the run can do without.
     """
-    if not leads():
+    if not is_main_process():
         with stopping.deferred():
             return _launch(Graph(source) if isinstance(source, Path) else None, settings, None)
     if overwrite and settings.resume and finish_replacement(out, inputs):

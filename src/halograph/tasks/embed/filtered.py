@@ -19,12 +19,12 @@ class Queries:
     """Both directions of `triples` [3, n], with the answers that any split of the store knows."""
 
     def __init__(self, store: Store, triples: np.ndarray, relations: int) -> None:
-        self.entity, self.relation, self.answer = both_ways(triples, relations)
+        self.entity, self.relation, self.answer = with_inverses(triples, relations)
         keys, place = np.unique(self.entity * 2 * relations + self.relation, return_inverse=True)
         workers, rows, columns = group.num_workers(), [], []
         for first in range(0, store.num_edges, EDGES):
             edges = np.arange(first, min(first + EDGES, store.num_edges))
-            entity, relation, answer = both_ways(triples_at(store, edges), relations)
+            entity, relation, answer = with_inverses(triples_at(store, edges), relations)
             asked = entity * 2 * relations + relation
             row = np.searchsorted(keys, asked).clip(max=len(keys) - 1)
             kept = (keys[row] == asked) & (answer % workers == group.rank())
@@ -76,7 +76,7 @@ def triples_at(store: Store, edges: np.ndarray) -> np.ndarray:
     return np.stack([head, np.zeros_like(edges) if types is None else types[edges], tail])
 
 
-def both_ways(triples: np.ndarray, relations: int) -> np.ndarray:
+def with_inverses(triples: np.ndarray, relations: int) -> np.ndarray:
     """[3, 2n]: the triples, and then their inverses."""
     head, relation, tail = triples
     return np.hstack([triples, [tail, relation + relations, head]])

@@ -6,7 +6,7 @@ import scipy.sparse
 from halograph.cluster import group
 from halograph.cluster.communicator import host_tensor
 from halograph.store.format import Store
-from halograph.tasks.embed.filtered import EDGES, QUERIES, Queries, both_ways, triples_at
+from halograph.tasks.embed.filtered import EDGES, QUERIES, Queries, triples_at, with_inverses
 
 
 def popularity_ranks(store: Store, codes: np.ndarray, queries: Queries) -> np.ndarray:
@@ -16,7 +16,7 @@ def popularity_ranks(store: Store, codes: np.ndarray, queries: Queries) -> np.nd
     counts = scipy.sparse.csr_array((2 * relations, store.num_nodes // workers + 1), dtype=np.int64)
     for first in range(0, store.num_edges, EDGES):
         edges = first + np.flatnonzero(codes[first : first + EDGES] == 0)
-        _, relation, answer = both_ways(triples_at(store, edges), relations)
+        _, relation, answer = with_inverses(triples_at(store, edges), relations)
         own = answer % workers == rank
         places = (relation[own], answer[own] // workers)
         counts += scipy.sparse.csr_array((np.ones(own.sum(), np.int64), places), counts.shape)

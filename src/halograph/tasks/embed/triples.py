@@ -29,7 +29,7 @@ from halograph.sharded.parquet import as_they_are, write_tables
 from halograph.splits import links
 from halograph.store.format import SPLITS
 from halograph.tasks import ranking, splits
-from halograph.tasks.embed.filtered import Queries, both_ways, triples_at
+from halograph.tasks.embed.filtered import Queries, triples_at, with_inverses
 from halograph.tasks.embed.popularity import popularity_ranks
 from halograph.tasks.embed.task import EmbeddingTask, load_embeddings
 from halograph.tasks.jobs import Prediction
@@ -161,7 +161,7 @@ class TriplesTask(EmbeddingTask):
             triples = triples_at(self.store, self._split.edges(0, numbers))
             key = key_of(settings.seed, "negatives", epoch, first)
             negatives = np.sort(shuffled(0, min(settings.negatives, entities), entities, key))
-            yield Step(both_ways(triples, self.model.num_relations), negatives)
+            yield Step(with_inverses(triples, self.model.num_relations), negatives)
 
     def _losses(self, step: Step, coming: Step | None) -> Tensor:
         model, settings, relations = self.model, self.settings, step.queries[1]

@@ -8,11 +8,12 @@ from halograph.cluster import group
 from halograph.kernels.ops.cross_entropy import cross_entropy
 from halograph.runs.summary import LabelSummary
 from halograph.tasks import ranking
-from halograph.tasks.objectives.metrics import effective_size, f1, macro_average_precision
 from halograph.tasks.objectives.objective import (
     Measured,
     Objective,
     as_lists,
+    effective_size,
+    f1,
     global_counts,
     unweighted,
     with_count,
@@ -47,12 +48,9 @@ class Classes(Objective):
 
     def columns(self, out: Tensor) -> dict[str, pa.Array]:
         chosen = out.argmax(1).numpy()
-        classes, probabilities = (
-            pa.array(chosen),
-            unweighted(out, self._weights).softmax(1).numpy(),
-        )
+        probabilities = unweighted(out, self._weights).softmax(1).numpy()
         return {
-            "prediction": classes if self._values is None else self._values.take(classes),
+            "prediction": pa.array(chosen) if self._values is None else self._values.take(chosen),
             "probability": pa.array(probabilities[np.arange(len(chosen)), chosen]),
             "probabilities": as_lists(probabilities),
         }
@@ -104,7 +102,7 @@ class Classes(Objective):
         chances = unweighted(out, self._weights).softmax(1)
         if width > 2:
             is_true = ranking.joined(y)[:, None] == np.arange(width)
-            figures[self.metric] = macro_average_precision(ranking.joined(chances), is_true)
+            figures[self.metric] = ranking.macro_average_precision(ranking.joined(chances), is_true)
             return Measured(figures, size)
         one, other = self._positive, 1 - self._positive
 

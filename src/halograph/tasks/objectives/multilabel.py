@@ -9,11 +9,12 @@ from torch import Tensor
 from halograph.cluster import group
 from halograph.runs.summary import LabelSummary
 from halograph.tasks import ranking
-from halograph.tasks.objectives.metrics import effective_size, f1, macro_average_precision
 from halograph.tasks.objectives.objective import (
     Measured,
     Objective,
     as_lists,
+    effective_size,
+    f1,
     global_mean,
     unweighted,
 )
@@ -87,6 +88,6 @@ class MultipleLabels(Objective):
         }
         if self.metric == "average_precision":
             chances = ranking.joined(unweighted(out, self._weights).sigmoid())
-            figures[self.metric] = macro_average_precision(chances, ranking.joined(y) > 0)
+            figures[self.metric] = ranking.macro_average_precision(chances, ranking.joined(y) > 0)
         size = rows if self.metric == "micro_f1" else min(rows, effective_size(true))
         return Measured(figures, float(size))

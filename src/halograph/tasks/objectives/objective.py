@@ -58,6 +58,18 @@ class Objective(ABC):
         return {}
 
 
+def f1(hits: np.ndarray, chosen: np.ndarray, true: np.ndarray) -> np.ndarray:
+    """Elementwise, from counts. It is 0 for a class that is neither chosen nor true."""
+    total = chosen + true
+    return 2 * hits / np.where(total > 0, total, 1)
+
+
+def effective_size(counts: np.ndarray) -> float:
+    """The rows in equal classes that give a mean over classes the noise that `counts` give it."""
+    counts = counts[counts > 0]
+    return float(len(counts) ** 2 / (1 / counts).sum()) if len(counts) else 1.0
+
+
 def unweighted(out: Tensor, weights: Tensor | None) -> Tensor:
     """A weight in the loss multiplies a class's learnt odds, and this divides them again."""
     return out if weights is None else out - weights.cpu().log().to(out)

@@ -15,11 +15,10 @@ from halograph.runs.snapshot import Snapshot
 from halograph.runs.summary import Summary
 from halograph.store.format import is_store
 from halograph.store.graph import Graph
-from halograph.tasks.jobs import LinkFile, Prediction
+from halograph.tasks.jobs import LinkFile, Prediction, is_main_process
 from halograph.tasks.predict import drift, graphs
 from halograph.tasks.predict.recoding import recode, wanted_encodings
 from halograph.tasks.runner import run_task
-from halograph.tasks.train import leads
 
 
 def predict(
@@ -35,30 +34,28 @@ def predict(
     allow_drift: bool = False,
     overwrite: bool = False,
 ) -> int | None:
-    """Write `out`, and return its rows; None unless this process leads."""
-    run = Snapshot(folder)
+    """Write `out`, and return its rows; None but in the main process."""
+    run, is_main = Snapshot(folder), is_main_process()
     _check(run.summary, source, out, embeddings, links)
     files = None if source is None or is_store(source) else source
-    inputs = _files_of(source, links, options.nodes) if leads() else []
+    inputs = _files_of(source, links, options.nodes) if is_main else []
     output = staging.output(out, overwrite=overwrite, inputs=inputs)
-    with output if leads() else nullcontext(out) as draft:
-        own, reading = (
-            graphs.own_graph(run) if run.summary.model else None,
-            run.summary.reading or {},
-        )
+    with output if is_main else nullcontext(out) as draft:
+        own = graphs.own_graph(run) if run.summary.model else None
+        reading = run.summary.reading or {}
         if files is None:
             graph = Graph(source) if source else graphs.require_own(run, own)
-        elif leads():
+        elif is_main:
             graph = graphs.import_as_run(files, draft.parent, options, run.summary)
         else:
             graph = None
         if graph is not None and (wanted := wanted_encodings(graph._store, reading)):
-            graph = recode(graph._store, wanted, draft.parent / "recoded") if leads() else None
-        if graph is not None and source is not None and leads():
+            graph = recode(graph._store, wanted, draft.parent / "recoded") if is_main else None
+        if graph is not None and source is not None and is_main:
             _compare(graph, run, own, allow_drift)
         asked = None
         if links is not None:
-            path = rereadable(links, draft.parent) if leads() else links
+            path = rereadable(links, draft.parent) if is_main else links
             like = graphs.edge_options(options if files else ImportOptions(), reading)
             prefixes = (graph._store.origin if graph else reading).get("id_prefixes", ("", ""))
             asked = LinkFile(path, ImportOptions() if files else options, like, prefixes)
@@ -71,7 +68,7 @@ def _check(
 ) -> None:
     if out.suffix.lower() not in (".parquet", ".csv"):
         raise HalographError(f"--out must end in .parquet or .csv, not {out.name!r}.")
-    if leads() and not out.parent.is_dir():
+    if is_main_process() and not out.parent.is_dir():
         raise HalographError(f"The folder {out.parent} does not exist. Choose another --out.")
     if links and (embeddings or summary.run_settings().spec.scores == "nodes"):
         raise HalographError(
