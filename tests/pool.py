@@ -37,6 +37,7 @@ def serve(address):
     """Run jobs on this worker until told to stop."""
     import torch
 
+    from halograph.cluster.gradients import GradientSync
     from halograph.cluster.worker import Worker, current_worker
 
     connection = Client(address, "AF_UNIX")
@@ -56,9 +57,10 @@ def serve(address):
         try:
             function, args, filters = pickle.loads(message)
             torch.manual_seed(0)
-            # A new worker, as in a new launch: only the connections carry over.
+            # A new worker, as in a new launch: but no test's leaves carry over.
             outer, place = current_worker(), (hg.rank(), hg.num_workers(), hg.device())
-            fresh = Worker(*place, heartbeat=outer.heartbeat, outer=outer)
+            fresh = Worker(*place, heartbeat=outer.group.heartbeat, outer=outer)
+            fresh.gradients = GradientSync(fresh.group)
             with closing(fresh), fresh.entered(), warnings.catch_warnings():
                 warnings.filters[:] = filters
                 value = function(*args)

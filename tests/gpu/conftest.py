@@ -3,8 +3,7 @@ import pytest
 import standin
 
 import halograph as hg
-from halograph.runtime.choices import KernelChoices
-from halograph.runtime.context import current_runtime
+from halograph.runtime.context import KernelChoices, current_runtime
 
 
 @pytest.fixture

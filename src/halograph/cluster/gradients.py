@@ -30,25 +30,22 @@ _GPU_CHECK_EVERY = 64  # Comparing the copies makes the host wait for a GPU.
 
 
 class GradientSync:
-    """One worker's trainable leaves and optimizers, and the hooks that it has put on them."""
+    """The trainable leaves and optimizers of a process, which may outlive a launch.
+
+    Its hooks follow the current worker's `group`, and so change nothing between launches.
+    """
 
     def __init__(self, group: Communicator) -> None:
-        self._group = group
+        self.group = group
         # Workers number their replicated leaves alike. They may collect dead ones at different
         # times, so a number is never given out again.
         self._replicated: list[weakref.ref[Tensor]] = []
-        self._hooks = WeakIdKeyDictionary()  # For each known leaf, its hook's handle or None.
-        self._sharded = WeakIdKeyDictionary()
+        self._is_sharded = WeakIdKeyDictionary()  # For each known leaf.
         self._optimizers = weakref.WeakKeyDictionary[torch.optim.Optimizer, None]()
         self._step_hook: RemovableHandle | None = None
         self._touched: set[int] = set()
         self._joint_passes: set[int] = set()
         self._scheduled_pass, self._averagings = -1, count(1)
-
-    def close(self) -> None:
-        """Leave the leaves and the optimizers as plain torch has them."""
-        for hook in filter(None, [self._step_hook, *self._hooks.values()]):
-            hook.remove()
 
     def replicate(self, leaves: Iterable[Tensor]) -> None:
         """Average these leaves' gradients over the workers after each backward pass."""
@@ -58,7 +55,7 @@ class GradientSync:
             touch = partial(self._touch, len(self._replicated))
             self._replicated.append(weakref.ref(leaf))
             frozen = not leaf.requires_grad  # It may thaw later, and hooks need a trainable leaf.
-            self._hooks[leaf] = leaf.requires_grad_().register_post_accumulate_grad_hook(touch)
+            leaf.requires_grad_().register_post_accumulate_grad_hook(touch)
             leaf.requires_grad_(not frozen)
 
     @contextmanager
@@ -79,12 +76,12 @@ class GradientSync:
         if rows is None or backward_pass() is not None:  # A leaf met then is a checkpoint's.
             return
         if rows.is_leaf and rows.requires_grad and self._adopt(rows):
-            workers, self._sharded[rows] = self._group.num_workers, True
-            self._hooks[rows] = rows.register_hook(lambda grad: grad / workers)
+            self._is_sharded[rows] = True
+            rows.register_hook(lambda grad: grad / self.group.num_workers)
 
     def is_sharded(self, leaf: Tensor) -> bool:
         """Whether `leaf` is known to hold one of several workers' rows."""
-        return leaf in self._sharded
+        return bool(self._is_sharded.get(leaf))
 
     def mark_synchronized(self, tensor: Tensor) -> None:
         """Note that, if `tensor` is a leaf, all workers will compute the same gradient for it."""
@@ -98,18 +95,18 @@ class GradientSync:
         if current in self._joint_passes:
             return
         # Checkpointing runs passes within this one, which has their time already.
-        is_outermost, start = not self._joint_passes, mark(self._group.device)
+        is_outermost, start = not self._joint_passes, mark(self.group.device)
         self._joint_passes.add(current)
 
         def end() -> None:
             self._joint_passes.discard(current)
             if is_outermost:
-                self._group.timeline.record("pass", start, mark(self._group.device))
+                self.group.timeline.record("pass", start, mark(self.group.device))
 
         _after_backward(end)
 
     def expect_joint_loss(self) -> None:
-        if self._group.num_workers > 1 and not self._joint_passes:
+        if self.group.num_workers > 1 and not self._joint_passes:
             warnings.warn(
                 "This backward pass starts from each worker's own rows, so it gives the gradient "
                 "of the mean of the workers' losses, which depends on their number. Start it from "
@@ -122,13 +119,18 @@ class GradientSync:
         current = torch._C._current_graph_task_id()
         if current != self._scheduled_pass:
             self._scheduled_pass = current
-            if self._group.num_workers > 1:
+            if self.group.num_workers > 1:
                 _after_backward(self._average)
 
     def watch_optimizers(self) -> None:
         """From now on, refuse a step that would let the workers' copies of a parameter part."""
-        if self._step_hook is None and self._group.num_workers > 1:
+        if self._step_hook is None and self.group.num_workers > 1:
             self._step_hook = register_optimizer_step_pre_hook(self._check_step)
+
+    def unwatch_optimizers(self) -> None:
+        if self._step_hook is not None:
+            self._step_hook.remove()
+        self._step_hook = None
 
     def find_optimizers(self) -> None:
         """Learn of those that have not stepped yet, which torch announces to nobody."""
@@ -153,14 +155,15 @@ class GradientSync:
     def _adopt(self, leaf: Tensor) -> bool:
         """Whether `leaf` is new here and needs care."""
         trainable = leaf.is_floating_point() or leaf.is_complex()
-        if self._group.num_workers == 1 or not trainable or leaf in self._hooks:
+        if self.group.num_workers == 1 or not trainable or leaf in self._is_sharded:
             return False
-        self._hooks[leaf] = None
+        self._is_sharded[leaf] = False
         return True
 
     def _touch(self, number: int, _: Tensor) -> None:
-        self._touched.add(number)
-        self._average_after_backward()
+        if self.group.num_workers > 1:
+            self._touched.add(number)
+            self._average_after_backward()
 
     @torch.no_grad()
     def _average(self) -> None:
@@ -168,29 +171,29 @@ class GradientSync:
         used = host_tensor([int(n in self._touched) for n in range(len(self._replicated))])
         self._touched.clear()
         buckets: dict[tuple[torch.dtype, torch.device], list[Tensor]] = defaultdict(list)
-        for number in self._group.all_reduce(used).nonzero().flatten().tolist():
+        for number in self.group.all_reduce(used).nonzero().flatten().tolist():
             if (leaf := self._replicated[number]()) is not None:  # Dead only after a failed pass.
                 buckets[leaf.dtype, leaf.device].append(leaf)
-        compare = not self._group.in_lockstep and (
-            self._group.device.type == "cpu" or next(self._averagings) % _GPU_CHECK_EVERY == 1
+        compare = not self.group.in_lockstep and (
+            self.group.device.type == "cpu" or next(self._averagings) % _GPU_CHECK_EVERY == 1
         )
         for leaves in buckets.values():
             if compare:
                 self.check_copies_agree(leaves)
             grads = [_gradient_of(leaf) for leaf in leaves]
-            flat = self._group.all_reduce(torch.cat([grad.flatten() for grad in grads]))
-            means = flat.div_(self._group.num_workers).split([grad.numel() for grad in grads])
+            flat = self.group.all_reduce(torch.cat([grad.flatten() for grad in grads]))
+            means = flat.div_(self.group.num_workers).split([grad.numel() for grad in grads])
             for grad, mean in zip(grads, means, strict=True):
                 grad.copy_(mean.view(grad.shape))
 
     @torch.no_grad()
     def check_copies_agree(self, leaves: list[Tensor]) -> None:
         """Collective. The host waits for its GPU."""
-        if self._group.num_workers == 1 or not leaves:
+        if self.group.num_workers == 1 or not leaves:
             return
         flat = torch.cat([leaf.flatten() for leaf in leaves]).real
         total, size = float(flat.sum(dtype=torch.float64)), float(flat.float().norm())
-        mean = float(self._group.all_reduce(host_tensor([total]))) / self._group.num_workers
+        mean = float(self.group.all_reduce(host_tensor([total]))) / self.group.num_workers
         if abs(total - mean) > 1e-3 * size:
             raise HalographError(
                 "The workers' copies of the model differ. After anything that draws or loads its "
@@ -202,7 +205,7 @@ class GradientSync:
         self._optimizers[optimizer] = None  # In the order of their last steps, as on all workers.
         for parameters in optimizer.param_groups:
             for parameter in parameters["params"]:
-                if parameter.grad is not None and parameter not in self._hooks:
+                if parameter.grad is not None and parameter not in self._is_sharded:
                     raise HalographError(
                         f"{type(optimizer).__name__} is about to update a parameter of shape "
                         f"{list(parameter.shape)} whose gradient covers only this worker's nodes, "

@@ -41,7 +41,7 @@ def working() -> bool:
         return False
     from halograph.cluster.worker import current_worker
 
-    return current_worker().is_launched
+    return current_worker().outer is not None
 
 
 def outside_place() -> Place | None:
@@ -74,7 +74,6 @@ def work(job: Job, place: Place, heartbeat: Heartbeat, rendezvous: str | None = 
         with devices.explaining_out_of_memory(rank), ExitStack() as stack:
             device = devices.choose_device(job.device, local_rank)
             worker = Worker(rank, workers, device, seed=job.seed, heartbeat=heartbeat, outer=outer)
-            outer.runtime.pool.release()  # The new worker has a pool of its own.
             stack.enter_context(closing(worker))
             stack.enter_context(worker.entered())
             stack.callback(torch.set_num_threads, torch.get_num_threads())

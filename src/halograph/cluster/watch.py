@@ -44,7 +44,7 @@ def watched(timeout: float | None) -> Iterator[None]:
 class _Watch:
     def __init__(self, timeout: float | None) -> None:
         self._rank, self.is_done = group.rank(), False
-        self._heartbeat = current_worker().heartbeat
+        self._heartbeat = current_worker().group.heartbeat
         own = [socket.gethostname(), secrets.token_hex(8)]
         self._hosts, (job, *_) = zip(*group.all_gather_json(own), strict=True)
         self._keys = [f"halograph/{job}/{name}" for name in [*range(len(self._hosts)), "fault"]]

@@ -14,7 +14,7 @@ from halograph.cluster.communicator import Communicator
 from halograph.cluster.gradients import GradientSync
 from halograph.cluster.heartbeat import Heartbeat
 from halograph.cluster.transports import Transports
-from halograph.runtime.context import Runtime, current_runtime
+from halograph.runtime.context import current_runtime
 from halograph.runtime.pooled_results import PooledResults
 
 CPU = torch.device("cpu")
@@ -28,12 +28,14 @@ class HasEdges(Protocol):
 class Worker:
     """`launch` makes one and closes it. Outside `launch`, a process is the only worker.
 
-    `outer` is the worker that the process was before. It hands on the two things that outlive a
-    launch: the transports, and the choices of kernels.
+    `outer` is the worker that the process was before. Connections, models and shards may outlive a
+    launch, so it lends its transports and what it knows of tensors.
     """
 
-    runtime: Runtime
     group: Communicator
+    gradients: GradientSync
+    row_tags: WeakIdKeyDictionary  # Whose rows a tensor holds, if known: see `sharded.rows`.
+    latest_shard: weakref.ref[HasEdges] | None  # For a model that is given no `edge_index`.
 
     def __init__(
         self,
@@ -45,19 +47,15 @@ class Worker:
         heartbeat: Heartbeat | None = None,
         outer: "Worker | None" = None,
     ) -> None:
-        self.device, self.seed, self.is_launched = device, seed, outer is not None
-        self.heartbeat = heartbeat or Heartbeat()
-        self.runtime = Runtime(outer.runtime.kernel_choices) if outer else current_runtime()
+        self.device, self.seed, self.outer, self.runtime = device, seed, outer, current_runtime()
         transports = outer.group.transports if outer else Transports()
         self.group = Communicator(
-            rank, num_workers, device, transports, self.heartbeat, self.runtime.timeline
+            rank, num_workers, device, transports, heartbeat or Heartbeat(), self.runtime.timeline
         )
-        self.gradients = GradientSync(self.group)
+        self.gradients = outer.gradients if outer else GradientSync(self.group)
+        self.row_tags = outer.row_tags if outer else WeakIdKeyDictionary()
+        self.latest_shard = outer.latest_shard if outer else None
         self.memory: int | None = None  # The budget, in bytes.
-        # Whose rows a tensor holds, where that is known: see `sharded.rows`.
-        self.row_tags = WeakIdKeyDictionary()
-        # A model that is given no `edge_index` is taken to run on this one.
-        self.latest_shard: weakref.ref[HasEdges] | None = None
         # By the id of their store, so that loaders share one's counts.
         self.samplers: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
         self._copy_stream: torch.cuda.Stream | None = None
@@ -67,12 +65,11 @@ class Worker:
     def entered(self) -> Iterator[None]:
         """Be this worker for the length of the block."""
         global _current
-        outer, _current = _current, self
+        before, _current, self.gradients.group = _current, self, self.group
         try:
-            with self.runtime.entered():
-                yield
+            yield
         finally:
-            _current = outer
+            _current, before.gradients.group = before, before.group
 
     @contextmanager
     def limited(self, memory: int | None) -> Iterator[None]:
@@ -85,6 +82,7 @@ class Worker:
                 torch.cuda.set_per_process_memory_fraction(min(1.0, memory / total), device)
                 stack.callback(torch.cuda.set_per_process_memory_fraction, 1.0, device)
             elif memory is not None:
+                self.runtime.pool.release()  # What is idle now is not on disk.
                 stack.enter_context(self.runtime.budget.limited(memory))
                 stack.enter_context(PooledResults())
             yield
@@ -106,7 +104,9 @@ class Worker:
         return copy
 
     def close(self) -> None:
-        self.gradients.close()
+        if self.outer is not None:
+            self.outer.latest_shard = self.latest_shard
+        self.gradients.unwatch_optimizers()
         self.group.watcher.shutdown(wait=False)
         self.runtime.pool.release()
 

@@ -1,36 +1,37 @@
-"""What kernels use of the worker that they run on, and the one place that says which it is."""
+"""What kernels use of the process that they run in."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 
 from halograph.runtime.budget import Budget
-from halograph.runtime.choices import KernelChoices
 from halograph.runtime.pool import BufferPool
 from halograph.runtime.timeline import Timeline
 
 
-class Runtime:
-    """A `cluster.worker.Worker` owns one, and enters it with itself."""
+@dataclass
+class KernelChoices:
+    """What has been found out about the kernels on this process's GPU."""
 
-    def __init__(self, kernel_choices: KernelChoices) -> None:
-        self.kernel_choices = kernel_choices
+    verdicts: dict[Hashable, bool] = field(default_factory=dict)  # Whether ours runs, by variant.
+    routes: dict[str, set[str]] = field(default_factory=dict)  # By operation.
+    warned: set[str] = field(default_factory=set)
+
+    def summary(self) -> dict[str, list[str]]:
+        return {operation: sorted(routes) for operation, routes in sorted(self.routes.items())}
+
+
+class Runtime:
+    """A process has one for all its launches, since its buffers and maps of files outlive them."""
+
+    def __init__(self) -> None:
+        self.kernel_choices = KernelChoices()
         self.budget = Budget()
         self.pool = BufferPool(self.budget)
         self.timeline = Timeline()
 
-    @contextmanager
-    def entered(self) -> Iterator[None]:
-        global _current
-        outer, _current = _current, self
-        try:
-            yield
-        finally:
-            _current = outer
 
-
-# Not a context variable, which the threads of autograd and of the loaders would not see.
-_current = Runtime(KernelChoices())
+_runtime = Runtime()
 
 
 def current_runtime() -> Runtime:
-    return _current
+    return _runtime
