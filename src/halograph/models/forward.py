@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric.data import Data
@@ -68,10 +67,10 @@ def reads_in_place(model: NodeModel, source: Source) -> bool:
     )
 
 
-def on_batch(model: NodeModel, batch: Data, features: np.ndarray | None = None) -> Tensor:
-    """[seeds, outputs]. With the store's `features`, the batch is one of an `InPlaceLoader`."""
+def on_batch(model: NodeModel, batch: Data) -> Tensor:
+    """[seeds, outputs]"""
     sample, last = batch.edge_index.adjacency.sample, len(model.architecture.convs) - 1
-    outer = None if features is None else StoreHop(sample, features)
+    outer = None if sample.features is None else StoreHop(sample, sample.features)
 
     def by_hops(number: int, step: Step, x: Tensor, x_0: Tensor) -> tuple[Tensor, Tensor]:
         hop = outer if outer and number == 0 else sample.trimmed(last - number)

@@ -93,12 +93,6 @@ class ForwardPass(TorchFunctionMode):
         self.repeats = False  # Within a layer that the backward pass will run again.
         self._state, self._number, self._calls = state, state.passes, 0
 
-    def copy(self) -> "ForwardPass":
-        """A pass that will draw what this one draws next."""
-        other = ForwardPass(self._state, self.adjacency, [])
-        vars(other).update(vars(self))
-        return other
-
     @contextmanager
     def entered(self) -> Iterator["ForwardPass"]:
         token = _current.set(self)

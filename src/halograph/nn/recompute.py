@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from copy import copy
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +25,7 @@ def recomputed(conv: nn.Module, current: ForwardPass, run: Method, call: Argumen
     """A call of `run`, of which only the arguments are kept: the backward pass runs it again."""
     if current_worker().memory is None or not torch.is_grad_enabled() or is_checkpointed():
         return run(*call.args, **call.kwargs)
-    before, first = current.copy(), [current]
+    before, first = copy(current), [current]  # A copy draws what the pass draws next.
     modes = {module: module.training for module in conv.modules()}
     leaves, layout = tree_flatten(call)
     places = [i for i, x in enumerate(leaves) if isinstance(x, Tensor) and x.is_floating_point()]
@@ -38,7 +39,7 @@ def recomputed(conv: nn.Module, current: ForwardPass, run: Method, call: Argumen
         if first:
             with first.pop().repeating():
                 return run(*args, **kwargs)
-        with _as_before(conv, modes), before.copy().entered() as again, again.repeating():
+        with _as_before(conv, modes), copy(before).entered() as again, again.repeating():
             return run(*args, **kwargs)
 
     with set_checkpoint_early_stop(False):  # Every worker must make all of its exchanges.

@@ -15,7 +15,7 @@ from halograph.cluster.worker import current_worker
 from halograph.runtime import buffers
 from halograph.sampling.hop import Hop, Sample
 from halograph.sampling.requests import Neighbourhood, Source
-from halograph.sampling.sampler import EDGE_ARRAYS
+from halograph.sampling.sampler import EDGE_ARRAYS, Sampler
 from halograph.sharded.edge_index import ShardEdges
 
 _ROWS = ("x", "y", *EDGE_ARRAYS)
@@ -62,6 +62,8 @@ def fetch(source: Source, request: Neighbourhood, device: torch.device) -> Calla
 
     def assemble() -> Data:
         sample = Sample(reply | rows, source.metadata)
+        if request.in_place and isinstance(source, Sampler):
+            sample.features = source.store.nodes("x")
         if "x" in rows:
             sample.nodes.mark(rows["x"])
         return Data(

@@ -41,6 +41,7 @@ class Sample:
         self.counts = np.split(reply["counts"], np.cumsum(self.num_nodes[:-2], dtype=np.int64))
         self.num_edges = [int(counts.sum()) for counts in self.counts]
         self.position: np.ndarray | None = reply.get("position")
+        self.features: np.ndarray | None = None  # The store's, if the batch has no copy of them.
         self.source: np.ndarray = reply["source"]
         seeds = reply["n_id"][: self.num_nodes[0]]
         if len(np.unique(seeds)) < len(seeds):  # Each copy's loops must stay loops.
@@ -53,9 +54,6 @@ class Sample:
     def target(self) -> np.ndarray:
         return np.concatenate([np.repeat(np.arange(len(counts)), counts) for counts in self.counts])
 
-    def edge_range(self, hop: int) -> slice:
-        return slice(sum(self.num_edges[:hop]), sum(self.num_edges[: hop + 1]))
-
     def trimmed(self, hop: int) -> "Hop":
         """With only the rows that this hop reads and gives."""
         return Hop(self, hop, self.num_nodes[hop + 1], self.num_nodes[hop])
@@ -65,8 +63,8 @@ class Hop(Adjacency):
     """From the sample's first `inputs` nodes to its first `nodes`. Nothing crosses workers."""
 
     def __init__(self, sample: Sample, hop: int, inputs: int, nodes: int) -> None:
-        self.sample, self.number, self.range = sample, hop, sample.edge_range(hop)
-        self.propagations = 0
+        self.sample, self.number, self.propagations = sample, hop, 0
+        self.range = slice(sum(sample.num_edges[:hop]), sum(sample.num_edges[: hop + 1]))
         indptr = np.full(nodes + 1, sample.num_edges[hop])
         indptr[0] = 0
         np.cumsum(sample.counts[hop], out=indptr[1 : sample.num_nodes[hop] + 1])

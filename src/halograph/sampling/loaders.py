@@ -18,7 +18,6 @@ from halograph.kernels.cpu.hashing import key_of, shuffled
 from halograph.sampling import batch, requests
 from halograph.sampling.prefetch import prefetched
 from halograph.sampling.requests import Neighbourhood
-from halograph.sampling.sampler import Sampler
 from halograph.sampling.sources import open_source
 from halograph.sharded.lookup import own_share
 from halograph.sharded.rows import is_marked
@@ -192,13 +191,7 @@ class NeighborLoader(_Loader):
 
 
 class InPlaceLoader(NeighborLoader):
-    """Its batches lack `x`: their first layer reads `features` through a `StoreHop`."""
-
-    @property
-    def features(self) -> np.ndarray:
-        assert isinstance(self._source, Sampler)
-        assert self._source.features is not None
-        return self._source.features
+    """Its batches lack `x`: their first layer reads the local store's, through a `StoreHop`."""
 
     def _fetch(self, seeds: np.ndarray, key: int, **filters: Any) -> Callable[[], Data]:
         return super()._fetch(seeds, key, in_place=True)

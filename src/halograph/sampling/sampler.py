@@ -69,11 +69,6 @@ class Sampler:
             direction=direction_of(store),
         )
 
-    @property
-    def features(self) -> np.ndarray | None:
-        """In store order."""
-        return self.store.nodes("x")
-
     def of_messages(self, both_ways: bool) -> "Sampler":
         """The sampler whose store has the edges that messages pass along."""
         if not both_ways:

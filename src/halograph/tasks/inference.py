@@ -32,7 +32,7 @@ def make_mode(setup: Setup[Settings], placement: np.ndarray | None = None) -> Mo
     graph, source, settings, split = setup
     if graph is None or settings.fanouts:
         return Sampled(graph, source, settings, split)
-    return FullGraph(graph, source, settings, split, placement)
+    return FullGraph(source, settings, split, placement)
 
 
 @torch.no_grad()

@@ -41,12 +41,7 @@ CHUNK_BYTES = 2**28  # Of the rows that a chunk of exact inference may read.
 
 class FullGraph:
     def __init__(
-        self,
-        graph: Graph,
-        source: Source,
-        settings: Settings,
-        split: RunSplit,
-        placement: np.ndarray | None,
+        self, source: Source, settings: Settings, split: RunSplit, placement: np.ndarray | None
     ) -> None:
         assert isinstance(source, Sampler)
         self.source, self.split = source, split
@@ -111,7 +106,8 @@ class Sampled:
         settings = self._settings
         if issubclass(kind, NeighborLoader):
             own = self._own.start + torch.nonzero(self["train_mask"]).flatten().numpy()
-            options["input_nodes"] = _from_all_workers(own)
+            to_all = Exchange.sending([len(own)] * group.num_workers())
+            options["input_nodes"] = to_all.of_array(np.tile(own, group.num_workers()))
         return kind._under(  # type: ignore[return-value]
             self.split.edges,
             self._both_ways,
@@ -196,15 +192,6 @@ class _HostRows:
         if self.rows.dim() == 1:
             self.rows = buffers.empty((self._count, rows.size(1)), rows.dtype, torch.device("cpu"))
         self.rows[places] = rows.cpu()
-
-
-def _from_all_workers(own: np.ndarray) -> np.ndarray:
-    workers = group.num_workers()
-    return (
-        own
-        if workers == 1
-        else Exchange.sending([len(own)] * workers).of_array(np.tile(own, workers))
-    )
 
 
 def compute_dtype(source: Source) -> torch.dtype:

@@ -145,9 +145,7 @@ def training_step(
 def sampled_epoch(
     model: NodeModel, loader: NeighborLoader, objective: Objective, settings: Settings
 ) -> Trainer:
-    features = loader.features if isinstance(loader, InPlaceLoader) else None
-
     def losses(batch: Data) -> Tensor:
-        return objective.losses(on_batch(model, batch, features), batch.y[: batch.batch_size])
+        return objective.losses(on_batch(model, batch), batch.y[: batch.batch_size])
 
     return Trainer(adam(model, settings), loader._batches, losses)
