@@ -86,11 +86,12 @@ def _against(case: dict, name: str) -> str:
 
 
 def _figures(result: dict) -> dict[str, str]:
-    """The mean of each, and each round's."""
-    return {
-        name: f"{mean(each):.5g} ({', '.join(f'{value:.5g}' for value in each)})"
-        for name, each in result["figures"].items()
-    }
+    """The mean of each, and each round's if there are several."""
+    cells = {}
+    for name, each in result["figures"].items():
+        rounds = ", ".join(f"{value:.5g}" for value in each)
+        cells[name] = f"{mean(each):.5g} ({rounds})" if len(each) > 1 else rounds
+    return cells
 
 
 def _verdict(record: dict) -> Iterator[str]:
