@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from halograph.base import checksums
-from halograph.base.atomic import NEXT
+from halograph.base.atomic import final_name
 from halograph.base.errors import HalographError
 from halograph.runs import run_folder
 from halograph.runs.export import OpenWriter
@@ -50,8 +50,5 @@ def writer_in(folder: Path | None) -> OpenWriter:
     """For the vectors of a run that is at work in `folder`, which only worker 0 has."""
     if folder is None:
         return pq.ParquetWriter
-    # An extension works within its run, and a replacement beside it.
-    run = run_folder.extended(folder) or folder
-    if run.name.startswith(".") and run.name.endswith(NEXT):
-        run = run.with_name(run.name[1:].removesuffix(NEXT))
-    return Provenance(str(run.resolve()), checksums.of_file(folder / run_folder.SPLIT)).writer
+    run = Path(final_name(folder)).resolve()
+    return Provenance(str(run), checksums.of_file(folder / run_folder.SPLIT)).writer

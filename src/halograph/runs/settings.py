@@ -136,20 +136,7 @@ class RunSettings:
 
     def resumed(self, begun: dict[str, Any]) -> Self:
         """The settings for going on with a run whose checkpoint has those `begun`."""
-        kept = {}
-        for name, earlier in self._before_options().items():
-            if getattr(self, name) is None:
-                kept[name] = begun.get(name, earlier)
-            elif name not in begun and getattr(self, name) != earlier:
-                raise HalographError(
-                    f"Cannot resume: the run began without {flag(name)}. Leave it out, or give "
-                    "another --out."
-                )
-        return replace(self, **kept)
-
-    def _before_options(self) -> dict[str, Any]:
-        """For options that changed a default: the value that stands for a run from before them."""
-        return {}
+        return self
 
     def _fill(self, name: str, default: Any) -> None:
         """For a default that depends on other options."""
@@ -298,12 +285,23 @@ class Settings(RunSettings):
                 f"{self.model} has no hidden layers to add up. Leave out --residual."
             )
 
-    def _before_options(self) -> dict[str, Any]:
-        return super()._before_options() | {
+    def resumed(self, begun: dict[str, Any]) -> Self:
+        # Options that changed a default, with the value that stands for a run from before them.
+        before_them = {
             "both_ways": False,
             "class_weight": "none" if "class_weight" in self.spec.options else None,
             "weight": None if MODELS[self.model].edge_input == "edge_weight" else "",
         }
+        kept: dict[str, Any] = {}
+        for name, earlier in before_them.items():
+            if getattr(self, name) is None:
+                kept[name] = begun.get(name, earlier)
+            elif name not in begun and getattr(self, name) != earlier:
+                raise HalographError(
+                    f"Cannot resume: the run began without {flag(name)}. Leave it out, or give "
+                    "another --out."
+                )
+        return replace(self, **kept)
 
     @property
     def rebalances(self) -> bool:

@@ -27,7 +27,7 @@ from halograph.sharded.lookup import own_share
 from halograph.sharded.parquet import write_rows
 from halograph.splits.negatives import BOTH_ENDS, EITHER_END, TARGET
 from halograph.store.format import SPLITS
-from halograph.tasks import ranking, splits
+from halograph.tasks import ranking
 from halograph.tasks.gnn import GnnTask
 from halograph.tasks.inference import Inference
 from halograph.tasks.jobs import Prediction
@@ -103,7 +103,7 @@ class LinkTask(GnnTask):
         return Trainer(adam(model, settings), lambda epoch, _: [epoch], graph_losses)
 
     def is_outdated(self, checkpoints: Checkpoints) -> bool:
-        return splits.predates_splits(checkpoints)  # Those releases drew other negatives.
+        return checkpoints.predates("split_seed")  # Those releases drew other negatives.
 
     def validate(self) -> Scores:
         return self._against_random_pairs(self.mode.outputs(self.model), "valid")

@@ -72,7 +72,7 @@ def for_training(source: Source, checkpoints: Checkpoints) -> tuple[RunSplit, Wa
 
     def go_on() -> RunSplit:
         assert folder is not None
-        if predates_splits(checkpoints):
+        if checkpoints.predates("split_seed"):  # That release stored no split.
             split_migration.redrawn(source, scores, settings.seed).write(folder / run_folder.SPLIT)
         return _settle(source, settings, SplitRecord.read(folder / run_folder.SPLIT), resumes=True)
 
@@ -104,11 +104,6 @@ def records_edges(settings: RunSettings) -> bool:
     """Learnt vectors remember their edges, and may start a run on links."""
     has_vectors = not isinstance(settings, Settings) or bool(settings.embed_dim)
     return has_vectors or settings.spec.scores != "nodes"
-
-
-def predates_splits(checkpoints: Checkpoints) -> bool:
-    """Whether the run goes on from a checkpoint of a release that stored no split."""
-    return checkpoints.predates("split_seed")
 
 
 def triple_codes(store: Store, split: RunSplit) -> np.ndarray:

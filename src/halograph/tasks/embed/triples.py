@@ -29,8 +29,7 @@ from halograph.sharded.parquet import as_they_are, write_tables
 from halograph.splits import links
 from halograph.store.format import SPLITS
 from halograph.tasks import ranking, splits
-from halograph.tasks.embed.filtered import Queries, triples_at, with_inverses
-from halograph.tasks.embed.popularity import popularity_ranks
+from halograph.tasks.embed.filtered import Queries, popularity_ranks, triples_at, with_inverses
 from halograph.tasks.embed.task import EmbeddingTask, load_embeddings
 from halograph.tasks.jobs import Prediction
 from halograph.tasks.scores import Scores

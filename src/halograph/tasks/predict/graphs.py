@@ -6,7 +6,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from halograph.base.errors import HalographError
 from halograph.importing.importer import holds_arrays, import_files, pair_in
@@ -33,10 +33,8 @@ def own_graph(run: Snapshot) -> Graph | None:
     return None
 
 
-def require_own(run: Snapshot, own: Graph | None) -> Graph | None:
-    """`own`, or why there is none. A run of `embed` needs no graph."""
-    if own is not None or not run.summary.model:
-        return own
+def refuse_absent(run: Snapshot) -> NoReturn:
+    """Say why there is no `own_graph`."""
     path = next(_places(run), None)
     if path is None or not is_store(path):
         raise HalographError(f"The run's store {path or ''} is not here. Give a store, or files.")

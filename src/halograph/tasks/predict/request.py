@@ -43,8 +43,10 @@ def predict(
     with output if is_main else nullcontext(out) as draft:
         own = graphs.own_graph(run) if run.summary.model else None
         reading = run.summary.reading or {}
+        if run.summary.model and not (source or own):
+            graphs.refuse_absent(run)
         if files is None:
-            graph = Graph(source) if source else graphs.require_own(run, own)
+            graph = Graph(source) if source else own
         elif is_main:
             graph = graphs.import_as_run(files, draft.parent, options, run.summary)
         else:
