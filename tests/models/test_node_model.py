@@ -9,7 +9,7 @@ import torch_geometric.nn as pyg
 from reference import assert_equal, awkward_graph
 
 import halograph as hg
-from halograph.models import gat
+from halograph.kernels.ops.attention import WIDEST_HEAD
 from halograph.models.forward import on_batch, on_shard
 
 DATA = awkward_graph()
@@ -55,7 +55,7 @@ def test_a_built_in_model_computes_only_the_rows_that_are_read(graph):
 
 def test_heads_too_wide_for_the_kernel_give_only_the_seeds_rows(graph):
     (batch,) = hg.NeighborLoader(graph, num_neighbors=[-1] * 3, batch_size=2, input_nodes=[0, 5])
-    plain = hg.NodeModel("gat", **SIZES | {"hidden_channels": gat.WIDEST_HEAD + 1}).double()
+    plain = hg.NodeModel("gat", **SIZES | {"hidden_channels": WIDEST_HEAD + 1}).double()
     out = on_batch(hg.parallelize(copy.deepcopy(plain)), batch)
     assert_equal(out, plain(DATA.x, DATA.edge_index)[[0, 5]])
 

@@ -115,7 +115,7 @@ BY_THE_GENERAL_ROUTE = [
 @pytest.mark.parametrize(("make", "edge_inputs"), ON_KERNELS)
 def test_layers_on_kernels(run, graph, make, edge_inputs, workers):
     def check():
-        with mock.patch.object(general, "run_method", side_effect=AssertionError("no kernel")):
+        with mock.patch.object(general, "run_forward", side_effect=AssertionError("no kernel")):
             for trainable in (False, True):
                 compare_with_plain(graph, DATA, make, edge_inputs, trainable=trainable)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 class BuiltInModel:
     """A model of `halograph train`, with what its options are checked against."""
 
-    architecture: str  # Its subclass of `Architecture`, as module:name.
+    architecture: str  # Its subclass of `Architecture`, as module:name in this package.
     edge_input: str | None = None  # The array of the edges that its layers take.
     has_weighted_layer: bool = False  # For edges with weights, its layers are of another class.
     attends: bool = False
@@ -23,7 +23,9 @@ class BuiltInModel:
 class TripleScore:
     """A model of `halograph embed`. It compares a query with each candidate entity."""
 
-    query: str  # Its function from entities and relations to queries, as module:name.
+    query: (
+        str  # Its function from entities and relations to queries, as module:name in this package.
+    )
     by_distance: bool = False  # Otherwise by a dot product.
     is_complex: bool = False  # Each pair of an entity's numbers is one complex number.
     has_angles: bool = False  # A relation is an angle for each of those.
@@ -31,14 +33,14 @@ class TripleScore:
 
 
 MODELS = {
-    "gcn": BuiltInModel("gcn:GCN", "edge_weight"),
-    "sage": BuiltInModel("sage:GraphSAGE", has_weighted_layer=True),
-    "gat": BuiltInModel("gat:GAT", attends=True),
-    "gatv2": BuiltInModel("gat:GATv2", attends=True),
-    "gin": BuiltInModel("gin:GIN"),
-    "appnp": BuiltInModel("appnp:APPNP", "edge_weight", takes_residual=False, layers=10),
-    "gcn2": BuiltInModel("gcn2:GCN2", "edge_weight", layers=8),
-    "rgcn": BuiltInModel("rgcn:RGCN", "edge_type"),
+    "gcn": BuiltInModel("built_in:GCN", "edge_weight"),
+    "sage": BuiltInModel("built_in:GraphSAGE", has_weighted_layer=True),
+    "gat": BuiltInModel("built_in:GAT", attends=True),
+    "gatv2": BuiltInModel("built_in:GATv2", attends=True),
+    "gin": BuiltInModel("built_in:GIN"),
+    "appnp": BuiltInModel("built_in:APPNP", "edge_weight", takes_residual=False, layers=10),
+    "gcn2": BuiltInModel("built_in:GCN2", "edge_weight", layers=8),
+    "rgcn": BuiltInModel("built_in:RGCN", "edge_type"),
 }
 TRIPLE_SCORES = {
     "transe": TripleScore("queries:transe", by_distance=True),

@@ -11,7 +11,7 @@ from halograph.cluster.worker import current_worker
 from halograph.kernels.ops.take import take
 from halograph.models.architecture import Edges, Step
 from halograph.models.node_model import NodeModel, vectors_of
-from halograph.nn.parallelize import in_one_pass
+from halograph.nn.parallelize import WrappedMethod
 from halograph.sampling.hop import Hop, StoreHop
 from halograph.sampling.requests import Source
 from halograph.sampling.sampler import Sampler
@@ -77,7 +77,10 @@ def on_batch(model: NodeModel, batch: Data) -> Tensor:
         return step(x, x_0, edges_of(model, batch, hop))
 
     x = outer.x if outer else inputs_of(model, batch.x, batch.n_id)
-    return in_one_pass(model, partial(model.architecture.run, x, by_hops), [x, batch.edge_index])
+    assert isinstance(model.forward, WrappedMethod)
+    return model.forward.open_pass(
+        partial(model.architecture.run, x, by_hops), [x, batch.edge_index]
+    )
 
 
 def edges_of(model: NodeModel, batch: Data, hop: Hop) -> Edges:

@@ -1,7 +1,4 @@
-"""Knowledge-graph models, each as a query that is compared with candidate entities.
-
-A relation has a second vector for its inverse, so that finding a head is finding a tail too.
-"""
+"""The scores of links, and of triples: each a query that is compared with candidate entities."""
 
 import math
 from collections.abc import Callable
@@ -23,7 +20,22 @@ from halograph.runtime import buffers
 _LEAST_SQUARE = 1e-8  # Of a distance, whose root has no gradient at zero.
 
 
+def pair_scores(source: Tensor, target: Tensor, *, directed: bool) -> Tensor:
+    """[...], from rows [..., width]: their dot product, unless the graph is `directed`.
+
+    Then a row's first quarter stands for the node as a source, and its second as a target. The
+    rest still meets its like, so that similar nodes score high from the start.
+    """
+    if not directed:
+        return (source * target).sum(-1)
+    part = (source.size(-1) + 2) // 4
+    one_way = source[..., :part] * target[..., part : 2 * part]
+    return one_way.sum(-1) + (source[..., 2 * part :] * target[..., 2 * part :]).sum(-1)
+
+
 class KnowledgeModel(nn.Module):
+    """A relation has a second vector for its inverse, so that finding a head is finding a tail."""
+
     def __init__(self, kind: str, entities: int, relations: int, dim: int, storage: str) -> None:
         super().__init__()
         self.score, self.num_relations = TRIPLE_SCORES[kind], relations

@@ -76,7 +76,13 @@ def run_method(
         adjacency.propagations += 1
         if adjacency.propagations > 1 and type(conv) not in table.LAYERS:
             current.warn_once(_SEVERAL_STEPS)
-    return general.run_method(conv, method, own, adjacency, call)
+    # PyG generates two of them per class, with `_collect` written out inside. The base's call it.
+    generated = (f"{kind.__module__}_{kind.__name__}_{method}" for kind in type(conv).mro())
+    if method == "_collect":
+        own = partial(general.collect, conv, adjacency)
+    elif own.__module__ in generated:
+        own = partial(getattr(MessagePassing, method), conv)
+    return own(*call.args, **call.kwargs)
 
 
 def _issued(conv: MessagePassing, given: list[object], current: ForwardPass) -> ShardEdges | None:

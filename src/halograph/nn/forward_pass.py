@@ -94,21 +94,13 @@ class ForwardPass(TorchFunctionMode):
         self._state, self._number, self._calls = state, state.passes, 0
 
     @contextmanager
-    def entered(self) -> Iterator["ForwardPass"]:
+    def entered(self) -> Iterator[None]:
         token = _current.set(self)
         try:
             with self:
-                yield self
+                yield
         finally:
             _current.reset(token)
-
-    @contextmanager
-    def repeating(self) -> Iterator["ForwardPass"]:
-        self.repeats = True
-        try:
-            yield self
-        finally:
-            self.repeats = False
 
     def run(self, function: Callable[[], T]) -> T:
         self.accept_draws()

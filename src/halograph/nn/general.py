@@ -7,7 +7,6 @@ normalise over them.
 """
 
 from collections.abc import Collection
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from torch_geometric.nn import MessagePassing
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group
-from halograph.nn.forward_pass import Arguments, Method, current_pass
+from halograph.nn.forward_pass import Method, current_pass
 from halograph.nn.layers.table import LAYERS
 from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.edge_index import ShardEdges
@@ -60,19 +59,6 @@ def _index_beyond(nodes: int, arguments: object) -> bool:
     return is_beyond and any(nodes in t.shape for t in tensors)
 
 
-def run_method(
-    conv: MessagePassing, method: str, own: Method, adjacency: Adjacency, call: Arguments
-) -> object:
-    """Run one of `METHODS` on a shard."""
-    # PyG generates two of them per class, with `_collect` written out inside. The base's call it.
-    generated = (f"{kind.__module__}_{kind.__name__}_{method}" for kind in type(conv).mro())
-    if method == "_collect":
-        own = partial(_collect, conv, adjacency)
-    elif own.__module__ in generated:
-        own = partial(getattr(MessagePassing, method), conv)
-    return own(*call.args, **call.kwargs)
-
-
 def cannot_reach(conv: MessagePassing, what: str) -> HalographError:
     return HalographError(
         f"{type(conv).__name__} cannot run on a shard: {what}. A layer reaches other workers' "
@@ -81,7 +67,7 @@ def cannot_reach(conv: MessagePassing, what: str) -> HalographError:
     )
 
 
-def _collect(
+def collect(
     conv: MessagePassing,
     adjacency: Adjacency,
     names: Collection[str],
@@ -89,6 +75,7 @@ def _collect(
     size: list[int | None],
     given: dict[str, Any],
 ) -> dict[str, Any]:
+    """In place of `MessagePassing._collect`."""
     nodes, halo = len(adjacency.nodes), adjacency.halo
     if isinstance(edge_index, ShardEdges):
         edge_index = halo.edge_index

@@ -59,12 +59,6 @@ def parallelize(model: Model) -> Model:
     return model
 
 
-def in_one_pass(model: nn.Module, run: Callable[[], T], inputs: list[object]) -> T:
-    """`run()`, as if it were the forward of the parallelized `model` on these inputs."""
-    assert isinstance(model.forward, WrappedMethod)
-    return model.forward.open_pass(run, inputs)
-
-
 class WrappedMethod:
     """A module's method, run within a pass. Unlike a closure, it survives `deepcopy`."""
 

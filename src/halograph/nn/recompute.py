@@ -25,25 +25,31 @@ def recomputed(conv: nn.Module, current: ForwardPass, run: Method, call: Argumen
     """A call of `run`, of which only the arguments are kept: the backward pass runs it again."""
     if current_worker().memory is None or not torch.is_grad_enabled() or is_checkpointed():
         return run(*call.args, **call.kwargs)
-    before, first = copy(current), [current]  # A copy draws what the pass draws next.
     modes = {module: module.training for module in conv.modules()}
     leaves, layout = tree_flatten(call)
     places = [i for i, x in enumerate(leaves) if isinstance(x, Tensor) and x.is_floating_point()]
     # Copies, since the caller may go on to change an activation in place, as in `h += conv(h)`.
     tensors = [leaves[i] if leaves[i].is_leaf else leaves[i].clone() for i in places]
     others = [None if i in places else leaf for i, leaf in enumerate(leaves)]
+    is_first = True
 
     def run_in_pass(*tensors: Tensor) -> object:
+        nonlocal is_first
         given = dict(zip(places, tensors, strict=True))
         args, kwargs = tree_unflatten([given.get(i, leaf) for i, leaf in enumerate(others)], layout)
-        if first:
-            with first.pop().repeating():
-                return run(*args, **kwargs)
-        with _as_before(conv, modes), copy(before).entered() as again, again.repeating():
+        if is_first:
+            is_first = False
+            return run(*args, **kwargs)
+        with _as_before(conv, modes), copy(before).entered():
             return run(*args, **kwargs)
 
-    with set_checkpoint_early_stop(False):  # Every worker must make all of its exchanges.
-        return checkpoint(run_in_pass, *tensors, use_reentrant=False)
+    current.repeats = True
+    before = copy(current)  # It draws what the pass draws next.
+    try:
+        with set_checkpoint_early_stop(False):  # Every worker must make all of its exchanges.
+            return checkpoint(run_in_pass, *tensors, use_reentrant=False)
+    finally:
+        current.repeats = False
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from halograph.base.errors import HalographError
 from halograph.cluster import group
 from halograph.kernels.cpu.hashing import key_of, shuffled
 from halograph.models.forward import on_batch
-from halograph.models.pair_score import pair_scores
+from halograph.models.scoring import pair_scores
 from halograph.runs import run_folder
 from halograph.runs.export import OpenWriter
 from halograph.runs.resuming import Checkpoints

@@ -21,7 +21,7 @@ from halograph.kernels.ops.attention import (
     attention,
     variant_of,
 )
-from halograph.kernels.ops.dense import project_each, project_sum
+from halograph.kernels.ops.dense import project_each
 from halograph.kernels.ops.take import take
 from halograph.nn.forward_pass import current_pass
 from halograph.nn.layers.linear import apply_linear, weight_of
@@ -62,13 +62,13 @@ def gat(
         scoring = F.pad(scoring, (0, 0, 0, max(0, _LEAST_SCORES - len(scoring))))
     value, scores = project_each(x, [weight, scoring])
     query, key, _unused = scores.split([conv.heads, conv.heads, len(scoring) - 2 * conv.heads], 1)
-    bias = None
+    attended, bias = _Attended(conv, edge_index), None
     if edge_attr is not None and conv.lin_edge is not None:
-        edge_attr = _edge_features(conv, edge_index.adjacency, edge_attr, conv.add_self_loops)
+        edge_attr = attended.features(edge_attr)
         bias = edge_attr @ _fold(conv.att_edge, weight_of(conv.lin_edge, edge_attr)).t()
     ones = x.new_ones(1, conv.heads)
     operands = Operands(edge_index.adjacency.targets_of(query), key, value, ones, bias)
-    return _with_residual(conv, x, edge_index, operands)
+    return attended.add_residual(attended(operands, None, conv.bias), x)
 
 
 def gatv2(
@@ -77,9 +77,9 @@ def gatv2(
     left = apply_linear(conv.lin_l, x)
     targets_of = edge_index.adjacency.targets_of
     right = targets_of(left) if conv.share_weights else apply_linear(conv.lin_r, targets_of(x))
-    operands = Operands(right, left, left, conv.att.flatten(1))
-    operands = _with_features(conv, edge_index, operands, edge_attr, conv.add_self_loops)
-    return _with_residual(conv, x, edge_index, operands)
+    attended = _Attended(conv, edge_index)
+    out = attended(Operands(right, left, left, conv.att.flatten(1)), edge_attr, conv.bias)
+    return attended.add_residual(out, x)
 
 
 def transformer(
@@ -92,8 +92,7 @@ def transformer(
     target = edge_index.adjacency.targets_of(x)
     query = apply_linear(conv.lin_query, target) / math.sqrt(conv.out_channels)
     key, value = (apply_linear(lin, x) for lin in (conv.lin_key, conv.lin_value))
-    operands = _with_features(conv, edge_index, Operands(query, key, value), edge_attr, loops=False)
-    out = _attend(conv, edge_index, operands, loops=False)
+    out = _Attended(conv, edge_index)(Operands(query, key, value), edge_attr, None)
     if not conv.root_weight:
         return out
     root = apply_linear(conv.lin_skip, target)
@@ -103,70 +102,47 @@ def transformer(
     return torch.lerp(out, root, gate)
 
 
-def _edge_features(
-    conv: MessagePassing, adjacency: Adjacency, edge_attr: Tensor, loops: bool
-) -> Tensor:
-    """[entries, features], with those of the new loops filled in."""
-    edge_attr = edge_attr[:, None] if edge_attr.dim() == 1 else edge_attr
-    if not loops:
-        return edge_attr
-    others, nodes = remove_self_loops(adjacency.halo.edge_index, edge_attr), len(adjacency.nodes)
-    _, edge_attr = add_self_loops(*others, fill_value=conv.fill_value, num_nodes=nodes)
-    return take(edge_attr, _looped_order(adjacency))
-
-
-def _with_features(
-    conv: MessagePassing,
-    edges: ShardEdges,
-    operands: Operands,
-    edge_attr: Tensor | None,
-    loops: bool,
-) -> Operands:
-    if edge_attr is None:
-        return operands
-    features = _edge_features(conv, edges.adjacency, edge_attr, loops)
-    conv.lin_edge(features[:0])  # Fills in a lazy weight, or refuses a wrong width or type.
-    return operands._replace(features=features, projection=conv.lin_edge.weight.t())
-
-
-def _with_residual(
-    conv: MessagePassing, x: Tensor, edges: ShardEdges, operands: Operands
-) -> Tensor:
-    out = _attend(conv, edges, operands, conv.add_self_loops, conv.bias)
-    if conv.res is None:
-        return out
-    return out.add_(project_sum([edges.adjacency.targets_of(x)], [weight_of(conv.res, x)], None))
-
-
-def _attend(
-    conv: MessagePassing,
-    edges: ShardEdges,
-    operands: Operands,
-    loops: bool,
-    bias: Tensor | None = None,
-) -> Tensor:
-    """[nodes, heads x channels], or the heads' mean, plus `bias`."""
-    current = current_pass()
-    assert current is not None
-    slope = getattr(conv, "negative_slope", 0.0)
-    options = Options(conv.heads, slope, additive=isinstance(conv, GATConv))
-    if conv.training and conv.dropout:
-        options = options._replace(key=current.next_key(), p=conv.dropout)
-    if conv.concat or conv.heads == 1:
-        return _Attended(edges, loops).run(operands, options, bias)
-    out = _Attended(edges, loops).run(operands, options, None)
-    out = out.unflatten(1, (conv.heads, -1)).mean(1)
-    return out if bias is None else out.add_(bias)
-
-
 class _Attended:
-    """The entries that a layer attends over: the edges, perhaps with new `loops` in place of their
+    """The entries that a layer attends over: the edges, perhaps with new loops in place of their
     own, and without those into rows that nobody reads."""
 
-    def __init__(self, edges: ShardEdges, loops: bool) -> None:
-        self._adjacency, self._targets, self._loops = edges.adjacency, edges.targets, loops
+    def __init__(self, conv: MessagePassing, edges: ShardEdges) -> None:
+        self._conv, self._adjacency, self._targets = conv, edges.adjacency, edges.targets
+        self._loops: bool = getattr(conv, "add_self_loops", False)
 
-    def run(self, operands: Operands, options: Options, offset: Tensor | None) -> Tensor:
+    def __call__(self, operands: Operands, edge_attr: Tensor | None, bias: Tensor | None) -> Tensor:
+        """[nodes, heads x channels], or the heads' mean, plus `bias`."""
+        conv, current = self._conv, current_pass()
+        assert current is not None
+        if edge_attr is not None:
+            features = self.features(edge_attr)
+            conv.lin_edge(features[:0])  # Fills in a lazy weight, or refuses a wrong width or type.
+            operands = operands._replace(features=features, projection=conv.lin_edge.weight.t())
+        slope = getattr(conv, "negative_slope", 0.0)
+        options = Options(conv.heads, slope, additive=isinstance(conv, GATConv))
+        if conv.training and conv.dropout:
+            options = options._replace(key=current.next_key(), p=conv.dropout)
+        if conv.concat or conv.heads == 1:
+            return self._run(operands, options, bias)
+        out = self._run(operands, options, None).unflatten(1, (conv.heads, -1)).mean(1)
+        return out if bias is None else out.add_(bias)
+
+    def features(self, edge_attr: Tensor) -> Tensor:
+        """[entries, features], with those of the new loops filled in."""
+        adjacency = self._adjacency
+        edge_attr = edge_attr[:, None] if edge_attr.dim() == 1 else edge_attr
+        if not self._loops:
+            return edge_attr
+        others = remove_self_loops(adjacency.halo.edge_index, edge_attr)
+        _, edge_attr = add_self_loops(*others, self._conv.fill_value, len(adjacency.nodes))
+        return take(edge_attr, _looped_order(adjacency))
+
+    def add_residual(self, out: Tensor, x: Tensor) -> Tensor:
+        if (res := self._conv.res) is None:
+            return out
+        return out.add_(apply_linear(res, self._adjacency.targets_of(x)))
+
+    def _run(self, operands: Operands, options: Options, offset: Tensor | None) -> Tensor:
         """The operands have this worker's rows, and entries into all of them."""
         halo, variant = self._adjacency.halo, variant_of(operands, options)
         bias, features = self._read(operands.bias), self._read(operands.features)

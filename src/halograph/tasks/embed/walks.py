@@ -18,7 +18,7 @@ from halograph.kernels.csr import Csr
 from halograph.kernels.first_order import first_order
 from halograph.kernels.ops.dots import dots
 from halograph.kernels.ops.product import Terms, product
-from halograph.models.pair_score import pair_scores
+from halograph.models.scoring import pair_scores
 from halograph.optim import RowWiseAdagrad
 from halograph.partition.selection import Selection
 from halograph.runs import run_folder

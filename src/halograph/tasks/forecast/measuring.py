@@ -14,7 +14,7 @@ from halograph.cluster.worker import current_worker
 from halograph.embedding.table import ShardedEmbedding
 from halograph.models.forward import on_shard
 from halograph.models.node_model import NodeModel, attach_vectors
-from halograph.models.pair_score import pair_scores
+from halograph.models.scoring import pair_scores
 from halograph.partition.probes import Probe
 from halograph.runs.settings import Settings
 from halograph.runtime import buffers, host_memory

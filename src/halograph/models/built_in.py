@@ -1,0 +1,96 @@
+"""The architectures of `halograph train --model`."""
+
+import torch
+import torch.nn.functional as F
+import torch_geometric.nn as pyg
+from torch import Tensor
+
+from halograph.kernels.ops.attention import WIDEST_HEAD
+from halograph.kernels.ops.dropout import elu_dropout_
+from halograph.models.architecture import Architecture, Edges
+from halograph.nn.layers.linear import WeightedMeanConv, apply_linear
+from halograph.sampling.hop import Hop
+from halograph.sharded.edge_index import ShardEdges
+
+_TELEPORT = 0.1  # The share of x_0 that APPNP and GCN2 mix into each layer.
+
+
+class GCN(Architecture):
+    pyg_class = "GCN"
+
+    def make_conv(self, number: int, inputs: int, outputs: int) -> pyg.GCNConv:
+        return pyg.GCNConv(inputs, outputs)
+
+
+class GraphSAGE(Architecture):
+    only_sums = True
+
+    @property
+    def pyg_class(self) -> str | None:
+        return None if self.weighted else "GraphSAGE"
+
+    def make_conv(self, number: int, inputs: int, outputs: int) -> pyg.MessagePassing:
+        return (WeightedMeanConv if self.weighted else pyg.SAGEConv)(inputs, outputs)
+
+
+class GIN(Architecture):
+    only_sums = True
+
+    def make_conv(self, number: int, inputs: int, outputs: int) -> pyg.GINConv:
+        return pyg.GINConv(pyg.MLP([inputs, self.hidden_channels, outputs], norm=None))
+
+
+class RGCN(Architecture):
+    only_sums = True
+
+    def make_conv(self, number: int, inputs: int, outputs: int) -> pyg.RGCNConv:
+        return pyg.RGCNConv(inputs, outputs, self.num_relations)
+
+
+class GAT(Architecture):
+    conv_class = pyg.GATConv
+    activation = staticmethod(F.elu_)
+    activation_with_dropout = staticmethod(elu_dropout_)
+
+    def make_conv(self, number: int, inputs: int, outputs: int) -> pyg.MessagePassing:
+        heads = self.heads if number < self.num_norms else 1
+        return self.conv_class(inputs, outputs // heads, heads, dropout=self.attention_dropout)
+
+    def layer(self, number: int, x: Tensor, x_0: Tensor, edges: Edges) -> Tensor:
+        conv: pyg.MessagePassing = self.convs[number]
+        if edges.hop is None or conv.out_channels <= WIDEST_HEAD:
+            return super().layer(number, x, x_0, edges)
+        # Such a head takes the general route, which gives a row for each source.
+        untrimmed = Hop(edges.hop.sample, edges.hop.number, len(x), len(x))
+        return edges.targets_of(super().layer(number, x, x_0, Edges([ShardEdges(untrimmed)])))
+
+
+class GATv2(GAT):
+    conv_class = pyg.GATv2Conv
+
+
+class GCN2(Architecture):
+    reads_x_0 = True
+
+    def make_conv(self, number: int, inputs: int, outputs: int) -> pyg.GCN2Conv:
+        return pyg.GCN2Conv(self.hidden_channels, alpha=_TELEPORT, theta=0.5, layer=number + 1)
+
+
+class APPNP(Architecture):
+    """It predicts first, and then spreads the predictions."""
+
+    reads_x_0, num_norms, has_embeddings = True, 1, False
+
+    def make_conv(self, number: int, inputs: int, outputs: int) -> pyg.APPNP:
+        return pyg.APPNP(K=1, alpha=0.0)
+
+    def encode(self, x: Tensor) -> Tensor:
+        x = apply_linear(self.first, self.drop_inputs(x))
+        return apply_linear(self.last, self.activate(self.norms[0](x)))
+
+    def layer(self, number: int, x: Tensor, x_0: Tensor, edges: Edges) -> Tensor:
+        x_0 = edges.targets_of(x_0)
+        return torch.lerp(self.convs[number](x, *edges.inputs), x_0, _TELEPORT)
+
+    def decode(self, x: Tensor) -> Tensor:
+        return x
