@@ -2,13 +2,11 @@
 
 import json
 import os
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
-from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -17,7 +15,6 @@ from halograph.base.errors import HalographError
 from halograph.checkpoint import folder, parts, trees
 from halograph.cluster import group
 from halograph.embedding import streams
-from halograph.embedding.table import ShardedEmbedding
 
 
 def save(path: str | os.PathLike[str], /, **objects: object) -> None:
@@ -101,10 +98,13 @@ class Checkpoint:
         filled: set[int] = set()
         for name, thing in sorted(objects.items()):
             parts.restore(thing, trees.decode(state[name]["state"], self._tensors))
-            for part, array in parts.arrays_of(thing).items():
-                if id(array.rows) not in filled:
-                    filled.add(id(array.rows))
-                    _fill(*array, path / folder.rows_file(state[name]["rows"][part]))
+            for part, (table, rows) in parts.arrays_of(thing).items():
+                if id(rows) not in filled:
+                    filled.add(id(rows))
+                    table._forget_prefetched()
+                    table.zero_grad()
+                    file = path / folder.rows_file(state[name]["rows"][part])
+                    streams.read_npy(table._storage, rows, file)
 
 
 def _check_fits(path: Path, name: str, thing: object, state: dict[str, Any]) -> None:
@@ -127,19 +127,3 @@ def _shared_bytes(path: Path) -> bytes:
     size = group.broadcast_json(len(data))
     shared = torch.frombuffer(bytearray(data or size), dtype=torch.uint8)
     return group.broadcast(shared).numpy().tobytes()
-
-
-def _fill(table: ShardedEmbedding, own: Tensor, path: Path) -> None:
-    def read(file: BufferedReader | None, count: int) -> Tensor:
-        rows = own.new_empty((count, own.size(1)), device="cpu")
-        assert file is not None
-        file.readinto(rows.numpy().data)
-        return rows
-
-    table._forget_prefetched()
-    table.zero_grad()
-    with path.open("rb") if group.rank() == 0 else nullcontext() as file:
-        if file is not None:
-            np.lib.format.read_magic(file)
-            np.lib.format.read_array_header_1_0(file)
-        streams.fill(table._storage, own, lambda count: read(file, count))

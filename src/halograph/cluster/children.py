@@ -13,16 +13,15 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from multiprocessing.connection import Pipe, wait
 from typing import Any
 
 from halograph.base.errors import HalographError
-from halograph.cluster import bus_error, cores, heartbeat, pickling, stopping
+from halograph.cluster import bus_error, cores, heartbeat, stopping
 from halograph.cluster.heartbeat import Beat, Observer
 from halograph.cluster.job import Job
-from halograph.cluster.outcome import Raised, Returned
+from halograph.cluster.outcome import Raised, Returned, dumps
 from halograph.cluster.stopping import TERMINAL_SIGNALS
 
 POLL_SECONDS = 0.2
@@ -87,19 +86,10 @@ class Child:
         return HalographError(message)
 
 
-@contextmanager
-def _blocked(signals: Iterable[int]) -> Iterator[None]:
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
 def run_children(job: Job, workers: int) -> Any:
     """Run the job in new processes. Returns worker 0's value, or raises the first failure."""
     try:
-        pickled = pickling.dumps(job)
+        pickled = dumps(job)
     except Exception as error:
         raise HalographError(
             f"The function or its arguments cannot be sent to the workers: {error}. Create open "
@@ -112,9 +102,13 @@ def run_children(job: Job, workers: int) -> Any:
         )
         children: list[Child] = []
         stack.callback(_end, children)
-        with _blocked(TERMINAL_SIGNALS):  # Children inherit that, until they come to ignore them.
+        # Children inherit the block, until they come to ignore these signals.
+        unblocked = signal.pthread_sigmask(signal.SIG_BLOCK, TERMINAL_SIGNALS)
+        try:
             for rank in range(workers):
                 children.append(Child(rank, workers, folder, environment))
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, unblocked)
         for child in children:
             child.send(pickle.dumps(sys.argv))
             child.send(pickled)

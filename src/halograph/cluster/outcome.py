@@ -1,16 +1,28 @@
-"""How a child's job ended, in a form that crosses the pipe to its parent."""
+"""Pickles for the private pipe between a parent and its child, and how the child's job ended."""
 
 import pickle
 import re
+import sys
 import traceback
 from contextlib import suppress
 from dataclasses import dataclass
 
+import cloudpickle
+
 from halograph.base.errors import HalographError
-from halograph.cluster import pickling
 
 RING_CLOSED = "A worker of this machine has closed its end of the shared memory."
 _LOST_PEER = re.compile(r"(?i)(gloo|nccl).*(closed|reset|refused|broken pipe|remote process)", re.S)
+# PyG gives a layer's class methods from modules that it generates. A class of the script itself
+# travels by value, and no other process can import those.
+_GENERATED = re.compile(r"__main___\w+_(propagate|edge_updater)")
+
+
+def dumps(value: object) -> bytes:
+    for name, module in list(sys.modules.items()):
+        if _GENERATED.fullmatch(name):
+            cloudpickle.register_pickle_by_value(module)
+    return cloudpickle.dumps(value)
 
 
 def has_lost_peer(message: str) -> bool:
@@ -28,7 +40,7 @@ class Returned:
     @classmethod
     def of(cls, value: object) -> "Returned":
         try:
-            return cls(pickling.dumps(value))
+            return cls(dumps(value))
         except Exception as error:
             raise HalographError(
                 f"The value that worker 0 returned cannot be sent back: {error}. "
@@ -49,7 +61,7 @@ class Raised:
         pickles = []
         for form in (error, _Bare(error, vars(error)), _Bare(error, {}, (str(error),))):
             with suppress(Exception):
-                pickles.append(pickling.dumps(form))
+                pickles.append(dumps(form))
         return cls(pickles, _summarise(error), "".join(traceback.format_exception(error)))
 
     @property

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from halograph.cluster.communicator import Communicator
+from halograph.cluster.communicator import Communicator, Transports
 from halograph.cluster.gradients import GradientSync
 from halograph.cluster.heartbeat import Heartbeat
-from halograph.cluster.transports import Transports
 from halograph.runtime.context import current_runtime
 from halograph.runtime.pooled_results import PooledResults
 

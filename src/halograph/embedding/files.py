@@ -1,4 +1,4 @@
-"""A table as users exchange it: `.npy` by row, and Parquet by id."""
+"""A table as users exchange it: Parquet by id."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,21 +12,11 @@ import torch
 from torch import Tensor
 
 from halograph.base.errors import HalographError
-from halograph.embedding import streams
-from halograph.embedding.storage import Storage, block_rows
+from halograph.embedding.storage import block_rows
 from halograph.importing.tables.ids import first_repeat, join_ids
-from halograph.sharded.parquet import as_they_are
 from halograph.store.graph import Graph
 
 Ids: TypeAlias = Graph | pa.Array | Tensor | np.ndarray | Sequence[int] | Sequence[str] | None
-
-
-def as_tables(storage: Storage, weight: Tensor, ids: pa.Array) -> Iterator[pa.Table]:
-    """Collective. Only worker 0's have rows."""
-    first = 0
-    for rows in streams.read_out(storage, weight):
-        yield pa.table({"id": ids.slice(first, len(rows)), **as_they_are(embedding=rows)})
-        first += len(rows)
 
 
 def as_ids(ids: Ids, count: int) -> pa.Array:

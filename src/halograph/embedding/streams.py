@@ -1,7 +1,8 @@
 """A table's arrays in the order of their rows, a block at a time, through worker 0."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
@@ -46,13 +47,19 @@ def read_out(storage: Storage, array: Tensor) -> Iterator[Tensor]:
         yield rows
 
 
-def fill(storage: Storage, array: Tensor, read: Callable[[int], Tensor]) -> None:
-    """Collective. Worker 0 calls `read` for each block's number of rows."""
-    for own, to_first, count in _blocks(storage, array):
-        rows = array.new_empty(0, array.size(1), device="cpu") if group.rank() else read(count)
-        if group.num_workers() > 1:
-            rows = to_first.transposed(rows if group.rank() else rows[_by_owner(count)])
-        array[own] = rows
+def read_npy(storage: Storage, array: Tensor, path: Path) -> None:
+    """Collective: fill `array` from what `write_npy` wrote. Worker 0 alone reads."""
+    with path.open("rb") if group.rank() == 0 else nullcontext() as file:
+        if file is not None:
+            np.lib.format.read_magic(file)
+            np.lib.format.read_array_header_1_0(file)
+        for own, to_first, count in _blocks(storage, array):
+            rows = array.new_empty(0 if file is None else count, array.size(1), device="cpu")
+            if file is not None:
+                file.readinto(rows.numpy().data)
+            if group.num_workers() > 1:
+                rows = to_first.transposed(rows if file is None else rows[_by_owner(count)])
+            array[own] = rows
 
 
 def write_npy(

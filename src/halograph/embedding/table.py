@@ -26,8 +26,8 @@ from halograph.kernels.cpu.normal import normal_rows
 from halograph.kernels.first_order import first_order
 from halograph.kernels.ops.update import Rule, update
 from halograph.runtime import buffers
-from halograph.sharded.parquet import write_tables
-from halograph.sharded.rows import Indices
+from halograph.sharded.parquet import as_they_are, write_tables
+from halograph.sharded.rows import Indices, flat_indices
 
 _MOST_PENDING = 8  # Backward passes whose gradients are kept apart.
 
@@ -148,7 +148,11 @@ class ShardedEmbedding(nn.Module):
         )
 
     def _as_tables(self, ids: pa.Array) -> Iterator[pa.Table]:
-        return files.as_tables(self._storage, self._weight, ids)
+        """Collective. Only worker 0's have rows."""
+        first = 0
+        for rows in streams.read_out(self._storage, self._weight):
+            yield pa.table({"id": ids.slice(first, len(rows)), **as_they_are(embedding=rows)})
+            first += len(rows)
 
     def _read(
         self,
@@ -184,15 +188,8 @@ class ShardedEmbedding(nn.Module):
     def _keys(self, ids: Tensor) -> np.ndarray:
         if self._owners.workers != group.num_workers():
             raise HalographError("This table was made outside these workers. Make it in hg.launch.")
-        flat = ids.flatten().cpu().numpy()
-        if flat.size and (
-            flat.dtype.kind not in "iu" or flat.min() < 0 or flat.max() >= self.num_embeddings
-        ):
-            raise HalographError(
-                f"This table takes integer ids from 0 to {self.num_embeddings - 1:,}, but got "
-                f"{flat.dtype} values from {flat.min()} to {flat.max()}."
-            )
-        return self._owners.keys(flat.astype(np.int64))
+        flat = flat_indices(ids, self.num_embeddings, "This table takes integer ids")
+        return self._owners.keys(flat)
 
     def _pull(self, keys: np.ndarray, unique: UniqueKeys) -> Tensor:
         pull, self._prefetched = self._prefetched, None

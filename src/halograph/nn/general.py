@@ -21,7 +21,7 @@ from halograph.nn.forward_pass import Method, current_pass
 from halograph.nn.layers.table import LAYERS
 from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.edge_index import ShardEdges
-from halograph.sharded.source_rows import SourceRows, Sources
+from halograph.sharded.source_rows import Sources, start_gather
 
 # The methods through which a layer reaches its neighbours.
 METHODS = ("propagate", "edge_updater", "_collect")
@@ -95,7 +95,7 @@ def collect(
         elif source.size(conv.node_dim) != len(adjacency.inputs):
             raise cannot_reach(conv, f"its `{name}` has no row for each of this worker's nodes")
         elif _can_travel_meanwhile(conv, adjacency, source):
-            travelling[f"{name}_j"], source = SourceRows(halo.exchange, source), None
+            travelling[f"{name}_j"], source = start_gather(halo.exchange, source), None
         else:
             source = _with_halo(conv, adjacency, source)
         pairs[name] = (source, target)
@@ -105,7 +105,7 @@ def collect(
         sources = (
             halo.sources if edge_index is halo.edge_index else Sources.of(edge_index[0], nodes)
         )
-        collected |= {name: gathered.rows(sources) for name, gathered in travelling.items()}
+        collected |= {name: gather(sources) for name, gather in travelling.items()}
     # A method may take `x` itself beside `x_j`.
     return collected | {name: given[name] for name in pairs if name in names}
 

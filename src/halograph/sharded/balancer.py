@@ -34,14 +34,14 @@ class Balancer:
         """[nodes]: by guessed costs, so it depends on the graph and the worker count alone."""
         if group.num_workers() == 1:
             return np.zeros(self._store.num_nodes, np.int16)
-        if not _leads():
+        if group.rank() > 0:
             return self._from_worker_0(None)
         self._store.check_positions("source", self._store.source)
         return self._from_worker_0(self._placer.place(self._costs).owner)
 
     def given_placement(self, placement: ArrayLike | torch.Tensor | None) -> np.ndarray:
         """[nodes] in store order, from worker 0's `placement` in the user's order."""
-        if not _leads():
+        if group.rank() > 0:
             return self._from_worker_0(None)
         given = np.asarray(placement.cpu() if isinstance(placement, torch.Tensor) else placement)
         nodes, workers = self._store.num_nodes, group.num_workers()
@@ -62,7 +62,7 @@ class Balancer:
         """[nodes], from what `calibration.measure` gives."""
         growth, found = self._growth(), None
         self._policy, self._totals = None, current_runtime().timeline.totals()
-        if _leads():
+        if group.rank() == 0:
             self._store.check_positions("source", self._store.source)
             self._costs = calibrated(self._costs, counts, seconds)
             found = self._placer.place(self._costs, self._placer.load(owner, self._costs), growth)
@@ -74,7 +74,7 @@ class Balancer:
         if not seconds.any():
             return None
         growth = self._growth()
-        if _leads():
+        if group.rank() == 0:
             if self._policy is None:
                 self._store.check_positions("source", self._store.source)
                 self._policy = Policy(self._placer, self._costs, owner)
@@ -116,7 +116,3 @@ class Balancer:
         self._store.drop_pages()
         owner = np.empty(self._store.num_nodes, np.int16) if owner is None else owner
         return group.broadcast(torch.from_numpy(owner)).numpy()
-
-
-def _leads() -> bool:
-    return group.rank() == 0

@@ -1,7 +1,6 @@
 """Timing a model on the probes, before it has run on the graph."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,24 +16,22 @@ LEAST_EDGES = 100_000  # A worker. With fewer, a step is mostly its fixed costs.
 _REPEATS = 3
 
 
-class Timed(NamedTuple):
-    counts: np.ndarray  # [probes, workers, KINDS]
-    seconds: np.ndarray  # [probes, workers]
-
-
 def measure(
     store: Store,
     step_on: Callable[[ShardAdjacency], Callable[[], object]],
     seconds_since: Callable[[], np.ndarray],
-) -> Timed:
-    """Collective. `step_on` gives a step on a probe's edges, and `seconds_since` is the clock."""
+) -> tuple[np.ndarray, np.ndarray]:
+    """Collective: counts [probes, workers, KINDS] and seconds [probes, workers].
+
+    `step_on` gives a step on a probe's edges, and `seconds_since` is the clock.
+    """
     workers, counts, seconds = group.num_workers(), [], []
     for probe in make_probes(Pattern(store.indptr, store.source), store.block_ptr, workers):
         adjacency = adjacency_of(probe, store)
         seconds.append(typical_seconds(step_on(adjacency), seconds_since))
         adjacency.retire()
         counts.append(probe.counts(workers))
-    return Timed(np.stack(counts), np.stack(seconds))
+    return np.stack(counts), np.stack(seconds)
 
 
 def is_worthwhile(num_edges: int, num_workers: int) -> bool:

@@ -10,7 +10,6 @@ from halograph.cluster import group
 from halograph.kernels.csr import Csr
 from halograph.partition.plan import Pattern, make_split
 from halograph.sharded.device_plan import deliver
-from halograph.sharded.exchange import Exchange
 from halograph.sharded.halo_exchange import HaloExchange
 
 
@@ -28,18 +27,15 @@ class EdgeParts:
         split = make_split(own, owners, group.rank(), group.num_workers(), partial_cost)
         requests = Pattern(split.requests.indptr, nodes[split.requests.columns])
         served, ask_partials, self._ask_entries = deliver(requests, split.partial_counts)
-        ask_rows = Exchange.sending(split.halo_counts)
-        wanted = np.searchsorted(nodes[:count], ask_rows.of_array(nodes[split.halo]))
 
         self.local = Csr(*split.local, count, device)  # [own, own]
         self.fetched = Csr(*split.fetched, len(split.halo), device)  # [own, others' sources]
         self.served = Csr(  # [others' targets, own]
             served.indptr, np.searchsorted(nodes[:count], served.columns), count, device
         )
-        self.sources = HaloExchange.of(wanted, count, ask_rows.transposed)  # For others' `fetched`.
-        self.targets = HaloExchange.of(
-            split.partial_rows, count, ask_partials
-        )  # For others' `served`.
+        # For the others' `fetched`, and for their `served`.
+        self.sources = HaloExchange.asking(nodes[split.halo], split.halo_counts, nodes[:count])
+        self.targets = HaloExchange.of(split.partial_rows, count, ask_partials)
 
         degree, local_degree = np.diff(own.indptr), np.diff(split.local.indptr)
         # The rows that have entries, but no local one.

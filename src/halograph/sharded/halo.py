@@ -10,7 +10,6 @@ from halograph.cluster import group
 from halograph.kernels.csr import Csr
 from halograph.partition.plan import Pattern
 from halograph.sharded.edge_parts import EdgeParts
-from halograph.sharded.exchange import Exchange
 from halograph.sharded.halo_exchange import HaloExchange
 from halograph.sharded.source_rows import Sources
 
@@ -27,6 +26,7 @@ class Halo:
         local = np.empty(len(owner), own.columns.dtype)
         local[np.concatenate([nodes, halo])] = np.arange(len(nodes) + len(halo))
         self.csr = Csr(own.indptr, local[own.columns], len(nodes) + len(halo), group.device())
+        self.crosses_workers = group.num_workers() > 1
         self._own_nodes, self._halo_nodes = nodes, halo
         self._counts = np.bincount(owner[halo], minlength=group.num_workers()).tolist()
 
@@ -34,13 +34,7 @@ class Halo:
     @torch.inference_mode(False)
     def exchange(self) -> HaloExchange:
         """Collective: the rows that others read."""
-        ask = Exchange.sending(self._counts)
-        wanted = np.searchsorted(self._own_nodes, ask.of_array(self._halo_nodes))
-        return HaloExchange.of(wanted, len(self._own_nodes), ask.transposed)
-
-    @property
-    def crosses_workers(self) -> bool:
-        return group.num_workers() > 1
+        return HaloExchange.asking(self._halo_nodes, self._counts, self._own_nodes)
 
     @property
     def pattern(self) -> Pattern:
@@ -77,8 +71,4 @@ class NoHalo(Halo):
     """For edges whose sources are all at hand."""
 
     def __init__(self, csr: Csr) -> None:
-        self.csr = csr
-
-    @property
-    def crosses_workers(self) -> bool:
-        return False
+        self.csr, self.crosses_workers = csr, False

@@ -26,6 +26,12 @@ class HaloExchange:
     def of(cls, rows: np.ndarray, num_rows: int, exchange: Exchange) -> "HaloExchange":
         return cls(Csr(np.arange(len(rows) + 1), rows, num_rows, group.device()), exchange)
 
+    @classmethod
+    def asking(cls, wanted: np.ndarray, counts: list[int], own: np.ndarray) -> "HaloExchange":
+        """Collective: ask each worker for `counts` of the `wanted` nodes. `own` are sorted."""
+        ask = Exchange.sending(counts)
+        return cls.of(np.searchsorted(own, ask.of_array(wanted)), len(own), ask.transposed)
+
     def copies(self, x: Tensor) -> Tensor:
         """[own rows, width] to [copies, width]."""
         out = buffers.empty((self.pick.shape[0], x.size(1)), x.dtype, x.device)

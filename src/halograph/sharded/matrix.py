@@ -16,7 +16,7 @@ from halograph.cluster import group
 from halograph.kernels.csr import sum_dtype
 from halograph.kernels.ops.product import Terms
 from halograph.partition import operands
-from halograph.partition.matrix import MatrixLayout, lay_out
+from halograph.partition.matrix import lay_out
 from halograph.sharded.device_plan import DevicePlan
 from halograph.sharded.product import Product
 from halograph.sharded.rows import Rows
@@ -37,13 +37,19 @@ class ShardedMatrix:
 
     def __init__(self, matrix: SparseMatrix) -> None:
         rows, columns, values = _entries_of(matrix)
-        self._shape = (int(matrix.shape[0]), int(matrix.shape[1]))
+        self.shape = (int(matrix.shape[0]), int(matrix.shape[1]))
         if group.num_workers() > 1:
             digests = [zlib.crc32(np.ascontiguousarray(index).data) for index in (rows, columns)]
             advice = "Pass ShardedMatrix the whole matrix everywhere. If it is random, seed it."
-            group.require_same("matrices", [self._shape, digests], advice)
-        layout = lay_out(rows, columns, self._shape, group.num_workers(), share=_from_worker_0)
-        self._place(layout, len(rows))
+            group.require_same("matrices", [self.shape, digests], advice)
+        layout = lay_out(rows, columns, self.shape, group.num_workers(), share=_from_worker_0)
+        own, self._own_entries = layout.rows_of(group.rank())
+        self._num_entries, self._plan = len(rows), DevicePlan(own, layout.column_owner)
+        own_rows = layout.row_order[layout.row_owner == group.rank()]
+        own_columns = layout.column_order[layout.column_owner == group.rank()]
+        self._rows = self._columns = Rows(own_columns, self.shape[1], "column of the matrix")
+        if self.shape[0] != self.shape[1]:
+            self._rows = Rows(own_rows, self.shape[0], "row of the matrix")
         self._constant: Tensor | None = None  # This worker's values, unless all are one.
         self._trainable: Callable[[], Tensor] | None = None
         self._products: dict[torch.dtype, Product] = {}
@@ -51,10 +57,6 @@ class ShardedMatrix:
             self._trainable = values
         elif bool((current != 1).any()):
             self._constant = self._entries.scatter(current)
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self._shape
 
     def scatter(self, x: Tensor | np.ndarray) -> Tensor:
         """This worker's rows of x, [columns] or [columns, width], the same on every worker."""
@@ -92,16 +94,6 @@ class ShardedMatrix:
 
     def __repr__(self) -> str:
         return f"ShardedMatrix(shape={self.shape}, entries={self._num_entries})"
-
-    def _place(self, layout: MatrixLayout, num_entries: int) -> None:
-        own, self._own_entries = layout.rows_of(group.rank())
-        self._num_entries = num_entries
-        self._plan = DevicePlan(own, layout.column_owner)
-        rows = layout.row_order[layout.row_owner == group.rank()]
-        columns = layout.column_order[layout.column_owner == group.rank()]
-        self._rows = self._columns = Rows(columns, self.shape[1], "column of the matrix")
-        if self.shape[0] != self.shape[1]:
-            self._rows = Rows(rows, self.shape[0], "row of the matrix")
 
     @cached_property
     def _entries(self) -> Rows:

@@ -90,6 +90,17 @@ class Rows:
         return exchange, order
 
 
+def flat_indices(indices: Tensor, count: int, rule: str) -> np.ndarray:
+    """[indices.numel()], checked to be among `count` rows. A refusal begins with `rule`."""
+    flat = indices.flatten().cpu().numpy()
+    if flat.size and (flat.dtype.kind not in "iu" or flat.min() < 0 or flat.max() >= count):
+        raise HalographError(
+            f"{rule} from 0 to {count - 1:,}, but got {flat.dtype} values from {flat.min()} to "
+            f"{flat.max()}."
+        )
+    return flat.astype(np.int64)
+
+
 def is_marked(rows: object) -> bool:
     """Whether `rows` are known to be in some layout's order, and so not in the user's."""
     return isinstance(rows, Tensor) and rows in current_worker().row_tags

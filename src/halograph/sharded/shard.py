@@ -22,7 +22,7 @@ from halograph.sharded.balancer import Balancer
 from halograph.sharded.edge_index import ShardEdges
 from halograph.sharded.lookup import look_up
 from halograph.sharded.parquet import write_rows
-from halograph.sharded.rows import Indices
+from halograph.sharded.rows import Indices, flat_indices
 from halograph.sharded.shard_adjacency import ShardAdjacency
 from halograph.splits.links import link_codes
 from halograph.splits.nodes import Split, labelled_nodes, split_of
@@ -270,7 +270,9 @@ class Shard:
         adjacency = self._adjacency
         adjacency.nodes.check(z, "shard.rows")
         n_id = torch.as_tensor(n_id)
-        wanted = _node_indices(n_id, self._store.num_nodes)
+        wanted = flat_indices(
+            n_id, self._store.num_nodes, "shard.rows takes the user's node indices"
+        )
         distinct, inverse = np.unique(self._store.position[wanted], return_inverse=True)
         received = look_up(z, distinct, adjacency.owner[distinct], adjacency.own.rows.searchsorted)
         places = torch.from_numpy(inverse).to(z.device)
@@ -302,15 +304,10 @@ class Shard:
         }
         return probe
 
+    @torch.inference_mode(False)
     def _move_to(self, owner: np.ndarray | None, started: float) -> bool:
         if owner is None or np.array_equal(owner, self._adjacency.owner):
             return False
-        self._move(owner)
-        self._balancer.moved(owner, started)
-        return True
-
-    @torch.inference_mode(False)
-    def _move(self, owner: np.ndarray) -> None:
         # A worker may have read, and changed, an edge array that the others have not.
         read = sorted(set().union(*group.all_gather_json(list(self._edge_rows))))
         edge_rows = {name: rows for name in read if (rows := getattr(self, name)) is not None}
@@ -328,6 +325,8 @@ class Shard:
         new.features = self.x
         self._version += 1
         buffers.release()
+        self._balancer.moved(owner, started)
+        return True
 
     def _load_nodes(self, chosen: Split) -> None:
         store, own = self._store, self._adjacency.own.rows
@@ -349,13 +348,3 @@ def _read_rows(array: np.ndarray, rows: np.ndarray) -> Tensor:
     out = buffers.empty((len(rows), *array.shape[1:]), dtype, torch.device("cpu"))
     np.take(array, rows, axis=0, out=out.numpy(), mode="clip")  # "raise" would buffer a copy.
     return out.to(group.device())
-
-
-def _node_indices(n_id: Tensor, num_nodes: int) -> np.ndarray:
-    flat = n_id.flatten().cpu().numpy()
-    if flat.size and (flat.dtype.kind not in "iu" or flat.min() < 0 or flat.max() >= num_nodes):
-        raise HalographError(
-            f"shard.rows takes node indices from 0 to {num_nodes - 1:,}, in the user's node order, "
-            f"but got {flat.dtype} values from {flat.min()} to {flat.max()}."
-        )
-    return flat.astype(np.int64, copy=False)

@@ -107,8 +107,7 @@ class ShardAdjacency(Adjacency):
             return Product(self.plan, terms)
         plan = self.cache.get("plan", [targets], lambda: self._plan_into(targets))
         if terms.values is not None:
-            values = terms.values[targets.repeat_interleave(self.in_degree)]
-            terms = Terms(values, terms.row_scale, terms.column_scale, terms.diagonal)
+            terms = terms._replace(values=terms.values[targets.repeat_interleave(self.in_degree)])
         return Product(plan, terms)
 
     def plans_by_type(self, edge_type: Tensor, types: int) -> list[tuple[DevicePlan, Tensor]]:

@@ -1,5 +1,7 @@
 """Each edge's source row, gathered from this worker's rows while the halo travels."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -25,15 +27,9 @@ class Sources(NamedTuple):
         return cls(sources.index_fill(0, cut, 0), cut, sources[cut] - num_own)
 
 
-class SourceRows:
-    """Collective: the halo of x [own rows, width] leaves at once."""
-
-    def __init__(self, exchange: HaloExchange, x: Tensor) -> None:
-        self._exchange, self._x, self._transfer = exchange, x, exchange.send(x)
-
-    def rows(self, sources: Sources) -> Tensor:
-        """Differentiable: [edges, width]."""
-        return _Gather.apply(self._x, self._exchange, self._transfer, sources)
+def start_gather(exchange: HaloExchange, x: Tensor) -> Callable[[Sources], Tensor]:
+    """Collective: send the halo of x [own rows, width] off. The result gives [edges, width]."""
+    return partial(_Gather.apply, x, exchange, exchange.send(x))
 
 
 class _Gather(torch.autograd.Function):
