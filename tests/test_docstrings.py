@@ -1,4 +1,4 @@
-"""The examples in the public names' docstrings run, with `hg` and `torch` imported."""
+"""Each public name has an example in its docstring, which runs with `hg` and `torch` imported."""
 
 import doctest
 
@@ -20,3 +20,4 @@ def test_the_example_runs(name, tmp_path, monkeypatch):
     runner = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS)
     for docstring in doctest.DocTestFinder().find(eval(name, names), name, globs=names):
         assert runner.run(docstring).failed == 0
+    assert runner.tries > 0, f"Give the docstring of {name} a short >>> example."
