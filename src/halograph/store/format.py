@@ -245,11 +245,6 @@ def file_name(kind: Literal["nodes", "edges"], name: str, suffix: str) -> str:
     return f"{kind}.0.{name}.{suffix}"
 
 
-def file_checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def fingerprint(manifest: dict[str, Any]) -> str:
     """A hash of the content alone: the sets hold each file's checksum, and no path or date."""
     sets = json.dumps([manifest["node_sets"], manifest["edge_sets"]], sort_keys=True)

@@ -5,7 +5,6 @@ Each reader gives the arguments of `halograph.build`, memory-mapped, and notes.
 
 import shutil
 import zipfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -73,7 +72,9 @@ def read_file(path: Path, split: str | None, scratch: Scratch) -> Arrays:
         arrays |= edges_of_matrix(str(path), matrix)
     if "x" not in arrays and (x := _take_sparse(path, found, "attr_", scratch)) is not None:
         scratch.check_disk(f"The features of {path}", 4 * x.shape[0] * x.shape[1])
-        arrays["x"] = scratch.keep(_dense_rows(x.tocsr()))
+        x, step = x.tocsr(), max(1, 2**22 // max(1, x.shape[1]))
+        starts = range(0, max(1, x.shape[0]), step)
+        arrays["x"] = scratch.keep(x[start : start + step].toarray() for start in starts)
     if (masks := _take_masks(path, found, split, notes)) is not None:
         arrays["split"] = masks
     names, y = found.get("class_names"), arrays.get("y")
@@ -152,12 +153,6 @@ def _take_sparse(
             raise
         raise HalographError(f"{path} has no whole CSR, CSC or COO matrix: {error!r}") from None
     return matrix
-
-
-def _dense_rows(matrix: sp.csr_array) -> Iterator[np.ndarray]:
-    step = max(1, 2**22 // max(1, matrix.shape[1]))
-    for start in range(0, max(1, matrix.shape[0]), step):
-        yield matrix[start : start + step].toarray()
 
 
 def _take_masks(

@@ -66,7 +66,9 @@ def read_labels(
         return _targets(survey), notes
     if survey.is_bracketed and survey.holds_flags:
         return _one_hot(survey), notes
-    return _classes(survey), notes
+    if lists.holds_lists(survey.column):
+        raise HalographError(f"{survey.where(0)}: a list is not one class. Leave out --label-kind.")
+    return NodeLabels("class", *_numbered(survey, survey.context.has_types)), notes
 
 
 def _marker_note(marker: str) -> str:
@@ -108,12 +110,6 @@ def _narrowed(y: np.ndarray) -> np.ndarray:
         if varies and abs(exact - rounded).max() > _MOST_ROUNDING * exact.std():
             return y
     return narrow
-
-
-def _classes(survey: Survey) -> NodeLabels:
-    if lists.holds_lists(survey.column):
-        raise HalographError(f"{survey.where(0)}: a list is not one class. Leave out --label-kind.")
-    return NodeLabels("class", *_numbered(survey, survey.context.has_types))
 
 
 def _numbered(survey: Survey, has_types: bool) -> tuple[np.ndarray, pa.Array]:

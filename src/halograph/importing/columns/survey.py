@@ -119,11 +119,6 @@ class Survey:
     def distinct(self) -> int:
         return len(self.values)
 
-    @cached_property
-    def frequent_share(self) -> float:
-        """Of the filled rows, those with a frequent value."""
-        return self.counts[self.counts >= FREQUENT].sum() / max(1, self.filled)
-
     @property
     def fits_categories(self) -> bool:
         """Whether a few values fill most of its rows."""
@@ -143,7 +138,8 @@ class Survey:
     @property
     def repeats(self) -> bool:
         """Whether its values recur enough for a model to learn from them."""
-        return 2 * self.distinct <= self.filled or self.frequent_share >= 0.2
+        frequent_share = self.counts[self.counts >= FREQUENT].sum() / max(1, self.filled)
+        return 2 * self.distinct <= self.filled or frequent_share >= 0.2
 
     # Its numbers.
 

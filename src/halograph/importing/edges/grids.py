@@ -114,10 +114,8 @@ class _Grid:
         return len(np.unique(nodes)) == len(nodes) and bool(np.isin(self.numbers, nodes).all())
 
     def body(self) -> Iterator[Table]:
-        skipped = int(self.has_header)
-        for table in self.again():
-            yield table.take(np.s_[skipped:])
-            skipped = 0
+        tables = self.again()
+        return chain([next(tables).take(np.s_[int(self.has_header) :])], tables)
 
 
 def _matrix(grid: _Grid) -> Iterator[Table]:

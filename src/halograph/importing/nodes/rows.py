@@ -31,7 +31,9 @@ class NodeRows:
         start = model = None
         parts = read_parts(self._options.nodes, "nodes", encoding=self._options.encoding)
         for first, rest in with_first_rows(parts):
-            if not first.named:
+            if not first.named and names.names_ids(first.commented_names):
+                first = first.with_names(first.commented_names)
+            elif not first.named:
                 first = _name_part(first, model) if model else _name_columns(first, self._options)
             model = model or first
             for table in filter(lambda table: len(table.data), first.followed_by(rest)):
@@ -108,8 +110,6 @@ class RowsWithoutTotals(NodeRows):
 
 
 def _name_columns(table: Table, options: ImportOptions) -> Table:
-    if names.names_ids(table.commented_names):
-        return table.with_names(table.commented_names)
     row, own = table.row(0), table.own_names
     asked = [name for name in (options.id, options.label) if name]
     asked = asked or [name.strip() for name in (options.features or "").split(",")]
@@ -135,8 +135,6 @@ def _name_columns(table: Table, options: ImportOptions) -> Table:
 def _name_part(table: Table, model: Table) -> Table:
     """A later part may lack the header."""
     row = table.row(0)
-    if names.names_ids(table.commented_names):
-        return table.with_names(table.commented_names)
     words = {name for name in model.own_names if name and not re.fullmatch(dtypes.NUMBER, name)}
     is_named = row == model.names or words & set(row) or len(row) != len(model.names)
     if (model.named and is_named) or names.names_ids(row) or names.names_ends(row):

@@ -3,11 +3,11 @@
 import lzma
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from io import BufferedReader
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import pyarrow as pa
 
@@ -18,6 +18,12 @@ BLOCK_BYTES = 4 << 20
 MAX_EXPANSION = 500
 FREE_EXPANSION_BYTES = 64 << 20
 SUFFIXES = (".gz", ".gzip", ".deflate", ".bz2", ".xz", ".zst", ".lz4", ".zip")
+_ARROW_CODECS = {
+    "gzip": (b"\x1f\x8b", b"\x78\x9c"),  # The second is Hadoop's .deflate.
+    "bz2": tuple(b"BZh%d1AY&SY" % n for n in range(1, 10)),
+    "zstd": (b"\x28\xb5\x2f\xfd",),
+    "lz4": (b"\x04\x22\x4d\x18",),
+}
 
 
 def _only_member(file: IO[bytes]) -> IO[bytes]:
@@ -31,25 +37,20 @@ def _only_member(file: IO[bytes]) -> IO[bytes]:
     return archive.open(names[0])
 
 
-_UNPACKERS: dict[bytes | tuple[bytes, ...], Callable[[IO[bytes]], Any]] = {
-    # The second is Hadoop's .deflate.
-    (b"\x1f\x8b", b"\x78\x9c"): partial(pa.CompressedInputStream, compression="gzip"),
-    tuple(b"BZh%d1AY&SY" % n for n in range(1, 10)): partial(
-        pa.CompressedInputStream, compression="bz2"
-    ),
-    b"\x28\xb5\x2f\xfd": partial(pa.CompressedInputStream, compression="zstd"),
-    b"\x04\x22\x4d\x18": partial(pa.CompressedInputStream, compression="lz4"),
-    b"\xfd7zXZ\0": lzma.open,  # Arrow has neither of these.
-    b"PK\3\4": _only_member,
-}
+def _unpacked(file: BufferedReader) -> IO[bytes]:
+    start = file.peek(16)
+    for codec, magic in _ARROW_CODECS.items():
+        if start.startswith(magic):
+            return pa.CompressedInputStream(file, codec)
+    if start.startswith(b"\xfd7zXZ\0"):
+        return lzma.LZMAFile(file)
+    return _only_member(file) if start.startswith(b"PK\3\4") else file
 
 
 def read_blocks(path: Path, block_bytes: int | None = None) -> Iterator[bytes]:
     size, total = path.stat().st_size, 0
     with path.open("rb") as file, unpacking(path):
-        start = file.peek(16)
-        unpack = next((each for magic, each in _UNPACKERS.items() if start.startswith(magic)), None)
-        stream = unpack(file) if unpack else file
+        stream = _unpacked(file)
         while block := stream.read(block_bytes or BLOCK_BYTES):
             total += len(block)
             check_expansion(path, total, file.tell())

@@ -1,5 +1,6 @@
 """Writing a checked graph as a store: cut it into blocks, reorder it, save it."""
 
+import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
@@ -152,4 +153,6 @@ def _save_values(folder: Path, kind: _Kind, name: str, values: pa.Array) -> dict
 
 
 def _describe(path: Path) -> dict[str, Any]:
-    return {"file": path.name, "bytes": path.stat().st_size, "sha256": fmt.file_checksum(path)}
+    with path.open("rb") as file:
+        checksum = hashlib.file_digest(file, "sha256").hexdigest()
+    return {"file": path.name, "bytes": path.stat().st_size, "sha256": checksum}
