@@ -81,7 +81,7 @@ def test_independent_tiles_share_a_launch(in_turn, expected):
 
     class Kernel:
         def __getitem__(self, grid):
-            return lambda *args, **_: seen.append((args[4], grid[1]))
+            return lambda *args, **_: seen.append((args[2], grid[1]))
 
     spans = csr.Spans(np.arange(3), np.arange(1, 4), torch.arange(3))
     over_spans(Kernel(), spans, 300, torch.ones(3, 300), in_turn=in_turn)

@@ -23,8 +23,8 @@ pytestmark = [pytest.mark.device, pytest.mark.usefixtures("machine")]
 
 @pytest.mark.usefixtures("choices")
 def test_a_host_tensor_in_a_kernel(monkeypatch, store):
-    on_host = property(lambda spans: torch.arange(len(spans)))
-    monkeypatch.setattr(csr.Spans, "by_length", on_host)
+    on_host = property(lambda spans: (torch.arange(len(spans)), spans.starts, spans.stops))
+    monkeypatch.setattr(csr.Spans, "arrays", on_host)
     with pytest.raises(UserWarning, match=r"cannot be accessed from Triton \(cpu tensor\?\)"):
         warm_step(hg.open(store), "gcn")
 

@@ -36,10 +36,11 @@ class Spans:
         return len(self.starts)
 
     @cached_property
-    def by_length(self) -> Tensor:
-        """[spans]: the order in which a GPU takes them."""
+    def arrays(self) -> tuple[Tensor, Tensor, Tensor]:
+        """For a GPU's kernel: the order in which it takes them, `starts` and `stops`."""
         window = torch.arange(len(self), device=self.starts.device) // _WINDOW
-        return (window * 2**32 - (self.stops - self.starts)).argsort(stable=True)
+        order = (window * 2**32 - (self.stops - self.starts)).argsort(stable=True)
+        return order, self.starts, self.stops
 
     def bounds(self, width: int) -> list[int]:
         """Where to cut them into parts of equal work, for a CPU's threads."""

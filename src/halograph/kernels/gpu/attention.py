@@ -5,9 +5,7 @@ from torch import Tensor
 from halograph.kernels.csr import Spans
 from halograph.kernels.gpu import launch
 from halograph.kernels.gpu.dropout import kept, mask_for
-from halograph.kernels.gpu.launch import (
-    own_spans,
-)
+from halograph.kernels.gpu.launch import own_spans
 from halograph.kernels.ops.attention import Operands, Options
 
 _DEPTH = 2  # Half the usual block, since the backward pass holds several.
@@ -53,38 +51,43 @@ def _over_heads(
         return
     value, heads = operands.value, options.heads
     k, c = operands.key.size(1) // heads, value.size(1) // heads
-    k_block, c_block = triton.next_power_of_2(k), triton.next_power_of_2(c)
+    c_block = triton.next_power_of_2(c)
     block, warps = shape or launch.block_shape(c, c_block, (*operands[:3], *rest), _DEPTH)
     d = 0 if operands.features is None else operands.features.size(1)
     key, least, scale = mask_for(value, options.key, options.p)
-    scoring = (*operands, launch.as_scalar(options.slope, value))
+    scoring = (Operands._make(launch.addressable(operands)), launch.as_scalar(options.slope, value))
     arguments = (spans.rows, spans.columns, *scoring, scale, options.ids, key, least, *rest)
     kernel[(triton.cdiv(len(spans), block), heads)](
-        spans.by_length, spans.starts, spans.stops, len(spans), *launch.addressable(arguments),
-        HEADS=heads, K=k, C=c, D=d, K_BLOCK=k_block, C_BLOCK=c_block, ROWS=block,
-        num_warps=warps, **launch.OPTIONS,
+        spans.arrays, len(spans), *launch.addressable(arguments),
+        HEADS=heads, K=k, C=c, D=d, ROWS=block, num_warps=warps, **launch.OPTIONS,
     )  # fmt: skip
 
 
 @triton.jit
+def _first(matrix: tl.tensor, rows: tl.tensor, HEADS: tl.constexpr, N: tl.constexpr) -> tl.tensor:
+    """Where this program's head of N columns starts in each of `rows`."""
+    return matrix + (rows * HEADS + tl.program_id(1)) * N
+
+
+@triton.jit
 def _head(
-    matrix: tl.tensor, rows: tl.tensor, HEADS: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr
+    matrix: tl.tensor, rows: tl.tensor, HEADS: tl.constexpr, N: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """The addresses [ROWS, BLOCK] of this program's head, and which of them it has."""
-    columns = tl.arange(0, BLOCK)[None, :]
-    return matrix + (rows * HEADS + tl.program_id(1)) * N + columns, columns < N
+    """The head's addresses, filled up to a power of two, and which of them it has."""
+    columns = tl.arange(0, triton.next_power_of_2(N))[None, :]
+    return _first(matrix, rows, HEADS, N) + columns, columns < N
+
+
+@triton.jit
+def _zeros(like: tl.tensor, ROWS: tl.constexpr, N: tl.constexpr) -> tl.tensor:
+    return tl.zeros((ROWS, triton.next_power_of_2(N)), like.dtype.element_ty)
 
 
 @triton.jit
 def _load(
-    matrix: tl.tensor,
-    rows: tl.tensor,
-    live: tl.tensor,
-    HEADS: tl.constexpr,
-    N: tl.constexpr,
-    BLOCK: tl.constexpr,
+    matrix: tl.tensor, rows: tl.tensor, live: tl.tensor, HEADS: tl.constexpr, N: tl.constexpr
 ) -> tl.tensor:
-    address, inside = _head(matrix, rows, HEADS, N, BLOCK)
+    address, inside = _head(matrix, rows, HEADS, N)
     return tl.load(address, mask=live & inside, other=0)
 
 
@@ -96,20 +99,14 @@ def _store(
     block: tl.tensor,
     HEADS: tl.constexpr,
     N: tl.constexpr,
-    BLOCK: tl.constexpr,
 ) -> None:
-    address, inside = _head(matrix, rows, HEADS, N, BLOCK)
+    address, inside = _head(matrix, rows, HEADS, N)
     tl.store(address, block, mask=live & inside)
 
 
 @triton.jit
 def _score(
-    queries: tl.tensor,
-    keys: tl.tensor,
-    att: tl.tensor,
-    bias: tl.tensor,
-    features: tl.tensor,
-    projection: tl.tensor,
+    operands: tl.tuple,
     slope: tl.tensor,
     i: tl.tensor,
     j: tl.tensor,
@@ -117,36 +114,38 @@ def _score(
     live: tl.tensor,
     HEADS: tl.constexpr,
     K: tl.constexpr,
+    C: tl.constexpr,
     D: tl.constexpr,
-    K_BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """The score [ROWS, 1], its derivatives by the query, the key and `att`, and the projected
-    features."""
-    query = _load(queries, i, live, HEADS, K, K_BLOCK)
-    key = _load(keys, j, live, HEADS, K, K_BLOCK)
+    """The score [ROWS, 1], its derivatives by the query, the key and `att`, and the value."""
+    queries, keys, values, att, bias, features, projection = operands
+    query = _load(queries, i, live, HEADS, K)
+    key = _load(keys, j, live, HEADS, K)
     projected = tl.zeros_like(key)
     if features is not None:
         for d in range(D):
             feature = tl.load(features + entry * D + d, mask=live, other=0)
             # As a whole block: a single row would get a layout of its own, with narrower loads.
-            projected += feature * _load(projection, 0 * i + d, live, HEADS, K, K_BLOCK)
+            projected += feature * _load(projection, 0 * i + d, live, HEADS, K)
         key += projected
     terms, by_query, by_key, by_att = query * key, key, query, key
     if att is not None:
         inner = query + key
         if bias is not None:
-            inner += _load(bias, entry, live, HEADS, K, K_BLOCK)
+            inner += _load(bias, entry, live, HEADS, K)
         steepness = tl.where(inner > 0, 1, tl.load(slope))
-        by_query = steepness * _load(att, 0 * i, live, HEADS, K, K_BLOCK)
+        by_query = steepness * _load(att, 0 * i, live, HEADS, K)
         terms, by_key, by_att = by_query * inner, by_query, inner * steepness
-    return tl.sum(terms, axis=1, keep_dims=True), by_query, by_key, by_att, projected
+    score, value = tl.sum(terms, axis=1, keep_dims=True), _load(values, j, live, HEADS, C)
+    if att is None:
+        value += projected
+    return score, by_query, by_key, by_att, value
 
 
 @triton.jit
 def _through_projection(
     grad: tl.tensor,
-    features: tl.tensor,
-    projection: tl.tensor,
+    operands: tl.tuple,
     grad_features: tl.tensor,
     shares: tl.tensor,
     entry: tl.tensor,
@@ -154,20 +153,19 @@ def _through_projection(
     HEADS: tl.constexpr,
     K: tl.constexpr,
     D: tl.constexpr,
-    K_BLOCK: tl.constexpr,
 ) -> None:
     """The gradients of the features and of `projection`, given that of their product."""
     for d in range(D):
-        share, inside = _head(shares, tl.program_id(0).to(tl.int64) * D + d, HEADS, K, K_BLOCK)
-        feature = tl.load(features + entry * D + d, mask=live, other=0)
+        share, inside = _head(shares, tl.program_id(0).to(tl.int64) * D + d, HEADS, K)
+        feature = tl.load(operands.features + entry * D + d, mask=live, other=0)
         before = tl.load(share, mask=inside, other=0)
         # Several threads read each number of this program's share, between two writes.
         tl.debug_barrier()
         tl.store(share, before + tl.sum(feature * grad, axis=0, keep_dims=True), mask=inside)
         if grad_features is not None:
-            row = _load(projection, 0 * entry + d, live, HEADS, K, K_BLOCK)
+            row = _load(operands.projection, 0 * entry + d, live, HEADS, K)
             dot = tl.sum(grad * row, axis=1, keep_dims=True)
-            _store(grad_features + d, entry, live, dot, HEADS, D, 1)
+            tl.store(_first(grad_features, entry, HEADS, D) + d, dot, mask=live)
     tl.debug_barrier()
 
 
@@ -189,19 +187,11 @@ def _dropped(
 
 @triton.jit(do_not_specialize=["count", "key", "least"])
 def _forward(
-    order: tl.tensor,
-    starts: tl.tensor,
-    stops: tl.tensor,
+    spans: tl.tuple,
     count: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
-    queries: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    att: tl.tensor,
-    bias: tl.tensor,
-    features: tl.tensor,
-    projection: tl.tensor,
+    operands: tl.tuple,
     slope: tl.tensor,
     scale: tl.tensor,
     ids: tl.tensor,
@@ -213,27 +203,16 @@ def _forward(
     K: tl.constexpr,
     C: tl.constexpr,
     D: tl.constexpr,
-    K_BLOCK: tl.constexpr,
-    C_BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    span, start, length, real = own_spans(order, starts, stops, count, ROWS)
-    i = span
-    if rows is not None:
-        i = tl.load(rows + span, mask=real, other=0)
-    top = tl.zeros((ROWS, 1), out.dtype.element_ty)
-    weights, running = tl.zeros_like(top), tl.zeros((ROWS, C_BLOCK), out.dtype.element_ty)
+    span, i, start, length, real = own_spans(spans, rows, count, ROWS)
+    top = _zeros(out, ROWS, 1)
+    weights, running = tl.zeros_like(top), _zeros(out, ROWS, C)
     step, longest = 0, tl.max(length)
     while step < longest:
         live, entry = step < length, start + step
         j = tl.load(columns + entry, mask=live, other=0).to(tl.int64)
-        score, _, _, _, projected = _score(
-            queries, keys, att, bias, features, projection, slope, i, j, entry, live,
-            HEADS, K, D, K_BLOCK,
-        )  # fmt: skip
-        value = _load(values, j, live, HEADS, C, C_BLOCK)
-        if att is None:
-            value += projected
+        score, _, _, _, value = _score(operands, slope, i, j, entry, live, HEADS, K, C, D)
         score = tl.where(live, score, top)
         before = tl.where(step == 0, score, top)
         top = tl.maximum(before, score)
@@ -243,26 +222,18 @@ def _forward(
         running = running * shrink + weight * value
         step += 1
     weights = tl.where(length > 0, weights, 1)
-    _store(out, span, real, running / weights, HEADS, C, C_BLOCK)
+    _store(out, span, real, running / weights, HEADS, C)
     log_sum = tl.where(length > 0, top + tl.log(weights), float("-inf"))
-    _store(log_sums, span, real, log_sum, HEADS, 1, 1)
+    _store(log_sums, span, real, log_sum, HEADS, 1)
 
 
 @triton.jit(do_not_specialize=["count", "key", "least"])
 def _backward(
-    order: tl.tensor,
-    starts: tl.tensor,
-    stops: tl.tensor,
+    spans: tl.tuple,
     count: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
-    queries: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    att: tl.tensor,
-    bias: tl.tensor,
-    features: tl.tensor,
-    projection: tl.tensor,
+    operands: tl.tuple,
     slope: tl.tensor,
     scale: tl.tensor,
     ids: tl.tensor,
@@ -280,35 +251,26 @@ def _backward(
     K: tl.constexpr,
     C: tl.constexpr,
     D: tl.constexpr,
-    K_BLOCK: tl.constexpr,
-    C_BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    span, start, length, real = own_spans(order, starts, stops, count, ROWS)
-    own = span
-    if rows is not None:
-        own = tl.load(rows + span, mask=real, other=0)
-    grad_own = tl.zeros((ROWS, K_BLOCK), out.dtype.element_ty)
-    grad_att, grad_value = tl.zeros_like(grad_own), tl.zeros((ROWS, C_BLOCK), out.dtype.element_ty)
+    span, own, start, length, real = own_spans(spans, rows, count, ROWS)
+    grad_own = _zeros(out, ROWS, K)
+    grad_att, grad_value = tl.zeros_like(grad_own), _zeros(out, ROWS, C)
     step, longest = 0, tl.max(length)
     while step < longest:
         live, entry = step < length, start + step
         i, j = own, tl.load(columns + entry, mask=live, other=0).to(tl.int64)
         if TRANSPOSED:
             i, j = j, own
-        score, by_query, by_key, by_att, projected = _score(
-            queries, keys, att, bias, features, projection, slope, i, j, entry, live,
-            HEADS, K, D, K_BLOCK,
-        )  # fmt: skip
-        value = _load(values, j, live, HEADS, C, C_BLOCK)
-        if att is None:
-            value += projected
-        log_sum = _load(of_rows, i, live, HEADS, 2, 1)
-        weight = tl.where(live, tl.exp(score - log_sum), 0)
+        score, by_query, by_key, by_att, value = _score(
+            operands, slope, i, j, entry, live, HEADS, K, C, D
+        )
+        terms = _first(of_rows, i, HEADS, 2)
+        weight = tl.where(live, tl.exp(score - tl.load(terms, mask=live, other=0)), 0)
         dropped = _dropped(weight, ids, entry, live, key, least, scale)
-        grad_row = _load(grad, i, live, HEADS, C, C_BLOCK)
+        grad_row = _load(grad, i, live, HEADS, C)
         dot = tl.sum(grad_row * value, axis=1, keep_dims=True)
-        grad_score = dropped * dot - weight * _load(of_rows + 1, i, live, HEADS, 2, 1)
+        grad_score = dropped * dot - weight * tl.load(terms + 1, mask=live, other=0)
         if TRANSPOSED:
             grad_own += by_key * grad_score
             grad_value += grad_row * dropped
@@ -316,18 +278,15 @@ def _backward(
             grad_own += by_query * grad_score
             grad_att += by_att * grad_score
             if grad_bias is not None:
-                _store(grad_bias, entry, live, by_query * grad_score, HEADS, K, K_BLOCK)
-            if features is not None:
+                _store(grad_bias, entry, live, by_query * grad_score, HEADS, K)
+            if operands.features is not None:
                 back = by_key * grad_score
-                if att is None:
+                if operands.att is None:
                     back += grad_row * dropped
-                _through_projection(
-                    back, features, projection, grad_features, shares, entry, live,
-                    HEADS, K, D, K_BLOCK,
-                )  # fmt: skip
+                _through_projection(back, operands, grad_features, shares, entry, live, HEADS, K, D)
         step += 1
-    _store(out, span, real, grad_own, HEADS, K, K_BLOCK)
+    _store(out, span, real, grad_own, HEADS, K)
     if TRANSPOSED:
-        _store(second_out, span, real, grad_value, HEADS, C, C_BLOCK)
-    elif att is not None:
-        _store(second_out, span, real, grad_att, HEADS, K, K_BLOCK)
+        _store(second_out, span, real, grad_value, HEADS, C)
+    elif operands.att is not None:
+        _store(second_out, span, real, grad_att, HEADS, K)

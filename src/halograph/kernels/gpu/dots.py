@@ -12,9 +12,7 @@ def dot_spans(spans: Spans, left: Tensor, right: Tensor, out: Tensor) -> None:
 
 @triton.jit(do_not_specialize=["count"])
 def _dots(
-    order: tl.tensor,
-    starts: tl.tensor,
-    stops: tl.tensor,
+    spans: tl.tuple,
     count: tl.tensor,
     first: tl.tensor,
     columns: tl.tensor,
@@ -25,7 +23,7 @@ def _dots(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    row, start, length, real = own_spans(order, starts, stops, count, ROWS)
+    row, _, start, length, real = own_spans(spans, None, count, ROWS)
     tile = own_tile(first, COLUMNS)
     own = load_rows(left, row, real, tile, WIDTH)
     step, longest = 0, tl.max(length)

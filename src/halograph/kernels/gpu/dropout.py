@@ -3,10 +3,7 @@ import triton.language as tl
 from torch import Tensor
 
 from halograph.kernels.gpu import launch
-from halograph.kernels.gpu.launch import (
-    load_rows,
-    store_rows,
-)
+from halograph.kernels.gpu.launch import load_rows, store_rows
 from halograph.kernels.ops.dropout import keep_scale, threshold
 
 

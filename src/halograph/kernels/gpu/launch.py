@@ -70,7 +70,7 @@ def as_scalar(number: float, like: Tensor) -> Tensor:
 def over_spans(
     kernel: Kernel, spans: Spans, width: int, *args: object, in_turn: bool = False, **constants: int
 ) -> None:
-    """Launch `kernel(order, starts, stops, count, first, *args)` over all tiles of columns.
+    """Launch `kernel(spans.arrays, count, first, *args)` over all tiles of columns.
 
     Tiles that add to the same numbers must run `in_turn`, which takes a launch for each.
     """
@@ -82,9 +82,8 @@ def over_spans(
     args = addressable(args)
     tiles = 1 if in_turn else triton.cdiv(width, columns)
     for first in range(0, width, tiles * columns):
-        kernel[(triton.cdiv(len(spans), rows), tiles)](
-            spans.by_length, spans.starts, spans.stops, len(spans), first, *args, **constants
-        )
+        grid = (triton.cdiv(len(spans), rows), tiles)
+        kernel[grid](spans.arrays, len(spans), first, *args, **constants)
 
 
 @triton.jit
@@ -95,15 +94,19 @@ def own_tile(first: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def own_spans(
-    order: tl.tensor, starts: tl.tensor, stops: tl.tensor, count: tl.tensor, ROWS: tl.constexpr
+    spans: tl.tuple, rows: tl.tensor, count: tl.tensor, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """This program's spans [ROWS, 1]: numbers, first entries, lengths, and which are real."""
+    """This program's spans [ROWS, 1]: numbers, rows, first entries, lengths, and which are real."""
+    order, starts, stops = spans
     slots = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     real = slots < count
     span = tl.load(order + slots, mask=real, other=0).to(tl.int64)
     start = tl.load(starts + span, mask=real, other=0)
     length = (tl.load(stops + span, mask=real, other=0) - start).to(tl.int32)
-    return span, start, length, real
+    row = span
+    if rows is not None:
+        row = tl.load(rows + span, mask=real, other=0)
+    return span, row, start, length, real
 
 
 @triton.jit

@@ -8,17 +8,14 @@ from halograph.kernels.gpu.launch import load_rows, over_spans, own_spans, own_t
 
 def scan_spans(spans: Spans, mode: int, resumes: bool, x: Tensor, *tensors: Tensor | None) -> None:
     """`mode` is 0, 1 or 2 for the MAXIMUM, TIES and GRADIENT of `ops.maximum`."""
-    values, result, share, grad_values, out = tensors
-    arguments = (spans.rows, spans.columns, x, values, result, share, grad_values, out)
-    in_turn = grad_values is not None
+    *_, grad_values, _ = tensors
+    arguments, in_turn = (spans.rows, spans.columns, x, *tensors), grad_values is not None
     over_spans(_scan, spans, x.size(1), *arguments, in_turn=in_turn, MODE=mode, RESUMES=resumes)
 
 
 @triton.jit(do_not_specialize=["count"])
 def _scan(
-    order: tl.tensor,
-    starts: tl.tensor,
-    stops: tl.tensor,
+    spans: tl.tuple,
     count: tl.tensor,
     first: tl.tensor,
     rows: tl.tensor,
@@ -35,10 +32,7 @@ def _scan(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    span, start, length, real = own_spans(order, starts, stops, count, ROWS)
-    row = span
-    if rows is not None:
-        row = tl.load(rows + span, mask=real, other=0)
+    span, row, start, length, real = own_spans(spans, rows, count, ROWS)
     tile = own_tile(first, COLUMNS)
     running = tl.zeros((ROWS, COLUMNS), out.dtype.element_ty)
     if RESUMES:

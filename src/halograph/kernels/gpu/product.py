@@ -13,9 +13,7 @@ def sum_spans(spans: Spans, x: Tensor, terms: Terms, out: Tensor, accumulate: bo
 
 @triton.jit(do_not_specialize=["count"])
 def _sum(
-    order: tl.tensor,
-    starts: tl.tensor,
-    stops: tl.tensor,
+    spans: tl.tuple,
     count: tl.tensor,
     first: tl.tensor,
     columns: tl.tensor,
@@ -31,7 +29,7 @@ def _sum(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    row, start, length, real = own_spans(order, starts, stops, count, ROWS)
+    row, _, start, length, real = own_spans(spans, None, count, ROWS)
     tile = own_tile(first, COLUMNS)
     total = tl.zeros(
         (ROWS, COLUMNS), tl.float64 if x.dtype.element_ty == tl.float64 else tl.float32
