@@ -184,6 +184,13 @@ def add_tile(
     return t0, t1, t2, t3, t4, t5
 
 
+@njit(inline="always")
+def _store_tile(out: Any, row: int, column: int, tile: Any, accumulate: bool, lanes: Any) -> None:
+    for i in range(_ROWS):
+        own = add(tile[i], load(out, row + i, column, lanes)) if accumulate else tile[i]
+        store(out, row + i, column, own)
+
+
 @kernel
 def _project_rows(
     first: int,
@@ -211,23 +218,11 @@ def _project_rows(
                 (b, b, b, b, b, b), flat, row * n, n, 1, packed, at + 1, n, lanes,
                 (flat, ahead * n, step),
             )  # fmt: skip
-            t0, t1, t2, t3, t4, t5 = add_tile(
+            tile = add_tile(
                 tile, second_flat, row * m, m, 1, packed, at + 1 + n, m, lanes,
                 (second_flat, ahead * m, step),
             )  # fmt: skip
-            if accumulate:
-                t0 = add(t0, load(out, row, column, lanes))
-                t1 = add(t1, load(out, row + 1, column, lanes))
-                t2 = add(t2, load(out, row + 2, column, lanes))
-                t3 = add(t3, load(out, row + 3, column, lanes))
-                t4 = add(t4, load(out, row + 4, column, lanes))
-                t5 = add(t5, load(out, row + 5, column, lanes))
-            store(out, row, column, t0)
-            store(out, row + 1, column, t1)
-            store(out, row + 2, column, t2)
-            store(out, row + 3, column, t3)
-            store(out, row + 4, column, t4)
-            store(out, row + 5, column, t5)
+            _store_tile(out, row, column, tile, accumulate, lanes)
 
 
 @kernel
@@ -262,18 +257,12 @@ def _add_gradient(
                 nth = group * tiles + t
                 for line in range(nth * lines, (nth + 1) * lines):
                     prefetch(grad, row + _CHUNK, line * _COLUMNS, lanes)
-                t0, t1, t2, t3, t4, t5 = add_tile(
+                tile = add_tile(
                     (zero, zero, zero, zero, zero, zero),
                     flat, start, 1, n, panel, t * _CHUNK, count, lanes,
                     (flat, 16 * (row + _CHUNK) * n + nth * _CHUNK * step, step),
                 )  # fmt: skip
-                j = t * _COLUMNS
-                store(sums, i, j, add(t0, load(sums, i, j, lanes)))
-                store(sums, i + 1, j, add(t1, load(sums, i + 1, j, lanes)))
-                store(sums, i + 2, j, add(t2, load(sums, i + 2, j, lanes)))
-                store(sums, i + 3, j, add(t3, load(sums, i + 3, j, lanes)))
-                store(sums, i + 4, j, add(t4, load(sums, i + 4, j, lanes)))
-                store(sums, i + 5, j, add(t5, load(sums, i + 5, j, lanes)))
+                _store_tile(sums, i, t * _COLUMNS, tile, True, lanes)
 
 
 @kernel
