@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+from scipy.sparse import csr_array
+
 import halograph as hg
 from benchmarks.contenders.frameworks import weighted_matrix
-from halograph.partition.borders import readers
-from halograph.partition.plan import Pattern
 from halograph.partition.runs import even_runs
 from halograph.partition.stacked import CPU_CHUNK, stack_plans
 
@@ -23,8 +24,16 @@ def halo(inputs: dict, *_: object) -> Iterator[dict]:
     """The halo rows of a streamed cut, and of one that saw all edges."""
     for form in ("streamed", "store"):
         store = hg.open(inputs[form])._store
-        graph = Pattern(store.indptr, store.source)
-        rows = {n: readers(graph, even_runs(store.indptr, n), n).sum() for n in (2, 8, 32)}
+        edges = (np.ones(len(store.source), bool), store.source, store.indptr)
+        graph = csr_array(edges, (store.num_nodes, store.num_nodes))
+        rows = {n: _halo_rows(graph, even_runs(store.indptr, n)) for n in (2, 8, 32)}
         yield {"Cut by": store.origin["partitioner"]} | {
             f"{n} workers": f"{rows[n]:,}" for n in rows
         }
+
+
+def _halo_rows(graph: csr_array, owner: np.ndarray) -> int:
+    """For each node, the other workers that own a neighbour of it."""
+    owned = csr_array((np.ones(len(owner), bool), (np.arange(len(owner)), owner)))
+    nodes, workers = (graph @ owned).nonzero()
+    return np.count_nonzero(workers != owner[nodes])

@@ -13,7 +13,7 @@ from halograph.partition.fitting import calibrated
 from halograph.partition.placement import Placer
 from halograph.partition.plan import Pattern
 from halograph.partition.policy import Policy
-from halograph.partition.probes import probe_counts
+from halograph.partition.probes import make_probes
 from halograph.partition.runs import runs
 from halograph.partition.work import HALO_ROW, MESSAGE, SENT_ROW, STEP
 
@@ -143,6 +143,11 @@ def _communities(rng: np.random.Generator, blocks: int) -> tuple[Pattern, np.nda
     ends = (np.r_[target, source], np.r_[source, target])
     matrix = scipy.sparse.csr_array((np.ones(len(ends[0]), bool), ends), (nodes, nodes))
     return Pattern(matrix.indptr.astype(np.int64), matrix.indices), np.arange(blocks + 1) * _BLOCK
+
+
+def probe_counts(graph: Pattern, block_ptr: np.ndarray, workers: int) -> np.ndarray:
+    """[probes, workers, KINDS]"""
+    return np.stack([each.counts(workers) for each in make_probes(graph, block_ptr, workers)])
 
 
 def _calibrate(rng: np.random.Generator, world: World, costs: Costs, noise: float) -> Costs:

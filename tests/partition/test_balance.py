@@ -7,14 +7,14 @@ import scipy.sparse
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.studies.simulator import QUIET, STEPS, simulate
+from benchmarks.studies.simulator import QUIET, STEPS, probe_counts, simulate
 from halograph.partition import work
 from halograph.partition.costs import GUESS, Costs
 from halograph.partition.fitting import calibrated
 from halograph.partition.placement import Placer
 from halograph.partition.plan import Pattern, make_plan
 from halograph.partition.policy import Policy
-from halograph.partition.probes import make_probes, probe_counts
+from halograph.partition.probes import make_probes
 from halograph.partition.selection import Selection
 
 NODES, BLOCKS = 4000, np.arange(0, 4001, 100)

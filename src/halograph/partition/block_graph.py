@@ -5,8 +5,9 @@ from importlib.util import find_spec
 import numpy as np
 import scipy.sparse
 
-from halograph.kernels.cpu.jit import kernel
+from halograph.partition.blocks import metis
 from halograph.partition.plan import Pattern
+from halograph.partition.propagation import count_links
 
 _LEAST_BLOCKS = 4  # For each worker. With fewer, whole ones cannot come out even.
 _MOST_BLOCKS = 4096  # Beyond that, neighbouring ones are taken together.
@@ -25,36 +26,15 @@ def partition_blocks(
     weights = np.add.reduceat(costs, bounds[:-1])
     if weights.max() / weights.sum() > shares.min() / shares.sum():
         return None  # METIS would leave workers empty, and complain on the standard output.
-    import pymetis
-
     block = np.repeat(np.arange(blocks, dtype=np.int16), np.diff(bounds))
-    edges = np.zeros((blocks, blocks), np.int64)
-    _count_edges(*graph.read_only(), block, edges)
-    np.fill_diagonal(edges, 0)
-    joined, index = scipy.sparse.csr_array(edges + edges.T), pymetis.zero_copy_dtype()
+    edges = count_links(*graph.read_only(), block, blocks)
+    joined = scipy.sparse.csr_array(edges + edges.T)
     if not joined.nnz:
         return None
 
     def whole(weights: np.ndarray) -> np.ndarray:
-        return np.ceil(weights * (_WEIGHTS / weights.sum())).astype(index)
+        return np.ceil(weights * (_WEIGHTS / weights.sum()))
 
-    _, owner = pymetis.part_graph(
-        len(shares),
-        pymetis.CSRAdjacency(joined.indptr.astype(index), joined.indices.astype(index)),
-        vweights=whole(weights),
-        eweights=whole(joined.data),
-        tpwgts=(shares / shares.sum()).tolist(),
-        recursive=True,
-        options=pymetis.Options(seed=1),
-    )
-    return np.asarray(owner, np.int16)[block]
-
-
-@kernel
-def _count_edges(
-    indptr: np.ndarray, sources: np.ndarray, block: np.ndarray, edges: np.ndarray
-) -> None:
-    for node in range(len(block)):
-        row = edges[block[node]]
-        for edge in range(indptr[node], indptr[node + 1]):
-            row[np.uint64(block[np.uint64(sources[np.uint64(edge)])])] += 1
+    wanted = (shares / shares.sum()).tolist()
+    owner = metis(joined, len(shares), wanted, vweights=whole(weights), eweights=whole(joined.data))
+    return owner.astype(np.int16)[block]

@@ -8,6 +8,7 @@ import tempfile
 import threading
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
@@ -44,7 +45,7 @@ def cut_blocks(indptr: np.ndarray, sources: np.ndarray) -> tuple[np.ndarray, np.
     if num_blocks == 1 or graph.nnz == 0:
         block = np.arange(num_nodes) * num_blocks // max(num_nodes, 1)
     else:
-        routes = {"kaminpar": _kaminpar, "metis": _metis, "label-propagation": _propagation}
+        routes = {"kaminpar": _kaminpar, "metis": metis, "label-propagation": _propagation}
         block = routes[partitioner()](graph, num_blocks)
 
     if block.shape != (num_nodes,) or ((block < 0) | (block >= num_blocks)).any():
@@ -112,14 +113,20 @@ def _write_parhip(graph: sp.csr_array, path: Path) -> None:
         ) from None
 
 
-def _metis(graph: sp.csr_array, num_blocks: int) -> np.ndarray:
+def metis(
+    graph: sp.csr_array, num_blocks: int, shares: list[float] | None = None, **weights: np.ndarray
+) -> np.ndarray:
+    """Each node's block. `weights` are whole numbers, under pymetis's names."""
     import pymetis
 
     index = pymetis.zero_copy_dtype()
     adjacency = pymetis.CSRAdjacency(graph.indptr.astype(index), graph.indices.astype(index))
     options = pymetis.Options(seed=_SEED)
+    given: dict[str, Any] = {name: array.astype(index) for name, array in weights.items()}
     # The direct k-way method is faster, but its block numbers say less about closeness.
-    _, block = pymetis.part_graph(num_blocks, adjacency, recursive=True, options=options)
+    _, block = pymetis.part_graph(
+        num_blocks, adjacency, tpwgts=shares, recursive=True, options=options, **given
+    )
     return np.asarray(block, np.int64)
 
 

@@ -1,4 +1,4 @@
-"""The borders of a placement: how many rows cross them, and moving nodes so that fewer do."""
+"""Refining the borders of a placement: moving nodes so that fewer edges are cut."""
 
 import numpy as np
 import scipy.sparse
@@ -11,7 +11,20 @@ from halograph.partition.plan import Pattern
 _SWEEPS = (0.8, 0.65, 0.5, 0.5, 0.5)
 
 
-def reversed_edges(graph: Pattern) -> Pattern:
+def refine(graph: Pattern, owner: np.ndarray, weights: np.ndarray, limits: np.ndarray) -> None:
+    """Move nodes, in place, to the worker that has most of their neighbours.
+
+    `weights` [2, nodes] are a node's time and memory. No move takes a
+    worker past its `limits` [2, workers].
+    """
+    edges = (*graph.read_only(), *_reversed_edges(graph).read_only())
+    room = limits - np.stack([np.bincount(owner, weight, limits.shape[1]) for weight in weights])
+    unsettled = np.ones(len(owner), bool)
+    for least_cut in _SWEEPS:
+        _sweep(*edges, owner, weights, room, unsettled, least_cut)
+
+
+def _reversed_edges(graph: Pattern) -> Pattern:
     """Each node's targets, given each node's sources."""
     size = len(graph.indptr) - 1
     arrays = (np.zeros(len(graph.columns), np.int8), graph.columns, graph.indptr)
@@ -19,43 +32,6 @@ def reversed_edges(graph: Pattern) -> Pattern:
     return Pattern(
         flipped.indptr.astype(np.int64), flipped.indices.astype(graph.columns.dtype, copy=False)
     )
-
-
-def readers(graph: Pattern, owner: np.ndarray, num_workers: int) -> np.ndarray:
-    """[p, q]: how many of worker p's nodes have a neighbour in `graph` on another worker q."""
-    counts = np.zeros((num_workers, num_workers), np.int64)
-    _count_readers(*graph.read_only(), owner, counts)
-    return counts
-
-
-def refine(
-    sources: Pattern, targets: Pattern, owner: np.ndarray, weights: np.ndarray, limits: np.ndarray
-) -> None:
-    """Move nodes, in place, to the worker that has most of their neighbours.
-
-    `weights` [2, nodes] are a node's time and memory. No move takes a
-    worker past its `limits` [2, workers].
-    """
-    room = limits - np.stack([np.bincount(owner, weight, limits.shape[1]) for weight in weights])
-    unsettled = np.ones(len(owner), bool)
-    for least_cut in _SWEEPS:
-        _sweep(
-            *sources.read_only(), *targets.read_only(), owner, weights, room, unsettled, least_cut
-        )
-
-
-@kernel
-def _count_readers(
-    indptr: np.ndarray, neighbours: np.ndarray, owner: np.ndarray, counts: np.ndarray
-) -> None:
-    last_counted = np.full(len(counts), -1)
-    for node in range(len(owner)):
-        last_counted[owner[node]] = node
-        for edge in range(indptr[node], indptr[node + 1]):
-            worker = owner[np.uint64(neighbours[np.uint64(edge)])]
-            if last_counted[worker] != node:
-                last_counted[worker] = node
-                counts[owner[node], worker] += 1
 
 
 @kernel

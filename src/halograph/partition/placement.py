@@ -91,7 +91,7 @@ class Placer:
         time = np.maximum(best.times, self.even_time(best, costs)) * (1 + _SLACK)
         limits = np.stack([time / costs.slowness - costs.unit[STEP], most])
         owner, weights = best.owner.copy(), np.stack([best.of_nodes, sizes])
-        borders.refine(graph, borders.reversed_edges(graph), owner, weights, limits)
+        borders.refine(graph, owner, weights, limits)
         return min(self.load(owner, costs), best, key=expected)
 
     def _evened(self, load: Load, costs: Costs, sizes: np.ndarray, most: np.ndarray) -> Load:

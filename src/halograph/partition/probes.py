@@ -77,13 +77,6 @@ def probes_up_to(
     yield probe(nodes, nodes + source, target % few)  # Few partial sums could.
 
 
-def probe_counts(graph: Pattern, block_ptr: np.ndarray, num_workers: int) -> np.ndarray:
-    """[probes, workers, KINDS]"""
-    return np.stack(
-        [each.counts(num_workers) for each in make_probes(graph, block_ptr, num_workers)]
-    )
-
-
 def _sample(
     graph: Pattern, block_ptr: np.ndarray, most_nodes: int, most_edges: int
 ) -> tuple[int, np.ndarray, np.ndarray]:
@@ -91,10 +84,8 @@ def _sample(
     starts = block_ptr[(np.arange(_BLOCKS) * 2 + 1) * (len(block_ptr) - 1) // (2 * _BLOCKS)]
     rows = np.unique(starts[:, None] + np.arange(most_nodes // _BLOCKS))
     own = Selection(graph.indptr, rows := rows[rows < block_ptr[-1]])
-    sources, target = (
-        own.entries(graph.columns),
-        np.repeat(np.arange(len(rows)), np.diff(own.indptr)),
-    )
+    sources = own.entries(graph.columns)
+    target = np.repeat(np.arange(len(rows)), np.diff(own.indptr))
     place = np.searchsorted(rows, sources).clip(max=len(rows) - 1)
     source = np.where(rows[place] == sources, place, sources % len(rows))
     kept = np.linspace(0, len(target), min(most_edges, len(target)), endpoint=False).astype(int)

@@ -35,7 +35,7 @@ def propagate_blocks(indptr: np.ndarray, neighbours: np.ndarray, num_blocks: int
         levels.append(_renumber(merged))
 
     sizes = np.bincount(levels[-1])
-    line = _line_up(_count_links(indptr, neighbours, levels[-1], len(sizes)), sizes)
+    line = _line_up(count_links(indptr, neighbours, levels[-1], len(sizes)), sizes)
     order = np.lexsort([*levels[:-1], np.argsort(line)[levels[-1]]])
     sizes = np.bincount(np.cumsum(np.diff(levels[0][order], prepend=-1) != 0))[1:]
     block = np.empty(num_nodes, np.int64)
@@ -135,15 +135,16 @@ def _sweep(
 
 
 @kernel
-def _count_links(
+def count_links(
     indptr: np.ndarray, neighbours: np.ndarray, cluster: np.ndarray, count: int
 ) -> np.ndarray:
     """[count, count]: the edges between each two different clusters."""
     links = np.zeros((count, count), np.int64)
     for node in range(len(cluster)):
+        row = links[cluster[node]]
         for entry in range(indptr[node], indptr[node + 1]):
-            other = cluster[neighbours[entry]]
-            links[cluster[node], other] += other != cluster[node]
+            row[np.uint64(cluster[np.uint64(neighbours[np.uint64(entry)])])] += 1
+    np.fill_diagonal(links, 0)
     return links
 
 
