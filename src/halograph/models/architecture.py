@@ -23,7 +23,9 @@ from halograph.base.errors import HalographError
 from halograph.kernels.ops.dropout import relu_dropout_
 from halograph.nn.forward_pass import current_pass
 from halograph.nn.layers.linear import apply_linear
+from halograph.nn.layers.table import LAYERS
 from halograph.sampling.hop import Hop
+from halograph.sharded.edge_index import ShardEdges
 
 
 class Edges(NamedTuple):
@@ -82,6 +84,9 @@ class Architecture(ABC):
     @abstractmethod
     def make_conv(self, number: int, inputs: int, outputs: int) -> nn.Module: ...
 
+    def has_kernel(self, conv: pyg.MessagePassing) -> bool:
+        return type(conv) in LAYERS
+
     @property
     def num_norms(self) -> int:
         """One for each layer that does not give the outputs."""
@@ -121,7 +126,11 @@ class Architecture(ABC):
     def _step(self, number: int, x: Tensor, x_0: Tensor, edges: Edges) -> tuple[Tensor, Tensor]:
         if number == 0:
             x = x_0 = self.encode(x)
-        x = self.layer(number, x, x_0, edges)
+        if edges.hop is None or self.has_kernel(self.convs[number]):
+            x = self.layer(number, x, x_0, edges)
+        else:  # The general route gives a row for each source.
+            untrimmed = ShardEdges(Hop(edges.hop.sample, edges.hop.number, len(x), len(x)))
+            x = edges.targets_of(self.layer(number, x, x_0, Edges([untrimmed, *edges.inputs[1:]])))
         return self.decode(x) if number == len(self.convs) - 1 else x, x_0
 
     def drop_inputs(self, x: Tensor) -> Tensor:

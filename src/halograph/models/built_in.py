@@ -9,8 +9,6 @@ from halograph.kernels.ops.attention import WIDEST_HEAD
 from halograph.kernels.ops.dropout import elu_dropout_
 from halograph.models.architecture import Architecture, Edges
 from halograph.nn.layers.linear import WeightedMeanConv, apply_linear
-from halograph.sampling.hop import Hop
-from halograph.sharded.edge_index import ShardEdges
 
 _TELEPORT = 0.1  # The share of x_0 that APPNP and GCN2 mix into each layer.
 
@@ -56,13 +54,8 @@ class GAT(Architecture):
         heads = self.heads if number < self.num_norms else 1
         return self.conv_class(inputs, outputs // heads, heads, dropout=self.attention_dropout)
 
-    def layer(self, number: int, x: Tensor, x_0: Tensor, edges: Edges) -> Tensor:
-        conv: pyg.MessagePassing = self.convs[number]
-        if edges.hop is None or conv.out_channels <= WIDEST_HEAD:
-            return super().layer(number, x, x_0, edges)
-        # Such a head takes the general route, which gives a row for each source.
-        untrimmed = Hop(edges.hop.sample, edges.hop.number, len(x), len(x))
-        return edges.targets_of(super().layer(number, x, x_0, Edges([ShardEdges(untrimmed)])))
+    def has_kernel(self, conv: pyg.MessagePassing) -> bool:
+        return conv.out_channels <= WIDEST_HEAD
 
 
 class GATv2(GAT):
