@@ -20,8 +20,7 @@ from halograph.runs.embed_settings import EmbedSettings
 from halograph.splits.triples import triple_codes
 from halograph.tasks.embed import filtered
 from halograph.tasks.embed.triples import TriplesTask
-from halograph.tasks.splits import RunSplit
-from halograph.tasks.task import Setup
+from halograph.tasks.jobs import Training
 
 RANDOM = np.random.default_rng(0)
 N = 17
@@ -101,7 +100,7 @@ def test_filtered_ranks_are_those_of_the_written_vectors_on_any_workers(
 @pytest.mark.parametrize("dim", [14, 40])
 def test_with_all_negatives_a_step_is_one_on_the_full_softmax_with_n3(graph, model, dim):
     task = TriplesTask(
-        Setup(graph, None, EmbedSettings(model=model, dim=dim, regularization=0.3), RunSplit())
+        Training(graph, EmbedSettings(model=model, dim=dim, regularization=0.3), None)
     )
     tables = (task.table, task.model.relations)
     for table in tables:
@@ -147,7 +146,7 @@ def test_threads_share_a_step_without_changing_it():
 
 def test_equal_scores_take_the_middle_rank_and_nan_is_an_error(tmp_path):
     graph = hg.build(tmp_path / "store", [[0, 0, 0], [1, 2, 3]], num_nodes=9, edge_split=[0, 1, 2])
-    task = TriplesTask(Setup(graph, None, EmbedSettings(dim=14), RunSplit()))
+    task = TriplesTask(Training(graph, EmbedSettings(dim=14), None))
     task.table._weight.fill_(0.3)
     # The tail has 6 rivals, since the other two splits know two more. The head has 8.
     assert task.scores("test").metric == pytest.approx((1 / 4 + 1 / 5) / 2)

@@ -20,17 +20,6 @@ from halograph.runtime.host_memory import free_host_bytes
 
 _MOST_WORKERS = 2**15 - 1  # A placement holds 16 bits a node.
 _LISTED, _WORST = 16, 3
-_SHOWN = [
-    "task",
-    "model",
-    "layers",
-    "hidden",
-    "precision",
-    "both_ways",
-    "seed",
-    "workers",
-    "threads",
-]
 _SETTINGS = ["task", "precision", "seed", "split_seed", "threads"]
 _SETTINGS += [field.name for field in fields(Settings) if field.metadata["heading"] == "Model"]
 
@@ -69,20 +58,7 @@ def plan(
 
     from halograph.tasks.forecast.run import forecast
 
-    settings, measured_threads, gradient_bytes, counted, predicted = forecast(graph, settings, rate)
-    result: dict[str, Any] = {
-        "store": str(graph.path),
-        **{name: getattr(settings, name) for name in _SHOWN},
-        "measured_threads": measured_threads,
-        "link_bits_per_second": rate,
-        "gradient_bytes": gradient_bytes,
-        **{name: column.sum().item() for name, column in counted.items()},
-        **{name: column.max().item() for name, column in predicted.items()},
-        "per_worker": [
-            {name: column[rank].item() for name, column in (counted | predicted).items()}
-            for rank in range(workers)
-        ],
-    }
+    result = forecast(graph, settings, rate)
     result["memory_bytes"] = int(room) if math.isfinite(room) else None
     result["fits"] = result["predicted_peak_bytes"] <= room
     whose = "from --memory" if memory else f"this machine's free memory over {workers:,}"

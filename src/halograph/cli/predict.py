@@ -9,7 +9,7 @@ from halograph.base.errors import HalographError
 from halograph.cli import running
 from halograph.cli.flags import flags_of, from_flags
 from halograph.importing.options import ImportOptions
-from halograph.runs.settings import RunSettings
+from halograph.runs.settings import PredictSettings, RunSettings
 
 _OF_LINKS = ("source", "target", "edge_type", "header")
 _OF_THE_RUN = (
@@ -27,6 +27,7 @@ _OF_LAUNCH = ("workers", "threads", "device", "timeout")
 
 @flags_of(RunSettings, only=_OF_LAUNCH)
 @flags_of(ImportOptions, but=_OF_THE_RUN)
+@flags_of(PredictSettings)
 def predict(
     run: Annotated[Path, typer.Argument(help="A finished run's folder.", metavar="RUN")],
     out: Annotated[Path, typer.Option(help="A .parquet or .csv file.", metavar="FILE")],
@@ -34,41 +35,17 @@ def predict(
         Path | None,
         typer.Argument(help="A newer graph. By default the run's own.", metavar="[STORE|EDGES]"),
     ] = None,
-    embeddings: Annotated[
-        bool, typer.Option("--embeddings", help="Write each node's hidden vector.")
-    ] = False,
-    links: Annotated[
-        Path | None, typer.Option(help="Score these links or triples.", metavar="FILE")
-    ] = None,
-    all_edges: Annotated[
-        bool, typer.Option("--all-edges", help="Let held-out edges carry messages too.")
-    ] = False,
-    allow_drift: Annotated[
-        bool, typer.Option("--allow-drift", help="Predict on a graph that is unlike the run's.")
-    ] = False,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace that file.")] = False,
     **given: Any,
 ) -> None:
     """Apply a run to its own graph or a newer one, and write the results by the nodes' ids."""
     from halograph.store.format import is_store
     from halograph.tasks.predict import request
 
-    options = from_flags(ImportOptions, given)
-    allowed = _OF_LINKS if links else ()
+    settings, options = from_flags(PredictSettings, given), from_flags(ImportOptions, given)
+    allowed = _OF_LINKS if settings.links else ()
     if (graph is None or is_store(graph)) and (flags := options.given_except(*allowed)):
         raise HalographError(f"{flags[0]} says how to read a graph's files. Give its edges too.")
     with running.tidy_exit():
-        rows = request.predict(
-            run,
-            graph,
-            out,
-            options,
-            from_flags(RunSettings, given),
-            embeddings=embeddings,
-            links=links,
-            all_edges=all_edges,
-            allow_drift=allow_drift,
-            overwrite=overwrite,
-        )
+        rows = request.predict(run, graph, out, options, settings, from_flags(RunSettings, given))
     if rows is not None:
         print(f"Wrote {rows:,} rows to {out}")

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -11,9 +11,6 @@ from halograph.cli import running
 from halograph.cli.flags import flags_of, from_flags
 from halograph.importing.options import ImportOptions
 from halograph.runs.settings import Settings
-
-if TYPE_CHECKING:
-    from halograph.tasks.train import GraphInput
 
 
 @flags_of(Settings, but=["weight"])
@@ -35,24 +32,20 @@ def train(
     options = from_flags(ImportOptions, given)
     if options.weight == "" and (graph is None or is_store(graph)):  # They are read already.
         settings, options = replace(settings, weight=""), replace(options, weight=None)
-    source = _choose_input(graph, demo, settings, options)
-    running.run(source, settings, out, overwrite, graph, options.nodes)
-
-
-def _choose_input(
-    graph: Path | None, demo: bool, settings: Settings, options: ImportOptions
-) -> "GraphInput":
-    from halograph.tasks.demo import build_demo
-
-    def make_demo(path: Path) -> None:
-        print("Demo: this graph is synthetic, with planted communities.", flush=True)
-        build_demo(path)
-
     if (demo and graph) or not (demo or graph or settings.sampler):
         raise HalographError(
             "Give one graph to train on: a store, a file of edges, --sampler or --demo."
         )
     if graph is not None:
-        return running.graph_input(graph, options)
-    running.refuse_reading(options, "--demo reads none" if demo else "samplers have a store")
-    return make_demo if demo else None
+        source = running.graph_input(graph, options)
+    else:
+        running.refuse_reading(options, "--demo reads none" if demo else "samplers have a store")
+        source = _make_demo if demo else None
+    running.run(source, settings, out, overwrite, graph, options.nodes)
+
+
+def _make_demo(path: Path) -> None:
+    from halograph.tasks.demo import build_demo
+
+    print("Demo: this graph is synthetic, with planted communities.", flush=True)
+    build_demo(path)

@@ -73,12 +73,11 @@ def write_report(run: Path, summary: Summary | None) -> str:
 def _overview(summary: Summary) -> str:
     by_split = {"train": summary.train, "valid": summary.valid, "test": summary.test}
     scores = [f"{score:.4f} on {name}" for name, score in by_split.items() if score is not None]
+    scored = f"The {summary.metric} is {', '.join(scores)}." if scores else ""
     return (
         f"{summary.graph['nodes']:,} nodes and {summary.graph['edges']:,} edges. "
         f"{summary.epochs:,} epochs in {summary.seconds:,.1f} s, "
-        f"kept from epoch {summary.best_epoch:,}. "
-        + f"The {summary.metric} is {', '.join(scores)}."
-        * bool(scores)
+        f"kept from epoch {summary.best_epoch:,}. {scored}"
     )
 
 

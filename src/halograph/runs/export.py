@@ -1,6 +1,7 @@
-"""Writing a model's weights, and results as CSV, which has no lists and may meet a spreadsheet."""
+"""Writing results: weights, Parquet that names its run, and CSV."""
 
-from collections.abc import Callable
+import json
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import BinaryIO
 
@@ -11,9 +12,45 @@ import safetensors.torch
 from pyarrow import csv
 from torch import Tensor
 
-from halograph.base.atomic import replacing
+from halograph.base import checksums
+from halograph.base.atomic import final_name, replacing
+from halograph.base.errors import HalographError
+from halograph.cluster import group
+from halograph.runs import run_folder
+from halograph.runs.snapshot import Snapshot
+from halograph.sharded.parquet import WriterOf
 
-OpenWriter = Callable[[BinaryIO, pa.Schema], pq.ParquetWriter | csv.CSVWriter]
+_KEY = b"halograph"
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """The mark by which a Parquet file of vectors names its run, wherever the file is taken."""
+
+    run: str  # Where the run was, as an absolute path.
+    checksum: int  # Of its split's file, or of its summary if it stored no split.
+    omits_edges: bool = False  # The vectors saw edges that the split has not as trained on.
+
+    @classmethod
+    def of_run(cls, run: Snapshot, *, omits_edges: bool = False) -> "Provenance":
+        checksum = (run.summary.files or {}).get(run_folder.SPLIT, run.identity)
+        return cls(str(run.path.resolve()), checksum, omits_edges)
+
+    @classmethod
+    def read(cls, path: Path) -> "Provenance | None":
+        """None for a file without a mark."""
+        try:
+            mark = (pq.read_schema(path).metadata or {}).get(_KEY)
+        except (OSError, pa.ArrowException):
+            return None  # Reading its vectors will say what is wrong.
+        try:
+            fields = mark and json.loads(mark)
+            return fields and cls(str(fields["run"]), fields["checksum"], fields["omits_edges"])
+        except (KeyError, TypeError, ValueError):
+            raise HalographError(f"{path} is damaged. Give --warm-start its run instead.") from None
+
+    def writer(self, file: BinaryIO, schema: pa.Schema) -> pq.ParquetWriter:
+        return pq.ParquetWriter(file, schema.with_metadata({_KEY: json.dumps(asdict(self))}))
 
 
 def write_weights(path: Path, weights: dict[str, Tensor]) -> None:
@@ -23,11 +60,21 @@ def write_weights(path: Path, weights: dict[str, Tensor]) -> None:
         file.write(safetensors.torch.save(tensors))
 
 
-def writer_for(path: Path, parquet: OpenWriter = pq.ParquetWriter) -> OpenWriter:
+def writer_in(folder: Path) -> WriterOf:
+    """For the vectors of a run that is at work in `folder`, which only worker 0 has."""
+    if group.rank() > 0:
+        return pq.ParquetWriter
+    run = Path(final_name(folder)).resolve()
+    return Provenance(str(run), checksums.of_file(folder / run_folder.SPLIT)).writer
+
+
+def writer_for(path: Path, parquet: WriterOf = pq.ParquetWriter) -> WriterOf:
     return _CsvWriter if path.suffix.lower() == ".csv" else parquet
 
 
 class _CsvWriter(csv.CSVWriter):
+    """CSV has no lists, and may meet a spreadsheet."""
+
     def __init__(self, file: BinaryIO, schema: pa.Schema) -> None:
         super().__init__(file, _flat(schema.empty_table()).schema)
 

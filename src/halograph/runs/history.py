@@ -12,6 +12,7 @@ from halograph.base.errors import HalographError
 from halograph.runs.run_folder import METRICS
 
 KINDS_OF_TIME = ("compute", "transfer", "waiting")
+_FIRST_KEYS = ("epoch", "loss", "moved", "valid", "valid_loss")  # For whoever follows the file.
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def appending(run: Path, done: int) -> Iterator[Callable[[Epoch], None]]:
 
     def append(epoch: Epoch) -> None:
         is_behind = bool(waiting)
-        waiting.extend(json.dumps({"epoch": epoch.epoch} | asdict(epoch)).encode() + b"\n")
+        waiting.extend(json.dumps(dict.fromkeys(_FIRST_KEYS) | asdict(epoch)).encode() + b"\n")
         try:
             with explaining(path):
                 while waiting:

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from halograph.base.errors import HalographError, require_extra
@@ -94,6 +95,8 @@ class RunSettings:
         f"or keep others waiting ({WAITING_SECONDS:g}).",
     )
 
+    precision, balance = "full", "static"  # Only `train` has options for these.
+
     def __post_init__(self) -> None:
         check(self)
         if self.tensorboard:
@@ -118,7 +121,7 @@ class RunSettings:
 
     @property
     def rebalances(self) -> bool:
-        return False
+        return self.balance == "profile"
 
     def traces(self, epoch: int) -> bool:
         return False
@@ -303,10 +306,6 @@ class Settings(RunSettings):
                 )
         return replace(self, **kept)
 
-    @property
-    def rebalances(self) -> bool:
-        return self.balance == "profile"
-
     def traces(self, epoch: int) -> bool:
         return any(first <= epoch <= last for first, last in self._traced())
 
@@ -314,6 +313,17 @@ class Settings(RunSettings):
         return [
             (int(first), int(last or first)) for first, last in re.findall(_RANGE, self.trace or "")
         ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictSettings:
+    """The options of `halograph predict`, besides those of its hardware."""
+
+    embeddings: bool = _general(False, "Write each node's hidden vector.")
+    links: Path | None = _general(None, "Score these links or triples.", metavar="FILE")  # noqa: RUF009
+    all_edges: bool = _general(False, "Let held-out edges carry messages too.")
+    allow_drift: bool = _general(False, "Predict on a graph that is unlike the run's.")
+    overwrite: bool = _general(False, "Replace that file.")
 
 
 def _tasks_with(name: str) -> str:

@@ -83,7 +83,7 @@ class Snapshot:
         elif (theirs := self.summary.settings["workers"]) != workers:
             other = f"{theirs} workers, not {workers}"
         elif not self.has(run_folder.PLACEMENT):
-            other = "batches"
+            other = "batches" if self.summary.model else "`halograph embed`"
         else:
             return self.read(run_folder.PLACEMENT, np.load)
         raise HalographError(f"--placement {self.path} was found for {other}. Leave it out.")

@@ -13,7 +13,7 @@ from halograph.cluster import group
 from halograph.embedding.table import ShardedEmbedding
 from halograph.runs import run_folder, split_migration
 from halograph.runs.catalog import SplitUnit
-from halograph.runs.provenance import Provenance
+from halograph.runs.export import Provenance
 from halograph.runs.snapshot import Snapshot
 from halograph.runs.split_record import SplitRecord
 from halograph.sampling.requests import Source

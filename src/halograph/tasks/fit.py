@@ -7,36 +7,28 @@ import numpy as np
 
 from halograph.base.atomic import replacing
 from halograph.cluster import group
-from halograph.runs import provenance, run_folder
-from halograph.runs.resuming import Checkpoints
+from halograph.runs import run_folder
 from halograph.runs.settings import Settings
 from halograph.runs.summary import Summary
-from halograph.tasks import splits
-from halograph.tasks.jobs import Training
 from halograph.tasks.loop import Loop, Progress
 from halograph.tasks.progress import reporting, resources
+from halograph.tasks.recipe import dense_precision
 from halograph.tasks.scores import Scores, noise
-from halograph.tasks.task import Setup, Task
+from halograph.tasks.task import Task
 
 
-def fit(kind: type[Task], job: Training) -> Summary:
+def fit(task: Task) -> Summary:
     """Collective."""
-    folder = job.folder if group.rank() == 0 else None
-    source = kind.open_source(job.graph, job.settings)
-    checkpoints = Checkpoints(folder, job.settings, source.metadata)
-    split, start = splits.for_training(source, checkpoints)
-    task = kind(Setup(job.graph, source, checkpoints.settings, split))
-    del source  # It may hold a code for each edge, and not every task needs it.
+    folder, checkpoints = task.folder, task.checkpoints
     if folder is not None:
         print("\n".join(task.describe()), flush=True)
 
-    with task.precision():
-        task.prepare(checkpoints, start)
-        is_outdated = task.is_outdated(checkpoints)
+    with dense_precision(task.settings.precision):
+        task.prepare()
         validate = task.validate if task.sizes["valid"] else None
         loop = Loop(task.model, task.trainer(), validate, task.settings, checkpoints, task.shard)
         done = loop.progress.epochs
-        if is_outdated:
+        if task.is_outdated:
             loop.rescore()
         with reporting(folder, task.settings, task.metric, done) as report:
             progress = loop.run(report)
@@ -46,7 +38,7 @@ def fit(kind: type[Task], job: Training) -> Summary:
 
     if group.all_reduce_any(folder is not None):
         place = folder or Path()  # All workers take part in writing, but only one opens files.
-        task.write(place, provenance.writer_in(folder))
+        task.write(place)
         if any(map(task.settings.traces, range(done + 1, progress.epochs + 1))):
             loop.trace.write(place / run_folder.TRACE)
         elif folder and isinstance(task.settings, Settings) and task.settings.trace:
@@ -54,12 +46,10 @@ def fit(kind: type[Task], job: Training) -> Summary:
     if folder is not None and task.shard is not None:
         with replacing(folder / run_folder.PLACEMENT) as file:
             np.save(file, task.shard.placement)
-    return task.summarize(_summary(task, scores, progress, checkpoints.graph))
+    return task.summarize(_summary(task, scores, progress))
 
 
-def _summary(
-    task: Task, scores: dict[str, Scores], progress: Progress, graph: run_folder.GraphIdentity
-) -> Summary:
+def _summary(task: Task, scores: dict[str, Scores], progress: Progress) -> Summary:
     by_split: dict[str, dict[str, float]] = {name: {task.unit: n} for name, n in task.sizes.items()}
     for name, own in scores.items():
         by_split[name] |= {"loss": own.loss, **own.details}
@@ -73,7 +63,7 @@ def _summary(
         splits=by_split,
         settings=asdict(task.settings) | resources(),
         split=task.split.summary(),
-        graph=graph,
+        graph=task.checkpoints.graph,
         **asdict(progress),
     )
     if summary.test is None or not (baselines := task.baselines()):

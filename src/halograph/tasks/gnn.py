@@ -1,9 +1,7 @@
 """What the tasks of `halograph train` share: a built-in model, on the whole graph or on batches."""
 
 from abc import abstractmethod
-from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -15,45 +13,44 @@ from halograph.embedding.table import ShardedEmbedding
 from halograph.models.forward import calibrate
 from halograph.models.node_model import NodeModel, attach_vectors, vectors_of
 from halograph.runs import run_folder
-from halograph.runs.export import OpenWriter, write_weights
-from halograph.runs.resuming import Checkpoints
+from halograph.runs.export import write_weights, writer_in
 from halograph.runs.settings import Settings
 from halograph.runs.snapshot import Snapshot
 from halograph.runs.summary import Summary
-from halograph.runs.warm_start import WarmStart
 from halograph.runtime.context import current_runtime
-from halograph.sampling.requests import Links, Names, Source
+from halograph.sampling.requests import Links, Names
 from halograph.sampling.sources import open_source
-from halograph.sharded.parquet import write_tables
-from halograph.store.graph import Graph
+from halograph.sharded.parquet import write_rows, write_tables
 from halograph.tasks import inference, recipe
-from halograph.tasks.jobs import Prediction
-from halograph.tasks.modes import FullGraph, compute_dtype, ids_of
+from halograph.tasks.jobs import Prediction, Training
+from halograph.tasks.modes import FullGraph, Mode, Sampled, compute_dtype, ids_of
 from halograph.tasks.progress import describe_resources
 from halograph.tasks.scores import Scores
-from halograph.tasks.task import Setup, Task
+from halograph.tasks.task import Task
 
 _VECTOR_STD = 0.1
 
 
-class GnnTask(Task[Settings]):
+class GnnTask(Task):
     """A subclass's `__init__` sets `sizes` and `metric`, and then calls `make_model`."""
 
     model: NodeModel
+    settings: Settings
     output_scale: tuple[Tensor, Tensor] | None = None  # As in `Objective`.
 
-    @staticmethod
-    def open_source(graph: Graph | None, settings: Settings) -> Source:
-        return open_source(graph, settings.sampler, settings.sampler_timeout)
-
-    def __init__(self, setup: Setup[Settings]) -> None:
-        super().__init__(setup)
-        self.source, settings, placement = setup.source, setup.settings, None
-        if settings.placement and group.rank() == 0:  # Only one machine needs that run's folder.
-            earlier = Snapshot(settings.placement)
+    def __init__(self, job: Training) -> None:
+        assert isinstance(job.settings, Settings)
+        self.source = open_source(job.graph, job.settings.sampler, job.settings.sampler_timeout)
+        super().__init__(job, self.source)
+        if self.settings.fanouts:
+            self.mode: Mode = Sampled(job.graph, self.source, self.settings, self.split)
+            return
+        placement = None
+        if self.settings.placement and group.rank() == 0:  # Only one machine needs that run.
+            earlier = Snapshot(self.settings.placement)
             placement = earlier.placement(self.source.metadata.fingerprint, group.num_workers())
-        self.mode = inference.make_mode(setup, placement)
-        self.shard = self.mode.shard if isinstance(self.mode, FullGraph) else None
+        self.mode = FullGraph(self.source, self.settings, self.split, placement)
+        self.shard = self.mode.shard
 
     def make_model(self, outputs: int) -> None:
         metadata, settings = self.source.metadata, self.settings
@@ -66,9 +63,6 @@ class GnnTask(Task[Settings]):
     @abstractmethod
     def scores(self, out: Tensor, split: str) -> Scores:
         """Of the outputs [own nodes, outputs], on a split that is not empty."""
-
-    @abstractmethod
-    def write_outputs(self, out: Tensor, folder: Path, with_provenance: OpenWriter) -> None: ...
 
     def describe(self) -> list[str]:
         settings, unit = self.settings, self.unit
@@ -106,11 +100,8 @@ class GnnTask(Task[Settings]):
             "messages. To use them, import it with --edge-split ''."
         ]
 
-    def precision(self) -> AbstractContextManager[None]:
-        return recipe.dense_precision(self.settings.precision)
-
-    def prepare(self, checkpoints: Checkpoints, start: WarmStart | None) -> None:
-        settings, is_placed = self.settings, self.settings.placement or checkpoints.latest
+    def prepare(self) -> None:
+        settings, is_placed = self.settings, self.settings.placement or self.checkpoints.latest
         if self.shard is not None and settings.rebalances and not is_placed:
             on_train_mask = settings.spec.scores == "nodes"
             calibrate(self.model, self.shard, settings.embed_dim or 0, on_train_mask)
@@ -119,8 +110,8 @@ class GnnTask(Task[Settings]):
             dtype = compute_dtype(self.source)
             table = ShardedEmbedding(*size, storage=settings.storage, std=_VECTOR_STD, dtype=dtype)
             attach_vectors(self.model, table)
-            if start is not None:
-                start.fill(table, ids_of(self.source))
+            if self.warm_start is not None:
+                self.warm_start.fill(table, ids_of(self.source))
 
     def validate(self) -> Scores:
         return self.scores(self.mode.outputs(self.model), "valid")
@@ -132,14 +123,17 @@ class GnnTask(Task[Settings]):
         )
         return {split: self.scores(self._out, split) for split, size in self.sizes.items() if size}
 
-    def write(self, folder: Path, with_provenance: OpenWriter) -> None:
+    def write(self, folder: Path) -> None:
         # The model comes first, in case the disk has no room for the rest.
-        path = folder / run_folder.WEIGHTS
-        group.on_first_worker(lambda: write_weights(path, self._weights))
+        group.on_first_worker(lambda: write_weights(folder / run_folder.WEIGHTS, self._weights))
+        ids = ids_of(self.source)
         if (vectors := vectors_of(self.model)) is not None:
-            tables = vectors._as_tables(self.ids)
-            write_tables(folder / run_folder.VECTORS, tables, with_provenance)
-        self.write_outputs(self._out, folder, with_provenance)
+            write_tables(folder / run_folder.VECTORS, vectors._as_tables(ids), writer_in(folder))
+        self.write_outputs(self._out, ids, folder)
+
+    def write_outputs(self, out: Tensor, ids: pa.Array, folder: Path) -> None:
+        path, columns = folder / run_folder.EMBEDDINGS, {"embedding": out}
+        write_rows(path, self.mode.nodes, ids, columns, writer_of=writer_in(folder))
 
     def summarize(self, summary: Summary) -> Summary:
         on_gpu, kernels = group.device().type != "cpu", current_runtime().kernel_choices
@@ -155,7 +149,3 @@ class GnnTask(Task[Settings]):
     @staticmethod
     def predict(job: Prediction) -> int:
         return inference.Inference(job).write()
-
-    @cached_property
-    def ids(self) -> pa.Array:
-        return ids_of(self.source)

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 import safetensors.torch
 import torch
@@ -15,8 +14,7 @@ from halograph.embedding.table import ShardedEmbedding
 from halograph.models.node_model import NodeModel, attach_vectors
 from halograph.nn.parallelize import parallelize
 from halograph.runs import run_folder
-from halograph.runs.export import writer_for
-from halograph.runs.provenance import Provenance
+from halograph.runs.export import Provenance, writer_for
 from halograph.runs.settings import Settings
 from halograph.runs.snapshot import Snapshot
 from halograph.sampling.sources import open_source
@@ -25,14 +23,6 @@ from halograph.tasks import recipe, splits
 from halograph.tasks.jobs import Prediction
 from halograph.tasks.loop import require_finite
 from halograph.tasks.modes import FullGraph, Mode, Sampled, compute_dtype
-from halograph.tasks.task import Setup
-
-
-def make_mode(setup: Setup[Settings], placement: np.ndarray | None = None) -> Mode:
-    graph, source, settings, split = setup
-    if graph is None or settings.fanouts:
-        return Sampled(graph, source, settings, split)
-    return FullGraph(source, settings, split, placement)
 
 
 @torch.no_grad()
@@ -58,7 +48,10 @@ class Inference:
         # The embeddings of a run from before splits were stored have always come from all edges.
         self._all_edges = job.all_edges or not (job.links or job.run.summary.split)
         split = splits.RunSplit() if self._all_edges else splits.for_prediction(job.run, source)
-        self.mode = make_mode(Setup(graph, source, settings, split))
+        if settings.fanouts:
+            self.mode: Mode = Sampled(graph, source, settings, split)
+        else:
+            self.mode = FullGraph(source, settings, split, None)
         model = self._load_model(job.run, compute_dtype(source), hidden)
         with recipe.dense_precision(settings.precision):
             self.out = finite_outputs(self.mode, model, "output")
@@ -92,9 +85,8 @@ class Inference:
             model.architecture.drop_last_layer()
         model = parallelize(model).eval()
         if width := self._settings.embed_dim:
-            attach_vectors(
-                model, table := ShardedEmbedding(len(self.ids), width, std=0, dtype=dtype)
-            )
+            table = ShardedEmbedding(len(self.ids), width, std=0, dtype=dtype)
+            attach_vectors(model, table)
             with run.file(run_folder.VECTORS) as path:
                 new = len(self.ids) - table._read(path, self.ids)
             if new and group.rank() == 0:

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,24 +15,19 @@ from halograph.cluster import group
 from halograph.kernels.cpu.hashing import key_of, shuffled
 from halograph.models.forward import on_batch
 from halograph.models.scoring import pair_scores
-from halograph.runs import run_folder
-from halograph.runs.export import OpenWriter
-from halograph.runs.resuming import Checkpoints
-from halograph.runs.settings import Settings
 from halograph.runs.summary import Summary
 from halograph.sampling import requests
 from halograph.sampling.loaders import LinkNeighborLoader
 from halograph.sharded.lookup import own_share
-from halograph.sharded.parquet import write_rows
 from halograph.splits.negatives import BOTH_ENDS, EITHER_END, TARGET
 from halograph.store.format import SPLITS
 from halograph.tasks import ranking
 from halograph.tasks.gnn import GnnTask
 from halograph.tasks.inference import Inference
-from halograph.tasks.jobs import Prediction
+from halograph.tasks.jobs import Prediction, Training
 from halograph.tasks.modes import Sampled
 from halograph.tasks.scores import Scores
-from halograph.tasks.task import LinkScorer, Setup
+from halograph.tasks.task import LinkScorer
 from halograph.tasks.trainer import Trainer, adam
 
 MOST_SCORED = 100_000  # Edges of a split. A larger one is scored on a seeded sample.
@@ -53,8 +47,8 @@ class _Scored(NamedTuple):
 class LinkTask(GnnTask):
     metric = "roc_auc"
 
-    def __init__(self, setup: Setup[Settings]) -> None:
-        super().__init__(setup)
+    def __init__(self, job: Training) -> None:
+        super().__init__(job)
         assert self.split.edges is not None
         self._split, self._ask = self.split.edges, self.source.ask
         sizes = self._ask(requests.Links(0, self._split, np.empty(0, np.int64)))["sizes"]
@@ -65,13 +59,13 @@ class LinkTask(GnnTask):
                 "nodes, and not only those that join held-out pairs."
             )
         structure = self._ask(requests.Structure(self._split))
-        self._has_direction, self.bipartite = (
-            bool(structure[k]) for k in ("directed", "bipartite")
-        )
+        self._has_direction = bool(structure["directed"])
+        self.bipartite = bool(structure["bipartite"])
         self.directed = self._has_direction and not self.split.is_migrated  # Of the score.
         self._scored, self._others = cache(self._choose_scored), cache(self._choose_others)
         # Drawn now, so that no validation waits for a sampler.
         self._others("valid")
+        self.is_outdated = self.checkpoints.predates("split_seed")  # It drew other negatives.
         self.make_model(self.settings.hidden)
 
     def describe_edges(self) -> list[str]:
@@ -102,9 +96,6 @@ class LinkTask(GnnTask):
             return Trainer(adam(model, settings), loader._batches, batch_losses)
         return Trainer(adam(model, settings), lambda epoch, _: [epoch], graph_losses)
 
-    def is_outdated(self, checkpoints: Checkpoints) -> bool:
-        return checkpoints.predates("split_seed")  # Those releases drew other negatives.
-
     def validate(self) -> Scores:
         return self._against_random_pairs(self.mode.outputs(self.model), "valid")
 
@@ -128,10 +119,6 @@ class LinkTask(GnnTask):
         details = ranking.summarize(ranking.from_all_workers(torch.cat(ranks)), HITS)
         details["roc_auc_by_degree"] = by_degree
         return Scores(scores.metric, scores.loss, scores.details | details)
-
-    def write_outputs(self, out: Tensor, folder: Path, with_provenance: OpenWriter) -> None:
-        path, columns = folder / run_folder.EMBEDDINGS, {"embedding": out}
-        write_rows(path, self.mode.nodes, self.ids, columns, writer_of=with_provenance)
 
     def baselines(self) -> dict[str, float]:
         """On the model's own test pairs, from the edges that carry messages."""

@@ -13,8 +13,6 @@ from halograph.cluster import group, machine
 from halograph.models.forward import on_batch, on_shard, reads_in_place, select
 from halograph.models.node_model import NodeModel
 from halograph.runs import run_folder
-from halograph.runs.export import OpenWriter
-from halograph.runs.resuming import Checkpoints
 from halograph.runs.settings import Settings
 from halograph.runs.summary import LabelSummary, Summary
 from halograph.runtime.host_memory import free_host_bytes
@@ -26,11 +24,10 @@ from halograph.store.format import SPLITS
 from halograph.store.labels import Labels
 from halograph.tasks.gnn import GnnTask
 from halograph.tasks.inference import Inference
-from halograph.tasks.jobs import Prediction
+from halograph.tasks.jobs import Prediction, Training
 from halograph.tasks.modes import FullGraph, Mode, compute_dtype
 from halograph.tasks.objectives import Objective, choose_objective, of_run
 from halograph.tasks.scores import Scores
-from halograph.tasks.task import Setup
 from halograph.tasks.trainer import Trainer, adam
 
 _MASKS = dict(zip(SPLITS, Shard._MASKS, strict=True))
@@ -38,8 +35,8 @@ _OUTPUTS = {"class": "classes", "multilabel": "labels", "regression": "regressio
 
 
 class NodeTask(GnnTask):
-    def __init__(self, setup: Setup[Settings]) -> None:
-        super().__init__(setup)
+    def __init__(self, job: Training) -> None:
+        super().__init__(job)
         mode, settings = self.mode, self.settings
         counts = group.all_reduce(torch.stack([mode[mask].sum() for mask in _MASKS.values()]))
         self.sizes = dict(zip(SPLITS, counts.tolist(), strict=True))
@@ -48,10 +45,8 @@ class NodeTask(GnnTask):
                 "No labelled node is in the train split. Mark some as 'train' in the split column, "
                 "or leave that column out to have a split drawn."
             )
-        labels, values = (
-            self.source.metadata.labels,
-            self.source.ask(Names(0, 0)).get("label_values"),
-        )
+        labels = self.source.metadata.labels
+        values = self.source.ask(Names(0, 0)).get("label_values")
         assert labels is not None
         train_y = mode["y"][mode["train_mask"]]
         _check_room(mode, labels, settings)
@@ -62,6 +57,8 @@ class NodeTask(GnnTask):
         self._labels: LabelSummary = {"kind": labels.kind, "width": labels.width}
         self._labels |= self._objective.describe()
         self._labels["values"] = None if values is None else values.to_pylist()
+        if self._labels.get("at_least_one"):  # That rule came with this option.
+            self.is_outdated = self.checkpoints.predates("both_ways")
         self.make_model(labels.width)
 
     def describe_graph(self) -> str:
@@ -74,10 +71,6 @@ class NodeTask(GnnTask):
         kind = InPlaceLoader if reads_in_place(self.model, self.source) else NeighborLoader
         return sampled_epoch(self.model, self.mode.loader(kind), self._objective, self.settings)
 
-    def is_outdated(self, checkpoints: Checkpoints) -> bool:
-        # That rule came with this option.
-        return self._labels.get("at_least_one", False) and checkpoints.predates("both_ways")
-
     def validate(self) -> Scores:
         mask = self.mode["val_mask"]
         return self._objective.scores(self.mode.outputs(self.model, mask), self.mode["y"][mask])
@@ -86,13 +79,13 @@ class NodeTask(GnnTask):
         mask = self.mode[_MASKS[split]]
         return self._objective.scores(out[mask], self.mode["y"][mask])
 
-    def write_outputs(self, out: Tensor, folder: Path, with_provenance: OpenWriter) -> None:
+    def write_outputs(self, out: Tensor, ids: pa.Array, folder: Path) -> None:
         def encode(out: Tensor, split: Tensor) -> dict[str, pa.Array]:
             codes = pa.array(split.numpy(), mask=split.numpy() < 0)
             return {**self._objective.columns(out), "split": pa.array(SPLITS).take(codes)}
 
         columns = {"out": out, "split": self.mode["split"]}
-        write_rows(folder / run_folder.PREDICTIONS, self.mode.nodes, self.ids, columns, encode)
+        write_rows(folder / run_folder.PREDICTIONS, self.mode.nodes, ids, columns, encode)
 
     def baselines(self) -> dict[str, float]:
         return self._objective.baselines(self.mode["y"][self.mode["test_mask"]])

@@ -14,14 +14,12 @@ from halograph.runtime.context import current_runtime
 
 def timed(step: Callable[[], Tensor]) -> tuple[float, Timings]:
     """Collective: the loss of `step()`, and where the workers' time went."""
-    before, start = current_runtime().timeline.totals(), timeline.mark(group.device())
-    sent_before = current_worker().group.bytes_sent.copy()
+    worker, spans = current_worker(), current_runtime().timeline
+    before, start = spans.totals(), timeline.mark(group.device())
+    sent_before = worker.group.bytes_sent.copy()
     loss = step()
     stop = timeline.mark(group.device())
-    seconds, spent = (
-        clock.seconds(start.moment, stop.moment),
-        current_runtime().timeline.since(before),
-    )
+    seconds, spent = clock.seconds(start.moment, stop.moment), spans.since(before)
 
     def columns(whole: float, *phases: str) -> list[float]:
         waiting = sum(spent[phase, kind][0] for phase in phases for kind in ("arrival", "wait"))
@@ -29,10 +27,8 @@ def timed(step: Callable[[], Tensor]) -> tuple[float, Timings]:
 
     in_backward = spent["backward", "pass"][0]
     own = columns(seconds - in_backward, "forward", "between") + columns(in_backward, "backward")
-    sent = [
-        current_worker().group.bytes_sent[peer] - sent_before[peer]
-        for peer in range(group.num_workers())
-    ]
+    sent_since = worker.group.bytes_sent - sent_before
+    sent = [sent_since[peer] for peer in range(group.num_workers())]
     table = group.all_gather([seconds, stop.cpu - start.cpu, *own, machine.used_bytes(), *sent])
     (everyone, cpu, *rest), (memory, *to_each) = table[:8].round(6), table[8:].astype(int)
     forward, backward = (

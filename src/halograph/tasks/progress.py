@@ -3,9 +3,8 @@
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 from rich import progress
@@ -16,30 +15,26 @@ from halograph.runs.history import Epoch, appending
 from halograph.runs.run_folder import TENSORBOARD
 from halograph.runs.settings import RunSettings
 
-if TYPE_CHECKING:  # It is an extra.
-    from torch.utils.tensorboard import SummaryWriter
-
 LINES = 10
 QUIET_SECONDS = 30.0
-
-Report = Callable[[Epoch], None]
 
 
 @contextmanager
 def reporting(
     folder: Path | None, settings: RunSettings, metric: str | None, done: int
-) -> Iterator[Report]:
+) -> Iterator[Callable[[Epoch], None]]:
     """Yield the function to call after each epoch past `done`. Without a folder it does nothing."""
     if folder is None:
         yield lambda epoch: None
         return
     display = _bar if sys.stdout.isatty() and Console().is_interactive else _lines
-    with (
-        appending(folder, done) as log,
-        display(settings.epochs) as show,
-        _board(folder / TENSORBOARD, done) if settings.tensorboard else nullcontext() as board,
-    ):
-        valid = ""
+    with appending(folder, done) as log, display(settings.epochs) as show, ExitStack() as stack:
+        board, valid = None, ""
+        if settings.tensorboard:
+            from torch.utils.tensorboard import SummaryWriter  # It is an extra.
+
+            board = SummaryWriter(str(folder / TENSORBOARD), purge_step=done + 1, flush_secs=10)
+            stack.enter_context(board)
 
         def report(epoch: Epoch) -> None:
             nonlocal valid
@@ -52,12 +47,6 @@ def reporting(
             show(epoch.epoch, f"loss {epoch.loss:.4f}{valid}  {epoch.seconds:.3f} s")
 
         yield report
-
-
-def _board(folder: Path, done: int) -> "SummaryWriter":
-    from torch.utils.tensorboard import SummaryWriter
-
-    return SummaryWriter(str(folder), purge_step=done + 1, flush_secs=10)
 
 
 @contextmanager

@@ -22,17 +22,16 @@ def run_task(job: Training | Prediction) -> Summary | int:
 
             from halograph.cluster import group, machine
             from halograph.tasks.fit import fit
-            from halograph.tasks.task import Task
 
-            task: type[Task] = pkgutil.resolve_name(f"halograph.tasks.{job.settings.spec.path}")
+            kind = pkgutil.resolve_name(f"halograph.tasks.{job.settings.spec.path}")
         group.require_same(*job.common)
         with machine.reading(job.graph) as graph:
             job = replace(job, graph=graph)
             if isinstance(job, Training):
-                return fit(task, job)
+                return fit(kind(job))
             with torch.no_grad():
                 if job.links is None:
-                    return task.predict(job)
+                    return kind.predict(job)
                 from halograph.tasks.link_scores import write_scores  # With all the readers.
 
-                return write_scores(job.links, job.out, task.link_scorer(job))
+                return write_scores(job.links, job.out, kind.link_scorer(job))

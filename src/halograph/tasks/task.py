@@ -2,36 +2,23 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from torch import Tensor, nn
 
 from halograph.base.errors import HalographError
-from halograph.runs.export import OpenWriter
+from halograph.cluster import group
 from halograph.runs.resuming import Checkpoints
-from halograph.runs.settings import RunSettings
 from halograph.runs.summary import Summary
-from halograph.runs.warm_start import WarmStart
 from halograph.sampling.requests import Source
 from halograph.sharded.shard import Shard
-from halograph.store.graph import Graph
-from halograph.tasks.jobs import Prediction
+from halograph.tasks import splits
+from halograph.tasks.jobs import Prediction, Training
 from halograph.tasks.scores import Scores
-from halograph.tasks.splits import RunSplit
 from halograph.tasks.trainer import Trainer
-
-SettingsType = TypeVar("SettingsType", bound=RunSettings)
-
-
-class Setup(NamedTuple, Generic[SettingsType]):
-    graph: Graph | None  # None with samplers alone.
-    source: Source
-    settings: SettingsType
-    split: RunSplit
 
 
 class LinkScorer(NamedTuple):
@@ -41,7 +28,7 @@ class LinkScorer(NamedTuple):
     score: Callable[[np.ndarray, np.ndarray], dict[str, Tensor]]
 
 
-class Task(ABC, Generic[SettingsType]):
+class Task(ABC):
     """One worker's part of a run. `fit` calls the methods in this order, and all but `describe`
     are collective. A subclass's `__init__` sets `model`, `sizes` and `metric`."""
 
@@ -49,33 +36,25 @@ class Task(ABC, Generic[SettingsType]):
     sizes: dict[str, int]  # Of each of SPLITS.
     metric: str | None
     shard: Shard | None = None  # If there is one to rebalance.
+    is_outdated = False  # Whether it goes on from a release that validated in another way.
 
-    @staticmethod
-    @abstractmethod
-    def open_source(graph: Graph | None, settings: SettingsType) -> Source: ...
-
-    def __init__(self, setup: Setup[SettingsType]) -> None:
-        self.settings, self.split = setup.settings, setup.split
+    def __init__(self, job: Training, source: Source) -> None:
+        self.folder = job.folder if group.rank() == 0 else None
+        self.checkpoints = Checkpoints(self.folder, job.settings, source.metadata)
+        self.settings = self.checkpoints.settings
+        self.split, self.warm_start = splits.for_training(source, self.checkpoints)
         self.unit = "nodes" if self.settings.spec.scores == "nodes" else "edges"
 
     @abstractmethod
     def describe(self) -> list[str]:
         """On worker 0: the run's first lines."""
 
-    def precision(self) -> AbstractContextManager[None]:
-        """It is around all the steps from `prepare` to `evaluate`."""
-        return nullcontext()
-
     @abstractmethod
-    def prepare(self, checkpoints: Checkpoints, start: WarmStart | None) -> None:
+    def prepare(self) -> None:
         """Make the model ready for its first step."""
 
     @abstractmethod
     def trainer(self) -> Trainer: ...
-
-    def is_outdated(self, checkpoints: Checkpoints) -> bool:
-        """Whether the run goes on from a release that validated in another way."""
-        return False
 
     def validate(self) -> Scores:
         """Between epochs, unless the validation split is empty. All workers must get the same."""
@@ -86,8 +65,8 @@ class Task(ABC, Generic[SettingsType]):
         return {}
 
     @abstractmethod
-    def write(self, folder: Path, with_provenance: OpenWriter) -> None:
-        """Only worker 0 opens files. `with_provenance` is the writer for those of vectors."""
+    def write(self, folder: Path) -> None:
+        """All workers take part, but only worker 0 opens files."""
 
     def baselines(self) -> dict[str, float]:
         """The test metric of each trivial rule. It is asked only if the model has one."""

@@ -9,34 +9,26 @@ from halograph.cluster import group
 from halograph.embedding.table import ShardedEmbedding
 from halograph.runs import run_folder
 from halograph.runs.embed_settings import EmbedSettings
-from halograph.runs.export import OpenWriter, writer_for
-from halograph.runs.provenance import Provenance
-from halograph.runs.resuming import Checkpoints
+from halograph.runs.export import Provenance, writer_for, writer_in
 from halograph.runs.snapshot import Snapshot
-from halograph.runs.warm_start import WarmStart
 from halograph.sampling.sampler import Sampler
 from halograph.sharded.parquet import write_tables
-from halograph.store.graph import Graph
-from halograph.tasks.jobs import Prediction
+from halograph.tasks.jobs import Prediction, Training
 from halograph.tasks.progress import describe_resources
-from halograph.tasks.task import Setup, Task
+from halograph.tasks.task import Task
 
 
-class EmbeddingTask(Task[EmbedSettings]):
+class EmbeddingTask(Task):
     table: ShardedEmbedding
+    settings: EmbedSettings
 
-    @staticmethod
-    def open_source(graph: Graph | None, settings: EmbedSettings) -> Sampler:
-        assert graph is not None
-        group.require_same_graph(graph._store.fingerprint)
-        source = Sampler(graph._store)
-        source.store.check_positions("source", source.store.source)
-        return source
-
-    def __init__(self, setup: Setup[EmbedSettings]) -> None:
-        super().__init__(setup)
-        assert setup.graph is not None
-        self.store = setup.graph._store
+    def __init__(self, job: Training) -> None:
+        assert job.graph is not None
+        self.store = job.graph._store
+        group.require_same_graph(self.store.fingerprint)
+        source = Sampler(self.store)  # It is not kept, since it may hold a code for each edge.
+        self.store.check_positions("source", self.store.source)
+        super().__init__(job, source)
 
     def describe(self) -> list[str]:
         return [
@@ -44,17 +36,17 @@ class EmbeddingTask(Task[EmbedSettings]):
             f"Model: {self.settings.model}, dim {self.settings.dim}; {describe_resources()}",
         ]
 
-    def prepare(self, checkpoints: Checkpoints, start: WarmStart | None) -> None:
-        run = checkpoints.folder and (run_folder.extended(checkpoints.folder) or checkpoints.folder)
+    def prepare(self) -> None:
+        run = self.folder and (run_folder.extended(self.folder) or self.folder)
         # A run that goes on must not keep the vectors that it first ended with.
         if group.all_reduce_any(run is not None and (run / run_folder.EMBEDDINGS_NPY).exists()):
             self.settings = replace(self.settings, npy=True)
-        if start is not None:
-            start.fill(self.table, self.store.ids())
+        if self.warm_start is not None:
+            self.warm_start.fill(self.table, self.store.ids())
 
-    def write(self, folder: Path, with_provenance: OpenWriter) -> None:
+    def write(self, folder: Path) -> None:
         tables = self.table._as_tables(self.store.ids())
-        write_tables(folder / run_folder.EMBEDDINGS, tables, with_provenance)
+        write_tables(folder / run_folder.EMBEDDINGS, tables, writer_in(folder))
         if self.settings.npy:
             self.table.write(folder / run_folder.EMBEDDINGS_NPY)
 

@@ -20,10 +20,6 @@ from halograph.kernels.cpu.hashing import key_of, shuffled
 from halograph.models import scoring
 from halograph.optim import Adagrad
 from halograph.runs import run_folder
-from halograph.runs.embed_settings import EmbedSettings
-from halograph.runs.export import OpenWriter
-from halograph.runs.resuming import Checkpoints
-from halograph.runs.warm_start import WarmStart
 from halograph.sharded.lookup import own_share
 from halograph.sharded.parquet import as_they_are, write_tables
 from halograph.splits import links
@@ -31,9 +27,9 @@ from halograph.store.format import SPLITS
 from halograph.tasks import ranking, splits
 from halograph.tasks.embed.filtered import Queries, popularity_ranks, triples_at, with_inverses
 from halograph.tasks.embed.task import EmbeddingTask, load_embeddings
-from halograph.tasks.jobs import Prediction
+from halograph.tasks.jobs import Prediction, Training
 from halograph.tasks.scores import Scores
-from halograph.tasks.task import LinkScorer, Setup
+from halograph.tasks.task import LinkScorer
 from halograph.tasks.trainer import Trainer
 
 HITS = (1, 3, 10)
@@ -63,8 +59,8 @@ class TriplesTask(EmbeddingTask):
     metric = "mrr"
     model: scoring.KnowledgeModel
 
-    def __init__(self, setup: Setup[EmbedSettings]) -> None:
-        super().__init__(setup)
+    def __init__(self, job: Training) -> None:
+        super().__init__(job)
         store, settings = self.store, self.settings
         self._split = links.EdgeSplit(store, splits.triple_codes(store, self.split))
         self.sizes = dict(zip(SPLITS, self._split.sizes, strict=True))
@@ -81,9 +77,10 @@ class TriplesTask(EmbeddingTask):
         graph += f", {self.model.num_relations:,} relations"
         return [graph, self.split.describe(self.sizes, self.unit), model]
 
-    def prepare(self, checkpoints: Checkpoints, start: WarmStart | None) -> None:
+    def prepare(self) -> None:
         """The relations that an earlier run has too start from it, by name."""
-        super().prepare(checkpoints, start)
+        super().prepare()
+        start = self.warm_start
         if start is None or not group.broadcast_json(start.has(run_folder.RELATIONS)):
             return
         with start.file(run_folder.RELATIONS) as path:
@@ -123,8 +120,8 @@ class TriplesTask(EmbeddingTask):
         ranks = popularity_ranks(self.store, self._split.codes, queries)
         return {"popularity": float(np.mean(1 / ranks))}
 
-    def write(self, folder: Path, with_provenance: OpenWriter) -> None:
-        super().write(folder, with_provenance)
+    def write(self, folder: Path) -> None:
+        super().write(folder)
         count, names = self.model.num_relations, self._relation_names
         with torch.no_grad():
             forward, inverse = self.model.relations(torch.arange(2 * count).view(2, count)).cpu()

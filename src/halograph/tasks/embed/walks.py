@@ -22,13 +22,12 @@ from halograph.models.scoring import pair_scores
 from halograph.optim import RowWiseAdagrad
 from halograph.partition.selection import Selection
 from halograph.runs import run_folder
-from halograph.runs.embed_settings import EmbedSettings
 from halograph.sampling.prefetch import prefetched
 from halograph.sharded.lookup import own_share
 from halograph.splits.links import link_codes
 from halograph.tasks.embed.task import EmbeddingTask, load_embeddings
-from halograph.tasks.jobs import Prediction
-from halograph.tasks.task import LinkScorer, Setup
+from halograph.tasks.jobs import Prediction, Training
+from halograph.tasks.task import LinkScorer
 from halograph.tasks.trainer import Trainer
 
 _FIRST_RATE = 0.03  # On the gradient of one pair, until a row has met many.
@@ -53,8 +52,8 @@ class WalksTask(EmbeddingTask):
 
     metric = None
 
-    def __init__(self, setup: Setup[EmbedSettings]) -> None:
-        super().__init__(setup)
+    def __init__(self, job: Training) -> None:
+        super().__init__(job)
         store, settings = self.store, self.settings
         self._indptr, self._source, weight = store.indptr, store.source, store.edges("edge_weight")
         if self.split.edges is not None:

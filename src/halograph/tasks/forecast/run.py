@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -30,17 +30,10 @@ from halograph.tasks.recipe import model_arguments
 _PROBE_NUMBERS = 2**24  # In its features and in all its layers' results.
 _PROBE_EDGES = 2**20
 _LEAST_NODES, _LEAST_EDGES = 256, 2048  # With fewer, the kinds of work would not show apart.
+_SHOWN = ("task", "model", "layers", "hidden", "precision", "both_ways", "seed", "workers")
 
 
-class Forecast(NamedTuple):
-    settings: Settings  # With the defaults for this graph and machine.
-    measured_threads: int
-    gradient_bytes: int
-    counted: dict[str, np.ndarray]  # [workers] each.
-    predicted: dict[str, np.ndarray]
-
-
-def forecast(graph: Graph, settings: Settings, link: float) -> Forecast:
+def forecast(graph: Graph, settings: Settings, link: float) -> dict[str, Any]:
     """What `halograph train` would take on CPU workers joined by `link` bits a second."""
     source, workers = Sampler(graph._store), settings.workers or 1
     metadata, settings = source.metadata, settings.for_graph(source.metadata)
@@ -92,8 +85,20 @@ def forecast(graph: Graph, settings: Settings, link: float) -> Forecast:
         "predicted_peak_bytes": predictions.peak_bytes(workload, probed, seen),
         "predicted_epoch_seconds": seconds,
     }
-    settings = replace(settings, threads=threads)
-    return Forecast(settings, measured_threads, seen.gradient_bytes, counted, predicted)
+    return {
+        "store": str(graph.path),
+        **{name: getattr(settings, name) for name in _SHOWN},
+        "threads": threads,
+        "measured_threads": measured_threads,
+        "link_bits_per_second": link,
+        "gradient_bytes": seen.gradient_bytes,
+        **{name: column.sum().item() for name, column in counted.items()},
+        **{name: column.max().item() for name, column in predicted.items()},
+        "per_worker": [
+            {name: column[rank].item() for name, column in (counted | predicted).items()}
+            for rank in range(workers)
+        ],
+    }
 
 
 def _probes(store: Store, workers: int, width: int) -> list[Probe]:

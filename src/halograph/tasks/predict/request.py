@@ -10,7 +10,7 @@ from halograph.importing.importer import rereadable
 from halograph.importing.options import ImportOptions
 from halograph.importing.readers.parts import find_parts
 from halograph.runs import staging
-from halograph.runs.settings import RunSettings
+from halograph.runs.settings import PredictSettings, RunSettings
 from halograph.runs.snapshot import Snapshot
 from halograph.runs.summary import Summary
 from halograph.store.format import is_store
@@ -26,20 +26,15 @@ def predict(
     source: Path | None,
     out: Path,
     options: ImportOptions,
+    settings: PredictSettings,
     hardware: RunSettings,
-    *,
-    embeddings: bool = False,
-    links: Path | None = None,
-    all_edges: bool = False,
-    allow_drift: bool = False,
-    overwrite: bool = False,
 ) -> int | None:
     """Write `out`, and return its rows; None but in the main process."""
-    run, is_main = Snapshot(folder), is_main_process()
-    _check(run.summary, source, out, embeddings, links)
+    run, is_main, links = Snapshot(folder), is_main_process(), settings.links
+    _check(run.summary, source, out, settings)
     files = None if source is None or is_store(source) else source
     inputs = _files_of(source, links, options.nodes) if is_main else []
-    output = staging.output(out, overwrite=overwrite, inputs=inputs)
+    output = staging.output(out, overwrite=settings.overwrite, inputs=inputs)
     with output if is_main else nullcontext(out) as draft:
         own = graphs.own_graph(run) if run.summary.model else None
         reading = run.summary.reading or {}
@@ -54,25 +49,23 @@ def predict(
         if graph is not None and (wanted := wanted_encodings(graph._store, reading)):
             graph = recode(graph._store, wanted, draft.parent / "recoded") if is_main else None
         if graph is not None and source is not None and is_main:
-            _compare(graph, run, own, allow_drift)
+            _compare(graph, run, own, settings.allow_drift)
         asked = None
         if links is not None:
             path = rereadable(links, draft.parent) if is_main else links
             like = graphs.edge_options(options if files else ImportOptions(), reading)
             prefixes = (graph._store.origin if graph else reading).get("id_prefixes", ("", ""))
             asked = LinkFile(path, ImportOptions() if files else options, like, prefixes)
-        job = Prediction(graph, run, draft, embeddings, asked, all_edges)
+        job = Prediction(graph, run, draft, settings.embeddings, asked, settings.all_edges)
         return launch(run_task, job, **replace(hardware, seed=job.settings.seed).launching)
 
 
-def _check(
-    summary: Summary, source: Path | None, out: Path, embeddings: bool, links: Path | None
-) -> None:
+def _check(summary: Summary, source: Path | None, out: Path, settings: PredictSettings) -> None:
     if out.suffix.lower() not in (".parquet", ".csv"):
         raise HalographError(f"--out must end in .parquet or .csv, not {out.name!r}.")
     if is_main_process() and not out.parent.is_dir():
         raise HalographError(f"The folder {out.parent} does not exist. Choose another --out.")
-    if links and (embeddings or summary.run_settings().spec.scores == "nodes"):
+    if settings.links and (settings.embeddings or summary.run_settings().spec.scores == "nodes"):
         raise HalographError(
             "--links needs a run of `embed` or `--task link`, and no --embeddings."
         )
