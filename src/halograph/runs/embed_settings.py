@@ -99,10 +99,6 @@ class EmbedSettings(RunSettings):
         require(self, "dim", not (is_complex and self.dim % 2), "even: a complex number takes two")
 
     @property
-    def task(self) -> str:
-        return "embed"
-
-    @property
     def spec(self) -> TaskSpec:
         return WALKS if self.walks else TRIPLES
 

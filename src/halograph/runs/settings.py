@@ -95,7 +95,8 @@ class RunSettings:
         f"or keep others waiting ({WAITING_SECONDS:g}).",
     )
 
-    precision, balance = "full", "static"  # Only `train` has options for these.
+    # Only `train` has options for these. Without an annotation they are no fields.
+    task, precision, balance = "embed", "full", "static"
 
     def __post_init__(self) -> None:
         check(self)
@@ -109,11 +110,6 @@ class RunSettings:
         """The options of `launch`."""
         names = ("workers", "device", "seed", "threads", "memory", "timeout")
         return {name: getattr(self, name) for name in names}
-
-    @property
-    def task(self) -> str:
-        """As the summary names it."""
-        raise NotImplementedError
 
     @property
     def spec(self) -> TaskSpec:
