@@ -16,7 +16,6 @@ from halograph.base.indices import index_dtype
 from halograph.importing.columns.encodings import Encoding
 from halograph.importing.columns.splits import TRAIN
 from halograph.importing.contents import Contents
-from halograph.importing.edges.id_spaces import NodeIds
 from halograph.importing.edges.reading import Findings, read_edges
 from halograph.importing.edges.triples import read_triples
 from halograph.importing.nodes.id_column import EdgeIds
@@ -161,8 +160,7 @@ class Numbering:
             return (e._replace(weight=None) for e in batches) if options.weight == "" else batches
         if options.triples:
             return read_triples(path, options, found)
-        listed = NodeIds(self._nodes.ids, self._nodes.columns) if self._nodes else None
-        return read_edges(path, options, found, self._is_listed, listed)
+        return read_edges(path, options, found, self._is_listed, self._nodes)
 
     def _is_listed(self, word: str) -> bool:
         if self._nodes is None:

@@ -104,7 +104,7 @@ class Structure:
 
 @dataclass(frozen=True)
 class Negatives:
-    """The reply has `negatives` [2, n, count], as `store.negatives.Negatives` draws them."""
+    """The reply has `negatives` [2, n, count], as `splits.negatives.Negatives` draws them."""
 
     pairs: np.ndarray
     counters: np.ndarray

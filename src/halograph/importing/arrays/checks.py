@@ -12,7 +12,7 @@ import scipy.sparse as sp
 from halograph.base.errors import HalographError
 from halograph.importing.columns.splits import split_codes
 from halograph.importing.contents import Contents
-from halograph.importing.scratch import Scratch, pieces
+from halograph.importing.scratch import Scratch, numbered_pieces, pieces
 from halograph.importing.tables.dtypes import plain_type
 from halograph.importing.tables.ids import MAX_BARE_NODES, first_repeat
 from halograph.store.labels import Labels
@@ -49,7 +49,7 @@ def check_contents(edge_index: Any, given: dict[str, Any], scratch: Scratch) -> 
         "edge_split": lambda a: _split("edge_split", a),
     }
     edges = {
-        name: check(as_array(name, given[name], edge_index.shape[1], "edge"))
+        name: check(as_array(name, given[name], edge_index.shape[1]))
         for name, check in edge_checks.items()
         if name in given
     }
@@ -94,8 +94,8 @@ def _count_nodes(edge_index: np.ndarray, stated: Any, lengths: dict[str, int]) -
     return num_nodes
 
 
-def as_array(name: str, value: Any, rows: int | None = None, per: str = "node") -> np.ndarray:
-    """A list, array or tensor as a NumPy array, which must have `rows` rows if that is given."""
+def as_array(name: str, value: Any, edges: int | None = None) -> np.ndarray:
+    """A list, array or tensor as a NumPy array, with a row for each of `edges` if given."""
     torch = sys.modules.get("torch")  # Whoever has a tensor has imported it.
     if torch and isinstance(value, torch.Tensor):
         value = value.detach().cpu().to_dense()
@@ -110,10 +110,10 @@ def as_array(name: str, value: Any, rows: int | None = None, per: str = "node") 
         raise HalographError(f"{name} is not a rectangular array: {error}") from None
     if array.ndim == 0:
         raise HalographError(f"{name} must be an array, not a {type(value).__name__}.")
-    if rows is not None and len(array) != rows:
+    if edges is not None and len(array) != edges:
         raise HalographError(
-            f"{name} has {len(array):,} rows, but the graph has {rows:,} {per}s. "
-            f"Give one row per {per}."
+            f"{name} has {len(array):,} rows, but the graph has {edges:,} edges. "
+            "Give one row per edge."
         )
     return array
 
@@ -148,12 +148,10 @@ def _floats(name: str, array: np.ndarray, scratch: Scratch | None) -> np.ndarray
         assert scratch is not None
         parts = (part.astype(np.float32) for (part,) in pieces(array))
         return scratch.keep(parts, array[:0].astype(np.float32))
-    done = 0
-    for (part,) in pieces(array):
+    for rows, part in numbered_pieces(array):
         if (bad := ~np.isfinite(part) if scratch else np.isinf(part)).any():
-            row = done + np.argwhere(bad)[0, 0]
+            row = rows[np.argwhere(bad)[0, 0]]
             raise HalographError(f"Row {row} of {name} holds {part[bad][0]}. Give finite numbers.")
-        done += len(part)
     return array
 
 

@@ -131,7 +131,7 @@ class Numbers(Encoding):
         is_bracketed = dtypes.is_text(column) and dtypes.holds_any(column, b"[{")
         if self._width == 1 and not (is_bracketed or lists.holds_lists(column)):
             return dtypes.to_numbers(column, where, allow_missing=True, exact=True)[:, None]
-        x = lists.to_matrix(lists.to_lists(words.without_gaps(column), where), where)
+        x = lists.to_matrix(words.without_gaps(column), where)
         if not x.size:
             return np.full((len(column), self._width), np.nan)
         if x.shape[1] != self._width:

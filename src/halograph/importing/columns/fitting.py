@@ -33,7 +33,7 @@ def fit(kind: str, survey: Survey, *, is_asked: bool, scale: bool | None) -> Enc
     if kind == "number":
         encoding, has_gaps = _number(survey, scale), len(survey.known) < survey.rows
     elif kind == "vector":
-        x = lists.to_matrix(lists.to_lists(survey.column, survey.where), survey.where)
+        x = lists.to_matrix(survey.column, survey.where)
         encoding, has_gaps = _vector(survey, x, scale), bool(np.isnan(x).any())
     elif kind == "category":
         values = _frequent(survey, MAX_ASKED_VALUES if is_asked else MAX_CATEGORIES)

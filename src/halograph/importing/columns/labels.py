@@ -47,10 +47,10 @@ def read_labels(
 ) -> tuple[NodeLabels, list[str]]:
     """Also notes. `kind` overrules the rules, and with "" as `unlabelled`, no value marks a gap."""
     survey, notes = survey_of(_without(_without(column, ""), unlabelled)), []
-    if unlabelled != "" and (markers := marks_no_label(survey)):
-        for marker in markers:
+    if unlabelled != "":
+        for marker in marks_no_label(survey):
             survey = survey_of(_without(survey.column, marker))
-        notes += [_marker_note(marker) for marker in markers]
+            notes.append(_marker_note(marker))
     if not survey.filled:
         raise HalographError(f"{survey.where(0)}: no node has a label. Choose another --label.")
     found, why = (kind, "") if kind else decide(KINDS, survey) or ("class", "")
@@ -94,7 +94,7 @@ def _without(column: Column, value: str | None) -> Column:
 
 def _targets(survey: Survey) -> NodeLabels:
     if survey.is_bracketed or survey.holds_vectors:
-        y = lists.to_matrix(lists.to_lists(survey.column, survey.where), survey.where)
+        y = lists.to_matrix(survey.column, survey.where)
     else:
         y = dtypes.to_numbers(survey.plain_numbers, survey.where, allow_missing=True, exact=True)
     return NodeLabels("regression", _narrowed(y), None)
@@ -129,7 +129,7 @@ def _numbered(survey: Survey, has_types: bool) -> tuple[np.ndarray, pa.Array]:
 
 def _flags(survey: Survey) -> np.ndarray:
     """int8 [n, K]. A row with any gap is unlabelled."""
-    flags = lists.to_matrix(lists.to_lists(survey.column, survey.where), survey.where)
+    flags = lists.to_matrix(survey.column, survey.where)
     return np.where(np.isnan(flags).any(1, keepdims=True), -1, flags).astype(np.int8)
 
 

@@ -30,7 +30,7 @@ class Context:
     """What stands beside a surveyed column. Each array has an entry for each of its rows."""
 
     has_types: bool = False  # Whether the file tells numbers from text.
-    counters: list[np.ndarray] = field(default_factory=list)  # Row numbers and ids, as floats.
+    counters: list[np.ndarray] = field(default_factory=list)  # Row numbers, and integer ids.
     labels: KnownLabels | None = None
     column: Callable[[str], "Survey | None"] = lambda _: None  # Another, by its plain name.
 

@@ -15,7 +15,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from halograph.base.errors import HalographError
-from halograph.importing.columns.rules import AMBIGUOUS, Rule, decide
 from halograph.importing.options import ImportOptions
 from halograph.importing.readers.formats import TEXT, format_of
 from halograph.importing.readers.joining import read_parts
@@ -170,29 +169,24 @@ def _adjacency(file: _File) -> Iterator[Table]:
         yield file.table(columns, lines[owners], block)
 
 
-_READERS: dict[str, Callable[[_File], Iterator[Table]]] = {
-    "adjacency": _adjacency,
-    "n-triples": _n_triples,
-    "openke": _openke,
-    "networkx": _networkx,
-}
-_RULES: list[Rule[_File]] = [
-    Rule("adjacency", "--adjacency", lambda file: file.options.adjacency),
-    Rule("adjacency", "its suffix", lambda file: inner_suffix(file.path) == ".adjlist"),
-    Rule("adjacency", "networkx's header", lambda f: _fit(f.comments[1:2], "# GMT .*").any()),
-    Rule("n-triples", "its first line", lambda file: file.starts_like(_N_TRIPLE)),
-    Rule("openke", "its count", lambda file: file.is_openke),
-    Rule("networkx", "its first line", lambda file: file.starts_like(_NETWORKX.pattern)),
-    Rule(
-        AMBIGUOUS,
-        lambda file: (
+def _reader_of(file: _File) -> Callable[[_File], Iterator[Table]] | None:
+    """None if it is a table."""
+    has_networkx_header = _fit(file.comments[1:2], "# GMT .*").any()
+    if file.options.adjacency or inner_suffix(file.path) == ".adjlist" or has_networkx_header:
+        return _adjacency
+    if file.starts_like(_N_TRIPLE):
+        return _n_triples
+    if file.is_openke:
+        return _openke
+    if file.starts_like(_NETWORKX.pattern):
+        return _networkx
+    if file.is_ragged:
+        raise HalographError(
             f"{file.path} has lines of several lengths. If each has a node and then its "
             "neighbours, add --adjacency, and if those are of another kind, as a user's items "
             "are, --bipartite too."
-        ),
-        lambda file: file.is_ragged,
-    ),
-]
+        )
+    return None
 
 
 def read_graph_parts(
@@ -203,6 +197,6 @@ def read_graph_parts(
     is_text = bool(paths) and format_of(paths[0]) is TEXT
     if options.adjacency and not is_text:
         raise HalographError("--adjacency is for text files. Leave it out.")
-    if is_text and (outcome := decide(_RULES, _File(paths[0], options))):
-        return with_first_rows(_READERS[outcome[0]](_File(path, options)) for path in paths)
+    if is_text and (read := _reader_of(_File(paths[0], options))):
+        return with_first_rows(read(_File(path, options)) for path in paths)
     return with_first_rows(read_parts(source, "edges", options.nodes, options.encoding))

@@ -16,6 +16,7 @@ import pyarrow as pa
 from halograph.base.errors import HalographError
 from halograph.importing.columns.rules import AMBIGUOUS, Rule, decide
 from halograph.importing.edges.roles import find_column
+from halograph.importing.nodes.reading import Nodes
 from halograph.importing.options import ImportOptions
 from halograph.importing.tables.dtypes import Column, is_text
 from halograph.importing.tables.id_map import IdMap
@@ -57,13 +58,6 @@ _SHORT = {"uid": "user", "iid": "item"}
 _KEY = re.compile(r"(id|idx|index|key)s?\d*$|\d+$")
 
 
-class NodeIds(NamedTuple):
-    """A node table's ids, and the column of each of its roles."""
-
-    ids: pa.Array
-    columns: dict[str, str]
-
-
 class Name:
     """What the name of a column or a file says of its nodes."""
 
@@ -96,7 +90,7 @@ class Ends:
     table: Table
     columns: tuple[str, str]
     batches: Callable[[], Iterator[list[Column]]]
-    listed: NodeIds | None
+    listed: Nodes | None
     options: ImportOptions
 
     @cached_property

@@ -11,8 +11,9 @@ from halograph.base.errors import HalographError
 from halograph.importing.columns.splits import SplitColumns, find_split
 from halograph.importing.edges import roles
 from halograph.importing.edges.ends import read_ends, sort_rows
-from halograph.importing.edges.id_spaces import Ends, NodeIds, NodeKinds, find_kinds, start_again
+from halograph.importing.edges.id_spaces import Ends, NodeKinds, find_kinds, start_again
 from halograph.importing.edges.rows import IsNode, read_edge_rows
+from halograph.importing.nodes.reading import Nodes
 from halograph.importing.options import ImportOptions
 from halograph.importing.readers.protocol import Edges
 from halograph.importing.tables.dtypes import Column, to_numbers
@@ -79,7 +80,7 @@ def read_edges(
     options: ImportOptions,
     found: Findings,
     is_node: IsNode,
-    listed: NodeIds | None = None,
+    listed: Nodes | None = None,
 ) -> Iterator[Edges]:
     """Read a table or its parts. `is_node` helps to tell a header from an edge."""
     tables = read_edge_rows(path, options, is_node)
@@ -108,7 +109,8 @@ def read_edges(
             found.decimal_commas |= table.decimal_commas
             if new := [name for name in table.names if name not in seen]:
                 seen.update(new)
-                _choose_exists(table, new, options, found)
+                if name := roles.find_exists(table, new, options.edge_exists):
+                    found.columns["edge_exists"] = name
             yield edges_of(table, found.columns, own_part, options, found)
     if options.edge_exists and "edge_exists" not in found.columns:
         raise HalographError(
@@ -133,7 +135,9 @@ def _choose_roles(
     if may_have_split:
         found.split = find_split(first, "--edge-split", options.edge_split, columns.values())
     taken = [name for role, name in found.roles.items() if role != "weight"]
-    _choose_exists(first, [name for name in first.names if name not in taken], options, found)
+    spare = [name for name in first.names if name not in taken]
+    if name := roles.find_exists(first, spare, options.edge_exists):
+        columns["edge_exists"] = name
     if options.directed or options.undirected or not len(first.data):
         columns.pop("direction", None)
     elif "direction" in columns:
@@ -144,21 +148,12 @@ def _choose_roles(
         found.note("The file says that it is undirected, and was read so; see --directed.")
 
 
-def _choose_exists(table: Table, names: list[str], options: ImportOptions, found: Findings) -> None:
-    if options.edge_exists is None:
-        name = roles.guess_exists(table, names)
-    else:
-        name = roles.find_column(table, (), "--edge-exists", options.edge_exists)
-    if name:
-        found.columns["edge_exists"] = name
-
-
 def _choose_id_spaces(
     path: Source,
     first: Table,
     options: ImportOptions,
     is_node: IsNode,
-    listed: NodeIds | None,
+    listed: Nodes | None,
     comments: _Comments,
     found: Findings,
 ) -> None:

@@ -179,8 +179,12 @@ def may_mark_links(name: str) -> bool:
     return plain_name(name) in _EXISTS | _LABEL
 
 
-def guess_exists(table: Table, candidates: list[str], *, of_triples: bool = False) -> str | None:
-    """The column that says whether a row is a link."""
+def find_exists(
+    table: Table, candidates: list[str], chosen: str | None, *, of_triples: bool = False
+) -> str | None:
+    """The column that says whether a row is a link. `chosen` is the value of --edge-exists."""
+    if chosen is not None:
+        return find_column(table, (), "--edge-exists", chosen)
     others = [name for name in candidates if plain_name(name) not in names.ROW_NUMBER]
     for name in others:
         column = _Spare(table, name, others)

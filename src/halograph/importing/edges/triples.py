@@ -11,7 +11,7 @@ from halograph.importing.columns.survey import Survey
 from halograph.importing.edges.graph_lines import read_graph_parts
 from halograph.importing.edges.id_spaces import NodeKinds
 from halograph.importing.edges.reading import Findings, edges_of
-from halograph.importing.edges.roles import find_column, guess_exists, may_mark_links
+from halograph.importing.edges.roles import find_column, find_exists, may_mark_links
 from halograph.importing.options import ImportOptions
 from halograph.importing.readers.protocol import Edges
 from halograph.importing.tables.ids import are_among
@@ -95,7 +95,8 @@ def read_triples(path: Source, options: ImportOptions, found: Findings) -> Itera
             # Often only the held-out files have false triples, and a column to mark them.
             taken = [*names, *(found.split.roles.values() if found.split else ())]
             others = [name for name in first.names if name not in taken]
-            if others and (exists := _find_exists(first, others, options.edge_exists)):
+            exists = others and find_exists(first, others, options.edge_exists, of_triples=True)
+            if exists:
                 found.columns["edge_exists"] = columns["edge_exists"] = exists
             if unused := [name for name in others if name not in columns.values()]:
                 found.note(f"Edge columns left out: {list_names(unused)}.")
@@ -111,12 +112,6 @@ def _kinds(columns: dict[str, str], options: ImportOptions) -> NodeKinds:
     source, target = id_space(columns["source"]), id_space(columns["target"])
     is_two = source and target and source != target and options.nodes is None
     return NodeKinds((f"{source} ", f"{target} ")) if is_two else NodeKinds()
-
-
-def _find_exists(table: Table, others: list[str], chosen: str | None) -> str | None:
-    if chosen is not None:
-        return find_column(table, (), "--edge-exists", chosen)
-    return guess_exists(table, others, of_triples=True) if len(table.data) else None
 
 
 def _split_files(path: Source, found: Findings) -> dict[Path, int]:
@@ -145,8 +140,8 @@ def _name_columns(
             find_column(table, (), flag, name) for name, flag in zip(chosen, flags, strict=True)
         ]
         return table, [*map(str, names)]
+    row = table.names if table.named else table.row(0)
     if table.data.num_columns != 3:
-        row = table.names if table.named else table.row(0)
         roles = _roles(row)
         if roles.count("edge_type") > 1:  # Beside a relation, a label is something else.
             roles = [
@@ -158,27 +153,26 @@ def _name_columns(
         if (
             table.named
             or table.names[3:] != ["4"]
-            or not guess_exists(table, ["4"], of_triples=True)
+            or not find_exists(table, ["4"], None, of_triples=True)
         ):
             raise HalographError(
                 f"{table.path} has {table.data.num_columns} columns, but a triple has a head, a "
                 f"relation and a tail, with tabs between. {_ADVICE}. {_FOR_PAIRS}"
             )
         return table, table.names[:3]
-    first = table.names if table.named else table.row(0)
-    if plain_name(first[2]) in WEIGHT and header is not False:
+    if plain_name(row[2]) in WEIGHT and header is not False:
         raise HalographError(f"{table.path} has edges with weights, not triples. {_FOR_PAIRS}")
-    roles = _roles(first) if header is not False or table.named else [""] * 3
+    roles = _roles(row) if header is not False or table.named else [""] * 3
     is_whole = set(roles) == set(_ROLES)
     has_header = table.named or header or is_whole
     # An entity may be called `s` and a relation `type`, but other such words hint at a header.
     if has_header:
         unclear = any(role not in ("", usual) for role, usual in zip(roles, _ROLES, strict=True))
     else:
-        unclear = any(roles[end] and len(first[end]) > 1 for end in (0, 2))
+        unclear = any(roles[end] and len(row[end]) > 1 for end in (0, 2))
     if unclear and not is_whole:
         raise HalographError(
-            f"{table.path} starts with {list_names(first)}, which may be column names. {_ADVICE}, "
+            f"{table.path} starts with {list_names(row)}, which may be column names. {_ADVICE}, "
             "or add --no-header if that is a triple."
         )
     table = table.with_header() if has_header and not table.named else table

@@ -14,7 +14,7 @@ from halograph.base.errors import HalographError
 from halograph.importing.readers import formats, typed
 from halograph.importing.readers.parts import find_parts
 from halograph.importing.readers.protocol import File
-from halograph.importing.readers.text import parse_text
+from halograph.importing.readers.text import read_text
 from halograph.importing.tables.decimals import DecimalMarks
 from halograph.importing.tables.dtypes import Column, plain_type
 from halograph.importing.tables.names import names_ends, names_ids
@@ -51,7 +51,7 @@ def _peek(file: File) -> pa.Schema | int | None:
         if found is formats.TEXT:
             start = next(file.lines())
             end = start.data.find(b"\n", formats.START_BYTES) + 1 or None
-            row = next(parse_text(file, iter([start._replace(data=start.data[:end])]))).row(0)
+            row = next(read_text(file, iter([start._replace(data=start.data[:end])]))).row(0)
             is_header = names_ends(row) or names_ids(row)
             return pa.schema(dict.fromkeys(row, pa.null())) if is_header else len(row)
         first = next(formats.read_file(file))

@@ -36,15 +36,11 @@ _BETWEEN_BLANKS = re.compile(rb'(?<![^ \t\n])("(?:[^"]++|"")*+"?)')
 _MAYBE_BLANKS = bytes([*range(9, 14), *range(28, 33), 0xC2, 0xE1, 0xE2, 0xE3])  # First bytes.
 
 
-def read_text(file: File) -> Iterator[Table]:
+def read_text(file: File, blocks: Iterator[Lines] | None = None) -> Iterator[Table]:
     """Columns of trimmed strings, without comments, titles, empty rows and empty last columns."""
-    return parse_text(file, file.lines())
-
-
-def parse_text(file: File, blocks: Iterator[Lines]) -> Iterator[Table]:
     comments: list[str] = []
     backslashes = dialects.Backslashes()
-    blocks = backslashes.standard(blocks)
+    blocks = backslashes.standard(blocks or file.lines())
     for block in blocks:
         leading = _LEADING_COMMENTS.match(block.data)
         assert leading is not None

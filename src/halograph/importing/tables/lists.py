@@ -73,9 +73,9 @@ def row_of_items(lengths: np.ndarray) -> np.ndarray:
     return np.repeat(np.arange(len(lengths)), np.maximum(lengths, 0))
 
 
-def to_matrix(lists: Column, where: Where) -> np.ndarray:
+def to_matrix(column: Column, where: Where) -> np.ndarray:
     """[n, K] from lists of K numbers, `exact` as in `to_numbers`. An empty list is a row of NaN."""
-    items, lengths, item_where = flatten(lists, where)
+    items, lengths, item_where = flatten(to_lists(column, where), where)
     present = lengths > 0
     width = int(lengths[present.argmax()]) if present.any() else 0
     if (uneven := present & (lengths != width)).any():
@@ -93,7 +93,7 @@ def to_matrix(lists: Column, where: Where) -> np.ndarray:
     numbers = numbers.reshape(np.count_nonzero(present), width)
     if present.all():
         return numbers
-    matrix = np.full((len(lists), width), np.nan, numbers.dtype)
+    matrix = np.full((len(column), width), np.nan, numbers.dtype)
     matrix[present] = numbers
     return matrix
 
