@@ -66,13 +66,16 @@ def close(actual, expected, dtype):
 
 
 @pytest.mark.parametrize(("operation", "flags"), CASES, ids=[f"{op.name}{f}" for op, f in CASES])
-def test_each_example_and_its_gradients_equal_the_reference(operation, flags):
+def test_each_example_and_its_gradients_equal_the_reference(operation, flags, monkeypatch):
+    monkeypatch.setattr(buffers, "LEAST_BYTES", 1)  # Forms leave small tensors to the reference.
     width = 7 if operation.name == "attention" else 45  # As the tests below have compiled them.
     arguments = operation.make_example(check.Sample(hg.device(), torch.float64, width), *flags)
     if operation.choose(*arguments) is operation.reference:
         assert find_form(operation.name, hg.device()) is None
         pytest.skip("has no form for this device")
-    declined = pytest.skip.Exception("this device's form leaves the example to the reference")
+    if operation is relu.relu_backward and hg.device() == CPU:
+        pytest.skip("takes its signs as bits here, and is tested through `relu`")
+    declined = AssertionError("This device's form leaves the example to the reference.")
     with mock.patch.object(operation, "reference", side_effect=declined):
         ours = check.outcome(operation, arguments)
     for actual, wanted in zip(ours, check.outcome(operation.reference, arguments), strict=True):

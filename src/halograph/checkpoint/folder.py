@@ -37,14 +37,14 @@ class ChecksumWriter:
 
 
 class Writer:
-    """Fills a checkpoint's draft."""
+    """Fills a checkpoint's staged folder."""
 
-    def __init__(self, draft: Path) -> None:
-        self._draft, self.checksums = draft, dict[str, int]()
+    def __init__(self, staged: Path) -> None:
+        self._staged, self.checksums = staged, dict[str, int]()
 
     @contextmanager
     def file(self, name: str) -> Iterator[ChecksumWriter]:
-        with atomic.explaining(self._draft), (self._draft / name).open("wb") as file:
+        with atomic.explaining(self._staged), (self._staged / name).open("wb") as file:
             yield (writer := ChecksumWriter(file))
         self.checksums[name] = writer.checksum
 
@@ -52,16 +52,16 @@ class Writer:
 @contextmanager
 def writing(path: Path, size: int) -> Iterator[Writer]:
     """The files that the block writes, of about `size` bytes, become the checkpoint `path`."""
-    with atomic.replacing_folder(path, _check_destination) as draft:
-        if size > (free := shutil.disk_usage(draft).free):
+    with atomic.replacing_folder(path, _check_destination) as staged:
+        if size > (free := shutil.disk_usage(staged).free):
             raise HalographError(
                 f"The checkpoint {atomic.final_name(path)} needs {size:,} bytes, "
                 f"but {free:,} are free."
             )
-        yield (writer := Writer(draft))
+        yield (writer := Writer(staged))
         header = {"format": FORMAT, "version": VERSION, "halograph": __version__}
         manifest = checksums.with_checksum(header | {"crc32": writer.checksums})
-        (draft / MANIFEST).write_text(json.dumps(manifest, indent=2))
+        (staged / MANIFEST).write_text(json.dumps(manifest, indent=2))
 
 
 def verify(path: Path) -> None:

@@ -23,9 +23,7 @@ class BuiltInModel:
 class TripleScore:
     """A model of `halograph embed`. It compares a query with each candidate entity."""
 
-    query: (
-        str  # Its function from entities and relations to queries, as module:name in this package.
-    )
+    query: str  # Its function of entities and relations, as module:name in this package.
     by_distance: bool = False  # Otherwise by a dot product.
     is_complex: bool = False  # Each pair of an entity's numbers is one complex number.
     has_angles: bool = False  # A relation is an angle for each of those.

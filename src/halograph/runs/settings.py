@@ -147,7 +147,7 @@ class RunSettings:
 class Settings(RunSettings):
     """The options of `halograph train`."""
 
-    task: str = _general("node", "Predict labels of nodes, or links.", one_of(TASKS))
+    task: str = _general("node", "What to predict.", one_of(TASKS))
 
     layers: int = _model(None, f"Graph layers. By default 2; {_DEEPER}.", COUNT)
     hidden: int = _model(64, "The width between layers.", COUNT)

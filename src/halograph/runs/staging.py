@@ -87,7 +87,7 @@ def finish_replacement(path: Path, inputs: Sequence[Path] = ()) -> bool:
         _is_run(path)
         path.mkdir(exist_ok=True)
         with atomic.locked(path, path):
-            _clear_drafts(beside)
+            _clear_partial_files(beside)
             remove(beside / UNFINISHED)
             _replace(beside, path, inputs)
     return True
@@ -111,8 +111,8 @@ def output(path: Path, *, overwrite: bool, inputs: Sequence[Path | None] = ()) -
             )
 
     _check_name(atomic.resolved(path))
-    with atomic.staging(path, check) as draft:
-        yield draft
+    with atomic.staging(path, check) as partial:
+        yield partial
 
 
 def prune_checkpoints(folder: Path, kept: Sequence[Path]) -> None:
@@ -134,7 +134,7 @@ def _choose(
     path: Path, beside: Path, overwrite: bool, resume: bool, inputs: Sequence[Path]
 ) -> Path:
     """The folder to work in, made ready."""
-    _clear_drafts(path)
+    _clear_partial_files(path)
     if (beside / LOCK).exists():  # The old run, of a replacement that was killed as it ended.
         remove(beside)
     if is_finished(extension := path / NEXT):
@@ -185,7 +185,7 @@ def _prepare_extension(path: Path) -> Path:
         extension.mkdir()
         for file in carried:
             shutil.copy(file, extension)
-        for name in _FOLDERS:  # One that is on another disk gets its drafts there too.
+        for name in _FOLDERS:  # One that is on another disk is staged there too.
             if (path / name).is_dir() and ((path / name).is_symlink() or (path / name).is_mount()):
                 (path / name / NEXT).mkdir()
                 (extension / name).symlink_to(Path("..", name, NEXT))
@@ -198,12 +198,12 @@ def _discard(extension: Path) -> None:
 
 @contextmanager
 def _working(folder: Path, is_new: bool) -> Iterator[None]:
-    _clear_drafts(folder)
+    _clear_partial_files(folder)
     try:
         (folder / UNFINISHED).write_text("Go on with --resume.\n")
         yield
     except BaseException:
-        _clear_drafts(folder)
+        _clear_partial_files(folder)
         has_model = any((folder / name).exists() for name in run_folder.MODELS)
         has_progress = any(each.parent.parent == folder for each in checkpoints_of(folder))
         if is_new and not (has_model or has_progress or is_finished(folder)):
@@ -231,7 +231,7 @@ def _replace(beside: Path, path: Path, inputs: Sequence[Path]) -> None:
 def _move_up(extension: Path) -> None:
     """If this is cut short, `Snapshot` reads from both folders, and the next writer goes on."""
     path = extension.parent
-    _clear_drafts(extension)
+    _clear_partial_files(extension)
     remove(extension / UNFINISHED, path / UNFINISHED)
     if not (extension / REPORT).exists():
         remove(path / REPORT)
@@ -243,7 +243,7 @@ def _move_up(extension: Path) -> None:
     prune_checkpoints(path, checkpoints_of(path)[: run_folder.KEPT_CHECKPOINTS])
 
 
-def _clear_drafts(folder: Path) -> None:
+def _clear_partial_files(folder: Path) -> None:
     for name in (*FILES, STORE):
         remove(*folder.glob(f".{name}.partial*"))
     remove(*folder.glob(f"{CHECKPOINTS}/.[0-9]*.partial*"))
@@ -303,7 +303,7 @@ def _own_files(path: Path) -> set[str]:
 def _foreign_entries(path: Path) -> Iterator[Path]:
     """What the run did not write."""
     summary, own = _intact_summary(path), {*_own_files(path), LOCK}
-    _clear_drafts(path)
+    _clear_partial_files(path)
     for entry in path.iterdir():
         if not entry.is_dir():
             yield from [entry] * (entry.name not in own)

@@ -45,7 +45,7 @@ def _own_token() -> str:
 def _create(path: Path) -> None:
     """Of processes that start together, all get the first one's token, and none an empty file."""
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:  # Only its owner reads it.
-        print(secrets.token_hex(32), file=draft, flush=True)
+    with tempfile.NamedTemporaryFile("w", dir=path.parent) as staged:  # Only its owner reads it.
+        print(secrets.token_hex(32), file=staged, flush=True)
         with suppress(FileExistsError):
-            path.hardlink_to(draft.name)
+            path.hardlink_to(staged.name)

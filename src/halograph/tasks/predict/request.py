@@ -35,7 +35,7 @@ def predict(
     files = None if source is None or is_store(source) else source
     inputs = _files_of(source, links, options.nodes) if is_main else []
     output = staging.output(out, overwrite=settings.overwrite, inputs=inputs)
-    with output if is_main else nullcontext(out) as draft:
+    with output if is_main else nullcontext(out) as staged:
         own = graphs.own_graph(run) if run.summary.model else None
         reading = run.summary.reading or {}
         if run.summary.model and not (source or own):
@@ -43,20 +43,20 @@ def predict(
         if files is None:
             graph = Graph(source) if source else own
         elif is_main:
-            graph = graphs.import_as_run(files, draft.parent, options, run.summary)
+            graph = graphs.import_as_run(files, staged.parent, options, run.summary)
         else:
             graph = None
         if graph is not None and (wanted := wanted_encodings(graph._store, reading)):
-            graph = recode(graph._store, wanted, draft.parent / "recoded") if is_main else None
+            graph = recode(graph._store, wanted, staged.parent / "recoded") if is_main else None
         if graph is not None and source is not None and is_main:
             _compare(graph, run, own, settings.allow_drift)
         asked = None
         if links is not None:
-            path = rereadable(links, draft.parent) if is_main else links
+            path = rereadable(links, staged.parent) if is_main else links
             like = graphs.edge_options(options if files else ImportOptions(), reading)
             prefixes = (graph._store.origin if graph else reading).get("id_prefixes", ("", ""))
             asked = LinkFile(path, ImportOptions() if files else options, like, prefixes)
-        job = Prediction(graph, run, draft, settings.embeddings, asked, settings.all_edges)
+        job = Prediction(graph, run, staged, settings.embeddings, asked, settings.all_edges)
         return launch(run_task, job, **replace(hardware, seed=job.settings.seed).launching)
 
 
