@@ -103,10 +103,11 @@ def of_name(name, thing, inherited):
     yield from of_arguments(name, thing, name, set())
     bases = inspect.getmro(thing) if inspect.isclass(thing) else ()
     bases = [base for base in bases if inherited or base.__module__.startswith("halograph")]
-    for key in {key for base in bases for key in vars(base) if key[0] != "_" or key in OPERATORS}:
+    keys = {key for base in bases for key in (*vars(base), *inspect.get_annotations(base))}
+    for key in {key for key in keys if key[0] != "_" or key in OPERATORS}:
         words = {key} - {*OPERATORS}
         yield Offer(f"{name}.{key}", name, words)
-        if words and inspect.isfunction(member := getattr(thing, key)):
+        if words and inspect.isfunction(member := getattr(thing, key, None)):
             yield from of_arguments(f"{name}.{key}", member, name, words)
 
 

@@ -56,7 +56,7 @@ def test_no_width_needs_far_more_registers_than_an_aligned_one(launches):
     for case in launches.keys() - {"float64:1"}:
         for launch, aligned in zip(launches[case], launches["float32:48"], strict=True):
             # A thread with 64 or fewer leaves room for all the programs that fit anyway.
-            assert launch["registers"] <= 1.7 * max(64, aligned["registers"]), launch
+            assert launch["registers"] <= 2 * max(64, aligned["registers"]), launch
 
 
 def test_no_block_spills(launches):

@@ -50,11 +50,12 @@ class Timeline:
         self._recordings: list[list[Span]] = []
         self._in_forward = self._in_span = False
         self._last_arrivals: dict[type, Mark] = {}  # By the kind of clock.
-        self._loss_start: Mark | None = None  # The end of a forward pass, until the next span.
+        # A forward pass's end and device, until the next span.
+        self._loss_start: tuple[Mark, torch.device] | None = None
 
     def record(self, kind: str, start: Mark, stop: Mark) -> None:
         span = Span(self._phase(), kind, start, stop)
-        self._loss_start = stop if (span.phase, kind) == ("forward", "pass") else None
+        self._loss_start = None
         self._unread.append(span)
         for recording in self._recordings:
             recording.append(span)
@@ -83,13 +84,15 @@ class Timeline:
         self._in_forward, self._loss_start, start = True, None, mark(device)
         try:
             yield
-            self.record("pass", start, mark(device))
+            self.record("pass", start, stop := mark(device))
+            self._loss_start = stop, device
         finally:
             self._in_forward = False
 
-    def end_loss(self, device: torch.device) -> None:
+    def end_loss(self) -> None:
         if self._loss_start is not None:
-            self.record("loss", self._loss_start, mark(device))
+            start, device = self._loss_start
+            self.record("loss", start, mark(device))
 
     @contextmanager
     def recording(self) -> Iterator[list[Span]]:

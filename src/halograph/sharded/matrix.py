@@ -35,6 +35,8 @@ class ShardedMatrix:
     tensor([20., 11.])
     """
 
+    shape: tuple[int, int]
+
     def __init__(self, matrix: SparseMatrix) -> None:
         rows, columns, values = _entries_of(matrix)
         self.shape = (int(matrix.shape[0]), int(matrix.shape[1]))

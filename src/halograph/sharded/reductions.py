@@ -49,7 +49,7 @@ def all_reduce(tensor: Tensor) -> Tensor:
     """The elementwise sum over the workers. Its backward pass is the same again."""
     current_worker().gradients.watch_optimizers()
     if tensor.requires_grad:
-        current_runtime().timeline.end_loss(group.device())
+        current_runtime().timeline.end_loss()
     if backward_pass() is None:
         current_worker().gradients.forget_failed_passes()
     # On the device, whatever a worker was given: all must use the same backend.
