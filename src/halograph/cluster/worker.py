@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Protocol
 
@@ -57,6 +57,7 @@ class Worker:
         self.memory: int | None = None  # The budget, in bytes.
         # By the id of their store, so that loaders share one's counts.
         self.samplers: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+        self.residents = weakref.WeakValueDictionary[Hashable, object]()  # See `resident_of`.
         self._copy_stream: torch.cuda.Stream | None = None
         self._lock = threading.Lock()
 

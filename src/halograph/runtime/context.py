@@ -1,7 +1,10 @@
 """What kernels use of the process that they run in."""
 
+import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+
+from torch import Tensor
 
 from halograph.runtime.budget import Budget
 from halograph.runtime.pool import BufferPool
@@ -28,6 +31,7 @@ class Runtime:
         self.budget = Budget()
         self.pool = BufferPool(self.budget)
         self.timeline = Timeline()
+        self.pinned_files = weakref.WeakValueDictionary[int, Tensor]()  # By address.
 
 
 _runtime = Runtime()

@@ -7,6 +7,7 @@ import numpy as np
 
 from halograph.base.atomic import replacing
 from halograph.cluster import group
+from halograph.homes import choice
 from halograph.runs import run_folder
 from halograph.runs.settings import Settings
 from halograph.runs.summary import Summary
@@ -27,6 +28,8 @@ def fit(task: Task) -> Summary:
         task.prepare()
         validate = task.validate if task.sizes["valid"] else None
         loop = Loop(task.model, task.trainer(), validate, task.settings, checkpoints, task.shard)
+        for line in choice.describe(task.homes()) if folder is not None else ():
+            print(line, flush=True)
         done = loop.progress.epochs
         if task.is_outdated:
             loop.rescore()

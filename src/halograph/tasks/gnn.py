@@ -10,6 +10,7 @@ from torch import Tensor
 
 from halograph.cluster import group
 from halograph.embedding.table import ShardedEmbedding
+from halograph.homes.choice import Choice
 from halograph.models.forward import calibrate
 from halograph.models.node_model import NodeModel, attach_vectors, vectors_of
 from halograph.runs import run_folder
@@ -19,6 +20,7 @@ from halograph.runs.snapshot import Snapshot
 from halograph.runs.summary import Summary
 from halograph.runtime.context import current_runtime
 from halograph.sampling.requests import Links, Names
+from halograph.sampling.resident import homes_of
 from halograph.sampling.sources import open_source
 from halograph.sharded.parquet import write_rows, write_tables
 from halograph.tasks import inference, recipe
@@ -112,6 +114,11 @@ class GnnTask(Task):
             attach_vectors(self.model, table)
             if self.warm_start is not None:
                 self.warm_start.fill(table, ids_of(self.source))
+
+    def homes(self) -> dict[str, Choice]:
+        if not isinstance(self.mode, Sampled):
+            return {}
+        return homes_of(self.source, self.split.edges, bool(self.settings.both_ways))
 
     def validate(self) -> Scores:
         return self.scores(self.mode.outputs(self.model), "valid")

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group
+from halograph.homes.choice import Choice
 from halograph.runs.resuming import Checkpoints
 from halograph.runs.summary import Summary
 from halograph.sampling.requests import Source
@@ -30,7 +31,7 @@ class LinkScorer(NamedTuple):
 
 class Task(ABC):
     """One worker's part of a run. `fit` calls the methods in this order, and all but `describe`
-    are collective. A subclass's `__init__` sets `model`, `sizes` and `metric`."""
+    and `homes` are collective. A subclass's `__init__` sets `model`, `sizes` and `metric`."""
 
     model: nn.Module
     sizes: dict[str, int]  # Of each of SPLITS.
@@ -55,6 +56,10 @@ class Task(ABC):
 
     @abstractmethod
     def trainer(self) -> Trainer: ...
+
+    def homes(self) -> dict[str, Choice]:
+        """Where the rows that a step reads have been put, for the run's first lines."""
+        return {}
 
     def validate(self) -> Scores:
         """Between epochs, unless the validation split is empty. All workers must get the same."""

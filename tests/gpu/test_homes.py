@@ -1,0 +1,190 @@
+"""Rows on the card, in pinned host memory, or left in their files."""
+
+import gc
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import pytest
+import standin
+import torch
+from reference import awkward_graph
+
+import halograph as hg
+from halograph.cluster import group
+from halograph.cluster.worker import current_worker
+from halograph.homes import choice, pinned, tiers
+from halograph.homes.choice import Choice, Home, Room
+from halograph.homes.pieces import Pieces
+from halograph.kernels.ops.gather import Tiered, gather, scatter
+from halograph.sampling.hotness import Hotness
+from halograph.sampling.requests import Neighbourhood
+from halograph.sampling.resident import homes_of, resident_of
+from halograph.sampling.sources import open_source, prepare_both_ways
+from halograph.splits.nodes import Split
+
+pytestmark = [pytest.mark.device, pytest.mark.usefixtures("card")]
+
+AMPLE, TIGHT = Room(10**6, 10**6), Room(6000, 10**6)  # For the awkward graph.
+
+
+@pytest.fixture(scope="module")
+def awkward(tmp_path_factory):
+    return hg.build(tmp_path_factory.mktemp("homes") / "store", awkward_graph(features=9)).path
+
+
+def having(room):
+    return mock.patch.object(choice, "free_room", return_value=room)
+
+
+def refusing(pins):
+    return mock.patch.object(standin.streams.machine, "pins", pins)
+
+
+def whole(array):
+    return gather(array, torch.arange(array.shape[0], device=array.device)).cpu().numpy()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "page_bits", "hot"),
+    [
+        (torch.float32, (21, 130), 0, [2, 3, 20]),
+        (torch.bfloat16, (21, 2, 3), 0, []),
+        (torch.int64, (21,), 2, [1, 5]),
+        (torch.bool, (21, 3), 1, [0]),
+    ],
+)
+def test_rows_are_read_and_written_where_they_live(dtype, shape, page_bits, hot):
+    device, hot = hg.device(), torch.tensor(hot, dtype=torch.int64)
+    plain, new = (torch.randint(4, shape).to(dtype) for _ in range(2))
+    host = pinned.pinned_empty(shape, dtype).copy_(plain)
+    slots = tiers.slots_of(hot, tiers.count_pages(21, page_bits)).to(device) if len(hot) else None
+    array = Tiered(tiers.copy_pages(host, hot, page_bits), host, slots, page_bits)
+    is_hot = torch.isin(torch.arange(21) >> page_bits, hot)
+    host[is_hot] = 0
+
+    index = torch.tensor([20, 3, -1, 0, 7, 4])
+    scatter(array, index.to(device), new[:6].to(device))
+    plain[index[index >= 0]] = new[:6][index >= 0]
+    found = gather(array, torch.arange(-1, 21, dtype=torch.int32, device=device).view(2, 11))
+    assert torch.equal(found.cpu().flatten(0, 1), torch.cat([torch.zeros_like(plain[:1]), plain]))
+    assert not host[is_hot].any()
+
+
+def test_a_home_follows_from_the_room():
+    assert choice.choose(1000, 10, Room(1000, 0)) == Choice(Home.CARD, 1)
+    assert choice.choose(1000, 10, Room(175, 1000)) == Choice(Home.CACHED, pytest.approx(0.1))
+    assert choice.choose(1000, 10, Room(175, 999)).home is Home.FILES
+    assert choice.choose(1000, 100, Room(175, 1000)).home is Home.FILES  # No room for the slots.
+    assert choice.describe({"edges": Choice(Home.CARD, 1), "rows": Choice(Home.CACHED, 0.1)}) == [
+        "Memory: edges on the GPU; rows 10% on the GPU and the rest in pinned host memory"
+    ]
+
+
+@pytest.mark.usefixtures("machine")
+def test_the_room_is_the_least_that_a_worker_has_of_its_card_and_its_host(run):
+    def check():
+        alone, total = choice.free_room(), torch.cuda.mem_get_info()[1]
+        assert alone.card == pytest.approx(total / 2, rel=0.01)
+        with current_worker().limited(2**26 if hg.rank() else None):
+            before = choice.free_room().card
+            held = torch.empty(2**20, dtype=torch.uint8, device=hg.device())
+            assert 2**24 < before <= 2**25
+            assert choice.free_room().card == before - held.nbytes
+        one_card = SimpleNamespace(uuid="card")
+        with mock.patch.object(torch.cuda, "get_device_properties", return_value=one_card):
+            assert choice.free_room().card == pytest.approx(total / 4, rel=0.01)
+        with mock.patch.object(choice, "free_host_bytes", return_value=3e9 * (1 + hg.rank())):
+            assert choice.free_room()[1:] == (pytest.approx(1e9, rel=0.01), 2)
+
+    run(check, workers=2)
+
+
+@pytest.mark.usefixtures("machine")
+def test_a_machines_workers_pin_one_copy_and_let_it_go(run, awkward):
+    def check():
+        gc.collect()
+        registered, x = standin.streams.machine.registered, hg.open(awkward)._store.nodes("x")
+        before = dict(registered)
+        in_file, again = (pinned.pinned_once(Pieces.of(x)) for _ in range(2))
+        assert in_file.data_ptr() == again.data_ptr() == x.ctypes.data
+        del in_file, again
+        assert registered == before
+
+        with refusing("writable" if hg.rank() else "all"):
+            copy = pinned.pinned_once(Pieces.of(x))
+        assert np.array_equal(whole(Tiered(copy[:0].to(hg.device()), copy)), x)
+        group.barrier()
+        copy[hg.rank()] = 7
+        group.barrier()
+        assert (copy[:2] == 7).all()
+        del copy
+
+        with refusing("none" if hg.rank() else "all"):
+            assert pinned.pinned_once(Pieces.of(x)) is None
+        with refusing("writable"), mock.patch("os.posix_fallocate", side_effect=OSError):
+            assert pinned.pinned_once(Pieces.of(x)) is None
+        assert torch.ones(1, device=hg.device()).item() == 1  # No refusal lingers.
+        assert registered == before
+
+    run(check, workers=2)
+
+
+@pytest.mark.parametrize(
+    ("room", "split", "both_ways"),
+    [(AMPLE, None, False), (TIGHT, None, False), (TIGHT, Split(1), True)],
+)
+def test_a_resident_has_the_features_and_the_edges_that_carry_messages(
+    awkward, room, split, both_ways
+):
+    source = open_source(hg.open(awkward), None, 1)
+    if both_ways:
+        prepare_both_ways(source)
+    with having(room):
+        resident = resident_of(source, split, both_ways, lambda: ())
+    homes = {each.home for each in homes_of(source, split, both_ways).values()}
+    assert homes == {Home.CARD if room is AMPLE else Home.CACHED}
+
+    store = source.store
+    every = source.ask(Neighbourhood(store.n_id, [-1], 0, split=split, both_ways=both_ways))
+    assert np.array_equal(resident.indptr.diff().cpu(), every["counts"])
+    assert np.array_equal(resident.degrees.cpu(), every["degrees"], equal_nan=True)
+    arrays = resident.of_nodes | resident.of_edges | {"source": resident.source}
+    assert len(arrays) == 7 - both_ways  # A reverse has no `edge_attr`.
+    for name, array in arrays.items():
+        assert np.array_equal(whole(array), every[name]), name
+
+
+def test_loaders_of_one_store_share_what_is_resident(awkward):
+    source = open_source(hg.open(awkward), None, 1)
+    first, second, other = (
+        resident_of(source, split, False, lambda: ()) for split in (None, None, Split(0))
+    )
+    assert first is second
+    assert other.of_nodes["x"] is first.of_nodes["x"]
+    assert other.num_edges < first.num_edges
+
+
+@pytest.mark.parametrize("room", [Room(0, 0), Room(1000, 10**6), Room(6000, 4000)])
+def test_without_room_rows_stay_in_their_files(awkward, room):
+    source = open_source(hg.open(awkward), None, 1)
+    with having(room):
+        assert resident_of(source, None, False, lambda: ()) is None
+    assert choice.describe(homes_of(source, None, False)) == [
+        "Memory: edges in mapped files; features in mapped files"
+    ]
+
+
+def test_the_card_gets_what_the_batches_ahead_read(awkward):
+    source = open_source(hg.open(awkward), None, 1)
+    store, request = source.store, Neighbourhood(np.array([20, 41]), [2], 0)
+    with having(TIGHT), mock.patch.object(tiers, "PAGE_BITS", 2):
+        resident = resident_of(source, None, False, lambda: [request])
+        heat = Hotness(source, store.indptr, lambda: ()).of_nodes()
+    assert heat.argmax() == store.position[3]  # Without batches, the hub.
+    reply = source.ask(request)
+    rows, edges = store.position[reply["n_id"]], np.flatnonzero(np.isin(store.e_id, reply["e_id"]))
+    for array, read in ((resident.of_nodes["x"], rows), (resident.source, edges)):
+        is_hot = array.slots.cpu().numpy() >= 0
+        assert is_hot[read >> array.page_bits].all()
+        assert is_hot.mean() < 0.5
