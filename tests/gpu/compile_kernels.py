@@ -60,7 +60,9 @@ def describe(compiled):
 def compile_only(self, *args, grid, warmup, _run=JITFunction.run, **kwargs):
     compiled = _run(self, *args, grid=grid, warmup=True, **kwargs)
     name = f"{self.fn.__module__.rpartition('.')[2]}.{self.fn.__name__}"
-    print(json.dumps({"case": case, "kernel": name, "grid": grid} | describe(compiled)))
+    rows = "ROWS" in self.arg_names  # It takes blocks of rows, and not single ids.
+    launch = {"case": case, "kernel": name, "grid": grid, "rows": rows}
+    print(json.dumps(launch | describe(compiled)))
 
 
 def launch_all(dtype, width):

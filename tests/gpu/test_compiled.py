@@ -46,7 +46,7 @@ def launches(request, tmp_path_factory):
 
 
 def test_every_kernel_compiles_without_atomics(launches):
-    files = {path.stem for path in KERNELS.glob("*.py")} - {"__init__", "launch"}
+    files = {path.stem for path in KERNELS.glob("*.py")} - {"__init__", "launch", "hashing"}
     assert {launch["kernel"].partition(".")[0] for launch in launches["float32:48"]} == files
     for own in launches.values():
         assert [launch for launch in own if launch["atomics"]] == []
@@ -66,7 +66,7 @@ def test_no_block_spills(launches):
 
 
 def test_loads_are_as_wide_as_alignment_allows(launches):
-    assert {launch["widest_load"] for launch in launches["float32:48"]} == {16}
+    assert {launch["widest_load"] for launch in launches["float32:48"] if launch["rows"]} == {16}
     flat = [launch for launch in launches["bfloat16:47"] if launch["kernel"] == "relu._pass"]
     assert {launch["widest_load"] for launch in flat} == {16}
 

@@ -56,7 +56,7 @@ def outcome(route: Callable[..., object], arguments: object, exact: bool = False
 
     copies = tree_map_only(Tensor, copy, arguments)
     result = route(*copies)
-    given = [t for t in tree_leaves(copies) if isinstance(t, Tensor) and t.is_floating_point()]
+    given = [t for t in tree_leaves(copies) if isinstance(t, Tensor)]
     results = given if result is None else tree_leaves(result)
     if leaves := [tensor for tensor in given if tensor.requires_grad]:
         sample = Sample(leaves[0].device, torch.bfloat16, 0)  # So few digits fit every type.
@@ -106,6 +106,8 @@ def _agrees(operation: str, ours: Route, theirs: Route) -> bool:
 
 def _close(ours: Tensor, theirs: Tensor) -> bool:
     """Row by row, so that a hub's large sums hide no error elsewhere."""
+    if not theirs.is_floating_point():
+        return torch.equal(ours, theirs)
     if ours.shape != theirs.shape or not theirs.numel():
         return ours.shape == theirs.shape
     if theirs.numel() > _PIECE and len(theirs) > 1:

@@ -21,23 +21,33 @@ _ROW_COST = 4  # Starting and storing a row takes about as long as this many ent
 
 class Spans:
     """Runs of entries, each of which a kernel reduces to one row: `starts[i]` to `stops[i]` of
-    `columns`. Span i belongs to row i, or to `rows[i]` if there are such."""
+    `columns`. Span i belongs to row i, or to `rows[i]` if there are such.
+
+    A GPU takes them `by_length`, unless they serve too briefly to repay the sort.
+    """
 
     def __init__(
-        self, starts: np.ndarray, stops: np.ndarray, columns: Tensor, rows: Tensor | None = None
+        self,
+        starts: np.ndarray | Tensor,
+        stops: np.ndarray | Tensor,
+        columns: Tensor,
+        rows: Tensor | None = None,
+        *,
+        by_length: bool = True,
     ) -> None:
-        self.starts = torch.from_numpy(starts).to(columns.device)
-        self.stops = torch.from_numpy(stops).to(columns.device)
-        self.columns, self.rows = columns, rows
+        self.starts = torch.as_tensor(starts, device=columns.device)
+        self.stops = torch.as_tensor(stops, device=columns.device)
+        self.columns, self.rows, self._by_length = columns, rows, by_length
         self._bounds: dict[int, list[int]] = {}
-        self._cost = int((stops - starts).sum()) + _ROW_COST * len(starts)
 
     def __len__(self) -> int:
         return len(self.starts)
 
     @cached_property
-    def arrays(self) -> tuple[Tensor, Tensor, Tensor]:
+    def arrays(self) -> tuple[Tensor | None, Tensor, Tensor]:
         """For a GPU's kernel: the order in which it takes them, `starts` and `stops`."""
+        if not self._by_length:
+            return None, self.starts, self.stops
         window = torch.arange(len(self), device=self.starts.device) // _WINDOW
         order = (window * 2**32 - (self.stops - self.starts)).argsort(stable=True)
         return order, self.starts, self.stops
@@ -50,6 +60,10 @@ class Spans:
             cuts = np.searchsorted(cost, np.arange(1, parts) * self._cost // parts)
             self._bounds[parts] = [0, *cuts.tolist(), len(self)]
         return self._bounds[parts]
+
+    @cached_property
+    def _cost(self) -> int:
+        return int((self.stops.numpy() - self.starts.numpy()).sum()) + _ROW_COST * len(self)
 
 
 class Hubs:
@@ -69,6 +83,14 @@ class Hubs:
         """[segments, width] to [hubs, width], in a fixed order."""
         return torch.segment_reduce(partial, reduce, offsets=self.offsets, unsafe=True)
 
+    def join(self, partial: Tensor, reduce: str, out: Tensor, resumes: bool = False) -> None:
+        """Each hub's row of `out` becomes the "sum" or "max" of its rows of `partial`
+        [segments, width], and of itself if it `resumes`."""
+        whole = self.combine(partial, reduce)
+        if resumes:
+            whole = (torch.maximum if reduce == "max" else torch.add)(whole, out[self.rows])
+        out[self.rows] = whole.to(out.dtype)
+
 
 class Csr:
     """Which entries a matrix has. Their values, if any, are passed to each operation.
@@ -79,6 +101,8 @@ class Csr:
     On a GPU each matrix has its own race against cuSPARSE, since more than its size decides that.
     Those that are made anew at each step name a `series`, and share a race by `size_class`.
     """
+
+    is_padded = False  # See `DeviceCsr`.
 
     def __init__(
         self,
@@ -102,7 +126,10 @@ class Csr:
         self.hubs = Hubs(hubs, indptr, self.columns, limit) if len(hubs) else None
         stops = np.where(is_hub, indptr[:-1], indptr[1:]) if len(hubs) else indptr[1:]
         self.rows = Spans(indptr[:-1], stops, self.columns)
-        self.all_spans = [self.rows] if self.hubs is None else [self.rows, self.hubs.segments]
+
+    @property
+    def all_spans(self) -> list[Spans]:
+        return [self.rows] if self.hubs is None else [self.rows, self.hubs.segments]
 
     @property
     def size_class(self) -> Hashable:

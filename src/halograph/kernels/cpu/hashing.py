@@ -8,7 +8,7 @@ from numba import njit
 
 from halograph.kernels.cpu.jit import kernel
 
-_ROUNDS = 6
+ROUNDS = 6
 
 
 def key_of(*parts: object) -> int:
@@ -51,8 +51,8 @@ def shuffled(first: int, stop: int, count: int, key: int) -> np.ndarray:
         item = at
         while True:
             left, right = item >> half, item & mask
-            for turn in range(_ROUNDS):
-                noise = int(np.int64(mix(key, right * _ROUNDS + turn) & np.uint64(mask)))
+            for turn in range(ROUNDS):
+                noise = int(np.int64(mix(key, right * ROUNDS + turn) & np.uint64(mask)))
                 left, right = right, left ^ noise
             item = left << half | right
             if item < count:

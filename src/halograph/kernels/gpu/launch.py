@@ -86,6 +86,25 @@ def over_spans(
         kernel[grid](spans.arrays, len(spans), first, *args, **constants)
 
 
+def over_rows(kernel: Kernel, matrix: Tensor, *args: object, depth: int = 4) -> None:
+    """Launch `kernel(count, matrix, *args)`, which steps through whole rows a tile at a time."""
+    if not matrix.numel():
+        return
+    count, width = matrix.shape
+    columns = tile_width(width)
+    rows, warps = block_shape(width, columns, (matrix, *args), depth)
+    kernel[(triton.cdiv(count, rows),)](
+        count, matrix, *args, WIDTH=width, ROWS=rows, COLUMNS=columns, num_warps=warps, **OPTIONS
+    )
+
+
+@triton.jit
+def own_rows(count: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """This program's rows [ROWS, 1], and which are real."""
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    return rows, rows < count
+
+
 @triton.jit
 def own_tile(first: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
     """This program's columns [1, COLUMNS]."""
@@ -98,9 +117,9 @@ def own_spans(
 ) -> tuple[tl.tensor, ...]:
     """This program's spans [ROWS, 1]: numbers, rows, first entries, lengths, and which are real."""
     order, starts, stops = spans
-    slots = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    real = slots < count
-    span = tl.load(order + slots, mask=real, other=0).to(tl.int64)
+    span, real = own_rows(count, ROWS)
+    if order is not None:
+        span = tl.load(order + span, mask=real, other=0).to(tl.int64)
     start = tl.load(starts + span, mask=real, other=0)
     length = (tl.load(stops + span, mask=real, other=0) - start).to(tl.int32)
     row = span

@@ -55,6 +55,8 @@ class Options(NamedTuple):
 def attend(csr: Csr, operands: Operands, options: Options) -> Tensor:
     query, key, value, att, bias, features, projection = operands
     rows, shape = csr.entry_rows(), (options.heads, -1)
+    query = F.pad(query, (0, 0, 0, 1))  # The last row takes any padding.
+    count = len(query)
     query, key = query.unflatten(1, shape)[rows], key.unflatten(1, shape)[csr.columns]
     value = value.unflatten(1, shape)[csr.columns]
     if features is not None and projection is not None:
@@ -65,14 +67,14 @@ def attend(csr: Csr, operands: Operands, options: Options) -> Tensor:
     else:
         inner = query + key if bias is None else query + key + bias[..., None]
         score = (F.leaky_relu(inner, options.slope) * att.unflatten(1, shape)).sum(2)
-    zeros, index = score.new_zeros(csr.shape[0], options.heads), rows[:, None].expand_as(score)
+    zeros, index = score.new_zeros(count, options.heads), rows[:, None].expand_as(score)
     top = zeros.scatter_reduce(0, index, score.detach(), "amax", include_self=False)
     weight = (score - top[rows]).exp()
     weight = weight / zeros.index_add(0, rows, weight)[rows]
     if options.ids is not None:
         weight = dropout.reference(weight, options.ids, options.key, options.p)
     messages = (weight[..., None] * value).flatten(1)
-    return messages.new_zeros(csr.shape[0], messages.size(1)).index_add(0, rows, messages)
+    return messages.new_zeros(count, messages.size(1)).index_add(0, rows, messages)[:-1]
 
 
 @Operation
@@ -211,11 +213,13 @@ def partial_attention(csr: Csr, operands: Operands, options: Options) -> tuple[T
     if (hubs := csr.hubs) is not None:
         # Each segment has its own softmax, and counts by its share of the hub's sum.
         partial, logs = over(hubs.segments)
-        log_sums[hubs.rows] = hubs.combine(logs, "max")
-        log_sums[hubs.rows] += hubs.combine((logs - log_sums[hubs.segment_rows]).exp(), "sum").log()
+        sums = torch.ones_like(log_sums)
+        hubs.join(logs, "max", log_sums)
+        hubs.join((logs - log_sums[hubs.segment_rows]).exp(), "sum", sums)
+        log_sums += sums.log_()
         shares = (logs - log_sums[hubs.segment_rows]).exp()
         partial = (partial.unflatten(1, (heads, -1)) * shares[..., None]).flatten(1)
-        out[hubs.rows] = hubs.combine(partial, "sum")
+        hubs.join(partial, "sum", out)
     return out, log_sums
 
 
@@ -235,6 +239,9 @@ def along_rows(
     if features is not None and for_entries:
         grad_features = attend.form(grad.device).feature_gradients(features, options.heads)
     by_entry = (grad_bias, grad_features)
+    for each in by_entry:
+        if each is not None and csr.is_padded:  # No kernel reaches padding.
+            each.zero_()
     (grad_query, by_row), shares = _sums(csr, False, operands, options, grad, terms, *by_entry)
     if grad_features is not None and grad_features.dim() == 3:
         grad_features = grad_features.sum(1)
@@ -286,5 +293,5 @@ def _sums(
     if (hubs := csr.hubs) is not None:
         for out, partial in zip(outs, over(hubs.segments), strict=True):
             if out.numel():
-                out[hubs.rows] = hubs.combine(partial, "sum")
+                hubs.join(partial, "sum", out)
     return outs, shares

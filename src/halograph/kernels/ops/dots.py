@@ -4,6 +4,7 @@ out[entry] = left[i] . right[j]    for each entry (i, j)
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from halograph.kernels.check import Sample
@@ -17,6 +18,7 @@ _PIECE = 2**24  # Numbers that the reference gathers at a time.
 @Operation
 def sddmm(csr: Csr, left: Tensor, right: Tensor) -> Tensor:
     dtype, step = sum_dtype(right.dtype), _PIECE // max(1, right.size(1))
+    left = F.pad(left, (0, 0, 0, 1))  # The row of padding.
     pieces = zip(csr.entry_rows().split(step), csr.columns.split(step), strict=True)
     return torch.cat([(left[i].to(dtype) * right[j].to(dtype)).sum(1) for i, j in pieces])
 

@@ -28,8 +28,8 @@ GRADIENT = 2  # over the transpose: the sum of `share` over the rows where this 
 def spmm_max(csr: Csr, x: Tensor, values: Tensor | None) -> Tensor:
     messages = x[csr.columns] if values is None else values[:, None] * x[csr.columns]
     index = csr.entry_rows()[:, None].expand_as(messages)
-    out = messages.new_zeros(csr.shape[0], x.size(1))
-    return out.scatter_reduce(0, index, messages, "amax", include_self=False).to(x.dtype)
+    out = messages.new_zeros(csr.shape[0] + 1, x.size(1))  # The last row takes any padding.
+    return out.scatter_reduce(0, index, messages, "amax", include_self=False)[:-1].to(x.dtype)
 
 
 def maximum(csr: Csr, x: Tensor, values: Tensor | None = None) -> Tensor:
@@ -132,9 +132,6 @@ def scan(
     with current_runtime().timeline.span("sparse", x.device):
         out = over(csr.rows, into)
         if (hubs := csr.hubs) is not None:
-            partial = over(hubs.segments, None)
-            whole = hubs.combine(partial, "max" if mode == MAXIMUM else "sum")
-            if into is not None:
-                whole = (torch.maximum if mode == MAXIMUM else torch.add)(whole, into[hubs.rows])
-            out[hubs.rows] = whole
+            reduce = "max" if mode == MAXIMUM else "sum"
+            hubs.join(over(hubs.segments, None), reduce, out, resumes=into is not None)
     return out

@@ -36,12 +36,13 @@ def spmm(csr: Csr, x: Tensor, terms: Terms, add_to: Tensor | None, dtype: torch.
     """On a GPU this is cuSPARSE, our kernel's rival."""
     x, values = x.to(sum_dtype(x.dtype)), None if terms.values is None else terms.values.detach()
     scaled = x if terms.column_scale is None else terms.column_scale[:, None] * x
-    if 0 < len(csr.columns) <= csr.shape[0] * csr.shape[1]:
+    if not csr.is_padded and 0 < len(csr.columns) <= csr.shape[0] * csr.shape[1]:
         with torch.autocast(x.device.type, enabled=False):
             out = csr.to_torch(values, x.dtype) @ scaled
-    else:  # cuSPARSE refuses so many duplicates.
+    else:  # cuSPARSE refuses padding, and so many duplicates.
         messages = scaled[csr.columns] if values is None else values[:, None] * scaled[csr.columns]
-        out = x.new_zeros(csr.shape[0], x.size(1)).index_add_(0, csr.entry_rows(), messages)
+        out = x.new_zeros(csr.shape[0] + 1, x.size(1))
+        out = out.index_add_(0, csr.entry_rows(), messages)[:-1]
     if terms.row_scale is not None:
         out.mul_(terms.row_scale[:, None])
     if terms.diagonal is not None:
@@ -103,7 +104,7 @@ def _by_kernel(
         row_scale = None if terms.row_scale is None else terms.row_scale[hubs.segment_rows]
         segment_terms = Terms(terms.values, row_scale, terms.column_scale)
         sum_spans(hubs.segments, x, segment_terms, partial, False)
-        out[hubs.rows] = (out[hubs.rows] + hubs.combine(partial, "sum")).to(out.dtype)
+        hubs.join(partial, "sum", out, resumes=True)
     return out
 
 
@@ -131,8 +132,10 @@ def _triton_wins(
     csr: Csr, x: Tensor, terms: Terms, add_to: Tensor | None, dtype: torch.dtype
 ) -> bool:
     """Decided once for each variant of the kernel, such as its width."""
-    verdicts = current_runtime().kernel_choices.verdicts if csr.series else csr.verdicts
     variant = _variant(csr, x, terms, add_to, dtype)
+    if csr.is_padded:
+        return spmm.has_kernel(*variant)
+    verdicts = current_runtime().kernel_choices.verdicts if csr.series else csr.verdicts
     key = (csr.series, csr.size_class, variant, torch.are_deterministic_algorithms_enabled())
     if key not in verdicts:
         try:
