@@ -47,7 +47,7 @@ def pinned_once(array: Pieces) -> Tensor | None:
     For a map of a file, that is the system's cache of the file, if CUDA will pin it.
     """
     files, tensor = current_runtime().pinned_files, None
-    if array.mapped is not None:
+    if array.mapped is not None and array.mapped.ctypes.data % 16 == 0:  # As `Tiered` needs.
         tensor = files.get(array.mapped.ctypes.data)
         tensor = _pinned(array.mapped, _READ_ONLY) if tensor is None else tensor
     if group.all_reduce_any(tensor is None):

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from halograph.kernels.gpu.launch import block_shape, own_tile, tile_width
+from halograph.kernels.gpu.launch import OPTIONS, block_shape, own_tile, tile_width
 from halograph.kernels.ops.gather import Tiered
 
 
@@ -26,8 +26,9 @@ def _launch(array: Tiered, index: Tensor, rows: Tensor, *, writes: bool) -> None
     block, warps = block_shape(width, columns, [rows.view(count, width)])
     grid = (triton.cdiv(count, block), triton.cdiv(width, columns))
     _copy[grid](
-        array, index.contiguous(), rows, count, writes, width, block, columns, num_warps=warps
-    )
+        array, index.contiguous(), rows, count, writes, width, block, columns,
+        num_warps=warps, **OPTIONS,
+    )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -64,8 +65,11 @@ def address(array: tl.tuple, rows: tl.tensor, live: tl.tensor, WIDTH: tl.constex
         card, host, slots, bits = array
         page = rows >> bits
         slot = tl.load(slots + page, mask=live, other=-1)
-        place = rows + ((slot - page) << bits)
-        pointers = tl.where(slot >= 0, card + place * WIDTH, host + rows * WIDTH)
+        place = tl.where(slot >= 0, rows + ((slot - page) << bits), rows)
+        tier = tl.where(slot >= 0, card, host)
+        if len(rows.shape) == 2:  # Or Triton 3.9 would load one number at a time.
+            tier = tl.multiple_of(tier, [16, 16])
+        pointers = tier + place * WIDTH
     return pointers
 
 

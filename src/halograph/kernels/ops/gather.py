@@ -15,6 +15,7 @@ class Tiered(NamedTuple):
     """An array [rows, ...] in pages of 2 ** `page_bits` rows. A Triton kernel takes it whole.
 
     Each page has one home, so none is stale: one that is on the card is never read in `host`.
+    With `slots`, both tiers must start at a multiple of 16 bytes, as whole allocations do.
     """
 
     card: Tensor  # The hot pages. Without `host`, all rows in order.
