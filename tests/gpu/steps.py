@@ -14,11 +14,12 @@ from halograph.tasks.objectives import Classes
 
 
 def warm_step(graph, kind, objective=None):
-    """On a worker: the step, which has run once."""
+    """On a worker: the step, which has run once, and will not be captured."""
     sizes = {"in_channels": 5, "hidden_channels": 8, "out_channels": 3, "num_layers": 2}
     weighted = graph._store.edges("edge_weight") is not None and MODELS[kind].takes_weights
     model = hg.parallelize(hg.NodeModel(kind, **sizes, dropout=0.5, weighted=weighted).double())
     step = training_step(model, hg.Shard(graph), objective or Classes(None), Settings())
+    step.steps.uncaptured = "its launches are counted"
     step()
     return step
 

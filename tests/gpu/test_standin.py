@@ -2,11 +2,13 @@
 
 import gc
 import inspect
+import mmap
 import runpy
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+import numpy as np
 import pytest
 import standin
 import torch
@@ -16,6 +18,7 @@ import halograph as hg
 from halograph.cluster import group
 from halograph.cluster.worker import Worker
 from halograph.kernels import csr
+from halograph.kernels.gpu import dropout
 from halograph.tasks.objectives import Classes
 
 pytestmark = [pytest.mark.device, pytest.mark.usefixtures("machine")]
@@ -82,6 +85,112 @@ def test_it_counts(machine):
     (torch.ones(3).to(hg.device()) + 1)[:2].cpu()
     expected = {"launches": 3, "bytes_up": 12, "bytes_down": 8, "read_backs": 1, "waits": 2}
     assert machine.counts == expected
+
+
+def doubled(x, out):
+    """By a Triton kernel."""
+    x, out = x.view(-1, 1), out.view(-1, 1)
+    ids, two = torch.arange(len(x), device=hg.device()), torch.full((1,), 2.0, device=hg.device())
+    dropout._drop[(1,)](x, out, ids, len(x), ids, 0, two, False, 1, 8, 1)
+
+
+def test_kernels_reach_pinned_memory_and_no_other(machine):
+    x, out = torch.arange(5.0).pin_memory(), torch.zeros(8, pin_memory=True)
+    machine.counts.clear()
+    doubled(torch.from_numpy(x.numpy()[2:]), out[:3])
+    assert out.tolist() == [4, 6, 8, 0, 0, 0, 0, 0]
+    assert machine.counts["pinned_bytes_read"] == machine.counts["pinned_bytes_written"] == 12
+    with pytest.raises(ValueError, match="cannot be accessed"):
+        doubled(x.clone(), out)
+    with pytest.raises(Exception, match="illegal memory access"):
+        doubled(x, out[:4])
+
+
+def test_registering_memory(machine, monkeypatch):
+    x = torch.from_numpy(np.frombuffer(mmap.mmap(-1, 4096), np.float32))
+    cuda, place = torch.cuda.cudart(), (x.data_ptr(), x.nbytes, 0)
+    assert cuda.cudaHostRegister(*place) == 0
+    assert x[5:].is_pinned()
+    assert cuda.cudaHostRegister(*place) == 712
+    assert cuda.cudaHostUnregister(x.data_ptr()) == 0
+    monkeypatch.setattr(machine, "pins", "none")
+    assert cuda.cudaHostRegister(*place) != 0
+    assert not x.is_pinned()
+    with pytest.raises(RuntimeError, match="left by an earlier call"):
+        torch.ones(1, device=hg.device())
+
+
+def test_only_copies_with_pinned_memory_run_behind_the_host(machine):
+    machine.counts.clear()
+    arriving = torch.zeros(2, pin_memory=True)
+    with never_waiting():
+        x = torch.ones(2, pin_memory=True).to(hg.device(), non_blocking=True)
+        arriving.copy_(x, non_blocking=True)
+    assert (machine.counts["waits"], machine.counts["read_backs"]) == (0, 1)
+    assert arriving.tolist() == [0, 0]
+    x.copy_(torch.ones(2), non_blocking=True)
+    assert machine.counts["waits"] == machine.counts["pageable_copies"] == 1
+    torch.cuda.synchronize()
+    assert arriving.tolist() == [1, 1]
+
+
+def test_the_allocator_keeps_what_is_freed():
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before, free = torch.cuda.memory_allocated(), torch.cuda.mem_get_info()[0]
+    torch.empty(1000, dtype=torch.uint8, device=hg.device())
+    assert torch.cuda.memory_allocated() == before == torch.cuda.max_memory_allocated() - 1000
+    assert torch.cuda.mem_get_info()[0] == free - 1000
+    torch.cuda.empty_cache()
+    assert torch.cuda.mem_get_info()[0] == free
+
+
+def test_a_graph_replays_its_addresses_and_its_numbers(machine):
+    x, graph, steps = torch.ones(3, device=hg.device()), torch.cuda.CUDAGraph(), [1]
+    with torch.cuda.graph(graph):
+        y = x + steps[0]
+        doubled(y, x)
+    assert x.tolist() == [1, 1, 1]
+    assert y.isnan().all()
+    steps[0] = 100
+    machine.counts.clear()
+    graph.replay()
+    graph.replay()
+    assert machine.counts == {"launches": 2, "replays": 2}
+    assert (x.tolist(), y.tolist()) == ([10] * 3, [5] * 3)
+    del y
+    graph.replay()
+    del x
+    with pytest.raises(standin.streams.StreamFault, match="memory that has been freed"):
+        graph.replay()
+
+
+def fork(_):
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        torch.ones(1, device=hg.device())
+
+
+@pytest.mark.parametrize(
+    "forbidden",
+    [
+        torch.Tensor.item,
+        torch.Tensor.nonzero,
+        lambda x: x.copy_(torch.ones(1), non_blocking=True),
+        lambda _: torch.cuda.synchronize(),
+        lambda _: torch.cuda.Event().query(),
+        lambda _: torch.cuda.current_stream().wait_stream(torch.cuda.Stream()),
+        fork,
+    ],
+)
+def test_what_a_capture_forbids(forbidden):
+    x, graph = torch.ones(1, device=hg.device()), torch.cuda.CUDAGraph()
+    with pytest.raises(RuntimeError, match="CUDA error"), torch.cuda.graph(graph):
+        forbidden(x)
+    with pytest.raises(RuntimeError, match="without a preceding successful capture"):
+        graph.replay()
 
 
 def test_it_takes_no_argument_that_torch_would_refuse():

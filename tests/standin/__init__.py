@@ -9,7 +9,9 @@ host tensors. Triton's interpreter runs the kernels, and it answers for `torch.c
     kernels     Triton's launches, likewise
     recurrent   the fused cells of LSTMs and GRUs
     autocast    CUDA's rules for mixed precision
-    cuda        `torch.cuda`, and pinned memory
+    pinned      host memory that a card can reach
+    graphs      capturing work, and replaying it
+    cuda        `torch.cuda`
     nccl        NCCL's collectives, carried by gloo
 
 It shows nothing about speed, compiled code or the real libraries.
@@ -34,9 +36,9 @@ def install():
     if is_installed():
         return
     os.environ["TRITON_INTERPRET"] = "1"
-    from standin import autocast, cuda, kernels, nccl, operators, recurrent
+    from standin import autocast, cuda, kernels, nccl, operators, pinned, recurrent
 
-    for part in (cuda, operators, kernels, recurrent, autocast, nccl):
+    for part in (cuda, pinned, operators, kernels, recurrent, autocast, nccl):
         part.install()
 
 

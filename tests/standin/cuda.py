@@ -10,11 +10,12 @@ from types import ModuleType, SimpleNamespace
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from standin import NAME, memory, streams
-from standin.memory import CARD_BYTES, Allocation
+from standin import NAME, graphs, memory, pinned, streams
+from standin.memory import allocator
 from standin.streams import card_of, machine, thread
 
-_HostGenerator, _host_empty = torch.Generator, torch.empty
+_HostGenerator = torch.Generator
+_SYNC_DEBUG_MODES = ["default", "warn", "error"]
 _data, _generator = torch.Tensor.data, _HostGenerator()
 
 
@@ -25,7 +26,8 @@ def visible_cards():
 def get_device_properties(device=None):
     card = visible_cards()[card_of(device)]
     bus = {"pci_domain_id": 0xFFFF, "pci_bus_id": int(card), "pci_device_id": 0}
-    return SimpleNamespace(name="Stand-in", uuid=f"card-{card}", total_memory=CARD_BYTES, **bus)
+    sizes = {"total_memory": machine.card_bytes, "multi_processor_count": 2}
+    return SimpleNamespace(name="Stand-in", uuid=f"card-{card}", **sizes, **bus)
 
 
 def synchronize(device=None):
@@ -34,29 +36,44 @@ def synchronize(device=None):
 
 
 def set_per_process_memory_fraction(fraction, device=None):
-    Allocation.most_bytes = fraction * CARD_BYTES
+    allocator.fraction = fraction
 
 
 def set_sync_debug_mode(debug_mode):
-    machine.sync_debug_mode = debug_mode
+    is_named = isinstance(debug_mode, str)
+    machine.sync_debug_mode = debug_mode if is_named else _SYNC_DEBUG_MODES[debug_mode]
 
 
 ANSWERS = {
+    "CUDAGraph": graphs.CUDAGraph,
     "Event": streams.Event,
     "Stream": streams.Stream,
+    "check_error": pinned.check_error,
+    "cudart": pinned.cudart,
     "current_device": lambda: thread.card,
     "current_stream": streams.current_stream,
     "device_count": lambda: len(visible_cards()),
-    "empty_cache": lambda: None,
+    "empty_cache": allocator.empty_cache,
     "get_device_name": lambda device=None: get_device_properties(device).name,
     "get_device_properties": get_device_properties,
+    "get_per_process_memory_fraction": lambda device=None: allocator.fraction,
     "get_rng_state": lambda device=None: _generator.get_state(),
+    "get_sync_debug_mode": lambda: _SYNC_DEBUG_MODES.index(machine.sync_debug_mode),
+    "graph": graphs.graph,
+    "graph_pool_handle": graphs.graph_pool_handle,
     "is_available": lambda: bool(visible_cards()),
     "is_bf16_supported": lambda including_emulation=True: True,
-    "is_current_stream_capturing": lambda: False,
+    "is_current_stream_capturing": lambda: streams.current_stream().capture is not None,
     "manual_seed_all": lambda seed: _generator.manual_seed(seed + 1),
-    "mem_get_info": lambda device=None: (CARD_BYTES - Allocation.bytes_in_use, CARD_BYTES),
-    "memory_reserved": lambda device=None: Allocation.bytes_in_use,
+    "max_memory_allocated": lambda device=None: allocator.most_allocated,
+    "max_memory_reserved": lambda device=None: allocator.most_reserved,
+    "mem_get_info": lambda device=None: (
+        machine.card_bytes - allocator.reserved,
+        machine.card_bytes,
+    ),
+    "memory_allocated": lambda device=None: allocator.allocated,
+    "memory_reserved": lambda device=None: allocator.reserved,
+    "reset_peak_memory_stats": lambda device=None: allocator.reset_peaks(),
     "set_device": streams.set_device,
     "set_per_process_memory_fraction": set_per_process_memory_fraction,
     "set_rng_state": lambda new_state, device=None: _generator.set_state(new_state),
@@ -87,8 +104,8 @@ def install():
     vars(backend).update(ANSWERS, **for_torch)
     _setup_privateuseone_for_python_backend(NAME, backend)
     vars(torch.cuda).update(ANSWERS)
-    # A Python backend can give torch no generator, no pinned memory and no allocator.
-    torch.Generator, torch.empty = _Generator, _empty
+    # A Python backend can give torch no generator and no allocator.
+    torch.Generator = _Generator
     torch.Tensor.record_stream = memory.record_stream
     torch.UntypedStorage.clone = lambda storage: _copied(storage, storage.device)
     torch.serialization.register_package(0, lambda _: None, _restored)
@@ -118,15 +135,6 @@ class _Generator(_HostGenerator):
         return _HostGenerator()
 
 
-def _empty(*size, pin_memory=False, **options):
-    tensor = _host_empty(*size, **options)
-    if pin_memory:
-        if not tensor.is_cpu:
-            raise RuntimeError("Only dense CPU tensors can be pinned")
-        machine.contexts.add(thread.card)
-    return tensor
-
-
 def _set_data(tensor, new):
     if tensor.is_cpu == new.is_cpu:
         return _data.__set__(tensor, new)
@@ -136,8 +144,10 @@ def _set_data(tensor, new):
 
 
 def _run_backward(*args, **kwargs):
-    """As for CUDA, autograd has a thread for each card. A Python backend gets one for card 0."""
-    with torch.autograd.set_multithreading_enabled(thread.card == 0):
+    """As for CUDA, autograd has a thread for each card. A Python backend gets one for card 0,
+    which knows only the default stream."""
+    is_usual = thread.card == 0 and streams.current_stream().is_default
+    with torch.autograd.set_multithreading_enabled(is_usual):
         return torch.autograd.graph._engine_run_backward(*args, **kwargs)
 
 

@@ -31,6 +31,7 @@ class Group:
         """On NCCL's own stream, behind the current one. Its `wait` holds up a stream alone."""
         if any(t.device.index != thread.card or not t.is_contiguous() for t in reads + writes):
             raise ValueError("NCCL takes contiguous tensors on this worker's card.")
+        machine.refuse_in_capture("the stand-in's NCCL")
         self._stream.wait_stream(current_stream())
         self._stream.advance()
         machine.counts["launches"] += 1

@@ -1,19 +1,16 @@
 """Each of torch's operations: checked, counted, and run on the CPU."""
 
-from functools import partial
+from collections import Counter
+from functools import cache, partial
+from types import SimpleNamespace
 
 import torch
 from torch import Tag, Tensor
 from torch._C import DispatchKey, DispatchKeySet
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from standin import cuda, memory
-from standin.streams import (
-    card_of,
-    host_waits_for,
-    machine,
-    queue_work,
-)
+from standin import cuda, memory, pinned
+from standin.graphs import Address
+from standin.streams import card_of, host_waits_for, land_copies, machine, queue_work, thread
 
 aten = torch.ops.aten
 
@@ -63,10 +60,11 @@ def _kernel_for(op, layout):
 
 
 def _empty(op, *args, device, pin_memory=None, **kwargs):
-    memory.make_room(op(*args, device=torch.device("meta"), **kwargs).untyped_storage().nbytes())
+    if (size := torch.Size(args[0]).numel()) > machine.card_bytes:  # The host might refuse it too.
+        size *= (kwargs.get("dtype") or torch.float32).itemsize
+        memory.allocator.make_room(size, memory.allocator.common)
     new = op(*args, device=torch.device("cpu"), **kwargs)
-    new.untyped_storage().fill_(255)  # NaN or -1, so that reading it shows.
-    return memory.to_card(new, card_of(device))
+    return memory.to_card(new, card_of(device), is_unset=True)
 
 
 def _resize(op, tensor, size, memory_format=None):
@@ -80,8 +78,10 @@ def _resize(op, tensor, size, memory_format=None):
 
 
 def _to_copy(op, source, *, dtype=None, device=None, non_blocking=False, memory_format=None, **_):
-    options = {"dtype": dtype, "device": device, "memory_format": memory_format}
-    return torch.empty_like(source, **options).copy_(source, non_blocking)
+    target = torch.empty_like(source, dtype=dtype, device=device, memory_format=memory_format)
+    if target.is_cpu and non_blocking:
+        pinned.pin(target)
+    return target.copy_(source, non_blocking)
 
 
 def _copy(op, target, source, non_blocking=False):
@@ -89,56 +89,141 @@ def _copy(op, target, source, non_blocking=False):
     if not target.numel():
         return target
     stream = queue_work((source if target.is_cpu else target).device.index)
+    of_host = target if target.is_cpu else source if source.is_cpu else None
+    counts = Counter()
+    if of_host is not None:
+        counts.update({"bytes_down" if target.is_cpu else "bytes_up": source.nbytes})
+        _wait_if_cuda_would(stream, of_host, target.is_cpu, non_blocking)
+    if stream.capture:
+        ends = (Address(tensor, "copy_") for tensor in (target, source))
+        stream.capture.work.append(partial(_replay_copy, *ends, counts))
+        return target
+    machine.counts.update(counts, **({"read_backs": 1} if target.is_cpu else {}))
     for tensor, writes in ((source, False), (target, True)):
         if not tensor.is_cpu:
             memory.use(tensor, stream, writes, "copy_")
-    if target.is_cpu:
-        machine.counts.update(read_backs=1, bytes_down=source.nbytes)
-        host_waits_for(stream.point, "a copy to the host")
-    elif source.is_cpu:
-        machine.counts.update(bytes_up=source.nbytes)
-        if not non_blocking:
-            host_waits_for(stream.point, "a blocking copy from the host")
-    _twin(target).copy_(_twin(source))
+    if of_host is not None:
+        land_copies(into=of_host)
+    if target.is_cpu and machine.known.ticks.get(stream, 0) < stream.point.ticks[stream]:
+        with machine.lock:
+            copy = (stream, stream.point.ticks[stream], target, _twin(source).clone())
+            machine.copies.append(copy)
+    else:
+        _twin(target).copy_(_twin(source))
     return target
+
+
+def _wait_if_cuda_would(stream, of_host, is_target, non_blocking):
+    is_direct = of_host.is_pinned() and of_host.is_contiguous()  # Else torch makes a pageable copy.
+    if stream.capture and not (is_direct and non_blocking):
+        stream.capture.fail("a captured copy must be non-blocking, and its host memory pinned")
+    if not non_blocking or (is_target and not is_direct):
+        cause = "a copy to the host" if is_target else "a blocking copy from the host"
+        host_waits_for(stream.point, cause)
+    elif not is_direct:  # The driver stages it, and may wait for the stream. torch cannot tell.
+        machine.counts.update(waits=1, pageable_copies=1)
+
+
+def _replay_copy(target, source, counts, stream):
+    machine.counts.update(counts)
+    target.on_host().copy_(source.on_host())
+    source.use(stream, False)
+    target.use(stream, True)
 
 
 def _compute(op, *args, **kwargs):
     if op.overloadpacket in _INDEXING:
         args = _with_indices_beside(*args)
-    card = _only_card(op, args, kwargs)
-    written = _written_by(op, args, kwargs)
+    given, written = tensors_in(args, kwargs), _written_by(op, args, kwargs)
+    card = _only_card(op, given, kwargs)
     if any(tensor.is_cpu for tensor in written):
         raise RuntimeError(
             f"Expected all tensors to be on the same device, but {op} writes to cpu."
         )
     stream = queue_work(card)
+    if error := thread.last_error:
+        thread.last_error = 0
+        raise RuntimeError(f"CUDA error ({error}), left by an earlier call in this thread")
     if _reads_back(op, args, kwargs):
         machine.counts["read_backs"] += 1
         host_waits_for(stream.point, op)
 
-    twins = {id(tensor): _twin(tensor) for tensor in tensors_in(args, kwargs)}
+    twins = {id(tensor): _twin(tensor) for tensor in given}
     # An empty `out` may grow, which a twin's memory cannot.
     twins |= {id(tensor): twins[id(tensor)].clone() for tensor in written if not tensor.numel()}
-    on_host = tree_map_only(Tensor, lambda tensor: twins[id(tensor)], (args, kwargs))
-    on_host = tree_map_only(torch.device, lambda _: torch.device("cpu"), on_host)
-    with cuda.drawing(Tag.nondeterministic_seeded in op.tags):
-        # A tensor that wraps a Python number arrives as the number, which another overload takes.
-        pairs = zip(op._schema.arguments, args, strict=False)
-        is_wrapped = any(str(a.type) == "Tensor" and not isinstance(x, Tensor) for a, x in pairs)
-        result = (op.overloadpacket if is_wrapped else op)(*on_host[0], **on_host[1])
+    if stream.capture:
+        twins, result = _without_numbers(op, args, kwargs, twins)
+    else:
+        result = _on_cpu(op, *mapped(lambda tensor: twins[id(tensor)], (args, kwargs)))
 
     for tensor in written:
         if tensor.shape != twins[id(tensor)].shape:
             tensor.set_(memory.to_card(twins[id(tensor)].clone(), card))
-    given = {id(twins[id(tensor)]): tensor for tensor in written}
-    result = tree_map_only(
-        Tensor, lambda new: given[id(new)] if id(new) in given else _to_card(new, card), result
-    )
-    for tensors, writes in ((tensors_in(args, kwargs), False), (tensors_in(written, result), True)):
+    own = {id(twins[id(tensor)]): tensor for tensor in written}
+    result = mapped(lambda new: own[id(new)] if id(new) in own else _to_card(new, card), result)
+    if stream.capture:
+        recorded = mapped(partial(_Recorded, by=str(op)), (args, kwargs, written, result))
+        stream.capture.work.append(partial(_replay, op, *recorded))
+        return result
+    for tensors, writes in ((given, False), (tensors_in(written, result), True)):
         for part in (part for tensor in tensors if not tensor.is_cpu for part in _parts(tensor)):
             memory.use(part, stream, writes, str(op))
     return result
+
+
+def _on_cpu(op, args, kwargs, device="cpu"):
+    kwargs = kwargs | {"device": torch.device(device)} if "device" in kwargs else kwargs
+    facts = _facts_of(op)
+    # A tensor that wraps a Python number arrives as the number, which another overload takes.
+    is_wrapped = any(not isinstance(args[at], Tensor) for at in facts.tensors if at < len(args))
+    with cuda.drawing(facts.is_random):
+        return (op.overloadpacket if is_wrapped else op)(*args, **kwargs)
+
+
+def _without_numbers(op, args, kwargs, twins):
+    """In a capture nothing runs. Zeros give the results' shapes, or else torch's formulas do."""
+
+    def run(device):
+        blanks = {key: _blank(twin, device) for key, twin in twins.items()}
+        arguments = mapped(lambda tensor: blanks[id(tensor)], (args, kwargs))
+        return blanks, _on_cpu(op, *arguments, device)
+
+    drawn = torch.cuda.get_rng_state()
+    try:
+        return run("cpu")
+    except (RuntimeError, IndexError):
+        blanks, result = run("meta")
+        own = set(map(id, blanks.values()))
+        return blanks, mapped(lambda new: new if id(new) in own else _blank(new, "cpu"), result)
+    finally:
+        torch.cuda.set_rng_state(drawn)
+
+
+def _blank(tensor, device):
+    return _with_parts(tensor, partial(torch.zeros_like, device=device))
+
+
+class _Recorded:
+    """A tensor in a graph. One of the host's is a number, which keeps its value."""
+
+    def __init__(self, tensor, by):
+        self._form = tensor.layout, tensor.shape, tensor.is_sparse and tensor.is_coalesced()
+        self.parts = [Address(part.clone() if part.is_cpu else part, by) for part in _parts(tensor)]
+
+    def on_host(self):
+        return _of_parts([part.on_host() for part in self.parts], *self._form)
+
+
+def _replay(op, args, kwargs, written, result, stream):
+    fresh = _on_cpu(op, *mapped(_Recorded.on_host, (args, kwargs), _Recorded))
+    for old, new in zip(tensors_in(result, kind=_Recorded), tensors_in(fresh), strict=True):
+        for address, part in zip(old.parts, _parts(new), strict=True):
+            if (place := address.on_host()).data_ptr() != part.data_ptr():
+                place.copy_(part)
+    for tree, writes in (((args, kwargs), False), (written, True)):
+        for recorded in tensors_in(tree, kind=_Recorded):
+            for address in recorded.parts:
+                address.use(stream, writes)
 
 
 def _cusparse(op, *args, **kwargs):
@@ -146,9 +231,9 @@ def _cusparse(op, *args, **kwargs):
     return _compute(op, *args, **kwargs)
 
 
-def _only_card(op, args, kwargs):
+def _only_card(op, tensors, kwargs):
     """As in CUDA, only a host tensor without dimensions may join in, as a number."""
-    devices = {t.device for t in tensors_in(args, kwargs) if t.dim() or not t.is_cpu}
+    devices = {t.device for t in tensors if t.dim() or not t.is_cpu}
     if len(devices) > 1:
         found = " and ".join(sorted(map(str, devices)))
         raise RuntimeError(f"Expected all tensors to be on the same device, but {op} got {found}.")
@@ -158,7 +243,7 @@ def _only_card(op, args, kwargs):
 def _with_indices_beside(tensor, indices, *rest):
     if tensor.is_cpu:
         raise RuntimeError("indices should be either on cpu or on the same device as the tensor")
-    return tensor, tree_map_only(Tensor, lambda index: index.to(tensor.device), indices), *rest
+    return tensor, mapped(lambda index: index.to(tensor.device), indices), *rest
 
 
 def _reads_back(op, args, kwargs):
@@ -166,18 +251,41 @@ def _reads_back(op, args, kwargs):
         return any(index.dtype == torch.bool for index in tensors_in(args[1]))
     if op is aten.repeat_interleave.Tensor:
         return kwargs.get("output_size") is None
+    return _facts_of(op).reads_back
+
+
+@cache
+def _facts_of(op):
+    arguments = list(enumerate(op._schema.arguments))
     is_tagged = {Tag.dynamic_output_shape, Tag.data_dependent_output}.intersection(op.tags)
-    return bool(is_tagged) or op.overloadpacket in _READ_BACK
+    return SimpleNamespace(
+        reads_back=bool(is_tagged) or op.overloadpacket in _READ_BACK,
+        is_random=Tag.nondeterministic_seeded in op.tags,
+        tensors=[at for at, argument in arguments if str(argument.type) == "Tensor"],
+        written=[(at, argument.name) for at, argument in arguments if argument.is_write],
+    )
 
 
 def _written_by(op, args, kwargs):
-    arguments = op._schema.arguments
-    given = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
-    return tensors_in([given.get(argument.name) for argument in arguments if argument.is_write])
+    places = _facts_of(op).written
+    return tensors_in([args[at] if at < len(args) else kwargs.get(name) for at, name in places])
 
 
-def tensors_in(*trees):
-    return [leaf for leaf in tree_leaves(trees) if isinstance(leaf, Tensor)]
+def tensors_in(*trees, kind=Tensor):
+    found = []
+    mapped(found.append, trees, kind)
+    return found
+
+
+def mapped(function, tree, kind=Tensor):
+    """As torch's `tree_map_only`, in a fraction of its time."""
+    if isinstance(tree, kind):
+        return function(tree)
+    if isinstance(tree, dict):
+        return {name: mapped(function, value, kind) for name, value in tree.items()}
+    if type(tree) in (list, tuple) or hasattr(tree, "_fields") or hasattr(tree, "n_fields"):
+        return getattr(tree, "_make", type(tree))([mapped(function, item, kind) for item in tree])
+    return tree
 
 
 def _twin(tensor):
@@ -196,13 +304,16 @@ def _parts(tensor):
 
 def _with_parts(tensor, convert):
     parts = [convert(part) for part in _parts(tensor)]
-    if tensor.layout == torch.strided:
+    return _of_parts(parts, tensor.layout, tensor.shape, tensor.is_sparse and tensor.is_coalesced())
+
+
+def _of_parts(parts, layout, shape, is_coalesced):
+    if layout == torch.strided:
         return parts[0]
     options = {"device": parts[0].device, "check_invariants": False}
-    if tensor.is_sparse:
-        options["is_coalesced"] = tensor.is_coalesced()
-        return torch.sparse_coo_tensor(*parts, tensor.shape, **options)
-    return torch.sparse_csr_tensor(*parts, tensor.shape, **options)
+    if layout == torch.sparse_coo:
+        return torch.sparse_coo_tensor(*parts, shape, is_coalesced=is_coalesced, **options)
+    return torch.sparse_csr_tensor(*parts, shape, **options)
 
 
 _SPECIAL = {

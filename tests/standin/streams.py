@@ -5,6 +5,7 @@ stream, the last piece of its work that is sure to be over by then. Using memory
 another stream's use of it is not sure to be over, and either of the two writes.
 """
 
+import os
 import threading
 import time
 import warnings
@@ -44,7 +45,14 @@ class Machine:
 
     def __init__(self):
         self.lock = threading.RLock()
-        self.counts = Counter()  # launches, kernels, read_backs, waits, bytes_up and bytes_down.
+        # launches, kernels, replays, read_backs, waits, bytes_up, bytes_down, pageable_copies, and
+        # the kernels' pinned_bytes_read and pinned_bytes_written.
+        self.counts = Counter()
+        self.card_bytes = int(os.environ.get("STANDIN_CARD_BYTES", 2**32))
+        self.pins = "all"  # What cudaHostRegister takes: "all", "writable" or "none".
+        self.registered = {}  # Sizes, by address.
+        self.copies = []  # To pinned memory, on their way: the stream, its tick, where and what.
+        self.capture = None
         self.contexts = set()  # The cards that this process has touched.
         self.known = Point()  # What the host has waited for.
         self.streams, self.default_streams = [], {}
@@ -52,12 +60,19 @@ class Machine:
         self.sync_debug_mode = "default"
         self.seconds_ahead = 0.0  # Of the cards' clock, over the host's.
 
+    def refuse_in_capture(self, call):
+        capture = self.capture
+        if capture is None or capture.mode == "relaxed":
+            return
+        if capture.mode == "global" or capture.thread is threading.current_thread():
+            capture.fail(f"operation not permitted when stream is capturing: {call}")
+
 
 class Thread(threading.local):
     """As in CUDA, a new thread starts on card 0 and its default stream."""
 
     def __init__(self):
-        self.card, self.streams = 0, {}
+        self.card, self.streams, self.last_error = 0, {}, 0
 
 
 machine, thread = Machine(), Thread()
@@ -71,12 +86,16 @@ def card_of(device=None):
 class Stream:
     def __init__(self, device=None, priority=0):
         self.device, self.point = torch.device(NAME, card_of(device)), Point()
+        self.capture = None
         machine.contexts.add(self.device.index)
         machine.streams.append(self)
 
+    @property
+    def is_default(self):
+        return self in machine.default_streams.values()
+
     def __repr__(self):
-        is_default = self in machine.default_streams.values()
-        return "the default stream" if is_default else f"stream {machine.streams.index(self)}"
+        return "the default stream" if self.is_default else f"stream {machine.streams.index(self)}"
 
     def advance(self):
         """Queue one piece of work, behind all that the host has waited for."""
@@ -89,29 +108,55 @@ class Stream:
             self.point = self.point.joined(point)
 
     def wait_event(self, event):
-        self.wait_for(event.point)
+        self._follow(event)
 
     def wait_stream(self, stream):
-        self.wait_for(stream.point)
+        self._follow(stream)
+
+    def record_event(self, event=None):
+        event = event or Event()
+        event.record(self)
+        return event
 
     def synchronize(self):
+        if self.capture:
+            self.capture.fail("operation not permitted when stream is capturing: synchronize")
         host_waits_for(self.point, "Stream.synchronize")
+
+    def _follow(self, other):
+        """A stream joins a capture by waiting for a part of it."""
+        if self.capture and other.capture is not self.capture:
+            self.capture.fail("dependency created on uncaptured work in another stream")
+        if other.capture and (self.is_default or other.capture is not machine.capture):
+            other.capture.fail("uncaptured work would depend on a capture")
+        if other.capture:
+            self.capture = other.capture
+            self.capture.streams.add(self)
+        self.wait_for(other.point)
 
 
 class Event:
     def __init__(self, enable_timing=False):
-        self.point, self._is_timed = Point(), enable_timing
+        self.point, self._is_timed, self.capture = Point(), enable_timing, None
 
     def record(self, stream=None):
-        self.point = (stream or current_stream()).point
+        stream = stream or current_stream()
+        self.point, self.capture = stream.point, stream.capture
         self._seconds = time.perf_counter() + machine.seconds_ahead
+
+    def wait(self, stream=None):
+        (stream or current_stream()).wait_event(self)
 
     def query(self):
         """It orders nothing, so that a thread which polls can hide no fault."""
         machine.contexts.add(thread.card)
+        self._require_uncaptured()
+        machine.refuse_in_capture("Event.query")
+        land_copies(before=self.point)
         return all(collective.done() for collective in self.point.collectives)
 
     def synchronize(self):
+        self._require_uncaptured()
         host_waits_for(self.point, "Event.synchronize")
 
     def elapsed_time(self, end_event):
@@ -120,6 +165,10 @@ class Event:
         if not (self.query() and end_event.query()):
             raise RuntimeError("Both events must be completed before calculating elapsed time.")
         return 1000 * (end_event._seconds - self._seconds)
+
+    def _require_uncaptured(self):
+        if self.capture:
+            self.capture.fail("operation not permitted on an event last recorded in a capture")
 
 
 def current_stream(device=None):
@@ -154,7 +203,8 @@ def queue_work(card):
     stream.wait_for(stream.point.reached())
     stream.point.collectives = frozenset()
     stream.advance()
-    machine.counts["launches"] += 1
+    if not stream.capture:
+        machine.counts["launches"] += 1
     return stream
 
 
@@ -165,9 +215,29 @@ def host_waits_for(point, cause):
         raise RuntimeError(message)
     if machine.sync_debug_mode == "warn":
         warnings.warn(message, stacklevel=2)
+    machine.refuse_in_capture(cause)
     reached = point.reached()
     with machine.lock:
         machine.known = machine.known.joined(reached)
+    land_copies(before=reached)
+
+
+def land_copies(before=None, into=None):
+    """Those that are over `before` a point, or that work on the host tensor `into` follows."""
+    with machine.lock:
+        copies, machine.copies = machine.copies, []
+        for copy in copies:
+            stream, tick, target, numbers = copy
+            if tick <= before.ticks.get(stream, 0) if before else _may_overlap(target, into):
+                target.data.copy_(numbers)
+            else:
+                machine.copies.append(copy)
+
+
+def _may_overlap(*tensors):
+    storages = [tensor.untyped_storage() for tensor in tensors]
+    starts = [storage.data_ptr() for storage in storages]
+    return max(starts) < min(storage.data_ptr() + storage.nbytes() for storage in storages)
 
 
 def raise_faults():

@@ -16,7 +16,7 @@ from torch import Tensor
 from halograph.cluster import devices
 from halograph.cluster.heartbeat import Heartbeat
 from halograph.cluster.rings import Rings
-from halograph.runtime import clock
+from halograph.runtime import capture, clock
 from halograph.runtime.timeline import Mark, Timeline, mark
 
 # Backends count a message's bytes in 32 bits.
@@ -98,13 +98,19 @@ class Communicator:
 
     def _in_place(self, tensor: Tensor, collective: Callable[..., object]) -> Tensor:
         if self.num_workers > 1:
-            carried = _staged(tensor).copy_(tensor) if self.needs_staging(tensor) else tensor
-            with self.waiting("wait", carried):
-                for piece in _pieces(carried):
-                    collective(piece, group=self.backend_for(carried))
-            if carried is not tensor:
-                tensor.copy_(carried, non_blocking=True)
+            if tensor.is_cpu:
+                capture.refuse("the workers' hosts confer within a step")
+            # Outside any graph, so that the heartbeat sees it, and an abort can end it.
+            capture.between_kernels(partial(self._carry, tensor.detach(), collective))
         return tensor
+
+    def _carry(self, tensor: Tensor, collective: Callable[..., object]) -> None:
+        carried = _staged(tensor).copy_(tensor) if self.needs_staging(tensor) else tensor
+        with self.waiting("wait", carried):
+            for piece in _pieces(carried):
+                collective(piece, group=self.backend_for(carried))
+        if carried is not tensor:
+            tensor.copy_(carried, non_blocking=True)
 
 
 class Transfer:
@@ -122,6 +128,8 @@ class Transfer:
         receive: Tensor,
         receive_counts: Sequence[int],
     ) -> None:
+        if group.num_workers > 1:
+            capture.refuse("the workers exchange rows within a step")
         self._group, self._start = group, mark(group.device)
         self._receive = self._incoming = receive
         self._ending: Future[Mark] | None = None

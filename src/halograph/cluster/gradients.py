@@ -24,6 +24,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from halograph.base.errors import HalographError
 from halograph.cluster.communicator import Communicator, host_tensor
+from halograph.runtime import capture
 from halograph.runtime.timeline import mark
 
 _GPU_CHECK_EVERY = 64  # Comparing the copies makes the host wait for a GPU.
@@ -167,11 +168,11 @@ class GradientSync:
 
     @torch.no_grad()
     def _average(self) -> None:
-        # A leaf that no worker used keeps its gradient of None, as it would in one process.
-        used = host_tensor([int(n in self._touched) for n in range(len(self._replicated))])
-        self._touched.clear()
+        used, self._touched = self._touched, set()
+        # A graph takes it that no other worker used more. Those that run uncaptured still vote.
+        capture.between_kernels(partial(self._add_others, used))
         buckets: dict[tuple[torch.dtype, torch.device], list[Tensor]] = defaultdict(list)
-        for number in self.group.all_reduce(used).nonzero().flatten().tolist():
+        for number in sorted(used):
             if (leaf := self._replicated[number]()) is not None:  # Dead only after a failed pass.
                 buckets[leaf.dtype, leaf.device].append(leaf)
         compare = not self.group.in_lockstep and (
@@ -185,6 +186,11 @@ class GradientSync:
             means = flat.div_(self.group.num_workers).split([grad.numel() for grad in grads])
             for grad, mean in zip(grads, means, strict=True):
                 grad.copy_(mean.view(grad.shape))
+
+    def _add_others(self, used: set[int]) -> None:
+        """A leaf that no worker used keeps its gradient of None, as it would in one process."""
+        votes = host_tensor([int(n in used) for n in range(len(self._replicated))])
+        used.update(self.group.all_reduce(votes).nonzero().flatten().tolist())
 
     @torch.no_grad()
     def check_copies_agree(self, leaves: list[Tensor]) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -19,6 +20,7 @@ from halograph.cluster.gradients import backward_pass
 from halograph.kernels.cpu.hashing import key_of
 from halograph.kernels.ops import dropout, relu
 from halograph.nn import norms
+from halograph.runtime import capture
 from halograph.runtime.context import current_runtime
 from halograph.sampling.hop import Hop
 from halograph.sharded.adjacency import Adjacency
@@ -78,6 +80,23 @@ class DropoutState:
         self.copies += 1
         return DropoutState(key_of(self.seed, "copy", self.copies))
 
+    def count_pass(self) -> None:
+        self.passes += 1
+
+
+class _Keys:
+    """Those of one pass. Each replay of a captured step is another pass."""
+
+    def __init__(self, state: DropoutState) -> None:
+        self._state, self._number = state, state.passes
+        capture.each_step(self._begin)
+
+    def of(self, draw: int) -> list[int]:
+        return [key_of(self._state.seed, self._number, draw)]
+
+    def _begin(self) -> None:
+        self._number = self._state.passes
+
 
 class ForwardPass(TorchFunctionMode):
     """Reroutes the functions that a model calls on node rows without any layer's help."""
@@ -91,7 +110,8 @@ class ForwardPass(TorchFunctionMode):
         self.has_shard_rows = any(map(is_marked, inputs))
         self.failed_on: object = None  # The arguments of a torch function that raised.
         self.repeats = False  # Within a layer that the backward pass will run again.
-        self._state, self._number, self._calls = state, state.passes, 0
+        self.draws = 0  # The keys given out so far.
+        self._state, self._keys = state, _Keys(state)
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -110,7 +130,8 @@ class ForwardPass(TorchFunctionMode):
             with current_runtime().timeline.forward_pass(group.device()), self.entered():
                 result = function()
         finally:
-            self._state.passes += self._calls > 0
+            if self.draws:
+                capture.each_step(self._state.count_pass)
         if not torch.equal(self._generator, _generator_state()):
             self.warn_once(_OTHER_DRAWS)
         is_part = group.num_workers() > 1 or isinstance(watched, Hop)
@@ -118,10 +139,11 @@ class ForwardPass(TorchFunctionMode):
             self.warn_once(_NUMBERS_READ)
         return result
 
-    def next_key(self) -> int:
+    def next_key(self) -> dropout.Key:
         """A 63-bit key for this pass's next random call, the same on all workers."""
-        self._calls += 1
-        return key_of(self._state.seed, self._number, self._calls)
+        self.draws += 1
+        read, device = partial(self._keys.of, self.draws), group.device()
+        return read()[0] if device.type == "cpu" else capture.numbers(read, torch.int64, device)
 
     def accept_draws(self) -> None:
         """What torch's generator has drawn so far gives no cause for a warning."""
@@ -202,8 +224,9 @@ def is_checkpointed() -> bool:
 
 
 def _generator_state() -> Tensor:
-    """Empty on one worker, where any draw is as good as another."""
-    if group.num_workers() == 1:
+    """Empty on one worker, where any draw is as good as another, and in a capture, which
+    repeats a step that has been watched."""
+    if group.num_workers() == 1 or capture.is_capturing():
         return torch.empty(0)
     of_gpu = [] if group.device().type == "cpu" else [torch.cuda.get_rng_state(group.device())]
     return torch.cat([torch.get_rng_state(), *of_gpu])

@@ -59,6 +59,7 @@ class Summary:
     edge_types: list[str | int] | None = None
     moves: int = 0
     kernels: list[dict[str, list[str]]] | None = None
+    cuda_graphs: list[str] | None = None
     store: str | None = None
     reading: dict[str, Any] | None = None  # The store's `origin`.
     files: dict[str, int] | None = None

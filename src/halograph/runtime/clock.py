@@ -9,7 +9,7 @@ Moment = float | torch.cuda.Event
 
 def now(device: torch.device) -> Moment:
     """The moment when all work queued so far is done. Taking it does not wait."""
-    if device.type == "cpu":
+    if device.type == "cpu" or torch.cuda.is_current_stream_capturing():  # A graph has no times.
         return time.perf_counter()
     event = torch.cuda.Event(enable_timing=True)
     event.record(torch.cuda.current_stream(device))

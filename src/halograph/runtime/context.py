@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from halograph.runtime.budget import Budget
+from halograph.runtime.graphs import StepGraph
 from halograph.runtime.pool import BufferPool
 from halograph.runtime.timeline import Timeline
 
@@ -27,6 +28,8 @@ class Runtime:
     """A process has one for all its launches, since its buffers and maps of files outlive them."""
 
     def __init__(self) -> None:
+        self.capturing: StepGraph | None = None
+        self.replacements = 0  # Of tensors that a captured step may use.
         self.kernel_choices = KernelChoices()
         self.budget = Budget()
         self.pool = BufferPool(self.budget)

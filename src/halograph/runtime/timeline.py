@@ -48,12 +48,14 @@ class Timeline:
         self._totals: Totals = defaultdict(lambda: np.zeros(2))
         self._unread: deque[Span] = deque()  # A GPU may not have reached their ends yet.
         self._recordings: list[list[Span]] = []
-        self._in_forward = self._in_span = False
+        self._in_forward = self._in_span = self._is_paused = False
         self._last_arrivals: dict[type, Mark] = {}  # By the kind of clock.
         # A forward pass's end and device, until the next span.
         self._loss_start: tuple[Mark, torch.device] | None = None
 
     def record(self, kind: str, start: Mark, stop: Mark) -> None:
+        if self._is_paused:
+            return
         span = Span(self._phase(), kind, start, stop)
         self._loss_start = None
         self._unread.append(span)
@@ -93,6 +95,19 @@ class Timeline:
         if self._loss_start is not None:
             start, device = self._loss_start
             self.record("loss", start, mark(device))
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For a capture, in which nothing runs and no event may be asked about."""
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused, self._loss_start = False, None
+
+    @property
+    def is_recording(self) -> bool:
+        return bool(self._recordings)
 
     @contextmanager
     def recording(self) -> Iterator[list[Span]]:

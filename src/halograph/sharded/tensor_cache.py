@@ -9,6 +9,7 @@ from torch import Tensor
 
 from halograph.cluster import group
 from halograph.cluster.worker import current_worker
+from halograph.runtime import capture
 
 T = TypeVar("T")
 
@@ -52,4 +53,4 @@ class TensorCache:
             with torch.inference_mode(False):
                 value = make()
             entries[ids] = _Entry([*map(weakref.ref, given)], [s._version for s in given], value)
-        return entries[ids].value
+        return capture.keep(entries[ids].value)

@@ -27,7 +27,8 @@ def fit(task: Task) -> Summary:
     with dense_precision(task.settings.precision):
         task.prepare()
         validate = task.validate if task.sizes["valid"] else None
-        loop = Loop(task.model, task.trainer(), validate, task.settings, checkpoints, task.shard)
+        trainer = task.trainer()
+        loop = Loop(task.model, trainer, validate, task.settings, checkpoints, task.shard)
         for line in choice.describe(task.homes()) if folder is not None else ():
             print(line, flush=True)
         done = loop.progress.epochs
@@ -49,7 +50,10 @@ def fit(task: Task) -> Summary:
     if folder is not None and task.shard is not None:
         with replacing(folder / run_folder.PLACEMENT) as file:
             np.save(file, task.shard.placement)
-    return task.summarize(_summary(task, scores, progress))
+    summary = _summary(task, scores, progress)
+    if group.device().type != "cpu":
+        summary = replace(summary, cuda_graphs=group.all_gather_json(trainer.steps.describe()))
+    return task.summarize(summary)
 
 
 def _summary(task: Task, scores: dict[str, Scores], progress: Progress) -> Summary:

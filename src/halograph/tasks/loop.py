@@ -58,6 +58,8 @@ class Loop:
         self._is_remote = isinstance(settings, Settings) and bool(settings.sampler)
         if self._is_remote:  # A sampler may fail one worker alone, and saving takes them all.
             trainer.fetch = group.on_all_workers
+        if shard is not None and group.num_workers() > 1:  # The balancer also times each pass.
+            trainer.steps.uncaptured = "the workers exchange rows within a step"
         if checkpoints.latest is not None:
             self._resume(checkpoints.latest)
             checkpoints.latest = None
@@ -74,6 +76,7 @@ class Loop:
                 self._pause()
             else:  # Early spikes may pass.
                 self.require_no_blow_up(epoch.loss)
+        self._trainer.steps.close()
         if self._checkpoints.enabled and not self._is_saved:
             self._save()
         if self._best.scores is not None and not self._best.is_current:
@@ -187,8 +190,9 @@ class Loop:
             best.keep()
             best.weights = values["best_weights"]
             checkpoint.fill(best_tables=best.tables)
-        if self._shard is not None and values["placement"][0] == group.num_workers():
-            self._shard.rebalance(placement=values["placement"][1])
+        workers, placement = values["placement"] or (None, None)
+        if self._shard is not None and workers == group.num_workers():
+            self._shard.rebalance(placement=placement)
 
 
 class _Best:

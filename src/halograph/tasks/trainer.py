@@ -15,6 +15,7 @@ from halograph.embedding.table import tables_in
 from halograph.optim import SparseAdam
 from halograph.runs.settings import Settings
 from halograph.sharded import reductions
+from halograph.tasks.replay import Steps
 
 _NO_BATCH = object()
 
@@ -34,7 +35,8 @@ class Trainer:
     loss without waiting for a GPU.
 
     `batches(epoch, step)` gives those from a step on, both counted from 0. `losses(batch)` gives
-    this worker's, one for each of its examples.
+    this worker's, one for each of its examples. On a GPU it may be captured and replayed, unless
+    `uncaptured` says why not: see `runtime.capture`.
     """
 
     def __init__(
@@ -42,8 +44,10 @@ class Trainer:
         optimizers: Sequence[Optimizer],
         batches: Callable[[int, int], Iterable[Batch]],
         losses: Callable[[Batch], Tensor],
+        uncaptured: str | None = None,
     ) -> None:
-        self.optimizers, self._batches, self._losses = optimizers, batches, losses
+        self.optimizers, self._batches = optimizers, batches
+        self.steps = Steps(partial(_step, optimizers, losses), optimizers, uncaptured)
         self.position: Position = {"epoch": 0, "step": 0, "loss": 0.0}
         self.fetch: Callable[[Callable[[], Any]], Any] = operator.call  # Around getting a batch.
 
@@ -57,16 +61,22 @@ class Trainer:
                 break
             if nth:
                 between()
-            for optimizer in self.optimizers:
-                optimizer.zero_grad()
-            with group.lockstep():
-                loss = reductions.mean(self._losses(batch))
-                loss.backward()
-            for optimizer in self.optimizers:
-                optimizer.step()
-            at["step"], at["loss"] = at["step"] + 1, loss.detach().double() + at["loss"]
+            at["step"], at["loss"] = at["step"] + 1, self.steps(batch) + at["loss"]
         self.position = {"epoch": at["epoch"] + 1, "step": 0, "loss": 0.0}
         return torch.as_tensor(at["loss"]) / at["step"]
+
+
+def _step(
+    optimizers: Sequence[Optimizer], losses: Callable[[Batch], Tensor], batch: Batch
+) -> Tensor:
+    for optimizer in optimizers:
+        optimizer.zero_grad()
+    with group.lockstep():
+        loss = reductions.mean(losses(batch))
+        loss.backward()
+    for optimizer in optimizers:
+        optimizer.step()
+    return loss.detach().double()
 
 
 def adam(model: nn.Module, settings: Settings) -> list[Optimizer]:

@@ -54,7 +54,8 @@ def _over_heads(
     c_block = triton.next_power_of_2(c)
     block, warps = shape or launch.block_shape(c, c_block, (*operands[:3], *rest), _DEPTH)
     d = 0 if operands.features is None else operands.features.size(1)
-    key, least, scale = mask_for(value, options.key, options.p)
+    drops = options.ids is not None
+    key, least, scale = mask_for(value, options.key, options.p) if drops else (None, 0, None)
     scoring = (Operands._make(launch.addressable(operands)), launch.as_scalar(options.slope, value))
     arguments = (spans.rows, spans.columns, *scoring, scale, options.ids, key, least, *rest)
     kernel[(triton.cdiv(len(spans), block), heads)](
@@ -180,12 +181,12 @@ def _dropped(
     scale: tl.tensor,
 ) -> tl.tensor:
     if ids is not None:
-        keep = kept(tl.load(ids + entry, mask=live, other=0), tl.program_id(1), key, least)
+        keep = kept(tl.load(ids + entry, mask=live, other=0), tl.program_id(1), tl.load(key), least)
         x = tl.where(keep, x * tl.load(scale), 0)
     return x
 
 
-@triton.jit(do_not_specialize=["count", "key", "least"])
+@triton.jit(do_not_specialize=["count", "least"])
 def _forward(
     spans: tl.tuple,
     count: tl.tensor,
@@ -227,7 +228,7 @@ def _forward(
     _store(log_sums, span, real, log_sum, HEADS, 1)
 
 
-@triton.jit(do_not_specialize=["count", "key", "least"])
+@triton.jit(do_not_specialize=["count", "least"])
 def _backward(
     spans: tl.tuple,
     count: tl.tensor,

@@ -46,7 +46,7 @@ class Options(NamedTuple):
     heads: int
     slope: float = 0.2
     ids: Tensor | None = None  # [entries]: with these, weights are dropped as `dropout` would.
-    key: int = 0
+    key: dropout.Key = 0
     p: float = 0.0
     additive: bool = False  # k = 1, and `att` is a constant one, as in GAT. Otherwise k = c.
 

@@ -20,8 +20,11 @@ from halograph.runtime import buffers
 MIX_1, MIX_2, STRIDE = 0x7FEB352D, 0x846CA68B, 0x9E3779B9
 _LOW = 0xFFFFFFFF
 
+# Below 2^63. On a GPU it may be an int64 tensor [1], whose number a CUDA graph does not freeze.
+Key = int | Tensor
 
-def reference(x: Tensor, ids: Tensor, key: int, p: float) -> Tensor:
+
+def reference(x: Tensor, ids: Tensor, key: Key, p: float) -> Tensor:
     start = _mix((ids & _LOW) ^ (key & _LOW))
     twist = _mix((start + (ids >> 32) + (key >> 32)) & _LOW)
     steps = torch.arange(x.size(1), device=x.device) * STRIDE
@@ -46,30 +49,30 @@ def keep_scale(p: float) -> float:
 
 
 @Operation
-def drop(x: Tensor, out: Tensor, ids: Tensor, key: int, p: float, relu: bool) -> Tensor:
+def drop(x: Tensor, out: Tensor, ids: Tensor, key: Key, p: float, relu: bool) -> Tensor:
     """Into `out`, which may be x. As the next, it is outside autograd."""
     return out.copy_(reference(x.relu() if relu else x, ids, key, p))
 
 
 @Operation
-def relu_drop_(x: Tensor, ids: Tensor, key: int, p: float) -> Tensor:
+def relu_drop_(x: Tensor, ids: Tensor, key: Key, p: float) -> Tensor:
     """Returns the `signs_of` the result."""
     return signs_of(drop(x, x, ids, key, p, True))
 
 
 @Operation
-def elu_dropout_(x: Tensor, ids: Tensor, key: int, p: float) -> Tensor:
+def elu_dropout_(x: Tensor, ids: Tensor, key: Key, p: float) -> Tensor:
     """It overwrites x, and on a CPU makes no other tensor."""
     return dropout(F.elu(x, inplace=True), ids, key, p)
 
 
-def dropout(x: Tensor, ids: Tensor, key: int, p: float) -> Tensor:
-    """Drop numbers of x [rows, width], given int64 `ids` [rows] and a key below 2^63."""
+def dropout(x: Tensor, ids: Tensor, key: Key, p: float) -> Tensor:
+    """Drop numbers of x [rows, width], given int64 `ids` [rows]."""
     assert ids.shape == x.shape[:1]
     return _Dropout.apply(x, ids, key, p)
 
 
-def relu_dropout_(x: Tensor, ids: Tensor, key: int, p: float) -> Tensor:
+def relu_dropout_(x: Tensor, ids: Tensor, key: Key, p: float) -> Tensor:
     """`dropout(x.relu())` in one pass and in place, keeping only signs for backward."""
     assert ids.shape == x.shape[:1]
     return _ReluDropout.apply(x.contiguous(), ids, key, p)
@@ -85,7 +88,7 @@ def _example(sample: Sample, relu: bool) -> tuple[object, ...]:
 
 class _Dropout(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, ids: Tensor, key: int, p: float) -> Tensor:
+    def forward(ctx: Any, x: Tensor, ids: Tensor, key: Key, p: float) -> Tensor:
         ctx.mask = (ids, key, p)
         return drop(x.contiguous(), buffers.empty_like(x), ids, key, p, False)
 
@@ -96,7 +99,7 @@ class _Dropout(torch.autograd.Function):
 
 class _ReluDropout(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, ids: Tensor, key: int, p: float) -> Tensor:
+    def forward(ctx: Any, x: Tensor, ids: Tensor, key: Key, p: float) -> Tensor:
         ctx.mark_dirty(x)
         ctx.save_for_backward(relu_drop_(x, ids, key, p))
         ctx.scale = keep_scale(p)

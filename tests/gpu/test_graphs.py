@@ -1,0 +1,186 @@
+"""Steps that are captured and replayed give what they give uncaptured."""
+
+import copy
+import json
+from unittest import mock
+
+import pytest
+import standin
+import torch
+from gpu.steps import never_waiting
+from jobs import assert_same_result
+from torch import nn
+
+import halograph as hg
+from halograph.cluster.worker import current_worker
+from halograph.models.forward import on_shard
+from halograph.nn.forward_pass import ForwardPass
+from halograph.runs.settings import Settings
+from halograph.runtime import capture
+from halograph.tasks.trainer import Trainer, adam
+
+pytestmark = [
+    pytest.mark.device,
+    pytest.mark.usefixtures("card"),
+    pytest.mark.filterwarnings("ignore:Synchronization debug mode"),
+]
+
+
+def frozen_losses(store, kind):
+    """Of five steps that change no weight, so that only dropout tells them apart."""
+    sizes = {"in_channels": 5, "hidden_channels": 4, "out_channels": 3, "num_layers": 2}
+    model = hg.parallelize(hg.NodeModel(kind, **sizes, dropout=0.5).double())
+    shard, optimizer = hg.Shard(hg.open(store)), torch.optim.SGD(model.parameters(), lr=0)
+    trainer = Trainer([optimizer], lambda *_: [None], lambda _: on_shard(model, shard).square())
+    return [float(trainer()) for _ in range(5)], trainer.steps.describe()
+
+
+@pytest.mark.parametrize("kind", ["gcn", pytest.param("gat", marks=pytest.mark.long)])
+def test_dropout_differs_from_replay_to_replay_as_on_a_cpu(run, store, kind):
+    losses, outcome = run(frozen_losses, store, kind, workers=1)
+    assert outcome == "captured"
+    assert len(set(losses)) == 5
+    assert losses == pytest.approx(hg.launch(frozen_losses, store, kind, device="cpu")[0], 1e-9)
+
+
+def test_a_key_that_is_a_python_number_would_repeat_its_mask(run, store):
+    def next_key(current):
+        current.draws += 1
+        return current._keys.of(current.draws)[0]
+
+    with mock.patch.object(ForwardPass, "next_key", next_key):
+        losses, _ = run(frozen_losses, store, "gcn", workers=1)
+    assert losses[0] != losses[1] != losses[2] == losses[3] == losses[4]
+
+
+@pytest.mark.device(starts_workers=True)
+def test_a_run_that_is_resumed_draws_on(halograph, store, tmp_path):
+    command, ours = ["train", store, "--hidden", 4, "--eval-every", 3], tmp_path / "card"
+    halograph(*command, "--epochs", 6, "--device", "cpu", "--out", tmp_path / "cpu")
+    for options in (["--epochs", 3], ["--epochs", 6, "--resume"]):
+        halograph(*command, *options, "--device", "cuda", "--out", ours)
+        assert json.loads((ours / "summary.json").read_text())["cuda_graphs"] == ["captured"]
+    assert_same_result(ours, tmp_path / "cpu")
+
+
+class Regression:
+    """An epoch has three batches of four rows, and one of two. Each step has a rate of its own."""
+
+    def __init__(self, uncaptured=None, meddle=lambda out: out):
+        torch.manual_seed(0)
+        norm = nn.BatchNorm1d if hg.num_workers() == 1 else nn.Identity  # Hosts count its rows.
+        layers = nn.Linear(3, 4), norm(4), nn.Tanh(), nn.Linear(4, 1)
+        self.model, self.meddle, self.count = (
+            hg.parallelize(nn.Sequential(*layers).double()),
+            meddle,
+            0,
+        )
+        self.x = (torch.randn(14, 3, dtype=torch.float64) + hg.rank()).to(hg.device())
+        self.target = torch.ones(1, dtype=torch.float64, device=hg.device())
+        optimizers = adam(self.model, Settings(lr=0.1))
+        self.trainer = Trainer(optimizers, lambda *_: self.x.split(4), self.losses, uncaptured)
+
+    def losses(self, x):
+        capture.each_step(lambda: setattr(self, "count", self.count + 1))
+        factors = capture.numbers(lambda: [1 / self.count, 0.5], torch.float64, x.device)
+        return (self.meddle(self.model(x)) * factors.sum() - self.target).square()
+
+    def train(self, epochs):
+        losses = [float(self.trainer()) for _ in range(epochs)]
+        state = self.trainer.optimizers[0].state_dict()
+        return losses, self.count, self.model.state_dict(), state["state"]
+
+
+def assert_same(ours, theirs):
+    torch.testing.assert_close(ours, theirs, rtol=1e-9, atol=1e-7)
+
+
+def test_each_shape_has_a_graph_and_a_step_is_four_calls(machine):
+    ours, theirs = Regression(), Regression("it is the reference")
+    assert_same(ours.train(3), theirs.train(3))
+    ours.meddle = None  # No replay calls it.
+    machine.counts.clear()
+    with never_waiting():
+        ours.trainer()
+    # The batch's copy, the numbers', the graph and the loss's sum. Then the epoch's mean.
+    assert machine.counts == {"launches": 4 * 4 + 1, "replays": 4, "bytes_up": 4 * 16}
+    assert not ours.trainer.optimizers[0].param_groups[0]["capturable"]
+
+
+def reads_back(out):
+    return out * float(out.detach().sum() != 0)
+
+
+def copies_from_the_host(out):
+    return out * torch.ones(1, pin_memory=True).to(out.device, non_blocking=True)
+
+
+def takes_much(out):
+    torch.empty(2**25, dtype=torch.uint8, device=out.device)
+    return out
+
+
+def failing_late(fail):
+    """In a capture, in the backward pass."""
+
+    class Failing(torch.autograd.Function):
+        forward = staticmethod(lambda _, out: out.clone())
+        backward = staticmethod(lambda _, grad: fail(grad) if capture.is_capturing() else grad)
+
+    return Failing.apply
+
+
+@pytest.mark.parametrize(
+    ("meddle", "reason"),
+    [
+        (reads_back, "a step waits for the card"),
+        (copies_from_the_host, "the host has a part in it"),
+        (takes_much, "too much of the card's memory"),
+        (failing_late(lambda grad: grad.new_empty(2**40)), "ran out of memory"),
+        (failing_late(lambda _: torch.cuda.synchronize()), "capturing failed ("),
+    ],
+)
+def test_a_step_that_cannot_be_captured_goes_on_without(meddle, reason):
+    ours = Regression(meddle=meddle)
+    with current_worker().limited(2**26 if meddle is takes_much else None):
+        assert_same(ours.train(1), Regression("it is the reference").train(1))
+    assert reason in ours.trainer.steps.describe()
+
+
+def change_the_rate(job):
+    job.trainer.optimizers[0].param_groups[0]["lr"] = 0.5
+
+
+def load_the_optimizer(job):
+    optimizer = job.trainer.optimizers[0]
+    optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+
+
+def replace_a_tensor(job):
+    job.target = job.target * 2
+    capture.forget_graphs()
+
+
+@pytest.mark.parametrize("change", [change_the_rate, load_the_optimizer, replace_a_tensor])
+def test_a_change_brings_a_new_capture(machine, change):
+    def train(job):
+        job.train(1)
+        change(job)
+        machine.counts.clear()
+        return job.train(1)
+
+    expected = train(Regression("it is the reference"))
+    assert_same(train(Regression()), expected)
+    assert machine.counts["replays"] == 1
+
+
+@pytest.mark.usefixtures("machine")
+@pytest.mark.parametrize("capturing", [[0, 1], [1]], ids=["both", "one"])
+def test_workers_reduce_between_their_graphs(run, capturing):
+    def check():
+        ours = Regression(meddle=(lambda out: out) if hg.rank() in capturing else reads_back)
+        assert_same(ours.train(3), Regression("it is the reference").train(3))
+        assert (ours.trainer.steps.describe() == "captured") == (hg.rank() in capturing)
+        standin.streams.raise_faults()
+
+    run(check, workers=2)
