@@ -18,7 +18,6 @@ import halograph as hg
 from halograph.cluster import group
 from halograph.cluster.worker import Worker
 from halograph.kernels import csr
-from halograph.kernels.gpu import dropout
 from halograph.tasks.objectives import Classes
 
 pytestmark = [pytest.mark.device, pytest.mark.usefixtures("machine")]
@@ -89,6 +88,8 @@ def test_it_counts(machine):
 
 def doubled(x, out):
     """By a Triton kernel."""
+    from halograph.kernels.gpu import dropout  # Other machines collect this file without Triton.
+
     x, out = x.view(-1, 1), out.view(-1, 1)
     ids, two = torch.arange(len(x), device=hg.device()), torch.full((1,), 2.0, device=hg.device())
     dropout._drop[(1,)](x, out, ids, len(x), ids, 0, two, False, 1, 8, 1)

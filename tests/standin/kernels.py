@@ -1,5 +1,6 @@
 """Triton's launches: checked, counted, and run by its interpreter."""
 
+import operator
 import os
 import threading
 import time
@@ -9,6 +10,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
+import triton.language as tl
 from triton.runtime import interpreter
 
 from halograph.kernels import csr
@@ -54,10 +56,27 @@ def _speed_up(builder):
     # It would work out whether each integer operation overflows, and then not look at the answer.
     builder.options = replace(builder.options, sanitize_overflow=False)
     interpreter._patch_lang = _patch_once
+    _once_for_each(tl.tensor, lambda _, kind: kind.name)
+    _once_for_each(tl.block_type, lambda of, shape: (of.name, *map(operator.index, shape)))
     of_scalar = cache(interpreter._get_np_dtype)  # It would make its table anew for each call.
     interpreter._get_np_dtype = lambda kind: (
         np.dtype(np.uint64) if kind.scalar.is_ptr() else of_scalar(kind.scalar)
     )
+
+
+def _once_for_each(kind, key_of):
+    """Half of the interpreter's time would go into describing the same few types again."""
+    build, known = kind.__init__, {}
+
+    def init(self, first, second):
+        if (key := key_of(first, second)) not in known:
+            build(self, first, second)
+            known[key] = {name: value for name, value in vars(self).items() if name != "handle"}
+        vars(self).update(known[key])
+        if kind is tl.tensor:
+            self.handle = first
+
+    kind.__init__ = init
 
 
 def _patch_once(function):
