@@ -12,7 +12,8 @@ from halograph.kernels.ops.take import take
 from halograph.models.architecture import Edges, Step
 from halograph.models.node_model import NodeModel, vectors_of
 from halograph.nn.parallelize import WrappedMethod
-from halograph.sampling.hop import Hop, StoreHop
+from halograph.sampling.batch import edge_index_of
+from halograph.sampling.hop import Hop, Sample, StoreHop
 from halograph.sampling.requests import Source
 from halograph.sampling.sampler import Sampler
 from halograph.sharded.edge_index import ShardEdges
@@ -59,7 +60,6 @@ def reads_in_place(model: NodeModel, source: Source) -> bool:
     weight, architecture = next(model.parameters()), model.architecture
     return (
         isinstance(source, Sampler)
-        and weight.is_cpu
         and f"torch.{source.metadata.dtype}" == str(weight.dtype)
         and architecture.only_sums
         and vectors_of(model) is None
@@ -67,22 +67,38 @@ def reads_in_place(model: NodeModel, source: Source) -> bool:
     )
 
 
+def takes_padding(model: NodeModel) -> bool:
+    """Whether a padded sample gives the same step, and spares it every wait for the card."""
+    architecture = model.architecture
+    return (
+        architecture.norm in ("none", "layer")  # The others would count the padding's rows.
+        and vectors_of(model) is None
+        and model.edge_input != "edge_type"
+        and all(map(architecture.has_kernel, architecture.convs))
+    )
+
+
 def on_batch(model: NodeModel, batch: Data) -> Tensor:
     """[seeds, outputs]"""
-    sample, last = batch.edge_index.adjacency.sample, len(model.architecture.convs) - 1
+    return on_sample(model, batch.edge_index.adjacency.sample)
+
+
+def on_sample(model: NodeModel, sample: Sample) -> Tensor:
+    """[seeds, outputs]"""
+    last = len(model.architecture.convs) - 1
     outer = None if sample.features is None else StoreHop(sample, sample.features)
 
     def by_hops(number: int, step: Step, x: Tensor, x_0: Tensor) -> tuple[Tensor, Tensor]:
         hop = outer if outer and number == 0 else sample.trimmed(last - number)
-        return step(x, x_0, edges_of(model, batch, hop))
+        return step(x, x_0, edges_of(model, hop))
 
-    x = outer.x if outer else inputs_of(model, batch.x, batch.n_id)
+    x = outer.x if outer else inputs_of(model, sample.array("x"), sample.nodes.index)
     assert isinstance(model.forward, WrappedMethod)
     return model.forward.open_pass(
-        partial(model.architecture.run, x, by_hops), [x, batch.edge_index]
+        partial(model.architecture.run, x, by_hops), [x, edge_index_of(sample)]
     )
 
 
-def edges_of(model: NodeModel, batch: Data, hop: Hop) -> Edges:
-    extra = [batch[model.edge_input][hop.range]] if model.edge_input else []
+def edges_of(model: NodeModel, hop: Hop) -> Edges:
+    extra = [hop.sample[model.edge_input][hop.range]] if model.edge_input else []
     return Edges([ShardEdges(hop), *extra], hop)

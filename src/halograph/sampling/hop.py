@@ -1,23 +1,24 @@
-"""The edges of one batch, hop by hop, as layers use them."""
+"""The edges of one batch, hop by hop, as layers use them. All tensors are on the device."""
 
 import copy
-import warnings
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from halograph.base.errors import HalographError
-from halograph.base.indices import index_dtype
-from halograph.cluster import group
-from halograph.kernels.cpu.gather import gather
+from halograph.kernels.cpu import gather as on_cpu
 from halograph.kernels.csr import Csr
+from halograph.kernels.device_csr import DeviceCsr
+from halograph.kernels.ops.gather import Tiered, gather
 from halograph.kernels.ops.product import Terms
 from halograph.runtime import buffers, threads
 from halograph.sampling import degrees
 from halograph.sampling.hop_counter import HopCounter
-from halograph.sampling.requests import GraphMetadata, Reply
+from halograph.sampling.requests import GraphMetadata
 from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.device_plan import DevicePlan, LocalPlan
 from halograph.sharded.halo import NoHalo
@@ -26,33 +27,59 @@ from halograph.sharded.rows import Rows
 from halograph.sharded.tensor_cache import TensorCache
 
 
+class Drawn(NamedTuple):
+    """One hop's edges, by target."""
+
+    indptr: Tensor  # [targets + 1]
+    source: Tensor  # [edges]: places among the sample's nodes.
+    fanout: int | None  # No target has more edges, if that is known.
+
+
 class Sample:
     """Hop h has edges into the first `num_nodes[h]` nodes, from the first `num_nodes[h + 1]`.
 
     The last hop serves the first layer, and hop 0 the last.
+
+    In a padded sample the sizes are upper bounds. The real nodes and each hop's real edges come
+    first, in their usual order. The other targets of a hop have no edges, and no real edge of
+    the next layer reads them. The other edges lie behind the last target's, and belong to none.
     """
 
-    def __init__(self, reply: Reply, metadata: GraphMetadata) -> None:
-        self.num_nodes: list[int] = reply["num_nodes"].tolist()
-        self.num_hops, self.chances = len(self.num_nodes) - 1, reply.get("chances")
-        self.nodes = Rows(reply["n_id"], metadata.num_nodes, "node")
-        self.edges = Rows(reply["e_id"], metadata.num_edges, "edge")
-        self.degrees, self.edge_weight = reply["degrees"], reply.get("edge_weight")
-        self.counts = np.split(reply["counts"], np.cumsum(self.num_nodes[:-2], dtype=np.int64))
-        self.num_edges = [int(counts.sum()) for counts in self.counts]
-        self.position: np.ndarray | None = reply.get("position")
-        self.features: np.ndarray | None = None  # The store's, if the batch has no copy of them.
-        self.source: np.ndarray = reply["source"]
-        seeds = reply["n_id"][: self.num_nodes[0]]
-        if len(np.unique(seeds)) < len(seeds):  # Each copy's loops must stay loops.
-            target = self.target()
-            is_loop = reply["n_id"][self.source] == reply["n_id"][target]
-            self.source[is_loop] = target[is_loop]
-        self.hop_counter = HopCounter(self.num_hops, reply.get("x"))
+    is_padded = False
+
+    def __init__(
+        self,
+        num_nodes: list[int],
+        hops: list[Drawn],
+        arrays: dict[str, Tensor],
+        metadata: GraphMetadata,
+    ) -> None:
+        self.num_nodes, self.hops, self._arrays, self._metadata = num_nodes, hops, arrays, metadata
+        self.num_hops, self.num_edges = len(hops), [len(hop.source) for hop in hops]
+        # The store's, if the batch has no copy. The last hop's sources are then rows of them.
+        self.features: Tensor | None = None
         self.numbers_read = 0
 
-    def target(self) -> np.ndarray:
-        return np.concatenate([np.repeat(np.arange(len(counts)), counts) for counts in self.counts])
+    def array(self, name: str) -> Tensor | None:
+        """One that has a row for each node or each edge, by its name in a sampler's reply."""
+        return self._arrays.get(name)
+
+    def __getitem__(self, name: str) -> Tensor:
+        if (array := self.array(name)) is None:
+            raise KeyError(name)
+        return array
+
+    @cached_property
+    def nodes(self) -> Rows:
+        return Rows(self["n_id"], self._metadata.num_nodes, "node")
+
+    @cached_property
+    def edges(self) -> Rows:
+        return Rows(self["e_id"], self._metadata.num_edges, "edge")
+
+    @cached_property
+    def hop_counter(self) -> HopCounter:
+        return HopCounter(self.num_hops, self._arrays.get("x"))
 
     def trimmed(self, hop: int) -> "Hop":
         """With only the rows that this hop reads and gives."""
@@ -65,13 +92,9 @@ class Hop(Adjacency):
     def __init__(self, sample: Sample, hop: int, inputs: int, nodes: int) -> None:
         self.sample, self.number, self.propagations = sample, hop, 0
         self.range = slice(sum(sample.num_edges[:hop]), sum(sample.num_edges[: hop + 1]))
-        indptr = np.full(nodes + 1, sample.num_edges[hop])
-        indptr[0] = 0
-        np.cumsum(sample.counts[hop], out=indptr[1 : sample.num_nodes[hop] + 1])
-        rows = sample.nodes
-        super().__init__(
-            rows.part(slice(inputs)), rows.part(slice(nodes)), indptr, TensorCache(alone=True)
-        )
+        self._drawn = sample.hops[hop]
+        rows = (sample.nodes.part(slice(count)) for count in (inputs, nodes))
+        super().__init__(*rows, sample.num_edges[hop], TensorCache(alone=True))
 
     @property
     def numbers_read(self) -> int:
@@ -85,45 +108,72 @@ class Hop(Adjacency):
     def edges(self) -> Rows:
         return self.sample.edges.part(self.range)
 
+    def of_edges(self, name: str) -> Tensor | None:
+        """This hop's rows of one of the sample's arrays."""
+        array = self.sample.array(name)
+        return None if array is None else array[self.range]
+
+    @property
+    def indptr(self) -> np.ndarray:
+        return self._indptr.cpu().numpy()
+
     @cached_property
     def in_degree(self) -> Tensor:
-        return _on_device(np.diff(self.indptr))
+        return self._indptr.diff()
 
     @cached_property
     def loops(self) -> tuple[Tensor, Tensor]:
-        target = np.repeat(np.arange(len(self.nodes)), np.diff(self.indptr))
-        edges = np.flatnonzero(self.sample.source[self.range] == target)
-        return _on_device(target[edges]), _on_device(edges)
+        edges = self._is_loop.nonzero().flatten()
+        return self._drawn.source[edges].long(), edges
 
     @cached_property
     def halo(self) -> NoHalo:
-        return NoHalo(self._csr(self.indptr, self.sample.source[self.range]))
+        return NoHalo(self._csr(self._indptr, self._drawn.source, self._drawn.fanout))
+
+    @cached_property
+    def with_loops(self) -> tuple[Csr, Tensor]:
+        """On a card: the edges, with one loop at the end of each row in place of their own loops.
+        Also each entry's place in a list of the edges and then the new loops."""
+        source, fanout, count = self._drawn.source, self._drawn.fanout, len(self.nodes)
+        nodes = torch.arange(count + 1, dtype=source.dtype, device=source.device)
+        target = self._target.to(source.dtype).masked_fill(self._is_loop, count)  # As padding.
+        target, order = torch.cat([target, nodes[:-1]]).sort(stable=True)
+        columns, longest = torch.cat([source, nodes[:-1]]), None if fanout is None else fanout + 1
+        return self._csr(torch.searchsorted(target, nodes), columns[order], longest), order
 
     def product(self, terms: Terms, targets: Tensor | None = None) -> Product:
         return Product(LocalPlan(self.halo.csr), terms)
 
     def plans_by_type(self, edge_type: Tensor, types: int) -> list[tuple[DevicePlan, Tensor]]:
-        kinds, found = edge_type.cpu().numpy(), list[tuple[DevicePlan, Tensor]]()
-        for kind in range(types):
-            edges = np.flatnonzero(kinds == kind)
-            indptr = np.searchsorted(edges, self.indptr)
-            csr = self._csr(indptr, self.sample.source[self.range][edges])
-            found.append((LocalPlan(csr), _on_device(np.diff(indptr))))
+        """On a card it reads back how many edges each type has."""
+        if edge_type.is_cpu:
+            kinds = edge_type.numpy()
+            by_type = [torch.from_numpy(np.flatnonzero(kinds == kind)) for kind in range(types)]
+        else:
+            ordered, order = edge_type.long().sort(stable=True)
+            firsts = torch.searchsorted(ordered, torch.arange(types + 1, device=order.device))
+            by_type = list(order.tensor_split(firsts.tolist())[1:-1])
+        found = list[tuple[DevicePlan, Tensor]]()
+        for edges in by_type:
+            indptr = torch.searchsorted(edges, self._indptr)
+            csr = self._csr(indptr, self._drawn.source.index_select(0, edges), self._drawn.fanout)
+            found.append((LocalPlan(csr), indptr.diff()))
         return found
 
     def rows_like(self, x: Tensor) -> Rows | None:
-        edges = next(
-            (rows for rows in (self.edges, self.sample.edges) if len(rows) == len(x)), None
-        )
-        if len(x) in self.sample.num_nodes and not (edges is not None and x.dim() == 1):
-            return self.sample.nodes.part(slice(len(x)))
-        return edges
+        sample = self.sample
+        fits_edges = len(x) in (self.num_edges, sum(sample.num_edges))
+        if len(x) in sample.num_nodes and not (fits_edges and x.dim() == 1):
+            return sample.nodes.part(slice(len(x)))
+        if not fits_edges:
+            return None
+        return self.edges if len(x) == self.num_edges else sample.edges
 
     def gcn_terms(
         self, edge_weight: Tensor | None, fill: float | None, dtype: torch.dtype
     ) -> Terms:
         """By the whole graph's degrees. The edges drawn are scaled up to stand for all."""
-        known = _on_device(self.sample.degrees[: len(self.inputs)]).to(dtype)
+        known = self.sample["degrees"][: len(self.inputs)].to(dtype)
         values = None if edge_weight is None else self._check_weights(edge_weight).to(dtype)
         count, degree = (
             known[:, degrees.OTHERS],
@@ -134,17 +184,17 @@ class Hop(Adjacency):
             count = count + known[:, degrees.LOOPS]
             degree = count if values is None else degree + known[:, degrees.LOOPS_WEIGHT]
         else:
-            nodes, loops = self.loops
-            drawn = drawn - torch.bincount(nodes, minlength=len(drawn))
             diagonal = torch.full_like(count, fill)
             if values is not None:
                 diagonal = known[:, degrees.LAST_LOOP].nan_to_num(fill)
-            if len(loops):
+            is_loop = self._is_loop
+            if not is_loop.is_cpu or is_loop.any():  # Asking a card would make the host wait.
+                drawn = drawn - F.pad(is_loop.cumsum(0), (1, 0))[self._indptr].diff()
                 values = drawn.new_ones(self.num_edges) if values is None else values
-                values = values.index_fill(0, loops, 0)
+                values = values.masked_fill(is_loop, 0)
         gain = torch.where(drawn > 0, self.targets_of(count) / drawn, 1)
-        if self.sample.chances is not None:  # Drawn by weight: each edge has its own gain.
-            gains = 1 / _on_device(self.sample.chances[self.range]).to(dtype)
+        if (chances := self.of_edges("chances")) is not None:  # Each edge has its own gain.
+            gains = 1 / chances.to(dtype)
             values, gain = gains if values is None else values * gains, torch.ones_like(gain)
         degree = degree if diagonal is None else degree + diagonal
         scale = degree.rsqrt().masked_fill(degree == 0, 0)
@@ -152,8 +202,7 @@ class Hop(Adjacency):
         return Terms(values, self.targets_of(scale) * gain, scale, diagonal)
 
     def _check_weights(self, given: Tensor) -> Tensor:
-        own = self.sample.edge_weight
-        own = None if own is None or given.requires_grad else own[self.range]
+        own = None if given.requires_grad else self.of_edges("edge_weight")
         if own is None or not (own.is_set_to(given) or torch.equal(own.to(given), given)):
             raise HalographError(
                 "On a batch, GCN's normalisation needs the weights of edges that were not drawn, "
@@ -162,42 +211,51 @@ class Hop(Adjacency):
             )
         return given
 
-    def _csr(self, indptr: np.ndarray, columns: np.ndarray) -> Csr:
-        return Csr(indptr, columns, len(self.inputs), group.device(), series="hops")
+    @cached_property
+    def _indptr(self) -> Tensor:
+        indptr = self._drawn.indptr
+        without_edges = len(self.nodes) + 1 - len(indptr)
+        return torch.cat([indptr, indptr[-1:].expand(without_edges)]) if without_edges else indptr
+
+    @cached_property
+    def _target(self) -> Tensor:
+        """[edges]. That of padding is one past the last node."""
+        return self.halo.csr.entry_rows()
+
+    @cached_property
+    def _is_loop(self) -> Tensor:
+        return self._drawn.source == self._target
+
+    def _csr(self, indptr: Tensor, columns: Tensor, longest: int | None) -> Csr:
+        if columns.is_cpu:
+            return Csr(indptr.numpy(), columns.numpy(), len(self.inputs), columns.device)
+        return DeviceCsr(indptr, columns, len(self.inputs), "hops", longest_row=longest)
 
 
 class StoreHop(Hop):
     """The last hop, reading the rows of its sources where the store has them, with no copy.
 
-    It serves sums and means without a diagonal, on a CPU.
+    It serves sums and means without a diagonal. x is [the graph's nodes, width], in store order.
     """
 
-    def __init__(self, sample: Sample, features: np.ndarray) -> None:
+    def __init__(self, sample: Sample, x: Tensor) -> None:
         super().__init__(sample, sample.num_hops - 1, *sample.num_nodes[:-3:-1])
-        assert sample.position is not None
-        self._position, self._features = sample.position, features
-        with warnings.catch_warnings(action="ignore"):  # It is read-only, and never written to.
-            self.x = torch.from_numpy(features)
-        self.inputs = copy.copy(self.inputs)
-        self.inputs.index = self.nodes.index.new_empty(1).expand(len(features))  # Only its length.
+        self.x, self.inputs = x, copy.copy(self.inputs)
+        self.inputs.index = self.nodes.index.new_empty(1).expand(len(x))  # Only its length.
 
     @property
     def is_trimmed(self) -> bool:
         return True
 
     def targets_of(self, x: Tensor) -> Tensor:
-        out = buffers.empty((len(self.nodes), x.size(1)), x.dtype, x.device)
-        rows, array = self._position, out.numpy()
+        position = self.sample["position"][: len(self.nodes)]
+        if not x.is_cpu:
+            return gather(Tiered(self.x), position)
+        out = buffers.empty((len(position), x.size(1)), x.dtype, x.device)
+        features, rows, array = self.x.numpy(), position.numpy(), out.numpy()
 
         def part(first: int, stop: int) -> None:
-            gather(self._features, rows[first:stop], array[first:stop])
+            on_cpu.gather(features, rows[first:stop], array[first:stop])
 
         threads.run_rows(part, len(out), out.numel())
         return out
-
-    def _csr(self, indptr: np.ndarray, columns: np.ndarray) -> Csr:
-        return super()._csr(indptr, self._position.astype(index_dtype(len(self.x)))[columns])
-
-
-def _on_device(array: np.ndarray) -> Tensor:
-    return torch.from_numpy(array).to(group.device())

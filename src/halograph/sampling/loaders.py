@@ -5,19 +5,25 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from torch import Tensor
 from torch_geometric.data import Data
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group
+from halograph.cluster.worker import current_worker
 from halograph.kernels.cpu.hashing import key_of, shuffled
+from halograph.kernels.ops import shuffle
+from halograph.runtime import capture
 from halograph.sampling import batch, requests
+from halograph.sampling.on_device import DeviceSampler, ResidentSample
 from halograph.sampling.prefetch import prefetched
 from halograph.sampling.requests import Neighbourhood
+from halograph.sampling.resident import resident_of
 from halograph.sampling.sources import open_source
 from halograph.sharded.lookup import own_share
 from halograph.sharded.rows import is_marked
@@ -30,9 +36,22 @@ Nodes = str | ArrayLike | torch.Tensor  # A split's name, or indices.
 
 TIMEOUT = 60.0
 _LEAST_MASK = 16  # So many zeros and ones, and nothing else, are no list of nodes.
+_AHEAD = 32  # Batches that tell which rows are the hottest.
+# Padding may multiply a batch's rows by so much, or bring them up to so many.
+_MOST_GROWTH, _FEW_ROWS = 3, 2**16
+
+
+class Step(NamedTuple):
+    """All that tells one batch from another, when the device draws it."""
+
+    numbers: Tensor  # Its first item, the keys of the order and the negatives, and each hop's.
+    size: int  # Of the global batch.
 
 
 class _Loader(ABC):
+    """The device draws the batches if it has a `_sampler`, and otherwise the host's threads do."""
+
+    _sampler: DeviceSampler | None = None
     _count: int  # Of the seeds or edges in an epoch.
     _split: Split | None = None  # Of the edges. Those that it holds out carry no messages.
     _is_settled = False  # Whether a run has chosen that.
@@ -93,24 +112,93 @@ class _Loader(ABC):
         return self._batches(int(self.epoch) - 1, 0)
 
     def _batches(self, epoch: int, first: int) -> Iterator[Data]:
-        load, steps = partial(self._load_step, epoch), range(first, len(self))
-        return (assemble() for assemble in prefetched(load, steps, self._source.threads))
+        if self._sampler is not None:
+            return (self._draw_aside(epoch, step) for step in range(first, len(self)))
 
-    def _load_step(self, epoch: int, step: int) -> Callable[[], Data]:
+        def load(step: int) -> Callable[[], Data]:
+            return self._load(*self._choose(epoch, step))
+
+        loaded = prefetched(load, range(first, len(self)), self._source.threads)
+        return (assemble() for assemble in loaded)
+
+    def _choose(self, epoch: int, step: int) -> tuple[np.ndarray, int]:
+        """The numbers of a global batch's seeds or edges, and its key."""
         first, stop = step * self._batch_size, min((step + 1) * self._batch_size, self._count)
         numbers = np.arange(first, stop)
         if self._shuffle:
             numbers = shuffled(first, stop, self._count, key_of(self._seed, "order", epoch))
-        return self._load(numbers, key_of(self._seed, epoch, step))
+        return numbers, key_of(self._seed, epoch, step)
+
+    @abstractmethod
+    def _own_seeds(self, numbers: np.ndarray, key: int) -> np.ndarray: ...
 
     @abstractmethod
     def _load(self, numbers: np.ndarray, key: int) -> Callable[[], Data]:
         """This worker's part of the global batch, which has these seeds or edges."""
 
     def _fetch(self, seeds: np.ndarray, key: int, **filters: Any) -> Callable[[], Data]:
+        return batch.fetch(self._source, self._request(seeds, key, **filters), self._device)
+
+    def _request(self, seeds: np.ndarray, key: int, **filters: Any) -> Neighbourhood:
         draw = (self._num_neighbors, key, self._weighted, self._split)
-        request = Neighbourhood(seeds, *draw, both_ways=self._both_ways, **filters)
-        return batch.fetch(self._source, request, self._device)
+        return Neighbourhood(seeds, *draw, both_ways=self._both_ways, **filters)
+
+    def _ahead(self) -> Iterator[Neighbourhood]:
+        for step in range(min(_AHEAD, len(self))):
+            numbers, key = self._choose(0, step)
+            yield self._request(self._own_seeds(numbers, key), key)
+
+    def _device_sampler(self) -> DeviceSampler | None:
+        """Collective. Draws by weight take logarithms, whose last bits differ on a card."""
+        if self._weighted:
+            return None
+        resident = resident_of(self._source, self._split, self._both_ways, self._ahead)
+        return resident and DeviceSampler(resident, self._source.metadata, self._num_neighbors)
+
+    def _draw_with(self, sampler: DeviceSampler) -> None:
+        """Once all that it reads is on its way to the card."""
+        self._sampler = sampler
+        current_worker().copy_stream().wait_stream(torch.cuda.current_stream(self._device))
+
+    def _steps(self, epoch: int, first: int) -> Iterator[Step]:
+        return (self._step(epoch, step) for step in range(first, len(self)))
+
+    def _step(self, epoch: int, step: int) -> Step:
+        first, key = step * self._batch_size, key_of(self._seed, epoch, step)
+        numbers = [first, key_of(self._seed, "order", epoch), key_of(key, "negatives")]
+        numbers += [key_of(key, hop) for hop in range(len(self._num_neighbors))]
+        size = min(self._batch_size, self._count - first)
+        return Step(capture.numbers(lambda: numbers, torch.int64, self._device), size)
+
+    def _chosen(self, step: Step, part: slice) -> Tensor:
+        """As `_choose`, for a part of the global batch."""
+        numbers = torch.arange(part.start, part.stop, device=self._device) + step.numbers[0]
+        return (
+            shuffle.shuffled(numbers, self._count, step.numbers[1:2]) if self._shuffle else numbers
+        )
+
+    @abstractmethod
+    def _draw(self, step: Step, *, padded: bool) -> tuple[ResidentSample, dict[str, Tensor]]:
+        """This worker's part of the batch, and what else belongs in its `Data`."""
+
+    def _draw_aside(self, epoch: int, step: int) -> Data:
+        """On the copying stream, so that reading the sizes does not wait for the last step."""
+        computing, aside = torch.cuda.current_stream(self._device), current_worker().copy_stream()
+        with torch.cuda.stream(aside):
+            sample, labels = self._draw(self._step(epoch, step), padded=False)
+            data = batch.as_data(sample).update(labels)
+        computing.wait_stream(aside)
+        for tensor in (*sample.tensors(), *labels.values()):
+            tensor.record_stream(computing)
+        return data
+
+    def _pads(self) -> bool:
+        """Collective: whether its batches can be padded, without growing to many times the size."""
+        if self._sampler is None or not self._count or current_worker().memory:
+            return False
+        padded, exact = (self._draw(self._step(0, 0), padded=each)[0] for each in (True, False))
+        most = max(_FEW_ROWS, _MOST_GROWTH * sum(exact.num_nodes))
+        return not group.all_reduce_any(not padded.is_padded or sum(padded.num_nodes) > most)
 
     def _nodes(self, given: Nodes, name: str) -> np.ndarray:
         """Node indices, checked."""
@@ -165,6 +253,11 @@ class NeighborLoader(_Loader):
         self._seeds = None if input_nodes is None else self._read_seeds(input_nodes)
         self._count = count if self._seeds is None else len(self._seeds)
         group.require_same("input_nodes", [self._count, _checksum(self._seeds)])
+        if sampler := self._device_sampler():
+            seeds = self._seeds
+            self._on_card = None if seeds is None else group.to_device(seeds)
+            self._repeats = seeds is not None and len(np.unique(seeds)) < len(seeds)
+            self._draw_with(sampler)
 
     def _read_seeds(self, given: Nodes) -> np.ndarray:
         count = self._source.metadata.num_nodes
@@ -185,16 +278,37 @@ class NeighborLoader(_Loader):
             return np.flatnonzero(seeds)
         return self._nodes(given, "input_nodes").reshape(-1)
 
-    def _load(self, numbers: np.ndarray, key: int) -> Callable[[], Data]:
+    def _own_seeds(self, numbers: np.ndarray, key: int) -> np.ndarray:
         own = numbers[own_share(len(numbers))]
-        return self._fetch(own if self._seeds is None else self._seeds[own], key)
+        return own if self._seeds is None else self._seeds[own]
+
+    def _load(self, numbers: np.ndarray, key: int) -> Callable[[], Data]:
+        return self._fetch(self._own_seeds(numbers, key), key)
+
+    def _draw(self, step: Step, *, padded: bool) -> tuple[ResidentSample, dict[str, Tensor]]:
+        assert self._sampler is not None
+        own, x = self._chosen(step, own_share(step.size)), self._features_in_place()
+        seeds = own if self._on_card is None else self._on_card[own]
+        options = {"repeats": self._repeats, "in_place": x is not None, "padded": padded}
+        sample = self._sampler.sample(seeds, step.numbers[3:], **options)
+        sample.features = x
+        return sample, {}
+
+    def _features_in_place(self) -> Tensor | None:
+        return None
 
 
 class InPlaceLoader(NeighborLoader):
-    """Its batches lack `x`: their first layer reads the local store's, through a `StoreHop`."""
+    """Where the device holds all of a local store's `x`, its batches have none: their first layer
+    reads that through a `StoreHop`. From pinned memory, it would fetch a row for each edge."""
 
     def _fetch(self, seeds: np.ndarray, key: int, **filters: Any) -> Callable[[], Data]:
-        return super()._fetch(seeds, key, in_place=True)
+        return super()._fetch(seeds, key, in_place=self._device.type == "cpu")
+
+    def _features_in_place(self) -> Tensor | None:
+        assert self._sampler is not None
+        x = self._sampler.resident.of_nodes["x"]
+        return x.card if x.host is None else None
 
 
 class LinkNeighborLoader(_Loader):
@@ -250,24 +364,33 @@ class LinkNeighborLoader(_Loader):
         self._is_scored = self._pairs is None and edges != "train"
         group.require_same("edges", [self._count, _checksum(self._pairs)])
 
-    def _load(self, numbers: np.ndarray, key: int) -> Callable[[], Data]:
+    def _draw(self, step: Step, *, padded: bool) -> tuple[ResidentSample, dict[str, Tensor]]:
+        raise NotImplementedError  # It has no `_sampler`.
+
+    def _own_seeds(self, numbers: np.ndarray, key: int) -> np.ndarray:
+        return np.unique(self._pairs_and_ends(numbers, key)[1])
+
+    def _pairs_and_ends(self, numbers: np.ndarray, key: int) -> tuple[np.ndarray, np.ndarray]:
+        """The global batch's edges [2, n], and this worker's with their negatives [2, m]."""
         ask, own = self._source.ask, own_share(len(numbers))
         given = self._pairs
         pairs = ask(self._links(numbers))["pairs"] if given is None else given[:, numbers]
         draw = (self._negatives, key_of(key, "negatives"), self._split, self._ends, self._is_scored)
         negatives = ask(requests.Negatives(pairs[:, own], numbers[own], *draw))["negatives"]
-        ends = np.hstack([pairs[:, own], negatives.reshape(2, negatives.size // 2)])
+        return pairs, np.hstack([pairs[:, own], negatives.reshape(2, negatives.size // 2)])
+
+    def _load(self, numbers: np.ndarray, key: int) -> Callable[[], Data]:
+        pairs, ends = self._pairs_and_ends(numbers, key)
         seeds, places = np.unique(ends, return_inverse=True)
         assemble = self._fetch(seeds, key, barred=pairs)
+        index = batch.uploaded({"index": places.reshape(2, places.size // 2)})["index"]
+        return lambda: assemble().update(_labels(index, own_share(len(numbers))))
 
-        def with_labels() -> Data:
-            data = assemble()
-            index = torch.from_numpy(places.reshape(2, places.size // 2)).to(self._device)
-            is_edge = torch.arange(index.size(1), device=self._device) < len(numbers[own])
-            data.edge_label_index, data.edge_label = index, is_edge.float()
-            return data
 
-        return with_labels
+def _labels(index: Tensor, own: slice) -> dict[str, Tensor]:
+    """For the pairs `index` [2, n]: the `own` edges, and then their negatives."""
+    is_edge = torch.arange(index.size(1), device=index.device) < own.stop - own.start
+    return {"edge_label_index": index, "edge_label": is_edge.float()}
 
 
 def _is_mask(seeds: np.ndarray, nodes: int) -> bool:

@@ -24,9 +24,8 @@ class Adjacency(ABC):
 
     numbers_read = 0  # How often anything but a sharded layer has read `edge_index`.
 
-    def __init__(self, inputs: Rows, nodes: Rows, indptr: np.ndarray, cache: TensorCache) -> None:
-        self.inputs, self.nodes, self.indptr, self.cache = inputs, nodes, indptr, cache
-        self.num_edges = int(indptr[-1])
+    def __init__(self, inputs: Rows, nodes: Rows, num_edges: int, cache: TensorCache) -> None:
+        self.inputs, self.nodes, self.num_edges, self.cache = inputs, nodes, num_edges, cache
         self.features: Tensor | None = None  # A shard's x, whose aggregates are worth keeping.
         self.is_current = True  # Until the nodes move.
 
@@ -48,6 +47,11 @@ class Adjacency(ABC):
     @property
     @abstractmethod
     def edges(self) -> Rows: ...
+
+    @property
+    @abstractmethod
+    def indptr(self) -> np.ndarray:
+        """[nodes + 1], on the host."""
 
     @property
     @abstractmethod

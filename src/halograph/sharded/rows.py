@@ -21,9 +21,11 @@ Indices = Tensor | np.ndarray | Sequence[int]
 class Rows:
     """This worker holds rows `index` of `total`, and every row has one holder."""
 
-    def __init__(self, index: np.ndarray, total: int, noun: str) -> None:
-        self.index = group.to_device(np.require(index, np.int64, ["C", "W"]))
-        self.total, self._noun = total, noun
+    def __init__(self, index: np.ndarray | Tensor, total: int, noun: str) -> None:
+        """A tensor is on the device already."""
+        if not isinstance(index, Tensor):
+            index = group.to_device(np.require(index, np.int64, ["C", "W"]))
+        self.index, self.total, self._noun = index.long(), total, noun
         self._tag = object()  # Two layouts may have as many rows by chance.
 
     def __len__(self) -> int:

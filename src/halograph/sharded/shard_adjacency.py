@@ -48,7 +48,7 @@ class ShardAdjacency(Adjacency):
         self.store, self.owner, self._held_out = store, owner, held_out
         self.own = Selection(store.indptr, np.flatnonzero(owner == group.rank()), held_out)
         nodes = Rows(store.n_id[self.own.rows], store.num_nodes, "node")
-        super().__init__(nodes, nodes, self.own.indptr, TensorCache())
+        super().__init__(nodes, nodes, int(self.own.indptr[-1]), TensorCache())
 
     def retire(self) -> None:
         """Free all that was built: an old `edge_index` or autograd graph may still hold this."""
@@ -78,6 +78,10 @@ class ShardAdjacency(Adjacency):
     @cached_property
     def _counts_tie(self) -> bool:
         return group.all_reduce_any(len(self.nodes) == self.num_edges)
+
+    @property
+    def indptr(self) -> np.ndarray:
+        return self.own.indptr
 
     @_built_once
     def in_degree(self) -> Tensor:

@@ -136,7 +136,7 @@ class Sampled:
                     rows = self.rows(x, data.n_id.cpu().numpy(), distinct=True).to(device)
                 rows_0 = x_0[own].to(device) if number and architecture.reads_x_0 else rows
                 hop = data.edge_index.adjacency.sample.trimmed(0)
-                out, rows_0 = step(rows, rows_0, forward.edges_of(model, data, hop))
+                out, rows_0 = step(rows, rows_0, forward.edges_of(model, hop))
                 outs.put(own, out)
                 if number == 0 and architecture.reads_x_0:
                     encoded.put(own, rows_0[: len(own)])

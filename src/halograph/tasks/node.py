@@ -10,13 +10,20 @@ from torch_geometric.data import Data
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group, machine
-from halograph.models.forward import on_batch, on_shard, reads_in_place, select
+from halograph.models.forward import (
+    on_batch,
+    on_sample,
+    on_shard,
+    reads_in_place,
+    select,
+    takes_padding,
+)
 from halograph.models.node_model import NodeModel
 from halograph.runs import run_folder
 from halograph.runs.settings import Settings
 from halograph.runs.summary import LabelSummary, Summary
 from halograph.runtime.host_memory import free_host_bytes
-from halograph.sampling.loaders import InPlaceLoader, NeighborLoader
+from halograph.sampling.loaders import InPlaceLoader, NeighborLoader, Step
 from halograph.sampling.requests import Names
 from halograph.sharded.parquet import write_rows
 from halograph.sharded.shard import Shard
@@ -141,4 +148,10 @@ def sampled_epoch(
     def losses(batch: Data) -> Tensor:
         return objective.losses(on_batch(model, batch), batch.y[: batch.batch_size])
 
-    return Trainer(adam(model, settings), loader._batches, losses)
+    def padded_losses(step: Step) -> Tensor:
+        sample, _ = loader._draw(step, padded=True)
+        return objective.losses(on_sample(model, sample), sample.seed_labels())
+
+    if takes_padding(model) and loader._pads():
+        return Trainer(adam(model, settings), loader._steps, padded_losses)
+    return Trainer(adam(model, settings), loader._batches, losses, "its batches differ in size")

@@ -12,7 +12,7 @@ from numba import njit
 from halograph.kernels.cpu.hashing import below, fraction, mix
 from halograph.kernels.cpu.jit import kernel
 
-_FEW = 32  # Up to this many draws, searching the earlier ones beats walking all edges.
+FEW = 32  # Up to this many draws, searching the earlier ones beats walking all edges.
 _TABLE_PER_SOURCE = 40  # With more nodes than this for each, sorting beats a table of all nodes.
 
 
@@ -79,7 +79,7 @@ def _list_eligible(
 
 @njit(inline="always")
 def _uniformly(key: int, count: int, out: np.ndarray) -> None:
-    if len(out) <= _FEW:  # Floyd's algorithm.
+    if len(out) <= FEW:  # Floyd's algorithm.
         for k in range(len(out)):
             top = count - len(out) + k
             pick = below(mix(key, k), top + 1)

@@ -26,6 +26,7 @@ from halograph.kernels.ops.take import take
 from halograph.nn.forward_pass import current_pass
 from halograph.nn.layers.linear import apply_linear, weight_of
 from halograph.partition.plan import Pattern
+from halograph.sampling.hop import Hop
 from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.attention import attention_in_parts, partial_cost
 from halograph.sharded.edge_index import ShardEdges
@@ -109,6 +110,10 @@ class _Attended:
     def __init__(self, conv: MessagePassing, edges: ShardEdges) -> None:
         self._conv, self._adjacency, self._targets = conv, edges.adjacency, edges.targets
         self._loops: bool = getattr(conv, "add_self_loops", False)
+        # A hop lasts for one step, so a card adds the loops itself.
+        self._csr = self._order = None
+        if self._loops and isinstance(self._adjacency, Hop) and not edges.is_cpu:
+            self._csr, self._order = self._adjacency.with_loops
 
     def __call__(self, operands: Operands, edge_attr: Tensor | None, bias: Tensor | None) -> Tensor:
         """[nodes, heads x channels], or the heads' mean, plus `bias`."""
@@ -134,8 +139,10 @@ class _Attended:
         if not self._loops:
             return edge_attr
         others = remove_self_loops(adjacency.halo.edge_index, edge_attr)
-        _, edge_attr = add_self_loops(*others, self._conv.fill_value, len(adjacency.nodes))
-        return take(edge_attr, _looped_order(adjacency))
+        _, filled = add_self_loops(*others, self._conv.fill_value, len(adjacency.nodes))
+        if self._order is None:
+            return take(filled, _looped_order(adjacency))
+        return take(torch.cat([edge_attr, filled[len(others[1]) :]]), self._order)
 
     def add_residual(self, out: Tensor, x: Tensor) -> Tensor:
         if (res := self._conv.res) is None:
@@ -157,8 +164,8 @@ class _Attended:
 
         key = halo.extend(operands.key)
         value = key if operands.value is operands.key else halo.extend(operands.value)
-        csr = halo.csr
-        if self._loops or self._targets is not None:
+        csr = halo.csr if self._csr is None else self._csr
+        if self._csr is None and (self._loops or self._targets is not None):
             csr = self._kept("csr", lambda: Csr(*self._pattern(), halo.csr.shape[1], key.device))
         options = options._replace(ids=self._kept("ids", self._ids) if options.p else None)
         return attention(csr, operands._replace(key=key, value=value), options, offset)
@@ -193,9 +200,11 @@ class _Attended:
         adjacency = self._adjacency
         ids = adjacency.edges.index
         if self._loops:
+            loop_ids = adjacency.nodes.index + adjacency.edges.total
+            if self._order is not None:
+                return torch.cat([ids, loop_ids])[self._order]
             is_other = torch.ones_like(ids, dtype=torch.bool)
             is_other[adjacency.loops[1]] = False
-            loop_ids = adjacency.nodes.index + adjacency.edges.total
             ids = torch.cat([ids[is_other], loop_ids])[_looped_order(adjacency)]
         return ids if self._targets is None else ids[self._read_entries()]
 

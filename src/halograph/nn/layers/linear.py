@@ -84,9 +84,8 @@ def weighted_mean(
 
     def terms() -> Terms:
         values = edge_weight.to(dtype)
-        if isinstance(adjacency, Hop) and adjacency.sample.chances is not None:
-            # Drawn by weight, a heavy edge would count twice over.
-            values = values / torch.from_numpy(adjacency.sample.chances[adjacency.range]).to(values)
+        if isinstance(adjacency, Hop) and (chances := adjacency.of_edges("chances")) is not None:
+            values = values / chances.to(dtype)  # Drawn by weight, a heavy edge would count twice.
         total = torch.segment_reduce(values.abs(), "sum", lengths=adjacency.in_degree, unsafe=True)
         return Terms(values, row_scale=total.masked_fill(total == 0, 1).reciprocal())
 

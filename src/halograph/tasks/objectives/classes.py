@@ -44,7 +44,9 @@ class Classes(Objective):
 
     def losses(self, out: Tensor, y: Tensor) -> Tensor:
         losses = cross_entropy(out, y)
-        return losses if self._weights is None else losses * self._weights.to(losses)[y]
+        if self._weights is None:
+            return losses
+        return losses * self._beside(self._weights, out).to(losses)[y]
 
     def columns(self, out: Tensor) -> dict[str, pa.Array]:
         chosen = out.argmax(1).numpy()

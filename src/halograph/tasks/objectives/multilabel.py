@@ -40,7 +40,7 @@ class MultipleLabels(Objective):
         self._at_least_one = at_least_one
 
     def losses(self, out: Tensor, y: Tensor) -> Tensor:
-        weights = None if self._weights is None else self._weights.to(out)
+        weights = None if self._weights is None else self._beside(self._weights, out).to(out)
         return F.binary_cross_entropy_with_logits(
             out, y.to(out.dtype), reduction="none", pos_weight=weights
         ).mean(1)

@@ -5,6 +5,7 @@ counts summed over the workers, so they do not depend on who holds which node.
 """
 
 from abc import ABC, abstractmethod
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -55,6 +56,16 @@ class Objective(ABC):
 
     def describe(self) -> LabelSummary:
         """What it adds to the summary's `labels`."""
+        return {}
+
+    def _beside(self, constant: Tensor, rows: Tensor) -> Tensor:
+        """One of its own tensors, on the device of `rows`. A copy at each step would wait."""
+        if (key := (constant, rows.device)) not in self._copies:
+            self._copies[key] = constant.to(rows.device)
+        return self._copies[key]
+
+    @cached_property
+    def _copies(self) -> dict[tuple[Tensor, torch.device], Tensor]:
         return {}
 
 

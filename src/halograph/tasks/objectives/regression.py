@@ -30,7 +30,7 @@ class Regression(Objective):
         self._deviation = torch.where(variance > 0, variance.sqrt(), 1)
 
     def losses(self, out: Tensor, y: Tensor) -> Tensor:
-        offset, deviation = self._offset.to(y.device), self._deviation.to(y.device)
+        offset, deviation = self._beside(self._offset, y), self._beside(self._deviation, y)
         target = ((_as_matrix(y) - offset) / deviation).to(out.dtype)
         return (out - target).square().mean(1)
 
