@@ -147,6 +147,18 @@ def test_a_step_that_cannot_be_captured_goes_on_without(meddle, reason):
     assert reason in ours.trainer.steps.describe()
 
 
+def test_a_refusal_before_the_first_kernel_is_quiet():
+    job = Regression()
+
+    def losses(x):
+        capture.refuse("it says so")
+        return job.losses(x)
+
+    trainer = Trainer(job.trainer.optimizers, lambda *_: [job.x] * 3, losses)
+    trainer()
+    assert trainer.steps.describe() == "not captured, since it says so"
+
+
 def change_the_rate(job):
     job.trainer.optimizers[0].param_groups[0]["lr"] = 0.5
 

@@ -86,6 +86,16 @@ def test_it_counts(machine):
     assert machine.counts == expected
 
 
+def test_setting_single_numbers_waits_as_on_a_card():
+    x, places = torch.ones(3, device=hg.device()), torch.arange(2, device=hg.device())
+    with never_waiting():
+        x[1:], x[x > 0] = 0, 2
+        for index in (0, places):
+            with pytest.raises(RuntimeError, match="a blocking copy from the host"):
+                x[index] = 5
+    assert x.tolist() == [2, 0, 0]
+
+
 def doubled(x, out):
     """By a Triton kernel."""
     from halograph.kernels.gpu import dropout  # Other machines collect this file without Triton.

@@ -113,6 +113,7 @@ def install():
     # As for CUDA, a parameter stays the same object when its module moves.
     torch._has_compatible_shallow_copy_type = lambda *_: True
     torch.Tensor.data = property(_data.__get__, _set_data)
+    torch.Tensor.__setitem__ = _set_item
 
 
 @contextmanager
@@ -133,6 +134,13 @@ def drawing(is_random):
 class _Generator(_HostGenerator):
     def __new__(cls, device="cpu"):
         return _HostGenerator()
+
+
+def _set_item(tensor, index, value):
+    """For CUDA a number becomes a host tensor, whose copy waits unless it fills a slice."""
+    if isinstance(value, int | float) and tensor.device.type == NAME:
+        value = torch.scalar_tensor(value, dtype=tensor.dtype, device="cpu")
+    return torch._C.TensorBase.__setitem__(tensor, index, value)
 
 
 def _set_data(tensor, new):

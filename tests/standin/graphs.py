@@ -7,6 +7,7 @@ it after such a tensor was freed is a fault.
 import ctypes
 import itertools
 import threading
+import warnings
 import weakref
 from contextlib import contextmanager
 
@@ -85,6 +86,8 @@ class CUDAGraph:
         joined = capture.origin.point.ticks
         if any(joined.get(each, 0) < each.point.ticks.get(each, 0) for each in capture.streams):
             capture.fail("capturing stream has unjoined work")
+        if not capture.work:
+            warnings.warn("The CUDA Graph is empty.", stacklevel=2)
 
     def replay(self):
         capture = self._capture

@@ -17,6 +17,7 @@ aten = torch.ops.aten
 _INDEXING = {aten.index, aten._index_put_impl_}  # These take indices from the host too.
 # Those that wait for a card although torch's tags do not say so.
 _READ_BACK = {aten.histc, aten.linalg_eigh, aten._linalg_eigh}
+_READ_THEIR_VALUE = {aten.masked_fill_.Tensor, aten.index_fill_.int_Tensor}
 _ON_METADATA = {
     *(aten.set_, aten.is_set_to, aten._nnz, aten.sparse_dim, aten.dense_dim, aten.is_coalesced),
     *(aten._coalesced_, aten._sparse_coo_tensor_with_dims),
@@ -243,12 +244,25 @@ def _only_card(op, tensors, kwargs):
 def _with_indices_beside(tensor, indices, *rest):
     if tensor.is_cpu:
         raise RuntimeError("indices should be either on cpu or on the same device as the tensor")
-    return tensor, mapped(lambda index: index.to(tensor.device), indices), *rest
+    indices = mapped(lambda index: index.to(tensor.device), indices)
+    if rest and not rest[0].dim() and not _is_one_mask(indices):
+        rest = rest[0].to(tensor.device), *rest[1:]
+    return tensor, indices, *rest
+
+
+def _is_one_mask(indices):
+    return [index.dtype for index in tensors_in(indices)] == [torch.bool]
 
 
 def _reads_back(op, args, kwargs):
     if op.overloadpacket in _INDEXING:
+        if args[2:] and args[2].is_cpu and _is_one_mask(args[1]):  # That is `masked_fill_`.
+            return False
         return any(index.dtype == torch.bool for index in tensors_in(args[1]))
+    if op in _READ_THEIR_VALUE:
+        return not args[-1].is_cpu
+    if op is aten.segment_reduce.default:
+        return kwargs.get("lengths") is not None and not kwargs.get("unsafe")
     if op is aten.repeat_interleave.Tensor:
         return kwargs.get("output_size") is None
     return _facts_of(op).reads_back

@@ -4,6 +4,7 @@ While a step is captured its Python runs once, and neither the card nor the host
 So a capture that fails leaves no trace, and the step can run as if nobody had tried.
 """
 
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -97,7 +98,9 @@ class StepGraph:
         if piece is None:
             return
         try:
-            piece.capture_end()
+            with warnings.catch_warnings():  # A step may be refused before its first kernel.
+                warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+                piece.capture_end()
         except RuntimeError:
             with suppress(RuntimeError):  # Before 2.13, torch's allocator takes it to go on.
                 torch.cuda.memory._cuda_endAllocateToPool(self._stream.device.index, self.pool)
