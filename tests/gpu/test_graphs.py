@@ -29,7 +29,8 @@ pytestmark = [
 def frozen_losses(store, kind):
     """Of five steps that change no weight, so that only dropout tells them apart."""
     sizes = {"in_channels": 5, "hidden_channels": 4, "out_channels": 3, "num_layers": 2}
-    model = hg.parallelize(hg.NodeModel(kind, **sizes, dropout=0.5).double())
+    rates = {"dropout": 0.0, "attention_dropout": 0.5} if kind == "gat" else {"dropout": 0.5}
+    model = hg.parallelize(hg.NodeModel(kind, **sizes, **rates).double())
     shard, optimizer = hg.Shard(hg.open(store)), torch.optim.SGD(model.parameters(), lr=0)
     trainer = Trainer([optimizer], lambda *_: [None], lambda _: on_shard(model, shard).square())
     return [float(trainer()) for _ in range(5)], trainer.steps.describe()

@@ -82,7 +82,8 @@ class Allocation:
     def __del__(self):
         with machine.lock:
             self._allocator.give_back(self.size, self.pool or self._allocator.common)
-            self.uses.free()
+            if not self.pool:  # Only a later replay can get a graph's memory.
+                self.uses.free()
 
 
 def to_card(new, card, is_unset=False):
