@@ -68,7 +68,7 @@ def test_the_sample_of_version_1_opens():
     assert hg.load(SAMPLE, **objects) == {"progress": {"epoch": 4, 1: (0.5, [None, "a"])}}
     assert (linear.weight.tolist(), linear.bias.tolist()) == ([[1, -2]], [3])
     assert whole(table).tolist() == [[0, 0], [0, 0], [-0.25, 0.25]]
-    assert optimizer._arrays[table]["sum"].tolist() == [[0, 0], [0, 0], [1, 4]]
+    assert optimizer._arrays[table]["sum"][:].tolist() == [[0, 0], [0, 0], [1, 4]]
     assert (optimizer.param_groups[0]["lr"], optimizer.state[table._anchor]["step"]) == (0.25, 1)
     assert np.load(SAMPLE / "rows.0.npy").tolist() == whole(table).tolist()
 

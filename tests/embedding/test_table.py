@@ -11,32 +11,13 @@ import pytest
 import torch
 from reference import assert_equal
 from scipy.stats import kstest
-from table_rows import ROWS, batches, own_part, plain_twin, whole
+from table_rows import OPTIMIZERS, ROWS, assert_same, batches, own_part, plain_twin, whole
 
 import halograph as hg
 from halograph.embedding import storage
+from halograph.homes import choice
 
 pytestmark = pytest.mark.device
-
-
-class RowWise(torch.optim.Optimizer):
-    def __init__(self, parameters, lr):
-        super().__init__(parameters, {"lr": lr})
-
-    @torch.no_grad()
-    def step(self):
-        (weight,), lr = self.param_groups[0]["params"], self.param_groups[0]["lr"]
-        grad, state = weight.grad.to_dense(), self.state[weight]
-        state["sum"] = state.get("sum", 0) + grad.square().mean(1, keepdim=True)
-        weight -= lr * grad / (state["sum"].sqrt() + 1e-10)
-
-
-OPTIMIZERS = {
-    "SparseAdam": (torch.optim.SparseAdam, {"betas": (0.8, 0.9)}),
-    "Adagrad": (torch.optim.Adagrad, {"lr_decay": 0.1, "initial_accumulator_value": 0.2}),
-    "SGD": (torch.optim.SGD, {}),
-    "RowWiseAdagrad": (RowWise, {}),
-}
 
 
 def train_both(name, place, width=7, steps=50, prefetch=False):
@@ -57,13 +38,8 @@ def train_both(name, place, width=7, steps=50, prefetch=False):
             table.prefetch(own_part(drawn[step + (step % 5 > 0)]))
         for stepping in (ours, theirs, *schedulers):
             stepping.step()
-    assert_equal(whole(table), plain.weight.detach())
+    assert_same(table, ours, plain, theirs)
     assert torch.equal(whole(table)[-3:], start[-3:])  # Never looked up.
-    for key, rows in ours._arrays[table].items():
-        assert_equal(whole(table, rows), theirs.state[plain.weight][key])
-    assert len(ours._arrays[table]) == len(
-        set(theirs.state[plain.weight]) - {"step", "momentum_buffer"}
-    )
 
 
 @pytest.mark.parametrize("workers", [1, 2, 3])
@@ -130,6 +106,35 @@ def test_a_worker_whose_loss_skips_the_table_stalls_nobody(run):
     assert run(check) == [0, 0, -2, 0]
 
 
+@pytest.mark.parametrize("place", ["host", "device"])
+def test_padding_reads_as_zeros_and_changes_nothing(run, place):
+    def check():
+        table = hg.ShardedEmbedding(5, 3, storage=place)
+        optimizer, before = hg.optim.SparseAdam(table, lr=1), whole(table)
+        rows = table._padded(torch.tensor([-1, 2, -1] if hg.rank() else [-1], device=hg.device()))
+        assert not rows[::2].any()
+        rows.backward(torch.ones_like(rows).masked_fill(rows == 0, torch.nan))
+        optimizer.step()
+        assert_equal(before[2] - whole(table)[2], torch.ones(3), 1e-5)
+        for array, start in ((table._weight, before), (optimizer._arrays[table]["exp_avg"], 0)):
+            assert (whole(table, array) != start).any(1).tolist() == [0, 0, 1, 0, 0]
+
+    run(check, workers=2)
+
+
+def test_what_does_not_fit_in_memory_goes_to_files(monkeypatch, tmp_path):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr(choice, "free_room", lambda: choice.Room(0, 0))
+    table = hg.ShardedEmbedding(4, 2, std=0)
+    assert table._choice.home is choice.Home.HOST
+    monkeypatch.setattr(storage, "free_host_bytes", lambda: 0)
+    optimizer = hg.optim.Adagrad(table, lr=1, initial_accumulator_value=3)
+    assert table._choice.home is choice.Home.FILES
+    hg.sum(table([1])).backward()
+    optimizer.step()
+    assert whole(table)[:, 0].tolist() == [0, -0.5, 0, 0]
+
+
 def test_export_and_a_warm_start_on_a_changed_graph(run, tmp_path):
     def check():
         with mock.patch.object(storage, "BLOCK_BYTES", 60):
@@ -174,7 +179,7 @@ def test_a_bad_vector_late_in_a_file_changes_no_row(tmp_path, monkeypatch):
         (lambda table: hg.optim.SGD(table).state_dict(), r"hg\.save"),
         (lambda table: table.write("rows.csv"), r"\.npy or a \.parquet"),
         (lambda _: hg.ShardedEmbedding(4, 2, storage="hots"), "'host', 'device' or a folder"),
-        (lambda _: hg.ShardedEmbedding(2**40, 128), "Give it a folder"),
+        (lambda _: hg.ShardedEmbedding(2**40, 128, storage="host"), "Give it a folder"),
     ],
 )
 def test_mistakes(mistake, message):

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from halograph.base.errors import HalographError
 from halograph.cluster.worker import current_worker
+from halograph.embedding.array import Array
 from halograph.embedding.table import ShardedEmbedding, tables_in
 from halograph.nn.parallelize import WrappedMethod
 from halograph.optim.optimizers import TableOptimizer
@@ -17,26 +18,26 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any, /) -> object: ...
 
 
-class Array(NamedTuple):
+class TableArray(NamedTuple):
     table: ShardedEmbedding
-    rows: Tensor  # This worker's.
+    rows: Array  # This worker's.
 
     def describe(self) -> list[int | str]:
         dtype = str(self.rows.dtype).removeprefix("torch.")
-        return [self.table.num_embeddings, self.rows.size(1), dtype]
+        return [self.table.num_embeddings, self.rows.width, dtype]
 
 
 def has_state(thing: object) -> TypeGuard[Stateful]:
     return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
 
 
-def arrays_of(thing: object) -> dict[str, Array]:
+def arrays_of(thing: object) -> dict[str, TableArray]:
     if isinstance(thing, nn.Module):
-        return {f"{name}.weight": Array(t, t._weight) for name, t in tables_in(thing).items()}
+        return {f"{name}.weight": TableArray(t, t._weight) for name, t in tables_in(thing).items()}
     if not isinstance(thing, TableOptimizer):
         return {}
     return {
-        f"{number}.{name}": Array(table, rows)
+        f"{number}.{name}": TableArray(table, rows)
         for number, (table, arrays) in enumerate(thing._arrays.items())
         for name, rows in arrays.items()
     }

@@ -26,11 +26,12 @@ def save(path: str | os.PathLike[str], /, **objects: object) -> None:
     >>> hg.save("checkpoint", model=torch.nn.Linear(4, 2), epoch=3)
     """
     tensors: dict[str, Tensor] = {}
-    arrays: list[parts.Array] = []
+    arrays: list[parts.TableArray] = []
     state = {}
     for name, thing in sorted(objects.items()):
         numbers = {}
         for part, array in parts.arrays_of(thing).items():
+            array.table._route.check_ids(wait=True)
             # A table that is given twice, by itself and in its model, is written once.
             known = (n for n, other in enumerate(arrays) if other.rows is array.rows)
             numbers[part] = next(known, len(arrays))
@@ -39,7 +40,7 @@ def save(path: str | os.PathLike[str], /, **objects: object) -> None:
         state[name] = {"outline": parts.outline(thing), "state": tree, "rows": numbers}
     group.require_same("objects to save", {name: own["rows"] for name, own in state.items()})
 
-    size = sum(t.num_embeddings * rows.size(1) * rows.element_size() for t, rows in arrays)
+    size = sum(t.num_embeddings * rows.row_bytes for t, rows in arrays)
     writing = ExitStack()
 
     def opening(name: str) -> AbstractContextManager[folder.ChecksumWriter]:
@@ -101,8 +102,7 @@ class Checkpoint:
             for part, (table, rows) in parts.arrays_of(thing).items():
                 if id(rows) not in filled:
                     filled.add(id(rows))
-                    table._forget_prefetched()
-                    table.zero_grad()
+                    table._forget()
                     file = path / folder.rows_file(state[name]["rows"][part])
                     streams.read_npy(table._storage, rows, file)
 

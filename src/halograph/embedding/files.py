@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from halograph.base.errors import HalographError
+from halograph.embedding.array import Array
 from halograph.embedding.storage import block_rows
 from halograph.importing.tables.ids import first_repeat, join_ids
 from halograph.store.graph import Graph
@@ -40,11 +41,11 @@ def as_ids(ids: Ids, count: int) -> pa.Array:
 
 
 def read_vectors(
-    path: Path, column: str, places: np.ndarray | None, like: Tensor
+    path: Path, column: str, places: np.ndarray | None, like: Array
 ) -> Iterator[tuple[Tensor, np.ndarray]]:
     """In blocks: the vectors [n, width of `like`] that `match` gave `places`, and those [n]."""
     assert places is not None  # Only worker 0 reads.
-    width, first = like.size(1), 0
+    width, first = like.width, 0
     try:
         with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
             for batch in file.iter_batches(block_rows(like), columns=[column]):

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from halograph.cluster import group
-from halograph.embedding.storage import Storage, block_rows
+from halograph.embedding.array import Array
+from halograph.embedding.storage import Storage, block_rows, reading
 from halograph.sharded.exchange import Exchange
 
 
@@ -18,7 +19,7 @@ class Writable(Protocol):
     def write(self, data: bytes | memoryview, /) -> object: ...
 
 
-def _blocks(storage: Storage, array: Tensor) -> Iterator[tuple[slice, Exchange, int]]:
+def _blocks(storage: Storage, array: Array) -> Iterator[tuple[slice, Exchange, int]]:
     """For each block: this worker's rows of it, their way to worker 0, and its size."""
     workers = group.num_workers()
     step = max(1, block_rows(array) // workers)
@@ -27,7 +28,7 @@ def _blocks(storage: Storage, array: Tensor) -> Iterator[tuple[slice, Exchange, 
         counts = [len(range(worker, count, workers)) for worker in range(workers)]
         own, nothing = counts[group.rank()], [0] * workers
         to_first = Exchange([own, *nothing[1:]], nothing if group.rank() else counts)
-        yield storage.reading(array, slice(first, first + own)), to_first, count
+        yield reading(array, slice(first, first + own)), to_first, count
         storage.settle()
 
 
@@ -36,7 +37,7 @@ def _by_owner(count: int) -> Tensor:
     return torch.cat([torch.arange(min(w, count), count, workers) for w in range(workers)])
 
 
-def read_out(storage: Storage, array: Tensor) -> Iterator[Tensor]:
+def read_out(storage: Storage, array: Array) -> Iterator[Tensor]:
     """Collective. Only worker 0's blocks have rows."""
     for own, to_first, count in _blocks(storage, array):
         rows = array[own].cpu()
@@ -47,14 +48,16 @@ def read_out(storage: Storage, array: Tensor) -> Iterator[Tensor]:
         yield rows
 
 
-def read_npy(storage: Storage, array: Tensor, path: Path) -> None:
+def read_npy(storage: Storage, array: Array, path: Path) -> None:
     """Collective: fill `array` from what `write_npy` wrote. Worker 0 alone reads."""
     with path.open("rb") if group.rank() == 0 else nullcontext() as file:
         if file is not None:
             np.lib.format.read_magic(file)
             np.lib.format.read_array_header_1_0(file)
         for own, to_first, count in _blocks(storage, array):
-            rows = array.new_empty(0 if file is None else count, array.size(1), device="cpu")
+            rows = torch.empty(
+                0 if file is None else count, array.width, dtype=array.dtype, device="cpu"
+            )
             if file is not None:
                 file.readinto(rows.numpy().data)
             if group.num_workers() > 1:
@@ -63,13 +66,13 @@ def read_npy(storage: Storage, array: Tensor, path: Path) -> None:
 
 
 def write_npy(
-    storage: Storage, array: Tensor, opening: Callable[[], AbstractContextManager[Writable]]
+    storage: Storage, array: Array, opening: Callable[[], AbstractContextManager[Writable]]
 ) -> None:
     """Collective. Worker 0 alone calls `opening` for the file."""
 
     def write(blocks: Iterator[Tensor]) -> None:
-        kind = array.new_empty(0, device="cpu").numpy().dtype
-        shape = (storage.total, array.size(1))
+        kind = torch.empty(0, dtype=array.dtype, device="cpu").numpy().dtype
+        shape = (storage.total, array.width)
         with opening() as file:
             header = {"descr": kind.str, "fortran_order": False, "shape": shape}
             np.lib.format.write_array_header_1_0(file, header)

@@ -3,7 +3,7 @@
 import math
 import os
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from numbers import Integral, Real
 from pathlib import Path
@@ -19,17 +19,19 @@ from halograph.base.errors import HalographError
 from halograph.cluster import group
 from halograph.cluster.worker import current_worker
 from halograph.embedding import files, streams
-from halograph.embedding.owners import Gradient, Owners, Pull, joined
-from halograph.embedding.storage import Storage
+from halograph.embedding.array import Array
+from halograph.embedding.card_route import CardRoute
+from halograph.embedding.host_route import HostRoute
+from halograph.embedding.owners import Owners
+from halograph.embedding.route import Route
+from halograph.embedding.storage import Storage, make_room, reading
 from halograph.embedding.unique import UniqueKeys
+from halograph.homes.choice import Choice
 from halograph.kernels.cpu.normal import normal_rows
 from halograph.kernels.first_order import first_order
-from halograph.kernels.ops.update import Rule, update
-from halograph.runtime import buffers
+from halograph.kernels.ops.gather import gather
 from halograph.sharded.parquet import as_they_are, write_tables
-from halograph.sharded.rows import Indices, flat_indices
-
-_MOST_PENDING = 8  # Backward passes whose gradients are kept apart.
+from halograph.sharded.rows import Indices
 
 
 class ShardedEmbedding(nn.Module):
@@ -39,7 +41,8 @@ class ShardedEmbedding(nn.Module):
     with `hg.save`.
 
     Args:
-        storage: "host", "device", or a folder for files that may be larger than memory.
+        storage: "host", "device", or a folder for files that may be larger than memory. "auto"
+            chooses by the free memory, and may keep only the most used rows on a GPU.
         std: Rows start normally distributed, from a seed that is drawn from torch's generator.
         dtype: float32 or float64. By default torch's.
 
@@ -53,14 +56,15 @@ class ShardedEmbedding(nn.Module):
     _anchor: Tensor
     _owners: Owners
     _storage: Storage
-    _weight: Tensor  # [own rows, embedding_dim]
+    _weight: Array
+    _latest_route: Route[Any] | None
 
     def __init__(
         self,
         num_embeddings: int,
         embedding_dim: int,
         *,
-        storage: str | os.PathLike[str] = "host",
+        storage: str | os.PathLike[str] = "auto",
         std: float = 1.0,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -74,10 +78,12 @@ class ShardedEmbedding(nn.Module):
         if not (isinstance(std, Real) and 0 <= std < math.inf):
             raise HalographError(f"std must be a number of at least 0, not {std!r}.")
         self.num_embeddings, self.embedding_dim = int(num_embeddings), int(embedding_dim)
-        layout = [self.num_embeddings, self.embedding_dim, str(dtype), storage == "device", std]
+        places = [storage == "auto" and group.device().type != "cpu", storage == "device"]
+        layout = [self.num_embeddings, self.embedding_dim, str(dtype), *places, std]
         group.require_same("tables", layout)
         self._owners = Owners(self.num_embeddings)
         self._storage = Storage(storage, self.num_embeddings, dtype)
+        make_room({self._storage: self.embedding_dim})
         self._weight = self._storage.new(self.embedding_dim, None)
         key = int(group.broadcast(torch.randint(2**62, (1,), device="cpu")))
         for block in self._storage.blocks(self._weight):
@@ -86,21 +92,16 @@ class ShardedEmbedding(nn.Module):
             self._weight[block] = rows.mul_(std)
         # It gives look-ups a place in autograd, and the table one in an optimizer's groups.
         self._anchor = torch.empty(0, requires_grad=True)
-        self._pending: list[Gradient] = []  # Of the rows that this worker has looked up.
-        self._pushed: Gradient | None = None  # Of its own.
-        self._prefetched: Pull | None = None
+        self._latest_route = None
 
     def forward(self, ids: Indices) -> Tensor:
         """[..., embedding_dim] on this worker's device, for its own `ids` [...], perhaps none."""
-        ids = torch.as_tensor(ids)
-        rows = _LookUp.apply(self._anchor, self, self._keys(ids))
-        return rows if ids.dim() == 1 else rows.view(*ids.shape, self.embedding_dim)
+        return self._look_up(torch.as_tensor(ids), padded=False)
 
     def prefetch(self, ids: Indices) -> None:
         """Start on the rows of the next look-up. Those that a step changes are sent again."""
-        keys = UniqueKeys(self._keys(torch.as_tensor(ids))).keys
-        self._forget_prefetched()
-        self._prefetched = Pull(keys, self._weight, self._storage, self._owners)
+        self._require_own_workers()
+        self._route.prefetch(torch.as_tensor(ids))
 
     def write(self, path: str | os.PathLike[str], ids: files.Ids = None) -> None:
         """Write all rows to a `.npy` file, or to a Parquet file beside `ids`.
@@ -108,6 +109,7 @@ class ShardedEmbedding(nn.Module):
         `ids` is a `Graph`, or an id for each row. By default rows are known by their numbers.
         """
         path = Path(path).expanduser()
+        self._route.check_ids(wait=True)
         if path.suffix == ".parquet":
             write_tables(path, self._as_tables(files.as_ids(ids, self.num_embeddings)))
         elif path.suffix == ".npy":
@@ -125,7 +127,8 @@ class ShardedEmbedding(nn.Module):
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._pending, self._pushed = [], None
+        if self._latest_route is not None:
+            self._latest_route.zero_grad()
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, storage={self._storage.place!r}"
@@ -133,11 +136,11 @@ class ShardedEmbedding(nn.Module):
     def __deepcopy__(self, memo: object) -> "ShardedEmbedding":
         copy = object.__new__(type(self))
         nn.Module.__init__(copy)
-        for name in ("num_embeddings", "embedding_dim", "_owners", "_storage", "training"):
+        for name in ("num_embeddings", "embedding_dim", "_owners", "training"):
             setattr(copy, name, getattr(self, name))
         copy._anchor = torch.empty(0, requires_grad=self._anchor.requires_grad)
-        copy._pending, copy._pushed, copy._prefetched = [], None, None
-        copy._weight = self._storage.new(self.embedding_dim, None)
+        copy._storage, copy._latest_route = self._storage.for_copy(self._weight), None
+        copy._weight = copy._storage.new(self.embedding_dim, None)
         copy._copy_rows(self)
         return copy
 
@@ -146,6 +149,44 @@ class ShardedEmbedding(nn.Module):
             "A ShardedEmbedding cannot be pickled, since each worker has only its own rows. Make "
             "it inside the launched function, and keep it with hg.save."
         )
+
+    @property
+    def _choice(self) -> Choice:
+        """Its home, which a new optimizer may change."""
+        return self._storage.choice
+
+    @property
+    def _route(self) -> Route[Any]:
+        kind, route = CardRoute if self._storage.is_on_card else HostRoute, self._latest_route
+        if route is None or type(route) is not kind:
+            self._latest_route = kind(self._weight, self._storage, self._owners)
+            if route is not None and route.has_gradient:
+                raise _moved()
+            return self._latest_route
+        return route
+
+    def _padded(self, ids: Tensor) -> Tensor:
+        """As `forward`, but `NO_ID` gives zeros, and its gradient changes nothing."""
+        return self._look_up(ids, padded=True)
+
+    def _look_up(self, ids: Tensor, padded: bool) -> Tensor:
+        self._require_own_workers()
+        rows = _LookUp.apply(self._anchor, self, ids, padded).to(group.device())
+        return rows if ids.dim() == 1 else rows.view(*ids.shape, self.embedding_dim)
+
+    def _require_own_workers(self) -> None:
+        if self._owners.workers != group.num_workers():
+            raise HalographError("This table was made outside these workers. Make it in hg.launch.")
+
+    def _own_blocks(self, count: int) -> Iterator[tuple[int, Tensor]]:
+        """This worker's rows on its device, `count` at a time, with each block's start."""
+        weight = self._weight
+        for block in self._storage.blocks(weight, count):
+            if self._storage.cache is None:
+                yield block.start, weight[block].to(group.device())
+            else:
+                rows = torch.arange(block.start, block.stop, device=weight.tiers.device)
+                yield block.start, gather(weight.tiers, rows)
 
     def _as_tables(self, ids: pa.Array) -> Iterator[pa.Table]:
         """Collective. Only worker 0's have rows."""
@@ -167,83 +208,55 @@ class ShardedEmbedding(nn.Module):
         read = partial(files.read_vectors, path, column, matched, self._weight)
         if check:
             group.on_first_worker(lambda: deque(read(), 0))
-        self._forget_prefetched()
-        self.zero_grad()
+        self._forget()
         nothing, count = (torch.empty(0, self.embedding_dim), np.empty(0, np.int64)), 0
         for rows, places in group.read_on_first_worker(read(), nothing):
             unique = UniqueKeys(self._owners.keys(first + places))
             exchange, keys = self._owners.send(unique.keys)
             rows = exchange(rows[torch.from_numpy(unique.order)].to(self._weight.dtype))
-            own = torch.from_numpy(self._owners.places(keys)).to(self._weight.device)
+            own = torch.from_numpy(self._owners.places(keys))
             for piece in self._storage.pieces(len(own)):
-                self._weight[own[piece]] = rows[piece].to(own.device)
+                self._weight[own[piece]] = rows[piece]
             count += len(places)
         return group.broadcast_json(count)
 
     def _copy_rows(self, other: "ShardedEmbedding") -> None:
-        self._forget_prefetched()
+        self._route.forget_prefetched()
         for block in other._storage.blocks(other._weight):
-            self._weight[self._storage.reading(self._weight, block)] = other._weight[block]
+            self._weight[reading(self._weight, block)] = other._weight[block]
+            self._storage.settle()
 
-    def _keys(self, ids: Tensor) -> np.ndarray:
-        if self._owners.workers != group.num_workers():
-            raise HalographError("This table was made outside these workers. Make it in hg.launch.")
-        flat = flat_indices(ids, self.num_embeddings, "This table takes integer ids")
-        return self._owners.keys(flat)
-
-    def _pull(self, keys: np.ndarray, unique: UniqueKeys) -> Tensor:
-        pull, self._prefetched = self._prefetched, None
-        if pull is not None and group.all_reduce_any(not np.array_equal(pull.keys, unique.keys)):
-            pull.rows()  # No transfer may be left under way.
-            pull = None
-        if pull is None and self._owners.workers == 1 and self._storage.device == group.device():
-            return self._storage.gather(self._weight, keys)  # Nothing travels.
-        rows = (pull or Pull(unique.keys, self._weight, self._storage, self._owners)).rows()
-        out = buffers.empty((len(keys), self.embedding_dim), rows.dtype, rows.device)
-        return torch.index_select(rows, 0, torch.from_numpy(unique.places).to(rows.device), out=out)
-
-    def _forget_prefetched(self) -> None:
-        if self._prefetched is not None:
-            self._prefetched.rows()
-            self._prefetched = None
-
-    def _gradient(self) -> Gradient | None:
-        """Of this worker's own rows, or None if no worker has one.
-
-        Gradients travel only now, so a worker whose backward pass misses the table stalls nobody.
-        """
-        if group.all_reduce_any(bool(self._pending)):
-            nothing = Gradient(np.empty(0, np.int64), self._weight.new_empty(0, self.embedding_dim))
-            pushed = self._owners.push(joined(self._pending or [nothing]), self._storage)
-            self._pending = []
-            self._pushed = joined([pushed] if self._pushed is None else [self._pushed, pushed])
-        return self._pushed
-
-    def _update(self, gradient: Gradient, state: Sequence[Tensor], rule: Rule) -> None:
-        places = torch.from_numpy(self._owners.places(gradient.keys)).to(self._storage.device)
-        for piece in self._storage.pieces(len(places)):
-            update([self._weight, *state], places[piece], gradient.rows[piece], rule)
-        if self._prefetched is not None:
-            self._prefetched.changed.append(gradient.keys)
+    def _forget(self) -> None:
+        """All that came from the present rows, before they are overwritten."""
         self.zero_grad()
+        self._route.forget_prefetched()
 
 
 def tables_in(module: nn.Module) -> dict[str, ShardedEmbedding]:
     return {name: m for name, m in module.named_modules() if isinstance(m, ShardedEmbedding)}
 
 
+def _moved() -> HalographError:
+    return HalographError(
+        "This table moved to make room for an optimizer's state, and lost its gradient. Make the "
+        "optimizer before the look-up."
+    )
+
+
 class _LookUp(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, table: ShardedEmbedding, keys: np.ndarray) -> Tensor:
-        ctx.table, ctx.unique = table, UniqueKeys(keys)
-        return table._pull(keys, ctx.unique)
+    def forward(
+        ctx: Any, anchor: Tensor, table: ShardedEmbedding, ids: Tensor, padded: bool
+    ) -> Tensor:
+        ctx.table, ctx.route = table, table._route
+        rows, ctx.by_key = ctx.route.look_up(ids, padded)
+        return rows
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None, None]:
         current_worker().gradients.expect_joint_loss()
-        pending = ctx.table._pending
-        pending.append(Gradient(ctx.unique.keys, ctx.unique.sum(grad)))
-        if len(pending) > _MOST_PENDING:
-            pending[:] = [joined(pending)]
-        return None, None, None
+        if ctx.route is not ctx.table._route:
+            raise _moved()
+        ctx.route.add(ctx.by_key(grad))
+        return None, None, None, None

@@ -3,14 +3,18 @@
 from functools import cached_property
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from halograph.base.indices import sort_stably
+from halograph.base.indices import INT32_LIMIT, sort_stably
 from halograph.kernels.cpu.gather import sum_runs
 from halograph.kernels.csr import Csr
+from halograph.kernels.device_csr import DeviceCsr
 from halograph.kernels.ops.product import Terms, product
 from halograph.runtime import buffers
 from halograph.runtime.threads import as_array
+
+NO_ID = -1  # Pads a list of ids, keys or rows.
 
 _MOST_PLAIN = 2**20  # Numbers. Fewer are added up in less time than a product takes to set up.
 
@@ -38,3 +42,36 @@ class UniqueKeys:
             return out
         csr = Csr(self.bounds, self.order, len(rows), rows.device, series="unique keys")
         return product(csr, rows, Terms())
+
+
+class PaddedKeys:
+    """`UniqueKeys` on a card, in sizes that the host knows without reading anything back.
+
+    Each of `given` [n] is below `limit`, or is `NO_ID`. `keys` [min(n, limit)] are the distinct
+    ones, ascending, and then `NO_ID`. Key i stands at `order[bounds[i] : bounds[i + 1]]`.
+    """
+
+    def __init__(self, given: Tensor, limit: int) -> None:
+        size = min(len(given), limit)
+        narrow = given.int() if limit < INT32_LIMIT else given.long()  # It sorts in half the time.
+        ordered, self.order = narrow.remainder(limit + 1).sort(stable=True)  # Padding goes last.
+        self._is_padding = ordered == limit
+        is_new = ordered.diff(prepend=ordered[:1]) != 0
+        self._ranks = is_new.cumsum(0).masked_fill_(self._is_padding, size)
+        keys = self.order.new_full((size + 1,), NO_ID)
+        self.keys = keys.scatter_(0, self._ranks, ordered.long())[:size]
+
+    @cached_property
+    def bounds(self) -> Tensor:
+        numbers = torch.arange(len(self.keys) + 1, device=self.keys.device)
+        return torch.searchsorted(self._ranks, numbers)
+
+    @cached_property
+    def places(self) -> Tensor:
+        """[given]: the place of each among `keys`, or `NO_ID`."""
+        ranks = self._ranks.masked_fill(self._is_padding, NO_ID)
+        return torch.empty_like(ranks).scatter_(0, self.order, ranks)
+
+    def sum(self, rows: Tensor) -> Tensor:
+        """[given, width] to [keys, width], in a fixed order. Padding gets zeros."""
+        return product(DeviceCsr(self.bounds, self.order, len(rows), "unique keys"), rows, Terms())

@@ -35,7 +35,7 @@ def clip_grad_norm_(
     tables = dict.fromkeys(table for module in modules for table in tables_in(module).values())
 
     shared: list[Tensor] = []
-    own = [gradient.rows for table in tables if (gradient := table._gradient()) is not None]
+    own = [gradient.rows for table in tables if (gradient := table._route.gradient()) is not None]
     for leaf in dict.fromkeys(leaves):
         if leaf.grad is not None:
             (own if current_worker().gradients.is_sharded(leaf) else shared).append(leaf.grad)

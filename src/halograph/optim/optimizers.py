@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -10,9 +11,12 @@ import torch
 from torch import Tensor
 
 from halograph.base.errors import HalographError
+from halograph.embedding.array import Array
+from halograph.embedding.storage import make_room
 from halograph.embedding.table import ShardedEmbedding
 from halograph.kernels.ops import update
 from halograph.kernels.ops.update import Rule
+from halograph.runtime import capture
 
 ParamGroup = dict[str, Any]  # As in torch.optim.
 Tables = ShardedEmbedding | Iterable[ShardedEmbedding] | Iterable[ParamGroup]
@@ -22,15 +26,21 @@ class TableOptimizer(torch.optim.Optimizer, ABC):
     """Takes a table, several, or groups as in `[{"params": table, "lr": 0.1}]`.
 
     A step is collective. It sums the gradients of repeated ids, leaves other rows and their state
-    as they are, and uses the gradient up.
+    as they are, and uses the gradient up. On GPUs making one is collective too, since tables may
+    move to make room for its state.
     """
+
+    _kind: int
 
     def __init__(self, tables: Tables, **defaults: float | tuple[float, float]) -> None:
         self._tables: dict[Tensor, ShardedEmbedding] = {}
-        self._arrays: dict[ShardedEmbedding, dict[str, Tensor]] = {}
+        self._arrays: dict[ShardedEmbedding, dict[str, Array]] = {}
         given: list[Any] = list(tables) if isinstance(tables, Iterable) else [tables]
         is_grouped = given and isinstance(given[0], dict)
+        self._is_made = False  # Until then, groups wait for each other's sizes.
         super().__init__(given if is_grouped else [{"params": given}], defaults)
+        self._is_made = True
+        self._make_state(self.param_groups)
 
     def add_param_group(self, param_group: ParamGroup) -> None:
         given = param_group["params"]
@@ -53,19 +63,16 @@ class TableOptimizer(torch.optim.Optimizer, ABC):
         super().add_param_group(param_group | {"params": [table._anchor for table in tables]})
         for table in tables:
             self._tables[table._anchor] = table
-            self._arrays[table] = self._new_state(table, options)
             self.state[table._anchor]["step"] = 0
+        if self._is_made:
+            self._make_state(self.param_groups[-1:])
 
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        for options in self.param_groups:
+        for number, options in enumerate(self.param_groups):
             for anchor in options["params"]:
-                table = self._tables[anchor]
-                if (gradient := table._gradient()) is not None:
-                    self.state[anchor]["step"] += 1
-                    rule = self._rule(options, self.state[anchor]["step"])
-                    table._update(gradient, list(self._arrays[table].values()), rule)
+                self._step(self._tables[anchor], number)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -78,8 +85,37 @@ class TableOptimizer(torch.optim.Optimizer, ABC):
             "it with hg.save(path, table=table, optimizer=optimizer)."
         )
 
-    def _new_state(self, table: ShardedEmbedding, options: ParamGroup) -> dict[str, Tensor]:
+    def _step(self, table: ShardedEmbedding, number: int) -> None:
+        """With the options of group `number`. Each replay of a step reads them anew."""
+        route, anchor, weight = table._route, table._anchor, table._weight.tiers
+        if (gradient := route.gradient()) is None:
+            return
+        capture.each_step(partial(self._count_step, anchor))
+        rule = capture.numbers(
+            lambda: self._rule(self.param_groups[number], self.state[anchor]["step"]),
+            weight.dtype,
+            weight.device,
+        )
+        route.update(gradient, list(self._arrays[table].values()), self._kind, rule)
+        route.zero_grad()
+
+    def _count_step(self, anchor: Tensor) -> None:
+        self.state[anchor]["step"] += 1
+
+    def _make_state(self, groups: list[ParamGroup]) -> None:
+        tables = {self._tables[a]: options for options in groups for a in options["params"]}
+        make_room({table._storage: sum(self._widths(table).values()) for table in tables})
+        for table, options in tables.items():
+            start, widths = self._start(options), self._widths(table)
+            self._arrays[table] = {k: table._storage.new(n, start) for k, n in widths.items()}
+
+    def _widths(self, table: ShardedEmbedding) -> dict[str, int]:
+        """Of the arrays of its state."""
         return {}
+
+    def _start(self, options: ParamGroup) -> float:
+        """The state's first value."""
+        return 0.0
 
     @abstractmethod
     def _rule(self, options: ParamGroup, step: int) -> Rule: ...
@@ -91,6 +127,8 @@ class SparseAdam(TableOptimizer):
     >>> optimizer = hg.optim.SparseAdam(hg.ShardedEmbedding(1000, 16), lr=0.01)
     """
 
+    _kind = update.ADAM
+
     def __init__(
         self,
         tables: Tables,
@@ -101,13 +139,13 @@ class SparseAdam(TableOptimizer):
     ) -> None:
         super().__init__(tables, lr=lr, betas=betas, eps=eps)
 
-    def _new_state(self, table: ShardedEmbedding, options: ParamGroup) -> dict[str, Tensor]:
-        return {name: table._storage.new(table.embedding_dim) for name in ("exp_avg", "exp_avg_sq")}
+    def _widths(self, table: ShardedEmbedding) -> dict[str, int]:
+        return dict.fromkeys(("exp_avg", "exp_avg_sq"), table.embedding_dim)
 
     def _rule(self, options: ParamGroup, step: int) -> Rule:
         first, second = options["betas"]
         rate = float(options["lr"]) * math.sqrt(1 - second**step) / (1 - first**step)
-        return Rule(update.ADAM, rate, options["eps"], 1 - first, 1 - second)
+        return Rule(rate, options["eps"], 1 - first, 1 - second)
 
 
 class Adagrad(TableOptimizer):
@@ -130,13 +168,15 @@ class Adagrad(TableOptimizer):
         start = {"initial_accumulator_value": initial_accumulator_value}
         super().__init__(tables, lr=lr, lr_decay=lr_decay, eps=eps, **start)
 
-    def _new_state(self, table: ShardedEmbedding, options: ParamGroup) -> dict[str, Tensor]:
-        width = 1 if self._kind == update.ROW_WISE else table.embedding_dim
-        return {"sum": table._storage.new(width, options["initial_accumulator_value"])}
+    def _widths(self, table: ShardedEmbedding) -> dict[str, int]:
+        return {"sum": 1 if self._kind == update.ROW_WISE else table.embedding_dim}
+
+    def _start(self, options: ParamGroup) -> float:
+        return options["initial_accumulator_value"]
 
     def _rule(self, options: ParamGroup, step: int) -> Rule:
         rate = float(options["lr"]) / (1 + (step - 1) * options["lr_decay"])
-        return Rule(self._kind, rate, options["eps"])
+        return Rule(rate, options["eps"])
 
 
 class RowWiseAdagrad(Adagrad):
@@ -159,8 +199,10 @@ class SGD(TableOptimizer):
     [[-0.5, -0.5]]
     """
 
+    _kind = update.SGD
+
     def __init__(self, tables: Tables, lr: float = 1e-3) -> None:
         super().__init__(tables, lr=lr)
 
     def _rule(self, options: ParamGroup, step: int) -> Rule:
-        return Rule(update.SGD, float(options["lr"]))
+        return Rule(float(options["lr"]))

@@ -1,24 +1,30 @@
 from collections.abc import Sequence
+from types import NotImplementedType
 
 import numpy as np
 from torch import Tensor
 
 from halograph.kernels.cpu.jit import uncounted_kernel
 from halograph.kernels.cpu.simd import prefetch_item
-from halograph.kernels.ops.update import ADAGRAD, ADAM, ROW_WISE, Rule
+from halograph.kernels.ops.gather import Tiered
+from halograph.kernels.ops.update import ADAGRAD, ADAM, ROW_WISE
 from halograph.runtime import threads
 
 _AHEAD = 4  # Rows.
 
 
-def update(arrays: Sequence[Tensor], rows: Tensor, grad: Tensor, rule: Rule) -> None:
-    assert grad.shape == (len(rows), arrays[0].size(1))
+def update(
+    grad: Tensor, rows: Tensor, arrays: Sequence[Tiered], kind: int, rule: Tensor
+) -> NotImplementedType | None:
+    assert grad.shape == (len(rows), arrays[0].width)
+    if arrays[0].host is not None:
+        return NotImplemented
     # The arrays that a rule lacks are stood in for, so that all rules share one kernel.
     three = (arrays[0], arrays[len(arrays) // 2], arrays[-1])
-    flat = [threads.as_array(array).reshape(-1) for array in three]
-    numbers = np.array(rule[1:], flat[0].dtype)
-    arguments = (rows.numpy(), threads.as_array(grad.contiguous()), *flat, rule.kind, numbers)
+    flat = [threads.as_array(array.card).reshape(-1) for array in three]
+    arguments = (rows.numpy(), threads.as_array(grad.contiguous()), *flat, kind, rule.numpy())
     threads.run_rows(_update, len(rows), 2 * grad.numel(), *arguments)
+    return None
 
 
 @uncounted_kernel
@@ -36,6 +42,8 @@ def _update(
     rate, eps, first_gain, second_gain = numbers[0], numbers[1], numbers[2], numbers[3]
     width = grad.shape[1]
     for at in range(first, stop):
+        if rows[at] < 0:
+            continue
         coming = rows[min(at + _AHEAD, stop - 1)] * width
         for column in range(0, width, 16):
             prefetch_item(weight, coming + column)
