@@ -27,7 +27,7 @@ pytestmark = [
 def made(name, share, rows=ROWS, width=4):
     """A table with this share of its rows on the card, and its optimizer."""
     chosen = Choice(Home.CARD if share == 1 else Home.CACHED, share)
-    with mock.patch.object(choice, "choose", lambda *_: chosen):
+    with mock.patch.object(choice, "choose", return_value=chosen):
         table = hg.ShardedEmbedding(rows, width, dtype=torch.float64)
         optimizer = getattr(hg.optim, name)(table, lr=0.1, **OPTIMIZERS[name][1])
     assert table._choice == chosen
@@ -118,7 +118,7 @@ def test_a_captured_step_follows_the_rate_and_the_cache(share):
         plain(ids).sin().mean().backward()
         theirs.step()
         slow_down(theirs)
-    assert trainer.capture_summary() == "captured"
+    assert trainer.steps.describe() == "captured"
     assert_same(table, ours, plain, theirs)
     assert torch.equal(table(on_card(range(ROWS))).cpu(), whole(table))
 
@@ -225,7 +225,7 @@ def test_a_table_stays_on_the_host_if_cuda_will_not_pin_its_state(machine, monke
     table, _ = made("SGD", 0.5)
     before, rows = whole(table), table([0])
     monkeypatch.setattr(choice, "choose", lambda *_: Choice(Home.CACHED, 0.2))
-    monkeypatch.setattr(machine, "refuses_to_pin", True)
+    monkeypatch.setattr(machine, "pins", "none")
     optimizer = hg.optim.Adagrad(table, lr=1)
     assert table._choice.home is Home.HOST
     with pytest.raises(hg.HalographError, match="Make the optimizer before"):
