@@ -3,6 +3,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from halograph.kernels.gpu.launch import OPTIONS
+
 _BLOCK = 1024
 
 
@@ -11,7 +13,7 @@ def checked_ids(ids: Tensor, least: int, count: int, halted: Tensor, culprit: Te
     out = torch.empty_like(ids)
     if len(ids):
         grid = (triton.cdiv(len(ids), _BLOCK),)
-        _check[grid](ids, out, len(ids), least, count, halted, culprit, _BLOCK)
+        _check[grid](ids, out, len(ids), least, count, halted, culprit, _BLOCK, **OPTIONS)
     return out
 
 
