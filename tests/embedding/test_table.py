@@ -113,7 +113,7 @@ def test_padding_reads_as_zeros_and_changes_nothing(run, place):
         optimizer, before = hg.optim.SparseAdam(table, lr=1), whole(table)
         rows = table._padded(torch.tensor([-1, 2, -1] if hg.rank() else [-1], device=hg.device()))
         assert not rows[::2].any()
-        rows.backward(torch.ones_like(rows).masked_fill(rows == 0, torch.nan))
+        hg.sum(rows * torch.ones_like(rows).masked_fill(rows == 0, torch.nan)).backward()
         optimizer.step()
         assert_equal(before[2] - whole(table)[2], torch.ones(3), 1e-5)
         for array, start in ((table._weight, before), (optimizer._arrays[table]["exp_avg"], 0)):

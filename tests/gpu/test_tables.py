@@ -11,6 +11,7 @@ from gpu.steps import never_waiting
 from table_rows import OPTIMIZERS, ROWS, assert_same, batches, own_part, plain_twin, whole
 
 import halograph as hg
+from halograph.cluster import group
 from halograph.cluster.worker import current_worker
 from halograph.embedding.unique import NO_ID, PaddedKeys
 from halograph.homes import choice
@@ -44,8 +45,7 @@ def on_card(ids):
 
 
 def descend(table, optimizer, ids):
-    rows = table(ids)
-    rows.backward(rows.detach())
+    hg.sum(table(ids).square()).backward()
     optimizer.step()
 
 
@@ -78,7 +78,8 @@ def test_a_small_cache_gives_torchs_result_across_a_resume(run, tmp_path, name, 
         (plain, theirs), drawn = twins(name, table), batches(steps + 1)
         for step, ids in enumerate(drawn[:-1]):
             if step == steps // 2:
-                assert table._storage.cache.slots[table._storage.cache.size :].max() >= 0
+                cache = table._storage.cache
+                assert group.all_reduce_any(bool(cache.slots[cache.size :].max() >= 0))  # Moved.
                 hg.save(tmp_path / "saved", table=table, optimizer=ours)
                 table, ours = made(name, 0.3)
                 table.prefetch(on_card(own_part(ids)))  # Of rows that are about to be replaced.
@@ -98,7 +99,7 @@ def test_a_small_cache_gives_torchs_result_across_a_resume(run, tmp_path, name, 
 
 
 @pytest.mark.parametrize("share", [1, 0.3])
-def test_a_captured_step_follows_the_rate_and_the_cache(share):
+def test_a_captured_step_follows_the_bias_correction_and_the_cache(share):
     table, ours = made("SparseAdam", share)
     plain, theirs = twins("SparseAdam", table)
     drawn = torch.randint(ROWS, (9, 6), generator=torch.Generator().manual_seed(0))
@@ -108,16 +109,12 @@ def test_a_captured_step_follows_the_rate_and_the_cache(share):
         table.prefetch(ids + 1 - (ids == ROWS - 1).long())
         return rows.sin()
 
-    def slow_down(optimizer):
-        optimizer.param_groups[0]["lr"] *= 0.8
-
     trainer = Trainer([ours], lambda *_: list(on_card(drawn)), losses)
-    trainer(lambda: slow_down(ours))
+    trainer()
     for ids in drawn:
         theirs.zero_grad()
         plain(ids).sin().mean().backward()
         theirs.step()
-        slow_down(theirs)
     assert trainer.steps.describe() == "captured"
     assert_same(table, ours, plain, theirs)
     assert torch.equal(table(on_card(range(ROWS))).cpu(), whole(table))

@@ -75,6 +75,8 @@ def test_each_example_and_its_gradients_equal_the_reference(operation, flags, mo
         pytest.skip("has no form for this device")
     if operation is relu.relu_backward and hg.device() == CPU:
         pytest.skip("takes its signs as bits here, and is tested through `relu`")
+    if operation.name == "update" and flags[1] and hg.device() == CPU:
+        pytest.skip("only a GPU's tables have two tiers")
     declined = AssertionError("This device's form leaves the example to the reference.")
     with mock.patch.object(operation, "reference", side_effect=declined):
         ours = check.outcome(operation, arguments)

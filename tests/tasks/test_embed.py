@@ -104,7 +104,7 @@ def test_with_all_negatives_a_step_is_one_on_the_full_softmax_with_n3(graph, mod
     )
     tables = (task.table, task.model.relations)
     for table in tables:
-        table._weight.normal_()
+        table._weight[:].normal_()
     entities, relations = (whole(table).requires_grad_() for table in tables)
     (step,) = task._steps(0)
     loss = task._losses(step, None).mean()
@@ -128,7 +128,7 @@ def test_with_all_negatives_a_step_is_one_on_the_full_softmax_with_n3(graph, mod
     expected.backward()
     assert_equal(loss, expected, 1e-4)
     assert_equal(
-        [table._gradient().rows for table in tables], [entities.grad, relations.grad], 1e-4
+        [table._route.gradient().rows for table in tables], [entities.grad, relations.grad], 1e-4
     )
 
 
@@ -147,10 +147,10 @@ def test_threads_share_a_step_without_changing_it():
 def test_equal_scores_take_the_middle_rank_and_nan_is_an_error(tmp_path):
     graph = hg.build(tmp_path / "store", [[0, 0, 0], [1, 2, 3]], num_nodes=9, edge_split=[0, 1, 2])
     task = TriplesTask(Training(graph, EmbedSettings(dim=14), None))
-    task.table._weight.fill_(0.3)
+    task.table._weight[:].fill_(0.3)
     # The tail has 6 rivals, since the other two splits know two more. The head has 8.
     assert task.scores("test").metric == pytest.approx((1 / 4 + 1 / 5) / 2)
-    task.table._weight[7] = torch.nan
+    task.table._weight[7:8].fill_(torch.nan)
     with pytest.raises(hg.HalographError, match="not numbers"):
         task.scores("test")
 

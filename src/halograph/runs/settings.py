@@ -78,7 +78,9 @@ class RunSettings:
         None, "For each worker. By default its share of the cores.", COUNT
     )
     device: str = _hardware("auto", "Where to compute.", one_of(DEVICES))
-    storage: str = _hardware("host", "Where learnt vectors are kept.", metavar="host|device|FOLDER")
+    storage: str = _hardware(
+        "auto", "Where learnt vectors are kept.", metavar="auto|host|device|FOLDER"
+    )
     memory: str | None = _hardware(
         None, "A budget for each worker, as in 8G. By default none.", metavar="SIZE"
     )
@@ -236,7 +238,7 @@ class Settings(RunSettings):
     def for_graph(self, graph: "GraphMetadata") -> Self:
         self.require_labels(graph.labels is not None)
         embed_dim = self.embed_dim or (None if graph.num_features else EMBED_DIM)
-        if not embed_dim and (self.warm_start or self.storage != Settings.storage):
+        if not embed_dim and (self.warm_start or self.storage not in ("auto", "host")):
             raise HalographError(
                 "--warm-start and --storage are for learnt vectors. Add --embed-dim."
             )

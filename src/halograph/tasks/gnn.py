@@ -116,9 +116,11 @@ class GnnTask(Task):
                 self.warm_start.fill(table, ids_of(self.source))
 
     def homes(self) -> dict[str, Choice]:
+        vectors = vectors_of(self.model)
+        homes = {} if vectors is None else {"vectors": vectors._choice}
         if not isinstance(self.mode, Sampled):
-            return {}
-        return homes_of(self.source, self.split.edges, bool(self.settings.both_ways))
+            return homes
+        return homes_of(self.source, self.split.edges, bool(self.settings.both_ways)) | homes
 
     def validate(self) -> Scores:
         return self.scores(self.mode.outputs(self.model), "valid")

@@ -1,5 +1,4 @@
 from collections.abc import Sequence
-from types import NotImplementedType
 
 import numpy as np
 from torch import Tensor
@@ -13,18 +12,14 @@ from halograph.runtime import threads
 _AHEAD = 4  # Rows.
 
 
-def update(
-    grad: Tensor, rows: Tensor, arrays: Sequence[Tiered], kind: int, rule: Tensor
-) -> NotImplementedType | None:
+def update(grad: Tensor, rows: Tensor, arrays: Sequence[Tiered], kind: int, rule: Tensor) -> None:
     assert grad.shape == (len(rows), arrays[0].width)
-    if arrays[0].host is not None:
-        return NotImplemented
+    assert arrays[0].host is None  # Only a GPU's tables have two tiers.
     # The arrays that a rule lacks are stood in for, so that all rules share one kernel.
     three = (arrays[0], arrays[len(arrays) // 2], arrays[-1])
     flat = [threads.as_array(array.card).reshape(-1) for array in three]
     arguments = (rows.numpy(), threads.as_array(grad.contiguous()), *flat, kind, rule.numpy())
     threads.run_rows(_update, len(rows), 2 * grad.numel(), *arguments)
-    return None
 
 
 @uncounted_kernel

@@ -162,7 +162,7 @@ class TriplesTask(EmbeddingTask):
     def _losses(self, step: Step, coming: Step | None) -> Tensor:
         model, settings, relations = self.model, self.settings, step.queries[1]
         rows = self.table(step.ids)
-        rows_travel = group.num_workers() > 1 or rows.device != self.table._weight.device
+        rows_travel = group.num_workers() > 1 or rows.device != self.table._weight.tiers.device
         per_step = 2 * settings.batch_size + settings.negatives
         if coming and rows_travel and self.store.num_nodes > _PREFETCH_FROM * per_step:
             self.table.prefetch(coming.ids)
