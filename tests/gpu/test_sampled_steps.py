@@ -10,6 +10,7 @@ import halograph as hg
 from halograph.homes.choice import Home
 from halograph.models.catalog import MODELS
 from halograph.models.forward import reads_in_place
+from halograph.models.node_model import attach_vectors, vectors_of
 from halograph.runs.settings import Settings
 from halograph.sampling import loaders
 from halograph.sampling.sources import open_source
@@ -30,15 +31,18 @@ def path(tmp_path_factory):
     return hg.build(tmp_path_factory.mktemp("steps") / "store", awkward_graph()).path
 
 
-def make_epoch(path, kind, batch_size, seeds, fanouts=(3, 2), **options):
+def make_epoch(path, kind, batch_size, seeds, fanouts=(3, 2), learnt=0, **options):
     """On a worker: a model, and its trainer."""
     graph = hg.open(path)
     source = open_source(graph, None, 1)
-    sizes = {"in_channels": 5, "hidden_channels": 4, "out_channels": 3, "num_layers": len(fanouts)}
+    sizes = {"in_channels": 5 + learnt, "hidden_channels": 4, "out_channels": 3}
+    sizes |= {"num_layers": len(fanouts)}
     options |= {"weighted": source.metadata.weighted and MODELS[kind].takes_weights}
     torch.manual_seed(0)
     model = hg.NodeModel(kind, **sizes, dropout=0.3, num_relations=3, **options).double()
     model = hg.parallelize(model)
+    if learnt:
+        attach_vectors(model, hg.ShardedEmbedding(graph.num_nodes, learnt, dtype=torch.float64))
     loader = loaders.InPlaceLoader if reads_in_place(model, source) else hg.NeighborLoader
     batches = {"num_neighbors": fanouts, "batch_size": batch_size, "input_nodes": seeds}
     objective = Classes(None, weights=torch.tensor([1.0, 2.0, 0.5]))
@@ -51,18 +55,19 @@ def make_epoch(path, kind, batch_size, seeds, fanouts=(3, 2), **options):
     ("kind", "options", "home", "workers", "is_padded"),
     [
         ("sage", {}, Home.CARD, 2, True),
-        ("gcn", {"input_dropout": 0.2}, Home.CACHED, 1, True),
-        ("gat", {"attention_dropout": 0.2}, Home.CARD, 1, True),
+        ("gcn", {"input_dropout": 0.2, "learnt": 2}, Home.CACHED, 1, True),
+        ("gat", {"attention_dropout": 0.2, "fanouts": (3,)}, Home.CARD, 1, True),
         ("rgcn", {}, Home.CARD, 1, False),
         ("gin", {"norm": "batch"}, Home.CARD, 1, False),
         pytest.param("sage", {}, Home.CACHED, 2, True, marks=long),
+        pytest.param("sage", {"learnt": 2}, Home.CARD, 2, True, marks=long),
         pytest.param("sage", {"residual": True, "norm": "layer"}, Home.CARD, 1, True, marks=long),
         pytest.param("sage", {"fanouts": (2, -1)}, Home.CARD, 1, False, marks=long),
         pytest.param("gcn", {}, Home.FILES, 2, False, marks=long),
         pytest.param("gat", {"attention_dropout": 0.2}, Home.FILES, 1, False, marks=long),
         *(
             pytest.param(kind, {}, Home.CARD, 1, True, marks=long)
-            for kind in ("gin", "gatv2", "gcn2", "appnp")
+            for kind in ("gin", "gat", "gatv2", "gcn2", "appnp")
         ),
     ],
 )
@@ -71,7 +76,9 @@ def test_an_epoch_gives_the_cpus_weights(run, path, kind, options, home, workers
         with with_room_for(home):  # The last batch has one seed, so that a worker gets none.
             model, epoch = make_epoch(path, kind, 4, [3, 4, 9, 59, 20], **options)
         loss = epoch()
-        weights = {name: weight.cpu() for name, weight in model.state_dict().items()}
+        weights = [weight.detach().cpu() for weight in (*model.parameters(), *model.buffers())]
+        if (vectors := vectors_of(model)) is not None:
+            weights.append(vectors(range(60)).detach().cpu())
         return loss.cpu(), weights, isinstance(next(iter(epoch._batches(0, 0))), loaders.Step)
 
     *found, was_padded = run(train, workers=workers)

@@ -21,9 +21,9 @@ from halograph.sharded.shard import Shard
 
 
 def inputs_of(model: NodeModel, x: Tensor | None, n_id: Tensor) -> Tensor:
-    """Collective: these nodes' features, and then their learnt vectors."""
+    """Collective: these nodes' features, and then their learnt vectors. -1 is padding."""
     parts = [] if x is None else [x.to(next(model.parameters()).dtype)]
-    parts += [] if (vectors := vectors_of(model)) is None else [vectors(n_id)]
+    parts += [] if (vectors := vectors_of(model)) is None else [vectors._padded(n_id)]
     return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
 
@@ -72,7 +72,6 @@ def takes_padding(model: NodeModel) -> bool:
     architecture = model.architecture
     return (
         architecture.norm in ("none", "layer")  # The others would count the padding's rows.
-        and vectors_of(model) is None
         and model.edge_input != "edge_type"
         and all(map(architecture.has_kernel, architecture.convs))
     )

@@ -34,12 +34,12 @@ class ResidentSample(Sample):
         is_padded: bool,
     ) -> None:
         self._resident, self._edges, self.is_padded = sampler.resident, edges, is_padded
-        super().__init__(num_nodes, hops, {"position": nodes}, sampler.metadata)
+        arrays = {"position": nodes, "n_id": _look_up(self._resident.n_id, nodes)}
+        super().__init__(num_nodes, hops, arrays, sampler.metadata)
 
     def array(self, name: str) -> Tensor | None:
         resident, arrays = self._resident, self._arrays
-        of_nodes = {"n_id": Tiered(resident.n_id), "degrees": Tiered(resident.degrees)}
-        of_nodes |= resident.of_nodes
+        of_nodes = resident.of_nodes | {"degrees": Tiered(resident.degrees)}
         if name not in arrays and name in of_nodes:
             arrays[name] = gather(of_nodes[name], arrays["position"])
         elif name not in arrays and name in resident.of_edges:
@@ -52,8 +52,7 @@ class ResidentSample(Sample):
     def tensors(self) -> list[Tensor]:
         """All that it has made so far."""
         of_hops = (tensor for hop in self.hops for tensor in (hop.indptr, hop.source))
-        rows = (self.nodes.index, self.edges.index)
-        return [*self._arrays.values(), *self._edges, *of_hops, *rows]
+        return [*self._arrays.values(), *self._edges, *of_hops, self.edges.index]
 
 
 @dataclass(frozen=True)
@@ -85,7 +84,7 @@ class DeviceSampler:
             padded: If every hop has a bound, keep the padding, and read nothing back.
         """
         resident = self.resident
-        nodes = gather(Tiered(resident.position), seeds).masked_fill_(seeds < 0, _PADDING)
+        nodes = _look_up(resident.position, seeds)
         counts = [seeds.new_full((), len(seeds)) if count is None else count]
         num_nodes, hops, edges = [len(nodes)], list[Drawn](), list[Tensor]()
         for hop, wanted in enumerate(self.num_neighbors):
@@ -160,6 +159,11 @@ class _Gaps:
 
     def opened(self, edges: Tensor) -> Tensor:
         return edges + self._before[torch.searchsorted(self._seams, edges, right=True)]
+
+
+def _look_up(table: Tensor, index: Tensor) -> Tensor:
+    """table[index], in which padding stays padding."""
+    return table[index].masked_fill_(index < 0, _PADDING)
 
 
 def _number(
