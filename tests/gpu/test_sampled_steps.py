@@ -71,19 +71,23 @@ def make_epoch(path, kind, batch_size, seeds, fanouts=(3, 2), learnt=0, **option
         ),
     ],
 )
-def test_an_epoch_gives_the_cpus_weights(run, path, kind, options, home, workers, is_padded):
+def test_training_gives_the_cpus_weights(run, path, kind, options, home, workers, is_padded):
+    epochs = 3 if kind == "sage" else 1  # The third is replayed.
+
     def train():
         with with_room_for(home):  # The last batch has one seed, so that a worker gets none.
             model, epoch = make_epoch(path, kind, 4, [3, 4, 9, 59, 20], **options)
-        loss = epoch()
+        loss = torch.stack([epoch() for _ in range(epochs)])
         weights = [weight.detach().cpu() for weight in (*model.parameters(), *model.buffers())]
         if (vectors := vectors_of(model)) is not None:
             weights.append(vectors(range(60)).detach().cpu())
-        return loss.cpu(), weights, isinstance(next(iter(epoch._batches(0, 0))), loaders.Step)
+        return loss.cpu(), weights, epoch.steps.uncaptured, epoch.steps.describe()
 
-    *found, was_padded = run(train, workers=workers)
+    *found, uncaptured, outcome = run(train, workers=workers)
     assert_equal(found, hg.launch(train, device="cpu")[:2], 1e-7)
-    assert was_padded == is_padded
+    assert (uncaptured is None) == is_padded
+    if is_padded and epochs > 1 and "learnt" not in options:
+        assert outcome == "captured"
 
 
 def test_a_batch_is_not_padded_to_many_times_its_size(tmp_path, monkeypatch):

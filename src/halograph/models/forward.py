@@ -20,10 +20,11 @@ from halograph.sharded.edge_index import ShardEdges
 from halograph.sharded.shard import Shard
 
 
-def inputs_of(model: NodeModel, x: Tensor | None, n_id: Tensor) -> Tensor:
-    """Collective: these nodes' features, and then their learnt vectors. -1 is padding."""
+def inputs_of(model: NodeModel, x: Tensor | None, n_id: Tensor, *, padded: bool = False) -> Tensor:
+    """Collective: these nodes' features, and then their learnt vectors. If `padded`, -1 is none."""
     parts = [] if x is None else [x.to(next(model.parameters()).dtype)]
-    parts += [] if (vectors := vectors_of(model)) is None else [vectors._padded(n_id)]
+    if (vectors := vectors_of(model)) is not None:
+        parts.append(vectors._padded(n_id) if padded else vectors(n_id))
     return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
 
@@ -91,7 +92,10 @@ def on_sample(model: NodeModel, sample: Sample) -> Tensor:
         hop = outer if outer and number == 0 else sample.trimmed(last - number)
         return step(x, x_0, edges_of(model, hop))
 
-    x = outer.x if outer else inputs_of(model, sample.array("x"), sample.nodes.index)
+    if outer:
+        x = outer.x
+    else:
+        x = inputs_of(model, sample.array("x"), sample.nodes.index, padded=sample.is_padded)
     assert isinstance(model.forward, WrappedMethod)
     return model.forward.open_pass(
         partial(model.architecture.run, x, by_hops), [x, edge_index_of(sample)]
