@@ -24,8 +24,9 @@ COMMANDS = {
     "attention in a budget": ["train", "--model", "gat", "--hidden", "8", "--memory", "2G"],
     # A run that ends after one epoch validates it, so the unbroken one must too.
     "triples": [*RUNS["triples"], "--eval-every", "1"],
-    "triples on the card": [*RUNS["triples"], "--eval-every", "1", "--storage", "device"],
+    "triples on the host": [*RUNS["triples"], "--eval-every", "1", "--storage", "host"],
     "walks": [*RUNS["walks"], "--walk-length", "5", "--window", "2", "--negatives", "2"],
+    "walks on the host": [*RUNS["walks"], "--walk-length", "3", "--storage", "host"],
 }
 
 

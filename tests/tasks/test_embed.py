@@ -107,7 +107,7 @@ def test_with_all_negatives_a_step_is_one_on_the_full_softmax_with_n3(graph, mod
         table._weight[:].normal_()
     entities, relations = (whole(table).requires_grad_() for table in tables)
     (step,) = task._steps(0)
-    loss = task._losses(step, None).mean()
+    asking, loss = step.ids[: len(step.kinds)], task._losses(step, None).mean()
     loss.backward()
 
     def cubes(row):
@@ -122,7 +122,7 @@ def test_with_all_negatives_a_step_is_one_on_the_full_softmax_with_n3(graph, mod
                 + (model != "rotate") * cubes(relations[r].repeat(1 + (model == "rotate")))
                 + cubes(entities[t])
             )
-            for h, r, t in step.queries.T
+            for h, r, t in zip(asking, step.kinds, np.roll(asking, len(asking) // 2), strict=True)
         ]
     ).mean()
     expected.backward()

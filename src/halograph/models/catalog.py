@@ -27,7 +27,7 @@ class TripleScore:
     by_distance: bool = False  # Otherwise by a dot product.
     is_complex: bool = False  # Each pair of an entity's numbers is one complex number.
     has_angles: bool = False  # A relation is an angle for each of those.
-    has_kernel: bool = False  # The fused step of kernels/cpu/bilinear.py computes this query.
+    has_kernel: bool = False  # kernels/cpu/bilinear.py and kernels/ops/queries.py compute it.
 
 
 MODELS = {

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from halograph.embedding.table import ShardedEmbedding
 from halograph.kernels.first_order import first_order
 from halograph.kernels.ops.dense import project_each
+from halograph.kernels.ops.queries import bilinear_queries
 from halograph.models.catalog import TRIPLE_SCORES
 from halograph.models.queries import as_complex
 from halograph.runtime import buffers
@@ -46,11 +47,14 @@ class KnowledgeModel(nn.Module):
         width, std = (dim // 2, math.pi) if self.score.has_angles else (dim, std)
         self.relations = ShardedEmbedding(2 * relations, width, storage="device", std=std)
 
-    def ask(self, rows: Tensor, kinds: np.ndarray, penalty: float) -> tuple[Tensor, ...]:
+    def ask(self, rows: Tensor, kinds: np.ndarray | Tensor, penalty: float) -> tuple[Tensor, ...]:
         """The queries [n, dim], their true scores [n], `penalty` times their N3 [n], and the rest
         of `rows`. Query i is of rows[i] and relation kinds[i]. Its answer is the row n / 2 away."""
         entity, rest = rows.split([len(kinds), len(rows) - len(kinds)])
         relation = self.relations(kinds)
+        if self.score.has_kernel and not rows.is_cpu:
+            query, true, cubes = bilinear_queries(entity, relation, self.score.is_complex)
+            return query, true, penalty * cubes, rest
         query, answer = self.query(entity, relation), entity.roll(len(entity) // 2, 0)
         true = self.score_each(query, answer)
         cubes = torch.zeros_like(true)

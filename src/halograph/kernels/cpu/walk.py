@@ -9,7 +9,7 @@ from numba import njit
 from halograph.kernels.cpu.hashing import below, fraction, mix
 from halograph.kernels.cpu.jit import kernel
 
-_BY_DEGREE = 0.75  # The share of negatives that is drawn by degree. The others are uniform.
+BY_DEGREE = 0.75  # The share of negatives that is drawn by degree. The others are uniform.
 
 
 @kernel
@@ -88,7 +88,7 @@ def pairs_of(
             draws = max(negatives, contexts)
             for k in range(draws):
                 bits = mix(token_key, 2 * k + 1)
-                if fraction(mix(token_key, 2 * k + 2)) < _BY_DEGREE:
+                if fraction(mix(token_key, 2 * k + 2)) < BY_DEGREE:
                     others[count] = source[below(bits, len(source))]
                 else:
                     others[count] = below(bits, num_nodes)

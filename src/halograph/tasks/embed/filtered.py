@@ -1,8 +1,11 @@
 """Filtered ranks: each worker scores the entities that it owns, and the counts are added up."""
 
+from typing import NamedTuple
+
 import numpy as np
 import scipy.sparse
 import torch
+from torch import Tensor
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group
@@ -12,8 +15,30 @@ from halograph.splits.links import ends_of
 from halograph.store.format import Store
 
 QUERIES, CANDIDATES = 512, 8192  # Scored at a time.
+_HELD_QUERIES = 128 * QUERIES  # On a card, for one pass over a table that may have to be uploaded.
 _ROUNDINGS = 8
 EDGES = 2**22  # Searched at a time.
+
+
+class _Asked(NamedTuple):
+    """Queries that are scored together."""
+
+    query: Tensor  # [n, dim]
+    true: Tensor  # [n, 1]: the answer's score
+    known: scipy.sparse.coo_array  # [n, own entities]
+
+    def count_rivals(self, model: KnowledgeModel, start: int, own: Tensor) -> Tensor:
+        """[n]: how many of the entities `own`, from `start` on, beat the answer. A tie is half."""
+        # Products of different shapes may round equal scores differently.
+        kind, known = torch.finfo(self.true.dtype), self.known
+        rounding = (_ROUNDINGS * kind.eps * self.true.abs()).clamp(min=kind.tiny)
+        gaps = model.score_all(self.query, own).sub_(self.true)
+        nans = 0 * gaps.sum(1)  # Keeps a NaN, whose sign is 0.
+        signs = gaps.div_(rounding).trunc_().sign_()
+        # A known answer, the true one included, is no rival.
+        inside = (known.col >= start) & (known.col < start + len(own))
+        signs[known.row[inside], known.col[inside] - start] = -1
+        return nans + (signs.sum(1) + len(own)) / 2
 
 
 class Queries:
@@ -43,32 +68,25 @@ class Queries:
     @torch.no_grad()
     def ranks(self, model: KnowledgeModel) -> np.ndarray:
         """Collective: [2n], from 1. Among equal scores the answer takes the middle rank."""
-        table, found = model.entities, []
-        for first in range(0, len(self.entity), QUERIES):
-            part = slice(first, first + QUERIES)
-            entity, answer = table(np.stack([self.entity[part], self.answer[part]]))
-            query = model.query(entity, model.relations(self.relation[part]))
-            true = model.score_all(query, answer).diagonal()[:, None]
-            # Products of different shapes may round equal scores differently.
-            kind = torch.finfo(true.dtype)
-            rounding = (_ROUNDINGS * kind.eps * true.abs()).clamp(min=kind.tiny)
-            known = self.known(part)
-            beaten = true.new_zeros(len(true), dtype=torch.float64)
-            for start in range(0, len(table._weight), CANDIDATES):
-                own = table._weight[start : start + CANDIDATES].to(query.device)
-                gaps = model.score_all(query, own).sub_(true)
-                beaten += 0 * gaps.sum(1)  # Keeps a NaN, whose sign is 0.
-                signs = gaps.div_(rounding).trunc_().sign_()
-                # A known answer, the true one included, is no rival.
-                inside = (known.col >= start) & (known.col < start + len(own))
-                signs[known.row[inside], known.col[inside] - start] = -1
-                beaten += (signs.sum(1) + len(own)) / 2
-                table._storage.settle()
+        held, found = QUERIES if group.device().type == "cpu" else _HELD_QUERIES, []
+        for first in range(0, len(self.entity), held):
+            firsts = range(first, min(first + held, len(self.entity)), QUERIES)
+            parts = [self._ask(model, slice(at, at + QUERIES)) for at in firsts]
+            count = sum(len(part.true) for part in parts)
+            beaten = parts[0].true.new_zeros(count, dtype=torch.float64)
+            for start, own in model.entities._own_blocks(CANDIDATES):
+                beaten += torch.cat([part.count_rivals(model, start, own) for part in parts])
             found.append(group.all_reduce(beaten).cpu().numpy() + 1)
         ranks = np.concatenate(found)
         if np.isnan(ranks).any():
             raise HalographError("Training diverged: some scores are not numbers. Lower --lr.")
         return ranks
+
+    def _ask(self, model: KnowledgeModel, part: slice) -> _Asked:
+        entity, answer = model.entities(np.stack([self.entity[part], self.answer[part]]))
+        query = model.query(entity, model.relations(self.relation[part]))
+        true = model.score_all(query, answer).diagonal()[:, None].clone()
+        return _Asked(query, true, self.known(part))
 
 
 def popularity_ranks(store: Store, codes: np.ndarray, queries: Queries) -> np.ndarray:

@@ -1,17 +1,26 @@
 """What the tasks of `halograph embed` share: the model is a table, with a row for each node."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
+import torch
+from torch import Tensor
 
 from halograph.cluster import group
 from halograph.embedding.table import ShardedEmbedding
+from halograph.homes import choice, tiers
+from halograph.homes.choice import Choice, Home
+from halograph.homes.pieces import Pieces
+from halograph.kernels.ops.gather import Tiered
 from halograph.runs import run_folder
 from halograph.runs.embed_settings import EmbedSettings
 from halograph.runs.export import Provenance, writer_for, writer_in
 from halograph.runs.snapshot import Snapshot
+from halograph.runtime import capture
 from halograph.sampling.sampler import Sampler
+from halograph.sharded.lookup import own_share
 from halograph.sharded.parquet import write_tables
 from halograph.tasks.jobs import Prediction, Training
 from halograph.tasks.progress import describe_resources
@@ -21,6 +30,7 @@ from halograph.tasks.task import Task
 class EmbeddingTask(Task):
     table: ShardedEmbedding
     settings: EmbedSettings
+    _home_of_edges = Choice(Home.FILES)
 
     def __init__(self, job: Training) -> None:
         assert job.graph is not None
@@ -44,6 +54,31 @@ class EmbeddingTask(Task):
         if self.warm_start is not None:
             self.warm_start.fill(self.table, self.store.ids())
 
+    def homes(self) -> dict[str, Choice]:
+        return {"edges": self._home_of_edges, "vectors": self.table._choice}
+
+    def settle_edges(self, arrays: dict[str, Pieces], spare: int = 0) -> dict[str, Tiered] | None:
+        """Collective: `arrays` where a card can draw from them, or None if the host must draw.
+
+        It must for a table in its own memory, which needs each step's ids.
+        """
+        if not self.table._storage.is_on_card:
+            return None
+        room = choice.free_room()
+        if room.card <= spare:
+            return None
+        # An epoch reads all edges about equally often, so no page is hotter than another.
+        if (settled := tiers.settle(arrays, room, tiers.PAGE_BITS, spare=spare)) is None:
+            return None
+        self._home_of_edges = settled.choice
+        return settled.arrays
+
+    def shares(self, count: int, step: int) -> Iterator[tuple[int, range]]:
+        """For each batch of `count` things from `step` on: its first, and this worker's."""
+        size = self.settings.batch_size
+        for first in range(0, count, size)[step:]:
+            yield first, range(first, count)[own_share(min(size, count - first))]
+
     def write(self, folder: Path) -> None:
         tables = self.table._as_tables(self.store.ids())
         write_tables(folder / run_folder.EMBEDDINGS, tables, writer_in(folder))
@@ -56,6 +91,11 @@ class EmbeddingTask(Task):
         writer = writer_for(job.out, Provenance.of_run(job.run).writer)
         write_tables(job.out, load_embeddings(job.run, ids)._as_tables(ids), writer)
         return len(ids)
+
+
+def on_card(numbers: list[int]) -> Tensor:
+    """A batch's own numbers, sent without waiting."""
+    return capture.numbers(lambda: numbers, torch.int64, group.device())
 
 
 def load_embeddings(

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,20 +13,31 @@ import torch
 from torch import Tensor
 
 from halograph.base.errors import HalographError
+from halograph.base.indices import index_dtype
 from halograph.cluster import group
 from halograph.embedding.unique import UniqueKeys
+from halograph.homes.choice import Home
+from halograph.homes.pieces import Pieces
 from halograph.kernels.cpu.bilinear import TripleBatch, total_loss
 from halograph.kernels.cpu.hashing import key_of, shuffled
+from halograph.kernels.ops.gather import Tiered
+from halograph.kernels.ops.sampled_softmax import ABSENT, is_answer, sampled_softmax
+from halograph.kernels.ops.triples import draw_triples
 from halograph.models import scoring
 from halograph.optim import Adagrad
 from halograph.runs import run_folder
-from halograph.sharded.lookup import own_share
 from halograph.sharded.parquet import as_they_are, write_tables
 from halograph.splits import links
 from halograph.store.format import SPLITS
 from halograph.tasks import ranking, splits
-from halograph.tasks.embed.filtered import Queries, popularity_ranks, triples_at, with_inverses
-from halograph.tasks.embed.task import EmbeddingTask, load_embeddings
+from halograph.tasks.embed.filtered import (
+    EDGES,
+    Queries,
+    popularity_ranks,
+    triples_at,
+    with_inverses,
+)
+from halograph.tasks.embed.task import EmbeddingTask, load_embeddings, on_card
 from halograph.tasks.jobs import Prediction, Training
 from halograph.tasks.scores import Scores
 from halograph.tasks.task import LinkScorer
@@ -35,24 +46,22 @@ from halograph.tasks.trainer import Trainer
 HITS = (1, 3, 10)
 MOST_VALIDATED = 2500  # Triples, between epochs.
 MOST_SCORED = 100_000  # Of a split, at the end.
-_ABSENT = -1e30  # The score of a negative that is the answer itself.
 _PREFETCH_FROM = 20  # Entities per row of a step. With fewer, most rows would be sent twice.
 
 
 class Step(NamedTuple):
-    queries: np.ndarray  # [3, 2n]
-    negatives: np.ndarray  # [k], ascending
+    """n triples as 2n queries: each asks for the entity n away. In NumPy if the host drew them."""
 
-    @property
-    def ids(self) -> np.ndarray:
-        return np.concatenate([self.queries[0], self.negatives])
+    ids: Any  # [2n + k]: the heads, the tails, and the negatives, which the host sorts.
+    kinds: Any  # [2n]: the relations, and their inverses.
 
     @property
     def own_column(self) -> np.ndarray:
-        """[2n]: the place of each answer among the negatives, or -1."""
-        answers = self.queries[2]
-        column = np.searchsorted(self.negatives, answers).clip(max=len(self.negatives) - 1)
-        return np.where(self.negatives[column] == answers, column, -1)
+        """[2n], on the host: the place of each answer among the negatives, or -1."""
+        count = len(self.kinds)
+        answers, negatives = np.roll(self.ids[:count], count // 2), self.ids[count:]
+        column = np.searchsorted(negatives, answers).clip(max=len(negatives) - 1)
+        return np.where(negatives[column] == answers, column, -1)
 
 
 class TriplesTask(EmbeddingTask):
@@ -97,9 +106,16 @@ class TriplesTask(EmbeddingTask):
 
     def trainer(self) -> Trainer:
         optimizer = Adagrad([self.table, self.model.relations], lr=self.settings.lr)
+        homes = self.settle_edges({"triples": self._training_triples()})
+        on_host = group.device().type != "cpu" and self.table._choice.home is not Home.CARD
+        per_step = 2 * self.settings.batch_size + self.settings.negatives
+        is_large = self.store.num_nodes > _PREFETCH_FROM * per_step
 
         def steps(epoch: int, first: int) -> Iterator[tuple[Step, Step | None]]:
-            now, coming = itertools.tee(self._steps(epoch, first))
+            drawn = self._steps(epoch, first, homes["triples"] if homes else None)
+            if not (is_large and (on_host or group.num_workers() > 1)):
+                return zip(drawn, itertools.repeat(None))
+            now, coming = itertools.tee(drawn)
             return zip(now, itertools.chain(itertools.islice(coming, 1, None), [None]), strict=True)
 
         return Trainer([optimizer], steps, lambda pair: self._losses(*pair))
@@ -148,38 +164,60 @@ class TriplesTask(EmbeddingTask):
 
         return LinkScorer(ids, names, score)
 
-    def _steps(self, epoch: int, step: int = 0) -> Iterator[Step]:
-        settings, count, entities = self.settings, self.sizes["train"], self.store.num_nodes
-        order = key_of(settings.seed, "order", epoch)
-        for first in range(0, count, settings.batch_size)[step:]:
-            own = own_share(min(settings.batch_size, count - first))
-            numbers = np.sort(shuffled(first + own.start, first + own.stop, count, order))
-            triples = triples_at(self.store, self._split.edges(0, numbers))
-            key = key_of(settings.seed, "negatives", epoch, first)
-            negatives = np.sort(shuffled(0, min(settings.negatives, entities), entities, key))
-            yield Step(with_inverses(triples, self.model.num_relations), negatives)
+    def _training_triples(self) -> Pieces:
+        """[train, 3]: heads, relations and tails."""
+        codes = self._split.codes
+
+        def read() -> Iterator[np.ndarray]:
+            for first in range(0, len(codes), EDGES):
+                edges = first + np.flatnonzero(codes[first : first + EDGES] == 0)
+                yield triples_at(self.store, edges).T
+
+        dtype = index_dtype(max(self.store.num_nodes, self.model.num_relations))
+        return Pieces((self.sizes["train"], 3), np.dtype(dtype), read)
+
+    def _steps(self, epoch: int, step: int = 0, triples: Tiered | None = None) -> Iterator[Step]:
+        """Given the training `triples`, the card draws the same steps, though it sorts nothing."""
+        seed, count, entities = self.settings.seed, self.sizes["train"], self.store.num_nodes
+        negatives, relations = min(self.settings.negatives, entities), self.model.num_relations
+        order = key_of(seed, "order", epoch)
+        for first, own in self.shares(count, step):
+            key = key_of(seed, "negatives", epoch, first)
+            if triples is not None:
+                sizes = (len(own), negatives, entities, relations)
+                yield Step(*draw_triples(triples, on_card([own.start, order, key]), *sizes))
+                continue
+            numbers = np.sort(shuffled(own.start, own.stop, count, order))
+            chosen = triples_at(self.store, self._split.edges(0, numbers))
+            asking, kinds, _ = with_inverses(chosen, relations)
+            yield Step(np.append(asking, np.sort(shuffled(0, negatives, entities, key))), kinds)
 
     def _losses(self, step: Step, coming: Step | None) -> Tensor:
-        model, settings, relations = self.model, self.settings, step.queries[1]
+        model, settings, count = self.model, self.settings, len(step.kinds)
         rows = self.table(step.ids)
-        rows_travel = group.num_workers() > 1 or rows.device != self.table._weight.tiers.device
-        per_step = 2 * settings.batch_size + settings.negatives
-        if coming and rows_travel and self.store.num_nodes > _PREFETCH_FROM * per_step:
+        if coming:
             self.table.prefetch(coming.ids)
-        penalty, own_column = settings.regularization, step.own_column
-        log_weight = math.log(self.store.num_nodes / len(step.negatives))
-        if rows.is_cpu and settings.loss == "softmax" and model.score.has_kernel:
-            kinds = UniqueKeys(relations)
+        penalty, is_softmax = settings.regularization, settings.loss == "softmax"
+        log_weight = math.log(self.store.num_nodes / (len(rows) - count))
+        if rows.is_cpu and is_softmax and model.score.has_kernel:
+            kinds = UniqueKeys(step.kinds)
             asked = TripleBatch(
-                kinds.places, own_column, model.score.is_complex, penalty, log_weight
+                kinds.places, step.own_column, model.score.is_complex, penalty, log_weight
             )
             total = total_loss(rows, model.relations(kinds.keys), asked)
-            return (total / max(1, len(relations))).expand(len(relations))
-        query, true, penalties, negative = model.ask(rows, relations, penalty)
-        others, row = model.score_all(query, negative), np.flatnonzero(own_column >= 0)
-        with torch.no_grad():
-            others[row, own_column[row]] = _ABSENT
-        if settings.loss == "softmax":
+            return (total / max(1, count)).expand(count)
+        query, true, penalties, negative = model.ask(rows, step.kinds, penalty)
+        others = model.score_all(query, negative)
+        if rows.is_cpu:
+            row = np.flatnonzero((own_column := step.own_column) >= 0)
+            with torch.no_grad():
+                others[row, own_column[row]] = ABSENT
+        else:
+            ids = torch.as_tensor(step.ids).to(rows.device, non_blocking=True)
+            if is_softmax:
+                return sampled_softmax(true - log_weight, others, ids) + penalties
+            others = others.masked_fill(is_answer(ids, count), ABSENT)
+        if is_softmax:
             return scoring.softmax_losses(true, others, log_weight) + penalties
         return scoring.adversarial_losses(true, others, settings.margin or 0) + penalties
 

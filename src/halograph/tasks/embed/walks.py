@@ -1,7 +1,7 @@
 """DeepWalk and node2vec: skip-gram on random walks, which are made a batch at a time."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,21 +11,20 @@ from torch import Tensor, nn
 from halograph.base.errors import HalographError
 from halograph.cluster import group
 from halograph.embedding.table import ShardedEmbedding
-from halograph.embedding.unique import UniqueKeys
+from halograph.embedding.unique import NO_ID
+from halograph.homes.pieces import Pieces
 from halograph.kernels.cpu.hashing import key_of, shuffled
 from halograph.kernels.cpu.walk import pairs_of, walk
-from halograph.kernels.csr import Csr
-from halograph.kernels.first_order import first_order
-from halograph.kernels.ops.dots import dots
-from halograph.kernels.ops.product import Terms, product
+from halograph.kernels.ops import shuffle
+from halograph.kernels.ops.skip_gram import Edges, random_walks, walk_pairs
 from halograph.models.scoring import pair_scores
 from halograph.optim import RowWiseAdagrad
 from halograph.partition.selection import Selection
 from halograph.runs import run_folder
 from halograph.sampling.prefetch import prefetched
-from halograph.sharded.lookup import own_share
 from halograph.splits.links import link_codes
-from halograph.tasks.embed.task import EmbeddingTask, load_embeddings
+from halograph.tasks.embed.pairs import Pairs
+from halograph.tasks.embed.task import EmbeddingTask, load_embeddings, on_card
 from halograph.tasks.jobs import Prediction, Training
 from halograph.tasks.task import LinkScorer
 from halograph.tasks.trainer import Trainer
@@ -33,18 +32,12 @@ from halograph.tasks.trainer import Trainer
 _FIRST_RATE = 0.03  # On the gradient of one pair, until a row has met many.
 
 
-class Pairs:
-    """A sparse matrix of distinct centres by distinct other nodes, with an entry for each pair."""
+class _Graph(NamedTuple):
+    """What a card needs in order to walk."""
 
-    def __init__(self, centres: np.ndarray, others: np.ndarray, weights: np.ndarray) -> None:
-        rows, device = UniqueKeys(centres), group.device()
-        columns = UniqueKeys(others[rows.order])
-        self.centres, self.others = rows.keys, columns.keys
-        self.csr = Csr(rows.bounds, columns.places, len(self.others), device, series="pairs")
-        row_of = np.repeat(np.arange(len(self.centres)), np.diff(rows.bounds))[columns.order]
-        self.transposed = Csr(columns.bounds, row_of, len(self.centres), device, series="pairs")
-        self.by_column = torch.from_numpy(columns.order).to(device)
-        self.weights = torch.from_numpy(weights[rows.order]).to(device)
+    edges: Edges
+    position: Tensor  # [nodes], by id.
+    n_id: Tensor  # [nodes + 1], by position, and then NO_ID.
 
 
 class WalksTask(EmbeddingTask):
@@ -72,6 +65,7 @@ class WalksTask(EmbeddingTask):
         self.table = ShardedEmbedding(*size, storage=storage, std=0.3 / settings.dim)
         self._contexts = ShardedEmbedding(*size, storage=storage, std=0.3 / settings.dim)
         self.model = nn.ModuleList([self.table, self._contexts])
+        self._bias = (float(settings.p or 1), float(settings.q or 1))
 
     def describe(self) -> list[str]:
         graph, model = super().describe()
@@ -87,7 +81,9 @@ class WalksTask(EmbeddingTask):
         start = (settings.lr / (_FIRST_RATE * pairs)) ** 2
         tables = [self.table, self._contexts]
         optimizer = RowWiseAdagrad(tables, lr=settings.lr, initial_accumulator_value=start)
-        return Trainer([optimizer], self._batches, self._losses)
+        if (graph := self._move_in()) is None:
+            return Trainer([optimizer], self._batches, self._losses)
+        return Trainer([optimizer], self._numbers, lambda batch: self._mean_loss(graph, *batch))
 
     @staticmethod
     def link_scorer(job: Prediction) -> LinkScorer:
@@ -98,45 +94,51 @@ class WalksTask(EmbeddingTask):
 
         return LinkScorer(ids, None, score)
 
+    def _keys(self, epoch: int) -> list[int]:
+        """Of the order of the starts, of the walks and of the pairs."""
+        return [key_of(self.settings.seed, what, epoch) for what in range(3)]
+
     def _batches(self, epoch: int, step: int) -> Iterator[Pairs]:
         store, settings, count = self.store, self.settings, self.store.num_nodes
-        order, steps, noise = (key_of(settings.seed, what, epoch) for what in range(3))
+        (order, steps, noise), edges = self._keys(epoch), (self._indptr, self._source, self._weight)
 
-        def make(first: int) -> Pairs:
-            own = own_share(min(settings.batch_size, count - first))
-            starts = store.position[shuffled(first + own.start, first + own.stop, count, order)]
-            bias = (float(settings.p or 1), float(settings.q or 1))
-            walks = walk(
-                self._indptr, self._source, self._weight, starts, settings.walk_length, *bias, steps
-            )
-            return Pairs(
-                *pairs_of(walks, self._source, count, settings.window, settings.negatives, noise)
-            )
+        def make(own: range) -> Pairs:
+            starts = store.position[shuffled(own.start, own.stop, count, order)]
+            walks = walk(*edges, starts, settings.walk_length, *self._bias, steps)
+            found = pairs_of(walks, self._source, count, settings.window, settings.negatives, noise)
+            return Pairs.of_host(store.n_id, *found)
 
-        return prefetched(make, range(0, count, settings.batch_size)[step:], 1)
+        return prefetched(make, (own for _, own in self.shares(count, step)), 1)
 
     def _losses(self, pairs: Pairs) -> Tensor:
-        n_id = self.store.n_id
-        centres, others = self.table(n_id[pairs.centres]), self._contexts(n_id[pairs.others])
-        scores = _Scores.apply(centres, others, pairs)
-        losses = F.softplus(-pairs.weights.sign() * scores) * pairs.weights.abs()
+        losses = pairs.losses(self.table(pairs.centres), self._contexts(pairs.others))
         return F.pad(losses, (0, int(group.rank() == 0)))  # A batch may have only dead ends.
 
+    def _move_in(self) -> _Graph | None:
+        """Collective. None: the host must walk."""
+        arrays = {"source": Pieces.of(self._source)}
+        arrays |= {"weight": Pieces.of(self._weight)} if len(self._weight) else {}
+        homes = self.settle_edges(arrays, spare=3 * self._indptr.nbytes)
+        if homes is None:
+            return None
+        of_nodes = (self._indptr, self.store.position, np.append(self.store.n_id, NO_ID))
+        indptr, position, n_id = (Pieces.of(a).to(group.device()).long() for a in of_nodes)
+        return _Graph(Edges(indptr, homes["source"], homes.get("weight")), position, n_id)
 
-class _Scores(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, centres: Tensor, others: Tensor, pairs: Pairs) -> Tensor:
-        ctx.pairs = pairs
-        ctx.save_for_backward(centres, others)
-        return dots(pairs.csr, centres, others)
+    def _numbers(self, epoch: int, step: int) -> Iterator[tuple[Tensor, int]]:
+        """A card's batches: this worker's first start and the keys, and how many it starts."""
+        keys = self._keys(epoch)
+        for _, own in self.shares(self.store.num_nodes, step):
+            yield on_card([own.start, *keys]), len(own)
 
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        pairs, (centres, others) = ctx.pairs, ctx.saved_tensors
-        by_row, by_column = Terms(grad.contiguous()), Terms(grad[pairs.by_column])
-        return (
-            product(pairs.csr, others, by_row),
-            product(pairs.transposed, centres, by_column),
-            None,
-        )
+    def _mean_loss(self, graph: _Graph, numbers: Tensor, size: int) -> Tensor:
+        """[1], whose mean over the workers is that of `_losses`. Only the cards count the pairs."""
+        settings, (first, order, steps, noise) = self.settings, numbers
+        places = torch.arange(size, device=numbers.device) + first
+        starts = graph.position[shuffle.shuffled(places, self.store.num_nodes, order)]
+        walks = random_walks(starts, graph.edges, settings.walk_length, *self._bias, steps)
+        found = walk_pairs(walks, graph.edges, settings.window, settings.negatives, noise)
+        pairs = Pairs.of_card(graph.n_id, walks.flatten(), *found)
+        rows = self.table._padded(pairs.centres), self._contexts._padded(pairs.others)
+        count = group.all_reduce((pairs.weights != 0).sum()[None]) + 1
+        return pairs.losses(*rows).sum() * group.num_workers() / count
