@@ -8,20 +8,16 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
 from halograph.base.indices import index_dtype
-from halograph.kernels.cpu.hashing import below, mix
+from halograph.kernels.cpu.corrupt import corrupt
 from halograph.kernels.cpu.jit import kernel
 from halograph.splits import links
-from halograph.splits.links import run_of
 from halograph.splits.sides import STRAY, sides_of
 from halograph.store.format import Store
 
 # The ends to replace. With EITHER_END, which teaches direction, an edge's reverse is a negative.
 TARGET, EITHER_END, BOTH_ENDS = range(3)
-_REVERSED = 8  # With EITHER_END, one negative in so many is first tried as the edge's reverse.
-_TRIES = 16  # To find two nodes that no edge joins.
 
 
 class _Pools(NamedTuple):
@@ -71,11 +67,18 @@ class Negatives:
             own_side = [[range(side, side + 1)] * 2 for side in range(3)]
             pools = _Pools.of(self.sides, candidates, own_side)
         else:
-            pools = self._for_scoring if scoring else self._for_training
+            pools = self.pools(scoring)
         store, codes = self._store, self._codes[:0] if scoring else self._codes
         arrays = (store.indptr, store.source, codes, store.position, *pools)
-        order = self._order if scoring else 0
-        return _draw(*arrays, np.ascontiguousarray(pairs), counters, count, key, ends, order)
+        rules = (ends == EITHER_END, ends == BOTH_ENDS, self.order(scoring))
+        return corrupt(*arrays, np.ascontiguousarray(pairs), counters, count, key, *rules)
+
+    def pools(self, scoring: bool) -> _Pools:
+        return self._for_scoring if scoring else self._for_training
+
+    def order(self, scoring: bool) -> int:
+        """1 if a negative must lead to a later id, -1 if to an earlier one, and otherwise 0."""
+        return self._order if scoring else 0
 
     @cached_property
     def _order(self) -> int:
@@ -112,54 +115,3 @@ def _order(indptr: np.ndarray, source: np.ndarray, n_id: np.ndarray) -> int:
             way = np.sign(n_id[node] - n_id[source[edge]])
             edges, lead = edges + abs(way), lead + way
     return np.sign(lead) if abs(lead) >= (1 - 2 * STRAY) * edges else 0
-
-
-@kernel
-def _draw(
-    indptr: np.ndarray,
-    source: np.ndarray,
-    codes: np.ndarray,
-    position: np.ndarray,
-    group: np.ndarray,
-    members: np.ndarray,
-    ranges: np.ndarray,
-    pairs: np.ndarray,
-    counters: np.ndarray,
-    count: int,
-    key: int,
-    ends: int,
-    order: int,
-) -> np.ndarray:
-    out = np.empty((2, len(counters), count), np.int64)
-    for at in range(len(counters)):
-        for k in range(count):
-            own_key = mix(mix(key, counters[at]), k)
-            replaced = below(own_key, 2) if ends == EITHER_END else 1
-            # In a bipartite graph, no other negative would ever lead back.
-            is_reversed = ends == EITHER_END and below(mix(own_key, 2 * _TRIES), _REVERSED) == 0
-            for attempt in range(_TRIES):
-                for end in range(2):
-                    node = pairs[end, at]
-                    first = ranges[group[node], 2 * attempt // _TRIES, 0]
-                    size = ranges[group[node], 2 * attempt // _TRIES, 1] - first
-                    if is_reversed and attempt == 0:
-                        node = pairs[1 - end, at]
-                    elif size and (end == replaced or ends == BOTH_ENDS):
-                        node = members[first + below(mix(own_key, 2 * attempt + end), size)]
-                    out[end, at, k] = node
-                a, b = position[out[0, at, k]], position[out[1, at, k]]
-                if not (
-                    a == b
-                    or order * (out[1, at, k] - out[0, at, k]) < 0
-                    or _leads(indptr, source, codes, a, b)
-                    or (ends != EITHER_END and _leads(indptr, source, codes, b, a))
-                ):
-                    break
-    return out
-
-
-@njit
-def _leads(indptr: np.ndarray, source: np.ndarray, codes: np.ndarray, a: int, b: int) -> bool:
-    """Whether an edge that is not held out leads from a to b. A pair is held out whole."""
-    first, stop = run_of(indptr, source, a, b)
-    return first < stop and not (codes.size > 0 and codes[first] > 0)

@@ -13,11 +13,11 @@ from torch_geometric.data import Data
 from halograph.base.errors import HalographError
 from halograph.cluster import group
 from halograph.kernels.cpu.hashing import key_of, shuffled
-from halograph.models.forward import on_batch
+from halograph.models.forward import on_batch, on_sample, takes_padding
 from halograph.models.scoring import pair_scores
 from halograph.runs.summary import Summary
 from halograph.sampling import requests
-from halograph.sampling.loaders import LinkNeighborLoader
+from halograph.sampling.loaders import LinkNeighborLoader, Step
 from halograph.sharded.lookup import own_share
 from halograph.splits.negatives import BOTH_ENDS, EITHER_END, TARGET
 from halograph.store.format import SPLITS
@@ -77,10 +77,6 @@ class LinkTask(GnnTask):
         mode, model, settings = self.mode, self.model, self.settings
         ends = EITHER_END if self.directed else TARGET
 
-        def batch_losses(batch: Data) -> Tensor:
-            scores = self._score(*on_batch(model, batch)[batch.edge_label_index])
-            return _losses(scores, len(batch.edge_label) // (1 + settings.negatives))
-
         def graph_losses(epoch: int) -> Tensor:
             key, size = key_of(settings.seed, "links", epoch), self.sizes["train"]
             own = own_share(min(settings.batch_size, size))
@@ -91,10 +87,29 @@ class LinkTask(GnnTask):
             return _losses(self._score(*rows), len(numbers))
 
         if isinstance(mode, Sampled):
-            loader = mode.loader(LinkNeighborLoader, negatives=settings.negatives)
-            loader._ends = ends
-            return Trainer(adam(model, settings), loader._batches, batch_losses)
-        return Trainer(adam(model, settings), lambda epoch, _: [epoch], graph_losses)
+            return self._sampled_trainer(mode, ends)
+        uncaptured = "the host draws its pairs"
+        return Trainer(adam(model, settings), lambda epoch, _: [epoch], graph_losses, uncaptured)
+
+    def _sampled_trainer(self, mode: Sampled, ends: int) -> Trainer:
+        model, negatives = self.model, self.settings.negatives
+        optimizers = adam(model, self.settings)  # Tables take their room on a card first.
+        loader = mode.loader(LinkNeighborLoader, negatives=negatives)
+        loader._ends = ends
+
+        def of_pairs(z: Tensor, pairs: Tensor) -> Tensor:
+            return _losses(self._score(*z[pairs]), pairs.size(1) // (1 + negatives))
+
+        def losses(batch: Data) -> Tensor:
+            return of_pairs(on_batch(model, batch), batch.edge_label_index)
+
+        def padded_losses(step: Step) -> Tensor:
+            sample, labels = loader._draw(step, padded=True)
+            return of_pairs(on_sample(model, sample), labels["edge_label_index"])
+
+        if takes_padding(model) and loader._pads():
+            return Trainer(optimizers, loader._steps, padded_losses)
+        return Trainer(optimizers, loader._batches, losses, "its batches differ in size")
 
     def validate(self) -> Scores:
         return self._against_random_pairs(self.mode.outputs(self.model), "valid")

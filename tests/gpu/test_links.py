@@ -1,0 +1,68 @@
+"""A batch of links on a card has the CPU's pairs, negatives and barred edges."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+import halograph as hg
+from halograph.cluster import group
+from halograph.homes import choice, tiers
+from halograph.homes.choice import Room
+from halograph.sampling import requests
+from halograph.sampling.device_links import device_links
+from halograph.sampling.resident import resident_of
+from halograph.sampling.sources import open_source, prepare_both_ways
+from halograph.splits.negatives import BOTH_ENDS, EITHER_END, TARGET
+from halograph.splits.nodes import Split
+
+pytestmark = [pytest.mark.device, pytest.mark.usefixtures("card")]
+
+
+def edges_of(kind):
+    """Dense enough that many a first try is an edge. Some edges are there twice."""
+    rng = np.random.default_rng(0)
+    edges = rng.integers(20, size=(2, 70))
+    return {
+        "directed": edges,
+        "ascending": np.sort(edges, axis=0),
+        "bipartite": np.stack([edges[0] % 8, 8 + edges[1] % 12]),
+    }[kind]
+
+
+@pytest.mark.parametrize(
+    ("kind", "ends", "is_scored", "both_ways", "card_bytes"),
+    [
+        ("directed", EITHER_END, False, True, 10**6),
+        ("bipartite", TARGET, False, False, 820),
+        ("ascending", BOTH_ENDS, True, False, 10**6),
+    ],
+)
+def test_links_equal_the_hosts(tmp_path, kind, ends, is_scored, both_ways, card_bytes):
+    source, split = open_source(hg.build(tmp_path / "store", edges_of(kind)), None, 1), Split(2)
+    if both_ways:
+        prepare_both_ways(source)
+    with (
+        mock.patch.object(choice, "free_room", return_value=Room(card_bytes, 10**6)),
+        mock.patch.object(tiers, "PAGE_BITS", 2),
+    ):
+        resident = resident_of(source, split, both_ways, lambda: ())
+        links = device_links(source, resident, split, both_ways, 0, 3, is_scored)
+    assert (resident.source.slots is None) == (card_bytes == 10**6)
+    numbers, own, key = np.random.default_rng(1).integers(40, size=25), slice(5, 25), 2**62 + 5
+    step = links.draw(group.to_device(numbers), own, group.to_device(np.array([key])), ends)
+
+    pairs = source.ask(requests.Links(0, split, numbers))["pairs"]
+    request = requests.Negatives(pairs[:, own], numbers[own], 3, key, split, ends, is_scored)
+    nodes = np.hstack([pairs[:, own], source.ask(request)["negatives"].reshape(2, -1)])
+    assert np.array_equal(step.seeds[step.places].cpu(), nodes)
+    assert np.array_equal(step.seeds[: int(step.count)].cpu(), np.unique(nodes))
+
+    n_id = source.store.n_id
+    every = source.ask(requests.Neighbourhood(n_id, [-1], 0, split=split, both_ways=both_ways))
+    joined = {frozenset(pair) for pair in pairs.T}
+    ends_of = zip(n_id[every["source"]], np.repeat(n_id, every["counts"]), strict=True)
+    barred = [edge for edge, pair in enumerate(ends_of) if frozenset(pair) in joined]
+    assert torch.cat([torch.arange(*run) for run in step.barred.T.tolist()]).tolist() == barred
+    assert (step.barred.diff() >= 0).all()
