@@ -56,9 +56,7 @@ class Steps:
         if (shape := _shape_of(batch)) is None:
             self._obstacle = "the host prepares its batches"
             return self._step(batch)
-        if self._captured and self._held != self._what_graphs_hold():
-            self._captured.clear()
-            self._seen.clear()
+        self._drop_outdated()
         if current_runtime().timeline.is_recording:  # A replay has no spans.
             return self._step(batch)
         if (captured := self._captured.get(shape)) is not None:
@@ -86,13 +84,14 @@ class Steps:
         before, room = torch.cuda.memory_reserved(), _free_bytes()
         with _noting_waits() as waits:
             loss = self._step(batch)
+        self._drop_outdated()
+        self._held = self._what_graphs_hold()
         try:
             if waits:
                 raise Uncapturable("a step waits for the card")
             if torch.cuda.memory_reserved() - before > _SMALL * room:
                 raise Uncapturable("a step takes too much of the card's memory")
             self._captured[shape] = self._capture(batch)
-            self._held = self._what_graphs_hold()
         except Uncapturable as reason:
             self._obstacle = str(reason)
         except torch.OutOfMemoryError:
@@ -122,6 +121,11 @@ class Steps:
     def _stream(self) -> torch.cuda.Stream:
         """One for all graphs, since torch reuses memory only on the stream that freed it."""
         return torch.cuda.Stream(group.device())
+
+    def _drop_outdated(self) -> None:
+        if self._captured and self._held != self._what_graphs_hold():
+            self._captured.clear()
+            self._seen.clear()
 
     def _what_graphs_hold(self) -> list[object]:
         """The optimizers' options and the addresses of their tensors, beside what was announced."""
