@@ -17,6 +17,7 @@ from halograph.models.forward import on_shard
 from halograph.nn.forward_pass import ForwardPass
 from halograph.runs.settings import Settings
 from halograph.runtime import capture
+from halograph.sharded.tensor_cache import TensorCache
 from halograph.tasks.trainer import Trainer, adam
 
 pytestmark = [
@@ -185,6 +186,19 @@ def test_a_change_brings_a_new_capture(machine, change):
     expected = train(Regression("it is the reference"))
     assert_same(train(Regression()), expected)
     assert machine.counts["replays"] == 1
+
+
+def test_a_graph_keeps_what_a_cache_drops():
+    def train(uncaptured):
+        cache, job = TensorCache(alone=True), Regression(uncaptured)
+        job.meddle = lambda out: out * cache.get("half", [job.target], lambda: job.target / 2)
+        job.train(1)
+        others = [torch.ones(1) for _ in range(3)]
+        for other in others:
+            cache.get("half", [other], other.clone)
+        return job.train(1)
+
+    assert_same(train(None), train("it is the reference"))
 
 
 @pytest.mark.usefixtures("machine")

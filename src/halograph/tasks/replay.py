@@ -184,7 +184,8 @@ def _capturable(optimizers: Sequence[Optimizer]) -> Iterator[None]:
 @contextmanager
 def _noting_waits() -> Iterator[list[warnings.WarningMessage]]:
     """Gives a list that, after the block, holds the host's waits for its card."""
-    waits, mode = [], torch.cuda.get_sync_debug_mode()
+    waits: list[warnings.WarningMessage] = []
+    mode = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
         warnings.filterwarnings("always", _WAITING)

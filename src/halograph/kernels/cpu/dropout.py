@@ -12,16 +12,16 @@ from halograph.kernels.cpu.relu import signs_of
 from halograph.kernels.cpu.simd import exp, prefetch_row
 from halograph.kernels.csr import sum_dtype
 from halograph.kernels.first_order import first_order
-from halograph.kernels.ops.dropout import MIX_1, MIX_2, STRIDE, keep_scale, threshold
+from halograph.kernels.ops.dropout import MIX_1, MIX_2, STRIDE, Key, keep_scale, threshold
 from halograph.runtime import buffers, threads
 
 Mask = tuple[np.ndarray, int, int, np.floating]  # The ids, the key, the threshold and the scale.
 
 
-def mask_for(x: Tensor, ids: Tensor | None, key: int, p: float) -> Mask:
+def mask_for(x: Tensor, ids: Tensor | None, key: Key, p: float) -> Mask:
     """Without `ids` it has none, and attention keeps every entry."""
     scale = np.float64(keep_scale(p)) if x.dtype == torch.float64 else np.float32(keep_scale(p))
-    return np.empty(0, np.int64) if ids is None else ids.numpy(), key, threshold(p), scale
+    return np.empty(0, np.int64) if ids is None else ids.numpy(), int(key), threshold(p), scale
 
 
 def drop(x: Tensor, out: Tensor, ids: Tensor, key: int, p: float, relu: bool) -> Tensor:
