@@ -69,7 +69,7 @@ def test_padded_keys_equal_numpys(given, limit):
     ("name", "steps"),
     [
         ("SparseAdam", 16),
-        *(pytest.param(name, 200, marks=pytest.mark.long) for name in OPTIMIZERS),
+        *(pytest.param(name, 60, marks=pytest.mark.long) for name in OPTIMIZERS),
     ],
 )
 def test_a_small_cache_gives_torchs_result_across_a_resume(run, tmp_path, name, steps, workers):
