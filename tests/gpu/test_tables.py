@@ -8,6 +8,7 @@ import pytest
 import standin
 import torch
 from gpu.steps import never_waiting
+from jobs import assert_same_result
 from table_rows import OPTIMIZERS, ROWS, assert_same, batches, own_part, plain_twin, whole
 
 import halograph as hg
@@ -230,3 +231,29 @@ def test_a_table_stays_on_the_host_if_cuda_will_not_pin_its_state(machine, monke
     table(on_card([ROWS - 1])).sum().backward()
     optimizer.step()
     assert (before - whole(table)).sum(1).round().tolist() == [0] * (ROWS - 1) + [4]
+
+
+@pytest.mark.device(starts_workers=True)
+@pytest.mark.parametrize(
+    "options",
+    [[], pytest.param(["--num-neighbors", "2,2", "--batch-size", 16], marks=pytest.mark.long)],
+)
+def test_learnt_vectors_in_a_cache_give_the_cpus_run(halograph, store, tmp_path, options):
+    command = [
+        "train",
+        store,
+        "--embed-dim",
+        4,
+        "--hidden",
+        8,
+        *options,
+        "--epochs",
+        3,
+        "--workers",
+        1,
+    ]
+    halograph(*command, "--device", "cpu", "--out", tmp_path / "cpu")
+    with mock.patch.object(choice, "choose", return_value=Choice(Home.CACHED, 0.2)):
+        printed = halograph(*command, "--device", "cuda", "--out", tmp_path / "card").out
+    assert "vectors 20% on the GPU and the rest in pinned host memory" in printed
+    assert_same_result(tmp_path / "card", tmp_path / "cpu")

@@ -29,9 +29,9 @@ class HostRoute(Route[np.ndarray]):
         capture.refuse("a table is not on the GPU")
         if padded:
             real = (ids.flatten() != NO_ID).nonzero()[:, 0].to(group.device())
-            rows, by_key = self.look_up(ids.flatten()[real.to(ids.device)], False)
+            rows, of_real = self.look_up(ids.flatten()[real.to(ids.device)], False)
             rows = rows.new_zeros(ids.numel(), rows.size(1)).index_copy_(0, real, rows)
-            return rows, lambda grad: by_key(grad[real])
+            return rows, lambda grad: of_real(grad[real])
         unique = UniqueKeys(keys := self._keys(ids))
 
         def by_key(grad: Tensor) -> Gradient[np.ndarray]:

@@ -63,8 +63,9 @@ class Storage:
             array.tiers.card.fill_(value)
         if value and pinned:  # New pinned memory reads as zeros, and so does a new file.
             pinned[0].fill_(value)
-        for block in self.blocks(array) if value and array.mapping is not None else ():
-            array[block].fill_(value)
+        elif value and array.mapping is not None:
+            for block in self.blocks(array):
+                array[block].fill_(value)
         return array
 
     def for_copy(self, array: Array) -> "Storage":
