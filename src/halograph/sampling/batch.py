@@ -4,7 +4,6 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
-from itertools import zip_longest
 
 import numpy as np
 import torch
@@ -82,12 +81,11 @@ def of_reply(
     the device. `x` are the store's features, for a reply that has positions in place of its own."""
     arrays = dict(reply)
     num_nodes, num_edges = ([*map(int, arrays.pop(name))] for name in _SIZES)
-    counts, sources = arrays.pop("counts").split(num_nodes[:-1]), arrays.pop("source")
+    counts = arrays.pop("counts").split(num_nodes[:-1])
+    sources, fanouts = arrays.pop("source").split(num_edges), fanouts or [-1] * len(num_edges)
     hops = [
         Drawn(F.pad(own.cumsum(0), (1, 0)), source, None if fanout < 0 else fanout)
-        for own, source, fanout in zip_longest(
-            counts, sources.split(num_edges), fanouts, fillvalue=-1
-        )
+        for own, source, fanout in zip(counts, sources, fanouts, strict=True)
     ]
     if x is not None:
         position = arrays["position"].int() if len(x) <= INT32_LIMIT else arrays["position"]

@@ -93,8 +93,8 @@ class Hop(Adjacency):
         self.sample, self.number, self.propagations = sample, hop, 0
         self.range = slice(sum(sample.num_edges[:hop]), sum(sample.num_edges[: hop + 1]))
         self._drawn = sample.hops[hop]
-        rows = (sample.nodes.part(slice(count)) for count in (inputs, nodes))
-        super().__init__(*rows, sample.num_edges[hop], TensorCache(alone=True))
+        sources, targets = sample.nodes.part(slice(inputs)), sample.nodes.part(slice(nodes))
+        super().__init__(sources, targets, sample.num_edges[hop], TensorCache(alone=True))
 
     @property
     def numbers_read(self) -> int:

@@ -153,7 +153,9 @@ class _Loader(ABC):
         if self._weighted:
             return None
         resident = resident_of(self._source, self._split, self._both_ways, self._ahead)
-        return resident and DeviceSampler(resident, self._source.metadata, self._num_neighbors)
+        if resident is None:
+            return None
+        return DeviceSampler(resident, self._source.metadata, self._num_neighbors)
 
     def _draw_with(self, sampler: DeviceSampler) -> None:
         """Once all that it reads is on its way to the card."""
@@ -289,8 +291,9 @@ class NeighborLoader(_Loader):
         assert self._sampler is not None
         own, x = self._chosen(step, own_share(step.size)), self._features_in_place()
         seeds = own if self._on_card is None else self._on_card[own]
-        options = {"repeats": self._repeats, "in_place": x is not None, "padded": padded}
-        sample = self._sampler.sample(seeds, step.numbers[3:], **options)
+        sample = self._sampler.sample(
+            seeds, step.numbers[3:], repeats=self._repeats, in_place=x is not None, padded=padded
+        )
         sample.features = x
         return sample, {}
 
