@@ -67,8 +67,7 @@ def homes_of(loader):
 def test_batches_equal_the_cpus_bit_for_bit(run, path, loaders, home, workers):
     def check():
         for make in loaders.values():
-            loader = assert_as_on_the_cpu(make, path, home)
-            assert home in homes_of(loader) or isinstance(loader, hg.LinkNeighborLoader)
+            assert home in homes_of(assert_as_on_the_cpu(make, path, home))
 
     run(check, workers=workers)
 
@@ -96,7 +95,7 @@ def test_a_graph_without_edges_gives_its_seeds(tmp_path):
 
 
 @pytest.mark.parametrize("home", [Home.CARD, Home.FILES], ids=lambda home: home.name)
-@pytest.mark.parametrize("name", ["shuffled"])
+@pytest.mark.parametrize("name", ["shuffled", "held out, barred and both ways"])
 def test_the_host_never_waits_for_the_computing_stream(path, machine, name, home):
     with with_room_for(home):
         loader = LOADERS[name](hg.open(path))

@@ -20,6 +20,7 @@ from halograph.kernels.cpu.hashing import key_of, shuffled
 from halograph.kernels.ops import shuffle
 from halograph.runtime import capture
 from halograph.sampling import batch, requests
+from halograph.sampling.device_links import device_links
 from halograph.sampling.on_device import DeviceSampler, ResidentSample
 from halograph.sampling.prefetch import prefetched
 from halograph.sampling.requests import Neighbourhood
@@ -366,9 +367,22 @@ class LinkNeighborLoader(_Loader):
             self._count = self._pairs.shape[1]
         self._is_scored = self._pairs is None and edges != "train"
         group.require_same("edges", [self._count, _checksum(self._pairs)])
+        if sampler := self._device_sampler():
+            which = SPLITS.index(edges) if self._pairs is None else self._pairs
+            where = (self._source, sampler.resident, self._split, self._both_ways)
+            self._on_card = device_links(*where, which, self._negatives, self._is_scored)
+            if self._on_card is not None:
+                self._draw_with(sampler)
 
     def _draw(self, step: Step, *, padded: bool) -> tuple[ResidentSample, dict[str, Tensor]]:
-        raise NotImplementedError  # It has no `_sampler`.
+        assert self._sampler is not None
+        assert self._on_card is not None
+        numbers, own = self._chosen(step, slice(0, step.size)), own_share(step.size)
+        links = self._on_card.draw(numbers, own, step.numbers[2:3], self._ends)
+        sample = self._sampler.sample(
+            links.seeds, step.numbers[3:], count=links.count, barred=links.barred, padded=padded
+        )
+        return sample, _labels(links.places, own)
 
     def _own_seeds(self, numbers: np.ndarray, key: int) -> np.ndarray:
         return np.unique(self._pairs_and_ends(numbers, key)[1])
