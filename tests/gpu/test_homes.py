@@ -188,3 +188,21 @@ def test_the_card_gets_what_the_batches_ahead_read(awkward):
         is_hot = array.slots.cpu().numpy() >= 0
         assert is_hot[read >> array.page_bits].all()
         assert is_hot.mean() < 0.5
+
+
+def test_only_the_rows_that_miss_the_cache_cross_to_the_card(awkward, machine):
+    source = open_source(hg.open(awkward), None, 1)
+    with having(TIGHT):
+        x = resident_of(source, None, False, lambda: ()).of_nodes["x"]
+    whole(x)
+    machine.counts.clear()
+    whole(x)
+    assert machine.counts["pinned_bytes_read"] == x.host.nbytes - x.card.nbytes < x.host.nbytes
+
+
+@pytest.mark.long
+def test_a_runs_first_lines_say_where_its_rows_live(awkward, halograph, tmp_path):
+    options = ["--num-neighbors", 2, "--layers", 1, "--embed-dim", 2, "--epochs", 1]
+    with mock.patch("halograph.tasks.train.launch", lambda function, *args, **_: function(*args)):
+        said = halograph("train", awkward, *options, "--out", tmp_path / "run").out
+    assert "\nMemory: edges on the GPU; features on the GPU; vectors on the GPU\n" in said

@@ -1,21 +1,28 @@
 """A batch of links on a card has the CPU's pairs, negatives and barred edges."""
 
+from contextlib import nullcontext
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from gpu.batches import with_room_for
+from gpu.steps import never_waiting
+from reference import assert_equal, awkward_graph
 
 import halograph as hg
 from halograph.cluster import group
 from halograph.homes import choice, tiers
-from halograph.homes.choice import Room
+from halograph.homes.choice import Home, Room
+from halograph.runs.settings import Settings
 from halograph.sampling import requests
 from halograph.sampling.device_links import device_links
 from halograph.sampling.resident import resident_of
 from halograph.sampling.sources import open_source, prepare_both_ways
 from halograph.splits.negatives import BOTH_ENDS, EITHER_END, TARGET
 from halograph.splits.nodes import Split
+from halograph.tasks.jobs import Training
+from halograph.tasks.link import LinkTask
 
 pytestmark = [pytest.mark.device, pytest.mark.usefixtures("card")]
 
@@ -66,3 +73,27 @@ def test_links_equal_the_hosts(tmp_path, kind, ends, is_scored, both_ways, card_
     barred = [edge for edge, pair in enumerate(ends_of) if frozenset(pair) in joined]
     assert torch.cat([torch.arange(*run) for run in step.barred.T.tolist()]).tolist() == barred
     assert (step.barred.diff() >= 0).all()
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+@pytest.mark.parametrize(
+    ("home", "workers"), [(Home.CACHED, 1), pytest.param(Home.CARD, 2, marks=pytest.mark.long)]
+)
+def test_a_sampled_step_gives_the_cpus_weights_and_stays_on_the_card(run, tmp_path, home, workers):
+    path = hg.build(tmp_path / "store", awkward_graph()).path
+    settings = Settings(task="link", model="sage", hidden=4, num_neighbors="2,2", batch_size=500)
+
+    def train():
+        with with_room_for(home):
+            task = LinkTask(Training(hg.open(path), settings, None))
+            epoch = task.trainer()
+        losses = [epoch()]
+        with never_waiting() if hg.device().type != "cpu" else nullcontext():
+            losses.append(epoch())
+        losses.append(epoch())
+        weights = [weight.detach().cpu() for weight in task.model.parameters()]
+        return torch.stack(losses).cpu(), weights, epoch.steps.describe(), task.homes()
+
+    *found, outcome, homes = run(train, workers=workers)
+    assert_equal(found, hg.launch(train, device="cpu")[:2], 1e-7)
+    assert (outcome, homes["features"].home) == ("captured", home)
