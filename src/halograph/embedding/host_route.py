@@ -13,7 +13,7 @@ from halograph.embedding.owners import Owners
 from halograph.embedding.route import ID_RULE, Gradient, Route
 from halograph.embedding.storage import Storage
 from halograph.embedding.unique import NO_ID, UniqueKeys
-from halograph.kernels.cpu.gather import gather
+from halograph.kernels.cpu.rows import gather
 from halograph.kernels.ops.update import update
 from halograph.runtime import buffers, capture
 from halograph.sharded.exchange import Exchange

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from halograph.base.indices import INT32_LIMIT, sort_stably
-from halograph.kernels.cpu.gather import sum_runs
+from halograph.kernels.cpu.rows import sum_runs
 from halograph.kernels.csr import Csr
 from halograph.kernels.device_csr import DeviceCsr
 from halograph.kernels.ops.product import Terms, product

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halograph.base.errors import HalographError
-from halograph.kernels.cpu import gather as on_cpu
+from halograph.kernels.cpu import rows as on_cpu
 from halograph.kernels.csr import Csr
 from halograph.kernels.device_csr import DeviceCsr
 from halograph.kernels.ops.gather import Tiered, gather
