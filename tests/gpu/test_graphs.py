@@ -56,8 +56,18 @@ def test_a_key_that_is_a_python_number_would_repeat_its_mask(run, store):
 
 
 @pytest.mark.device(starts_workers=True)
-def test_a_run_that_is_resumed_draws_on(halograph, store, tmp_path):
-    command, ours = ["train", store, "--hidden", 4, "--eval-every", 3], tmp_path / "card"
+@pytest.mark.parametrize(
+    "command",
+    [
+        "train --hidden 4",
+        pytest.param("train --hidden 4 --num-neighbors 2,2 --embed-dim 4", marks=pytest.mark.long),
+        pytest.param("embed --dim 4 --negatives 4", marks=pytest.mark.long),
+        pytest.param("embed --dim 4 --model deepwalk --walk-length 3", marks=pytest.mark.long),
+    ],
+)
+def test_a_run_that_is_resumed_draws_on(halograph, store, tmp_path, command):
+    command, ours = [*command.split(), store], tmp_path / "card"
+    command += [] if "deepwalk" in command else ["--eval-every", 3]
     halograph(*command, "--epochs", 6, "--device", "cpu", "--out", tmp_path / "cpu")
     for options in (["--epochs", 3], ["--epochs", 6, "--resume"]):
         halograph(*command, *options, "--device", "cuda", "--out", ours)
