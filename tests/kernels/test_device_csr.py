@@ -48,7 +48,8 @@ def test_the_transpose_is_scipys_with_padding_last():
 def test_hubs_are_cut_where_the_host_cuts_them(limit):
     lengths = np.random.default_rng(limit).integers(0, 3 * limit, 150)
     indptr = np.append(0, lengths.cumsum())
-    cut = hubs.cut_hubs(torch.tensor(indptr, device=hg.device()), int(indptr[-1]) + 9, limit)
+    given = (torch.tensor(indptr, device=hg.device()), int(indptr[-1]) + 9, limit)
+    cut = hubs.cut_hubs.kernel(hg.device())(*given)
     cut = hubs.Cut._make(array.cpu() for array in cut)
     theirs = csr.Hubs(np.flatnonzero(lengths > limit), indptr, torch.zeros(0), limit)
     is_segment, firsts = cut.stops > cut.starts, cut.counts.nonzero().flatten()
@@ -140,4 +141,5 @@ def test_permutations_are_the_cpus(count):
     first, key = max(0, count - 40), hashing.key_of(count)
     places = torch.arange(first, count + 1, device=hg.device())
     expected = [*hashing.shuffled(first, count, count, key), -1]
-    assert shuffled(places, count, places.new_full((1,), key)).tolist() == expected
+    ours = shuffled.kernel(hg.device())(places, count, places.new_full((1,), key))
+    assert ours.tolist() == expected
