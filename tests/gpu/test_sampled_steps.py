@@ -12,7 +12,7 @@ from halograph.models.catalog import MODELS
 from halograph.models.forward import reads_in_place
 from halograph.models.node_model import attach_vectors, vectors_of
 from halograph.runs.settings import Settings
-from halograph.sampling import loaders
+from halograph.sampling import epochs, loaders
 from halograph.sampling.sources import open_source
 from halograph.tasks.node import sampled_epoch
 from halograph.tasks.objectives import Classes
@@ -72,12 +72,12 @@ def make_epoch(path, kind, batch_size, seeds, fanouts=(3, 2), learnt=0, **option
     ],
 )
 def test_training_gives_the_cpus_weights(run, path, kind, options, home, workers, is_padded):
-    epochs = 3 if kind == "sage" else 1  # The third is replayed.
+    count = 3 if kind == "sage" else 1  # The third is replayed.
 
     def train():
         with with_room_for(home):  # The last batch has one seed, so that a worker gets none.
             model, epoch = make_epoch(path, kind, 4, [3, 4, 9, 59, 20], **options)
-        loss = torch.stack([epoch() for _ in range(epochs)])
+        loss = torch.stack([epoch() for _ in range(count)])
         weights = [weight.detach().cpu() for weight in (*model.parameters(), *model.buffers())]
         if (vectors := vectors_of(model)) is not None:
             weights.append(vectors(range(60)).detach().cpu())
@@ -86,12 +86,12 @@ def test_training_gives_the_cpus_weights(run, path, kind, options, home, workers
     *found, uncaptured, outcome = run(train, workers=workers)
     assert_equal(found, hg.launch(train, device="cpu")[:2], 1e-7)
     assert (uncaptured is None) == is_padded
-    if is_padded and epochs > 1 and "learnt" not in options:
+    if is_padded and count > 1 and "learnt" not in options:
         assert outcome == "captured"
 
 
 def test_a_batch_is_not_padded_to_many_times_its_size(tmp_path, monkeypatch):
-    monkeypatch.setattr(loaders, "_FEW_ROWS", 0)
+    monkeypatch.setattr(epochs, "_FEW_ROWS", 0)
     star = hg.build(tmp_path / "store", [range(1, 99), [0] * 98], x=np.ones((99, 1)))
     for seeds, pads in ([[0], True], [[1], False]):
         loader = hg.NeighborLoader(star, num_neighbors=[20], batch_size=1, input_nodes=seeds)

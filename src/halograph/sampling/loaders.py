@@ -1,11 +1,9 @@
 """`NeighborLoader` and `LinkNeighborLoader`."""
 
 import zlib
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from numbers import Integral
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,17 +13,11 @@ from torch_geometric.data import Data
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group
-from halograph.cluster.worker import current_worker
-from halograph.kernels.cpu.hashing import key_of, shuffled
-from halograph.kernels.ops import shuffle
-from halograph.runtime import capture
+from halograph.kernels.cpu.hashing import key_of
 from halograph.sampling import batch, requests
 from halograph.sampling.device_links import device_links
-from halograph.sampling.on_device import DeviceSampler, ResidentSample
-from halograph.sampling.prefetch import prefetched
-from halograph.sampling.requests import Neighbourhood
-from halograph.sampling.resident import resident_of
-from halograph.sampling.sources import open_source
+from halograph.sampling.epochs import Loader, Step, is_count
+from halograph.sampling.on_device import ResidentSample
 from halograph.sharded.lookup import own_share
 from halograph.sharded.rows import is_marked
 from halograph.splits.negatives import TARGET
@@ -37,184 +29,9 @@ Nodes = str | ArrayLike | torch.Tensor  # A split's name, or indices.
 
 TIMEOUT = 60.0
 _LEAST_MASK = 16  # So many zeros and ones, and nothing else, are no list of nodes.
-_AHEAD = 32  # Batches that tell which rows are the hottest.
-# Padding may multiply a batch's rows by so much, or bring them up to so many.
-_MOST_GROWTH, _FEW_ROWS = 3, 2**16
 
 
-class Step(NamedTuple):
-    """All that tells one batch from another, when the device draws it."""
-
-    numbers: Tensor  # Its first item, the keys of the order and the negatives, and each hop's.
-    size: int  # Of the global batch.
-
-
-class _Loader(ABC):
-    """The device draws the batches if it has a `_sampler`, and otherwise the host's threads do."""
-
-    _sampler: DeviceSampler | None = None
-    _count: int  # Of the seeds or edges in an epoch.
-    _split: Split | None = None  # Of the edges. Those that it holds out carry no messages.
-    _is_settled = False  # Whether a run has chosen that.
-    _both_ways = False
-
-    def __init__(
-        self,
-        graph: Graph | None,
-        num_neighbors: Sequence[int],
-        batch_size: int,
-        shuffle: bool,
-        weighted: bool,
-        samplers: Sequence[str] | None,
-        timeout: float,
-    ) -> None:
-        hops = list(num_neighbors) if isinstance(num_neighbors, Sequence) else []
-        if not (0 < len(hops) <= requests.MOST_HOPS and all(_is_count(n, -1) for n in hops)):
-            raise HalographError(
-                f"num_neighbors takes a number for each of 1 to {requests.MOST_HOPS} layers, as in "
-                f"[15, 10], with -1 for all neighbours. It got {num_neighbors!r}."
-            )
-        if not _is_count(batch_size, 1):
-            raise HalographError(f"batch_size must be at least 1, not {batch_size!r}.")
-        self._source = open_source(graph, samplers, timeout)
-        self._num_neighbors, self._batch_size = [*map(int, hops)], int(batch_size)
-        self._shuffle, self._weighted, self._seed = shuffle, bool(weighted), group.seed()
-        self._device = group.device()
-        if self._source.metadata.has_edge_split and not self._is_settled:
-            self._split = Split()
-        options = [self._num_neighbors, self._batch_size, bool(shuffle), self._weighted]
-        group.require_same("options for a loader", options)
-        self.epoch = 0  # The next one's number, on which its order and draws depend.
-
-    @classmethod
-    def _under(cls, split: Split | None, both_ways: bool, **arguments: Any) -> Self:
-        """A loader for a run's split of the edges, and its direction of messages."""
-        loader = cls.__new__(cls)
-        loader._split, loader._is_settled, loader._both_ways = split, True, both_ways
-        cls.__init__(loader, **arguments)
-        return loader
-
-    @property
-    def num_features(self) -> int:
-        """As a `Graph`'s, for a trainer that has none."""
-        return self._source.metadata.num_features
-
-    @property
-    def num_classes(self) -> int:
-        labels = self._source.metadata.labels
-        return labels.width if labels else 0
-
-    def __len__(self) -> int:
-        """The batches of an epoch, which are as many on every worker."""
-        return -(-self._count // self._batch_size)
-
-    def __iter__(self) -> Iterator[Data]:
-        self.epoch += 1
-        return self._batches(int(self.epoch) - 1, 0)
-
-    def _batches(self, epoch: int, first: int) -> Iterator[Data]:
-        if self._sampler is not None:
-            return (self._draw_aside(epoch, step) for step in range(first, len(self)))
-
-        def load(step: int) -> Callable[[], Data]:
-            return self._load(*self._choose(epoch, step))
-
-        loaded = prefetched(load, range(first, len(self)), self._source.threads)
-        return (assemble() for assemble in loaded)
-
-    def _choose(self, epoch: int, step: int) -> tuple[np.ndarray, int]:
-        """The numbers of a global batch's seeds or edges, and its key."""
-        first, stop = step * self._batch_size, min((step + 1) * self._batch_size, self._count)
-        numbers = np.arange(first, stop)
-        if self._shuffle:
-            numbers = shuffled(first, stop, self._count, key_of(self._seed, "order", epoch))
-        return numbers, key_of(self._seed, epoch, step)
-
-    @abstractmethod
-    def _own_seeds(self, numbers: np.ndarray, key: int) -> np.ndarray: ...
-
-    @abstractmethod
-    def _load(self, numbers: np.ndarray, key: int) -> Callable[[], Data]:
-        """This worker's part of the global batch, which has these seeds or edges."""
-
-    def _fetch(self, seeds: np.ndarray, key: int, **filters: Any) -> Callable[[], Data]:
-        return batch.fetch(self._source, self._request(seeds, key, **filters), self._device)
-
-    def _request(self, seeds: np.ndarray, key: int, **filters: Any) -> Neighbourhood:
-        draw = (self._num_neighbors, key, self._weighted, self._split)
-        return Neighbourhood(seeds, *draw, both_ways=self._both_ways, **filters)
-
-    def _ahead(self) -> Iterator[Neighbourhood]:
-        for step in range(min(_AHEAD, len(self))):
-            numbers, key = self._choose(0, step)
-            yield self._request(self._own_seeds(numbers, key), key)
-
-    def _device_sampler(self) -> DeviceSampler | None:
-        """Collective. Draws by weight take logarithms, whose last bits differ on a card."""
-        if self._weighted:
-            return None
-        resident = resident_of(self._source, self._split, self._both_ways, self._ahead)
-        if resident is None:
-            return None
-        return DeviceSampler(resident, self._source.metadata, self._num_neighbors)
-
-    def _draw_with(self, sampler: DeviceSampler) -> None:
-        """Once all that it reads is on its way to the card."""
-        self._sampler = sampler
-        current_worker().copy_stream().wait_stream(torch.cuda.current_stream(self._device))
-
-    def _steps(self, epoch: int, first: int) -> Iterator[Step]:
-        return (self._step(epoch, step) for step in range(first, len(self)))
-
-    def _step(self, epoch: int, step: int) -> Step:
-        first, key = step * self._batch_size, key_of(self._seed, epoch, step)
-        numbers = [first, key_of(self._seed, "order", epoch), key_of(key, "negatives")]
-        numbers += [key_of(key, hop) for hop in range(len(self._num_neighbors))]
-        size = min(self._batch_size, self._count - first)
-        return Step(capture.numbers(lambda: numbers, torch.int64, self._device), size)
-
-    def _chosen(self, step: Step, part: slice) -> Tensor:
-        """As `_choose`, for a part of the global batch."""
-        numbers = torch.arange(part.start, part.stop, device=self._device) + step.numbers[0]
-        return (
-            shuffle.shuffled(numbers, self._count, step.numbers[1:2]) if self._shuffle else numbers
-        )
-
-    @abstractmethod
-    def _draw(self, step: Step, *, padded: bool) -> tuple[ResidentSample, dict[str, Tensor]]:
-        """This worker's part of the batch, and what else belongs in its `Data`."""
-
-    def _draw_aside(self, epoch: int, step: int) -> Data:
-        """On the copying stream, so that reading the sizes does not wait for the last step."""
-        computing, aside = torch.cuda.current_stream(self._device), current_worker().copy_stream()
-        with torch.cuda.stream(aside):
-            sample, labels = self._draw(self._step(epoch, step), padded=False)
-            data = batch.as_data(sample).update(labels)
-        computing.wait_stream(aside)
-        for tensor in (*sample.tensors(), *labels.values()):
-            tensor.record_stream(computing)
-        return data
-
-    def _pads(self) -> bool:
-        """Collective: whether its batches can be padded, without growing to many times the size."""
-        if self._sampler is None or not self._count or current_worker().memory:
-            return False
-        padded, exact = (self._draw(self._step(0, 0), padded=each)[0] for each in (True, False))
-        most = max(_FEW_ROWS, _MOST_GROWTH * sum(exact.num_nodes))
-        return not group.all_reduce_any(not padded.is_padded or sum(padded.num_nodes) > most)
-
-    def _nodes(self, given: Nodes, name: str) -> np.ndarray:
-        """Node indices, checked."""
-        nodes, count = _as_array(given), self._source.metadata.num_nodes
-        if nodes.size and (nodes.dtype.kind not in "iu" or nodes.min() < 0 or nodes.max() >= count):
-            raise HalographError(
-                f"{name} takes one of {', '.join(map(repr, SPLITS))}, or node indices from 0 to "
-                f"{count - 1:,}. It got {given!r:.80}."
-            )
-        return nodes.astype(np.int64)
-
-
-class NeighborLoader(_Loader):
+class NeighborLoader(Loader):
     """Batches of seed nodes with their sampled neighbours. Collective to make.
 
     Each pass over it is a new epoch. A batch is a PyG `Data` on this worker's device, with `x`
@@ -279,7 +96,7 @@ class NeighborLoader(_Loader):
         seeds = _as_array(given)
         if _is_mask(seeds, count):
             return np.flatnonzero(seeds)
-        return self._nodes(given, "input_nodes").reshape(-1)
+        return _nodes(given, "input_nodes", count).reshape(-1)
 
     def _own_seeds(self, numbers: np.ndarray, key: int) -> np.ndarray:
         own = numbers[own_share(len(numbers))]
@@ -315,7 +132,7 @@ class InPlaceLoader(NeighborLoader):
         return x.card if x.host is None else None
 
 
-class LinkNeighborLoader(_Loader):
+class LinkNeighborLoader(Loader):
     """Batches of edges to predict, with negatives and sampled neighbours. Collective to make.
 
     A batch also has `edge_label_index` [2, pairs], into its nodes, and `edge_label` [pairs]: 1 for
@@ -351,7 +168,7 @@ class LinkNeighborLoader(_Loader):
         samplers: Sequence[str] | None = None,
         timeout: float = TIMEOUT,
     ) -> None:
-        if not _is_count(negatives, 0):
+        if not is_count(negatives, 0):
             raise HalographError(f"negatives must be at least 0, not {negatives!r}.")
         super().__init__(graph, num_neighbors, batch_size, shuffle, weighted, samplers, timeout)
         self._negatives, self._pairs = int(negatives), None
@@ -361,7 +178,7 @@ class LinkNeighborLoader(_Loader):
             sizes = self._source.ask(self._links(np.empty(0, np.int64)))["sizes"]
             self._count = int(sizes[SPLITS.index(edges)])
         else:
-            self._pairs = self._nodes(edges, "edges")
+            self._pairs = _nodes(edges, "edges", self._source.metadata.num_nodes)
             if self._pairs.ndim != 2 or len(self._pairs) != 2:
                 raise HalographError(f"edges must have shape [2, n], not {[*self._pairs.shape]}.")
             self._count = self._pairs.shape[1]
@@ -429,8 +246,15 @@ def _is_mask(seeds: np.ndarray, nodes: int) -> bool:
     return True
 
 
-def _is_count(value: object, least: int) -> bool:
-    return isinstance(value, Integral) and least <= int(value) < 2**62
+def _nodes(given: Nodes, name: str, count: int) -> np.ndarray:
+    """Indices among `count` nodes, checked."""
+    nodes = _as_array(given)
+    if nodes.size and (nodes.dtype.kind not in "iu" or nodes.min() < 0 or nodes.max() >= count):
+        raise HalographError(
+            f"{name} takes one of {', '.join(map(repr, SPLITS))}, or node indices from 0 to "
+            f"{count - 1:,}. It got {given!r:.80}."
+        )
+    return nodes.astype(np.int64)
 
 
 def _as_array(given: Nodes) -> np.ndarray:

@@ -17,7 +17,8 @@ from halograph.models.forward import on_batch, on_sample, takes_padding
 from halograph.models.scoring import pair_scores
 from halograph.runs.summary import Summary
 from halograph.sampling import requests
-from halograph.sampling.loaders import LinkNeighborLoader, Step
+from halograph.sampling.epochs import Step
+from halograph.sampling.loaders import LinkNeighborLoader
 from halograph.sharded.lookup import own_share
 from halograph.splits.negatives import BOTH_ENDS, EITHER_END, TARGET
 from halograph.store.format import SPLITS

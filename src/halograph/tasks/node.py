@@ -6,6 +6,7 @@ from pathlib import Path
 import pyarrow as pa
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 from torch_geometric.data import Data
 
 from halograph.base.errors import HalographError
@@ -23,7 +24,8 @@ from halograph.runs import run_folder
 from halograph.runs.settings import Settings
 from halograph.runs.summary import LabelSummary, Summary
 from halograph.runtime.host_memory import free_host_bytes
-from halograph.sampling.loaders import InPlaceLoader, NeighborLoader, Step
+from halograph.sampling.epochs import Step
+from halograph.sampling.loaders import InPlaceLoader, NeighborLoader
 from halograph.sampling.requests import Names
 from halograph.sharded.parquet import write_rows
 from halograph.sharded.shard import Shard
@@ -76,7 +78,9 @@ class NodeTask(GnnTask):
         if isinstance(self.mode, FullGraph):
             return training_step(self.model, self.mode.shard, self._objective, self.settings)
         kind = InPlaceLoader if reads_in_place(self.model, self.source) else NeighborLoader
-        return sampled_epoch(self.model, self.mode.loader(kind), self._objective, self.settings)
+        optimizers = adam(self.model, self.settings)  # Tables take their room on a card first.
+        loader = self.mode.loader(kind)
+        return sampled_epoch(self.model, loader, self._objective, self.settings, optimizers)
 
     def validate(self) -> Scores:
         mask = self.mode["val_mask"]
@@ -143,8 +147,14 @@ def training_step(
 
 
 def sampled_epoch(
-    model: NodeModel, loader: NeighborLoader, objective: Objective, settings: Settings
+    model: NodeModel,
+    loader: NeighborLoader,
+    objective: Objective,
+    settings: Settings,
+    optimizers: list[Optimizer] | None = None,
 ) -> Trainer:
+    optimizers = optimizers or adam(model, settings)
+
     def losses(batch: Data) -> Tensor:
         return objective.losses(on_batch(model, batch), batch.y[: batch.batch_size])
 
@@ -153,5 +163,5 @@ def sampled_epoch(
         return objective.losses(on_sample(model, sample), sample.seed_labels())
 
     if takes_padding(model) and loader._pads():
-        return Trainer(adam(model, settings), loader._steps, padded_losses)
-    return Trainer(adam(model, settings), loader._batches, losses, "its batches differ in size")
+        return Trainer(optimizers, loader._steps, padded_losses)
+    return Trainer(optimizers, loader._batches, losses, "its batches differ in size")

@@ -1,0 +1,196 @@
+"""What the loaders share: an epoch's batches, drawn by the host's threads or by the device."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from numbers import Integral
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch_geometric.data import Data
+
+from halograph.base.errors import HalographError
+from halograph.cluster import group
+from halograph.cluster.worker import current_worker
+from halograph.kernels.cpu.hashing import key_of, shuffled
+from halograph.kernels.ops import shuffle
+from halograph.runtime import capture
+from halograph.sampling import batch, requests
+from halograph.sampling.on_device import DeviceSampler, ResidentSample
+from halograph.sampling.prefetch import prefetched
+from halograph.sampling.requests import Neighbourhood
+from halograph.sampling.resident import resident_of
+from halograph.sampling.sources import open_source
+from halograph.splits.nodes import Split
+from halograph.store.graph import Graph
+
+_AHEAD = 32  # Batches that tell which rows are the hottest.
+# Padding may multiply a batch's rows by so much, or bring them up to so many.
+_MOST_GROWTH, _FEW_ROWS = 3, 2**16
+
+
+class Step(NamedTuple):
+    """All that tells one batch from another, when the device draws it."""
+
+    numbers: Tensor  # Its first item, the keys of the order and the negatives, and each hop's.
+    size: int  # Of the global batch.
+
+
+class Loader(ABC):
+    """The device draws the batches if it has a `_sampler`, and otherwise the host's threads do."""
+
+    _sampler: DeviceSampler | None = None
+    _count: int  # Of the seeds or edges in an epoch.
+    _split: Split | None = None  # Of the edges. Those that it holds out carry no messages.
+    _is_settled = False  # Whether a run has chosen that.
+    _both_ways = False
+
+    def __init__(
+        self,
+        graph: Graph | None,
+        num_neighbors: Sequence[int],
+        batch_size: int,
+        shuffle: bool,
+        weighted: bool,
+        samplers: Sequence[str] | None,
+        timeout: float,
+    ) -> None:
+        hops = list(num_neighbors) if isinstance(num_neighbors, Sequence) else []
+        if not (0 < len(hops) <= requests.MOST_HOPS and all(is_count(n, -1) for n in hops)):
+            raise HalographError(
+                f"num_neighbors takes a number for each of 1 to {requests.MOST_HOPS} layers, as in "
+                f"[15, 10], with -1 for all neighbours. It got {num_neighbors!r}."
+            )
+        if not is_count(batch_size, 1):
+            raise HalographError(f"batch_size must be at least 1, not {batch_size!r}.")
+        self._source = open_source(graph, samplers, timeout)
+        self._num_neighbors, self._batch_size = [*map(int, hops)], int(batch_size)
+        self._shuffle, self._weighted, self._seed = shuffle, bool(weighted), group.seed()
+        self._device = group.device()
+        if self._source.metadata.has_edge_split and not self._is_settled:
+            self._split = Split()
+        options = [self._num_neighbors, self._batch_size, bool(shuffle), self._weighted]
+        group.require_same("options for a loader", options)
+        self.epoch = 0  # The next one's number, on which its order and draws depend.
+
+    @classmethod
+    def _under(cls, split: Split | None, both_ways: bool, **arguments: Any) -> Self:
+        """A loader for a run's split of the edges, and its direction of messages."""
+        loader = cls.__new__(cls)
+        loader._split, loader._is_settled, loader._both_ways = split, True, both_ways
+        cls.__init__(loader, **arguments)
+        return loader
+
+    @property
+    def num_features(self) -> int:
+        """As a `Graph`'s, for a trainer that has none."""
+        return self._source.metadata.num_features
+
+    @property
+    def num_classes(self) -> int:
+        labels = self._source.metadata.labels
+        return labels.width if labels else 0
+
+    def __len__(self) -> int:
+        """The batches of an epoch, which are as many on every worker."""
+        return -(-self._count // self._batch_size)
+
+    def __iter__(self) -> Iterator[Data]:
+        self.epoch += 1
+        return self._batches(int(self.epoch) - 1, 0)
+
+    def _batches(self, epoch: int, first: int) -> Iterator[Data]:
+        if self._sampler is not None:
+            return (self._draw_aside(epoch, step) for step in range(first, len(self)))
+
+        def load(step: int) -> Callable[[], Data]:
+            return self._load(*self._choose(epoch, step))
+
+        loaded = prefetched(load, range(first, len(self)), self._source.threads)
+        return (assemble() for assemble in loaded)
+
+    def _choose(self, epoch: int, step: int) -> tuple[np.ndarray, int]:
+        """The numbers of a global batch's seeds or edges, and its key."""
+        first, stop = step * self._batch_size, min((step + 1) * self._batch_size, self._count)
+        numbers = np.arange(first, stop)
+        if self._shuffle:
+            numbers = shuffled(first, stop, self._count, key_of(self._seed, "order", epoch))
+        return numbers, key_of(self._seed, epoch, step)
+
+    @abstractmethod
+    def _own_seeds(self, numbers: np.ndarray, key: int) -> np.ndarray: ...
+
+    @abstractmethod
+    def _load(self, numbers: np.ndarray, key: int) -> Callable[[], Data]:
+        """This worker's part of the global batch, which has these seeds or edges."""
+
+    def _fetch(self, seeds: np.ndarray, key: int, **filters: Any) -> Callable[[], Data]:
+        return batch.fetch(self._source, self._request(seeds, key, **filters), self._device)
+
+    def _request(self, seeds: np.ndarray, key: int, **filters: Any) -> Neighbourhood:
+        draw = (self._num_neighbors, key, self._weighted, self._split)
+        return Neighbourhood(seeds, *draw, both_ways=self._both_ways, **filters)
+
+    def _ahead(self) -> Iterator[Neighbourhood]:
+        for step in range(min(_AHEAD, len(self))):
+            numbers, key = self._choose(0, step)
+            yield self._request(self._own_seeds(numbers, key), key)
+
+    def _device_sampler(self) -> DeviceSampler | None:
+        """Collective. Draws by weight take logarithms, whose last bits differ on a card."""
+        if self._weighted:
+            return None
+        resident = resident_of(self._source, self._split, self._both_ways, self._ahead)
+        if resident is None:
+            return None
+        return DeviceSampler(resident, self._source.metadata, self._num_neighbors)
+
+    def _draw_with(self, sampler: DeviceSampler) -> None:
+        """Once all that it reads is on its way to the card."""
+        self._sampler = sampler
+        current_worker().copy_stream().wait_stream(torch.cuda.current_stream(self._device))
+
+    def _steps(self, epoch: int, first: int) -> Iterator[Step]:
+        return (self._step(epoch, step) for step in range(first, len(self)))
+
+    def _step(self, epoch: int, step: int) -> Step:
+        first, key = step * self._batch_size, key_of(self._seed, epoch, step)
+        numbers = [first, key_of(self._seed, "order", epoch), key_of(key, "negatives")]
+        numbers += [key_of(key, hop) for hop in range(len(self._num_neighbors))]
+        size = min(self._batch_size, self._count - first)
+        return Step(capture.numbers(lambda: numbers, torch.int64, self._device), size)
+
+    def _chosen(self, step: Step, part: slice) -> Tensor:
+        """As `_choose`, for a part of the global batch."""
+        numbers = torch.arange(part.start, part.stop, device=self._device) + step.numbers[0]
+        return (
+            shuffle.shuffled(numbers, self._count, step.numbers[1:2]) if self._shuffle else numbers
+        )
+
+    @abstractmethod
+    def _draw(self, step: Step, *, padded: bool) -> tuple[ResidentSample, dict[str, Tensor]]:
+        """This worker's part of the batch, and what else belongs in its `Data`."""
+
+    def _draw_aside(self, epoch: int, step: int) -> Data:
+        """On the copying stream, so that reading the sizes does not wait for the last step."""
+        computing, aside = torch.cuda.current_stream(self._device), current_worker().copy_stream()
+        with torch.cuda.stream(aside):
+            sample, labels = self._draw(self._step(epoch, step), padded=False)
+            data = batch.as_data(sample).update(labels)
+        computing.wait_stream(aside)
+        for tensor in (*sample.tensors(), *labels.values()):
+            tensor.record_stream(computing)
+        return data
+
+    def _pads(self) -> bool:
+        """Collective: whether its batches can be padded, without growing to many times the size."""
+        if self._sampler is None or not self._count or current_worker().memory:
+            return False
+        padded, exact = (self._draw(self._step(0, 0), padded=each)[0] for each in (True, False))
+        most = max(_FEW_ROWS, _MOST_GROWTH * sum(exact.num_nodes))
+        return not group.all_reduce_any(not padded.is_padded or sum(padded.num_nodes) > most)
+
+
+def is_count(value: object, least: int) -> bool:
+    return isinstance(value, Integral) and least <= int(value) < 2**62
