@@ -64,7 +64,7 @@ def test_links_equal_the_hosts(tmp_path, kind, ends, is_scored, both_ways, card_
     request = requests.Negatives(pairs[:, own], numbers[own], 3, key, split, ends, is_scored)
     nodes = np.hstack([pairs[:, own], source.ask(request)["negatives"].reshape(2, -1)])
     assert np.array_equal(step.seeds[step.places].cpu(), nodes)
-    assert np.array_equal(step.seeds[: int(step.count)].cpu(), np.unique(nodes))
+    assert np.array_equal(step.seeds[: int(step.num_seeds)].cpu(), np.unique(nodes))
 
     n_id = source.store.n_id
     every = source.ask(requests.Neighbourhood(n_id, [-1], 0, split=split, both_ways=both_ways))

@@ -44,7 +44,9 @@ class Pieces:
         out, first = torch.empty(self.shape, dtype=self.torch_dtype, device=device), 0
         for piece in self.read():
             # torch takes no read-only array.
-            out[first : first + len(piece)] = torch.from_numpy(np.require(piece, self.dtype, "CW"))
+            out[first : first + len(piece)] = torch.from_numpy(
+                np.require(piece, self.dtype, ["C", "W"])
+            )
             first += len(piece)
         return out
 

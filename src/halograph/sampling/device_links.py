@@ -27,7 +27,7 @@ class LinkStep(NamedTuple):
     """Its shapes follow from the number of links alone."""
 
     seeds: Tensor  # The ends of the pairs: distinct ids, ascending, and then -1.
-    count: Tensor  # []: of those that are not -1.
+    num_seeds: Tensor  # []: those that are not -1.
     places: Tensor  # [2, pairs] among the seeds: this worker's links, and then their negatives.
     barred: Tensor  # [2, runs]: first and stop, ascending. Any empty ones come last.
 

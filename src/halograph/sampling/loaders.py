@@ -197,7 +197,7 @@ class LinkNeighborLoader(Loader):
         numbers, own = self._chosen(step, slice(0, step.size)), own_share(step.size)
         links = self._on_card.draw(numbers, own, step.numbers[2:3], self._ends)
         sample = self._sampler.sample(
-            links.seeds, step.numbers[3:], count=links.count, barred=links.barred, padded=padded
+            links.seeds, step.numbers[3:], count=links.num_seeds, barred=links.barred, padded=padded
         )
         return sample, _labels(links.places, own)
 
