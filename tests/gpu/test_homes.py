@@ -56,7 +56,9 @@ def whole(array):
 )
 def test_rows_are_read_and_written_where_they_live(dtype, shape, page_bits, hot):
     device, hot = hg.device(), torch.tensor(hot, dtype=torch.int64)
-    plain, new = (torch.randint(4, shape).to(dtype) for _ in range(2))
+    plain, new = (
+        torch.randint(2 if dtype == torch.bool else 200, shape).to(dtype) for _ in range(2)
+    )
     host = pinned.pinned_empty(shape, dtype).copy_(plain)
     slots = tiers.slots_of(hot, tiers.count_pages(21, page_bits)).to(device) if len(hot) else None
     array = Tiered(tiers.copy_pages(host, hot, page_bits), host, slots, page_bits)
