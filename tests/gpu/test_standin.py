@@ -43,7 +43,7 @@ def test_an_item_in_a_step(store):
 
 
 def test_a_missing_wait_for_the_copying_stream(monkeypatch):
-    table = hg.ShardedEmbedding(9, 4)
+    table = hg.ShardedEmbedding(9, 4, storage="host")
     table([1, 2])
     monkeypatch.setattr(torch.cuda.Stream, "wait_stream", lambda *_: None)
     with pytest.raises(standin.streams.StreamFault, match="has not waited for copy_"):
@@ -52,7 +52,7 @@ def test_a_missing_wait_for_the_copying_stream(monkeypatch):
 
 def test_a_buffer_that_is_freed_while_another_stream_reads_it(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda *_: None)
-    hg.ShardedEmbedding(9, 4)([1, 2])
+    hg.ShardedEmbedding(9, 4, storage="host")([1, 2])
     gc.collect()
     with pytest.raises(standin.streams.StreamFault, match=r"freed while .*index_select"):
         standin.streams.raise_faults()
