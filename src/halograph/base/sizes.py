@@ -1,5 +1,6 @@
 """Sizes and rates as people write them, such as 16G."""
 
+import math
 import re
 from numbers import Real
 
@@ -12,6 +13,12 @@ def read_bytes(amount: str | float, option: str) -> int:
     """1G is 2^30."""
     text = f"{amount:.0f}" if isinstance(amount, Real) else str(amount)
     return int(_read(text, "(?:i?B)?", 1024, f"{option} must be bytes, as in 512M or 16G"))
+
+
+def describe_bytes(size: float) -> str:
+    power = min(int(math.log2(max(size, 1))) // 10, 4)
+    unit = ("B", "KiB", "MiB", "GiB", "TiB")[power]
+    return f"{size / 1024**power:,.{min(power, 1)}f} {unit}"
 
 
 def read_rate(text: str, option: str) -> float:

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from halograph.base.errors import HalographError
-from halograph.base.sizes import read_bytes, read_rate
+from halograph.base.sizes import describe_bytes, read_bytes, read_rate
 from halograph.cli.flags import flags_of
 from halograph.runs.catalog import TASKS
 from halograph.runs.settings import Settings
@@ -74,7 +74,8 @@ def _warnings(result: dict[str, Any], room: float, whose: str) -> list[str]:
     if over := sum(peak > room for peak in peaks):
         warnings.append(
             f"{over:,} of {len(peaks):,} workers will not fit, by this prediction: worker "
-            f"{peaks.index(max(peaks))} needs {_size(max(peaks))} and has {_size(room)} ({whose}). "
+            f"{peaks.index(max(peaks))} needs {describe_bytes(max(peaks))} and has "
+            f"{describe_bytes(room)} ({whose}). "
             "Use more machines or a smaller model, or give each worker's real --memory."
         )
     if idle := sum(not worker["nodes"] for worker in result["per_worker"]):
@@ -92,12 +93,12 @@ def _describe(result: dict[str, Any], whose: str) -> str:
         *_table(result["per_worker"]),
         "",
         "Counted: a product sends {rows_sent:,} rows, where the plain halo has {halo_rows:,}. "
-        "An epoch sends {}.".format(_size(result["epoch_bytes_sent"]), **result),
+        "An epoch sends {}.".format(describe_bytes(result["epoch_bytes_sent"]), **result),
         "* Predicted, for workers like this machine's cores and links of "
         f"{result['link_bits_per_second'] / 1e9:g} Gbit/s:",
         f"  epoch time   {_seconds(result['predicted_epoch_seconds'])}, without validation",
-        f"  peak memory  {_size(result['predicted_peak_bytes'])} on the fullest worker"
-        + ("" if room is None else f", of {_size(room)} ({whose})"),
+        f"  peak memory  {describe_bytes(result['predicted_peak_bytes'])} on the fullest worker"
+        + ("" if room is None else f", of {describe_bytes(room)} ({whose})"),
     ]
     if result["both_ways"]:
         lines.append("  Messages pass both ways, so the edges' reverses are counted too.")
@@ -116,8 +117,8 @@ def _table(workers: list[dict[str, Any]]) -> list[str]:
         "rows_sent": ("rows sent", count),
         "rows_received": ("received", count),
         "halo_rows": ("halo rows", count),
-        "epoch_bytes_sent": ("sent/epoch", _size),
-        "predicted_peak_bytes": ("memory*", _size),
+        "epoch_bytes_sent": ("sent/epoch", describe_bytes),
+        "predicted_peak_bytes": ("memory*", describe_bytes),
         "predicted_epoch_seconds": ("time*", _seconds),
     }
     rows = {str(rank): worker for rank, worker in enumerate(workers)}
@@ -139,12 +140,6 @@ def _table(workers: list[dict[str, Any]]) -> list[str]:
         cells.append([name, *(show(row[key]) for key, (_, show) in columns.items())])
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(map(str.rjust, line, widths)) for line in cells]
-
-
-def _size(size: float) -> str:
-    power = min(int(math.log2(max(size, 1))) // 10, 4)
-    unit = ("B", "KiB", "MiB", "GiB", "TiB")[power]
-    return f"{size / 1024**power:,.{min(power, 1)}f} {unit}"
 
 
 def _seconds(seconds: float) -> str:

@@ -8,7 +8,8 @@ A model is a subclass with a line in `catalog.MODELS`. It must say how to `make_
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -21,6 +22,7 @@ from torch import Tensor, nn
 
 from halograph.base.errors import HalographError
 from halograph.kernels.ops.dropout import relu_dropout_
+from halograph.models.moments import needs_sums
 from halograph.nn.forward_pass import current_pass
 from halograph.nn.layers.linear import apply_linear
 from halograph.nn.layers.table import LAYERS
@@ -42,6 +44,7 @@ class Edges(NamedTuple):
 # whole graph, on a hop of a batch, or a chunk of nodes at a time.
 Step = Callable[[Tensor, Tensor, Edges], tuple[Tensor, Tensor]]
 Schedule = Callable[[int, Step, Tensor, Tensor], tuple[Tensor, Tensor]]
+Norm = Callable[[Tensor], Tensor]
 
 
 @dataclass(kw_only=True)
@@ -80,6 +83,7 @@ class Architecture(ABC):
         sizes = enumerate(pairwise(widths))
         self.convs = nn.ModuleList(self.make_conv(number, *size) for number, size in sizes)
         self.norms = nn.ModuleList(_norm(self.norm, hidden) for _ in range(self.num_norms))
+        self._other_norm: Norm | None = None
 
     @abstractmethod
     def make_conv(self, number: int, inputs: int, outputs: int) -> nn.Module: ...
@@ -105,7 +109,7 @@ class Architecture(ABC):
         sources = (x, edges.targets_of(x_0)) if self.reads_x_0 else (x,)
         out = self.convs[number](*sources, *edges.inputs)
         if number < len(self.norms):
-            out = self.activate(self.norms[number](out))
+            out = self.activate(self.normalize(number, out))
         return out + (x if len(x) == len(out) else x[: len(out)]) if self.residual else out
 
     def decode(self, x: Tensor) -> Tensor:
@@ -114,7 +118,7 @@ class Architecture(ABC):
     def run(self, x: Tensor, schedule: Schedule) -> Tensor:
         """The outputs, in the dtype of the features x."""
         dtype, x_0 = x.dtype, x
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=self.precision == "bf16"):
+        with self.autocast(x.device):
             for number in range(len(self.convs)):
                 x, x_0 = schedule(number, partial(self._step, number), x, x_0)
         if self.output_scale is None:
@@ -122,6 +126,9 @@ class Architecture(ABC):
         x = x.to(dtype).double()  # Fewer bits would lose a small spread around a large offset.
         factor, offset = x.new_tensor(self.output_scale)
         return x * factor + offset
+
+    def autocast(self, device: torch.device) -> torch.autocast:
+        return torch.autocast(device.type, torch.bfloat16, enabled=self.precision == "bf16")
 
     def _step(self, number: int, x: Tensor, x_0: Tensor, edges: Edges) -> tuple[Tensor, Tensor]:
         if number == 0:
@@ -135,6 +142,24 @@ class Architecture(ABC):
 
     def drop_inputs(self, x: Tensor) -> Tensor:
         return F.dropout(x, self.input_dropout, self.convs.training) if self.input_dropout else x
+
+    def normalize(self, number: int, x: Tensor) -> Tensor:
+        """Only the step of this `number` may call it."""
+        return (self._other_norm or self.norms[number])(x)
+
+    def norm_over_nodes(self, number: int) -> nn.Module | None:
+        """That step's norm, if it now takes statistics over all nodes."""
+        is_one = number < len(self.norms) and needs_sums(self.norms[number])
+        return self.norms[number] if is_one else None
+
+    @contextmanager
+    def normalizing_by(self, norm: Norm | None) -> Iterator[None]:
+        """For a schedule that takes those statistics itself. None leaves each step its own."""
+        self._other_norm = norm
+        try:
+            yield
+        finally:
+            self._other_norm = None
 
     def activate(self, x: Tensor) -> Tensor:
         """In place, and then dropout."""

@@ -79,7 +79,7 @@ class APPNP(Architecture):
 
     def encode(self, x: Tensor) -> Tensor:
         x = apply_linear(self.first, self.drop_inputs(x))
-        return apply_linear(self.last, self.activate(self.norms[0](x)))
+        return apply_linear(self.last, self.activate(self.normalize(0, x)))
 
     def layer(self, number: int, x: Tensor, x_0: Tensor, edges: Edges) -> Tensor:
         x_0 = edges.targets_of(x_0)

@@ -217,9 +217,10 @@ class ForwardPass(TorchFunctionMode):
 
 def is_checkpointed() -> bool:
     """Only the stack tells: torch shows just the innermost of its hooks on saved tensors."""
-    frames = traceback.walk_stack(sys._getframe())
+    # In a variable, the walk would hold its own frame, and so all callers' tensors for a while.
     return backward_pass() is not None or any(
-        frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame, _ in frames
+        frame.f_globals.get("__name__") == "torch.utils.checkpoint"
+        for frame, _ in traceback.walk_stack(sys._getframe())
     )
 
 

@@ -15,7 +15,7 @@ from torch.nn import Module
 from halograph.base.errors import HalographError
 from halograph.cluster import group, machine
 from halograph.cluster.worker import current_worker
-from halograph.runtime import buffers
+from halograph.runtime import buffers, capture
 from halograph.runtime.context import current_runtime
 from halograph.sharded import calibration, migration, reductions
 from halograph.sharded.balancer import Balancer
@@ -316,6 +316,7 @@ class Shard:
         )
         old, new = self._adjacency, ShardAdjacency(self._store, owner, self._held_out)
         old.retire()
+        capture.forget_graphs()
         buffers.release()  # Makes room for the rows on their way.
         self._node_rows = migration.move_nodes(old, new, self._node_rows)
         self._edge_rows = dict(migration.move_edges(old, new, edge_rows))
@@ -330,21 +331,26 @@ class Shard:
 
     def _load_nodes(self, chosen: Split) -> None:
         store, own = self._store, self._adjacency.own.rows
-        for name in ("x", "y"):
-            if (array := store.nodes(name)) is not None:
-                self[name] = _read_rows(array, own)
-        labelled, split = labelled_nodes(store), split_of(store, chosen.seed).copy()
-        nodes, parts = chosen.moves(store.num_nodes)
-        split[store.position[nodes]] = parts
-        self["split"] = _read_rows(split, own)
-        for code, name in enumerate(self._MASKS):
-            self[name] = (self.split == code) & _read_rows(labelled, own)
+        if (x := store.nodes("x")) is not None:
+            self["x"] = _read_rows(x, own).to(group.device())
+        for name, rows in labels_of(store, own, chosen).items():
+            self[name] = rows.to(group.device())
         buffers.release()  # On a GPU, the host's copies are idle now.
         store.drop_pages()
+
+
+def labels_of(store: Store, own: np.ndarray, chosen: Split) -> dict[str, Tensor]:
+    """Any `y`, `split` and the splits' masks of the nodes at these positions, in host memory."""
+    rows = {} if (y := store.nodes("y")) is None else {"y": _read_rows(y, own)}
+    labelled, split = _read_rows(labelled_nodes(store), own), split_of(store, chosen.seed).copy()
+    nodes, parts = chosen.moves(store.num_nodes)
+    split[store.position[nodes]] = parts
+    rows["split"] = codes = _read_rows(split, own)
+    return rows | {name: (codes == code) & labelled for code, name in enumerate(Shard._MASKS)}
 
 
 def _read_rows(array: np.ndarray, rows: np.ndarray) -> Tensor:
     dtype = torch.from_numpy(np.empty(0, array.dtype)).dtype
     out = buffers.empty((len(rows), *array.shape[1:]), dtype, torch.device("cpu"))
     np.take(array, rows, axis=0, out=out.numpy(), mode="clip")  # "raise" would buffer a copy.
-    return out.to(group.device())
+    return out

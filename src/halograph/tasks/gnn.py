@@ -25,7 +25,7 @@ from halograph.sampling.sources import open_source
 from halograph.sharded.parquet import write_rows, write_tables
 from halograph.tasks import inference, recipe
 from halograph.tasks.jobs import Prediction, Training
-from halograph.tasks.modes import FullGraph, Mode, Sampled, compute_dtype, ids_of
+from halograph.tasks.modes import Mode, Sampled, Streamed, compute_dtype, ids_of, whole_graph
 from halograph.tasks.progress import describe_resources
 from halograph.tasks.scores import Scores
 from halograph.tasks.task import Task
@@ -51,7 +51,7 @@ class GnnTask(Task):
         if self.settings.placement and group.rank() == 0:  # Only one machine needs that run.
             earlier = Snapshot(self.settings.placement)
             placement = earlier.placement(self.source.metadata.fingerprint, group.num_workers())
-        self.mode = FullGraph(self.source, self.settings, self.split, placement)
+        self.mode = whole_graph(self.source, self.settings, self.split, placement)
         self.shard = self.mode.shard
 
     def make_model(self, outputs: int) -> None:
@@ -83,6 +83,11 @@ class GnnTask(Task):
             lines.append(f"Vectors: {settings.embed_dim} learnt numbers for each node")
         if settings.fanouts:
             lines.append(f"Batches: {settings.batch_size:,} {unit}, neighbours {settings.fanouts}")
+        if isinstance(self.mode, Streamed):
+            lines.append(
+                "Budget: the graph may not fit, so its features, edges and activations lie in "
+                "pinned host memory, and stream through the GPU in chunks."
+            )
         if not self.sizes["valid"]:
             lines.append(
                 f"Note: without validation {unit}, all epochs run and the last weights stay."
@@ -109,8 +114,10 @@ class GnnTask(Task):
             calibrate(self.model, self.shard, settings.embed_dim or 0, on_train_mask)
         if settings.embed_dim:
             size = (self.source.metadata.num_nodes, settings.embed_dim)
-            dtype = compute_dtype(self.source)
-            table = ShardedEmbedding(*size, storage=settings.storage, std=_VECTOR_STD, dtype=dtype)
+            dtype, storage = compute_dtype(self.source), settings.storage
+            if storage == "auto" and isinstance(self.mode, Streamed):
+                storage = "host"  # Every row gets a gradient, for which the card has no room.
+            table = ShardedEmbedding(*size, storage=storage, std=_VECTOR_STD, dtype=dtype)
             attach_vectors(self.model, table)
             if self.warm_start is not None:
                 self.warm_start.fill(table, ids_of(self.source))

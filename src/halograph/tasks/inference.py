@@ -22,7 +22,7 @@ from halograph.sharded.parquet import as_they_are, write_rows
 from halograph.tasks import recipe, splits
 from halograph.tasks.jobs import Prediction
 from halograph.tasks.loop import require_finite
-from halograph.tasks.modes import FullGraph, Mode, Sampled, compute_dtype
+from halograph.tasks.modes import Mode, Sampled, compute_dtype, whole_graph
 
 
 @torch.no_grad()
@@ -51,7 +51,7 @@ class Inference:
         if settings.fanouts:
             self.mode: Mode = Sampled(graph, source, settings, split)
         else:
-            self.mode = FullGraph(source, settings, split, None)
+            self.mode = whole_graph(source, settings, split, None)
         model = self._load_model(job.run, compute_dtype(source), hidden)
         with recipe.dense_precision(settings.precision):
             self.out = finite_outputs(self.mode, model, "output")

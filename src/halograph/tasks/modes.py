@@ -1,60 +1,61 @@
-"""The two ways to train: on the whole graph at once, or on sampled batches.
+"""The ways to train: on the whole graph, at once or streamed, or on sampled batches.
 
-In both, each worker holds the labels and the results of its own `nodes`.
+In each, a worker holds the labels and the results of its own `nodes`.
 """
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
-from torch_geometric.data import Data
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group
+from halograph.cluster.worker import current_worker
+from halograph.homes import choice
+from halograph.homes.transit import PinnedPool
 from halograph.models import forward
-from halograph.models.architecture import Step
 from halograph.models.catalog import MODELS
+from halograph.models.layerwise import Chunk, Layerwise
 from halograph.models.node_model import NodeModel
+from halograph.partition.selection import Selection
 from halograph.runs.settings import Settings
 from halograph.runtime import buffers
-from halograph.sampling import batch, requests
+from halograph.sampling import requests
 from halograph.sampling.loaders import LinkNeighborLoader, NeighborLoader
-from halograph.sampling.prefetch import prefetched
 from halograph.sampling.requests import Source
 from halograph.sampling.sampler import Sampler
 from halograph.sampling.sources import prepare_both_ways
 from halograph.sharded.exchange import Exchange
-from halograph.sharded.lookup import look_up, own_share
 from halograph.sharded.rows import Rows
-from halograph.sharded.shard import Shard
+from halograph.sharded.shard import Shard, labels_of
+from halograph.sharded.tensor_cache import TensorCache
+from halograph.store.format import Store
 from halograph.store.graph import Graph
+from halograph.tasks.chunks import KeptChunks, Neighbours, Runs
+from halograph.tasks.footprint import Footprint, need_of_shard
 from halograph.tasks.splits import RunSplit
 
 Loader = TypeVar("Loader", bound=NeighborLoader | LinkNeighborLoader)
 
-CHUNK_BYTES = 2**28  # Of the rows that a chunk of exact inference may read.
+CHUNK_BYTES = 2**28  # Of the rows that a chunk of exact inference may read, if the host draws it.
+_MOST_ROOM = 2**33  # For a chunk on a card. A larger one would gain nothing.
+_CHUNK_SHARE = 0.8  # Of a card's free memory. The allocator's gaps and the libraries take the rest.
+_WEIGHT_COPIES = 5  # Adam's two, a chunk's gradient, and their sum before and after it.
 
 
 class FullGraph:
     def __init__(
         self, source: Source, settings: Settings, split: RunSplit, placement: np.ndarray | None
     ) -> None:
-        assert isinstance(source, Sampler)
         self.source, self.split = source, split
-        if settings.both_ways:
-            prepare_both_ways(source)
-        messages = source.of_messages(bool(settings.both_ways))
-        held_out = None if split.edges is None else messages.edge_split(split.edges).codes
-        self.shard = Shard._of_run(messages.store, placement, split.nodes, held_out)
+        store, held_out = _messages(source, settings, split)
+        self.shard = Shard._of_run(store, placement, split.nodes, held_out)
         if self.shard.x is not None:
             self.shard.x = self.shard.x.to(compute_dtype(source))
-        is_weighted = source.metadata.weighted and settings.weight is None
-        if is_weighted and MODELS[settings.model].edge_input == "edge_weight":
-            _check_degrees(self.shard)
+        _check_degrees(store, self.shard._adjacency.own, settings)
 
     @property
     def nodes(self) -> Rows:
@@ -72,40 +73,117 @@ class FullGraph:
         return self.shard.rows(z, n_id)
 
 
-class Sampled:
-    """Workers hold runs of the user's nodes, in host memory."""
+class _InHostMemory:
+    """Workers hold runs of the nodes, with their labels and their results in host memory."""
+
+    shard = None
+
+    def __init__(
+        self, settings: Settings, split: RunSplit, neighbours: Neighbours, rows: dict[str, Tensor]
+    ) -> None:
+        self.source, self.split, self._settings = neighbours.source, split, settings
+        self.nodes = Rows(torch.from_numpy(neighbours.n_id), self.source.metadata.num_nodes, "node")
+        self._neighbours, self._rows, self._pool = neighbours, rows, PinnedPool()
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._rows[name]
+
+    def rows(self, z: Tensor, n_id: np.ndarray) -> Tensor:
+        """Collective and differentiable: any nodes' rows of z [nodes, width]."""
+        keys, inverse = map(torch.from_numpy, np.unique(n_id, return_inverse=True))
+        return self._neighbours.runs.look_up(keys)(z)[inverse.view(n_id.shape)]
+
+    def _on_host(self, width: int, dtype: torch.dtype) -> Tensor:
+        """Room for a layer's rows, which the device can reach."""
+        if group.device().type == "cpu":
+            return self._on_device(width, dtype)
+        return self._pool.empty((len(self.nodes), width), dtype)
+
+    def _on_device(self, width: int, dtype: torch.dtype) -> Tensor:
+        return buffers.empty((len(self.nodes), width), dtype, group.device())
+
+    def _footprint(self, model: NodeModel) -> Footprint:
+        return Footprint.of(self._settings, self.source.metadata, model.architecture.out_channels)
+
+
+class Streamed(_InHostMemory):
+    """The whole graph, for a card that cannot hold a shard. Its runs are of the store's order."""
+
+    def __init__(self, source: Source, settings: Settings, split: RunSplit) -> None:
+        store, held_out = _messages(source, settings, split)
+        group.require_same_graph(store.fingerprint)
+        work, workers = store.indptr + np.arange(store.num_nodes + 1), group.num_workers()
+        bounds = np.searchsorted(work, np.arange(workers + 1) * work[-1] // workers)
+        runs = Runs(bounds, store.position)
+        own = np.arange(runs.own.start, runs.own.stop)
+        edges = Selection(store.indptr, own, held_out)
+        _check_degrees(store, edges, settings)
+        n_id, degrees = store.n_id[own].astype(np.int64), np.diff(edges.indptr)
+        neighbours = Neighbours(
+            source, split.edges, bool(settings.both_ways), runs, n_id, own - runs.own.start, degrees
+        )
+        super().__init__(settings, split, neighbours, labels_of(store, own, split.nodes))
+        self._features, self._chunks = None, TensorCache(alone=True)
+        self._room: int | None = None  # For a chunk, once the model is on the card.
+        if (x := store.nodes("x")) is not None:
+            self._features = self._on_host(x.shape[1], getattr(torch, x.dtype.name))
+            self._features.numpy()[:] = x[runs.own]
+        store.drop_pages()
+
+    def outputs(self, model: NodeModel, mask: Tensor | None = None) -> Tensor:
+        """Collective and differentiable: [nodes, outputs], or only the rows in `mask`."""
+        rows, total = self._on_host, self.nodes.total
+
+        def chunks(_: int, mask: Tensor | None) -> Iterator[Chunk]:
+            return iter(self._chunks.get("chunks", [mask], lambda: self._cut(model, mask)))
+
+        return Layerwise(model, chunks, rows, rows, total, self._features).outputs(mask)
+
+    def _cut(self, model: NodeModel, mask: Tensor | None) -> KeptChunks:
+        footprint = self._footprint(model)
+        if self._room is None:
+            weights = _WEIGHT_COPIES * sum(weight.nbytes for weight in model.parameters())
+            self._room = min(int(_CHUNK_SHARE * choice.free_bytes()) - weights, _MOST_ROOM)
+        if self._room < footprint.of_chunk(1, 1, 0):
+            raise HalographError(
+                "The budget leaves no room on the GPU beside the model's weights and their "
+                "optimizer. Raise --memory, or use a narrower model."
+            )
+        return KeptChunks(self._neighbours, footprint, self._room, mask)
+
+
+class Sampled(_InHostMemory):
+    """Its runs are of the user's order, since a remote sampler tells no other in bulk."""
 
     def __init__(
         self, graph: Graph | None, source: Source, settings: Settings, split: RunSplit
     ) -> None:
-        self.source, self.split, self._graph, self._settings = source, split, graph, settings
-        self._own, self._both_ways = own_share(source.metadata.num_nodes), bool(settings.both_ways)
+        self._graph, self._both_ways = graph, bool(settings.both_ways)
         if self._both_ways:
             prepare_both_ways(source)
-        indices = np.arange(self._own.start, self._own.stop)
-        self.nodes = Rows(indices, source.metadata.num_nodes, "node")
+        total, workers = source.metadata.num_nodes, group.num_workers()
+        self._runs = Runs(np.arange(workers + 1) * total // workers)
+        first, stop = self._runs.own.start, self._runs.own.stop
         parts = [
             source.ask(requests.NodeRange(*p, split.nodes.seed, self._both_ways))
-            for p in requests.pieces(self._own)
+            for p in requests.pieces(self._runs.own)
         ]
         own = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-        moved, codes = split.nodes.moves(source.metadata.num_nodes)
-        is_own = (self._own.start <= moved) & (moved < self._own.stop)
-        own["split"][moved[is_own] - self._own.start] = codes[is_own]
-        self._order = np.argsort(own.pop("position"))  # Neighbours in it share neighbours.
-        self._edges_before = np.cumsum(own.pop("in_degree")[self._order] + 1)
-        self._rows = {name: torch.from_numpy(array) for name, array in own.items()}
+        moved, codes = split.nodes.moves(total)
+        is_own = (first <= moved) & (moved < stop)
+        own["split"][moved[is_own] - first] = codes[is_own]
+        nodes = np.arange(first, stop), np.argsort(own.pop("position")), own.pop("in_degree")
+        rows = {name: torch.from_numpy(array) for name, array in own.items()}
         for code, name in enumerate(Shard._MASKS):
-            self._rows[name] = self._rows["labelled"] & (self._rows["split"] == code)
-
-    def __getitem__(self, name: str) -> Tensor:
-        return self._rows[name]
+            rows[name] = rows["labelled"] & (rows["split"] == code)
+        neighbours = Neighbours(source, split.edges, self._both_ways, self._runs, *nodes)
+        super().__init__(settings, split, neighbours, rows)
 
     def loader(self, kind: type[Loader], **options: Any) -> Loader:
         """Collective: of the training nodes or edges."""
         settings = self._settings
         if issubclass(kind, NeighborLoader):
-            own = self._own.start + torch.nonzero(self["train_mask"]).flatten().numpy()
+            own = self._runs.own.start + torch.nonzero(self["train_mask"]).flatten().numpy()
             to_all = Exchange.sending([len(own)] * group.num_workers())
             options["input_nodes"] = to_all.of_array(np.tile(own, group.num_workers()))
         return kind._under(  # type: ignore[return-value]
@@ -123,75 +201,46 @@ class Sampled:
 
     @torch.no_grad()
     def outputs(self, model: NodeModel, mask: Tensor | None = None) -> Tensor:
-        """Collective and exact: each layer runs for all nodes, with all neighbours, in turn."""
-        architecture, device, count = model.architecture, group.device(), len(self.nodes)
+        """Collective and exact: [nodes, outputs], or only the rows in `mask`."""
+        between, most_size = self._on_host, requests.MOST_NODES // 2
+        if group.device().type != "cpu":
+            is_resident = self._neighbours.resident is not None
+            footprint, room = self._footprint(model), int(_CHUNK_SHARE * choice.free_bytes())
+            share = -(-self.nodes.total // group.num_workers())
+            # A layer's inputs, its results, and any x_0.
+            held = (2 + model.architecture.reads_x_0) * share * footprint.hidden
+            if held <= room // 2:
+                between, room = self._on_device, room - held
+            fitting = footprint.edges_within(min(room, _MOST_ROOM), self.nodes.total)
+            most_size = fitting if is_resident else min(fitting, most_size)
 
-        def in_chunks(number: int, step: Step, x: Tensor, x_0: Tensor) -> tuple[Tensor, Tensor]:
-            is_last = number == len(architecture.convs) - 1
-            outs, encoded = _HostRows(count), _HostRows(count)
-            for own, data in self._chunks(number, mask if is_last else None):
-                if number == 0:
-                    rows = forward.inputs_of(model, data.x, data.n_id)
-                else:
-                    rows = self.rows(x, data.n_id.cpu().numpy(), distinct=True).to(device)
-                rows_0 = x_0[own].to(device) if number and architecture.reads_x_0 else rows
-                hop = data.edge_index.adjacency.sample.trimmed(0)
-                out, rows_0 = step(rows, rows_0, forward.edges_of(model, hop))
-                outs.put(own, out)
-                if number == 0 and architecture.reads_x_0:
-                    encoded.put(own, rows_0[: len(own)])
-            return outs.rows, x_0 if number else encoded.rows
+        def chunks(layer: int, mask: Tensor | None) -> Iterator[Chunk]:
+            size = most_size
+            if self._neighbours.resident is None:
+                size = min(size, self._edges_in_a_reply(layer))
+            return self._neighbours.drawn(size, mask, features=layer == 0)
 
-        # This stands for the features, which come with the first layer's chunks.
-        x = torch.empty(0, dtype=compute_dtype(self.source), device=device)
-        out = architecture.run(x, in_chunks)
-        return out if mask is None else out[mask]
+        return Layerwise(model, chunks, between, self._on_host, self.nodes.total).outputs(mask)
 
-    def rows(self, z: Tensor, n_id: np.ndarray, *, distinct: bool = False) -> Tensor:
-        """Collective: any nodes' rows of z [nodes, width]."""
-        keys, inverse = (n_id, None) if distinct else np.unique(n_id, return_inverse=True)
-        owners = ((keys + 1) * group.num_workers() - 1) // max(self.nodes.total, 1)
-        found = look_up(z, keys, owners, lambda own: own - self._own.start)
-        return found if inverse is None else found[torch.from_numpy(inverse.reshape(n_id.shape))]
-
-    def _chunks(self, layer: int, mask: Tensor | None) -> Iterator[tuple[Tensor, Data]]:
-        """Own rows, and the batch of all their neighbours. Every worker gets as many."""
+    def _edges_in_a_reply(self, layer: int) -> int:
         metadata, settings = self.source.metadata, self._settings
         width = settings.hidden if layer else metadata.num_features + (settings.embed_dim or 0)
         room = min(CHUNK_BYTES, metadata.most_bytes / 2)  # A chunk's last node may go beyond it.
-        edges = min(int(room / (8 * width + metadata.edge_bytes)) + 1, requests.MOST_NODES // 2)
-        total = self._edges_before[-1] if len(self.nodes) else 0
-        count = int(group.all_gather([total // edges + 1]).max())
-        cuts = np.searchsorted(self._edges_before, np.arange(1, count) * total // count)
-        chunks = np.split(self._order, cuts)
-        chunks = chunks if mask is None else [own[mask.numpy()[own]] for own in chunks]
-        split, device = self.split.edges, group.device()
-
-        def load(own: np.ndarray) -> Callable[[], Data]:
-            seeds = own + self._own.start
-            request = requests.Neighbourhood(
-                seeds, [-1], 0, False, split, features=layer == 0, both_ways=self._both_ways
-            )
-            return batch.fetch(self.source, request, device)
-
-        take = partial(next, prefetched(load, chunks, 1))
-        for own in chunks:  # If a sampler fails one worker, all know, and can save what they have.
-            yield torch.from_numpy(own), group.on_all_workers(take)()
+        return int(room / (8 * width + metadata.edge_bytes)) + 1
 
 
-Mode = FullGraph | Sampled
+Mode = FullGraph | Streamed | Sampled
 
 
-class _HostRows:
-    """Rows in host memory, whose width is known once the first are put."""
-
-    def __init__(self, count: int) -> None:
-        self._count, self.rows = count, torch.empty(0)
-
-    def put(self, places: Tensor, rows: Tensor) -> None:
-        if self.rows.dim() == 1:
-            self.rows = buffers.empty((self._count, rows.size(1)), rows.dtype, torch.device("cpu"))
-        self.rows[places] = rows.cpu()
+def whole_graph(
+    source: Source, settings: Settings, split: RunSplit, placement: np.ndarray | None
+) -> FullGraph | Streamed:
+    """Collective. It streams on a GPU whose budget a shard might exceed."""
+    on_card = group.device().type != "cpu"
+    has_budget = on_card and group.all_reduce_any(current_worker().memory is not None)
+    if has_budget and need_of_shard(settings, source.metadata) > choice.free_bytes():
+        return Streamed(source, settings, split)
+    return FullGraph(source, settings, split, placement)
 
 
 def compute_dtype(source: Source) -> torch.dtype:
@@ -204,13 +253,26 @@ def ids_of(source: Source) -> pa.Array:
     return pa.concat_arrays([source.ask(requests.Names(*p))["ids"] for p in requests.pieces(whole)])
 
 
-def _check_degrees(shard: Shard) -> None:
-    degree = torch.segment_reduce(
-        shard.edge_weight, "sum", lengths=shard._adjacency.in_degree, unsafe=True
-    )
-    if len(negative := shard.n_id[degree < -1]):  # The added self-loop weighs one.
+def _messages(
+    source: Source, settings: Settings, split: RunSplit
+) -> tuple[Store, np.ndarray | None]:
+    """Collective: the store of the edges that messages take, and which of them are held out."""
+    assert isinstance(source, Sampler)
+    if settings.both_ways:
+        prepare_both_ways(source)
+    messages = source.of_messages(bool(settings.both_ways))
+    return messages.store, None if split.edges is None else messages.edge_split(split.edges).codes
+
+
+def _check_degrees(store: Store, own: Selection, settings: Settings) -> None:
+    weight = store.edges("edge_weight") if settings.weight is None else None
+    if weight is None or MODELS[settings.model].edge_input != "edge_weight" or not len(own.rows):
+        return
+    weights, lengths = torch.from_numpy(own.entries(weight)), torch.from_numpy(np.diff(own.indptr))
+    degree = torch.segment_reduce(weights, "sum", lengths=lengths, unsafe=True)
+    if len(negative := store.n_id[own.rows[(degree < -1).numpy()]]):  # The added loop weighs one.
         raise HalographError(
-            f"The weights of the edges into node {shard._store.ids()[int(negative[0])]} have a "
+            f"The weights of the edges into node {store.ids()[int(negative[0])]} have a "
             "negative sum, whose square root this model would take. Use --model sage, or import "
             "the graph with other weights."
         )

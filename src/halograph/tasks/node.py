@@ -34,7 +34,7 @@ from halograph.store.labels import Labels
 from halograph.tasks.gnn import GnnTask
 from halograph.tasks.inference import Inference
 from halograph.tasks.jobs import Prediction, Training
-from halograph.tasks.modes import FullGraph, Mode, compute_dtype
+from halograph.tasks.modes import FullGraph, Mode, Streamed, compute_dtype
 from halograph.tasks.objectives import Objective, choose_objective, of_run
 from halograph.tasks.scores import Scores
 from halograph.tasks.trainer import Trainer, adam
@@ -77,6 +77,8 @@ class NodeTask(GnnTask):
     def trainer(self) -> Trainer:
         if isinstance(self.mode, FullGraph):
             return training_step(self.model, self.mode.shard, self._objective, self.settings)
+        if isinstance(self.mode, Streamed):
+            return streamed_step(self.model, self.mode, self._objective, self.settings)
         kind = InPlaceLoader if reads_in_place(self.model, self.source) else NeighborLoader
         optimizers = adam(self.model, self.settings)  # Tables take their room on a card first.
         loader = self.mode.loader(kind)
@@ -144,6 +146,17 @@ def training_step(
         return objective.losses(on_shard(model, shard, mask), select(shard, shard.y, mask))
 
     return Trainer(adam(model, settings), lambda *_: [None], losses)
+
+
+def streamed_step(
+    model: NodeModel, mode: Streamed, objective: Objective, settings: Settings
+) -> Trainer:
+    mask = mode["train_mask"]
+
+    def losses(_: None) -> Tensor:
+        return objective.losses(mode.outputs(model, mask), mode["y"][mask])
+
+    return Trainer(adam(model, settings), lambda *_: [None], losses, "the graph streams")
 
 
 def sampled_epoch(

@@ -1,0 +1,160 @@
+"""Cutting a worker's nodes into chunks, each with all edges into it, for `models.layerwise`."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch_geometric.data import Data
+
+from halograph.cluster import group
+from halograph.models.layerwise import Chunk
+from halograph.sampling import batch, requests
+from halograph.sampling.on_device import DeviceSampler
+from halograph.sampling.prefetch import prefetched
+from halograph.sampling.requests import Source
+from halograph.sampling.resident import Resident, resident_of
+from halograph.sharded.lookup import LookUp
+from halograph.splits.nodes import Split
+from halograph.tasks.footprint import Footprint
+
+
+@dataclass(frozen=True)
+class Runs:
+    """Worker w holds the nodes from `bounds[w]` to `bounds[w + 1]`: in the user's order, or in
+    that of a store, which has a `position` for each."""
+
+    bounds: np.ndarray
+    position: np.ndarray | None = None
+
+    @property
+    def own(self) -> slice:
+        return slice(*self.bounds[group.rank() : group.rank() + 2].tolist())
+
+    def look_up(self, n_id: Tensor) -> LookUp:
+        """Collective. With `position`, the ids must be in host memory."""
+        keys = n_id if self.position is None else torch.from_numpy(self.position[n_id.numpy()])
+        keys = keys.long()
+        stops, first = torch.from_numpy(self.bounds[1:]), self.own.start
+        owners = torch.searchsorted(stops if keys.is_cpu else _uploaded(stops), keys, right=True)
+        return LookUp.of(keys, owners, lambda own: own - first)
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    """Of this worker's nodes, along the edges that carry messages."""
+
+    source: Source
+    split: Split | None
+    both_ways: bool
+    runs: Runs
+    n_id: np.ndarray  # [own nodes]
+    order: np.ndarray  # [own nodes]: their places, in store order. Near ones share neighbours.
+    in_degree: np.ndarray  # [own nodes]
+
+    def cut(self, count: int, mask: Tensor | None) -> list[np.ndarray]:
+        """So many runs of `order`, of equally many edges, with only the places in `mask`."""
+        before = np.cumsum(self.in_degree[self.order] + 1)
+        cuts = np.searchsorted(before, np.arange(1, count) * self.size // count)
+        chunks = np.split(self.order, cuts)
+        return chunks if mask is None else [own[mask.numpy()[own]] for own in chunks]
+
+    def request(self, own: np.ndarray, *, features: bool) -> requests.Neighbourhood:
+        return requests.Neighbourhood(
+            self.n_id[own], [-1], 0, False, self.split, features=features, both_ways=self.both_ways
+        )
+
+    @cached_property
+    def size(self) -> int:
+        """Their edges, and one more for each node."""
+        return int(self.in_degree.sum()) + len(self.n_id)
+
+    @cached_property
+    def resident(self) -> Resident | None:
+        """Collective."""
+        return resident_of(self.source, self.split, self.both_ways, lambda: ())
+
+    def drawn(self, size: int, mask: Tensor | None, *, features: bool) -> Iterator[Chunk]:
+        """Collective: chunks of about this `size`, drawn anew and on the card if it can."""
+        chunks = self.cut(int(group.all_gather([self.size // size + 1]).max()), mask)
+        device, resident = group.device(), self.resident
+
+        def load(own: np.ndarray) -> Callable[[], Data]:
+            return batch.fetch(self.source, self.request(own, features=features), device)
+
+        take = partial(next, prefetched(load, chunks, 1))
+        for own in chunks:
+            if resident is None:  # If a sampler fails one worker, all know, and can save.
+                sample = group.on_all_workers(take)().edge_index.adjacency.sample
+            else:
+                seeds = _uploaded(torch.from_numpy(self.n_id[own]))
+                sample = DeviceSampler(resident, self.source.metadata, [-1]).sample(seeds)
+            inputs = None if features else self.runs.look_up(sample.nodes.index)
+            yield Chunk(_uploaded(torch.from_numpy(own)), sample, inputs)
+
+
+class _Kept(NamedTuple):
+    own: Tensor
+    sizes: dict[str, list[int]]
+    arrays: dict[str, Tensor]
+    inputs: LookUp
+
+
+class KeptChunks:
+    """Collective: chunks that each fit in `room` bytes, drawn once and kept in pinned memory."""
+
+    def __init__(
+        self, neighbours: Neighbours, footprint: Footprint, room: int, mask: Tensor | None
+    ) -> None:
+        self._neighbours, self._footprint, self._room = neighbours, footprint, room
+        nodes = len(neighbours.n_id)
+        # A first cut, as if one neighbour in four were of another chunk.
+        need = footprint.of_chunk(nodes, nodes * 4 // 3, neighbours.size - nodes)
+        parts = [
+            part
+            for own in neighbours.cut(min(need // room, nodes) + 1, mask)
+            for part in self._fitting(own)
+            if len(part[0])
+        ]
+        missing = int(group.all_gather([max(1, len(parts))]).max()) - len(parts)
+        parts += [*self._fitting(neighbours.order[:0])] * missing
+        self._kept = [
+            _Kept(own, sizes, arrays, neighbours.runs.look_up(arrays["n_id"]).moved(_pinned))
+            for own, sizes, arrays in parts
+        ]
+
+    def __iter__(self) -> Iterator[Chunk]:
+        for own, sizes, arrays, inputs in self._kept:
+            reply = {name: _uploaded(array) for name, array in arrays.items()} | sizes
+            data = batch.of_reply(reply, self._neighbours.source.metadata)
+            yield Chunk(_uploaded(own), data.edge_index.adjacency.sample, inputs.moved(_uploaded))
+
+    def _fitting(
+        self, own: np.ndarray
+    ) -> Iterator[tuple[Tensor, dict[str, list[int]], dict[str, Tensor]]]:
+        """Only drawing tells how many neighbours they share, so too large a chunk is cut again."""
+        reply = self._neighbours.source.ask(self._neighbours.request(own, features=False))
+        (targets, inputs), edges = reply.pop("num_nodes").tolist(), len(reply["source"])
+        need = self._footprint.of_chunk(targets, inputs, edges)
+        if need > self._room and targets > 1:
+            del reply
+            for part in np.array_split(own, min(math.ceil(need / self._room), targets)):
+                yield from self._fitting(part)
+            return
+        reply.pop("edge_attr", None)  # No built-in model reads it.
+        arrays = {name: _pinned(torch.from_numpy(array)) for name, array in reply.items()}
+        sizes = {"num_nodes": [targets, inputs], "num_edges": [edges]}
+        yield _pinned(torch.from_numpy(own)), sizes, arrays
+
+
+def _pinned(tensor: Tensor) -> Tensor:
+    return tensor if group.device().type == "cpu" else tensor.pin_memory()
+
+
+def _uploaded(tensor: Tensor) -> Tensor:
+    """To the device, on the current stream and without a wait."""
+    return _pinned(tensor).to(group.device(), non_blocking=True)

@@ -1,0 +1,68 @@
+"""What a built-in model's layer takes of a card's memory. The counts err on the high side."""
+
+from typing import NamedTuple
+
+from halograph.cluster import group
+from halograph.kernels import csr
+from halograph.kernels.ops.attention import WIDEST_HEAD
+from halograph.models.catalog import MODELS
+from halograph.runs.settings import Settings
+from halograph.sampling.requests import GraphMetadata
+
+# An edge's numbers in a matrix, in its transpose and in the sort that makes that, and its weights.
+_EDGE_BYTES = 128
+_NODE_BYTES = 128  # Ids, places, degrees and scales.
+_RELATION_BYTES = 48  # Of a node, in each relation's matrix.
+_RIVALS, _MOST_RANKED = 128, 2**18  # Rows that rank one edge, and those that are read at once.
+
+
+class Footprint(NamedTuple):
+    """Sizes are in bytes."""
+
+    feature: int  # A row of the model's inputs.
+    hidden: int  # Its widest other row.
+    edge: int
+    relations: int
+    copies: int  # Of each row that a chunk reads, with their gradients.
+
+    @classmethod
+    def of(cls, settings: Settings, metadata: GraphMetadata, outputs: int) -> "Footprint":
+        size, kind = 8 if metadata.dtype == "float64" else 4, MODELS[settings.model]
+        hidden, edge = size * max(settings.hidden, outputs), _EDGE_BYTES
+        if kind.attends:
+            is_general = max(settings.hidden // settings.heads, outputs) > WIDEST_HEAD
+            edge += 8 * (hidden if is_general else size * settings.heads)
+            edge += 8 * hidden // csr.GPU_HUB_ENTRIES  # The partial results of hubs' segments.
+        relations = (metadata.relations or 0) if kind.edge_input == "edge_type" else 0
+        feature = size * (metadata.num_features + (settings.embed_dim or 0))
+        # Attention projects the rows first, and several workers send and receive them.
+        copies = 6 + 2 * kind.attends + 2 * (group.num_workers() > 1)
+        return cls(feature, hidden, edge, relations, copies)
+
+    def of_chunk(self, targets: int, inputs: int, edges: int) -> int:
+        """Of a chunk in the backward pass, with the next one's rows and the last one's results."""
+        row = max(self.feature, self.hidden)
+        target = 6 * self.hidden + self.relations * (row + _RELATION_BYTES)
+        source = self.copies * row + _NODE_BYTES + self.relations * _RELATION_BYTES
+        return targets * target + inputs * source + edges * self.edge
+
+    def edges_within(self, room: int, nodes: int) -> int:
+        """How many fit in a chunk of any graph of so many nodes. Each may bring a node along."""
+        beside_all_nodes = (room - self.of_chunk(nodes, nodes, 0)) // self.edge
+        return max(1, room // self.of_chunk(1, 1, 1), beside_all_nodes)
+
+
+def need_of_shard(settings: Settings, metadata: GraphMetadata) -> int:
+    """Of a whole-graph run's worker under a budget, which has one layer's rows at a time."""
+    labels, workers = metadata.labels, group.num_workers()
+    outputs = labels.width if labels is not None and settings.spec.scores == "nodes" else 0
+    feature, hidden, edge, relations, _ = Footprint.of(settings, metadata, outputs)
+    nodes = -(-metadata.num_nodes // workers)
+    edges = metadata.num_edges * (1 + bool(settings.both_ways)) // workers
+    halo = min(metadata.num_nodes - nodes, edges)
+    need = nodes * (3 * feature + 8 * hidden + _NODE_BYTES + relations * _RELATION_BYTES)
+    need += 2 * halo * max(feature, hidden) + edges * edge // 2
+    if settings.spec.scores != "edges":
+        return need
+    pairs = min((settings.batch_size or 0) // workers, edges) * (1 + (settings.negatives or 0))
+    return need + 4 * hidden * max(2 * pairs, min(edges * _RIVALS, _MOST_RANKED))
