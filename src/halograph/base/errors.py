@@ -12,6 +12,10 @@ class HalographError(ValueError):
     """
 
 
+class StepTooLarge(HalographError):
+    """A GPU ran out of memory within a training step."""
+
+
 class MissingExtra(ModuleNotFoundError):
     """Its message has the command that installs it."""
 

@@ -69,16 +69,19 @@ def address(device: torch.device) -> str | None:
 
 
 @contextmanager
-def explaining_out_of_memory(rank: int) -> Iterator[None]:
+def explaining_out_of_memory(
+    rank: int, kind: type[HalographError] = HalographError
+) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
         if not (isinstance(error, torch.OutOfMemoryError) or _FULL_CARD.search(str(error))):
             raise
         wanted = re.search(r"Tried to allocate ([\d.]+ \w+)", str(error))
-        raise HalographError(
+        raise kind(
             f"Worker {rank} ran out of memory on its GPU"
             f"{f', asking for {wanted[1]} more' if wanted else ''}. Use more workers, each with a "
             "free GPU of its own; a narrower model; bf16 (--precision bf16, or torch.autocast); "
+            "a lower budget (--memory), under which a built-in model streams the whole graph; "
             "or the device 'cpu'."
         ) from error

@@ -104,6 +104,8 @@ class Worker:
         return copy
 
     def close(self) -> None:
+        if self._copy_stream is not None:  # After a failure, it may still read what is freed next.
+            torch.cuda.current_stream(self.device).wait_stream(self._copy_stream)
         if self.outer is not None:
             self.outer.latest_shard = self.latest_shard
         self.gradients.unwatch_optimizers()

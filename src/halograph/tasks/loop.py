@@ -10,10 +10,10 @@ from dataclasses import asdict, dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from halograph.base.errors import HalographError
+from halograph.base.errors import HalographError, StepTooLarge
 from halograph.checkpoint.parts import Stateful
 from halograph.checkpoint.saving import Checkpoint
-from halograph.cluster import group
+from halograph.cluster import devices, group
 from halograph.cluster.stopping import Stopped
 from halograph.cluster.worker import current_worker
 from halograph.embedding.table import tables_in
@@ -127,7 +127,10 @@ class Loop:
         if epoch > 1 and self._shard is not None and settings.rebalances:
             moved = self._shard.rebalance(steps_left=settings.epochs - epoch + 1)
         progress.balancing_seconds += time.perf_counter() - start
-        with self.trace.section(f"epoch {epoch}") if settings.traces(epoch) else nullcontext():
+        with (
+            self.trace.section(f"epoch {epoch}") if settings.traces(epoch) else nullcontext(),
+            devices.explaining_out_of_memory(group.rank(), StepTooLarge),
+        ):
             loss, timings = timed(lambda: self._trainer(self._pause))
         require_finite(loss, f"training loss of epoch {epoch}")
         self._first_loss = loss if self._first_loss is None else self._first_loss

@@ -8,10 +8,11 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from halograph.base import atomic
-from halograph.base.errors import HalographError
+from halograph.base.errors import HalographError, StepTooLarge
 from halograph.cluster import stopping
 from halograph.cluster.job import outside_place
 from halograph.cluster.launch import launch
@@ -20,6 +21,7 @@ from halograph.runs.settings import RunSettings, Settings
 from halograph.runs.staging import finish_replacement, staged
 from halograph.runs.summary import Summary
 from halograph.store.graph import Graph
+from halograph.tasks import batch_room
 from halograph.tasks.jobs import Training, is_main_process
 from halograph.tasks.runner import run_task
 
@@ -113,4 +115,11 @@ def _launch(graph: Graph | None, settings: RunSettings, folder: Path | None) -> 
     # torch's idle threads would spin on the cores that a loader needs.
     if isinstance(settings, Settings) and settings.fanouts:
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    return launch(run_task, Training(graph, settings, folder), **settings.launching)
+    job, start = Training(graph, settings, folder), partial(launch, **settings.launching)
+    try:
+        return start(run_task, job)
+    except StepTooLarge:
+        if isinstance(settings, Settings) and not settings.fanouts:
+            raise
+    # Outside the handler, whose traceback holds the failed step's memory.
+    raise HalographError(batch_room.advice(job, start))
