@@ -4,6 +4,7 @@ import copy
 import json
 from unittest import mock
 
+import numpy as np
 import pytest
 import standin
 import torch
@@ -13,6 +14,9 @@ from torch import nn
 
 import halograph as hg
 from halograph.cluster.worker import current_worker
+from halograph.kernels.csr import Csr
+from halograph.kernels.ops import product
+from halograph.kernels.ops.product import Terms
 from halograph.models.forward import on_shard
 from halograph.nn.forward_pass import ForwardPass
 from halograph.runs.settings import Settings
@@ -73,6 +77,26 @@ def test_a_run_that_is_resumed_draws_on(halograph, store, tmp_path, command):
         halograph(*command, *options, "--device", "cuda", "--out", ours)
         assert json.loads((ours / "summary.json").read_text())["cuda_graphs"] == ["captured"]
     assert_same_result(ours, tmp_path / "cpu")
+
+
+@pytest.mark.device(starts_workers=True)
+def test_capturing_can_be_switched_off_on_resuming(halograph, store, tmp_path):
+    command = [
+        "train",
+        store,
+        "--hidden",
+        4,
+        "--layers",
+        1,
+        "--eval-every",
+        4,
+        "--out",
+        tmp_path / "run",
+    ]
+    halograph(*command, "--epochs", 1, "--device", "cpu")
+    halograph(*command, "--epochs", 4, "--device", "cuda", "--resume", "--no-cuda-graphs")
+    (outcome,) = json.loads((tmp_path / "run/summary.json").read_text())["cuda_graphs"]
+    assert outcome == "not captured, since --no-cuda-graphs was given"
 
 
 class Regression:
@@ -159,6 +183,21 @@ def test_a_step_that_cannot_be_captured_goes_on_without(meddle, reason):
     assert reason in ours.trainer.steps.describe()
 
 
+def test_a_last_batch_that_is_captured_alone_hides_nothing(machine):
+    job = Regression(meddle=lambda out: reads_back(out) if len(out) == 4 else out)
+    machine.counts.clear()
+    job.train(3)
+    assert machine.counts["replays"] == 1
+    assert job.trainer.steps.describe() == "not captured, since a step waits for the card"
+
+
+def test_an_earlier_pass_that_is_alive_fails_the_capture(machine):
+    alive = []
+    ours = Regression(meddle=lambda out: alive.append(out) or out)
+    assert_same(ours.train(1), Regression("it is the reference").train(1))
+    assert "keeps a leaf on another stream" in ours.trainer.steps.describe()
+
+
 def test_a_refusal_before_the_first_kernel_is_quiet():
     job = Regression()
 
@@ -209,6 +248,24 @@ def test_a_graph_keeps_what_a_cache_drops():
         return job.train(1)
 
     assert_same(train(None), train("it is the reference"))
+
+
+@pytest.mark.usefixtures("choices")
+def test_a_graph_keeps_the_arrays_of_cusparse_through_a_later_race(monkeypatch):
+    monkeypatch.setattr(product, "_race", lambda *_: False)
+
+    def train(uncaptured):
+        matrix = Csr(np.arange(5), np.array([1, 2, 3, 0]), 4, hg.device())
+        job = Regression(uncaptured)
+        rows = job.x[:4]
+        job.meddle = lambda out: out + product.product(matrix, rows, Terms())[: len(out), :1]
+        job.train(1)
+        product.product(matrix, rows[:, :2], Terms())  # As validation may, at another width.
+        return job.train(1), job.trainer.steps.describe()
+
+    ours, outcome = train(None)
+    assert outcome == "captured"
+    assert_same(ours, train("it is the reference")[0])
 
 
 @pytest.mark.usefixtures("machine")

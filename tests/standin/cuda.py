@@ -151,12 +151,13 @@ def _set_data(tensor, new):
         return torch._C._swap_tensor_impl(tensor, moved)
 
 
-def _run_backward(*args, **kwargs):
+def _run_backward(outputs, *args, **kwargs):
     """As for CUDA, autograd has a thread for each card. A Python backend gets one for card 0,
     which knows only the default stream."""
+    graphs.check_leaves(outputs)
     is_usual = thread.card == 0 and streams.current_stream().is_default
     with torch.autograd.set_multithreading_enabled(is_usual):
-        return torch.autograd.graph._engine_run_backward(*args, **kwargs)
+        return torch.autograd.graph._engine_run_backward(outputs, *args, **kwargs)
 
 
 def _restored(storage, location):

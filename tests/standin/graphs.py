@@ -116,6 +116,21 @@ class CUDAGraph:
             capture.is_invalid = True  # Destroying a graph is not permitted then.
 
 
+def check_leaves(outputs):
+    """Autograd adds up a leaf's gradient on the stream of the oldest live pass that used it."""
+    capture, seen = streams.current_stream().capture, set()
+    nodes = [output.grad_fn for output in outputs if isinstance(output, torch.Tensor)]
+    for node in nodes:
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        nodes += [following for following, _ in node.next_functions]
+        if isinstance(node, torch._C._functions.AccumulateGrad) and not node.variable.is_cpu:
+            is_captured = node.metadata.setdefault("is_captured", capture is not None)
+            if capture and not is_captured:
+                capture.fail("an earlier pass is alive, and keeps a leaf on another stream")
+
+
 def graph_pool_handle():
     return 0, next(_numbers)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from halograph.base.indices import index_dtype
-from halograph.runtime import buffers, threads
+from halograph.runtime import buffers, capture, threads
 
 # A row with more entries than this is a hub, and is cut into segments of this length.
 HUB_ENTRIES = 4096
@@ -162,6 +162,7 @@ class Csr:
             kept[dtype] = self.columns.new_ones(entries, dtype=dtype)
         _silence_beta_warning()
         arrays = (kept["indptr"], kept["columns"], kept[dtype] if values is None else values)
+        capture.keep(arrays)  # A later race drops them.
         return torch.sparse_csr_tensor(*arrays, self.shape, check_invariants=False)
 
     @cached_property

@@ -21,6 +21,7 @@ _LEAST_GAP = 20  # By default, in the times that the last one took.
 _FREE = {"workers", "threads", "device", "storage", "memory", "balance", "placement", "timeout"}
 _FREE |= {"epochs", "patience", "eval_every", "warm_start", "sampler", "sampler_timeout"}
 _FREE |= {"resume", "checkpoints", "checkpoint_seconds", "trace", "tensorboard", "npy"}
+_FREE |= {"cuda_graphs"}
 
 
 class Checkpoints:

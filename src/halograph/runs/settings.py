@@ -84,6 +84,7 @@ class RunSettings:
     memory: str | None = _hardware(
         None, "A budget for each worker, as in 8G. By default none.", metavar="SIZE"
     )
+    cuda_graphs: bool = _hardware(True, "Replay a GPU's small steps as CUDA graphs.")
 
     checkpoints: bool = _failures(True, "Keep what --resume needs.")
     checkpoint_seconds: float | None = _failures(

@@ -29,17 +29,19 @@ class Uncapturable(Exception):
 class StepGraph:
     """It is cut into pieces where the host must act between two kernels, as for a collective.
 
-    Steps that share a `pool` share their memory, so use one's results before replaying another.
+    It shares memory with the graph `beside` it, so use one's results before replaying the other.
     """
 
-    def __init__(self, stream: torch.cuda.Stream, pool: Any = None) -> None:
-        self.pool = pool or torch.cuda.graph_pool_handle()
+    def __init__(self, device: torch.device, beside: "StepGraph | None" = None) -> None:
+        # A pool and a stream go together. torch reuses memory only on the stream that freed it, and
+        # a stream's workspace for cuBLAS lies in the pool of its first capture.
+        self._pool: Any = beside._pool if beside else torch.cuda.graph_pool_handle()
+        self._stream: torch.cuda.Stream = beside._stream if beside else torch.cuda.Stream(device)
         self.kept: list[object] = []  # A graph has only the addresses of what it reads.
-        self._stream = stream
         self._before: list[Action] = []
         self._pieces: list[Action] = []
         self._open: torch.cuda.CUDAGraph | None = None
-        self._numbers = torch.empty(_NUMBERS_BYTES, dtype=torch.uint8, device=stream.device)
+        self._numbers = torch.empty(_NUMBERS_BYTES, dtype=torch.uint8, device=device)
         self._staged, self._used = np.zeros(_NUMBERS_BYTES, np.uint8), 0
 
     def capture(self, step: Callable[[], Tensor]) -> Tensor:
@@ -91,7 +93,7 @@ class StepGraph:
     def _begin(self) -> None:
         self._open = torch.cuda.CUDAGraph()
         # The heartbeat's thread and NCCL's go on asking about their events.
-        self._open.capture_begin(self.pool, capture_error_mode="thread_local")
+        self._open.capture_begin(self._pool, capture_error_mode="thread_local")
 
     def _end(self) -> None:
         piece, self._open = self._open, None
@@ -103,7 +105,7 @@ class StepGraph:
                 piece.capture_end()
         except RuntimeError:
             with suppress(RuntimeError):  # Before 2.13, torch's allocator takes it to go on.
-                torch.cuda.memory._cuda_endAllocateToPool(self._stream.device.index, self.pool)
+                torch.cuda.memory._cuda_endAllocateToPool(self._stream.device.index, self._pool)
             raise
         self._pieces.append(piece.replay)
 

@@ -10,7 +10,7 @@ from halograph.runs.settings import RunSettings
 from halograph.runs.snapshot import Snapshot
 from halograph.store.graph import Graph
 
-_PER_MACHINE = {"threads", "device", "memory", "sampler", "workers"}
+_PER_MACHINE = {"threads", "device", "memory", "cuda_graphs", "sampler", "workers"}
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,10 @@ class Loop:
         self._is_remote = isinstance(settings, Settings) and bool(settings.sampler)
         if self._is_remote:  # A sampler may fail one worker alone, and saving takes them all.
             trainer.fetch = group.on_all_workers
-        if shard is not None and group.num_workers() > 1:  # The balancer also times each pass.
+        if not settings.cuda_graphs:
+            trainer.steps.uncaptured = "--no-cuda-graphs was given"
+        elif shard is not None and group.num_workers() > 1:
+            # So no graph meets a move of nodes, and the balancer has the times of each pass.
             trainer.steps.uncaptured = "the workers exchange rows within a step"
         if checkpoints.latest is not None:
             self._resume(checkpoints.latest)

@@ -4,7 +4,6 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -17,8 +16,6 @@ from halograph.cluster.worker import current_worker
 from halograph.runtime import capture
 from halograph.runtime.context import current_runtime
 from halograph.runtime.graphs import StepGraph, Uncapturable
-
-CAPTURED = "captured"
 
 _MOST_SHAPES = 8
 _TRIALS = (2, 8)  # Among a shape's steps. The first checks kernels, and a few may fill caches.
@@ -45,7 +42,8 @@ class Steps:
     ) -> None:
         self._step, self._optimizers = step, optimizers
         self.uncaptured = uncaptured  # Why no step is to be captured, if so.
-        self._obstacle, self._has_replayed = "too few steps had the same shapes", False
+        self._has_replayed = False
+        self._obstacles: dict[Hashable, str] = {}  # By shape.
         self._captured: dict[Hashable, _Captured] = {}
         self._seen = Counter[Hashable]()
         self._held: object = None
@@ -54,7 +52,7 @@ class Steps:
         if self.uncaptured or group.device().type == "cpu":
             return self._step(batch)
         if (shape := _shape_of(batch)) is None:
-            self._obstacle = "the host prepares its batches"
+            self._obstacles[None] = "the host prepares its batches"
             return self._step(batch)
         self._drop_outdated()
         if current_runtime().timeline.is_recording:  # A replay has no spans.
@@ -70,9 +68,10 @@ class Steps:
         return self._try(batch, shape) if self._seen[shape] in _TRIALS else self._step(batch)
 
     def describe(self) -> str:
-        if self._has_replayed and not self.uncaptured:
-            return CAPTURED
-        return f"not {CAPTURED}, since {self.uncaptured or self._obstacle}"
+        """Any shape's obstacle counts: an epoch's short last batch may be captured alone."""
+        if reason := self.uncaptured or next(iter(self._obstacles.values()), None):
+            return f"not captured, since {reason}"
+        return "captured" if self._has_replayed else "not captured, since too few steps were alike"
 
     def close(self) -> None:
         """Give the graphs' memory back."""
@@ -92,8 +91,9 @@ class Steps:
             if torch.cuda.memory_reserved() - before > _SMALL * room:
                 raise Uncapturable("a step takes too much of the card's memory")
             self._captured[shape] = self._capture(batch)
+            self._obstacles.pop(shape, None)
         except Uncapturable as reason:
-            self._obstacle = str(reason)
+            self._obstacles[shape] = str(reason)
         except torch.OutOfMemoryError:
             self.uncaptured = "the card ran out of memory for it"
         except Exception as error:  # The same step has just run, so only the capture is at fault.
@@ -105,8 +105,8 @@ class Steps:
 
     def _capture(self, batch: object) -> _Captured:
         own = tree_map_only(Tensor, Tensor.clone, batch)
-        pool = next((each.graph.pool for each in self._captured.values()), None)
-        graph = StepGraph(self._stream, pool)
+        beside = next((each.graph for each in self._captured.values()), None)
+        graph = StepGraph(group.device(), beside)
         torch.cuda.empty_cache()  # A capture can neither use cached memory nor give it back.
         # The collector might destroy another graph, which CUDA forbids during a capture.
         with collector.paused(), _capturable(self._optimizers), capture.into(graph):
@@ -116,11 +116,6 @@ class Steps:
             if group.num_workers() > 1 and any(p.grad is None for p in parameters):
                 raise Uncapturable("a parameter gets no gradient on this worker")
         return _Captured(graph, _tensors_of(own), loss)
-
-    @cached_property
-    def _stream(self) -> torch.cuda.Stream:
-        """One for all graphs, since torch reuses memory only on the stream that freed it."""
-        return torch.cuda.Stream(group.device())
 
     def _drop_outdated(self) -> None:
         if self._captured and self._held != self._what_graphs_hold():
