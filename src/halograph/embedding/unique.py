@@ -3,7 +3,6 @@
 from functools import cached_property
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from halograph.base.indices import INT32_LIMIT, sort_stably
@@ -11,6 +10,7 @@ from halograph.kernels.cpu.rows import sum_runs
 from halograph.kernels.csr import Csr
 from halograph.kernels.device_csr import DeviceCsr
 from halograph.kernels.ops.product import Terms, product
+from halograph.kernels.ops.runs import find_runs
 from halograph.runtime import buffers
 from halograph.runtime.threads import as_array
 
@@ -49,28 +49,13 @@ class PaddedKeys:
 
     Each of `given` [n] is below `limit`, or is `NO_ID`. `keys` [min(n, limit)] are the distinct
     ones, ascending, and then `NO_ID`. Key i stands at `order[bounds[i] : bounds[i + 1]]`.
+    `places` [n] has the place of each among `keys`, or `NO_ID`.
     """
 
     def __init__(self, given: Tensor, limit: int) -> None:
-        size = min(len(given), limit)
         narrow = given.int() if limit < INT32_LIMIT else given.long()  # It sorts in half the time.
         ordered, self.order = narrow.remainder(limit + 1).sort(stable=True)  # Padding goes last.
-        self._is_padding = ordered == limit
-        is_new = ordered.diff(prepend=ordered[:1]) != 0
-        self._ranks = is_new.cumsum(0).masked_fill_(self._is_padding, size)
-        keys = self.order.new_full((size + 1,), NO_ID)
-        self.keys = keys.scatter_(0, self._ranks, ordered.long())[:size]
-
-    @cached_property
-    def bounds(self) -> Tensor:
-        numbers = torch.arange(len(self.keys) + 1, device=self.keys.device)
-        return torch.searchsorted(self._ranks, numbers)
-
-    @cached_property
-    def places(self) -> Tensor:
-        """[given]: the place of each among `keys`, or `NO_ID`."""
-        ranks = self._ranks.masked_fill(self._is_padding, NO_ID)
-        return torch.empty_like(ranks).scatter_(0, self.order, ranks)
+        self.keys, self.bounds, self.places = find_runs(ordered, self.order, limit)
 
     def sum(self, rows: Tensor) -> Tensor:
         """[given, width] to [keys, width], in a fixed order. Padding gets zeros."""

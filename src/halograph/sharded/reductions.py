@@ -40,6 +40,9 @@ def mean(values: Tensor) -> Tensor:
             'workers\' means would depend on their sizes. Give the loss reduction="none".'
         )
     dtype = sum_dtype(values.dtype)
+    if group.num_workers() == 1 and values.requires_grad and not values.is_cpu:
+        # A third of the launches. Only a loss may round so: all that is true must give just 1.
+        return all_reduce(values.mean(dtype=dtype))
     total = values.sum(dtype=dtype).double()
     total, count = all_reduce(torch.stack([total, torch.full_like(total, values.numel())]))
     return (total / count.detach()).to(dtype)

@@ -10,6 +10,7 @@ from halograph.kernels import check, csr
 from halograph.kernels.cpu import hashing
 from halograph.kernels.device_csr import DeviceCsr
 from halograph.kernels.ops import attention, dots, hubs, maximum, product
+from halograph.kernels.ops.runs import find_runs
 from halograph.kernels.ops.shuffle import shuffled
 
 pytestmark = [pytest.mark.device, pytest.mark.filterwarnings("ignore:Synchronization debug mode")]
@@ -21,9 +22,7 @@ PADDING = 7
 
 
 @pytest.fixture(autouse=True)
-def _on_a_card(monkeypatch, device):
-    if device == "cpu":
-        pytest.skip("needs --device cuda or --device stand-in")
+def _short_segments(monkeypatch, card):
     monkeypatch.setattr(csr, "GPU_HUB_ENTRIES", 4)
 
 
@@ -36,7 +35,7 @@ def on_host():
     return csr.Csr(INDPTR, COLUMNS, 6, torch.device("cpu"))
 
 
-def test_the_transpose_is_scipys_with_padding_last():
+def test_the_transpose_is_the_hosts_with_padding_last():
     ours, theirs = padded(), on_host()
     assert ours.transposed.indptr.tolist() == theirs.transposed.indptr.tolist()
     assert ours.transposed.columns.tolist() == theirs.transposed.columns.tolist() + [6] * PADDING
@@ -143,3 +142,22 @@ def test_permutations_are_the_cpus(count):
     expected = [*hashing.shuffled(first, count, count, key), -1]
     ours = shuffled.kernel(hg.device())(places, count, places.new_full((1,), key))
     assert ours.tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("count", "padding", "limit"),
+    [(0, 0, 5), (0, 3, 5), (1, 0, 5), (1, 1, 1), (512, 0, 2**40), (600, 500, 90)],
+)
+def test_runs_of_keys_are_numpys(count, padding, limit):
+    rng = np.random.default_rng(0)
+    given = rng.permutation(np.append(rng.integers(limit, size=count), np.full(padding, limit)))
+    ordered, order = torch.tensor(given, device=hg.device()).sort(stable=True)
+    keys, lengths = np.unique(given[given < limit], return_counts=True)
+    spare = min(len(given), limit) - len(keys)
+    expected = [
+        [*keys, *[-1] * spare],
+        [0, *lengths.cumsum(), *[count] * spare],
+        np.where(given < limit, keys.searchsorted(given), -1).tolist(),
+    ]
+    for route in (find_runs.kernel(hg.device()), find_runs.reference):
+        assert [each.tolist() for each in route(ordered, order, limit)] == expected
