@@ -126,6 +126,7 @@ def test_a_symmetric_pattern_is_its_own_transpose_but_its_values_are_not():
 
 def test_the_result_does_not_depend_on_the_threads():
     matrix, x = random_pattern(), torch.randn(40, 13)
+    torch.set_num_threads(3)  # `launch` has set the machine's, which may be 1.
     several = product.product(matrix, x, Terms())
     torch.set_num_threads(1)
     assert torch.equal(product.product(matrix, x, Terms()), several)
@@ -134,6 +135,7 @@ def test_the_result_does_not_depend_on_the_threads():
 def test_a_hub_is_shared_among_the_parts():
     star = Csr(np.array([0, 1600]), np.arange(1600), 1600, CPU)
     calls = []
+    torch.set_num_threads(3)
     over_spans(lambda a, b, *_: calls.append(b - a), star.hubs.segments, torch.ones(1600, 8))
     assert sum(calls) == 100
     assert max(calls) <= 4
