@@ -6,7 +6,7 @@ import torch
 from table_rows import whole
 
 import halograph as hg
-from halograph.homes import choice
+from halograph.homes import choice, tiers
 from halograph.homes.choice import Home, Room
 from halograph.kernels.cpu.walk import pairs_of, walk
 from halograph.kernels.ops.gather import Tiered
@@ -28,6 +28,7 @@ RUNS = {
     "complex": TRIPLES | {"regularization": 0.3},
     "distmult": TRIPLES | {"loss": "adversarial"},
     "rotate": TRIPLES,
+    "transe": TRIPLES | {"loss": "adversarial", "margin": 1.0},
     "deepwalk": WALKS,
     "node2vec": WALKS | {"p": 0.7, "q": 1.3},
 }
@@ -58,6 +59,7 @@ def trained(graph, model, room=None):
     with pytest.MonkeyPatch.context() as patch:
         if room:
             patch.setattr(choice, "free_room", lambda: room)
+            patch.setattr(tiers, "PAGE_BITS", 2)
         task = task_of(graph, model)
         loss = task.trainer()()
     score = task.validate().metric if task.metric else 0
@@ -70,6 +72,7 @@ def trained(graph, model, room=None):
         ("complex", 1, Home.CARD),
         ("complex", 2, Home.CACHED),
         ("rotate", 1, Home.CARD),
+        ("transe", 1, Home.CARD),
         ("node2vec", 1, Home.CACHED),
         ("deepwalk", 2, Home.CARD),
         pytest.param("distmult", 2, Home.CARD, marks=pytest.mark.long),
@@ -79,10 +82,11 @@ def trained(graph, model, room=None):
 )
 def test_an_epoch_gives_the_cpus_result(run, graph, model, workers, home):
     """Its last batch has one triple or walk, which leaves one of two workers none."""
-    room = Room(390 if model == "complex" else 700, 2**20) if home is Home.CACHED else None
+    room = Room(390 if model == "complex" else 850, 2**20) if home is Home.CACHED else None
     *ours, homes = run(trained, graph, model, room, workers=workers)
     *theirs, _ = hg.launch(trained, graph, model, device="cpu")
     assert {name: each.home for name, each in homes.items()} == {"edges": home, "vectors": home}
+    assert all(each.share > 0 for each in homes.values())
     for found, expected in zip(ours, theirs, strict=True):
         np.testing.assert_allclose(found, expected, 1e-4, 1e-5)
 
@@ -116,6 +120,18 @@ def test_walks_and_pairs_are_the_cpus_bit_for_bit(weighted, p, q):
     found = [each.cpu() for each in walk_pairs.kernel(hg.device())(ours, edges, 3, 3, keys[1])]
     assert found[0][found[0] >= 0].tolist() == others.tolist()
     assert found[1][found[1] != 0].tolist() == weights.tolist()
+
+
+def test_walks_keep_a_hubs_edges_on_the_card(tmp_path, monkeypatch):
+    """Each node has eight edges in, and one in the middle of the store has 256 more."""
+    sources = np.random.default_rng(0).integers(40, size=576)
+    targets = np.append(np.arange(320) // 8, [20] * 256)
+    task = task_of(hg.build(tmp_path / "store", np.stack([sources, targets])), "deepwalk")
+    monkeypatch.setattr(choice, "free_room", lambda: Room(2300, 2**20))
+    slots = task._move_in().edges.source.slots.cpu().numpy()
+    firsts, hub = np.flatnonzero(slots >= 0) << tiers.PAGE_BITS, task.store.position[20]
+    assert firsts.min() > 0
+    assert (np.searchsorted(task.store.indptr, firsts, "right") - 1).tolist() == [hub] * 3
 
 
 def warm_steps(machine, task):

@@ -53,9 +53,8 @@ def walk_pairs(
     at = (centres[nth], torch.arange(len(nth), device="cpu") - starts[nth])
     shape = (walks.numel(), count_places(walks.size(1), window, negatives))
     others = others.new_full(shape, -1).index_put_(at, others)
-    return others.to(walks.device), weights.new_zeros(shape).index_put_(at, weights).to(
-        walks.device
-    )
+    weights = weights.new_zeros(shape).index_put_(at, weights)
+    return others.to(walks.device), weights.to(walks.device)
 
 
 def _on_host(array: Tiered) -> np.ndarray:

@@ -1,9 +1,10 @@
 """What the tasks of `halograph embed` share: the model is a table, with a row for each node."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
@@ -57,18 +58,23 @@ class EmbeddingTask(Task):
     def homes(self) -> dict[str, Choice]:
         return {"edges": self._home_of_edges, "vectors": self.table._choice}
 
-    def settle_edges(self, arrays: dict[str, Pieces], spare: int = 0) -> dict[str, Tiered] | None:
+    def settle_edges(
+        self,
+        arrays: dict[str, Pieces],
+        heat: Callable[[], np.ndarray] | None = None,
+        spare: int = 0,
+    ) -> dict[str, Tiered] | None:
         """Collective: `arrays` where a card can draw from them, or None if the host must draw.
 
-        It must for a table in its own memory, which needs each step's ids.
+        It must for a table in its own memory, which needs each step's ids. `heat` and `spare` are
+        those of `tiers.settle`.
         """
         if not self.table._storage.is_on_card:
             return None
         room = choice.free_room()
         if room.card <= spare:
             return None
-        # An epoch reads all edges about equally often, so no page is hotter than another.
-        if (settled := tiers.settle(arrays, room, tiers.PAGE_BITS, spare=spare)) is None:
+        if (settled := tiers.settle(arrays, room, tiers.PAGE_BITS, heat, spare=spare)) is None:
             return None
         self._home_of_edges = settled.choice
         return settled.arrays

@@ -106,14 +106,16 @@ class TriplesTask(EmbeddingTask):
 
     def trainer(self) -> Trainer:
         optimizer = Adagrad([self.table, self.model.relations], lr=self.settings.lr)
+        # An epoch reads each triple once, so none is hotter than another.
         homes = self.settle_edges({"triples": self._training_triples()})
-        on_host = group.device().type != "cpu" and self.table._choice.home is not Home.CARD
+        beyond_card = group.device().type != "cpu" and self.table._choice.home is not Home.CARD
+        rows_travel = beyond_card or group.num_workers() > 1
         per_step = 2 * self.settings.batch_size + self.settings.negatives
-        is_large = self.store.num_nodes > _PREFETCH_FROM * per_step
+        prefetches = rows_travel and self.store.num_nodes > _PREFETCH_FROM * per_step
 
         def steps(epoch: int, first: int) -> Iterator[tuple[Step, Step | None]]:
             drawn = self._steps(epoch, first, homes["triples"] if homes else None)
-            if not (is_large and (on_host or group.num_workers() > 1)):
+            if not prefetches:
                 return zip(drawn, itertools.repeat(None))
             now, coming = itertools.tee(drawn)
             return zip(now, itertools.chain(itertools.islice(coming, 1, None), [None]), strict=True)

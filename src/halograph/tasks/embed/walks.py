@@ -12,6 +12,7 @@ from halograph.base.errors import HalographError
 from halograph.cluster import group
 from halograph.embedding.table import ShardedEmbedding
 from halograph.embedding.unique import NO_ID
+from halograph.homes import tiers
 from halograph.homes.pieces import Pieces
 from halograph.kernels.cpu.hashing import key_of, shuffled
 from halograph.kernels.cpu.walk import pairs_of, walk
@@ -118,12 +119,21 @@ class WalksTask(EmbeddingTask):
         """Collective. None: the host must walk."""
         arrays = {"source": Pieces.of(self._source)}
         arrays |= {"weight": Pieces.of(self._weight)} if len(self._weight) else {}
-        homes = self.settle_edges(arrays, spare=3 * self._indptr.nbytes)
+        homes = self.settle_edges(arrays, self._heat, spare=3 * self._indptr.nbytes)
         if homes is None:
             return None
         of_nodes = (self._indptr, self.store.position, np.append(self.store.n_id, NO_ID))
         indptr, position, n_id = (Pieces.of(a).to(group.device()).long() for a in of_nodes)
         return _Graph(Edges(indptr, homes["source"], homes.get("weight")), position, n_id)
+
+    def _heat(self) -> np.ndarray:
+        """[pages of edges]: the degree of the node that each begins in.
+
+        Walks meet a node by its degree. There, weights and node2vec's bias read many of its edges.
+        """
+        firsts = np.arange(0, len(self._source), 2**tiers.PAGE_BITS)
+        nodes = np.searchsorted(self._indptr, firsts, "right") - 1
+        return self._indptr[nodes + 1] - self._indptr[nodes]
 
     def _numbers(self, epoch: int, step: int) -> Iterator[tuple[Tensor, int]]:
         """A card's batches: this worker's first start and the keys, and how many it starts."""
