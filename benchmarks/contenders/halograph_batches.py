@@ -22,8 +22,7 @@ OPTIONS = {"num_neighbors": NUM_NEIGHBORS, "batch_size": BATCH_SIZE, "shuffle": 
 
 
 class WithoutFeatures(hg.NeighborLoader):
-    def _fetch(self, seeds, key):
-        return super()._fetch(seeds, key, features=False)
+    _gathers = False
 
 
 class Sampling(Job):

@@ -21,7 +21,6 @@ from halograph.sampling.requests import GraphMetadata, Neighbourhood, Reply, Sou
 from halograph.sampling.sampler import EDGE_ARRAYS, Sampler
 from halograph.sharded.edge_index import ShardEdges
 
-_ROWS = ("x", "y", *EDGE_ARRAYS)
 _SIZES = ("num_nodes", "num_edges")
 
 
@@ -57,8 +56,11 @@ def edge_index_of(sample: Sample) -> BatchEdges:
     return BatchEdges(Hop(sample, 0, len(sample.nodes), len(sample.nodes)))
 
 
-def as_data(sample: Sample) -> Data:
-    names = _ROWS if sample.features is None else _ROWS[1:]
+def as_data(sample: Sample, *, features: bool = True) -> Data:
+    """Without `features` it has neither x nor y. Nor has it an x that is read in place."""
+    names = [*EDGE_ARRAYS]
+    if features:
+        names = ["x", "y", *names] if sample.features is None else ["y", *names]
     rows = {name: array for name in names if (array := sample.array(name)) is not None}
     if "x" in rows:
         sample.nodes.mark(rows["x"])

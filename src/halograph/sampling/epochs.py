@@ -45,6 +45,7 @@ class Loader(ABC):
     _split: Split | None = None  # Of the edges. Those that it holds out carry no messages.
     _is_settled = False  # Whether a run has chosen that.
     _both_ways = False
+    _gathers = True  # Whether its batches have `x` and `y`.
 
     def __init__(
         self,
@@ -130,7 +131,8 @@ class Loader(ABC):
 
     def _request(self, seeds: np.ndarray, key: int, **filters: Any) -> Neighbourhood:
         draw = (self._num_neighbors, key, self._weighted, self._split)
-        return Neighbourhood(seeds, *draw, both_ways=self._both_ways, **filters)
+        options = {"features": self._gathers, "both_ways": self._both_ways}
+        return Neighbourhood(seeds, *draw, **options, **filters)
 
     def _ahead(self) -> Iterator[Neighbourhood]:
         for step in range(min(_AHEAD, len(self))):
@@ -177,7 +179,7 @@ class Loader(ABC):
         computing, aside = torch.cuda.current_stream(self._device), current_worker().copy_stream()
         with torch.cuda.stream(aside):
             sample, labels = self._draw(self._step(epoch, step), padded=False)
-            data = batch.as_data(sample).update(labels)
+            data = batch.as_data(sample, features=self._gathers).update(labels)
         computing.wait_stream(aside)
         for tensor in (*sample.tensors(), *labels.values()):
             tensor.record_stream(computing)

@@ -3,7 +3,6 @@
 import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -56,6 +55,8 @@ class NeighborLoader(Loader):
     ([3, 2, 1], torch.Size([3, 8]))
     """
 
+    _in_place = False  # See `InPlaceLoader`.
+
     def __init__(
         self,
         graph: Graph | None = None,
@@ -103,33 +104,25 @@ class NeighborLoader(Loader):
         return own if self._seeds is None else self._seeds[own]
 
     def _load(self, numbers: np.ndarray, key: int) -> Callable[[], Data]:
-        return self._fetch(self._own_seeds(numbers, key), key)
+        in_place = self._in_place and self._device.type == "cpu"
+        return self._fetch(self._own_seeds(numbers, key), key, in_place=in_place)
 
     def _draw(self, step: Step, *, padded: bool) -> tuple[ResidentSample, dict[str, Tensor]]:
         assert self._sampler is not None
-        own, x = self._chosen(step, own_share(step.size)), self._features_in_place()
+        own = self._chosen(step, own_share(step.size))
         seeds = own if self._on_card is None else self._on_card[own]
+        in_place = self._in_place and self._sampler.resident.of_nodes["x"].host is None
         sample = self._sampler.sample(
-            seeds, step.numbers[3:], repeats=self._repeats, in_place=x is not None, padded=padded
+            seeds, step.numbers[3:], repeats=self._repeats, in_place=in_place, padded=padded
         )
-        sample.features = x
         return sample, {}
-
-    def _features_in_place(self) -> Tensor | None:
-        return None
 
 
 class InPlaceLoader(NeighborLoader):
     """Where the device holds all of a local store's `x`, its batches have none: their first layer
     reads that through a `StoreHop`. From pinned memory, it would fetch a row for each edge."""
 
-    def _fetch(self, seeds: np.ndarray, key: int, **filters: Any) -> Callable[[], Data]:
-        return super()._fetch(seeds, key, in_place=self._device.type == "cpu")
-
-    def _features_in_place(self) -> Tensor | None:
-        assert self._sampler is not None
-        x = self._sampler.resident.of_nodes["x"]
-        return x.card if x.host is None else None
+    _in_place = True
 
 
 class LinkNeighborLoader(Loader):

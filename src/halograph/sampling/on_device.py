@@ -80,7 +80,7 @@ class DeviceSampler:
             count: [], if only so many seeds are real, and the others are -1.
             barred: [2, runs]: the first and the stop of ascending runs of edges to leave out.
             repeats: Whether a seed may occur twice.
-            in_place: Leave the last hop's sources unnumbered, for a `StoreHop`.
+            in_place: Leave the last hop's sources unnumbered, for a `StoreHop` on the card's x.
             padded: If every hop has a bound, keep the padding, and read nothing back.
         """
         resident = self.resident
@@ -116,7 +116,9 @@ class DeviceSampler:
                 size = num_edges[hop]
                 hops[hop] = Drawn(indptr[: num_nodes[hop] + 1], sources[:size], longest)
                 edges[hop] = edges[hop][:size]
-        return ResidentSample(self, num_nodes, hops, nodes, edges, padded)
+        sample = ResidentSample(self, num_nodes, hops, nodes, edges, padded)
+        sample.features = resident.of_nodes["x"].card if in_place else None
+        return sample
 
     def _draw(
         self,
