@@ -1,4 +1,4 @@
-"""A program takes a few nodes, and writes only their runs of the result."""
+"""A program takes one node or a few, and writes only their runs of the result."""
 
 import triton
 import triton.language as tl
@@ -22,23 +22,23 @@ def draw_uniformly(
     size: int,
 ) -> Tensor:
     edges = starts.new_full((size,), -1)
-    if size:
-        kernel = _by_floyd if fanout <= FEW else _by_selection
-        columns = max(2, triton.next_power_of_2(fanout)) if fanout <= FEW else _WINDOW
+    arguments = ((starts, degrees, ids, indptr), len(starts), key, fanout, edges)
+    if size and fanout <= FEW:
+        columns = max(2, triton.next_power_of_2(fanout))
         rows = launch.MOST_ROWS * _PER_THREAD // columns
-        nodes, grid = (starts, degrees, ids, indptr), (triton.cdiv(len(starts), rows),)
-        constants = {"NODES": rows, "COLUMNS": columns} | launch.OPTIONS
-        kernel[grid](nodes, len(starts), key, fanout, edges, **constants)
+        grid = (triton.cdiv(len(starts), rows),)
+        _by_floyd[grid](*arguments, NODES=rows, COLUMNS=columns, **launch.OPTIONS)
+    elif size:
+        _by_selection[(len(starts),)](*arguments, WINDOW=_WINDOW, num_warps=1, **launch.OPTIONS)
     return edges
 
 
 @triton.jit
-def _own_nodes(
-    nodes: tl.tuple, count: tl.tensor, key: tl.tensor, NODES: tl.constexpr
+def _load_nodes(
+    nodes: tl.tuple, node: tl.tensor, count: tl.tensor, key: tl.tensor
 ) -> tuple[tl.tensor, ...]:
-    """This program's nodes [NODES, 1]: first edges, degrees, keys, and places in the result."""
+    """In the shape of `node`: first edges, degrees, keys, and places in the result."""
     starts, degrees, ids, indptr = nodes
-    node = tl.program_id(0).to(tl.int64) * NODES + tl.arange(0, NODES)[:, None]
     real = node < count
     start = tl.load(starts + node, mask=real, other=0)
     degree = tl.load(degrees + node, mask=real, other=0)
@@ -57,7 +57,8 @@ def _by_floyd(
     COLUMNS: tl.constexpr,
 ) -> None:
     """All picks are made at once. Then each in turn gives way, if an earlier one is the same."""
-    start, degree, own_key, place = _own_nodes(nodes, count, key, NODES)
+    node = tl.program_id(0).to(tl.int64) * NODES + tl.arange(0, NODES)[:, None]
+    start, degree, own_key, place = _load_nodes(nodes, node, count, key)
     k = tl.arange(0, COLUMNS)[None, :]
     top = degree - fanout + k
     picks = tl.where(degree > fanout, below(mix(own_key, k), top + 1), k)
@@ -77,18 +78,19 @@ def _by_selection(
     key: tl.tensor,
     fanout: tl.tensor,
     edges: tl.tensor,
-    NODES: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    WINDOW: tl.constexpr,
 ) -> None:
     """An edge's chance depends on how many are taken before it, so a turn takes at most one: the
     first that wins in a window. The next window starts behind it."""
-    start, degree, own_key, place = _own_nodes(nodes, count, key, NODES)
-    k = tl.arange(0, COLUMNS)[None, :]
-    seen, wanted = tl.zeros((NODES, 1), tl.int64), tl.minimum(degree, fanout)
-    while tl.max(tl.minimum(wanted, degree - seen)) > 0:
-        left = degree - seen - k
-        wins = (left > 0) & (below(mix(own_key, seen + k), left) < wanted)
-        first = tl.min(tl.where(wins, k, COLUMNS), 1, keep_dims=True)
-        tl.store(edges + place, start + seen + first, mask=first < COLUMNS)
-        taken = (first < COLUMNS).to(tl.int64)
-        place, wanted, seen = place + taken, wanted - taken, seen + first + taken
+    start, left, own_key, place = _load_nodes(nodes, tl.program_id(0), count, key)
+    k, seen, wanted = tl.arange(0, WINDOW), tl.zeros((), tl.int64), tl.minimum(left, fanout)
+    while (wanted > 0) & (wanted < left):
+        wins = (k < left) & (below(mix(own_key, seen + k), left - k) < wanted)
+        first = tl.min(tl.where(wins, k, WINDOW))
+        tl.store(edges + place, start + seen + first, mask=first < WINDOW)
+        taken = (first < WINDOW).to(tl.int64)
+        place, wanted = place + taken, wanted - taken
+        seen, left = seen + first + taken, left - first - taken
+    while wanted > 0:  # All that are left.
+        tl.store(edges + place + k, start + seen + k, mask=k < wanted)
+        place, seen, wanted = place + WINDOW, seen + WINDOW, wanted - WINDOW
