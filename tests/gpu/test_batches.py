@@ -75,7 +75,7 @@ def test_batches_equal_the_cpus_bit_for_bit(run, path, loaders, home, workers):
 def test_each_epoch_has_the_cpus_order_also_if_a_hop_reads_its_size(path, monkeypatch):
     monkeypatch.setattr(on_device, "_MOST_PADDED", 30)
     loader = assert_as_on_the_cpu(LOADERS["shuffled"], path, Home.CARD, epochs=2)
-    assert not loader._pads()
+    assert not loader._draw(loader._step(0, 0), padded=True)[0].is_padded
 
 
 def test_draws_by_weight_stay_with_the_host(path):
@@ -83,6 +83,28 @@ def test_draws_by_weight_stay_with_the_host(path):
         return hg.NeighborLoader(graph, num_neighbors=[2], batch_size=60, weighted=True)
 
     assert homes_of(assert_as_on_the_cpu(make, path, Home.CARD)) == {Home.FILES}
+
+
+def test_many_of_a_hubs_edges_are_the_cpus(tmp_path):
+    degrees = [0, 129, 130, 131, 300]  # Around the fanout, which takes more than one window.
+    edges = [np.concatenate([*map(np.arange, degrees)]), np.repeat(range(5), degrees)]
+    path = hg.build(tmp_path / "store", np.array(edges)).path
+
+    def make(graph):
+        return hg.NeighborLoader(graph, num_neighbors=[130], batch_size=5, input_nodes=range(5))
+
+    assert_as_on_the_cpu(make, path, Home.CARD)
+
+
+def test_a_loader_can_leave_the_features_out(path):
+    class WithoutFeatures(hg.NeighborLoader):
+        _gathers = False
+
+    def make(graph):
+        return WithoutFeatures(graph, num_neighbors=[2], batch_size=60)
+
+    (batch,) = assert_as_on_the_cpu(make, path, Home.CARD)
+    assert batch.x is batch.y is None
 
 
 def test_a_graph_without_edges_gives_its_seeds(tmp_path):

@@ -7,13 +7,15 @@ from gpu.batches import with_room_for
 from reference import assert_equal, awkward_graph
 
 import halograph as hg
+from halograph.cluster.worker import current_worker
 from halograph.homes.choice import Home
 from halograph.models.catalog import MODELS
 from halograph.models.forward import reads_in_place
 from halograph.models.node_model import attach_vectors, vectors_of
 from halograph.runs.settings import Settings
-from halograph.sampling import epochs, loaders
+from halograph.sampling import loaders
 from halograph.sampling.sources import open_source
+from halograph.tasks import batch_steps
 from halograph.tasks.node import sampled_epoch
 from halograph.tasks.objectives import Classes
 
@@ -31,11 +33,11 @@ def path(tmp_path_factory):
     return hg.build(tmp_path_factory.mktemp("steps") / "store", awkward_graph()).path
 
 
-def make_epoch(path, kind, batch_size, seeds, fanouts=(3, 2), learnt=0, **options):
+def make_epoch(path, kind, batch_size, seeds, fanouts=(3, 2), learnt=0, hidden=4, **options):
     """On a worker: a model, and its trainer."""
     graph = hg.open(path)
     source = open_source(graph, None, 1)
-    sizes = {"in_channels": 5 + learnt, "hidden_channels": 4, "out_channels": 3}
+    sizes = {"in_channels": 5 + learnt, "hidden_channels": hidden, "out_channels": 3}
     sizes |= {"num_layers": len(fanouts)}
     options |= {"weighted": source.metadata.weighted and MODELS[kind].takes_weights}
     torch.manual_seed(0)
@@ -46,9 +48,8 @@ def make_epoch(path, kind, batch_size, seeds, fanouts=(3, 2), learnt=0, **option
     loader = loaders.InPlaceLoader if reads_in_place(model, source) else hg.NeighborLoader
     batches = {"num_neighbors": fanouts, "batch_size": batch_size, "input_nodes": seeds}
     objective = Classes(None, weights=torch.tensor([1.0, 2.0, 0.5]))
-    return model, sampled_epoch(
-        model, loader(graph, **batches, shuffle=True), objective, Settings()
-    )
+    settings = Settings(model=kind, hidden=hidden)
+    return model, sampled_epoch(model, loader(graph, **batches, shuffle=True), objective, settings)
 
 
 @pytest.mark.parametrize(
@@ -57,8 +58,8 @@ def make_epoch(path, kind, batch_size, seeds, fanouts=(3, 2), learnt=0, **option
         ("sage", {}, Home.CARD, 2, True),
         ("gcn", {"input_dropout": 0.2, "learnt": 2}, Home.CACHED, 1, True),
         ("gat", {"attention_dropout": 0.2, "fanouts": (3,)}, Home.CARD, 1, True),
-        ("rgcn", {}, Home.CARD, 1, False),
         ("gin", {"norm": "batch"}, Home.CARD, 1, False),
+        pytest.param("rgcn", {}, Home.CARD, 1, False, marks=long),
         pytest.param("sage", {}, Home.CACHED, 2, True, marks=long),
         pytest.param("sage", {"learnt": 2}, Home.CARD, 2, True, marks=long),
         pytest.param("sage", {"residual": True, "norm": "layer"}, Home.CARD, 1, True, marks=long),
@@ -91,18 +92,48 @@ def test_training_gives_the_cpus_weights(run, path, kind, options, home, workers
 
 
 def test_a_batch_is_not_padded_to_many_times_its_size(tmp_path, monkeypatch):
-    monkeypatch.setattr(epochs, "_FEW_ROWS", 0)
-    star = hg.build(tmp_path / "store", [range(1, 99), [0] * 98], x=np.ones((99, 1)))
+    monkeypatch.setattr(batch_steps, "_FEW_ROWS", 0)
+    rows = {"x": np.ones((99, 5), np.float32), "y": np.arange(99) % 3}
+    star = hg.build(tmp_path / "store", [range(1, 99), [0] * 98], **rows).path
     for seeds, pads in ([[0], True], [[1], False]):
-        loader = hg.NeighborLoader(star, num_neighbors=[20], batch_size=1, input_nodes=seeds)
-        assert loader._pads() == pads
+        _, epoch = make_epoch(star, "gcn", 1, seeds, fanouts=[20])
+        assert (epoch.steps.uncaptured is None) == pads
+
+
+@pytest.mark.parametrize(
+    ("kind", "home"),
+    [
+        ("sage", Home.CARD),
+        pytest.param("sage", Home.CACHED, marks=long),
+        pytest.param("gat", Home.CACHED, marks=long),
+    ],
+)
+def test_a_step_that_fits_a_budget_stays_on_the_card(path, machine, kind, home):
+    def train(memory):
+        with current_worker().limited(memory), with_room_for(home):
+            _, epoch = make_epoch(path, kind, 2, [9, 20])
+            losses = [epoch()]
+            machine.counts.clear()
+            losses += [epoch(), epoch()]
+            assert not {"read_backs", "waits", "bytes_down"} & {*machine.counts}
+            return torch.stack(losses).cpu(), epoch.steps.describe()
+
+    (losses, outcome), (expected, _) = train(2**30), train(None)
+    assert outcome == "captured"
+    assert_equal(losses, expected)
+
+
+def test_a_step_that_might_exceed_a_budget_is_not_padded(path):
+    with current_worker().limited(torch.cuda.memory_allocated() + 2**22), with_room_for(Home.CARD):
+        _, epoch = make_epoch(path, "sage", 60, range(60), hidden=2**12)
+    assert "--memory" in epoch.steps.uncaptured
 
 
 @pytest.mark.parametrize(
     ("kind", "sizes"),
     [
         ("sage", (4, 32)),
-        ("gcn", (4,)),
+        pytest.param("gcn", (4,), marks=long),
         pytest.param("gat", (4,), marks=long),
         pytest.param("sage", (256, 8192), marks=[long, pytest.mark.timeout(900)]),
     ],

@@ -10,7 +10,7 @@ from reference import assert_equal, awkward_graph
 
 import halograph as hg
 from halograph.kernels.ops.attention import WIDEST_HEAD
-from halograph.models.forward import on_batch, on_shard
+from halograph.models.forward import on_sample, on_shard
 
 DATA = awkward_graph()
 SIZES = {"in_channels": 5, "hidden_channels": 8, "out_channels": 3, "num_layers": 3}
@@ -48,7 +48,7 @@ def test_a_built_in_model_computes_only_the_rows_that_are_read(graph):
     model, rows = hg.parallelize(hg.NodeModel("sage", **SIZES).double()), []
     for conv in model.convs:
         conv.register_forward_hook(lambda _, __, out: rows.append(len(out)))
-    out = on_batch(model, batch)
+    out = on_sample(model, batch.edge_index.adjacency.sample)
     assert rows == np.cumsum(batch.num_sampled_nodes)[2::-1].tolist()
     torch.testing.assert_close(out, model(batch.x, batch.edge_index)[:2])
 
@@ -56,7 +56,7 @@ def test_a_built_in_model_computes_only_the_rows_that_are_read(graph):
 def test_heads_too_wide_for_the_kernel_give_only_the_seeds_rows(graph):
     (batch,) = hg.NeighborLoader(graph, num_neighbors=[-1] * 3, batch_size=2, input_nodes=[0, 5])
     plain = hg.NodeModel("gat", **SIZES | {"hidden_channels": WIDEST_HEAD + 1}).double()
-    out = on_batch(hg.parallelize(copy.deepcopy(plain)), batch)
+    out = on_sample(hg.parallelize(copy.deepcopy(plain)), batch.edge_index.adjacency.sample)
     assert_equal(out, plain(DATA.x, DATA.edge_index)[[0, 5]])
 
 

@@ -85,15 +85,15 @@ def test_training_goes_on_when_a_sampler_is_killed_in_mid_epoch(
     pid, samplers = doomed.pid, [addresses[0], doomed.address]
 
     def train():
-        on_batch, steps = node.on_batch, iter(range(999))
+        on_sample, steps = node.on_sample, iter(range(999))
 
         def killing(*arguments):
             if next(steps) == 3 and hg.rank() == 0:
                 os.kill(pid, signal.SIGKILL)
-            return on_batch(*arguments)
+            return on_sample(*arguments)
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(node, "on_batch", killing)
+            patch.setattr(node, "on_sample", killing)
             summary_of(
                 None, Settings(sampler=samplers, **SETTINGS), None if hg.rank() else tmp_path
             )

@@ -4,7 +4,6 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch_geometric.data import Data
 
 from halograph.cluster import group
 from halograph.cluster.worker import current_worker
@@ -59,28 +58,14 @@ def calibrate(model: NodeModel, shard: Shard, learnt: int, on_train_mask: bool) 
 def reads_in_place(model: NodeModel, source: Source) -> bool:
     """Whether the first layer can take its features straight from this source's store."""
     weight, architecture = next(model.parameters()), model.architecture
+    counts_maps = weight.is_cpu and current_worker().memory  # As a CPU's budget does.
     return (
         isinstance(source, Sampler)
         and f"torch.{source.metadata.dtype}" == str(weight.dtype)
         and architecture.only_sums
         and vectors_of(model) is None
-        and not (architecture.first or architecture.input_dropout or current_worker().memory)
+        and not (architecture.first or architecture.input_dropout or counts_maps)
     )
-
-
-def takes_padding(model: NodeModel) -> bool:
-    """Whether a padded sample gives the same step, and spares it every wait for the card."""
-    architecture = model.architecture
-    return (
-        architecture.norm in ("none", "layer")  # The others would count the padding's rows.
-        and model.edge_input != "edge_type"
-        and all(map(architecture.has_kernel, architecture.convs))
-    )
-
-
-def on_batch(model: NodeModel, batch: Data) -> Tensor:
-    """[seeds, outputs]"""
-    return on_sample(model, batch.edge_index.adjacency.sample)
 
 
 def on_sample(model: NodeModel, sample: Sample) -> Tensor:

@@ -87,7 +87,7 @@ class WrappedMethod:
             counter.begin(None if isinstance(module, MessagePassing) else module, inputs)
         if torch.is_grad_enabled():  # A copy of the model, or a new parameter, is not known yet.
             current_worker().gradients.replicate(p for p in module.parameters() if not is_lazy(p))
-        with saving_to_host():
+        with saving_to_host(adjacency):
             result = ForwardPass(self.dropout_state, adjacency, inputs).run(run)
         if counter is not None and counter.layers:
             counter.end(result)

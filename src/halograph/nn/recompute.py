@@ -12,18 +12,27 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 from halograph.cluster import group
 from halograph.cluster.worker import current_worker
 from halograph.nn.forward_pass import Arguments, ForwardPass, Method, is_checkpointed
+from halograph.sampling.hop import Hop
+from halograph.sharded.adjacency import Adjacency
 
 
-def saving_to_host() -> AbstractContextManager[object]:
+def _is_short_of_memory(adjacency: Adjacency | None) -> bool:
+    """A batch is padded only if its whole step fits the budget."""
+    is_padded = isinstance(adjacency, Hop) and adjacency.sample.is_padded
+    return current_worker().memory is not None and not is_padded
+
+
+def saving_to_host(adjacency: Adjacency | None) -> AbstractContextManager[object]:
     """On a GPU, what the backward pass needs waits in host memory."""
-    if current_worker().memory is None or group.device().type == "cpu":
+    if not _is_short_of_memory(adjacency) or group.device().type == "cpu":
         return nullcontext()
     return torch.autograd.graph.save_on_cpu(pin_memory=True)
 
 
 def recomputed(conv: nn.Module, current: ForwardPass, run: Method, call: Arguments) -> object:
     """A call of `run`, of which only the arguments are kept: the backward pass runs it again."""
-    if current_worker().memory is None or not torch.is_grad_enabled() or is_checkpointed():
+    is_short = _is_short_of_memory(current.adjacency)
+    if not is_short or not torch.is_grad_enabled() or is_checkpointed():
         return run(*call.args, **call.kwargs)
     modes = {module: module.training for module in conv.modules()}
     leaves, layout = tree_flatten(call)

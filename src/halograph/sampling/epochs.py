@@ -26,8 +26,6 @@ from halograph.splits.nodes import Split
 from halograph.store.graph import Graph
 
 _AHEAD = 32  # Batches that tell which rows are the hottest.
-# Padding may multiply a batch's rows by so much, or bring them up to so many.
-_MOST_GROWTH, _FEW_ROWS = 3, 2**16
 
 
 class Step(NamedTuple):
@@ -184,14 +182,6 @@ class Loader(ABC):
         for tensor in (*sample.tensors(), *labels.values()):
             tensor.record_stream(computing)
         return data
-
-    def _pads(self) -> bool:
-        """Collective: whether its batches can be padded, without growing to many times the size."""
-        if self._sampler is None or not self._count or current_worker().memory:
-            return False
-        padded, exact = (self._draw(self._step(0, 0), padded=each)[0] for each in (True, False))
-        most = max(_FEW_ROWS, _MOST_GROWTH * sum(exact.num_nodes))
-        return not group.all_reduce_any(not padded.is_padded or sum(padded.num_nodes) > most)
 
 
 def is_count(value: object, least: int) -> bool:

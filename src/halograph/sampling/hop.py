@@ -69,6 +69,9 @@ class Sample:
             raise KeyError(name)
         return array
 
+    def seed_labels(self) -> Tensor:
+        return self["y"][: self.num_nodes[0]]
+
     @cached_property
     def nodes(self) -> Rows:
         return Rows(self["n_id"], self._metadata.num_nodes, "node")

@@ -1,5 +1,6 @@
 """Predicting which nodes are joined, from a score of their two embeddings."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -8,21 +9,21 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch_geometric.data import Data
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group
 from halograph.kernels.cpu.hashing import key_of, shuffled
-from halograph.models.forward import on_batch, on_sample, takes_padding
+from halograph.models.forward import on_sample
 from halograph.models.scoring import pair_scores
 from halograph.runs.summary import Summary
 from halograph.sampling import requests
-from halograph.sampling.epochs import Step
+from halograph.sampling.hop import Sample
 from halograph.sampling.loaders import LinkNeighborLoader
 from halograph.sharded.lookup import own_share
 from halograph.splits.negatives import BOTH_ENDS, EITHER_END, TARGET
 from halograph.store.format import SPLITS
 from halograph.tasks import ranking
+from halograph.tasks.batch_steps import on_batches
 from halograph.tasks.gnn import GnnTask
 from halograph.tasks.inference import Inference
 from halograph.tasks.jobs import Prediction, Training
@@ -98,19 +99,12 @@ class LinkTask(GnnTask):
         loader = mode.loader(LinkNeighborLoader, negatives=negatives)
         loader._ends = ends
 
-        def of_pairs(z: Tensor, pairs: Tensor) -> Tensor:
-            return _losses(self._score(*z[pairs]), pairs.size(1) // (1 + negatives))
+        def losses(sample: Sample, labels: Mapping[str, Tensor]) -> Tensor:
+            pairs = labels["edge_label_index"]
+            scores = self._score(*on_sample(model, sample)[pairs])
+            return _losses(scores, pairs.size(1) // (1 + negatives))
 
-        def losses(batch: Data) -> Tensor:
-            return of_pairs(on_batch(model, batch), batch.edge_label_index)
-
-        def padded_losses(step: Step) -> Tensor:
-            sample, labels = loader._draw(step, padded=True)
-            return of_pairs(on_sample(model, sample), labels["edge_label_index"])
-
-        if takes_padding(model) and loader._pads():
-            return Trainer(optimizers, loader._steps, padded_losses)
-        return Trainer(optimizers, loader._batches, losses, "its batches differ in size")
+        return on_batches(model, loader, self.settings, optimizers, losses)
 
     def validate(self) -> Scores:
         return self._against_random_pairs(self.mode.outputs(self.model), "valid")

@@ -7,30 +7,23 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch_geometric.data import Data
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group, machine
-from halograph.models.forward import (
-    on_batch,
-    on_sample,
-    on_shard,
-    reads_in_place,
-    select,
-    takes_padding,
-)
+from halograph.models.forward import on_sample, on_shard, reads_in_place, select
 from halograph.models.node_model import NodeModel
 from halograph.runs import run_folder
 from halograph.runs.settings import Settings
 from halograph.runs.summary import LabelSummary, Summary
 from halograph.runtime.host_memory import free_host_bytes
-from halograph.sampling.epochs import Step
+from halograph.sampling.hop import Sample
 from halograph.sampling.loaders import InPlaceLoader, NeighborLoader
 from halograph.sampling.requests import Names
 from halograph.sharded.parquet import write_rows
 from halograph.sharded.shard import Shard
 from halograph.store.format import SPLITS
 from halograph.store.labels import Labels
+from halograph.tasks.batch_steps import on_batches
 from halograph.tasks.gnn import GnnTask
 from halograph.tasks.inference import Inference
 from halograph.tasks.jobs import Prediction, Training
@@ -166,15 +159,7 @@ def sampled_epoch(
     settings: Settings,
     optimizers: list[Optimizer] | None = None,
 ) -> Trainer:
-    optimizers = optimizers or adam(model, settings)
-
-    def losses(batch: Data) -> Tensor:
-        return objective.losses(on_batch(model, batch), batch.y[: batch.batch_size])
-
-    def padded_losses(step: Step) -> Tensor:
-        sample, _ = loader._draw(step, padded=True)
+    def losses(sample: Sample, _: object) -> Tensor:
         return objective.losses(on_sample(model, sample), sample.seed_labels())
 
-    if takes_padding(model) and loader._pads():
-        return Trainer(optimizers, loader._steps, padded_losses)
-    return Trainer(optimizers, loader._batches, losses, "its batches differ in size")
+    return on_batches(model, loader, settings, optimizers or adam(model, settings), losses)
