@@ -8,7 +8,7 @@ import pytest
 
 import halograph as hg
 
-# Defaults that now choose by themselves. Results stay, and the earlier value may still be given.
+# Defaults that now choose by themselves. Results stay, up to rounding.
 NEW_DEFAULTS = {'hg.ShardedEmbedding(storage="host")': 'hg.ShardedEmbedding(storage="auto")'}
 
 pytestmark = pytest.mark.parametrize(

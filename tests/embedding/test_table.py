@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -128,11 +129,24 @@ def test_what_does_not_fit_in_memory_goes_to_files(monkeypatch, tmp_path):
     table = hg.ShardedEmbedding(4, 2, std=0)
     assert table._choice.home is choice.Home.HOST
     monkeypatch.setattr(storage, "free_host_bytes", lambda: 0)
-    optimizer = hg.optim.Adagrad(table, lr=1, initial_accumulator_value=3)
+    monkeypatch.setattr(storage, "is_in_memory", lambda _: False)
+    with pytest.warns(UserWarning, match=f"goes to files in {tmp_path}"):
+        optimizer = hg.optim.Adagrad(table, lr=1, initial_accumulator_value=3)
     assert table._choice.home is choice.Home.FILES
     hg.sum(table([1])).backward()
     optimizer.step()
     assert whole(table)[:, 0].tolist() == [0, -0.5, 0, 0]
+
+
+@pytest.mark.parametrize("folder", ["/dev/shm", "absent"])
+def test_a_table_is_refused_where_files_would_not_help(monkeypatch, folder):
+    if folder == "/dev/shm" and not Path(folder).is_dir():
+        pytest.skip("needs a folder that is held in memory")
+    monkeypatch.setenv("TMPDIR", folder)
+    monkeypatch.setattr(choice, "free_room", lambda: choice.Room(0, 0))
+    monkeypatch.setattr(storage, "free_host_bytes", lambda: 0)
+    with pytest.raises(hg.HalographError, match="a folder on a disk"):
+        hg.ShardedEmbedding(4, 2)
 
 
 def test_export_and_a_warm_start_on_a_changed_graph(run, tmp_path):

@@ -1,6 +1,8 @@
 """Tables whose steps run on the card: all of their rows there, or only the hottest."""
 
 import copy
+import json
+from contextlib import contextmanager
 from unittest import mock
 
 import numpy as np
@@ -14,9 +16,11 @@ from table_rows import OPTIMIZERS, ROWS, assert_same, batches, own_part, plain_t
 import halograph as hg
 from halograph.cluster import group
 from halograph.cluster.worker import current_worker
+from halograph.embedding import cache
 from halograph.embedding.unique import NO_ID, PaddedKeys
 from halograph.homes import choice
 from halograph.homes.choice import Choice, Home
+from halograph.kernels.ops.guests import Moves, trade
 from halograph.tasks.trainer import Trainer
 
 pytestmark = [
@@ -26,10 +30,20 @@ pytestmark = [
 ]
 
 
+@contextmanager
+def choosing(share):
+    """Tables get this share of their rows on the card. Half of a cache is for guests."""
+    chosen = Choice({0: Home.HOST, 1: Home.CARD}.get(share, Home.CACHED), share)
+    with (
+        mock.patch.object(choice, "choose", return_value=chosen),
+        mock.patch.object(cache, "GUEST_SHARE", 0.5),
+    ):
+        yield chosen
+
+
 def made(name, share, rows=ROWS, width=4):
     """A table with this share of its rows on the card, and its optimizer."""
-    chosen = Choice(Home.CARD if share == 1 else Home.CACHED, share)
-    with mock.patch.object(choice, "choose", return_value=chosen):
+    with choosing(share) as chosen:
         table = hg.ShardedEmbedding(rows, width, dtype=torch.float64)
         optimizer = getattr(hg.optim, name)(table, lr=0.1, **OPTIMIZERS[name][1])
     assert table._choice == chosen
@@ -52,7 +66,11 @@ def descend(table, optimizer, ids):
 
 @pytest.mark.parametrize(
     ("given", "limit"),
-    [([], 5), ([-1, -1], 5), ([4, -1, 0, 4, 4, 2, 4, 4, 4], 5), ([2**40, -1, 7, 2**40], 2**41)],
+    [
+        *((given, 5) for given in ([], [0], [-1], [-1, -1], [3, -1], [4, -1, 0, 4, 4, 2, 4, 4, 4])),
+        ([2, 1, 0, 1], 3),
+        ([2**40, -1, 7, 2**40], 2**41),
+    ],
 )
 def test_padded_keys_equal_numpys(given, limit):
     given = np.array(given, np.int64)
@@ -65,6 +83,23 @@ def test_padded_keys_equal_numpys(given, limit):
     assert unique.sum(on_card(rows[:, None]))[:, 0].tolist() == sums + [0] * padding
 
 
+def test_keys_and_moves_are_right_across_the_blocks_of_their_kernels():
+    given = torch.randint(-1, 3000, (2048,), generator=torch.Generator().manual_seed(0))
+    unique = PaddedKeys(on_card(given), 3000)
+    keys, counts = given[given != NO_ID].unique(return_counts=True)
+    assert unique.keys.tolist() == keys.tolist() + [NO_ID] * (2048 - len(keys))
+    assert unique.bounds.diff().tolist() == counts.tolist() + [0] * (2048 - len(keys))
+    assert torch.equal(unique.keys[unique.places].cpu(), given)
+
+    # One program takes each of the two tiles, and goes round its loop.
+    card, host, slot = torch.randn(40, 130), torch.randn(80, 130), torch.arange(40)
+    ours = card.to(hg.device()), host.pin_memory()
+    with mock.patch("halograph.kernels.gpu.guests._MOST_PROGRAMS", 1):
+        trade(*ours, Moves(*map(on_card, (slot, slot + 40, slot))))
+    assert torch.equal(ours[0].cpu(), host[40:])
+    assert torch.equal(ours[1], torch.cat([card, host[40:]]))
+
+
 @pytest.mark.parametrize("workers", [1, 2])
 @pytest.mark.parametrize(
     ("name", "steps"),
@@ -75,14 +110,14 @@ def test_padded_keys_equal_numpys(given, limit):
 )
 def test_a_small_cache_gives_torchs_result_across_a_resume(run, tmp_path, name, steps, workers):
     def check():
-        table, ours = made(name, 0.2)
+        table, ours = made(name, 0.4)
         (plain, theirs), drawn = twins(name, table), batches(steps + 1)
         for step, ids in enumerate(drawn[:-1]):
             if step == steps // 2:
-                cache = table._storage.cache
-                assert group.all_reduce_any(bool(cache.slots[cache.size :].max() >= 0))  # Moved.
+                slots, size = table._storage.cache.slots, table._storage.cache.size
+                assert group.all_reduce_any(bool(slots[size:].max() >= 0))  # Rows have moved.
                 hg.save(tmp_path / "saved", table=table, optimizer=ours)
-                table, ours = made(name, 0.3)
+                table, ours = made(name, 0.7)
                 table.prefetch(on_card(own_part(ids)))  # Of rows that are about to be replaced.
                 hg.load(tmp_path / "saved", table=table, optimizer=ours)
             theirs.zero_grad()
@@ -99,7 +134,7 @@ def test_a_small_cache_gives_torchs_result_across_a_resume(run, tmp_path, name, 
     run(check, workers=workers, seconds=600)
 
 
-@pytest.mark.parametrize("share", [1, 0.3])
+@pytest.mark.parametrize("share", [1, 0.7])
 def test_a_captured_step_follows_the_bias_correction_and_the_cache(share):
     table, ours = made("SparseAdam", share)
     plain, theirs = twins("SparseAdam", table)
@@ -154,21 +189,36 @@ def test_two_workers_read_back_only_a_count_for_each(run):
     run(check, workers=2)
 
 
-def test_only_rows_that_are_neither_hot_nor_prefetched_cross_the_bus(machine):
-    table, optimizer = made("SGD", 0.2, rows=20)
+def test_cold_rows_are_on_the_card_before_the_step_needs_them(machine):
+    table, optimizer = made("SparseAdam", 0.3, rows=60)
+    for _ in range(4):
+        descend(table, optimizer, on_card([59, 52, 55]))
 
-    def rows_read(ids):
+    def rows_read(action):
         machine.counts.clear()
-        table(on_card(ids))
+        action()
         return machine.counts["pinned_bytes_read"] // table._weight.row_bytes
 
-    for _ in range(4):
-        table(on_card([19, 12, 15, 9]))
-    assert rows_read([9, 12, 15, 19, 0, 0, 1]) == 2
-    table([1]).sum().backward()
-    table.prefetch(on_card([0, 1, 2, 9]))
-    optimizer.step()
-    assert rows_read([0, 1, 2, 3, 9]) == 2  # One has changed, and one was not asked for.
+    with torch.no_grad():  # Only the weights travel, and only those that are not hot.
+        assert rows_read(lambda: table(on_card([20, 20, 52, 55, 59, 21]))) == 2
+    assert rows_read(lambda: table(on_card([20, 21, 59])).sum().backward()) == 2 * 3
+    assert rows_read(lambda: table.prefetch(on_card([21, 22, 23]))) == 2 * 3
+    assert rows_read(optimizer.step) == 0
+    assert rows_read(lambda: descend(table, optimizer, on_card([21, 22, 23]))) == 0
+
+
+def test_a_replay_fetches_the_next_rows():
+    table, optimizer = made("SGD", 0.3, rows=60)
+
+    def losses(ids):
+        rows = table(ids)
+        table.prefetch(ids + 2)
+        return rows
+
+    trainer = Trainer([optimizer], lambda *_: list(on_card(range(30, 40)).view(5, 2)), losses)
+    trainer()
+    assert trainer.steps.describe() == "captured"
+    assert (table._storage.cache.slots[40:44] >= 0).tolist() == [True, True, False, False]
 
 
 @pytest.mark.parametrize("bad", [-1, ROWS, 2**32 + 1])
@@ -188,10 +238,44 @@ def test_a_bad_id_changes_no_row_and_is_named_by_a_later_call(tmp_path, bad, the
     with pytest.raises(hg.HalographError, match=f"from 0 to {ROWS - 1}, but got {bad} "):
         later[then]()
     assert not list(tmp_path.iterdir())
+    assert optimizer.state[table._anchor]["step"] == 1
     for array, old in zip(table._storage.arrays, before, strict=True):
         assert torch.equal(whole(table, array), old)
     descend(table, optimizer, ids[:1])
     assert not torch.equal(whole(table), before[0])
+
+
+@pytest.mark.device(starts_workers=True)
+def test_a_bad_id_in_the_last_look_up_fails_the_launch():
+    def last():
+        return hg.ShardedEmbedding(3, 2)(on_card([3])).sum().item()
+
+    with pytest.raises(hg.HalographError, match="from 0 to 2, but got 3 "):
+        hg.launch(last, device="cuda")
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_table_that_moves_for_an_optimizer_keeps_its_gradient(run, workers):
+    def check():
+        for before, after in ((1, 0), (0, 0.5)):
+            with choosing(before):
+                table = hg.ShardedEmbedding(ROWS, 4, dtype=torch.float64)
+            (plain, theirs), (first, second, third) = twins("Adagrad", table), batches(3)
+            losses = [hg.sum(table(on_card(own_part(ids))).sin()) for ids in (first, second, third)]
+            losses[0].backward()
+            hg.clip_grad_norm_(table, 1e9)  # This gradient is with the rows' owners now.
+            losses[1].backward()
+            table.prefetch(own_part(first))
+            with choosing(after) as chosen:
+                ours = hg.optim.Adagrad(table, lr=0.1, **OPTIMIZERS["Adagrad"][1])
+            assert table._choice == chosen
+            losses[2].backward()
+            plain(torch.cat([first, second, third])).sin().sum().backward()
+            ours.step()
+            theirs.step()
+            assert_same(table, ours, plain, theirs)
+
+    run(check, workers=workers)
 
 
 @pytest.mark.usefixtures("machine")
@@ -221,39 +305,28 @@ def test_tables_move_to_share_the_card_with_their_state(tmp_path):
 
 def test_a_table_stays_on_the_host_if_cuda_will_not_pin_its_state(machine, monkeypatch):
     table, _ = made("SGD", 0.5)
-    before, rows = whole(table), table([0])
+    before, rows = whole(table), table([ROWS - 1])
     monkeypatch.setattr(choice, "choose", lambda *_: Choice(Home.CACHED, 0.2))
     monkeypatch.setattr(machine, "pins", "none")
     optimizer = hg.optim.Adagrad(table, lr=1)
     assert table._choice.home is Home.HOST
-    with pytest.raises(hg.HalographError, match="Make the optimizer before"):
-        rows.sum().backward()
-    table(on_card([ROWS - 1])).sum().backward()
+    rows.sum().backward()
     optimizer.step()
     assert (before - whole(table)).sum(1).round().tolist() == [0] * (ROWS - 1) + [4]
 
 
 @pytest.mark.device(starts_workers=True)
 @pytest.mark.parametrize(
-    "options",
-    [[], pytest.param(["--num-neighbors", "2,2", "--batch-size", 16], marks=pytest.mark.long)],
+    ("is_sampled", "share"),
+    [(False, 0.4), *(pytest.param(True, share, marks=pytest.mark.long) for share in (0.4, 1))],
 )
-def test_learnt_vectors_in_a_cache_give_the_cpus_run(halograph, store, tmp_path, options):
-    command = [
-        "train",
-        store,
-        "--embed-dim",
-        4,
-        "--hidden",
-        8,
-        *options,
-        "--epochs",
-        3,
-        "--workers",
-        1,
-    ]
+def test_learnt_vectors_give_the_cpus_run(halograph, store, tmp_path, is_sampled, share):
+    command = ["train", store, "--embed-dim", 4, "--hidden", 8, "--epochs", 3, "--workers", 1]
+    command += ["--num-neighbors", "2,2", "--batch-size", 16] * is_sampled
     halograph(*command, "--device", "cpu", "--out", tmp_path / "cpu")
-    with mock.patch.object(choice, "choose", return_value=Choice(Home.CACHED, 0.2)):
+    with choosing(share) as chosen:
         printed = halograph(*command, "--device", "cuda", "--out", tmp_path / "card").out
-    assert "vectors 20% on the GPU and the rest in pinned host memory" in printed
+    assert f"vectors {chosen.describe()}" in printed
     assert_same_result(tmp_path / "card", tmp_path / "cpu")
+    # Only a step that reads nothing back is captured.
+    assert json.loads((tmp_path / "card/summary.json").read_text())["cuda_graphs"] == ["captured"]

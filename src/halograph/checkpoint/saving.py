@@ -96,6 +96,8 @@ class Checkpoint:
         group.require_same("objects to load", sorted(objects))
         for name, thing in objects.items():
             _check_fits(path, name, thing, state)
+            for array in parts.arrays_of(thing).values():
+                array.table._route.check_ids(wait=True)
         filled: set[int] = set()
         for name, thing in sorted(objects.items()):
             parts.restore(thing, trees.decode(state[name]["state"], self._tensors))

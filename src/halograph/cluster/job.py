@@ -87,6 +87,8 @@ def work(job: Job, place: Place, heartbeat: Heartbeat, rendezvous: str | None = 
                 stack.enter_context(watch.watched(job.timeout))
             stack.enter_context(worker.limited(job.memory))
             value = job.call()
+            for check in worker.last_checks:
+                check()
             if worker.group.uses_nccl:  # Its last collectives may only be queued.
                 torch.cuda.synchronize(device)
             return value

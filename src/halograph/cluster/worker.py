@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Protocol
 
@@ -58,6 +58,8 @@ class Worker:
         # By the id of their store, so that loaders share one's counts.
         self.samplers: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
         self.residents = weakref.WeakValueDictionary[Hashable, object]()  # See `resident_of`.
+        # For faults that a card reports late. They run when the launched function has returned.
+        self.last_checks: list[Callable[[], None]] = []
         self._copy_stream: torch.cuda.Stream | None = None
         self._lock = threading.Lock()
 

@@ -2,6 +2,7 @@
 
 import mmap
 
+import torch
 from torch import Tensor
 
 from halograph.kernels.ops.gather import Tiered
@@ -26,7 +27,7 @@ class Array:
         card, host, slots, _ = self.tiers
         if host is None or slots is None:
             return card[rows]
-        slot = slots[rows].cpu()  # By then, no kernel is writing to `host`.
+        slot = _once_settled(slots, rows)
         values, is_hot = host[rows].clone(), slot >= 0
         values[is_hot] = card[slot[is_hot]].cpu()
         return values
@@ -37,6 +38,12 @@ class Array:
         if host is None or slots is None:
             card[rows] = values if isinstance(rows, slice) else values.to(card.device)
             return
-        slot = slots[rows].cpu()
+        slot = _once_settled(slots, rows)
         host[rows], is_hot = values.cpu(), slot >= 0
         card[slot[is_hot]] = host[rows][is_hot].to(card.device)
+
+
+def _once_settled(slots: Tensor, rows: slice | Tensor) -> Tensor:
+    """slots[rows] on the host, once no stream is moving or changing any row."""
+    torch.cuda.synchronize(slots.device)
+    return slots[rows].cpu()

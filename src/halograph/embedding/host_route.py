@@ -1,6 +1,7 @@
 """Look-ups and steps by the host, for a table in its memory or in files."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from halograph.cluster import group
 from halograph.cluster.worker import current_worker
 from halograph.embedding.array import Array
 from halograph.embedding.owners import Owners
-from halograph.embedding.route import ID_RULE, Gradient, Route
+from halograph.embedding.route import ID_RULE, Gradient, Route, StepCount
 from halograph.embedding.storage import Storage
 from halograph.embedding.unique import NO_ID, UniqueKeys
 from halograph.kernels.cpu.rows import gather
@@ -24,12 +25,12 @@ class HostRoute(Route[np.ndarray]):
     _prefetched: "Pull | None" = None
 
     def look_up(
-        self, ids: Tensor, padded: bool
+        self, ids: Tensor, padded: bool, learns: bool
     ) -> tuple[Tensor, Callable[[Tensor], Gradient[np.ndarray]]]:
         capture.refuse("a table is not on the GPU")
         if padded:
             real = (ids.flatten() != NO_ID).nonzero()[:, 0].to(group.device())
-            rows, of_real = self.look_up(ids.flatten()[real.to(ids.device)], False)
+            rows, of_real = self.look_up(ids.flatten()[real.to(ids.device)], False, learns)
             rows = rows.new_zeros(ids.numel(), rows.size(1)).index_copy_(0, real, rows)
             return rows, lambda grad: of_real(grad[real])
         unique = UniqueKeys(keys := self._keys(ids))
@@ -44,18 +45,23 @@ class HostRoute(Route[np.ndarray]):
 
     def prefetch(self, ids: Tensor) -> None:
         keys = UniqueKeys(self._keys(ids[ids != NO_ID])).keys
-        self.forget_prefetched()
+        self.finish_prefetch()
         self._prefetched = Pull(keys, self._weight, self._storage, self._owners)
 
-    def forget_prefetched(self) -> None:
+    def finish_prefetch(self) -> None:
         if self._prefetched is not None:
             self._prefetched.rows()
             self._prefetched = None
 
     def update(
-        self, gradient: Gradient[np.ndarray], state: Sequence[Array], kind: int, rule: Tensor
+        self,
+        gradient: Gradient[np.ndarray],
+        state: Sequence[Array],
+        kind: int,
+        rule: Tensor,
+        count: StepCount,
     ) -> None:
-        places = torch.from_numpy(self._owners.places(gradient.keys))
+        places = torch.from_numpy(gradient.keys)
         arrays = [array.tiers for array in (self._weight, *state)]
         for piece in self._storage.pieces(len(places)):
             update(gradient.rows[piece], places[piece], arrays, kind, rule)
@@ -76,6 +82,12 @@ class HostRoute(Route[np.ndarray]):
         out = buffers.empty((len(keys), rows.size(1)), rows.dtype, rows.device)
         return torch.index_select(rows, 0, torch.from_numpy(unique.places).to(rows.device), out=out)
 
+    def _as_own(self, gradient: Gradient[Any]) -> Gradient[np.ndarray]:
+        if isinstance(gradient.keys, np.ndarray):
+            return gradient
+        is_real = gradient.keys != NO_ID
+        return Gradient(gradient.keys[is_real].cpu().numpy(), gradient.rows[is_real].cpu())
+
     def _nothing(self) -> Gradient[np.ndarray]:
         return Gradient(np.empty(0, np.int64), _buffer(0, self._weight))
 
@@ -87,7 +99,7 @@ class HostRoute(Route[np.ndarray]):
         if (workers := self._owners.workers) == 1:
             return gradient
         exchange, arrived = self._owners.send(gradient.keys)
-        unique = UniqueKeys(arrived)
+        unique = UniqueKeys(self._owners.places(arrived))
         return Gradient(unique.keys, unique.sum(exchange(gradient.rows)).div_(workers))
 
 
@@ -96,7 +108,7 @@ class Pull:
 
     def __init__(self, keys: np.ndarray, weight: Array, storage: Storage, owners: Owners) -> None:
         self.keys, self._weight, self._storage, self._owners = keys, weight, storage, owners
-        self.changed: list[np.ndarray] = []  # Own keys that were updated since.
+        self.changed: list[np.ndarray] = []  # The places of own rows that were updated since.
         self._transfer = None
         if owners.workers == 1:
             self._ask, self._asked = Exchange([len(keys)], [len(keys)]), keys
@@ -113,10 +125,11 @@ class Pull:
         if not rows.is_cpu:
             torch.cuda.current_stream().wait_stream(worker.copy_stream())
         if self.changed:  # All workers step together, so all agree on this.
-            stale = np.flatnonzero(np.isin(self._asked, np.concatenate(self.changed)))
+            asked = self._owners.places(self._asked)
+            stale = np.flatnonzero(np.isin(asked, np.concatenate(self.changed)))
             bounds = np.searchsorted(stale, np.cumsum([0, *self._ask.receive_counts]))
             back, keys = Exchange.sending(np.diff(bounds).tolist()), self._asked[stale]
-            fresh = back(_gather(self._storage, self._weight, self._owners.places(keys)))
+            fresh = back(_gather(self._storage, self._weight, asked[stale]))
             places = torch.from_numpy(np.searchsorted(self.keys, back.of_array(keys)))
             rows[places.to(rows.device)] = fresh.to(rows.device, non_blocking=True)
         return rows

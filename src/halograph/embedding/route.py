@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic
+from typing import Any, Generic, TypeAlias
 
 from torch import Tensor
 
@@ -13,6 +13,8 @@ from halograph.embedding.owners import Keys, Owners
 from halograph.embedding.storage import Storage
 
 ID_RULE = "This table takes integer ids"
+
+StepCount: TypeAlias = dict[str, int]  # An optimizer's, for one table, under "step".
 
 _MOST_PENDING = 8  # Backward passes whose gradients are kept apart.
 
@@ -30,14 +32,15 @@ class Route(ABC, Generic[Keys]):
     def __init__(self, weight: Array, storage: Storage, owners: Owners) -> None:
         self._weight, self._storage, self._owners = weight, storage, owners
         self._pending: list[Gradient[Keys]] = []  # Of the rows that this worker has looked up.
-        self._pushed: Gradient[Keys] | None = None  # Of its own.
+        self._pushed: Gradient[Keys] | None = None  # Of its own, by their places.
 
-    @property
-    def has_gradient(self) -> bool:
-        return bool(self._pending) or self._pushed is not None
+    def take_over(self, other: "Route[Any]") -> None:
+        """Its gradient, after the table has moved."""
+        self._pending = [self._as_own(gradient) for gradient in other._pending]
+        self._pushed = other._pushed and self._as_own(other._pushed)
 
-    def add(self, gradient: Gradient[Keys]) -> None:
-        self._pending.append(gradient)
+    def add(self, gradient: Gradient[Any]) -> None:
+        self._pending.append(self._as_own(gradient))  # The table may have moved since its look-up.
         if len(self._pending) > _MOST_PENDING:
             self._pending = [self._joined(self._pending)]
 
@@ -61,20 +64,33 @@ class Route(ABC, Generic[Keys]):
 
     @abstractmethod
     def look_up(
-        self, ids: Tensor, padded: bool
+        self, ids: Tensor, padded: bool, learns: bool
     ) -> tuple[Tensor, Callable[[Tensor], Gradient[Keys]]]:
-        """Collective: the rows [ids.numel(), width], and what adds up their gradient by key."""
+        """Collective: the rows [ids.numel(), width], and what adds up their gradient by key.
+
+        `learns`: whether a backward pass may follow.
+        """
 
     @abstractmethod
     def prefetch(self, ids: Tensor) -> None: ...
 
     @abstractmethod
-    def forget_prefetched(self) -> None: ...
+    def finish_prefetch(self) -> None:
+        """Before the rows are overwritten or moved."""
 
     @abstractmethod
     def update(
-        self, gradient: Gradient[Keys], state: Sequence[Array], kind: int, rule: Tensor
-    ) -> None: ...
+        self,
+        gradient: Gradient[Keys],
+        state: Sequence[Array],
+        kind: int,
+        rule: Tensor,
+        count: StepCount,
+    ) -> None:
+        """The step is in `count` already. One that a bad id has halted is taken off it again."""
+
+    @abstractmethod
+    def _as_own(self, gradient: Gradient[Any]) -> Gradient[Keys]: ...
 
     @abstractmethod
     def _nothing(self) -> Gradient[Keys]: ...

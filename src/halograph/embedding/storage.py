@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -19,6 +20,7 @@ from halograph.homes.choice import Choice, Home, Room
 from halograph.homes.pinned import pinned_empty
 from halograph.kernels.ops.gather import Tiered
 from halograph.runtime import buffers, capture
+from halograph.runtime.budget import is_in_memory, temporary_folder
 from halograph.runtime.context import current_runtime
 from halograph.runtime.host_memory import free_host_bytes
 
@@ -83,9 +85,7 @@ class Storage:
         capture.forget_graphs()
         arrays = list(self.arrays)
         hosts = [array.tiers.host for array in arrays if array.tiers.host is not None] or None
-        if self.cache is not None:
-            self.cache.forget_prefetched()
-        elif chosen.home is Home.CACHED:
+        if self.cache is None and chosen.home is Home.CACHED:
             hosts = self._pin([array.width for array in arrays])
             chosen = _ON_HOST if hosts is None else chosen
         if hosts is None:
@@ -150,14 +150,25 @@ class Storage:
         fits = self._folder is None and (budget.is_active or size <= free_host_bytes())
         if fits or size == 0:
             return Array(Tiered(buffers.empty(shape, self.dtype, torch.device("cpu"))))
-        if self._folder is None and self.place != "auto":
-            raise HalographError(
-                f"A table needs {size:,} more bytes of this worker, but the machine has "
-                f"{free_host_bytes():,.0f} free. Give it a folder as its storage."
-            )
+        if self._folder is None:
+            self._announce_files(size)
         mapping = budget.map_file(size, self._folder)
         mapping.madvise(mmap.MADV_RANDOM)  # Or one changed row would be written back with 2 MB.
         return Array(Tiered(torch.frombuffer(mapping, dtype=self.dtype).view(shape)), mapping)
+
+    def _announce_files(self, size: int) -> None:
+        """For `size` bytes that memory cannot hold, or refuse them if files would not help."""
+        folder = Path(temporary_folder())
+        if self.place != "auto" or not os.access(folder, os.W_OK) or is_in_memory(folder):
+            raise HalographError(
+                f"A table needs {size:,} more bytes of this worker, but the machine has "
+                f"{free_host_bytes():,.0f} free. Give it a folder on a disk as its storage."
+            )
+        warnings.warn(
+            f"A table does not fit in memory, so it goes to files in {folder}, where its steps "
+            "are slower. To choose the disk, give it a folder as its storage.",
+            stacklevel=1,
+        )
 
 
 def make_room(wanted: dict[Storage, int]) -> None:

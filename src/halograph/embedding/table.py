@@ -3,7 +3,8 @@
 import math
 import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from functools import partial
 from numbers import Integral, Real
 from pathlib import Path
@@ -57,7 +58,7 @@ class ShardedEmbedding(nn.Module):
     _owners: Owners
     _storage: Storage
     _weight: Array
-    _latest_route: Route[Any] | None
+    _route: Route[Any]
 
     def __init__(
         self,
@@ -92,14 +93,14 @@ class ShardedEmbedding(nn.Module):
             self._weight[block] = rows.mul_(std)
         # It gives look-ups a place in autograd, and the table one in an optimizer's groups.
         self._anchor = torch.empty(0, requires_grad=True)
-        self._latest_route = None
+        self._route = self._new_route()
 
     def forward(self, ids: Indices) -> Tensor:
         """[..., embedding_dim] on this worker's device, for its own `ids` [...], perhaps none."""
         return self._look_up(torch.as_tensor(ids), padded=False)
 
     def prefetch(self, ids: Indices) -> None:
-        """Start on the rows of the next look-up. Those that a step changes are sent again."""
+        """Start on the rows of the next look-up. None is stale, whatever a step changes."""
         self._require_own_workers()
         self._route.prefetch(torch.as_tensor(ids))
 
@@ -127,8 +128,7 @@ class ShardedEmbedding(nn.Module):
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        if self._latest_route is not None:
-            self._latest_route.zero_grad()
+        self._route.zero_grad()
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, storage={self._storage.place!r}"
@@ -139,8 +139,9 @@ class ShardedEmbedding(nn.Module):
         for name in ("num_embeddings", "embedding_dim", "_owners", "training"):
             setattr(copy, name, getattr(self, name))
         copy._anchor = torch.empty(0, requires_grad=self._anchor.requires_grad)
-        copy._storage, copy._latest_route = self._storage.for_copy(self._weight), None
+        copy._storage = self._storage.for_copy(self._weight)
         copy._weight = copy._storage.new(self.embedding_dim, None)
+        copy._route = copy._new_route()
         copy._copy_rows(self)
         return copy
 
@@ -155,15 +156,9 @@ class ShardedEmbedding(nn.Module):
         """Its home, which a new optimizer may change."""
         return self._storage.choice
 
-    @property
-    def _route(self) -> Route[Any]:
-        kind, route = CardRoute if self._storage.is_on_card else HostRoute, self._latest_route
-        if route is None or type(route) is not kind:
-            self._latest_route = kind(self._weight, self._storage, self._owners)
-            if route is not None and route.has_gradient:
-                raise _moved()
-            return self._latest_route
-        return route
+    def _new_route(self) -> Route[Any]:
+        kind = CardRoute if self._storage.is_on_card else HostRoute
+        return kind(self._weight, self._storage, self._owners)
 
     def _padded(self, ids: Tensor) -> Tensor:
         """As `forward`, but `NO_ID` gives zeros, and its gradient changes nothing."""
@@ -171,7 +166,8 @@ class ShardedEmbedding(nn.Module):
 
     def _look_up(self, ids: Tensor, padded: bool) -> Tensor:
         self._require_own_workers()
-        rows = _LookUp.apply(self._anchor, self, ids, padded).to(group.device())
+        learns = torch.is_grad_enabled() and self._anchor.requires_grad
+        rows = _LookUp.apply(self._anchor, self, ids, padded, learns).to(group.device())
         return rows if ids.dim() == 1 else rows.view(*ids.shape, self.embedding_dim)
 
     def _require_own_workers(self) -> None:
@@ -185,6 +181,7 @@ class ShardedEmbedding(nn.Module):
             if self._storage.cache is None:
                 yield block.start, weight[block].to(group.device())
             else:
+                self._storage.cache.wait()
                 rows = torch.arange(block.start, block.stop, device=weight.tiers.device)
                 yield block.start, gather(weight.tiers, rows)
 
@@ -221,7 +218,7 @@ class ShardedEmbedding(nn.Module):
         return group.broadcast_json(count)
 
     def _copy_rows(self, other: "ShardedEmbedding") -> None:
-        self._route.forget_prefetched()
+        self._route.finish_prefetch()
         for block in other._storage.blocks(other._weight):
             self._weight[reading(self._weight, block)] = other._weight[block]
             self._storage.settle()
@@ -229,34 +226,40 @@ class ShardedEmbedding(nn.Module):
     def _forget(self) -> None:
         """All that came from the present rows, before they are overwritten."""
         self.zero_grad()
-        self._route.forget_prefetched()
+        self._route.finish_prefetch()
 
 
 def tables_in(module: nn.Module) -> dict[str, ShardedEmbedding]:
     return {name: m for name, m in module.named_modules() if isinstance(m, ShardedEmbedding)}
 
 
-def _moved() -> HalographError:
-    return HalographError(
-        "This table moved to make room for an optimizer's state, and lost its gradient. Make the "
-        "optimizer before the look-up."
-    )
+@contextmanager
+def moving(tables: Collection[ShardedEmbedding]) -> Iterator[None]:
+    """Collective on GPUs: in the block, they may change their homes. They keep their gradients."""
+    for table in tables if group.device().type != "cpu" else ():
+        table._route.check_ids(wait=True)
+        table._route.finish_prefetch()
+    try:
+        yield
+    finally:
+        for table in tables:
+            if isinstance(earlier := table._route, CardRoute) != table._storage.is_on_card:
+                table._route = table._new_route()
+                table._route.take_over(earlier)
 
 
 class _LookUp(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, anchor: Tensor, table: ShardedEmbedding, ids: Tensor, padded: bool
+        ctx: Any, anchor: Tensor, table: ShardedEmbedding, ids: Tensor, padded: bool, learns: bool
     ) -> Tensor:
-        ctx.table, ctx.route = table, table._route
-        rows, ctx.by_key = ctx.route.look_up(ids, padded)
+        ctx.table = table
+        rows, ctx.by_key = table._route.look_up(ids, padded, learns)
         return rows
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
         current_worker().gradients.expect_joint_loss()
-        if ctx.route is not ctx.table._route:
-            raise _moved()
-        ctx.route.add(ctx.by_key(grad))
-        return None, None, None, None
+        ctx.table._route.add(ctx.by_key(grad))
+        return None, None, None, None, None

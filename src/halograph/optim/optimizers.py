@@ -13,7 +13,7 @@ from torch import Tensor
 from halograph.base.errors import HalographError
 from halograph.embedding.array import Array
 from halograph.embedding.storage import make_room
-from halograph.embedding.table import ShardedEmbedding
+from halograph.embedding.table import ShardedEmbedding, moving
 from halograph.kernels.ops import update
 from halograph.kernels.ops.update import Rule
 from halograph.runtime import capture
@@ -96,7 +96,8 @@ class TableOptimizer(torch.optim.Optimizer, ABC):
             weight.dtype,
             weight.device,
         )
-        route.update(gradient, list(self._arrays[table].values()), self._kind, rule)
+        state = list(self._arrays[table].values())
+        route.update(gradient, state, self._kind, rule, self.state[anchor])
         route.zero_grad()
 
     def _count_step(self, anchor: Tensor) -> None:
@@ -104,10 +105,11 @@ class TableOptimizer(torch.optim.Optimizer, ABC):
 
     def _make_state(self, groups: list[ParamGroup]) -> None:
         tables = {self._tables[a]: options for options in groups for a in options["params"]}
-        make_room({table._storage: sum(self._widths(table).values()) for table in tables})
-        for table, options in tables.items():
-            start, widths = self._start(options), self._widths(table)
-            self._arrays[table] = {k: table._storage.new(n, start) for k, n in widths.items()}
+        with moving(tables):
+            make_room({table._storage: sum(self._widths(table).values()) for table in tables})
+            for table, options in tables.items():
+                start, widths = self._start(options), self._widths(table)
+                self._arrays[table] = {k: table._storage.new(n, start) for k, n in widths.items()}
 
     def _widths(self, table: ShardedEmbedding) -> dict[str, int]:
         """Of the arrays of its state."""

@@ -19,6 +19,7 @@ from pathlib import Path
 
 from halograph.base.errors import HalographError
 
+_MOUNTS = Path("/proc/self/mountinfo")
 _POLL_SECONDS = 0.002
 _MARGIN = 0.12  # Of the budget: for what is mapped between two looks.
 _LEAST_STREAM = 0.05  # Of the budget: for the blocks that stream past.
@@ -140,14 +141,20 @@ def temporary_folder() -> str:
     return os.environ.get("TMPDIR") or usual
 
 
+def is_in_memory(folder: Path) -> bool:
+    """Whether its files take up memory, as far as the system says."""
+    device = f" {os.major(folder.stat().st_dev)}:{os.minor(folder.stat().st_dev)} "
+    mounts = _MOUNTS.read_text().splitlines() if _MOUNTS.exists() else []
+    return any(device in line and " - tmpfs " in line for line in mounts)
+
+
 def _check_folder() -> None:
-    mounts, folder = Path("/proc/self/mountinfo"), Path(temporary_folder())
-    if not mounts.exists():
+    folder = Path(temporary_folder())
+    if not _MOUNTS.exists():
         raise HalographError("A memory budget on the CPU needs Linux. Leave it out.")
     if not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise HalographError(f"A memory budget needs a folder to write to, but TMPDIR is {folder}.")
-    device = f" {os.major(folder.stat().st_dev)}:{os.minor(folder.stat().st_dev)} "
-    if any(device in line and " - tmpfs " in line for line in mounts.read_text().splitlines()):
+    if is_in_memory(folder):
         warnings.warn(
             f"{folder} is held in memory, so a memory budget frees none of the machine's. "
             "Set TMPDIR to a folder on a disk.",

@@ -21,7 +21,7 @@ def update(grad: Tensor, rows: Tensor, arrays: Sequence[Tiered], kind: int, rule
     means, squares = state[0] if kind == ADAM else None, state[-1] if state else None
     _update[(triton.cdiv(len(rows), block),)](
         weight, means, squares, rows, grad, len(rows), rule,
-        kind == ROW_WISE, width, block, columns, num_warps=warps, **OPTIONS,
+        kind == ROW_WISE, len(state), width, block, columns, num_warps=warps, **OPTIONS,
     )  # fmt: skip
 
 
@@ -35,6 +35,7 @@ def _update(
     count: tl.tensor,
     rule: tl.tensor,
     BY_ROW: tl.constexpr,
+    STATES: tl.constexpr,  # Triton 3.6 cannot compare a tuple with None.
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -47,12 +48,13 @@ def _update(
         of_total = address(squares, row, real, 1)
         total = tl.load(of_total, mask=real, other=1)
         total += tl.sum(step * step, axis=1, keep_dims=True) / WIDTH
+        tl.debug_barrier()  # Several threads may read a total, and one of them writes it.
         tl.store(of_total, total, mask=real)
         step /= tl.sqrt(total) + tl.load(rule + 1)
-    elif squares is not None:
+    elif STATES > 0:
         of_square = address(squares, row, real, WIDTH)
         square = load_rows(of_square, 0, real, tile, WIDTH)
-        if means is not None:
+        if STATES == 2:
             square += tl.load(rule + 3) * (step * step - square)
             of_mean = address(means, row, real, WIDTH)
             mean = load_rows(of_mean, 0, real, tile, WIDTH)
