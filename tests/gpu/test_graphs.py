@@ -14,6 +14,7 @@ from torch import nn
 
 import halograph as hg
 from halograph.cluster.worker import current_worker
+from halograph.homes import choice
 from halograph.kernels.csr import Csr
 from halograph.kernels.ops import product
 from halograph.kernels.ops.product import Terms
@@ -181,6 +182,15 @@ def test_a_step_that_cannot_be_captured_goes_on_without(meddle, reason):
     with current_worker().limited(2**26 if meddle is takes_much else None):
         assert_same(ours.train(1), Regression("it is the reference").train(1))
     assert reason in ours.trainer.steps.describe()
+
+
+@pytest.mark.usefixtures("machine")
+def test_validation_does_not_count_on_the_memory_of_a_graph():
+    job = Regression(meddle=takes_much)
+    job.train(1)
+    beside_it = choice.free_bytes()
+    job.trainer.steps.close()
+    assert choice.free_bytes() - beside_it == pytest.approx(2**25, rel=0.01)
 
 
 def test_a_last_batch_that_is_captured_alone_hides_nothing(machine):

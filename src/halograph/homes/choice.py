@@ -69,6 +69,7 @@ def free_room() -> Room:
 def free_bytes() -> int:
     """Collective: the least that any worker can allocate on its card now."""
     free = _part_of_card() - torch.cuda.memory_allocated(group.device())
+    free -= sum(current_runtime().step_graphs.values())
     return max(0, int(group.all_gather([free]).min()))
 
 

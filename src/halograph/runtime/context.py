@@ -29,6 +29,8 @@ class Runtime:
 
     def __init__(self) -> None:
         self.capturing: StepGraph | None = None
+        # For each, the bytes that it keeps between replays, and that torch counts as free.
+        self.step_graphs = weakref.WeakKeyDictionary[StepGraph, int]()
         self.replacements = 0  # Of tensors that a captured step may use.
         self.kernel_choices = KernelChoices()
         self.budget = Budget()

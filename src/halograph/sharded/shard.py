@@ -15,7 +15,7 @@ from torch.nn import Module
 from halograph.base.errors import HalographError
 from halograph.cluster import group, machine
 from halograph.cluster.worker import current_worker
-from halograph.runtime import buffers, capture
+from halograph.runtime import buffers
 from halograph.runtime.context import current_runtime
 from halograph.sharded import calibration, migration, reductions
 from halograph.sharded.balancer import Balancer
@@ -316,7 +316,6 @@ class Shard:
         )
         old, new = self._adjacency, ShardAdjacency(self._store, owner, self._held_out)
         old.retire()
-        capture.forget_graphs()
         buffers.release()  # Makes room for the rows on their way.
         self._node_rows = migration.move_nodes(old, new, self._node_rows)
         self._edge_rows = dict(migration.move_edges(old, new, edge_rows))

@@ -108,6 +108,7 @@ class Steps:
         beside = next((each.graph for each in self._captured.values()), None)
         graph = StepGraph(group.device(), beside)
         torch.cuda.empty_cache()  # A capture can neither use cached memory nor give it back.
+        idle = _idle_bytes()
         # The collector might destroy another graph, which CUDA forbids during a capture.
         with collector.paused(), _capturable(self._optimizers), capture.into(graph):
             loss = graph.capture(lambda: self._step(own))
@@ -115,6 +116,7 @@ class Steps:
             # Another worker might give it one, and a graph cannot follow their vote.
             if group.num_workers() > 1 and any(p.grad is None for p in parameters):
                 raise Uncapturable("a parameter gets no gradient on this worker")
+        current_runtime().step_graphs[graph] = _idle_bytes() - idle
         return _Captured(graph, _tensors_of(own), loss)
 
     def _drop_outdated(self) -> None:
@@ -154,6 +156,10 @@ def _tensors_of(batch: object) -> list[Tensor]:
 
 def _groups(optimizers: Sequence[Optimizer]) -> list[dict[str, Any]]:
     return [options for optimizer in optimizers for options in optimizer.param_groups]
+
+
+def _idle_bytes() -> int:
+    return torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
 
 
 def _free_bytes() -> float:
