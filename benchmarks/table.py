@@ -104,6 +104,7 @@ COMPLEX = (
     f"{EMBED} {{data}} --dim 200 --batch-size 1000 --negatives 100 --regularization 0 --threads 1 "
     "--epochs 4 --eval-every 4"
 )
+TRIPLES = f"{EMBED} {{data}} --device {{device}} --epochs 4 --eval-every 4"
 DEEPWALK = f"{EMBED} {{data}}/lastfm_asia_edges.csv --model deepwalk --threads 1"
 NODE2VEC = (
     f"{EMBED} {{data}}/edges.csv --model node2vec --walk-length 80 --window 10 --p 0.25 --q 0.25"
@@ -299,6 +300,32 @@ ROWS = {
         ],
         [GCN, SAGE, GAT],
         aim="2x for each model",
+    ),
+    "gpu-sampled": on_gpu(
+        [built_in("halograph", "halograph_batches.Sage"), peer("torch", "torch_peer.Sage")],
+        [Case("16-batches", {"batches": 16})],
+        graphs=("medium",),
+        aim="48 ms, which is 3 ms a batch",
+    ),
+    "gpu-triples": Row(
+        [
+            command("halograph", TRIPLES, "embed.WarmEpoch"),
+            peer("torch-dense", "torch_peer.Complex", {"sparse": False}, forms=()),
+            peer("torch-sparse", "torch_peer.Complex", {"sparse": True}, forms=()),
+        ],
+        [Case("fb15k-237", dataset="fb15k-237")],
+        rounds=2,
+        warmup=1,
+        aim="3x",
+    ),
+    "gpu-table": Row(
+        [
+            on_worker("tenth-fits", "embeddings.OnCard", launch={"workers": 1, "memory": "4G"}),
+            on_worker("all-fits", "embeddings.OnCard", baseline=True),
+        ],
+        [Case(name, {"rows": 10**7, "skew": skew}) for name, skew in (("zipf", 1), ("even", 0))],
+        rounds=5,
+        aim="0.33x",
     ),
 }
 

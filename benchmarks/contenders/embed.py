@@ -17,6 +17,11 @@ class Complex(Command):
         return _rate(Path(self.fields["data"], "train.txt"), self.metric("seconds"))
 
 
+class WarmEpoch(Command):
+    def figures(self) -> dict[str, float]:
+        return {"seconds": statistics.median(self.metric("seconds")[1:])}
+
+
 class BigGraph(Job):
     def __init__(self, inputs: dict, device: str) -> None:
         self.triples = Path(inputs["data"], "train.txt")

@@ -50,6 +50,32 @@ class Torch(Step):
         self.optimizer = torch.optim.SparseAdam(self.table.parameters())
 
 
+class OnCard(Job):
+    """Twenty steps on a table that is kept where the worker's memory allows. Row i is asked for in
+    proportion to 1 / i^`skew`, after a shuffle."""
+
+    def __init__(self, inputs: dict, device: str, rows: int, skew: float) -> None:
+        torch.manual_seed(0)
+        self.table = hg.ShardedEmbedding(rows, WIDTH)
+        self.optimizer = hg.optim.SparseAdam(self.table)
+        self.grad = torch.randn(IDS, WIDTH, device=hg.device())
+        self._chances = torch.arange(1.0, rows + 1, dtype=torch.float64)[torch.randperm(rows)]
+        self._chances = self._chances.pow(-skew).to(hg.device())
+        self.rest()
+
+    def step(self) -> None:
+        for ids, coming in zip(self.ids, self.ids.roll(-1, 0), strict=True):
+            self.optimizer.zero_grad()
+            rows = self.table(ids)
+            self.table.prefetch(coming)
+            rows.backward(self.grad)
+            self.optimizer.step()
+
+    def rest(self) -> dict[str, float]:
+        self.ids = self._chances.multinomial(20 * IDS, replacement=True).view(20, IDS)
+        return {"Share on the card": self.table.choice.share}
+
+
 class InFiles(Job):
     """Train, save and resume a table under --work, whose disk needs room for it twice."""
 
