@@ -188,6 +188,14 @@ ROWS = {
     "sharing": on_store(
         study="sharing.held", cases=[Case("", {"workers": 4, "batches": 25})], graphs=("large",)
     ),
+    "cache": on_store(
+        study="cache.hit_rates",
+        cases=[
+            Case(name, {"share": 0.1, "num_neighbors": hops, "batch_size": 1024, "batches": 98})
+            for name, hops in (("two-hops", [10, 5]), ("three-hops", [15, 10, 5]))
+        ],
+        graphs=("skewed",),
+    ),
     "accuracy": unwarmed(
         [ON_CITATIONS],
         scored(PLANETOID | LINKS, "cora")
