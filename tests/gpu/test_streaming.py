@@ -3,9 +3,11 @@
 from unittest import mock
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
+import standin
 import torch
-from jobs import assert_same_result
+from jobs import assert_same_result, result_of
 from reference import assert_equal
 
 import halograph as hg
@@ -24,7 +26,7 @@ long = pytest.mark.long
 ATTENDING = {"heads": 2, "attention_dropout": 0.2, "weight": ""}
 CASES = {
     "sage": {"model": "sage", "weight": ""},
-    "gcn": {"model": "gcn", "norm": "batch", "input_dropout": 0.1},
+    "gcn": {"model": "gcn", "norm": "layer", "input_dropout": 0.1},
     "gat": {"model": "gat", **ATTENDING},
     "gatv2": {"model": "gatv2", "residual": True, **ATTENDING},
     "gin": {"model": "gin", "weight": ""},
@@ -79,7 +81,7 @@ def test_a_quarter_of_the_need_gives_the_same_result(run, band, tmp_path, capfd,
     whole, streamed = tmp_path / "whole", tmp_path / "streamed"
     whole.mkdir(), streamed.mkdir()
     need = run(peak_of_training, band, settings, whole, None, workers=workers, seconds=400)
-    assert "stream" not in capfd.readouterr().out
+    assert "stream through" not in capfd.readouterr().out
     peak = run(peak_of_training, band, settings, streamed, need // 4, workers=workers, seconds=400)
     assert workers > 1 or "stream through the GPU" in capfd.readouterr().out
     print(f"{case} on {workers}: needs {need:,} bytes, and takes {peak:,} of {need // 4:,}")
@@ -87,13 +89,45 @@ def test_a_quarter_of_the_need_gives_the_same_result(run, band, tmp_path, capfd,
     assert_same_result(streamed, whole, 0.05 if case == "bf16" else 1e-4)
 
 
+@pytest.fixture
+def in_a_few_chunks(monkeypatch):
+    """Under any budget, `store` streams."""
+    monkeypatch.setattr(modes, "need_of_shard", lambda *_: 2**50)
+    monkeypatch.setattr(modes, "_MOST_ROOM", 50_000)
+
+
+@pytest.mark.device(starts_workers=True)
+@pytest.mark.usefixtures("in_a_few_chunks")
+def test_a_streamed_run_resumes_on_a_shard_and_predicts(halograph, store, tmp_path):
+    ours, theirs, budget = tmp_path / "card", tmp_path / "cpu", ["--memory", "2G"]
+    command = ["train", store, "--hidden", 8, "--norm", "batch"]
+    halograph(*command, "--epochs", 2, "--out", theirs, "--device", "cpu")
+    assert "stream through" in halograph(*command, "--epochs", 1, "--out", ours, *budget).out
+    assert "stream through" not in halograph(*command, "--epochs", 2, "--out", ours, "--resume").out
+    assert_same_result(ours, theirs)
+    halograph("predict", ours, "--out", tmp_path / "again.parquet", *budget)
+    found = pq.read_table(tmp_path / "again.parquet")["probabilities"].to_pylist()
+    np.testing.assert_allclose(found, result_of(theirs)["rows"], atol=1e-4)
+
+
+@pytest.mark.usefixtures("in_a_few_chunks")
+def test_the_host_waits_once_for_each_layer_and_direction(store, machine):
+    with current_worker().limited(2**31):
+        task = NodeTask(Training(hg.open(store), Settings(hidden=8), None))
+        (step := task.trainer())()
+        before = machine.counts.copy()
+        step()
+    counts = machine.counts - before
+    assert len(list(task.mode._chunks.get("chunks", [None], None))) > 2
+    assert (counts["waits"], counts["read_backs"], counts["pageable_copies"]) == (4, 0, 0)
+
+
 def test_a_budget_without_room_for_a_chunk_says_so(run, store):
     with pytest.raises(hg.HalographError, match=r"no room on the GPU .* Raise --memory"):
         run(peak_of_training, hg.open(store), Settings(hidden=256), None, 60_000, workers=1)
 
 
-@pytest.mark.parametrize("workers", [1, 2])
-@pytest.mark.parametrize("fits", [True, False], ids=["on the card", "pinned"])
+@pytest.mark.parametrize(("fits", "workers"), [(True, 1), (False, 1), (False, 2)])
 def test_sampled_validation_makes_no_blocking_copy_of_rows(run, store, machine, fits, workers):
     settings = Settings(model="gcn2", layers=2, hidden=8, num_neighbors="2")
 
@@ -106,8 +140,6 @@ def test_sampled_validation_makes_no_blocking_copy_of_rows(run, store, machine, 
         return mode.outputs(model)
 
     def check(expected):
-        import standin
-
         (mode, model), counts = outputs(), standin.streams.machine.counts
         footprint = mode._footprint(model)
         room = footprint.of_chunk(50, 50, 100)

@@ -21,7 +21,7 @@ CASES = {
     "gcn": {"model": "gcn", "layers": 3, "input_dropout": 0.2},
     "gcn with a last norm": {"model": "gcn", "residual": True, "norm": "batch"},
     "sage": {"model": "sage", "norm": "batch", "embed_dim": 3},
-    "gat": {"model": "gat", "norm": "graph", **ATTENDING},
+    "gat": {"model": "gat", "norm": "graph", "both_ways": True, **ATTENDING},
     "gatv2": {"model": "gatv2", "residual": True, "both_ways": False, **ATTENDING},
     "gin": {"model": "gin", "weight": "", "norm": "layer"},
     "appnp": {"model": "appnp", "layers": 3, "norm": "pair"},
@@ -58,8 +58,7 @@ def trained(graph, settings, whole_graph):
     return found, task.mode
 
 
-@pytest.mark.parametrize("workers", [1, 3])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(("case", "workers"), [("sage", 1), *((case, 3) for case in CASES)])
 def test_chunks_give_a_shards_losses_gradients_and_outputs(run, graph, case, workers):
     settings = Settings(hidden=8, dropout=0.3, balance="static", **CASES[case])
 

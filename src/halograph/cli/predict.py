@@ -22,7 +22,7 @@ _OF_THE_RUN = (
     "column",
     "directed",
 )
-_OF_LAUNCH = ("workers", "threads", "device", "timeout")
+_OF_LAUNCH = ("workers", "threads", "device", "memory", "timeout")
 
 
 @flags_of(RunSettings, only=_OF_LAUNCH)

@@ -16,7 +16,7 @@ from halograph.models.layerwise import Chunk
 from halograph.sampling import batch, requests
 from halograph.sampling.on_device import DeviceSampler
 from halograph.sampling.prefetch import prefetched
-from halograph.sampling.requests import Source
+from halograph.sampling.requests import GraphMetadata, Source
 from halograph.sampling.resident import Resident, resident_of
 from halograph.sharded.lookup import LookUp
 from halograph.splits.nodes import Split
@@ -108,10 +108,15 @@ class KeptChunks:
     """Collective: chunks that each fit in `room` bytes, drawn once and kept in pinned memory."""
 
     def __init__(
-        self, neighbours: Neighbours, footprint: Footprint, room: int, mask: Tensor | None
+        self,
+        neighbours: Neighbours,
+        metadata: GraphMetadata,
+        footprint: Footprint,
+        room: int,
+        mask: Tensor | None,
     ) -> None:
         self._neighbours, self._footprint, self._room = neighbours, footprint, room
-        nodes = len(neighbours.n_id)
+        self._metadata, nodes = metadata, len(neighbours.n_id)
         # A first cut, as if one neighbour in four were of another chunk.
         need = footprint.of_chunk(nodes, nodes * 4 // 3, neighbours.size - nodes)
         parts = [
@@ -130,7 +135,7 @@ class KeptChunks:
     def __iter__(self) -> Iterator[Chunk]:
         for own, sizes, arrays, inputs in self._kept:
             reply = {name: _uploaded(array) for name, array in arrays.items()} | sizes
-            data = batch.of_reply(reply, self._neighbours.source.metadata)
+            data = batch.of_reply(reply, self._metadata)
             yield Chunk(_uploaded(own), data.edge_index.adjacency.sample, inputs.moved(_uploaded))
 
     def _fitting(

@@ -4,6 +4,7 @@ In each, a worker holds the labels and the results of its own `nodes`.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -123,6 +124,8 @@ class Streamed(_InHostMemory):
             source, split.edges, bool(settings.both_ways), runs, n_id, own - runs.own.start, degrees
         )
         super().__init__(settings, split, neighbours, labels_of(store, own, split.nodes))
+        # Dropout numbers added loops behind all edges, and a shard counts the reversed ones too.
+        self._metadata = replace(source.metadata, num_edges=store.num_edges)
         self._features, self._chunks = None, TensorCache(alone=True)
         self._room: int | None = None  # For a chunk, once the model is on the card.
         if (x := store.nodes("x")) is not None:
@@ -149,7 +152,7 @@ class Streamed(_InHostMemory):
                 "The budget leaves no room on the GPU beside the model's weights and their "
                 "optimizer. Raise --memory, or use a narrower model."
             )
-        return KeptChunks(self._neighbours, footprint, self._room, mask)
+        return KeptChunks(self._neighbours, self._metadata, footprint, self._room, mask)
 
 
 class Sampled(_InHostMemory):
