@@ -30,7 +30,7 @@ RUNS = {
     "rotate": TRIPLES,
     "transe": TRIPLES | {"loss": "adversarial", "margin": 1.0},
     "deepwalk": WALKS,
-    "node2vec": WALKS | {"p": 0.7, "q": 1.3},
+    "node2vec": WALKS | {"p": 0.7, "q": 1.3, "dim": 32},
 }
 
 
@@ -82,7 +82,7 @@ def trained(graph, model, room=None):
 )
 def test_an_epoch_gives_the_cpus_result(run, graph, model, workers, home):
     """Its last batch has one triple or walk, which leaves one of two workers none."""
-    room = Room(390 if model == "complex" else 850, 2**20) if home is Home.CACHED else None
+    room = Room(390 if model == "complex" else 800, 2**20) if home is Home.CACHED else None
     *ours, homes = run(trained, graph, model, room, workers=workers)
     *theirs, _ = hg.launch(trained, graph, model, device="cpu")
     assert {name: each.home for name, each in homes.items()} == {"edges": home, "vectors": home}
