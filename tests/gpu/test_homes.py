@@ -9,12 +9,13 @@ import pytest
 import standin
 import torch
 from reference import awkward_graph
+from torch_geometric.data import Data
 
 import halograph as hg
-from halograph.cluster import group
+from halograph.cluster import collector, group
 from halograph.cluster.worker import current_worker
-from halograph.homes import choice, pinned, tiers
-from halograph.homes.choice import Choice, Home, Room
+from halograph.homes import choice, pieces, pinned, tiers
+from halograph.homes.choice import Choice, Home, Need, Room
 from halograph.homes.pieces import Pieces
 from halograph.kernels.ops.gather import Tiered, gather, scatter
 from halograph.sampling.hotness import Hotness
@@ -81,6 +82,7 @@ def test_a_home_follows_from_the_room():
     assert choice.describe({"edges": Choice(Home.CARD, 1), "rows": Choice(Home.CACHED, 0.1)}) == [
         "Memory: edges on the GPU; rows 10% on the GPU and the rest in pinned host memory"
     ]
+    assert Choice(Home.CACHED, 0).describe() == "in pinned host memory"
 
 
 @pytest.mark.usefixtures("machine")
@@ -142,7 +144,7 @@ def test_a_resident_has_the_features_and_the_edges_that_carry_messages(
     source = open_source(hg.open(awkward), None, 1)
     if both_ways:
         prepare_both_ways(source)
-    with having(room):
+    with having(room), mock.patch.object(pieces, "_PIECE_BYTES", 500):
         resident = resident_of(source, split, both_ways, lambda: ())
     homes = {each.home for each in homes_of(source, split, both_ways).values()}
     assert homes == {Home.CARD if room is AMPLE else Home.CACHED}
@@ -165,6 +167,73 @@ def test_loaders_of_one_store_share_what_is_resident(awkward):
     assert first is second
     assert other.of_nodes["x"] is first.of_nodes["x"]
     assert other.num_edges < first.num_edges
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """Its features take 2 MiB, and its edges 1 MiB."""
+    edges = torch.randint(512, (2, 2**13), generator=torch.Generator().manual_seed(0))
+    rows = {"x": torch.ones(512, 1024), "edge_attr": torch.ones(2**13, 32)}
+    return hg.build(tmp_path_factory.mktemp("wide") / "store", Data(edge_index=edges, **rows)).path
+
+
+def test_loaders_leave_an_unknown_model_three_quarters_of_the_card(wide, machine):
+    gc.collect()
+    graph, before = hg.open(wide), torch.cuda.memory_allocated()
+    options = {"num_neighbors": [2], "batch_size": 8}
+    with current_worker().limited(before + 2**23):
+        hg.NeighborLoader(graph, storage="host", **options)
+        assert torch.cuda.memory_allocated() == before
+        loaders = [hg.NeighborLoader(each, **options) for each in (graph, hg.open(wide))]
+        loaders.append(hg.LinkNeighborLoader(graph, **options))
+        assert 2**20 < torch.cuda.memory_allocated() - before <= 1.02 * 2**21
+    with pytest.raises(hg.HalographError, match="'auto' or 'host', not 'device'"):
+        hg.NeighborLoader(graph, storage="device", **options)
+
+
+@pytest.mark.parametrize(
+    ("need", "edges", "features"),
+    [
+        (Need(2**20, 0), Home.CARD, Home.CARD),
+        (Need(11 * 2**19, 0), Home.CACHED, Home.CARD),
+        (Need(2**40, 0), Home.CACHED, Home.CACHED),
+        (Need(2**40, 2**50), Home.FILES, Home.FILES),
+    ],
+)
+def test_a_known_models_need_comes_first(wide, machine, need, edges, features):
+    gc.collect()
+    source = open_source(hg.open(wide), None, 1)
+    with current_worker().limited(torch.cuda.memory_allocated() + 2**23):
+        resident = resident_of(source, None, False, lambda: (), need)
+        assert choice.free_bytes() >= min(need.card, 2**23 * 15 / 16)
+    assert [each.home for each in homes_of(source, None, False).values()] == [edges, features]
+    assert (resident is None) == (edges is Home.FILES)
+
+
+def test_nothing_is_pinned_beyond_the_hosts_free_memory(awkward):
+    x = pinned.pinned_once(Pieces.of(hg.open(awkward)._store.nodes("x")))
+    with mock.patch.object(choice, "free_host_bytes", return_value=x.nbytes + 99):
+        assert pinned.pinned_empty([100], torch.uint8) is None
+
+
+def test_the_memory_goes_back_with_the_last_loader_or_the_launch(run, awkward, machine):
+    def held():
+        return torch.cuda.memory_allocated(), dict(machine.registered)
+
+    def use(in_a_cycle):
+        with having(TIGHT):
+            loader = hg.NeighborLoader(hg.open(awkward), num_neighbors=[2], batch_size=4)
+        next(iter(loader))
+        loader.cycle = loader if in_a_cycle else None
+        return held()
+
+    gc.collect()
+    before = held()
+    with collector.paused():
+        assert run(lambda: (use(False) != before, held()), workers=1) == (True, before)
+        run(use, True, workers=1)
+        assert held() == before
+        assert torch.cuda.memory_reserved() == before[0]
 
 
 @pytest.mark.parametrize("room", [Room(0, 0), Room(1000, 10**6), Room(6000, 4000)])

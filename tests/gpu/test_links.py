@@ -12,8 +12,10 @@ from reference import assert_equal, awkward_graph
 
 import halograph as hg
 from halograph.cluster import group
+from halograph.cluster.worker import current_worker
 from halograph.homes import choice, tiers
 from halograph.homes.choice import Home, Room
+from halograph.kernels.ops.negatives import negatives
 from halograph.runs.settings import Settings
 from halograph.sampling import requests
 from halograph.sampling.device_links import device_links
@@ -55,10 +57,10 @@ def test_links_equal_the_hosts(tmp_path, kind, ends, is_scored, both_ways, card_
         mock.patch.object(tiers, "PAGE_BITS", 2),
     ):
         resident = resident_of(source, split, both_ways, lambda: ())
-        links = device_links(source, resident, split, both_ways, 0, 3, is_scored)
+        links = device_links(source, resident, split, both_ways, 0, 3, is_scored, ends)
     assert (resident.source.slots is None) == (card_bytes == 10**6)
     numbers, own, key = np.random.default_rng(1).integers(40, size=25), slice(5, 25), 2**62 + 5
-    step = links.draw(group.to_device(numbers), own, group.to_device(np.array([key])), ends)
+    step = links.draw(group.to_device(numbers), own, group.to_device(np.array([key])))
 
     pairs = source.ask(requests.Links(0, split, numbers))["pairs"]
     request = requests.Negatives(pairs[:, own], numbers[own], 3, key, split, ends, is_scored)
@@ -73,6 +75,23 @@ def test_links_equal_the_hosts(tmp_path, kind, ends, is_scored, both_ways, card_
     barred = [edge for edge, pair in enumerate(ends_of) if frozenset(pair) in joined]
     assert torch.cat([torch.arange(*run) for run in step.barred.T.tolist()]).tolist() == barred
     assert (step.barred.diff() >= 0).all()
+
+
+def test_the_host_draws_the_links_if_a_kernel_fails_its_check(tmp_path):
+    graph = hg.build(tmp_path / "store", edges_of("directed"))
+    with mock.patch.object(negatives, "has_kernel", return_value=False):
+        loader = hg.LinkNeighborLoader(graph, num_neighbors=[2], batch_size=8)
+    with mock.patch.object(negatives, "reference", side_effect=AssertionError):
+        assert len(next(iter(loader)).edge_label) == 16
+    assert not current_worker().residents
+
+
+def test_a_split_without_links_needs_no_room(tmp_path):
+    graph = hg.build(tmp_path / "store", edges_of("directed"))
+    options = {"num_neighbors": [2], "batch_size": 8, "edges": np.empty((2, 0), int)}
+    first = hg.LinkNeighborLoader(graph, **options)
+    with mock.patch.object(choice, "free_room", return_value=Room(0, 10**6)):
+        assert [*first] == [*hg.LinkNeighborLoader(graph, **options)] == []
 
 
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")

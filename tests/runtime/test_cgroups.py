@@ -15,7 +15,9 @@ V1 = {
     [
         ("0::/a/b", V2, 700),
         ("0::/a/b", V2 | {"a/b/memory.max": "800", "a/b/memory.stat": "anon 150"}, 650),
+        ("0::/a/b", V2 | {"a/memory.stat": "anon 200\nfile 600\nshmem 400"}, 300),
         ("4:memory:/a", V1, 600),
+        ("4:memory:/a", V1 | {"memory/memory.stat": "shmem 1\ntotal_rss 3\ntotal_shmem 7"}, 890),
     ],
 )
 def test_free_memory_follows_the_tightest_ancestor(tmp_path, monkeypatch, own, files, expected):

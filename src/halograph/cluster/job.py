@@ -91,6 +91,7 @@ def work(job: Job, place: Place, heartbeat: Heartbeat, rendezvous: str | None = 
                 check()
             if worker.group.uses_nccl:  # Its last collectives may only be queued.
                 torch.cuda.synchronize(device)
+            worker.free_card()
             return value
     except BaseException:
         if not has_parent:

@@ -1,5 +1,6 @@
 """All that a worker owns, and the one place that says which worker this process is."""
 
+import gc
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
@@ -104,6 +105,13 @@ class Worker:
             copy = tensor.to(self.device, non_blocking=True)
         copy.record_stream(torch.cuda.current_stream(self.device))
         return copy
+
+    def free_card(self) -> None:
+        """Give back what no one holds, since the next launch's workers may be other processes."""
+        if self.residents:  # Their loaders may be garbage in a cycle.
+            gc.collect()
+        if self.device.type != "cpu":
+            torch.cuda.empty_cache()
 
     def close(self) -> None:
         if self._copy_stream is not None:  # After a failure, it may still read what is freed next.

@@ -16,6 +16,9 @@ SLOT_BYTES = 4
 
 # A step's activations keep half of a worker's part of its card, up to this.
 _MOST_FOR_STEPS = 2**34
+# Of the card's free memory. Loaders take no more beside an unknown model, and no less beside one
+# whose need is only a bound.
+_MOST_FOR_LOADERS, _LEAST_FOR_LOADERS = 1 / 4, 1 / 16
 _MOST_CACHED = 0.8  # Of the room on the card, so that rows which come later find some.
 _MOST_PINNED = 2 / 3  # Of the host's free memory. The system can neither swap nor drop it.
 
@@ -34,7 +37,9 @@ class Choice(NamedTuple):
     def describe(self) -> str:
         if self.home is not Home.CACHED:
             return self.home.value
-        return f"{self.share:.{0 if self.share >= 0.01 else 2}%} {self.home.value}"
+        if not self.share:
+            return "in pinned host memory"
+        return f"{min(self.share, 0.99):.{0 if self.share >= 0.01 else 2}%} {self.home.value}"
 
 
 class Room(NamedTuple):
@@ -49,6 +54,13 @@ class Room(NamedTuple):
         return Room(self.card, self.host * self.local_workers)
 
 
+class Need(NamedTuple):
+    """The most bytes that a worker's steps and validations will take for a while."""
+
+    card: int
+    host: int
+
+
 def free_room() -> Room:
     """Collective: the least that any worker has. There is none on a CPU, or without Triton."""
     device = group.device()
@@ -59,11 +71,30 @@ def free_room() -> Room:
     own = _part_of_card()
     on_card = own - min(own // 2, _MOST_FOR_STEPS) - torch.cuda.memory_allocated(device)
     local_workers = group.all_gather_json(socket.gethostname()).count(socket.gethostname())
-    # Linux counts the pages of files as free, even while they are pinned.
-    pinned = sum(tensor.nbytes for tensor in current_runtime().pinned_files.values())
-    on_host = (free_host_bytes() * _MOST_PINNED - pinned) // local_workers
+    on_host = free_on_host() * _MOST_PINNED // local_workers
     least = group.all_gather([on_card, on_host, local_workers]).min(1)
     return Room(*(max(0, int(number)) for number in least))
+
+
+def room_for_loaders(held: int, need: Need | None) -> Room:
+    """Collective: what is left for loaders that hold so many bytes of the card already.
+
+    They can do without any, and the model cannot, so its `need` comes first.
+    """
+    room, free = free_room(), free_bytes()
+    if need is None:
+        card, host = (free + held) * _MOST_FOR_LOADERS - held, 0.0
+    else:
+        card = max(free - need.card, (free + held) * _LEAST_FOR_LOADERS - held)
+        host = need.host * _MOST_PINNED
+    least = group.all_gather([min(room.card, card), room.host - host]).min(1)
+    return Room(max(0, int(least[0])), max(0, int(least[1])), room.local_workers)
+
+
+def free_on_host() -> float:
+    """Linux counts the pages of files as free, even while they are pinned."""
+    pinned = sum(tensor.nbytes for tensor in current_runtime().pinned_files.values())
+    return free_host_bytes() - pinned
 
 
 def free_bytes() -> int:

@@ -21,16 +21,12 @@ class Pieces:
     mapped: np.ndarray | None = None  # All of it, if it is a read-only map of a file.
 
     @classmethod
-    def of(cls, array: np.ndarray, kept: np.ndarray | None = None) -> "Pieces":
-        """All rows, or those of the mask `kept`."""
-
+    def of(cls, array: np.ndarray) -> "Pieces":
         def read() -> Iterator[np.ndarray]:
-            for rows in slices(len(array), array[:1].nbytes):
-                yield array[rows] if kept is None else array[rows][kept[rows]]
+            return (array[rows] for rows in slices(len(array), array[:1].nbytes))
 
-        count = len(array) if kept is None else int(np.count_nonzero(kept))
-        is_mapped = kept is None and isinstance(array.base, np.memmap)
-        return cls((count, *array.shape[1:]), array.dtype, read, array if is_mapped else None)
+        is_mapped = isinstance(array.base, np.memmap)
+        return cls(array.shape, array.dtype, read, array if is_mapped else None)
 
     @property
     def nbytes(self) -> int:

@@ -22,6 +22,7 @@ import torch
 from torch import Tensor
 
 from halograph.cluster import devices, group, shared_memory
+from halograph.homes.choice import free_on_host
 from halograph.homes.pieces import Pieces
 from halograph.runtime.context import current_runtime
 
@@ -31,6 +32,8 @@ _ANY_CARD, _READ_ONLY = 1 | 2, 8  # cudaHostRegister's flags: portable and mappe
 def pinned_empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor | None:
     """Zeros of this worker's own, or None if CUDA or the system refuses."""
     size = math.prod(shape) * dtype.itemsize
+    if size > free_on_host():  # The system would not refuse, but kill.
+        return None
     try:
         mapping = mmap.mmap(-1, max(size, dtype.itemsize), mmap.MAP_PRIVATE)
     except OSError:
@@ -50,12 +53,11 @@ def pinned_once(array: Pieces) -> Tensor | None:
     if array.mapped is not None and array.mapped.ctypes.data % 16 == 0:  # As `Tiered` needs.
         tensor = files.get(array.mapped.ctypes.data)
         tensor = _pinned(array.mapped, _READ_ONLY) if tensor is None else tensor
+        if tensor is not None:
+            files[tensor.data_ptr()] = tensor
     if group.all_reduce_any(tensor is None):
         tensor = None if (copy := _shared_copy(array)) is None else _pinned(copy)
-    if group.all_reduce_any(tensor is None) or tensor is None:
-        return None
-    files[tensor.data_ptr()] = tensor
-    return tensor
+    return None if group.all_reduce_any(tensor is None) else tensor
 
 
 def _shared_copy(array: Pieces) -> np.ndarray | None:

@@ -38,7 +38,7 @@ def settle(
     device, size = group.device(), sum(array.nbytes for array in arrays.values())
     pages = count_pages(max((array.shape[0] for array in arrays.values()), default=0), page_bits)
     room = room.for_one_copy()
-    choice = choose(size, pages, room._replace(card=room.card - spare))
+    choice = choose(size, pages, room._replace(card=max(0, room.card - spare)))
     if choice.home is Home.CARD:
         whole = {name: Tiered(array.to(device)) for name, array in arrays.items()}
         return Settled(whole, choice, Room(room.card - size, room.host))

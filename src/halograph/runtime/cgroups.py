@@ -5,7 +5,6 @@ has one for each controller, with other names for the files.
 """
 
 import math
-import re
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -25,11 +24,14 @@ def cores() -> float:
 
 
 def free_bytes() -> float:
-    """The least that a limit leaves, or infinity. Cached files count as free."""
+    """The least that a limit leaves, or infinity. Cached files count as free, unless they have no
+    disk to go back to."""
     least = math.inf
     for folder, limit in _memory_limits():
-        used = re.search(r"\b(?:anon|total_rss) (\d+)", " ".join(_read(folder, "memory.stat")))
-        least = min(least, limit - int(used[1] if used else 0))
+        words = _read(folder, "memory.stat")
+        used = dict(zip(words[::2], map(int, words[1::2]), strict=True))
+        names = ("total_rss", "total_shmem") if "total_rss" in used else ("anon", "shmem")
+        least = min(least, limit - sum(used.get(name, 0) for name in names))
     return least
 
 

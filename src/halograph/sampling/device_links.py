@@ -10,13 +10,15 @@ from torch import Tensor
 
 from halograph.base.indices import index_dtype
 from halograph.cluster import group
+from halograph.cluster.worker import current_worker
 from halograph.embedding.unique import PaddedKeys
-from halograph.homes import choice, tiers
+from halograph.homes import tiers
+from halograph.homes.choice import Need
 from halograph.homes.pieces import Pieces, slices
 from halograph.kernels.ops.gather import Tiered, gather
-from halograph.kernels.ops.negatives import Edges, Rules, negatives, runs
+from halograph.kernels.ops.negatives import Edges, Rules, has_kernels, negatives, runs
 from halograph.sampling.requests import Source
-from halograph.sampling.resident import Messages, Resident
+from halograph.sampling.resident import Messages, Resident, loaders_room
 from halograph.sampling.sampler import Sampler
 from halograph.splits import links
 from halograph.splits.negatives import BOTH_ENDS, EITHER_END
@@ -38,14 +40,13 @@ class DeviceLinks:
     messages: Edges
     avoided: Edges  # No negative is one of these.
     pools: tuple[Tensor, ...]
-    order: int
+    rules: Rules
     count: int  # Of negatives for each link.
 
-    def draw(self, numbers: Tensor, own: slice, key: Tensor, ends: int) -> LinkStep:
+    def draw(self, numbers: Tensor, own: slice, key: Tensor) -> LinkStep:
         """For this worker's share of the links with these `numbers`. It reads nothing back."""
         pairs = gather(self.pairs, numbers).T.long()
-        rules = Rules(ends == EITHER_END, ends == BOTH_ENDS, self.order)
-        draw = (key, self.count, self.avoided, self.pools, rules)
+        draw = (key, self.count, self.avoided, self.pools, self.rules)
         drawn = negatives(pairs[:, own], numbers[own], *draw)
         nodes = torch.cat([pairs[:, own], drawn.flatten(1)], 1)
         seeds = PaddedKeys(nodes.flatten(), len(self.messages.position))
@@ -75,13 +76,15 @@ def device_links(
     edges: int | np.ndarray,
     count: int,
     is_scored: bool,
+    ends: int,
+    need: Need | None = None,
 ) -> DeviceLinks | None:
     """Collective: for a part of the split, or for pairs [2, n]. None: the host must draw them.
 
     `resident` is for this `split` and `both_ways`.
     """
     assert isinstance(source, Sampler)
-    device, room, drawer = group.device(), choice.free_room(), source._negatives(split)
+    device, room, drawer = group.device(), loaders_room(need), source._negatives(split)
     pools = [Pieces.of(array) for array in drawer.pools(is_scored)]
     room = room._replace(card=room.card - sum(array.nbytes for array in pools))
     messages = avoided = Edges(resident.indptr, resident.source, resident.position)
@@ -92,12 +95,16 @@ def device_links(
             return None
         indptr, room = Pieces.of(given.indptr).to(device), settled.room
         avoided = Edges(indptr, settled.arrays["source"], resident.position)
+    rules = Rules(ends == EITHER_END, ends == BOTH_ENDS, drawer.order(is_scored))
+    if group.all_reduce_any(not has_kernels(messages, avoided, rules)):
+        return None
     pairs = _pairs(source, split, edges)
     if not (settled := tiers.settle({"pairs": pairs}, room, tiers.PAGE_BITS)):
         return None
     on_card = tuple(array.to(device) for array in pools)
-    order = drawer.order(is_scored)
-    return DeviceLinks(settled.arrays["pairs"], messages, avoided, on_card, order, count)
+    made = DeviceLinks(settled.arrays["pairs"], messages, avoided, on_card, rules, count)
+    current_worker().residents[id(made)] = made  # So that it counts for later loaders.
+    return made
 
 
 def _pairs(sampler: Sampler, split: Split | None, edges: int | np.ndarray) -> Pieces:

@@ -13,6 +13,7 @@ from torch_geometric.data import Data
 from halograph.base.errors import HalographError
 from halograph.cluster import group
 from halograph.cluster.worker import current_worker
+from halograph.homes.choice import Need
 from halograph.kernels.cpu.hashing import key_of, shuffled
 from halograph.kernels.ops import shuffle
 from halograph.runtime import capture
@@ -44,6 +45,7 @@ class Loader(ABC):
     _is_settled = False  # Whether a run has chosen that.
     _both_ways = False
     _gathers = True  # Whether its batches have `x` and `y`.
+    _need: Need | None = None  # Of a run's model.
 
     def __init__(
         self,
@@ -54,6 +56,7 @@ class Loader(ABC):
         weighted: bool,
         samplers: Sequence[str] | None,
         timeout: float,
+        storage: str,
     ) -> None:
         hops = list(num_neighbors) if isinstance(num_neighbors, Sequence) else []
         if not (0 < len(hops) <= requests.MOST_HOPS and all(is_count(n, -1) for n in hops)):
@@ -63,21 +66,26 @@ class Loader(ABC):
             )
         if not is_count(batch_size, 1):
             raise HalographError(f"batch_size must be at least 1, not {batch_size!r}.")
+        if storage not in ("auto", "host"):
+            raise HalographError(f"A loader's storage is 'auto' or 'host', not {storage!r}.")
         self._source = open_source(graph, samplers, timeout)
         self._num_neighbors, self._batch_size = [*map(int, hops)], int(batch_size)
         self._shuffle, self._weighted, self._seed = shuffle, bool(weighted), group.seed()
-        self._device = group.device()
+        self._device, self._storage = group.device(), storage
         if self._source.metadata.has_edge_split and not self._is_settled:
             self._split = Split()
-        options = [self._num_neighbors, self._batch_size, bool(shuffle), self._weighted]
+        options = [self._num_neighbors, self._batch_size, bool(shuffle), self._weighted, storage]
         group.require_same("options for a loader", options)
         self.epoch = 0  # The next one's number, on which its order and draws depend.
 
     @classmethod
-    def _under(cls, split: Split | None, both_ways: bool, **arguments: Any) -> Self:
-        """A loader for a run's split of the edges, and its direction of messages."""
+    def _under(
+        cls, split: Split | None, both_ways: bool, need: Need | None = None, **arguments: Any
+    ) -> Self:
+        """A loader for a run's split of the edges, its direction of messages and its model."""
         loader = cls.__new__(cls)
         loader._split, loader._is_settled, loader._both_ways = split, True, both_ways
+        loader._need = need
         cls.__init__(loader, **arguments)
         return loader
 
@@ -139,9 +147,9 @@ class Loader(ABC):
 
     def _device_sampler(self) -> DeviceSampler | None:
         """Collective. Draws by weight take logarithms, whose last bits differ on a card."""
-        if self._weighted:
+        if self._weighted or self._storage == "host":
             return None
-        resident = resident_of(self._source, self._split, self._both_ways, self._ahead)
+        resident = resident_of(self._source, self._split, self._both_ways, self._ahead, self._need)
         if resident is None:
             return None
         return DeviceSampler(resident, self._source.metadata, self._num_neighbors)

@@ -11,6 +11,8 @@ from halograph.sampling.requests import Neighbourhood, Source
 
 Ahead = Callable[[], Iterable[Neighbourhood]]
 
+HOTNESS_BYTES = 80  # Of each worker's host memory for each node, to count and to rank them.
+
 
 class Hotness:
     """Draws are hashes, so sampling a batch twice changes nothing."""

@@ -48,6 +48,8 @@ class NeighborLoader(Loader):
         weighted: Whether to draw neighbours by edge weight.
         samplers: The addresses of `halograph sampler`s to ask.
         timeout: The seconds that they get for a batch, retries included.
+        storage: With "auto", edges and features may take up to a quarter of a GPU's free memory,
+            and it draws the batches. With "host" they stay in their files.
 
     >>> graph = hg.build("graph", [[0, 1, 2], [1, 2, 3]], x=torch.randn(4, 8))
     >>> (batch,) = hg.NeighborLoader(graph, num_neighbors=[5, 5], batch_size=1, input_nodes=[3])
@@ -68,8 +70,11 @@ class NeighborLoader(Loader):
         weighted: bool = False,
         samplers: Sequence[str] | None = None,
         timeout: float = TIMEOUT,
+        storage: str = "auto",
     ) -> None:
-        super().__init__(graph, num_neighbors, batch_size, shuffle, weighted, samplers, timeout)
+        super().__init__(
+            graph, num_neighbors, batch_size, shuffle, weighted, samplers, timeout, storage
+        )
         count = self._source.metadata.num_nodes
         self._seeds = None if input_nodes is None else self._read_seeds(input_nodes)
         self._count = count if self._seeds is None else len(self._seeds)
@@ -160,10 +165,13 @@ class LinkNeighborLoader(Loader):
         weighted: bool = False,
         samplers: Sequence[str] | None = None,
         timeout: float = TIMEOUT,
+        storage: str = "auto",
     ) -> None:
         if not is_count(negatives, 0):
             raise HalographError(f"negatives must be at least 0, not {negatives!r}.")
-        super().__init__(graph, num_neighbors, batch_size, shuffle, weighted, samplers, timeout)
+        super().__init__(
+            graph, num_neighbors, batch_size, shuffle, weighted, samplers, timeout, storage
+        )
         self._negatives, self._pairs = int(negatives), None
         if isinstance(edges, str) and edges in SPLITS:
             self._split = self._split or Split(self._seed)
@@ -180,7 +188,8 @@ class LinkNeighborLoader(Loader):
         if sampler := self._device_sampler():
             which = SPLITS.index(edges) if self._pairs is None else self._pairs
             where = (self._source, sampler.resident, self._split, self._both_ways)
-            self._on_card = device_links(*where, which, self._negatives, self._is_scored)
+            rules = (self._negatives, self._is_scored, self._ends)
+            self._on_card = device_links(*where, which, *rules, self._need)
             if self._on_card is not None:
                 self._draw_with(sampler)
 
@@ -188,7 +197,7 @@ class LinkNeighborLoader(Loader):
         assert self._sampler is not None
         assert self._on_card is not None
         numbers, own = self._chosen(step, slice(0, step.size)), own_share(step.size)
-        links = self._on_card.draw(numbers, own, step.numbers[2:3], self._ends)
+        links = self._on_card.draw(numbers, own, step.numbers[2:3])
         sample = self._sampler.sample(
             links.seeds, step.numbers[3:], count=links.num_seeds, barred=links.barred, padded=padded
         )

@@ -1,20 +1,21 @@
 """A store's edges and features where a card's kernels can read them, for sampling on the card."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from halograph.cluster import group
 from halograph.cluster.worker import current_worker
 from halograph.homes import choice, tiers
-from halograph.homes.choice import Choice, Home
-from halograph.homes.pieces import Pieces
-from halograph.homes.tiers import settle
+from halograph.homes.choice import Choice, Home, Need, Room
+from halograph.homes.pieces import Pieces, slices
+from halograph.homes.tiers import Settled, settle
 from halograph.kernels.ops.gather import Tiered
-from halograph.sampling.hotness import Ahead, Hotness
+from halograph.sampling.hotness import HOTNESS_BYTES, Ahead, Hotness
 from halograph.sampling.requests import Source
 from halograph.sampling.sampler import Sampler
 from halograph.splits.nodes import Split
@@ -51,7 +52,7 @@ class Messages(NamedTuple):
     """The edges of a store that a split does not hold out."""
 
     store: Store
-    kept: np.ndarray | None  # [the store's edges], or None for all.
+    codes: np.ndarray | None  # [the store's edges]: above 0 for those that are held out.
     indptr: np.ndarray  # [nodes + 1]
 
     @classmethod
@@ -60,21 +61,34 @@ class Messages(NamedTuple):
         store.check_positions("source", store.source)  # No kernel checks them.
         if split is None:
             return cls(store, None, store.indptr)
-        kept = sampler.edge_split(split).codes <= 0
-        left_out = np.searchsorted(np.flatnonzero(~kept), store.indptr)
-        return cls(store, kept, store.indptr - left_out)
+        codes, indptr, before = sampler.edge_split(split).codes, store.indptr.copy(), 0
+        for edges in slices(len(codes), 8):
+            left_out = edges.start + np.flatnonzero(codes[edges] > 0)
+            nodes = slice(*np.searchsorted(store.indptr, [edges.start, edges.stop], "right"))
+            indptr[nodes] -= before + np.searchsorted(left_out, store.indptr[nodes])
+            before += len(left_out)
+        return cls(store, codes, indptr)
 
     def arrays(self, *names: str) -> dict[str, Pieces]:
-        found = {name: self.store.edges(name) for name in names}
-        return {name: Pieces.of(a, self.kept) for name, a in found.items() if a is not None}
+        return {name: self._kept(a) for name in names if (a := self.store.edges(name)) is not None}
+
+    def _kept(self, array: np.ndarray) -> Pieces:
+        if (codes := self.codes) is None:
+            return Pieces.of(array)
+
+        def read() -> Iterator[np.ndarray]:
+            return (array[rows][codes[rows] <= 0] for rows in slices(len(array), array[:1].nbytes))
+
+        return Pieces((int(self.indptr[-1]), *array.shape[1:]), array.dtype, read)
 
 
 def resident_of(
-    source: Source, split: Split | None, both_ways: bool, ahead: Ahead
+    source: Source, split: Split | None, both_ways: bool, ahead: Ahead, need: Need | None = None
 ) -> Resident | None:
     """Collective: one for all who ask, for as long as any holds it. None: the host must sample.
 
-    `ahead()` gives a few batches, which tell the hottest rows if not all fit the card.
+    `ahead()` gives a few batches, which tell the hottest rows if not all fit the card. It leaves
+    room for the model's `need`, if that is known.
     """
     if group.device().type == "cpu":
         return None
@@ -83,7 +97,8 @@ def resident_of(
     residents, key = current_worker().residents, _key(source, split, both_ways)
     resident = residents.get(key)
     if group.all_reduce_any(resident is None):
-        resident = _move_in(source, split, both_ways, ahead)
+        room = loaders_room(need)
+        resident = _move_in(source, split, both_ways, ahead, room) if room.card else None
     if not isinstance(resident, Resident):
         return None
     residents[key] = resident
@@ -103,51 +118,83 @@ def _key(sampler: Sampler, split: Split | None, both_ways: bool) -> Hashable:
     return id(sampler.store), split, both_ways
 
 
-def _move_in(
-    sampler: Sampler, split: Split | None, both_ways: bool, ahead: Ahead
-) -> Resident | None:
-    store, device, room = sampler.store, group.device(), choice.free_room()
-    if not room.card:
-        return None
-    of_messages = sampler.of_messages(both_ways)
-    edges = group.on_all_workers(lambda: Messages.of(of_messages, split))
-    degrees = of_messages._degrees(split).of(np.arange(store.num_nodes))
-    on_card = (edges.indptr, store.n_id, store.position, degrees)
-    room = room._replace(card=room.card - sum(array.nbytes for array in on_card))
-    if room.card < 0:
-        return None
+def loaders_room(need: Need | None) -> Room:
+    """Collective: what all of this worker's loaders may still take."""
+    leaves = tree_leaves([vars(each) for each in current_worker().residents.values()])
+    held = {t.data_ptr(): t.nbytes for t in leaves if isinstance(t, Tensor) and not t.is_cpu}
+    return choice.room_for_loaders(sum(held.values()), need)
 
-    sibling = _sibling(store)
+
+def _move_in(
+    sampler: Sampler, split: Split | None, both_ways: bool, ahead: Ahead, room: Room
+) -> Resident | None:
+    of_messages, sibling = sampler.of_messages(both_ways), _sibling(sampler.store)
+    store, device = of_messages.store, group.device()
+    degrees = _degrees(of_messages, split)
+    ids = [] if sibling else [Pieces.of(store.n_id), Pieces.of(store.position)]
     names = () if sibling else ("x", "y")
     of_nodes = {name: Pieces.of(a) for name in names if (a := store.nodes(name)) is not None}
+    room = room._replace(
+        card=room.card - sum(array.nbytes for array in (store.indptr, degrees, *ids)),
+        host=room.host - store.num_nodes * HOTNESS_BYTES,
+    )
+    # Before any pass over a graph that is plainly too large.
+    largest = max(array.nbytes for array in (store.e_id, *of_nodes.values()))
+    if room.card < 0 or largest > max(room.card, room.for_one_copy().host):
+        return None
+
+    edges = group.on_all_workers(lambda: Messages.of(of_messages, split))
     heat, bits = Hotness(sampler, edges.indptr, ahead), tiers.PAGE_BITS
     # Features may claim half of the card from the edges. What few models read comes last.
     spare = min(room.card // 2, sum(array.nbytes for array in of_nodes.values()))
-    drawn = edges.arrays("source", "edge_weight", "edge_type")
+    drawn, others = (
+        edges.arrays("source", "edge_weight", "edge_type"),
+        edges.arrays("e_id", "edge_attr"),
+    )
     if not (first := settle(drawn, room, bits, heat.of_pages, spare=spare)):
         return None
     if not (rows := settle(of_nodes, first.room, 0, heat.of_nodes)):
         return None
-    if not (last := settle(edges.arrays("e_id", "edge_attr"), rows.room, bits, heat.of_pages)):
+    if not (last := settle(others, rows.room, bits, heat.of_pages)):
         return None
 
     of_edges = first.arrays | last.arrays
-    indptr, n_id, position, table = (Pieces.of(array).to(device) for array in on_card)
+    n_id, position = (sibling.n_id, sibling.position) if sibling else (a.to(device) for a in ids)
     return Resident(
-        store=store,
-        indptr=indptr,
+        store=sampler.store,
+        indptr=Pieces.of(edges.indptr).to(device),
         n_id=n_id,
         position=position,
-        degrees=table,
+        degrees=degrees.to(device),
         source=of_edges.pop("source"),
         of_edges=of_edges,
         of_nodes=sibling.of_nodes if sibling else rows.arrays,
         max_degree=int(np.diff(edges.indptr).max(initial=0)),
         homes={
-            "edges": first.choice,
+            "edges": _together(first, last),
             "features": sibling.homes["features"] if sibling else rows.choice,
         },
     )
+
+
+def _degrees(sampler: Sampler, split: Split | None) -> Pieces:
+    degrees, nodes = sampler._degrees(split), sampler.store.num_nodes
+    blank = degrees.of(np.arange(0))
+
+    def read() -> Iterator[np.ndarray]:
+        # Counting a node takes about 100 bytes for a moment.
+        return (degrees.of(np.arange(part.start, part.stop)) for part in slices(nodes, 100))
+
+    return Pieces((nodes, blank.shape[1]), blank.dtype, read)
+
+
+def _together(*parts: Settled) -> Choice:
+    """One home for all their arrays, with the share of their bytes that the card has."""
+    if all(part.choice.home is Home.CARD for part in parts):
+        return parts[0].choice
+    arrays = [array for part in parts for array in part.arrays.values()]
+    size = sum(array.shape.numel() * array.dtype.itemsize for array in arrays)
+    return Choice(Home.CACHED, sum(array.card.nbytes for array in arrays) / size)
 
 
 def _sibling(store: Store) -> Resident | None:

@@ -46,6 +46,10 @@ class _Scored(NamedTuple):
     key: int
 
 
+class _DirectedLoader(LinkNeighborLoader):
+    _ends = EITHER_END
+
+
 class LinkTask(GnnTask):
     metric = "roc_auc"
 
@@ -89,15 +93,15 @@ class LinkTask(GnnTask):
             return _losses(self._score(*rows), len(numbers))
 
         if isinstance(mode, Sampled):
-            return self._sampled_trainer(mode, ends)
+            return self._sampled_trainer(mode)
         uncaptured = "the host draws its pairs"
         return Trainer(adam(model, settings), lambda epoch, _: [epoch], graph_losses, uncaptured)
 
-    def _sampled_trainer(self, mode: Sampled, ends: int) -> Trainer:
+    def _sampled_trainer(self, mode: Sampled) -> Trainer:
         model, negatives = self.model, self.settings.negatives
         optimizers = adam(model, self.settings)  # Tables take their room on a card first.
-        loader = mode.loader(LinkNeighborLoader, negatives=negatives)
-        loader._ends = ends
+        kind = _DirectedLoader if self.directed else LinkNeighborLoader
+        loader = mode.loader(kind, negatives=negatives)
 
         def losses(sample: Sample, labels: Mapping[str, Tensor]) -> Tensor:
             pairs = labels["edge_label_index"]

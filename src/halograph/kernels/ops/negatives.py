@@ -9,7 +9,7 @@ from torch import Tensor
 from halograph.kernels.check import Sample
 from halograph.kernels.cpu.corrupt import corrupt
 from halograph.kernels.ops.gather import Tiered, example_array, gather
-from halograph.kernels.registry import Operation
+from halograph.kernels.registry import Operation, Variant
 
 
 class Edges(NamedTuple):
@@ -66,6 +66,16 @@ def runs(pairs: Tensor, edges: Edges) -> Tensor:
     return torch.stack([torch.searchsorted(ordered, wanted + step) for step in (0, 1)])
 
 
+def has_kernels(edges: Edges, avoided: Edges, rules: Rules) -> bool:
+    """For `runs` in `edges` and `negatives` outside `avoided`. The references read all edges."""
+    finds_runs = runs.has_kernel(*_variant(edges))
+    return finds_runs and negatives.has_kernel(*_variant(avoided), *rules)
+
+
+def _variant(edges: Edges) -> Variant:
+    return edges.indptr.device, torch.int64, 1, edges.source.slots is not None
+
+
 def _whole(array: Tiered) -> Tensor:
     return gather.reference(array, torch.arange(array.shape[0], device=array.device))
 
@@ -82,19 +92,13 @@ def _example_links(sample: Sample, is_cached: bool) -> tuple[Tensor, Edges]:
     )
 
 
-@runs.example(
-    lambda pairs, edges: (pairs.device, torch.int64, 1, edges.source.slots is not None),
-    cases=[(True,)],
-)
+@runs.example(lambda pairs, edges: _variant(edges), cases=[(True,)])
 def _runs_example(sample: Sample, is_cached: bool) -> tuple[Tensor, Edges]:
     return _example_links(sample, is_cached)
 
 
 @negatives.example(
-    lambda pairs, counters, key, count, edges, pools, rules: (
-        *(pairs.device, torch.int64, 1, edges.source.slots is not None),
-        *rules,
-    ),
+    lambda pairs, counters, key, count, edges, pools, rules: (*_variant(edges), *rules),
     cases=[(False, False, True, 1), (True, True, False, 0)],
 )
 def _example(
