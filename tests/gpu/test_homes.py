@@ -18,11 +18,15 @@ from halograph.homes import choice, pieces, pinned, tiers
 from halograph.homes.choice import Choice, Home, Need, Room
 from halograph.homes.pieces import Pieces
 from halograph.kernels.ops.gather import Tiered, gather, scatter
+from halograph.runs.settings import Settings
 from halograph.sampling.hotness import Hotness
 from halograph.sampling.requests import Neighbourhood
 from halograph.sampling.resident import homes_of, resident_of
 from halograph.sampling.sources import open_source, prepare_both_ways
 from halograph.splits.nodes import Split
+from halograph.tasks.jobs import Training
+from halograph.tasks.link import LinkTask
+from halograph.tasks.node import NodeTask
 
 pytestmark = [pytest.mark.device, pytest.mark.usefixtures("card")]
 
@@ -269,6 +273,30 @@ def test_only_the_rows_that_miss_the_cache_cross_to_the_card(awkward, machine):
     machine.counts.clear()
     whole(x)
     assert machine.counts["pinned_bytes_read"] == x.host.nbytes - x.card.nbytes < x.host.nbytes
+
+
+@pytest.mark.parametrize("options", [{"storage": "host"}, {"draw_by_weight": True}])
+def test_a_validation_leaves_rows_in_the_home_that_the_run_named(tmp_path, options):
+    rows = {"x": torch.ones(30, 2), "y": torch.arange(30) % 2, "edge_weight": torch.ones(2)}
+    graph = hg.build(tmp_path / "store", [[0, 1], [1, 2]], **rows)
+    settings = Settings(model="sage", hidden=2, layers=1, num_neighbors="2", **options)
+    task = NodeTask(Training(graph, settings, None))
+    trainer, said = task.trainer(), task.homes()
+    task.validate()
+    assert task.homes() == said == dict.fromkeys(["edges", "features"], Choice(Home.FILES))
+    del trainer
+
+
+def test_a_run_keeps_the_room_that_its_steps_take(wide, machine):
+    """Its features would fit the usual half of the card, and leave too little."""
+    gc.collect()
+    settings = Settings(task="link", model="sage", hidden=8, num_neighbors="-1,-1")
+    with current_worker().limited(torch.cuda.memory_allocated() + 2**23):
+        task = LinkTask(Training(hg.open(wide), settings, None))
+        free, trainer = choice.free_bytes(), task.trainer()
+        assert choice.free_bytes() > 0.9 * free
+    assert task.homes()["features"].home is Home.CACHED
+    del trainer
 
 
 @pytest.mark.long

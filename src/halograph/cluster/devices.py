@@ -83,5 +83,6 @@ def explaining_out_of_memory(
             f"{f', asking for {wanted[1]} more' if wanted else ''}. Use more workers, each with a "
             "free GPU of its own; a narrower model; bf16 (--precision bf16, or torch.autocast); "
             "a lower budget (--memory), under which a built-in model streams the whole graph; "
-            "or the device 'cpu'."
+            "--storage host, or storage='host' for loaders and tables, which keeps their rows off "
+            "the GPU; or the device 'cpu'."
         ) from error

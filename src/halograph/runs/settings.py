@@ -79,7 +79,9 @@ class RunSettings:
     )
     device: str = _hardware("auto", "Where to compute.", one_of(DEVICES))
     storage: str = _hardware(
-        "auto", "Where learnt vectors are kept.", metavar="auto|host|device|FOLDER"
+        "auto",
+        "Where learnt vectors are kept. With host, batches are also drawn there.",
+        metavar="auto|host|device|FOLDER",
     )
     memory: str | None = _hardware(
         None, "A budget for each worker, as in 8G. By default none.", metavar="SIZE"

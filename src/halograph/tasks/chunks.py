@@ -55,6 +55,7 @@ class Neighbours:
     n_id: np.ndarray  # [own nodes]
     order: np.ndarray  # [own nodes]: their places, in store order. Near ones share neighbours.
     in_degree: np.ndarray  # [own nodes]
+    in_files: bool = False  # Whether edges and features must stay there.
 
     def cut(self, count: int, mask: Tensor | None) -> list[np.ndarray]:
         """So many runs of `order`, of equally many edges, with only the places in `mask`."""
@@ -76,6 +77,8 @@ class Neighbours:
     @cached_property
     def resident(self) -> Resident | None:
         """Collective."""
+        if self.in_files:
+            return None
         return resident_of(self.source, self.split, self.both_ways, lambda: ())
 
     def drawn(self, size: int, mask: Tensor | None, *, features: bool) -> Iterator[Chunk]:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from halograph.cluster import group
+from halograph.homes.choice import Need
 from halograph.kernels import csr
 from halograph.kernels.ops.attention import WIDEST_HEAD
 from halograph.models.catalog import MODELS
@@ -54,9 +55,8 @@ class Footprint(NamedTuple):
 
 def need_of_shard(settings: Settings, metadata: GraphMetadata) -> int:
     """Of a whole-graph run's worker under a budget, which has one layer's rows at a time."""
-    labels, workers = metadata.labels, group.num_workers()
-    outputs = labels.width if labels is not None and settings.spec.scores == "nodes" else 0
-    feature, hidden, edge, relations, _ = Footprint.of(settings, metadata, outputs)
+    workers = group.num_workers()
+    feature, hidden, edge, relations, _ = _of_run(settings, metadata)
     nodes = -(-metadata.num_nodes // workers)
     edges = metadata.num_edges * (1 + bool(settings.both_ways)) // workers
     halo = min(metadata.num_nodes - nodes, edges)
@@ -66,3 +66,24 @@ def need_of_shard(settings: Settings, metadata: GraphMetadata) -> int:
         return need
     pairs = min((settings.batch_size or 0) // workers, edges) * (1 + (settings.negatives or 0))
     return need + 4 * hidden * max(2 * pairs, min(edges * _RIVALS, _MOST_RANKED))
+
+
+def need_of_batches(settings: Settings, metadata: GraphMetadata) -> Need:
+    """Of a sampled run's worker: its largest step, and a validation's rows of three layers."""
+    assert settings.fanouts
+    footprint, workers, card = _of_run(settings, metadata), group.num_workers(), 0
+    all_edges = metadata.num_edges * (1 + bool(settings.both_ways))
+    targets = -(-settings.batch_size // workers)
+    if settings.spec.scores == "edges":
+        targets *= 2 * (1 + settings.negatives)
+    for fanout in settings.fanouts:
+        edges = all_edges if fanout < 0 else min(targets * fanout, all_edges)
+        inputs = min(targets + edges, metadata.num_nodes)
+        card, targets = card + footprint.of_chunk(targets, inputs, edges), inputs
+    return Need(card, 3 * footprint.hidden * metadata.num_nodes // workers)
+
+
+def _of_run(settings: Settings, metadata: GraphMetadata) -> Footprint:
+    labels = metadata.labels
+    outputs = labels.width if labels is not None and settings.spec.scores == "nodes" else 0
+    return Footprint.of(settings, metadata, outputs)

@@ -36,7 +36,7 @@ from halograph.sharded.tensor_cache import TensorCache
 from halograph.store.format import Store
 from halograph.store.graph import Graph
 from halograph.tasks.chunks import KeptChunks, Neighbours, Runs
-from halograph.tasks.footprint import Footprint, need_of_shard
+from halograph.tasks.footprint import Footprint, need_of_batches, need_of_shard
 from halograph.tasks.splits import RunSplit
 
 Loader = TypeVar("Loader", bound=NeighborLoader | LinkNeighborLoader)
@@ -189,9 +189,10 @@ class Sampled(_InHostMemory):
             own = self._runs.own.start + torch.nonzero(self["train_mask"]).flatten().numpy()
             to_all = Exchange.sending([len(own)] * group.num_workers())
             options["input_nodes"] = to_all.of_array(np.tile(own, group.num_workers()))
-        return kind._under(  # type: ignore[return-value]
+        loader = kind._under(
             self.split.edges,
             self._both_ways,
+            need_of_batches(settings, self.source.metadata),
             graph=self._graph,
             num_neighbors=settings.fanouts,
             batch_size=settings.batch_size,
@@ -199,8 +200,12 @@ class Sampled(_InHostMemory):
             weighted=settings.draw_by_weight,
             samplers=settings.sampler,
             timeout=settings.sampler_timeout,
+            storage="host" if settings.storage == "host" else "auto",
             **options,
         )
+        # Edges and features have one home in a run, which its first lines name.
+        self._neighbours = replace(self._neighbours, in_files=loader._sampler is None)
+        return loader  # type: ignore[return-value]
 
     @torch.no_grad()
     def outputs(self, model: NodeModel, mask: Tensor | None = None) -> Tensor:
