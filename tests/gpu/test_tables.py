@@ -251,7 +251,16 @@ def test_a_bad_id_in_the_last_look_up_fails_the_launch():
         return hg.ShardedEmbedding(3, 2)(on_card([3])).sum().item()
 
     with pytest.raises(hg.HalographError, match="from 0 to 2, but got 3 "):
-        hg.launch(last, device="cuda")
+        hg.launch(last, device="cuda", workers=1)
+
+
+@pytest.mark.device(starts_workers=True)
+def test_a_table_that_outlives_its_launch_can_be_copied(tmp_path):
+    table = hg.launch(lambda: hg.ShardedEmbedding(3, 2), device="cuda", workers=1)
+    twin = copy.deepcopy(table)
+    assert (table._choice.home, twin._choice.home) == (Home.CARD, Home.HOST)
+    twin.write(tmp_path / "rows.npy")
+    assert np.load(tmp_path / "rows.npy").tolist() == table(range(3)).tolist()
 
 
 @pytest.mark.parametrize("workers", [1, 2])

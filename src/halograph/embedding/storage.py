@@ -74,7 +74,8 @@ class Storage:
         """For a copy of `array`, without asking the other workers. Copies mostly lie idle."""
         storage = Storage(self._folder or self.place, self.total, self.dtype)
         size = self.total // self.own.step * array.row_bytes
-        if self._choice.home is Home.CARD and size <= _MOST_COPIED * self._room:
+        is_on_our_card = self._choice.home is Home.CARD and self._card == storage._card
+        if is_on_our_card and size <= _MOST_COPIED * self._room:
             storage._choice, storage._room = self._choice, self._room
         return storage
 
