@@ -128,7 +128,7 @@ def test_what_does_not_fit_in_memory_goes_to_files(monkeypatch, tmp_path):
     monkeypatch.setattr(choice, "free_room", lambda: choice.Room(0, 0))
     table = hg.ShardedEmbedding(4, 2, std=0)
     assert table._choice.home is choice.Home.HOST
-    monkeypatch.setattr(storage, "free_host_bytes", lambda: 0)
+    monkeypatch.setattr(choice, "free_on_host", lambda: 0)
     monkeypatch.setattr(storage, "is_in_memory", lambda _: False)
     with pytest.warns(UserWarning, match=f"goes to files in {tmp_path}"):
         optimizer = hg.optim.Adagrad(table, lr=1, initial_accumulator_value=3)
@@ -144,7 +144,7 @@ def test_a_table_is_refused_where_files_would_not_help(monkeypatch, folder):
         pytest.skip("needs a folder that is held in memory")
     monkeypatch.setenv("TMPDIR", folder)
     monkeypatch.setattr(choice, "free_room", lambda: choice.Room(0, 0))
-    monkeypatch.setattr(storage, "free_host_bytes", lambda: 0)
+    monkeypatch.setattr(choice, "free_on_host", lambda: 0)
     with pytest.raises(hg.HalographError, match="a folder on a disk"):
         hg.ShardedEmbedding(4, 2)
 

@@ -22,7 +22,6 @@ from halograph.kernels.ops.gather import Tiered
 from halograph.runtime import buffers, capture
 from halograph.runtime.budget import is_in_memory, temporary_folder
 from halograph.runtime.context import current_runtime
-from halograph.runtime.host_memory import free_host_bytes
 
 CACHED_ROWS = 4096  # Of files, mapped at a time. The system may map 64 KB around each.
 BLOCK_BYTES = 2**26  # Of rows that are streamed in order.
@@ -148,7 +147,7 @@ class Storage:
     def _on_host(self, width: int) -> Array:
         shape, size = (len(self.own), width), len(self.own) * width * self.dtype.itemsize
         budget = current_runtime().budget
-        fits = self._folder is None and (budget.is_active or size <= free_host_bytes())
+        fits = self._folder is None and (budget.is_active or size <= choice.free_on_host())
         if fits or size == 0:
             return Array(Tiered(buffers.empty(shape, self.dtype, torch.device("cpu"))))
         if self._folder is None:
@@ -163,7 +162,7 @@ class Storage:
         if self.place != "auto" or not os.access(folder, os.W_OK) or is_in_memory(folder):
             raise HalographError(
                 f"A table needs {size:,} more bytes of this worker, but the machine has "
-                f"{free_host_bytes():,.0f} free. Give it a folder on a disk as its storage."
+                f"{choice.free_on_host():,.0f} free. Give it a folder on a disk as its storage."
             )
         warnings.warn(
             f"A table does not fit in memory, so it goes to files in {folder}, where its steps "
