@@ -333,6 +333,7 @@ ROWS = {
         ],
         [Case(name, {"rows": 10**7, "skew": skew}) for name, skew in (("zipf", 1), ("even", 0))],
         rounds=5,
+        warmup=4,  # The hottest rows reach the card within 64 steps.
         aim="0.33x",
     ),
 }

@@ -73,7 +73,7 @@ class OnCard(Job):
 
     def rest(self) -> dict[str, float]:
         self.ids = self._chances.multinomial(20 * IDS, replacement=True).view(20, IDS)
-        return {"Share on the card": self.table.choice.share}
+        return {"Share on the card": self.table._choice.share}
 
 
 class InFiles(Job):
