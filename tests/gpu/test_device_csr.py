@@ -7,8 +7,8 @@ from gpu.steps import never_waiting
 
 import halograph as hg
 from halograph.kernels import check, csr
-from halograph.kernels.cpu import hashing
 from halograph.kernels.device_csr import DeviceCsr
+from halograph.kernels.draws import hashing
 from halograph.kernels.ops import attention, dots, hubs, maximum, product
 from halograph.kernels.ops.runs import find_runs
 from halograph.kernels.ops.shuffle import shuffled

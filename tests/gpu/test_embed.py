@@ -8,7 +8,7 @@ from table_rows import whole
 import halograph as hg
 from halograph.homes import choice, tiers
 from halograph.homes.choice import Home, Room
-from halograph.kernels.cpu.walk import pairs_of, walk
+from halograph.kernels.draws.walk import pairs_of, walk
 from halograph.kernels.ops.gather import Tiered
 from halograph.kernels.ops.skip_gram import Edges, random_walks, walk_pairs
 from halograph.runs.embed_settings import EmbedSettings

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from halograph.kernels.cpu import jit
+from halograph.kernels import jit
 
 FILES = {
     "constants": "DIRECT = 1\nDOTTED = (10,)\nUNUSED = 0",
@@ -27,7 +27,7 @@ def helper():
     return 1000 + inner.hundreds()
 """,
     "main": """
-from halograph.kernels.cpu.jit import kernel
+from halograph.kernels.jit import kernel
 from toy import constants
 from toy.constants import DIRECT
 from toy.helpers import helper

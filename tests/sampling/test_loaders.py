@@ -15,8 +15,8 @@ from scipy.stats import chisquare
 
 import halograph as hg
 from halograph.cluster import group
-from halograph.kernels.cpu.draw import number_sources
-from halograph.kernels.cpu.hashing import shuffled
+from halograph.kernels.draws.draw import number_sources
+from halograph.kernels.draws.hashing import shuffled
 
 DATA = awkward_graph()
 SEEDED = settings(derandomize=True, deadline=None, max_examples=25, database=None)

@@ -15,7 +15,7 @@ from table_rows import whole
 
 import halograph as hg
 from halograph.kernels.cpu.bilinear import TripleBatch, total_loss
-from halograph.kernels.cpu.walk import walk
+from halograph.kernels.draws.walk import walk
 from halograph.runs.embed_settings import EmbedSettings
 from halograph.splits.triples import triple_codes
 from halograph.tasks.embed import filtered

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from halograph.cluster import group
 from halograph.cluster.gradients import backward_pass
-from halograph.kernels.cpu.hashing import key_of
+from halograph.kernels.draws.hashing import key_of
 from halograph.kernels.ops import dropout, relu
 from halograph.nn import norms
 from halograph.runtime import capture

@@ -3,7 +3,7 @@
 import numpy as np
 import scipy.sparse
 
-from halograph.kernels.cpu.jit import kernel
+from halograph.kernels.jit import kernel
 from halograph.partition.plan import Pattern
 
 # In each sweep, the share of its edges that must be cut for a node to move. Room is scarce, so

@@ -10,7 +10,7 @@ Edges are only read, a row at a time, so they may lie in a memory map.
 
 import numpy as np
 
-from halograph.kernels.cpu.jit import kernel
+from halograph.kernels.jit import kernel
 
 _MAX_CLUSTERS = 1024  # Their graph is held as a dense matrix.
 _SWEEPS = 5

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from halograph.base.indices import index_dtype
-from halograph.kernels.cpu.jit import kernel
+from halograph.kernels.jit import kernel
 from halograph.partition.plan import Pattern, covered_from_right
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from halograph.kernels.cpu.jit import kernel
+from halograph.kernels.jit import kernel
 from halograph.partition.plan import Pattern
 
 # A layer takes one of two routes. With the halo, a cut edge is its target's work, and each source

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from halograph.kernels.cpu.jit import kernel
+from halograph.kernels.jit import kernel
 from halograph.store.format import Store
 
 # The columns. The last three need edge weights. LAST_LOOP is NaN for a node without loops.

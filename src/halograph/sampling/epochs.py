@@ -14,7 +14,7 @@ from halograph.base.errors import HalographError
 from halograph.cluster import group
 from halograph.cluster.worker import current_worker
 from halograph.homes.choice import Need
-from halograph.kernels.cpu.hashing import key_of, shuffled
+from halograph.kernels.draws.hashing import key_of, shuffled
 from halograph.kernels.ops import shuffle
 from halograph.runtime import capture
 from halograph.sampling import batch, requests

@@ -12,7 +12,7 @@ from torch_geometric.data import Data
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group
-from halograph.kernels.cpu.hashing import key_of
+from halograph.kernels.draws.hashing import key_of
 from halograph.sampling import batch, requests
 from halograph.sampling.device_links import device_links
 from halograph.sampling.epochs import Loader, Step, is_count

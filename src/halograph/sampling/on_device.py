@@ -171,7 +171,7 @@ def _look_up(table: Tensor, index: Tensor) -> Tensor:
 def _number(
     known: Tensor, count: Tensor, sources: Tensor, most: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """As `cpu.draw.number_sources`, for `count` [] real nodes among the `known`: each source's
+    """As `draws.draw.number_sources`, for `count` [] real nodes among the `known`: each source's
     place (0 for padding), the nodes [most], and how many of those are real.
 
     Unlike a table of all nodes, sorting takes no more time or memory in a larger graph.

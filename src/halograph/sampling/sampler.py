@@ -12,9 +12,9 @@ import pyarrow as pa
 
 from halograph.base.errors import HalographError
 from halograph.importing.writing.both_ways import BothWays, direction_of, written
-from halograph.kernels.cpu.draw import draw_edges, number_sources
-from halograph.kernels.cpu.hashing import key_of
 from halograph.kernels.cpu.rows import gather
+from halograph.kernels.draws.draw import draw_edges, number_sources
+from halograph.kernels.draws.hashing import key_of
 from halograph.runtime.host_memory import free_host_bytes
 from halograph.sampling import requests
 from halograph.sampling.degrees import Degrees

@@ -4,7 +4,7 @@ import numpy as np
 import scipy.sparse
 
 from halograph.base.indices import index_dtype
-from halograph.kernels.cpu.jit import kernel
+from halograph.kernels.jit import kernel
 from halograph.store.format import Store
 
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pyarrow as pa
 
-from halograph.kernels.cpu.hashing import key_of, mix
-from halograph.kernels.cpu.jit import kernel
+from halograph.kernels.draws.hashing import key_of, mix
+from halograph.kernels.jit import kernel
 
 _PAIR, _TRIPLE = key_of("pair"), key_of("triple")
 

@@ -7,8 +7,8 @@ and edges are positions in the store, unless they are called ids.
 import numpy as np
 from numba import njit
 
-from halograph.kernels.cpu.hashing import fraction, key_of, mix
-from halograph.kernels.cpu.jit import kernel
+from halograph.kernels.draws.hashing import fraction, key_of, mix
+from halograph.kernels.jit import kernel
 from halograph.splits.keys import id_numbers
 from halograph.store.format import SPLITS, Store
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from halograph.base.indices import index_dtype
-from halograph.kernels.cpu.corrupt import corrupt
-from halograph.kernels.cpu.jit import kernel
+from halograph.kernels.draws.corrupt import corrupt
+from halograph.kernels.jit import kernel
 from halograph.splits import links
 from halograph.splits.sides import STRAY, sides_of
 from halograph.store.format import Store

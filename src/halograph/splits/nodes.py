@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from halograph.base.errors import HalographError
-from halograph.kernels.cpu.hashing import key_of
+from halograph.kernels.draws.hashing import key_of
 from halograph.splits import keys
 from halograph.store.format import SPLITS, Store
 

@@ -10,7 +10,7 @@ No one test serves all graphs without a second copy of the edges, so three are t
 import numpy as np
 from numba import njit
 
-from halograph.kernels.cpu.jit import kernel
+from halograph.kernels.jit import kernel
 from halograph.splits import links
 from halograph.store.format import Store
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from halograph.kernels.cpu.jit import kernel
+from halograph.kernels.jit import kernel
 from halograph.splits import keys, links
 from halograph.store.format import Store
 

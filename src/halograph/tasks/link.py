@@ -12,7 +12,7 @@ from torch import Tensor
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group
-from halograph.kernels.cpu.hashing import key_of, shuffled
+from halograph.kernels.draws.hashing import key_of, shuffled
 from halograph.models.forward import on_sample
 from halograph.models.scoring import pair_scores
 from halograph.runs.summary import Summary

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from halograph.importing.tables.dtypes import Column, is_text
-from halograph.kernels.cpu.hashing import mix
-from halograph.kernels.cpu.jit import kernel
 from halograph.kernels.cpu.simd import prefetch_item
+from halograph.kernels.draws.hashing import mix
+from halograph.kernels.jit import kernel
 
 _NUMBER_BITS = 40  # Of a slot. The rest are from the hash.
 _DIRECT_SPAN = 4  # Integers below so many times the count are also found by indexing.

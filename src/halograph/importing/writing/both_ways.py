@@ -17,8 +17,8 @@ from halograph.base.errors import HalographError
 from halograph.base.indices import index_dtype, order_of
 from halograph.importing.scratch import Scratch, numbered_pieces, pieces, row_bytes
 from halograph.importing.writing.sorting import Columns, indptr_of, runs
-from halograph.kernels.cpu.hashing import shuffled
-from halograph.kernels.cpu.jit import kernel
+from halograph.kernels.draws.hashing import shuffled
+from halograph.kernels.jit import kernel
 from halograph.runtime.budget import temporary_folder
 from halograph.splits.links import run_of
 from halograph.splits.sides import STRAY

@@ -12,7 +12,7 @@ import numpy as np
 from halograph.base import progress
 from halograph.base.indices import index_dtype
 from halograph.importing.scratch import ArrayWriter, Scratch, drop_pages
-from halograph.kernels.cpu.jit import kernel
+from halograph.kernels.jit import kernel
 
 Columns = tuple[np.ndarray, ...]  # Of one length. The first holds the keys.
 

@@ -24,7 +24,6 @@ from torch import Tensor
 
 from halograph.kernels.cpu import simd
 from halograph.kernels.cpu.dropout import Mask, is_kept, mask_for
-from halograph.kernels.cpu.jit import uncounted_kernel
 from halograph.kernels.cpu.launch import Kernel, or_empty, over_rows, over_tiles
 from halograph.kernels.cpu.simd import (
     BLOCK,
@@ -49,6 +48,7 @@ from halograph.kernels.cpu.simd import (
 )
 from halograph.kernels.csr import Csr, Hubs
 from halograph.kernels.first_order import first_order
+from halograph.kernels.jit import uncounted_kernel
 from halograph.kernels.ops.attention import Operands, Options
 from halograph.kernels.ops.dense import column_sums
 from halograph.runtime import buffers

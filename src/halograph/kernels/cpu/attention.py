@@ -8,10 +8,10 @@ from torch import Tensor
 
 from halograph.kernels.cpu import simd
 from halograph.kernels.cpu.dropout import is_kept, mask_for
-from halograph.kernels.cpu.jit import uncounted_kernel
 from halograph.kernels.cpu.launch import AHEAD, Kernel, or_empty, over_rows, over_tiles
 from halograph.kernels.cpu.simd import add, full, load, multiply, prefetch, slope_at, store, total
 from halograph.kernels.csr import Spans
+from halograph.kernels.jit import uncounted_kernel
 from halograph.kernels.ops.attention import Operands, Options
 from halograph.runtime import buffers
 from halograph.runtime.context import current_runtime

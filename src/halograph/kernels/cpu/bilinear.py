@@ -13,9 +13,9 @@ from torch import Tensor
 
 from halograph.kernels.cpu import simd
 from halograph.kernels.cpu.dense import add_tile
-from halograph.kernels.cpu.jit import kernel
 from halograph.kernels.cpu.simd import add, exp, full, load, store
 from halograph.kernels.first_order import first_order
+from halograph.kernels.jit import kernel
 from halograph.runtime import buffers, threads
 
 _ROWS, _COLUMNS = 6, 16  # Of a tile, which fills the registers.

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from halograph.kernels.cpu import simd
-from halograph.kernels.cpu.jit import kernel
 from halograph.kernels.cpu.launch import over_rows
 from halograph.kernels.cpu.simd import exp, greatest, load, multiply, store, subtract, total
 from halograph.kernels.csr import sum_dtype
 from halograph.kernels.first_order import first_order
+from halograph.kernels.jit import kernel
 from halograph.runtime import buffers
 
 _WIDEST = 256  # A row is one vector.

@@ -17,7 +17,6 @@ from numba import njit
 from torch import Tensor
 
 from halograph.kernels.cpu import simd
-from halograph.kernels.cpu.jit import kernel
 from halograph.kernels.cpu.simd import (
     add,
     full,
@@ -29,6 +28,7 @@ from halograph.kernels.cpu.simd import (
     store,
 )
 from halograph.kernels.csr import sum_dtype
+from halograph.kernels.jit import kernel
 from halograph.runtime import buffers, threads
 
 LEAST_ROWS = 1024

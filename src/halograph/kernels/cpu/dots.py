@@ -1,10 +1,10 @@
 import numpy as np
 from torch import Tensor
 
-from halograph.kernels.cpu.jit import kernel
 from halograph.kernels.cpu.launch import AHEAD, over_spans
 from halograph.kernels.cpu.simd import load, multiply, prefetch, total
 from halograph.kernels.csr import Spans
+from halograph.kernels.jit import kernel
 
 
 def dot_spans(spans: Spans, left: Tensor, right: Tensor, out: Tensor) -> None:

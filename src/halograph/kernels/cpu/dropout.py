@@ -6,12 +6,12 @@ from numba import njit, types
 from numba.extending import intrinsic
 from torch import Tensor
 
-from halograph.kernels.cpu.jit import kernel
 from halograph.kernels.cpu.launch import over_rows
 from halograph.kernels.cpu.relu import signs_of
 from halograph.kernels.cpu.simd import exp, prefetch_row
 from halograph.kernels.csr import sum_dtype
 from halograph.kernels.first_order import first_order
+from halograph.kernels.jit import kernel
 from halograph.kernels.ops.dropout import MIX_1, MIX_2, STRIDE, Key, keep_scale, threshold
 from halograph.runtime import buffers, threads
 

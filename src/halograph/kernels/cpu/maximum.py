@@ -1,11 +1,11 @@
 import numpy as np
 from torch import Tensor
 
-from halograph.kernels.cpu.jit import kernel
 from halograph.kernels.cpu.launch import AHEAD, or_empty, over_spans
 from halograph.kernels.cpu.simd import add, equal, full, load, multiply, prefetch, store, total
 from halograph.kernels.cpu.simd import maximum as larger
 from halograph.kernels.csr import Spans, sum_dtype
+from halograph.kernels.jit import kernel
 from halograph.kernels.ops.maximum import GRADIENT, MAXIMUM
 
 

@@ -2,9 +2,9 @@ import numpy as np
 from torch import Tensor
 
 from halograph.kernels.cpu import simd
-from halograph.kernels.cpu.jit import uncounted_kernel
 from halograph.kernels.cpu.simd import add, exp, load, multiply, store
 from halograph.kernels.csr import Csr
+from halograph.kernels.jit import uncounted_kernel
 from halograph.runtime import threads
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from halograph.kernels.cpu.hashing import mix
-from halograph.kernels.cpu.jit import kernel
+from halograph.kernels.draws.hashing import mix
+from halograph.kernels.jit import kernel
 from halograph.runtime import threads
 
 

@@ -1,7 +1,6 @@
 import numpy as np
 from torch import Tensor
 
-from halograph.kernels.cpu.jit import kernel
 from halograph.kernels.cpu.launch import AHEAD, over_spans
 from halograph.kernels.cpu.simd import (
     add,
@@ -14,6 +13,7 @@ from halograph.kernels.cpu.simd import (
     stream,
 )
 from halograph.kernels.csr import Spans, sum_dtype
+from halograph.kernels.jit import kernel
 from halograph.kernels.ops.product import Terms
 
 

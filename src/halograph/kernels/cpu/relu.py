@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 
 from halograph.kernels.cpu import simd
-from halograph.kernels.cpu.jit import kernel
 from halograph.kernels.cpu.simd import load, multiply, positive_bits, stream, where_bits
 from halograph.kernels.csr import sum_dtype
+from halograph.kernels.jit import kernel
 from halograph.runtime import buffers, threads
 
 _STRETCH = 2**17  # Numbers.

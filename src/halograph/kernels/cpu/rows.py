@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from halograph.kernels.cpu.jit import uncounted_kernel
 from halograph.kernels.cpu.simd import prefetch_item
+from halograph.kernels.jit import uncounted_kernel
 
 _AHEAD_LINES = 48  # Of the cache.
 

@@ -1,8 +1,8 @@
 import numpy as np
 from torch import Tensor
 
-from halograph.kernels.cpu.jit import kernel
 from halograph.kernels.cpu.launch import over_rows
+from halograph.kernels.jit import kernel
 from halograph.runtime import buffers
 
 

@@ -3,8 +3,8 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from halograph.kernels.cpu.jit import uncounted_kernel
 from halograph.kernels.cpu.simd import prefetch_item
+from halograph.kernels.jit import uncounted_kernel
 from halograph.kernels.ops.gather import Tiered
 from halograph.kernels.ops.update import ADAGRAD, ADAM, ROW_WISE
 from halograph.runtime import threads

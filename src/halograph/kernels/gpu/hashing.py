@@ -1,9 +1,9 @@
-"""The random numbers of `cpu.hashing`, bit for bit. Keys and counters broadcast."""
+"""The random numbers of `draws.hashing`, bit for bit. Keys and counters broadcast."""
 
 import triton
 import triton.language as tl
 
-from halograph.kernels.cpu import hashing
+from halograph.kernels.draws import hashing
 
 EXACT = {"enable_fp_fusion": False}  # For a kernel that must round each step as the CPU does.
 _ROUNDS = tl.constexpr(hashing.ROUNDS)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from halograph.kernels.cpu import corrupt
+from halograph.kernels.draws import corrupt
 from halograph.kernels.gpu import launch
 from halograph.kernels.gpu.gather import load_items
 from halograph.kernels.gpu.hashing import EXACT, below, mix

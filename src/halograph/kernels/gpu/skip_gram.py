@@ -1,11 +1,11 @@
-"""A thread takes one walk, or one pair, and rounds each number as `cpu.walk` does."""
+"""A thread takes one walk, or one pair, and rounds each number as `draws.walk` does."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from halograph.kernels.cpu import walk
+from halograph.kernels.draws import walk
 from halograph.kernels.gpu.gather import load_items
 from halograph.kernels.gpu.hashing import EXACT, below, fraction, mix
 from halograph.kernels.ops.skip_gram import Edges, count_places

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from halograph.kernels.cpu.draw import FEW
+from halograph.kernels.draws.draw import FEW
 from halograph.kernels.gpu import launch
 from halograph.kernels.gpu.hashing import below, mix
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from halograph.kernels.check import Sample
-from halograph.kernels.cpu.corrupt import corrupt
+from halograph.kernels.draws.corrupt import corrupt
 from halograph.kernels.ops.gather import Tiered, example_array, gather
 from halograph.kernels.registry import Operation, Variant
 

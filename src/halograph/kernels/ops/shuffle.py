@@ -1,10 +1,10 @@
-"""The permutations of `cpu.hashing.shuffled`, for places and a key that are on the device."""
+"""The permutations of `draws.hashing.shuffled`, for places and a key that are on the device."""
 
 import torch
 from torch import Tensor
 
 from halograph.kernels.check import Sample
-from halograph.kernels.cpu import hashing
+from halograph.kernels.draws import hashing
 from halograph.kernels.registry import Operation
 
 

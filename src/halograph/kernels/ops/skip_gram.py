@@ -1,4 +1,4 @@
-"""The very walks and pairs of `cpu.walk`, for edges that a GPU reads, and in fixed shapes.
+"""The very walks and pairs of `draws.walk`, for edges that a GPU reads, and in fixed shapes.
 
 The references are the CPU's kernels.
 """
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from halograph.kernels.check import Sample
-from halograph.kernels.cpu.walk import pairs_of, walk
+from halograph.kernels.draws.walk import pairs_of, walk
 from halograph.kernels.ops.gather import Tiered, example_array, gather
 from halograph.kernels.registry import Operation, Variant
 

@@ -1,4 +1,4 @@
-"""A knowledge-graph step's triples and negatives, drawn as `cpu.hashing.shuffled` draws them."""
+"""A knowledge-graph step's triples and negatives, drawn as `draws.hashing.shuffled` draws them."""
 
 import torch
 from torch import Tensor

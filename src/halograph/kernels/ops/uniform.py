@@ -1,4 +1,4 @@
-"""Drawing a few of each node's edges, all with the same chance, as `cpu.draw` does."""
+"""Drawing a few of each node's edges, all with the same chance, as `draws.draw` does."""
 
 import numpy as np
 import torch
@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halograph.kernels.check import Sample
-from halograph.kernels.cpu.draw import FEW, draw_edges
+from halograph.kernels.draws.draw import FEW, draw_edges
 from halograph.kernels.registry import Operation, Variant
 
 

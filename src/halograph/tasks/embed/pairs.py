@@ -32,7 +32,7 @@ class Pairs:
     def of_host(
         cls, n_id: np.ndarray, centres: np.ndarray, others: np.ndarray, weights: np.ndarray
     ) -> "Pairs":
-        """From the positions and weights [pairs] of `cpu.walk.pairs_of`."""
+        """From the positions and weights [pairs] of `draws.walk.pairs_of`."""
         rows, device = UniqueKeys(centres), group.device()
         columns = UniqueKeys(others[rows.order])
         row_of = np.repeat(np.arange(len(rows.keys)), np.diff(rows.bounds))[columns.order]

@@ -19,7 +19,7 @@ from halograph.embedding.unique import UniqueKeys
 from halograph.homes.choice import Home
 from halograph.homes.pieces import Pieces
 from halograph.kernels.cpu.bilinear import TripleBatch, total_loss
-from halograph.kernels.cpu.hashing import key_of, shuffled
+from halograph.kernels.draws.hashing import key_of, shuffled
 from halograph.kernels.ops.gather import Tiered
 from halograph.kernels.ops.sampled_softmax import ABSENT, is_answer, sampled_softmax
 from halograph.kernels.ops.triples import draw_triples

@@ -14,8 +14,8 @@ from halograph.embedding.table import ShardedEmbedding
 from halograph.embedding.unique import NO_ID
 from halograph.homes import tiers
 from halograph.homes.pieces import Pieces
-from halograph.kernels.cpu.hashing import key_of, shuffled
-from halograph.kernels.cpu.walk import pairs_of, walk
+from halograph.kernels.draws.hashing import key_of, shuffled
+from halograph.kernels.draws.walk import pairs_of, walk
 from halograph.kernels.ops import shuffle
 from halograph.kernels.ops.skip_gram import Edges, random_walks, walk_pairs
 from halograph.models.scoring import pair_scores

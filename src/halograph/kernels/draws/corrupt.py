@@ -3,8 +3,8 @@
 import numpy as np
 from numba import njit
 
-from halograph.kernels.cpu.hashing import below, mix
-from halograph.kernels.cpu.jit import kernel
+from halograph.kernels.draws.hashing import below, mix
+from halograph.kernels.jit import kernel
 
 REVERSED = 8  # With `either_end`, one negative in so many is first tried as the edge's reverse.
 TRIES = 16  # To find two nodes that no edge joins.

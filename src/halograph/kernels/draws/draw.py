@@ -9,8 +9,8 @@ import heapq
 import numpy as np
 from numba import njit
 
-from halograph.kernels.cpu.hashing import below, fraction, mix
-from halograph.kernels.cpu.jit import kernel
+from halograph.kernels.draws.hashing import below, fraction, mix
+from halograph.kernels.jit import kernel
 
 FEW = 32  # Up to this many draws, searching the earlier ones beats walking all edges.
 _TABLE_PER_SOURCE = 40  # With more nodes than this for each, sorting beats a table of all nodes.

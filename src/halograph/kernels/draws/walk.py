@@ -6,8 +6,8 @@ A walk steps from a node to one of the sources of its edges. Nodes are positions
 import numpy as np
 from numba import njit
 
-from halograph.kernels.cpu.hashing import below, fraction, mix
-from halograph.kernels.cpu.jit import kernel
+from halograph.kernels.draws.hashing import below, fraction, mix
+from halograph.kernels.jit import kernel
 
 BY_DEGREE = 0.75  # The share of negatives that is drawn by degree. The others are uniform.
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from halograph.kernels.cpu.jit import kernel
+from halograph.kernels.jit import kernel
 
 ROUNDS = 6
 

@@ -1,0 +1,1 @@
+"""The random draws that every device must make alike, as a CPU makes them."""
