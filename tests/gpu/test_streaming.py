@@ -16,6 +16,7 @@ from halograph.cluster.worker import current_worker
 from halograph.homes import choice, transit
 from halograph.runs.settings import Settings
 from halograph.tasks import modes
+from halograph.tasks.footprint import need_of_batches
 from halograph.tasks.jobs import Training
 from halograph.tasks.node import NodeTask
 from halograph.tasks.runner import run_task
@@ -86,7 +87,33 @@ def test_a_quarter_of_the_need_gives_the_same_result(run, band, tmp_path, capfd,
     assert workers > 1 or "stream through the GPU" in capfd.readouterr().out
     print(f"{case} on {workers}: needs {need:,} bytes, and takes {peak:,} of {need // 4:,}")
     assert peak <= need // 4
+    assert np.array_equal(*(np.load(each / "placement.npy") for each in (streamed, whole)))
     assert_same_result(streamed, whole, 0.05 if case == "bf16" else 1e-4)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"model": "gat", "heads": 2},
+        pytest.param({"model": "gatv2", "heads": 2, "input_dropout": 0.1}, marks=long),
+        pytest.param({"model": "gcn", "input_dropout": 0.1, "precision": "bf16"}, marks=long),
+        pytest.param({"model": "gin", "embed_dim": 256, "residual": True}, marks=long),
+    ],
+)
+def test_a_batch_of_wide_features_is_counted_closely(machine, tmp_path, options):
+    rng = np.random.default_rng(0)
+    x, split = rng.normal(size=(800, 256)).astype(np.float32), ["train"] * 32 + ["valid"] * 768
+    edges, y = rng.integers(800, size=(2, 4000)), x[:, :3].argmax(1)
+    graph = hg.build(tmp_path / "store", edges, x=x, y=y, split=np.array(split))
+    settings = Settings(hidden=16, num_neighbors="4,4", batch_size=32, **options)
+    task = NodeTask(Training(graph, settings, None))
+    task.prepare()
+    epoch, before = task.trainer(), torch.cuda.memory_allocated()
+    epoch.steps.uncaptured = "it is measured"
+    torch.cuda.reset_peak_memory_stats()
+    epoch()
+    peak = torch.cuda.max_memory_allocated() - before
+    assert peak <= need_of_batches(settings, task.source.metadata).card <= 3 * peak
 
 
 @pytest.fixture

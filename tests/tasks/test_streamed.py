@@ -8,6 +8,7 @@ import torch
 from reference import assert_equal, awkward_graph
 
 import halograph as hg
+from halograph.cluster import group
 from halograph.homes import choice
 from halograph.models.node_model import vectors_of
 from halograph.runs.settings import Settings
@@ -37,10 +38,6 @@ def graph(tmp_path_factory):
     return hg.build(tmp_path_factory.mktemp("streamed") / "store", awkward_graph())
 
 
-def streaming(source, settings, split, _):
-    return modes.Streamed(source, settings, split)
-
-
 def trained(graph, settings, whole_graph):
     """All that two steps leave behind."""
     torch.manual_seed(0)
@@ -68,15 +65,43 @@ def test_chunks_give_a_shards_losses_gradients_and_outputs(run, graph, case, wor
             mock.patch.object(choice, "free_bytes", return_value=2**30),
             mock.patch.object(modes, "_MOST_ROOM", 30_000),
         ):
-            found, mode = trained(graph, settings, streaming)
+            found, mode = trained(graph, settings, modes.Streamed)
         assert len(list(mode._chunks.get("chunks", [None], None))) > 1
         assert_equal(found, expected, 1e-6)
 
     run(check, workers=workers)
 
 
+def test_a_given_placement_is_kept_though_it_leaves_a_worker_no_node(run, graph):
+    settings = Settings(model="gcn2", layers=2, hidden=8, norm="batch", balance="static")
+    placement = np.arange(graph.num_nodes) % 2 * 2
+
+    def placed(source, settings, split, _):
+        return modes.Streamed(source, settings, split, placement)
+
+    def check():
+        expected, _ = trained(graph, settings, modes.FullGraph)
+        with mock.patch.object(choice, "free_bytes", return_value=2**30):
+            found, mode = trained(graph, settings, placed)
+        assert_equal(found, expected, 1e-6)
+        assert mode.placement.tolist() == placement.tolist()
+        assert sorted(mode.nodes.index) == [*np.flatnonzero(placement == group.rank())]
+
+    run(check, workers=3)
+
+
+def test_a_hub_that_may_not_fit_is_named(tmp_path):
+    edges, x = [range(1, 999), [0] * 998], np.ones((999, 2))
+    graph = hg.build(tmp_path / "store", edges, x=x, y=np.arange(999) % 2)
+    with (
+        mock.patch.object(choice, "free_bytes", return_value=200_000),
+        pytest.warns(UserWarning, match="998 edges into one node .* raise --memory by"),
+    ):
+        trained(graph, Settings(hidden=8, both_ways=False), modes.Streamed)
+
+
 def test_negative_degrees_are_refused_as_on_a_shard(tmp_path):
     edges, x = [[0, 1], [1, 2]], np.eye(3)
     graph = hg.build(tmp_path / "store", edges, x=x, y=[0, 1, 0], edge_weight=[1.0, -5.0])
     with pytest.raises(hg.HalographError, match="edges into node 2 have a negative sum"):
-        trained(graph, Settings(both_ways=False), streaming)
+        trained(graph, Settings(both_ways=False), modes.Streamed)

@@ -30,8 +30,11 @@ class Balancer:
         self._sharing = machine.sharing()
         self._totals = current_runtime().timeline.totals()
 
-    def first_placement(self) -> np.ndarray:
-        """[nodes]: by guessed costs, so it depends on the graph and the worker count alone."""
+    def first_placement(self, given: ArrayLike | torch.Tensor | None) -> np.ndarray:
+        """[nodes] in store order: the one `given` to worker 0. Otherwise it is by guessed costs,
+        and so depends on the graph and the worker count alone."""
+        if group.all_gather([given is not None])[0, 0]:
+            return self.given_placement(given)
         if group.num_workers() == 1:
             return np.zeros(self._store.num_nodes, np.int16)
         if group.rank() > 0:

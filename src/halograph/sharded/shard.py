@@ -116,12 +116,7 @@ class Shard:
         if split is None and store.edges("edge_split") is not None:
             self._held_out = link_codes(store, 0)
         self._balancer, self._version = Balancer(store), 0
-        is_given = group.all_gather([placement is not None])[0, 0]
-        owner = (
-            self._balancer.given_placement(placement)
-            if is_given
-            else self._balancer.first_placement()
-        )
+        owner = self._balancer.first_placement(placement)
         self._adjacency = ShardAdjacency(store, owner, self._held_out)
         self._edge_index = ShardEdges(self._adjacency)
         self._node_rows: dict[str, Tensor] = {}

@@ -1,7 +1,6 @@
 """A built-in model's steps on sampled batches, which a card pads and captures if it can."""
 
 from collections.abc import Callable, Mapping
-from itertools import pairwise
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -14,7 +13,7 @@ from halograph.models.node_model import NodeModel
 from halograph.runs.settings import Settings
 from halograph.sampling.epochs import Loader, Step
 from halograph.sampling.hop import Sample
-from halograph.tasks.footprint import Footprint
+from halograph.tasks.footprint import Footprint, need_of_weights
 from halograph.tasks.trainer import Trainer
 
 # Padding may multiply a batch's rows by so much, or bring them up to so many.
@@ -60,7 +59,7 @@ def _obstacle_to_padding(model: NodeModel, loader: Loader, settings: Settings) -
         return "its batches are far smaller than they could be, or have no useful bound"
     # Under a budget, only steps of exact sizes save their activations in host memory.
     footprint = Footprint.of(settings, loader._source.metadata, architecture.out_channels)
-    hops = zip(pairwise(padded.num_nodes), padded.num_edges, strict=True)
-    need = sum(footprint.of_chunk(*nodes, edges) for nodes, edges in hops)
+    hops = zip(padded.num_nodes[:-1], padded.num_nodes[1:], padded.num_edges, strict=True)
+    need = footprint.of_batch([*hops]) + need_of_weights(model)
     is_short = need > choice.free_bytes() and current_worker().memory is not None
     return "a padded step might exceed --memory" if group.all_reduce_any(is_short) else None

@@ -20,16 +20,25 @@ from halograph.sampling.requests import GraphMetadata, Source
 from halograph.sampling.resident import Resident, resident_of
 from halograph.sharded.lookup import LookUp
 from halograph.splits.nodes import Split
+from halograph.store.format import Store
 from halograph.tasks.footprint import Footprint
 
 
 @dataclass(frozen=True)
 class Runs:
     """Worker w holds the nodes from `bounds[w]` to `bounds[w + 1]`: in the user's order, or in
-    that of a store, which has a `position` for each."""
+    another, which has a `position` for each."""
 
     bounds: np.ndarray
     position: np.ndarray | None = None
+
+    @classmethod
+    def of_placement(cls, owner: np.ndarray, store: Store) -> "Runs":
+        """From each node's worker, in store order. A worker's nodes stay in that order."""
+        counts = np.bincount(owner, minlength=group.num_workers())
+        position = np.empty_like(store.position)
+        position[store.n_id[np.argsort(owner, kind="stable")]] = np.arange(len(owner))
+        return cls(np.cumsum([0, *counts]), position)
 
     @property
     def own(self) -> slice:

@@ -47,9 +47,9 @@ def fit(task: Task) -> Summary:
             loop.trace.write(place / run_folder.TRACE)
         elif folder and isinstance(task.settings, Settings) and task.settings.trace:
             print(f"Note: epoch {task.settings.trace} did not run, so there is no trace.")
-    if folder is not None and task.shard is not None:
+    if folder is not None and (placement := task.placement()) is not None:
         with replacing(folder / run_folder.PLACEMENT) as file:
-            np.save(file, task.shard.placement)
+            np.save(file, placement)
     summary = _summary(task, scores, progress)
     if group.device().type != "cpu":
         summary = replace(summary, cuda_graphs=group.all_gather_json(trainer.steps.describe()))

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from torch import nn
+
 from halograph.cluster import group
 from halograph.homes.choice import Need
 from halograph.kernels import csr
@@ -14,6 +16,7 @@ from halograph.sampling.requests import GraphMetadata
 _EDGE_BYTES = 128
 _NODE_BYTES = 128  # Ids, places, degrees and scales.
 _RELATION_BYTES = 48  # Of a node, in each relation's matrix.
+_WEIGHT_COPIES = 5  # Adam's two, a chunk's gradient, and their sum before and after it.
 _RIVALS, _MOST_RANKED = 128, 2**18  # Rows that rank one edge, and those that are read at once.
 
 
@@ -25,6 +28,7 @@ class Footprint(NamedTuple):
     edge: int
     relations: int
     copies: int  # Of each row that a chunk reads, with their gradients.
+    gathered: int  # Of each of a batch's input rows. Features have no gradients.
 
     @classmethod
     def of(cls, settings: Settings, metadata: GraphMetadata, outputs: int) -> "Footprint":
@@ -38,7 +42,11 @@ class Footprint(NamedTuple):
         feature = size * (metadata.num_features + (settings.embed_dim or 0))
         # Attention projects the rows first, and several workers send and receive them.
         copies = 6 + 2 * kind.attends + 2 * (group.num_workers() > 1)
-        return cls(feature, hidden, edge, relations, copies)
+        is_cast = settings.precision == "bf16" or metadata.dtype not in ("float32", "float64")
+        gathered = 6 if settings.embed_dim else 1 + is_cast
+        return cls(
+            feature, hidden, edge, relations, copies, gathered + 2 * bool(settings.input_dropout)
+        )
 
     def of_chunk(self, targets: int, inputs: int, edges: int) -> int:
         """Of a chunk in the backward pass, with the next one's rows and the last one's results."""
@@ -47,16 +55,27 @@ class Footprint(NamedTuple):
         source = self.copies * row + _NODE_BYTES + self.relations * _RELATION_BYTES
         return targets * target + inputs * source + edges * self.edge
 
+    def of_batch(self, hops: list[tuple[int, int, int]]) -> int:
+        """Of a step, from each hop's targets, inputs and edges. Only the last reads the inputs."""
+        between, (targets, inputs, _) = self._replace(feature=0), hops[-1]
+        rows = inputs * self.gathered + targets * (3 + self.relations)
+        return rows * self.feature + sum(between.of_chunk(*hop) for hop in hops)
+
     def edges_within(self, room: int, nodes: int) -> int:
         """How many fit in a chunk of any graph of so many nodes. Each may bring a node along."""
         beside_all_nodes = (room - self.of_chunk(nodes, nodes, 0)) // self.edge
         return max(1, room // self.of_chunk(1, 1, 1), beside_all_nodes)
 
 
+def need_of_weights(model: nn.Module) -> int:
+    """What training adds to them."""
+    return _WEIGHT_COPIES * sum(weight.nbytes for weight in model.parameters())
+
+
 def need_of_shard(settings: Settings, metadata: GraphMetadata) -> int:
     """Of a whole-graph run's worker under a budget, which has one layer's rows at a time."""
     workers = group.num_workers()
-    feature, hidden, edge, relations, _ = _of_run(settings, metadata)
+    feature, hidden, edge, relations, *_ = _of_run(settings, metadata)
     nodes = -(-metadata.num_nodes // workers)
     edges = metadata.num_edges * (1 + bool(settings.both_ways)) // workers
     halo = min(metadata.num_nodes - nodes, edges)
@@ -71,7 +90,7 @@ def need_of_shard(settings: Settings, metadata: GraphMetadata) -> int:
 def need_of_batches(settings: Settings, metadata: GraphMetadata) -> Need:
     """Of a sampled run's worker: its largest step, and a validation's rows of three layers."""
     assert settings.fanouts
-    footprint, workers, card = _of_run(settings, metadata), group.num_workers(), 0
+    footprint, workers, hops = _of_run(settings, metadata), group.num_workers(), []
     all_edges = metadata.num_edges * (1 + bool(settings.both_ways))
     targets = -(-settings.batch_size // workers)
     if settings.spec.scores == "edges":
@@ -79,8 +98,9 @@ def need_of_batches(settings: Settings, metadata: GraphMetadata) -> Need:
     for fanout in settings.fanouts:
         edges = all_edges if fanout < 0 else min(targets * fanout, all_edges)
         inputs = min(targets + edges, metadata.num_nodes)
-        card, targets = card + footprint.of_chunk(targets, inputs, edges), inputs
-    return Need(card, 3 * footprint.hidden * metadata.num_nodes // workers)
+        hops.append((targets, inputs, edges))
+        targets = inputs
+    return Need(footprint.of_batch(hops), 3 * footprint.hidden * metadata.num_nodes // workers)
 
 
 def _of_run(settings: Settings, metadata: GraphMetadata) -> Footprint:

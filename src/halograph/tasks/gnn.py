@@ -88,6 +88,8 @@ class GnnTask(Task):
                 "Budget: the graph may not fit, so its features, edges and activations lie in "
                 "pinned host memory, and stream through the GPU in chunks."
             )
+            if settings.rebalances and group.num_workers() > 1:
+                lines.append("Note: a graph that streams is placed as with --balance static.")
         if not self.sizes["valid"]:
             lines.append(
                 f"Note: without validation {unit}, all epochs run and the last weights stay."
@@ -150,6 +152,9 @@ class GnnTask(Task):
     def write_outputs(self, out: Tensor, ids: pa.Array, folder: Path) -> None:
         path, columns = folder / run_folder.EMBEDDINGS, {"embedding": out}
         write_rows(path, self.mode.nodes, ids, columns, writer_of=writer_in(folder))
+
+    def placement(self) -> np.ndarray | None:
+        return None if isinstance(self.mode, Sampled) else self.mode.placement
 
     def summarize(self, summary: Summary) -> Summary:
         on_gpu, kernels = group.device().type != "cpu", current_runtime().kernel_choices

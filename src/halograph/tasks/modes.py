@@ -3,6 +3,7 @@
 In each, a worker holds the labels and the results of its own `nodes`.
 """
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from halograph.base.errors import HalographError
+from halograph.base.sizes import describe_bytes
 from halograph.cluster import group
 from halograph.cluster.worker import current_worker
 from halograph.homes import choice
@@ -29,6 +31,7 @@ from halograph.sampling.loaders import LinkNeighborLoader, NeighborLoader
 from halograph.sampling.requests import Source
 from halograph.sampling.sampler import Sampler
 from halograph.sampling.sources import prepare_both_ways
+from halograph.sharded.balancer import Balancer
 from halograph.sharded.exchange import Exchange
 from halograph.sharded.rows import Rows
 from halograph.sharded.shard import Shard, labels_of
@@ -36,7 +39,7 @@ from halograph.sharded.tensor_cache import TensorCache
 from halograph.store.format import Store
 from halograph.store.graph import Graph
 from halograph.tasks.chunks import KeptChunks, Neighbours, Runs
-from halograph.tasks.footprint import Footprint, need_of_batches, need_of_shard
+from halograph.tasks.footprint import Footprint, need_of_batches, need_of_shard, need_of_weights
 from halograph.tasks.splits import RunSplit
 
 Loader = TypeVar("Loader", bound=NeighborLoader | LinkNeighborLoader)
@@ -44,7 +47,6 @@ Loader = TypeVar("Loader", bound=NeighborLoader | LinkNeighborLoader)
 CHUNK_BYTES = 2**28  # Of the rows that a chunk of exact inference may read, if the host draws it.
 _MOST_ROOM = 2**33  # For a chunk on a card. A larger one would gain nothing.
 _CHUNK_SHARE = 0.8  # Of a card's free memory. The allocator's gaps and the libraries take the rest.
-_WEIGHT_COPIES = 5  # Adam's two, a chunk's gradient, and their sum before and after it.
 
 
 class FullGraph:
@@ -62,6 +64,10 @@ class FullGraph:
     def nodes(self) -> Rows:
         return self.shard._adjacency.nodes
 
+    @property
+    def placement(self) -> np.ndarray:
+        return self.shard.placement
+
     def __getitem__(self, name: str) -> Tensor:
         """`y`, `split`, or a split's mask. They are new tensors after a move."""
         return self.shard[name]
@@ -75,7 +81,7 @@ class FullGraph:
 
 
 class _InHostMemory:
-    """Workers hold runs of the nodes, with their labels and their results in host memory."""
+    """Workers hold their nodes' labels and results in host memory."""
 
     shard = None
 
@@ -108,20 +114,21 @@ class _InHostMemory:
 
 
 class Streamed(_InHostMemory):
-    """The whole graph, for a card that cannot hold a shard. Its runs are of the store's order."""
+    """The whole graph, for a card that cannot hold a shard. Its nodes never move."""
 
-    def __init__(self, source: Source, settings: Settings, split: RunSplit) -> None:
+    def __init__(
+        self, source: Source, settings: Settings, split: RunSplit, placement: np.ndarray | None
+    ) -> None:
         store, held_out = _messages(source, settings, split)
         group.require_same_graph(store.fingerprint)
-        work, workers = store.indptr + np.arange(store.num_nodes + 1), group.num_workers()
-        bounds = np.searchsorted(work, np.arange(workers + 1) * work[-1] // workers)
-        runs = Runs(bounds, store.position)
-        own = np.arange(runs.own.start, runs.own.stop)
+        owner = Balancer(store).first_placement(placement)
+        runs, own = Runs.of_placement(owner, store), np.flatnonzero(owner == group.rank())
+        self.placement: np.ndarray = owner[store.position]
         edges = Selection(store.indptr, own, held_out)
         _check_degrees(store, edges, settings)
         n_id, degrees = store.n_id[own].astype(np.int64), np.diff(edges.indptr)
         neighbours = Neighbours(
-            source, split.edges, bool(settings.both_ways), runs, n_id, own - runs.own.start, degrees
+            source, split.edges, bool(settings.both_ways), runs, n_id, np.arange(len(own)), degrees
         )
         super().__init__(settings, split, neighbours, labels_of(store, own, split.nodes))
         # Dropout numbers added loops behind all edges, and a shard counts the reversed ones too.
@@ -130,7 +137,7 @@ class Streamed(_InHostMemory):
         self._room: int | None = None  # For a chunk, once the model is on the card.
         if (x := store.nodes("x")) is not None:
             self._features = self._on_host(x.shape[1], getattr(torch, x.dtype.name))
-            self._features.numpy()[:] = x[runs.own]
+            np.take(x, own, axis=0, out=self._features.numpy(), mode="clip")  # Without a copy.
         store.drop_pages()
 
     def outputs(self, model: NodeModel, mask: Tensor | None = None) -> Tensor:
@@ -145,14 +152,27 @@ class Streamed(_InHostMemory):
     def _cut(self, model: NodeModel, mask: Tensor | None) -> KeptChunks:
         footprint = self._footprint(model)
         if self._room is None:
-            weights = _WEIGHT_COPIES * sum(weight.nbytes for weight in model.parameters())
-            self._room = min(int(_CHUNK_SHARE * choice.free_bytes()) - weights, _MOST_ROOM)
-        if self._room < footprint.of_chunk(1, 1, 0):
+            self._room = min(self._free_for_chunks(model, footprint), _MOST_ROOM)
+        return KeptChunks(self._neighbours, self._metadata, footprint, self._room, mask)
+
+    def _free_for_chunks(self, model: NodeModel, footprint: Footprint) -> int:
+        """Collective."""
+        room = int(_CHUNK_SHARE * choice.free_bytes()) - need_of_weights(model)
+        if room < footprint.of_chunk(1, 1, 0):
             raise HalographError(
                 "The budget leaves no room on the GPU beside the model's weights and their "
                 "optimizer. Raise --memory, or use a narrower model."
             )
-        return KeptChunks(self._neighbours, self._metadata, footprint, self._room, mask)
+        edges = int(group.all_gather([self._neighbours.in_degree.max(initial=0)]).max())
+        lack = footprint.of_chunk(1, min(edges + 1, self.nodes.total), edges) - room
+        if lack > 0 and group.rank() == 0:  # No refusal, since the count errs on the high side.
+            warnings.warn(
+                f"The {edges:,} edges into one node must fit on the GPU at once, with their "
+                "sources' rows. If memory runs out, raise --memory by "
+                f"{describe_bytes(int(lack / _CHUNK_SHARE))}, or use a narrower model.",
+                stacklevel=1,
+            )
+        return room
 
 
 class Sampled(_InHostMemory):
@@ -247,7 +267,7 @@ def whole_graph(
     on_card = group.device().type != "cpu"
     has_budget = on_card and group.all_reduce_any(current_worker().memory is not None)
     if has_budget and need_of_shard(settings, source.metadata) > choice.free_bytes():
-        return Streamed(source, settings, split)
+        return Streamed(source, settings, split, placement)
     return FullGraph(source, settings, split, placement)
 
 

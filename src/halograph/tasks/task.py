@@ -30,8 +30,9 @@ class LinkScorer(NamedTuple):
 
 
 class Task(ABC):
-    """One worker's part of a run. `fit` calls the methods in this order, and all but `describe`
-    and `homes` are collective. A subclass's `__init__` sets `model`, `sizes` and `metric`."""
+    """One worker's part of a run. `fit` calls the methods in this order, and all but `describe`,
+    `homes` and `placement` are collective. A subclass's `__init__` sets `model`, `sizes` and
+    `metric`."""
 
     model: nn.Module
     sizes: dict[str, int]  # Of each of SPLITS.
@@ -72,6 +73,10 @@ class Task(ABC):
     @abstractmethod
     def write(self, folder: Path) -> None:
         """All workers take part, but only worker 0 opens files."""
+
+    def placement(self) -> np.ndarray | None:
+        """[all nodes]: the worker of each, in a run on the whole graph."""
+        return None
 
     def baselines(self) -> dict[str, float]:
         """The test metric of each trivial rule. It is asked only if the model has one."""
