@@ -123,6 +123,7 @@ def in_a_few_chunks(monkeypatch):
     monkeypatch.setattr(modes, "_MOST_ROOM", 50_000)
 
 
+@long
 @pytest.mark.device(starts_workers=True)
 @pytest.mark.usefixtures("in_a_few_chunks")
 def test_a_streamed_run_resumes_on_a_shard_and_predicts(halograph, store, tmp_path):
@@ -154,7 +155,9 @@ def test_a_budget_without_room_for_a_chunk_says_so(run, store):
         run(peak_of_training, hg.open(store), Settings(hidden=256), None, 60_000, workers=1)
 
 
-@pytest.mark.parametrize(("fits", "workers"), [(True, 1), (False, 1), (False, 2)])
+@pytest.mark.parametrize(
+    ("fits", "workers"), [(True, 1), (False, 1), pytest.param(False, 2, marks=long)]
+)
 def test_sampled_validation_makes_no_blocking_copy_of_rows(run, store, machine, fits, workers):
     settings = Settings(model="gcn2", layers=2, hidden=8, num_neighbors="2")
 

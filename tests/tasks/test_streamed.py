@@ -31,6 +31,7 @@ CASES = {
     "rgcn": {"model": "rgcn", "weight": ""},
     "links": {"model": "sage", "task": "link", "both_ways": True},
 }
+QUICK = ("sage", "gat", "gcn2", "links")
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +56,13 @@ def trained(graph, settings, whole_graph):
     return found, task.mode
 
 
-@pytest.mark.parametrize(("case", "workers"), [("sage", 1), *((case, 3) for case in CASES)])
+@pytest.mark.parametrize(
+    ("case", "workers"),
+    [
+        ("sage", 1),
+        *(pytest.param(case, 3, marks=() if case in QUICK else pytest.mark.long) for case in CASES),
+    ],
+)
 def test_chunks_give_a_shards_losses_gradients_and_outputs(run, graph, case, workers):
     settings = Settings(hidden=8, dropout=0.3, balance="static", **CASES[case])
 
