@@ -51,7 +51,7 @@ class Layerwise:
     def outputs(self, mask: Tensor | None = None) -> Tensor:
         """Collective and differentiable: [own nodes, outputs] in host memory, or only the rows in
         `mask` [own nodes]."""
-        forward, leaves = self.model.forward, [*self.model.parameters()]
+        forward, leaves = self.model.forward, list[Tensor](self.model.parameters())
         leaves += [] if (vectors := vectors_of(self.model)) is None else [vectors._anchor]
         assert isinstance(forward, WrappedMethod)
         run = partial(_AllLayers.apply, self, mask, torch.is_grad_enabled(), *leaves)
@@ -200,7 +200,8 @@ class _Layer:
         total = list[Tensor]()
 
         def compute(loaded: _Loaded) -> Store:
-            total[:] = [sum(total, *self._own_sums(loaded))]
+            (sums,) = self._own_sums(loaded)
+            total[:] = [sum(total, sums)]
             return lambda: None
 
         overlapped(self._loads(), compute)

@@ -137,8 +137,9 @@ class Loader(ABC):
 
     def _request(self, seeds: np.ndarray, key: int, **filters: Any) -> Neighbourhood:
         draw = (self._num_neighbors, key, self._weighted, self._split)
-        options = {"features": self._gathers, "both_ways": self._both_ways}
-        return Neighbourhood(seeds, *draw, **options, **filters)
+        return Neighbourhood(
+            seeds, *draw, features=self._gathers, both_ways=self._both_ways, **filters
+        )
 
     def _ahead(self) -> Iterator[Neighbourhood]:
         for step in range(min(_AHEAD, len(self))):

@@ -135,11 +135,11 @@ def _move_in(
     names = () if sibling else ("x", "y")
     of_nodes = {name: Pieces.of(a) for name in names if (a := store.nodes(name)) is not None}
     room = room._replace(
-        card=room.card - sum(array.nbytes for array in (store.indptr, degrees, *ids)),
+        card=room.card - store.indptr.nbytes - sum(array.nbytes for array in (degrees, *ids)),
         host=room.host - store.num_nodes * HOTNESS_BYTES,
     )
     # Before any pass over a graph that is plainly too large.
-    largest = max(array.nbytes for array in (store.e_id, *of_nodes.values()))
+    largest = max([store.e_id.nbytes, *(array.nbytes for array in of_nodes.values())])
     if room.card < 0 or largest > max(room.card, room.for_one_copy().host):
         return None
 

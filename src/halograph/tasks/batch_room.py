@@ -17,6 +17,8 @@ from typing import Any
 from halograph.base.errors import StepTooLarge
 from halograph.base.sizes import describe_bytes
 from halograph.cluster.job import outside_place
+from halograph.runs.embed_settings import EmbedSettings
+from halograph.runs.settings import Settings
 from halograph.tasks.jobs import Training
 
 _SHRINK, _LARGEST_TRIAL, _STEPS = 16, 1024, 3
@@ -30,7 +32,9 @@ class _Enough(Exception):
 
 def advice(job: Training, launch: Callable[..., Any]) -> str:
     """The message for a job whose batch does not fit. `launch(function, job)` starts workers."""
-    asked = job.settings.batch_size
+    given = job.settings
+    assert isinstance(given, Settings | EmbedSettings)
+    asked = given.batch_size
     problem = f"A batch of {asked:,} does not fit in the GPU's memory."
     others = "Use a narrower model, fewer neighbours or negatives, or more of a GPU's memory."
     if asked == 1:
@@ -41,7 +45,7 @@ def advice(job: Training, launch: Callable[..., Any]) -> str:
     size = asked
     while size > 1:
         most, size = size // 2, min(max(1, size // _SHRINK), _LARGEST_TRIAL)
-        settings = replace(job.settings, batch_size=size, resume=False, warm_start=None)
+        settings = replace(given, batch_size=size, resume=False, warm_start=None)
         gc.collect()  # One worker is this process, which may still hold the failed step.
         with suppress(StepTooLarge):
             needed, free = launch(_measure, Training(job.graph, settings, None))
