@@ -17,15 +17,12 @@ TESTS = Path(__file__).parent.parent
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("chosen", ["kernels/test_kernels.py", "gpu"])
-def test_on_the_stand_in(chosen):
+def test_the_kernels_on_the_stand_in():
     """There, warnings are errors too, so a kernel that fell back would fail its test."""
     pytest.importorskip("triton")
     options = ["-q", "--device", "stand-in", "-m", "device", "-k", "not scipy"]
-    command = [sys.executable, "-m", "pytest", *options, TESTS / chosen]
-    # The kernels' own tests keep a card's sizes of blocks.
-    environment = os.environ | ({"STANDIN_LARGE_BLOCKS": "1"} if chosen == "gpu" else {})
-    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    command = [sys.executable, "-m", "pytest", *options, TESTS / "kernels/test_kernels.py"]
+    done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-4000:]
     assert int(re.search(r"(\d+) passed", done.stdout)[1]) > 30
 

@@ -29,7 +29,8 @@ def scripted(history, loss=1.0, **settings):
 
     settings = Settings(**{"epochs": len(history)} | settings)
     checkpoints = Checkpoints(None, settings, GRAPH)
-    loop = Loop(model, train_epoch, validate if history else None, settings, checkpoints)
+    trainer = Mock(side_effect=train_epoch)
+    loop = Loop(model, trainer, validate if history else None, settings, checkpoints)
     result = loop.run(epochs.append)
     assert (model.weight.item(), len(epochs)) == (result.best_epoch, result.epochs)
     return result, epochs
