@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from halograph.cluster import group
+from halograph.cluster import group, machine
 from halograph.cluster.worker import current_worker
 from halograph.kernels.ops.gather import gather
 from halograph.runtime.context import current_runtime
@@ -70,7 +70,7 @@ def free_room() -> Room:
         return Room(0, 0)
     own = _part_of_card()
     on_card = own - min(own // 2, _MOST_FOR_STEPS) - torch.cuda.memory_allocated(device)
-    local_workers = group.all_gather_json(socket.gethostname()).count(socket.gethostname())
+    local_workers = machine.sharing().local_workers
     on_host = free_on_host() * _MOST_PINNED // local_workers
     least = group.all_gather([on_card, on_host, local_workers]).min(1)
     return Room(*(max(0, int(number)) for number in least))
