@@ -42,6 +42,7 @@ class GradientSync:
         # times, so a number is never given out again.
         self._replicated: list[weakref.ref[Tensor]] = []
         self._is_sharded = WeakIdKeyDictionary()  # For each known leaf.
+        self._is_replicated = WeakIdKeyDictionary()
         self._optimizers = weakref.WeakKeyDictionary[torch.optim.Optimizer, None]()
         self._step_hook: RemovableHandle | None = None
         self._touched: set[int] = set()
@@ -53,6 +54,7 @@ class GradientSync:
         for leaf in leaves:
             if not self._adopt(leaf):
                 continue
+            self._is_replicated[leaf] = True
             touch = partial(self._touch, len(self._replicated))
             self._replicated.append(weakref.ref(leaf))
             frozen = not leaf.requires_grad  # It may thaw later, and hooks need a trainable leaf.
@@ -83,6 +85,10 @@ class GradientSync:
     def is_sharded(self, leaf: Tensor) -> bool:
         """Whether `leaf` is known to hold one of several workers' rows."""
         return bool(self._is_sharded.get(leaf))
+
+    def is_replicated(self, leaf: Tensor) -> bool:
+        """Whether `leaf`'s gradient is averaged after each backward pass."""
+        return leaf in self._is_replicated
 
     def mark_synchronized(self, tensor: Tensor) -> None:
         """Note that, if `tensor` is a leaf, all workers will compute the same gradient for it."""

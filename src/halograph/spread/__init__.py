@@ -1,0 +1,3 @@
+"""Tensors that have the whole graph's shape and the user's order, and hold one worker's rows."""
+
+from halograph.spread import rules as rules  # Importing a family registers it.

@@ -1,0 +1,54 @@
+"""A graph's `edge_index` as a spread tensor."""
+
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from halograph.cluster import group
+from halograph.sharded.adjacency import Adjacency
+from halograph.sharded.shard_adjacency import ShardAdjacency
+from halograph.spread.gathers import Gathers
+from halograph.spread.layout import Layout
+from halograph.spread.tensor import Spread
+
+
+class SpreadEdges(Spread):
+    """[2, edges] of the user's node indices, each edge with its target's owner.
+
+    Layers with kernels need only its `adjacency`, so the numbers are made if something reads them.
+    """
+
+    adjacency: Adjacency
+
+    def __new__(cls, adjacency: Adjacency, rows: Layout) -> "SpreadEdges":
+        shape, device = (2, rows.total), adjacency.nodes.index.device
+        edges = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.int64, device=device)
+        edges.adjacency, edges.rows, edges.axis = adjacency, rows, 1
+        edges.whole_shape = torch.Size(shape)
+        return edges
+
+    @cached_property
+    @torch.inference_mode(False)
+    def local(self) -> Tensor:  # type: ignore[override]
+        adjacency = self.adjacency
+        assert isinstance(adjacency, ShardAdjacency)
+        store, own = adjacency.store, adjacency.own
+        targets = np.repeat(store.n_id[own.rows], np.diff(own.indptr))
+        sources = store.n_id[own.entries(store.source)]
+        return group.to_device(np.stack([sources, targets]).astype(np.int64))
+
+    @property
+    def is_unchanged(self) -> bool:
+        """Whether `adjacency` still has these edges."""
+        return "local" not in vars(self) or self.local._version == 0
+
+
+def edges_of(adjacency: ShardAdjacency, gathers: Gathers) -> SpreadEdges:
+    """Its `rows` are the layout of the edges, and their `nodes` that of the nodes."""
+    own = adjacency.nodes
+    nodes = Layout(len(own), own.total, lambda: own.index, gathers=gathers)
+    total = adjacency.store.num_edges
+    rows = Layout(adjacency.num_edges, total, lambda: adjacency.edges.index, nodes=nodes)
+    return SpreadEdges(adjacency, rows)

@@ -1,0 +1,119 @@
+"""Which rows of a tensor each worker holds."""
+
+import weakref
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from halograph.cluster import group
+from halograph.sharded.lookup import LookUp, own_share
+from halograph.sharded.rows import Rows
+from halograph.spread.gathers import Gathers
+
+
+class Layout:
+    """This worker holds `count` of `total` rows, and every row has one holder. It never changes.
+
+    All workers make their layouts at the same points of the script, so whether two tensors have
+    the same one, or whether something is cached on it, is a fact that they share.
+    """
+
+    def __init__(
+        self,
+        count: int,
+        total: int,
+        index: Callable[[], Tensor],
+        *,
+        nodes: "Layout | None" = None,
+        gathers: Gathers | None = None,
+    ) -> None:
+        """`index` is called when first needed, and may be collective. `nodes` are those of the
+        graph that these rows came from, unless they are the nodes themselves."""
+        self.count, self.total, self._make_index, self._nodes = count, total, index, nodes
+        self.gathers: Gathers = nodes.gathers if nodes else gathers or Gathers()
+        self.successor: Layout | None = None  # Of the same rows, once the nodes have moved.
+        self._routes = weakref.WeakKeyDictionary[Layout, LookUp | None]()
+
+    @property
+    def nodes(self) -> "Layout":
+        return self._nodes or self
+
+    @property
+    def current(self) -> "Layout":
+        return self if self.successor is None else self.successor.current
+
+    @cached_property
+    @torch.inference_mode(False)
+    def index(self) -> Tensor:
+        """Collective. [count], on the worker's device: each held row's place in the whole."""
+        index = self._make_index()
+        del self._make_index  # It may hold a mask, or another layout.
+        return index
+
+    @property
+    def keys(self) -> Tensor:
+        """Collective. [count]: what a random draw knows each row by, on any number of workers."""
+        return self.index
+
+    @cached_property
+    def rows(self) -> Rows:
+        """Collective."""
+        return Rows(self.index, self.total, "row")
+
+    def even(self, total: int) -> "Layout":
+        """Equal runs of `total` other rows, for those that have no better holder."""
+        share = own_share(total)
+        index = torch.arange(share.start, share.stop, device=group.device())
+        return Layout(len(index), total, lambda: index, nodes=self.nodes)
+
+    def joined(self, other: "Layout") -> "Layout":
+        """The layout of what is computed from rows of these two, which have the same total."""
+        return self.current
+
+    def places_of(self, ids: Tensor) -> Tensor:
+        """[ids]: where this worker holds each of these rows, or -1. Collective at first."""
+        held, places = self._sorted
+        if not self.count:
+            return torch.full_like(ids, -1)
+        found = torch.searchsorted(held, ids.contiguous()).clamp_(max=self.count - 1)
+        return torch.where(held[found] == ids, places[found], -1)
+
+    def owners_of(self, ids: Tensor) -> Tensor:
+        """Collective. [ids]: the holder of each of these rows. Workers may ask for other ones."""
+        return self._to_directory(ids)(self._directory)
+
+    def look_up(self, ids: Tensor) -> LookUp:
+        """Collective: the way of the rows `ids` [wanted] to this worker."""
+        return LookUp.of(ids, self.owners_of(ids), self.places_of)
+
+    @torch.inference_mode(False)
+    def route_from(self, other: "Layout") -> LookUp | None:
+        """Collective: the way of rows from `other` to here, or None if they are in place."""
+        if other is self:
+            return None
+        if other not in self._routes:
+            differs = group.all_reduce_any(not torch.equal(self.index, other.index))
+            self._routes[other] = other.look_up(self.index) if differs else None
+        return self._routes[other]
+
+    @cached_property
+    @torch.inference_mode(False)
+    def _sorted(self) -> tuple[Tensor, Tensor]:
+        return self.index.sort()
+
+    @cached_property
+    @torch.inference_mode(False)
+    def _directory(self) -> Tensor:
+        """The holders of every `num_workers`-th row, so that nobody keeps a number for each."""
+        workers = group.num_workers()
+        holders = self.index.new_empty(len(range(group.rank(), self.total, workers)))
+        own = torch.full_like(self.index, group.rank())
+        for places, ranks in self._to_directory(self.index).sent_back(own):
+            holders[places] = ranks
+        return holders
+
+    def _to_directory(self, ids: Tensor) -> LookUp:
+        workers = group.num_workers()
+        return LookUp.of(ids, ids % workers, lambda own: own // workers)

@@ -1,0 +1,166 @@
+"""The spread tensor, and how a torch function finds its way on one.
+
+A `Spread` has the whole tensor's shape, and holds only `local`: this worker's rows along one
+`axis`. A function that has a rule stays spread, or ends in an all-reduce or a look-up. Any other
+gathers its arguments and runs plain torch on every worker. So a rule must be sound, and may
+decline whatever it does not know. A plain tensor beside a spread one is the same on all workers.
+
+Autograd sees only the local tensors. A plain tensor gets its true gradient on every worker, and a
+`local` gets `num_workers` times its own, as `cluster/gradients.py` explains.
+"""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from halograph.base.errors import HalographError
+from halograph.spread.layout import Layout
+
+Function = Callable[..., Any]  # Any of torch's.
+Rule = TypeVar("Rule", bound=Function)
+
+RULES: dict[Function, list[Function]] = defaultdict(list)
+
+
+def rule(*functions: Function) -> Callable[[Rule], Rule]:
+    """Registers `rule(function, *args, **kwargs)` for these functions.
+
+    It declines by returning `NotImplemented`, or by a signature that the call does not fit. It
+    must decide by what all workers share, such as whole shapes, and never by its own rows.
+    """
+
+    def register(implementation: Rule) -> Rule:
+        for function in functions:
+            RULES[function].append(implementation)
+        return implementation
+
+    return register
+
+
+def named(names: str, *owners: object) -> list[Function]:
+    """The functions of these names that the `owners` have, by default `torch` and `Tensor`."""
+    found = (getattr(o, name, None) for name in names.split() for o in owners or (torch, Tensor))
+    return [function for function in found if callable(function)]
+
+
+class Spread(Tensor):
+    local: Tensor
+    rows: Layout
+    axis: int  # Never negative.
+    whole_shape: torch.Size
+
+    def __new__(cls, local: Tensor, rows: Layout, axis: int = 0) -> "Spread":
+        shape = list(local.shape)
+        assert shape[axis] == rows.count
+        shape[axis] = rows.total
+        spread = Tensor._make_wrapper_subclass(cls, shape, dtype=local.dtype, device=local.device)
+        spread.local, spread.rows, spread.axis = local, rows, axis
+        spread.whole_shape = torch.Size(shape)
+        return spread
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def like(self, local: Tensor, axis: int | None = None) -> "Spread":
+        """Other numbers for the same rows."""
+        return Spread(local, self.rows, self.axis if axis is None else axis)
+
+    def whole(self, operation: str, *, asked: bool = False) -> Tensor:
+        """Collective and differentiable: a plain copy, on every worker."""
+        size = self.whole_shape.numel() * self.local.element_size()
+        self.rows.gathers.note(operation, size, asked=asked)
+        local = self.local.movedim(self.axis, 0) if self.axis else self.local
+        whole = self.rows.rows.gather(local)
+        return whole.movedim(0, self.axis).contiguous() if self.axis else whole
+
+    # These are asked so often that they pass `__torch_function__` by.
+    @property
+    def shape(self) -> torch.Size:  # type: ignore[override]
+        return self.whole_shape
+
+    @property
+    def ndim(self) -> int:  # type: ignore[override]
+        return len(self.whole_shape)
+
+    def dim(self) -> int:
+        return len(self.whole_shape)
+
+    def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
+        return self.whole_shape if dim is None else self.whole_shape[dim]
+
+    def numel(self) -> int:
+        return self.whole_shape.numel()
+
+    def __len__(self) -> int:
+        return self.whole_shape[0]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = by_rule(func, args, kwargs)
+        return gathered(func, args, kwargs) if result is NotImplemented else result
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        """Only for code that passes `__torch_function__` by, such as TorchScript's."""
+        if torch.is_grad_enabled() and any(x.local.requires_grad for x in spread_in(args, kwargs)):
+            raise HalographError(
+                f"Compiled code gave `{func}` a spread tensor that needs a gradient, which would "
+                "be lost. Call the function without torch.jit."
+            )
+        return gathered(func, args, kwargs or {})
+
+
+def by_rule(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The result of the first rule that takes the call, or `NotImplemented`."""
+    if kwargs.get("out") is not None:
+        return NotImplemented
+    for candidate in RULES.get(func, ()):
+        try:
+            result = candidate(func, *args, **kwargs)
+        except TypeError:
+            if _fits(candidate, (func, *args), kwargs):
+                raise
+            continue
+        if result is not NotImplemented:
+            return result
+    return NotImplemented
+
+
+def _fits(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
+
+
+def spread_in(*trees: object) -> list[Spread]:
+    """The distinct spread tensors among these arguments, in order."""
+    return list({id(x): x for x in tree_leaves(trees) if isinstance(x, Spread)}.values())
+
+
+def gathered(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Collective: plain torch on whole copies. What it changes in them is written back."""
+    given, name = spread_in(args, kwargs), getattr(func, "__name__", str(func))
+    needs_grad = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(needs_grad):
+        copies = {id(x): x.whole(name) for x in given}  # These count their changes.
+    versions = {key: copy._version for key, copy in copies.items()}
+    args, kwargs = tree_map_only(Spread, lambda x: copies[id(x)], (args, kwargs))
+    result = func(*args, **kwargs)
+    for x in given:
+        copy = copies[id(x)]
+        if copy._version != versions[id(x)]:
+            own = x.rows.rows.scatter(copy.movedim(x.axis, 0)).movedim(0, x.axis)
+            x.local.copy_(own)
+        if result is copy:
+            result = x
+    return result
