@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from halograph.base.errors import HalographError
 from halograph.spread.layout import Layout
@@ -148,19 +148,9 @@ def spread_in(*trees: object) -> list[Spread]:
 
 
 def gathered(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Collective: plain torch on whole copies. What it changes in them is written back."""
-    given, name = spread_in(args, kwargs), getattr(func, "__name__", str(func))
-    needs_grad = torch.is_grad_enabled()
-    with torch.inference_mode(False), torch.set_grad_enabled(needs_grad):
-        copies = {id(x): x.whole(name) for x in given}  # These count their changes.
-    versions = {key: copy._version for key, copy in copies.items()}
-    args, kwargs = tree_map_only(Spread, lambda x: copies[id(x)], (args, kwargs))
-    result = func(*args, **kwargs)
-    for x in given:
-        copy = copies[id(x)]
-        if copy._version != versions[id(x)]:
-            own = x.rows.rows.scatter(copy.movedim(x.axis, 0)).movedim(0, x.axis)
-            x.local.copy_(own)
-        if result is copy:
-            result = x
-    return result
+    """Collective: plain torch on whole copies, which is the rule for any function."""
+    return RULES[any_function][0](func, args, kwargs)
+
+
+def any_function() -> None:
+    """Stands in `RULES` for every call that no other rule takes."""
