@@ -37,8 +37,8 @@ class BuiltIn(OnShard):
         self.model = make_model(arguments, self.settings, torch.float32)
 
     def load(self) -> None:
-        calibrate(self.model, self.shard, 0, True)  # As `halograph train` does.
-        self.step = training_step(self.model, self.shard, Classes(None), self.settings)
+        calibrate(self.model, self.shard._local, 0, True)  # As `halograph train` does.
+        self.step = training_step(self.model, self.shard._local, Classes(None), self.settings)
 
 
 class Halves(BuiltIn):

@@ -16,6 +16,7 @@ from benchmarks.rows import Rules
 from halograph.cluster import group
 from halograph.cluster.worker import current_worker
 from halograph.runs.settings import Settings
+from halograph.sharded.shard import LocalShard
 from halograph.tasks.jobs import Training
 from halograph.tasks.runner import run_task
 from halograph.tasks.trainer import Trainer
@@ -43,14 +44,14 @@ def train(path, settings, folder):
 
     with (
         mock.patch.object(Trainer, "__call__", counted),
-        mock.patch.object(hg.Shard, "rebalance", autospec=True, return_value=False) as rebalance,
+        mock.patch.object(LocalShard, "rebalance", autospec=True, return_value=False) as rebalance,
     ):
         run_task(Training(hg.open(path), settings, folder))
     found["predicted_peak_bytes"] = own_peak_bytes()
     found["predicted_epoch_seconds"] = median(cpu[WARM_UP:])
     # Only now, since attention would not hold these routes.
     shard = rebalance.call_args.args[0]
-    found["rows_sent"] = sum(shard._adjacency.plan.stages.exchange.send_counts)
+    found["rows_sent"] = sum(shard.adjacency.plan.stages.exchange.send_counts)
     return group.all_gather_json(found)
 
 

@@ -72,11 +72,13 @@ class Workload:
             for layer, conv in enumerate(plain.convs):
                 plain.convs[layer] = SAGEConv(conv.in_channels, conv.out_channels, aggr="max")
         self._model = hg.parallelize(plain)
-        self.step = training_step(self._model, shard, Classes(None), Settings(weight_decay=0.0))
+        self.step = training_step(
+            self._model, shard._local, Classes(None), Settings(weight_decay=0.0)
+        )
 
     def calibrate(self) -> None:
         if isinstance(self._model, hg.NodeModel):
-            calibrate(self._model, self.shard, 0, "node")
+            calibrate(self._model, self.shard._local, 0, "node")
         else:
             self.shard.calibrate(self._model)
 

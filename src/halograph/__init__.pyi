@@ -17,9 +17,9 @@ from .sampling.loaders import NeighborLoader as NeighborLoader
 from .sharded.matrix import ShardedMatrix as ShardedMatrix
 from .sharded.reductions import mean as mean
 from .sharded.reductions import sum as sum
-from .sharded.shard import Shard as Shard
 from .sharded.trace import trace as trace
 from .spread.distribute import distribute as distribute
+from .spread.shard import Shard as Shard
 from .store.graph import Graph as Graph
 from .store.graph import open as open
 

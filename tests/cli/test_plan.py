@@ -47,13 +47,13 @@ def plan(halograph, run, device, monkeypatch):
 def real_counts(path, settings):
     shard = hg.Shard(hg.open(path))
     model = make_model(model_arguments(settings, FEATURES, CLASSES, 2), settings, shard.x.dtype)
-    step = training_step(model, shard, Classes(None), settings)
+    step = training_step(model, shard._local, Classes(None), settings)
     step()
     with mock.patch.object(Exchange, "start", autospec=True, side_effect=Exchange.start) as start:
         step()
-    adjacency = shard._adjacency
+    adjacency = shard._local.adjacency
     exchange = adjacency.plan.stages.exchange
-    sources = np.unique(adjacency.own.entries(shard._store.source))
+    sources = np.unique(adjacency.own.entries(shard._local.store.source))
     counts = {
         "nodes": shard.num_nodes,
         "edges": shard.num_edges,

@@ -18,7 +18,7 @@ def warm_step(graph, kind, objective=None):
     sizes = {"in_channels": 5, "hidden_channels": 8, "out_channels": 3, "num_layers": 2}
     weighted = graph._store.edges("edge_weight") is not None and MODELS[kind].takes_weights
     model = hg.parallelize(hg.NodeModel(kind, **sizes, dropout=0.5, weighted=weighted).double())
-    step = training_step(model, hg.Shard(graph), objective or Classes(None), Settings())
+    step = training_step(model, hg.Shard(graph)._local, objective or Classes(None), Settings())
     step.steps.uncaptured = "its launches are counted"
     step()
     return step

@@ -13,7 +13,7 @@ import halograph as hg
 from halograph.base.sizes import read_bytes
 from halograph.cluster.worker import current_worker
 from halograph.runs.settings import Settings
-from halograph.sharded.shard import Shard
+from halograph.sharded.shard import LocalShard
 
 pytestmark = [pytest.mark.device, pytest.mark.usefixtures("card")]
 
@@ -117,9 +117,11 @@ def test_tf32_is_on_while_training_and_no_longer(run, store, monkeypatch):
 
 def test_a_move_of_nodes(run, on_cpu, store, tmp_path):
     def with_a_move():
-        rebalance, owner = Shard.rebalance, np.arange(90) % 2
+        rebalance, owner = LocalShard.rebalance, np.arange(90) % 2
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Shard, "rebalance", lambda shard, **_: rebalance(shard, placement=owner))
+            patch.setattr(
+                LocalShard, "rebalance", lambda shard, **_: rebalance(shard, placement=owner)
+            )
             return summary_of(hg.open(store), Settings(hidden=8, epochs=2, embed_dim=4), None)
 
     on_cpu(

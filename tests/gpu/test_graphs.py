@@ -38,7 +38,9 @@ def frozen_losses(store, kind):
     rates = {"dropout": 0.0, "attention_dropout": 0.5} if kind == "gat" else {"dropout": 0.5}
     model = hg.parallelize(hg.NodeModel(kind, **sizes, **rates).double())
     shard, optimizer = hg.Shard(hg.open(store)), torch.optim.SGD(model.parameters(), lr=0)
-    trainer = Trainer([optimizer], lambda *_: [None], lambda _: on_shard(model, shard).square())
+    trainer = Trainer(
+        [optimizer], lambda *_: [None], lambda _: on_shard(model, shard._local).square()
+    )
     return [float(trainer()) for _ in range(5)], trainer.steps.describe()
 
 

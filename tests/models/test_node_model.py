@@ -34,7 +34,7 @@ def test_built_in_models_skip_rows_without_changing_anything(
         plain.load_state_dict(model.state_dict())
         weight = DATA.edge_weight if name == "gcn" else None
         expected = plain(DATA.x, DATA.edge_index, weight)
-        out = on_shard(model, shard, shard.train_mask)
+        out = on_shard(model, shard._local, shard.train_mask)
         assert_equal(out, expected[shard.n_id[shard.train_mask].cpu()])
         hg.mean(out.square()).backward()
         expected[shard.gather(shard.train_mask).cpu()].square().mean().backward()

@@ -247,7 +247,7 @@ def test_features_that_are_mostly_zeros_take_the_sparse_route(run, tmp_path, kin
 
     def check():
         shard = hg.Shard(graph)
-        assert (as_sparse(shard._adjacency, shard.x) is not None) == shard.x.is_cpu
+        assert (as_sparse(shard._local.adjacency, shard.x) is not None) == shard.x.is_cpu
         compare_with_plain(graph, data, lambda: kind(1000, 7, 2))
 
     run(check)

@@ -191,7 +191,7 @@ def test_attention_into_some_targets_gives_their_rows_and_gradients(run, graph, 
 
         def results(targets):
             with mock.patch("halograph.nn.forward_pass.ForwardPass.next_key", return_value=3**39):
-                out = conv(leaves[0], ShardEdges(shard._adjacency, targets), leaves[1])[mask]
+                out = conv(leaves[0], ShardEdges(shard._local.adjacency, targets), leaves[1])[mask]
             return out, torch.autograd.grad(hg.sum(out.sin()), leaves)
 
         assert_equal(results(mask), results(None))

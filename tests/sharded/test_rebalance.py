@@ -112,7 +112,7 @@ def test_built_in_models_rebuild_all_that_they_keep(run, graph, name):
         sizes = {"in_channels": 5, "hidden_channels": 7, "out_channels": 3, "num_layers": 3}
         model = hg.parallelize(hg.NodeModel(name, **sizes, dropout=0.5).double())
         shard, found = hg.Shard(graph), []
-        step = training_step(model, shard, Classes(None), Settings())
+        step = training_step(model, shard._local, Classes(None), Settings())
         for epoch in range(6):
             found.append(step().item())
             if move and epoch % 2:
@@ -149,7 +149,9 @@ def test_waiting_for_a_slow_worker_is_not_counted_as_work(run, graph):
 
     def measure():
         shard, model = hg.Shard(graph), hg.parallelize(Slow(5, 7, 2).double())
-        shard._balancer._sharing = shard._balancer._sharing._replace(oversubscribed=False)
+        shard._local.balancer._sharing = shard._local.balancer._sharing._replace(
+            oversubscribed=False
+        )
         finish = Transfer._finish
 
         def late(transfer):
@@ -161,7 +163,7 @@ def test_waiting_for_a_slow_worker_is_not_counted_as_work(run, graph):
             patch.setattr(Transfer, "watch", lambda transfer: transfer)
             patch.setattr(Transfer, "_finish", late)
             hg.mean(model(shard.x, shard.edge_index)).backward()
-        return shard._balancer.measure()
+        return shard._local.balancer.measure()
 
     assert run(measure, workers=2) == pytest.approx([0, 1000], abs=100)
 
@@ -209,7 +211,7 @@ def test_nodes_leave_a_slow_worker_and_come_back(run, tmp_path):
         for step in range(60):
             slowness = 2 if hg.rank() == 1 and 10 <= step < 35 else 1
             own = [(NODE_COST * shard.num_nodes + shard.num_edges) * slowness]
-            shard._balancer.measure = lambda own=own: group.all_gather(own)[0]
+            shard._local.balancer.measure = lambda own=own: group.all_gather(own)[0]
             shard.rebalance()
             work = group.all_gather([NODE_COST * shard.num_nodes + shard.num_edges])[0]
             history.append(work[1] / work.sum())
@@ -239,7 +241,7 @@ def test_calibrating_places_nodes_by_the_models_costs_and_changes_no_result(run,
             return model(shard.x + shard["offset"], shard.edge_index, shard.edge_weight)
 
         costs, before = [], shard.num_edges
-        shard._balancer.measure = lambda: group.all_gather(costs[-1:])[0]
+        shard._local.balancer.measure = lambda: group.all_gather(costs[-1:])[0]
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(calibration, "LEAST_EDGES", 0)
             assert shard.calibrate(model, forward) == (hg.num_workers() > 1)
@@ -282,18 +284,18 @@ def test_calibrating_refuses_what_it_cannot_time_or_would_change(run, graph):
 def test_the_profile_covers_both_passes_and_the_loss_and_leaves_out_the_rest(run, graph):
     def check():
         shard, model = hg.Shard(graph), hg.parallelize(pyg.GCN(5, 7, 2).double())
-        assert not shard._balancer.measure().any()
+        assert not shard._local.balancer.measure().any()
         out = model(shard.x, shard.edge_index)
-        assert (shard._balancer.measure() > 0).tolist() == [True] * 3
+        assert (shard._local.balancer.measure() > 0).tolist() == [True] * 3
         out = model(shard.x, shard.edge_index)
         with current_runtime().timeline.recording() as spans:
             loss = hg.mean(out)
         assert (spans[0].phase, spans[0].kind) == ("between", "loss")
-        shard._balancer.measure()
+        shard._local.balancer.measure()
         loss.backward()
-        assert (shard._balancer.measure() > 0).tolist() == [True] * 3
+        assert (shard._local.balancer.measure() > 0).tolist() == [True] * 3
         shard.gather(shard.x)
-        assert not shard._balancer.measure().any()
+        assert not shard._local.balancer.measure().any()
 
     run(check)
 
@@ -331,7 +333,7 @@ def test_validating_between_steps_keeps_the_plans_of_both(graph, monkeypatch):
         device_plan, "make_plan", lambda *args: planned.append(1) or make_plan(*args)
     )
     for mask in (shard.train_mask, shard.val_mask) * 3:
-        on_shard(model, shard, mask)
+        on_shard(model, shard._local, mask)
     assert len(planned) == 3
 
 

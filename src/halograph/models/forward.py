@@ -16,7 +16,7 @@ from halograph.sampling.hop import Hop, Sample, StoreHop
 from halograph.sampling.requests import Source
 from halograph.sampling.sampler import Sampler
 from halograph.sharded.edge_index import ShardEdges
-from halograph.sharded.shard import Shard
+from halograph.sharded.shard import LocalShard
 
 
 def inputs_of(model: NodeModel, x: Tensor | None, n_id: Tensor, *, padded: bool = False) -> Tensor:
@@ -27,23 +27,23 @@ def inputs_of(model: NodeModel, x: Tensor | None, n_id: Tensor, *, padded: bool 
     return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
 
-def on_shard(model: NodeModel, shard: Shard, mask: Tensor | None = None) -> Tensor:
+def on_shard(model: NodeModel, shard: LocalShard, mask: Tensor | None = None) -> Tensor:
     """[nodes, outputs], or only the rows in `mask` [nodes], for less work."""
-    name, edges = model.edge_input, ShardEdges(shard._adjacency, targets=mask)
+    name, edges = model.edge_input, ShardEdges(shard.adjacency, targets=mask)
     out = model(inputs_of(model, shard.x, shard.n_id), edges, name and getattr(shard, name))
     return out if mask is None else select(shard, out, mask)
 
 
-def select(shard: Shard, rows: Tensor, mask: Tensor) -> Tensor:
+def select(shard: LocalShard, rows: Tensor, mask: Tensor) -> Tensor:
     """rows[mask], without the wait for a GPU that counting the mask would take each time."""
-    index = shard._adjacency.cache.get("index", [mask], lambda: mask.nonzero().flatten())
+    index = shard.adjacency.cache.get("index", [mask], lambda: mask.nonzero().flatten())
     return take(rows, index)
 
 
-def calibrate(model: NodeModel, shard: Shard, learnt: int, on_train_mask: bool) -> None:
+def calibrate(model: NodeModel, shard: LocalShard, learnt: int, on_train_mask: bool) -> None:
     """Collective, before the model has its `learnt` numbers for each node: zeros stand for them."""
 
-    def forward(model: NodeModel, probe: Shard) -> Tensor:
+    def forward(model: NodeModel, probe: LocalShard) -> Tensor:
         if not learnt:
             return on_shard(model, probe, probe.train_mask if on_train_mask else None)
         weight, name = next(model.parameters()), model.edge_input

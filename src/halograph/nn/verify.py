@@ -21,7 +21,7 @@ from halograph.importing.build import build
 from halograph.nn.parallelize import parallelize, walk_modules
 from halograph.sampling.hop_counter import float_tensors
 from halograph.sharded import reductions
-from halograph.sharded.shard import Shard
+from halograph.spread.shard import Shard
 from halograph.store.graph import Graph
 
 _NODES, _EDGES, _TOLERANCE = 101, 503, 1e-8

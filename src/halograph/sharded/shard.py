@@ -27,7 +27,6 @@ from halograph.sharded.shard_adjacency import ShardAdjacency
 from halograph.splits.links import link_codes
 from halograph.splits.nodes import Split, labelled_nodes, split_of
 from halograph.store.format import Store
-from halograph.store.graph import Graph
 
 _NO_GRADIENT = (
     "shard.calibrate times a backward pass, so it needs one tensor that has a gradient. Give it a "
@@ -41,44 +40,33 @@ _NO_COPY = (
 
 
 def _node_rows(name: str, doc: str) -> Any:
-    def write(shard: "Shard", rows: Tensor) -> None:
+    def write(shard: "LocalShard", rows: Tensor) -> None:
         shard[name] = rows
 
-    return property(lambda shard: shard._node_rows.get(name), write, doc=doc)
+    return property(lambda shard: shard.node_rows.get(name), write, doc=doc)
 
 
 def _edge_rows(name: str, doc: str) -> Any:
-    def read(shard: "Shard") -> Tensor | None:
-        if name not in shard._edge_rows:
+    def read(shard: "LocalShard") -> Tensor | None:
+        if name not in shard.edge_rows:
             with torch.inference_mode(False):
-                shard._edge_rows[name] = shard._adjacency.edge_rows(name)
-        return shard._edge_rows[name]
+                shard.edge_rows[name] = shard.adjacency.edge_rows(name)
+        return shard.edge_rows[name]
 
-    def write(shard: "Shard", rows: Tensor) -> None:
-        shard._adjacency.edges.check(rows, f"shard.{name}")
-        shard._edge_rows[name] = rows
+    def write(shard: "LocalShard", rows: Tensor) -> None:
+        shard.adjacency.edges.check(rows, f"shard.{name}")
+        shard.edge_rows[name] = rows
 
     return property(read, write, doc=doc)
 
 
-class Shard:
-    """This worker's part of a graph, on its device. Collective to make.
+class LocalShard:
+    """This worker's part of a graph as plain tensors, in store order. Collective to make.
 
-    Its tensors have a row per owned node or per edge into one, in no promised order: `n_id` and
-    `e_id` give the user's index of each. It lacks the edges that the store's `edge_split` holds
-    out, and all others between their ends.
-
-    `placement` [all nodes] gives each node's worker, as `shard.placement` does. By default the
-    workers get parts of equal estimated cost, with few edges between them.
-
-    >>> shard = hg.Shard(hg.build("store", [[0, 1], [1, 2]], x=torch.eye(3)))
-    >>> shard.x.shape, shard.edge_index.shape
-    (torch.Size([3, 3]), torch.Size([2, 2]))
-    >>> shard.gather(shard.n_id)
-    tensor([0, 1, 2])
+    The built-in tasks run on it. Users get it through `hg.Shard`, whose tensors know their rows.
     """
 
-    _MASKS = ("train_mask", "val_mask", "test_mask")
+    MASKS = ("train_mask", "val_mask", "test_mask")
 
     x = _node_rows("x", "[nodes, features], or None.")
     y = _node_rows("y", "[nodes] or [nodes, labels], or None.")
@@ -90,24 +78,16 @@ class Shard:
     edge_attr = _edge_rows("edge_attr", "[edges, features], or None.")
     edge_type = _edge_rows("edge_type", "[edges], or None.")
 
-    def __init__(self, graph: Graph, *, placement: Indices | None = None) -> None:
-        if not isinstance(graph, Graph):
-            raise HalographError(
-                f"Shard takes a Graph, not {type(graph).__name__}. Get one from hg.open(path) or "
-                "hg.build(path, data)."
-            )
-        self._load(graph._store, placement)
-
-    def _load(
+    def __init__(
         self,
         store: Store,
-        placement: Indices | None,
+        placement: Indices | None = None,
         split: Split | None = None,
         held_out: np.ndarray | None = None,
     ) -> None:
         """A run gives its own `split` of the nodes, and hides the edges whose `held_out`
         [all edges], in store order, is positive."""
-        self._store, self._held_out = store, held_out
+        self.store, self._held_out = store, held_out
         for mapping in store.maps:
             current_runtime().budget.watch_pages(mapping)
         group.require_same_graph(store.fingerprint)
@@ -115,51 +95,43 @@ class Shard:
         store.check_structure()
         if split is None and store.edges("edge_split") is not None:
             self._held_out = link_codes(store, 0)
-        self._balancer, self._version = Balancer(store), 0
-        owner = self._balancer.first_placement(placement)
-        self._adjacency = ShardAdjacency(store, owner, self._held_out)
-        self._edge_index = ShardEdges(self._adjacency)
-        self._node_rows: dict[str, Tensor] = {}
-        self._edge_rows: dict[str, Tensor | None] = {}
+        self.balancer, self._version = Balancer(store), 0
+        owner = self.balancer.first_placement(placement)
+        self.adjacency = ShardAdjacency(store, owner, self._held_out)
+        self._edge_index = ShardEdges(self.adjacency)
+        self.node_rows: dict[str, Tensor] = {}
+        self.edge_rows: dict[str, Tensor | None] = {}
         self._load_nodes(split or Split(group.seed()))
         current_worker().gradients.watch_optimizers()
         weakref.finalize(self, current_runtime().pool.release)
         current_worker().latest_shard = weakref.ref(self)
 
     @classmethod
-    def _of_run(
-        cls, store: Store, placement: Indices | None, split: Split, held_out: np.ndarray | None
-    ) -> "Shard":
+    def of_rows(cls, node_rows: dict[str, Tensor]) -> "LocalShard":
+        """Without a graph, so only good for making a `probe`."""
         shard = cls.__new__(cls)
-        shard._load(store, placement, split, held_out)
-        return shard
-
-    @classmethod
-    def _of_rows(cls, node_rows: dict[str, Tensor]) -> "Shard":
-        """Without a graph, so only good for making a `_probe`."""
-        shard = cls.__new__(cls)
-        shard._node_rows, shard._edge_rows = node_rows, {}
+        shard.node_rows, shard.edge_rows = node_rows, {}
         return shard
 
     @property
     def num_nodes(self) -> int:
         """The nodes that this worker owns."""
-        return len(self._adjacency.nodes)
+        return len(self.adjacency.nodes)
 
     @property
     def num_edges(self) -> int:
         """The edges into them."""
-        return self._adjacency.num_edges
+        return self.adjacency.num_edges
 
     @property
     def n_id(self) -> Tensor:
         """[nodes]: each row's index in the user's node order."""
-        return self._adjacency.nodes.index
+        return self.adjacency.nodes.index
 
     @property
     def e_id(self) -> Tensor:
         """[edges]: each edge's index in the user's edge order."""
-        return self._adjacency.edges.index
+        return self.adjacency.edges.index
 
     @property
     def edge_index(self) -> Tensor:
@@ -174,7 +146,7 @@ class Shard:
     @property
     def placement(self) -> np.ndarray:
         """[all nodes], in the user's order: the worker that owns each."""
-        return self._adjacency.owner[self._store.position]
+        return self.adjacency.owner[self.store.position]
 
     def rebalance(self, *, placement: Indices | None = None, steps_left: int | None = None) -> bool:
         """Collective: end a step, move nodes if that pays, and say whether any moved.
@@ -188,15 +160,15 @@ class Shard:
         """
         asked = [placement is not None, math.inf if steps_left is None else steps_left]
         is_given, left = group.all_gather(asked)[:, 0]
-        started, owner = self._balancer.now(), self._adjacency.owner
+        started, owner = self.balancer.now(), self.adjacency.owner
         if is_given:
-            target: np.ndarray | None = self._balancer.given_placement(placement)
+            target: np.ndarray | None = self.balancer.given_placement(placement)
         else:
-            target = self._balancer.end_step(owner, left) if group.num_workers() > 1 else None
-        return self._move_to(target, started)
+            target = self.balancer.end_step(owner, left) if group.num_workers() > 1 else None
+        return self.move_to(target, started)
 
     def calibrate(
-        self, model: Module, forward: "Callable[[Any, Shard], Tensor] | None" = None
+        self, model: Module, forward: "Callable[[Any, LocalShard], Tensor] | None" = None
     ) -> bool:
         """Collective: time a parallelized model on a few blocks, and place the nodes for it.
 
@@ -208,12 +180,12 @@ class Shard:
         if not any("forward" in vars(module) for module in model.modules()):
             raise HalographError("shard.calibrate takes the model that hg.parallelize returns.")
         model = copy.deepcopy(model)  # On any number of workers: later copies draw by their count.
-        started = self._balancer.now()
-        if not calibration.is_worthwhile(self._store.num_edges, group.num_workers()):
+        started = self.balancer.now()
+        if not calibration.is_worthwhile(self.store.num_edges, group.num_workers()):
             return False
 
         def step_on(adjacency: ShardAdjacency) -> Callable[[], None]:
-            current_worker().latest_shard = weakref.ref(probe := self._probe(adjacency))
+            current_worker().latest_shard = weakref.ref(probe := self.probe(adjacency))
 
             def step() -> None:
                 out = forward(model, probe) if forward else model(probe.x, probe.edge_index)
@@ -230,45 +202,45 @@ class Shard:
                 torch.enable_grad(),
                 current_worker().gradients.refusing(_NO_COPY),
             ):
-                timed = calibration.measure(self._store, step_on, self._balancer.measure)
+                timed = calibration.measure(self.store, step_on, self.balancer.measure)
         finally:
             current_worker().latest_shard = weakref.ref(self)
             buffers.release()
-        target = self._balancer.calibrated_placement(self._adjacency.owner, *timed)
-        return self._move_to(target, started)
+        target = self.balancer.calibrated_placement(self.adjacency.owner, *timed)
+        return self.move_to(target, started)
 
     def __getitem__(self, name: str) -> Tensor:
-        return self._node_rows[name]
+        return self.node_rows[name]
 
     def __setitem__(self, name: str, rows: Tensor) -> None:
         """Keep rows [nodes, ...] with their nodes."""
-        self._adjacency.nodes.check(rows, f"shard[{name!r}]")
-        self._node_rows[name] = self._adjacency.nodes.mark(rows)
-        self._adjacency.features = self._node_rows.get("x")
+        self.adjacency.nodes.check(rows, f"shard[{name!r}]")
+        self.node_rows[name] = self.adjacency.nodes.mark(rows)
+        self.adjacency.features = self.node_rows.get("x")
 
     def __contains__(self, name: str) -> bool:
-        return name in self._node_rows
+        return name in self.node_rows
 
     def scatter(self, whole: Tensor | np.ndarray) -> Tensor:
         """This worker's rows of `whole` [all nodes, ...], which is the same on every worker."""
-        return self._adjacency.nodes.scatter(whole)
+        return self.adjacency.nodes.scatter(whole)
 
     def gather(self, rows: Tensor) -> Tensor:
         """Collective and differentiable: [nodes, ...] to [all nodes, ...] in the user's order."""
-        return self._adjacency.nodes.gather(rows)
+        return self.adjacency.nodes.gather(rows)
 
     def rows(self, z: Tensor, n_id: Indices) -> Tensor:
         """Collective and differentiable: any nodes' rows of z [nodes, ...], whoever owns them.
 
         Each worker passes its own `n_id`, of any shape, possibly empty or with repeats.
         """
-        adjacency = self._adjacency
+        adjacency = self.adjacency
         adjacency.nodes.check(z, "shard.rows")
         n_id = torch.as_tensor(n_id)
         wanted = flat_indices(
-            n_id, self._store.num_nodes, "shard.rows takes the user's node indices"
+            n_id, self.store.num_nodes, "shard.rows takes the user's node indices"
         )
-        distinct, inverse = np.unique(self._store.position[wanted], return_inverse=True)
+        distinct, inverse = np.unique(self.store.position[wanted], return_inverse=True)
         received = look_up(z, distinct, adjacency.owner[distinct], adjacency.own.rows.searchsorted)
         places = torch.from_numpy(inverse).to(z.device)
         return received.index_select(0, places).view((*n_id.shape, *z.shape[1:]))
@@ -278,7 +250,7 @@ class Shard:
 
         Worker 0 writes, in the user's node order, and holds only a slice at a time.
         """
-        write_rows(path, self._adjacency.nodes, self._store.ids(), columns)
+        write_rows(path, self.adjacency.nodes, self.store.ids(), columns)
 
     def __repr__(self) -> str:
         return (
@@ -286,47 +258,45 @@ class Shard:
             f"num_edges={self.num_edges})"
         )
 
-    def _probe(self, adjacency: ShardAdjacency) -> "Shard":
+    def probe(self, adjacency: ShardAdjacency) -> "LocalShard":
         """A shard like this one, on other edges."""
         probe = copy.copy(self)
-        probe._store, probe._adjacency = adjacency.store, adjacency
-        probe._edge_index, probe._node_rows = ShardEdges(adjacency), {}
-        for name, rows in self._node_rows.items():
+        probe.store, probe.adjacency = adjacency.store, adjacency
+        probe._edge_index, probe.node_rows = ShardEdges(adjacency), {}
+        for name, rows in self.node_rows.items():
             probe[name] = calibration.stand_in(rows, probe.num_nodes)
-        probe._edge_rows = {
+        probe.edge_rows = {
             name: None if rows is None else calibration.stand_in(rows, probe.num_edges)
-            for name, rows in self._edge_rows.items()
+            for name, rows in self.edge_rows.items()
         }
         return probe
 
     @torch.inference_mode(False)
-    def _move_to(self, owner: np.ndarray | None, started: float) -> bool:
-        if owner is None or np.array_equal(owner, self._adjacency.owner):
+    def move_to(self, owner: np.ndarray | None, started: float) -> bool:
+        if owner is None or np.array_equal(owner, self.adjacency.owner):
             return False
         # A worker may have read, and changed, an edge array that the others have not.
-        read = sorted(set().union(*group.all_gather_json(list(self._edge_rows))))
+        read = sorted(set().union(*group.all_gather_json(list(self.edge_rows))))
         edge_rows = {name: rows for name in read if (rows := getattr(self, name)) is not None}
-        migration.check_movable(
-            self._node_rows | {f"{k} of edges": v for k, v in edge_rows.items()}
-        )
-        old, new = self._adjacency, ShardAdjacency(self._store, owner, self._held_out)
+        migration.check_movable(self.node_rows | {f"{k} of edges": v for k, v in edge_rows.items()})
+        old, new = self.adjacency, ShardAdjacency(self.store, owner, self._held_out)
         old.retire()
         buffers.release()  # Makes room for the rows on their way.
-        self._node_rows = migration.move_nodes(old, new, self._node_rows)
-        self._edge_rows = dict(migration.move_edges(old, new, edge_rows))
-        self._adjacency, self._edge_index = new, ShardEdges(new)
-        for rows in self._node_rows.values():
+        self.node_rows = migration.move_nodes(old, new, self.node_rows)
+        self.edge_rows = dict(migration.move_edges(old, new, edge_rows))
+        self.adjacency, self._edge_index = new, ShardEdges(new)
+        for rows in self.node_rows.values():
             new.nodes.mark(rows)
         new.features = self.x
         self._version += 1
         buffers.release()
-        self._balancer.moved(owner, started)
+        self.balancer.moved(owner, started)
         return True
 
     def _load_nodes(self, chosen: Split) -> None:
-        store, own = self._store, self._adjacency.own.rows
+        store, own = self.store, self.adjacency.own.rows
         if (x := store.nodes("x")) is not None:
-            self["x"] = _read_rows(x, own).to(group.device())
+            self["x"] = read_rows(x, own).to(group.device())
         for name, rows in labels_of(store, own, chosen).items():
             self[name] = rows.to(group.device())
         buffers.release()  # On a GPU, the host's copies are idle now.
@@ -335,15 +305,15 @@ class Shard:
 
 def labels_of(store: Store, own: np.ndarray, chosen: Split) -> dict[str, Tensor]:
     """Any `y`, `split` and the splits' masks of the nodes at these positions, in host memory."""
-    rows = {} if (y := store.nodes("y")) is None else {"y": _read_rows(y, own)}
-    labelled, split = _read_rows(labelled_nodes(store), own), split_of(store, chosen.seed).copy()
+    rows = {} if (y := store.nodes("y")) is None else {"y": read_rows(y, own)}
+    labelled, split = read_rows(labelled_nodes(store), own), split_of(store, chosen.seed).copy()
     nodes, parts = chosen.moves(store.num_nodes)
     split[store.position[nodes]] = parts
-    rows["split"] = codes = _read_rows(split, own)
-    return rows | {name: (codes == code) & labelled for code, name in enumerate(Shard._MASKS)}
+    rows["split"] = codes = read_rows(split, own)
+    return rows | {name: (codes == code) & labelled for code, name in enumerate(LocalShard.MASKS)}
 
 
-def _read_rows(array: np.ndarray, rows: np.ndarray) -> Tensor:
+def read_rows(array: np.ndarray, rows: np.ndarray) -> Tensor:
     dtype = torch.from_numpy(np.empty(0, array.dtype)).dtype
     out = buffers.empty((len(rows), *array.shape[1:]), dtype, torch.device("cpu"))
     np.take(array, rows, axis=0, out=out.numpy(), mode="clip")  # "raise" would buffer a copy.

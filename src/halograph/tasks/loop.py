@@ -20,7 +20,7 @@ from halograph.embedding.table import tables_in
 from halograph.runs.history import Epoch
 from halograph.runs.resuming import Checkpoints
 from halograph.runs.settings import RunSettings, Settings
-from halograph.sharded.shard import Shard
+from halograph.sharded.shard import LocalShard
 from halograph.sharded.trace import Trace
 from halograph.tasks.profile import timed
 from halograph.tasks.scores import Scores
@@ -48,7 +48,7 @@ class Loop:
         validate: Callable[[], Scores] | None,
         settings: RunSettings,
         checkpoints: Checkpoints,
-        shard: Shard | None = None,
+        shard: LocalShard | None = None,
     ) -> None:
         self._model, self._trainer, self._validate = model, trainer, validate
         self._settings, self._checkpoints, self._shard = settings, checkpoints, shard

@@ -34,7 +34,7 @@ from halograph.sampling.sources import prepare_both_ways
 from halograph.sharded.balancer import Balancer
 from halograph.sharded.exchange import Exchange
 from halograph.sharded.rows import Rows
-from halograph.sharded.shard import Shard, labels_of
+from halograph.sharded.shard import LocalShard, labels_of
 from halograph.sharded.tensor_cache import TensorCache
 from halograph.store.format import Store
 from halograph.store.graph import Graph
@@ -55,14 +55,14 @@ class FullGraph:
     ) -> None:
         self.source, self.split = source, split
         store, held_out = _messages(source, settings, split)
-        self.shard = Shard._of_run(store, placement, split.nodes, held_out)
+        self.shard = LocalShard(store, placement, split.nodes, held_out)
         if self.shard.x is not None:
             self.shard.x = self.shard.x.to(compute_dtype(source))
-        _check_degrees(store, self.shard._adjacency.own, settings)
+        _check_degrees(store, self.shard.adjacency.own, settings)
 
     @property
     def nodes(self) -> Rows:
-        return self.shard._adjacency.nodes
+        return self.shard.adjacency.nodes
 
     @property
     def placement(self) -> np.ndarray:
@@ -197,7 +197,7 @@ class Sampled(_InHostMemory):
         own["split"][moved[is_own] - first] = codes[is_own]
         nodes = np.arange(first, stop), np.argsort(own.pop("position")), own.pop("in_degree")
         rows = {name: torch.from_numpy(array) for name, array in own.items()}
-        for code, name in enumerate(Shard._MASKS):
+        for code, name in enumerate(LocalShard.MASKS):
             rows[name] = rows["labelled"] & (rows["split"] == code)
         neighbours = Neighbours(source, split.edges, self._both_ways, self._runs, *nodes)
         super().__init__(settings, split, neighbours, rows)

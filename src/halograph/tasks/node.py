@@ -20,7 +20,7 @@ from halograph.sampling.hop import Sample
 from halograph.sampling.loaders import InPlaceLoader, NeighborLoader
 from halograph.sampling.requests import Names
 from halograph.sharded.parquet import write_rows
-from halograph.sharded.shard import Shard
+from halograph.sharded.shard import LocalShard
 from halograph.store.format import SPLITS
 from halograph.store.labels import Labels
 from halograph.tasks.batch_steps import on_batches
@@ -32,7 +32,7 @@ from halograph.tasks.objectives import Objective, choose_objective, of_run
 from halograph.tasks.scores import Scores
 from halograph.tasks.trainer import Trainer, adam
 
-_MASKS = dict(zip(SPLITS, Shard._MASKS, strict=True))
+_MASKS = dict(zip(SPLITS, LocalShard.MASKS, strict=True))
 _OUTPUTS = {"class": "classes", "multilabel": "labels", "regression": "regression targets"}
 
 
@@ -130,7 +130,7 @@ def _check_room(mode: Mode, labels: Labels, settings: Settings) -> None:
 
 
 def training_step(
-    model: NodeModel, shard: Shard, objective: Objective, settings: Settings
+    model: NodeModel, shard: LocalShard, objective: Objective, settings: Settings
 ) -> Trainer:
     """An epoch on the whole graph."""
 

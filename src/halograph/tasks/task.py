@@ -15,7 +15,7 @@ from halograph.homes.choice import Choice
 from halograph.runs.resuming import Checkpoints
 from halograph.runs.summary import Summary
 from halograph.sampling.requests import Source
-from halograph.sharded.shard import Shard
+from halograph.sharded.shard import LocalShard
 from halograph.tasks import splits
 from halograph.tasks.jobs import Prediction, Training
 from halograph.tasks.scores import Scores
@@ -37,7 +37,7 @@ class Task(ABC):
     model: nn.Module
     sizes: dict[str, int]  # Of each of SPLITS.
     metric: str | None
-    shard: Shard | None = None  # If there is one to rebalance.
+    shard: LocalShard | None = None  # If there is one to rebalance.
     is_outdated = False  # Whether it goes on from a release that validated in another way.
 
     def __init__(self, job: Training, source: Source) -> None:

@@ -21,7 +21,7 @@ from halograph.runtime import buffers, host_memory
 from halograph.runtime.context import current_runtime
 from halograph.sampling.sampler import Sampler
 from halograph.sharded import calibration
-from halograph.sharded.shard import Shard
+from halograph.sharded.shard import LocalShard
 from halograph.store.graph import Graph
 from halograph.tasks.modes import compute_dtype
 from halograph.tasks.node import training_step
@@ -59,11 +59,11 @@ def measure_probes(
     if (y := store.nodes("y")) is not None:
         rows["y"] = torch.from_numpy(np.zeros((1, *y.shape[1:]), y.dtype))
     store.drop_pages()
-    model, like = make_model(arguments, settings, dtype), Shard._of_rows(rows)
+    model, like = make_model(arguments, settings, dtype), LocalShard.of_rows(rows)
     gradient_bytes = sum(weight.nbytes for weight in model.parameters())
 
     def run(probe: Probe, split: np.ndarray) -> tuple[float, int, int, float]:
-        shard = like._probe(calibration.adjacency_of(probe, store))
+        shard = like.probe(calibration.adjacency_of(probe, store))
         own = torch.from_numpy(split.reshape(2, -1)[group.rank()])
         shard.train_mask, shard.val_mask = own == 0, own == 1
         if settings.embed_dim:
@@ -81,7 +81,7 @@ def measure_probes(
         with current_runtime().timeline.recording() as spans:
             step()
         transfers = sum(span.kind == "transfer" for span in spans)
-        shard._adjacency.retire()
+        shard.adjacency.retire()
         attach_vectors(model, None)
         peak = host_memory.peak_process_bytes()
         return seconds, current_worker().group.bytes_sent.total() - before, transfers, peak
@@ -101,7 +101,7 @@ def measure_probes(
     return Measurements(seconds, sent, transfers, held, max(process, 0), gradient_bytes)
 
 
-def _step(model: NodeModel, shard: Shard, graph: Graph, settings: Settings) -> Trainer:
+def _step(model: NodeModel, shard: LocalShard, graph: Graph, settings: Settings) -> Trainer:
     if settings.spec.scores == "nodes":
         assert graph._store.labels is not None
         objective = choose_objective(graph._store.labels, None, shard.y)
