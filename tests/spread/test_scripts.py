@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from halograph.cli.script import shared_writes
 from torch_geometric.utils import k_hop_subgraph
+
+from halograph.cli.writes import shared_writes
 
 FOLDER = Path(__file__).parents[2] / "examples/scripts"
 SCRIPTS = sorted(path.stem for path in FOLDER.glob("*.py") if path.stem != "citations")

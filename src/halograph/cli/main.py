@@ -14,6 +14,7 @@ from halograph.cli.embed import embed
 from halograph.cli.flags import Command
 from halograph.cli.import_ import import_
 from halograph.cli.info import info
+from halograph.cli.launch import launch
 from halograph.cli.plan import plan
 from halograph.cli.predict import predict
 from halograph.cli.report import report
@@ -32,6 +33,9 @@ app = typer.Typer(
 for command in (import_, info, plan, train, embed, predict, report, sampler):
     # Without `short_help`, the list of commands cuts each summary off at the end of its line.
     app.command(command.__name__.rstrip("_"), cls=Command, short_help=command.__doc__)(command)
+# What follows the script is the script's.
+_UP_TO_SCRIPT = {"allow_interspersed_args": False}
+app.command(cls=Command, short_help=launch.__doc__, context_settings=_UP_TO_SCRIPT)(launch)
 
 
 def _print_version(wanted: bool) -> None:

@@ -8,6 +8,7 @@ its parent, and exits.
 
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import tempfile
 import time
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Pipe, wait
+from pathlib import Path
 from typing import Any
 
 from halograph.base.errors import HalographError
@@ -101,6 +103,7 @@ def run_children(job: Job, workers: int) -> Any:
             tempfile.TemporaryDirectory(prefix="halograph-", ignore_cleanup_errors=True)
         )
         children: list[Child] = []
+        stack.callback(_remove_unfinished, Path(folder))
         stack.callback(_end, children)
         # Children inherit the block, until they come to ignore these signals.
         unblocked = signal.pthread_sigmask(signal.SIG_BLOCK, TERMINAL_SIGNALS)
@@ -117,6 +120,13 @@ def run_children(job: Job, workers: int) -> Any:
         _release(children)
     assert isinstance(children[0].outcome, Returned)
     return pickle.loads(children[0].outcome.pickled)
+
+
+def _remove_unfinished(folder: Path) -> None:
+    """What killed workers have noted by `scratch.removed_if_killed`."""
+    for link in folder.glob("*/*"):
+        if link.name == "unfinished" and link.is_symlink():
+            shutil.rmtree(link.readlink(), ignore_errors=True)
 
 
 def _environment(threads: int, workers: int) -> dict[str, str]:

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from halograph.cluster import collector, slurm
@@ -74,6 +75,7 @@ def work(job: Job, place: Place, heartbeat: Heartbeat, rendezvous: str | None = 
         with devices.explaining_out_of_memory(rank), ExitStack() as stack:
             device = devices.choose_device(job.device, local_rank)
             worker = Worker(rank, workers, device, seed=job.seed, heartbeat=heartbeat, outer=outer)
+            worker.scratch = Path(rendezvous).parent if rendezvous else None
             stack.enter_context(closing(worker))
             stack.enter_context(worker.entered())
             stack.callback(torch.set_num_threads, torch.get_num_threads())

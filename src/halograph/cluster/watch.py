@@ -108,6 +108,6 @@ class _Watch:
         return fault
 
     def _exit(self, fault: str) -> NoReturn:
-        print(f"Error: {fault}", file=sys.stderr, flush=True)
+        print(f"Error: {fault}", file=sys.__stderr__, flush=True)
         time.sleep(2 * heartbeat.SECONDS)  # The store may live here, for the others to read.
         os._exit(1)

@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Protocol
 
 import torch
@@ -55,6 +56,8 @@ class Worker:
         self.gradients = outer.gradients if outer else GradientSync(self.group)
         self.row_tags = outer.row_tags if outer else WeakIdKeyDictionary()
         self.latest_shard = outer.latest_shard if outer else None
+        # A folder that the parent, if there is one, removes.
+        self.scratch: Path | None = outer.scratch if outer else None
         self.memory: int | None = None  # The budget, in bytes.
         # By the id of their store, so that loaders share one's counts.
         self.samplers: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()

@@ -1,0 +1,209 @@
+"""A script's files, which all its workers would otherwise write at once.
+
+Each usual way to write becomes collective. When all workers have come to it, one writes for those
+who see the same file, and then all go on. That holds only for calls by the user's own code, since
+a library may write on one worker alone, as a compiler's cache does.
+"""
+
+import builtins
+import io
+import logging
+import os
+import random
+import secrets
+import shutil
+import socket
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch_geometric.data import Dataset
+
+import halograph
+from halograph.base import atomic
+from halograph.cluster import group, scratch
+
+Function = Callable[..., Any]
+_LIBRARIES = {*sys.stdlib_module_names, "halograph", "torch", "torch_geometric"}
+
+
+@contextmanager
+def shared_writes() -> Iterator[None]:
+    """Collective."""
+    writes = _Writes()
+    ways: list[tuple[object, str, Function]] = [
+        (torch, "save", writes.save_whole),
+        (np, "save savez savez_compressed savetxt", writes.save),
+        (builtins, "open", writes.open),
+        (Path, "open", writes.open),
+        (Path, "mkdir unlink write_text write_bytes", writes.change),
+        (os, "makedirs mkdir remove unlink rename replace", writes.change),
+        (shutil, "rmtree", writes.change),
+        (logging.FileHandler, "_open", writes.open_log),
+        (Dataset, "__init__", writes.prepare_in_turn),
+        (halograph, "rank", writes.hand_over),
+    ]
+    with ExitStack() as originals:
+        for owner, names, way in ways if group.num_workers() > 1 else ():
+            for name in names.split():
+                original = getattr(owner, name)
+                originals.callback(setattr, owner, name, original)
+                setattr(owner, name, writes.rerouted(original, way))
+        yield
+
+
+class _Writes:
+    """Each way takes the original function, whether the user's code calls it, and the arguments."""
+
+    def __init__(self) -> None:
+        self._script = os.getpid(), threading.get_ident()
+        self._is_collective = True
+        self._opened: set[str] = set()  # For writing.
+
+    def rerouted(self, original: Function, way: Function) -> Function:
+        @wraps(original)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not self._is_collective or self._script != (os.getpid(), threading.get_ident()):
+                return original(*args, **kwargs)
+            is_users = _is_users(sys._getframe(1).f_globals)
+            self._is_collective = False  # What the original calls is not.
+            try:
+                return way(original, is_users, *args, **kwargs)
+            finally:
+                self._is_collective = True
+
+        return call
+
+    def hand_over(self, rank: Function, is_users: bool) -> Any:
+        """A script that tells the workers apart may write on any of them, so it is left to."""
+        if is_users:
+            self._script = (0, 0)
+        return rank()
+
+    def save_whole(self, save: Function, is_users: bool, obj: Any, f: Any, *a: Any, **k: Any) -> Any:
+        def save_to(file: Any) -> None:
+            if not _is_path(file) or (Path(file).exists() and not Path(file).is_file()):
+                return save(obj, file, *a, **k)
+            path = atomic.resolved(file)
+            with (
+                scratch.removed_if_killed(atomic.workspace_of(path)),
+                atomic.staging(path, atomic.check_file) as staged,
+            ):
+                save(obj, staged, *a, **k)
+
+        return self.save(save_to, True, f) if is_users else save(obj, f, *a, **k)
+
+    def save(self, save: Function, is_users: bool, *args: Any, **kwargs: Any) -> Any:
+        if not (is_users and args and _is_path(args[0])):
+            return save(*args, **kwargs)
+        # The others go through it too, since a spread tensor is gathered as it is saved.
+        save(args[0] if _writer_of(args[0]) == group.rank() else _Sink(), *args[1:], **kwargs)
+        group.barrier()
+
+    def change(self, change: Function, is_users: bool, *args: Any, **kwargs: Any) -> Any:
+        if not (is_users and args and _is_path(args[0])):
+            return change(*args, **kwargs)
+        return _once(args[0], lambda: change(*args, **kwargs))
+
+    def open(
+        self, open_: Function, is_users: bool, file: Any, mode: str = "r", *a: Any, **k: Any
+    ) -> Any:
+        if not _is_path(file):
+            return open_(file, mode, *a, **k)
+        if is_users and set(mode) & set("wax") and "+" not in mode:
+            self._opened.add(os.path.realpath(file))
+            opened = _once(file, lambda: open_(file, mode, *a, **k))
+            if isinstance(opened, io.TextIOWrapper):  # A worker may be killed at any time.
+                opened.reconfigure(line_buffering=True)
+            return opened or open_(Path(os.devnull), mode.replace("x", "w"), *a, **k)
+        if self._opened and os.path.realpath(file) in self._opened:
+            group.barrier()  # Until its writer has come this far.
+        return open_(file, mode, *a, **k)
+
+    def open_log(self, open_: Function, _: bool, handler: logging.FileHandler) -> Any:
+        """Not collective, since a record may be what opens it."""
+        return open_(handler) if group.rank() == 0 else Path(os.devnull).open("w", errors="replace")
+
+    def prepare_in_turn(self, prepare: Function, _: bool, *args: Any, **kwargs: Any) -> None:
+        """Worker 0 downloads and processes a data set, and those on its disk then find it there."""
+        for turn in range(group.num_workers()):
+            if turn == group.rank():
+                prepare(*args, **kwargs)
+            group.barrier()
+        _take_random_states_of_worker_0()
+
+
+class _Sink(io.RawIOBase):
+    def write(self, data: Any) -> int:
+        return len(data)
+
+
+def _is_path(file: object) -> bool:
+    return isinstance(file, str | os.PathLike)
+
+
+def _is_users(module: dict[str, Any]) -> bool:
+    name, folders = module.get("__name__", ""), Path(module.get("__file__") or "").parts
+    is_installed = "site-packages" in folders or "dist-packages" in folders
+    return name == "__main__" or not (is_installed or name.partition(".")[0] in _LIBRARIES)
+
+
+def _once(path: str, change: Callable[[], Any]) -> Any:
+    """Collective: `change()` on the writer of `path`, and None elsewhere. All raise its error."""
+    writer, result, failure = _writer_of(path), None, None
+    try:
+        result = change() if writer == group.rank() else None
+    except OSError as error:
+        failure = error
+    told = group.all_gather_json(failure and [failure.errno, failure.strerror])[writer]
+    if told:
+        raise failure or OSError(*told, os.fspath(path))
+    return result
+
+
+def _writer_of(path: str) -> int:
+    """Collective: one of the workers for whom `path` is the same file as for this one."""
+    own = [socket.gethostname(), os.path.realpath(path)]
+    everyone = group.all_gather_json(own)
+    if len({host for host, _ in everyone}) == 1:
+        return everyone.index(own)
+    # Whether machines share a folder shows only in a file that one makes and another finds.
+    folder = next(folder for folder in Path(own[1]).parents if folder.is_dir())
+    same_path = [theirs for _, theirs in everyone].index(own[1])
+    claim = folder / f".halograph-{group.all_gather_json(secrets.token_hex(8))[same_path]}"
+    writer, is_claimed = everyone.index(own), False
+    try:
+        for claimant in (group.rank() == 0, group.rank() > 0):
+            if claimant and writer == group.rank():
+                writer, is_claimed = _claim(claim)
+            group.barrier()
+    finally:
+        if is_claimed:
+            claim.unlink()
+    return group.all_gather_json(writer)[everyone.index(own)]
+
+
+def _claim(claim: Path) -> tuple[int, bool]:
+    """The worker who made the link first, and whether it is this one."""
+    try:
+        claim.symlink_to(str(group.rank()))
+    except FileExistsError:
+        return int(claim.readlink().name), False
+    except OSError:  # Nothing can be made here, which the write itself will say.
+        return group.rank(), False
+    return group.rank(), True
+
+
+def _take_random_states_of_worker_0() -> None:
+    torch.set_rng_state(group.broadcast(torch.get_rng_state()))
+    name, keys, *rest = np.random.get_state()  # noqa: NPY002 (scripts use it)
+    own = [random.getstate(), [name, np.asarray(keys).tolist(), *rest]]
+    (version, words, spare), numpys = group.broadcast_json(own)
+    random.setstate((version, tuple(words), spare))
+    np.random.set_state(tuple(numpys))  # noqa: NPY002
