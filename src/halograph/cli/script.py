@@ -32,7 +32,7 @@ def run_script(argv: list[str], launchers_entry: str | None) -> None:
         from halograph.cluster import devices, group
 
     script = _become_main(argv, launchers_entry)
-    _seed(group.seed())
+    _seed_new_generators(group.seed())
     if group.rank() > 0:
         _silence()
     group.barrier()
@@ -67,13 +67,10 @@ def _become_main(argv: list[str], launchers_entry: str | None) -> ModuleType:
     return script
 
 
-def _seed(seed: int) -> None:
-    """`launch` has seeded torch."""
+def _seed_new_generators(seed: int) -> None:
+    """`launch` has seeded the global ones. These are such as `default_rng()`, without a seed."""
     import numpy as np
 
-    random.seed(seed)
-    np.random.seed(seed % 2**32)  # noqa: NPY002 (scripts use it)
-    # What a generator without a seed starts from, as `default_rng()` and `RandomState()` are.
     np.random.bit_generator.randbits = random.Random(seed).getrandbits  # type: ignore[attr-defined]
 
 

@@ -50,6 +50,7 @@ def shared_writes() -> Iterator[None]:
         (halograph, "rank", writes.hand_over),
     ]
     with ExitStack() as originals:
+        originals.callback(writes.end)
         for owner, names, way in ways if group.num_workers() > 1 else ():
             for name in names.split():
                 original = getattr(owner, name)
@@ -62,31 +63,45 @@ class _Writes:
     """Each way takes the original function, whether the user's code calls it, and the arguments."""
 
     def __init__(self) -> None:
-        self._script = os.getpid(), threading.get_ident()
+        self._script: tuple[int, int] | None = os.getpid(), threading.get_ident()
         self._is_collective = True
         self._opened: set[str] = set()  # For writing.
 
     def rerouted(self, original: Function, way: Function) -> Function:
         @wraps(original)
         def call(*args: Any, **kwargs: Any) -> Any:
-            if not self._is_collective or self._script != (os.getpid(), threading.get_ident()):
+            if not self._is_in_step():
                 return original(*args, **kwargs)
             is_users = _is_users(sys._getframe(1).f_globals)
-            self._is_collective = False  # What the original calls is not.
-            try:
+            with self._as_collective(False):  # What the original calls in its turn.
                 return way(original, is_users, *args, **kwargs)
-            finally:
-                self._is_collective = True
 
         return call
+
+    def end(self) -> None:
+        self._script = None
+
+    def _is_in_step(self) -> bool:
+        """Whether all workers do what this thread is doing."""
+        return self._is_collective and self._script == (os.getpid(), threading.get_ident())
+
+    @contextmanager
+    def _as_collective(self, is_collective: bool) -> Iterator[None]:
+        before, self._is_collective = self._is_collective, is_collective
+        try:
+            yield
+        finally:
+            self._is_collective = before
 
     def hand_over(self, rank: Function, is_users: bool) -> Any:
         """A script that tells the workers apart may write on any of them, so it is left to."""
         if is_users:
-            self._script = (0, 0)
+            self.end()
         return rank()
 
-    def save_whole(self, save: Function, is_users: bool, obj: Any, f: Any, *a: Any, **k: Any) -> Any:
+    def save_whole(
+        self, save: Function, is_users: bool, obj: Any, f: Any, *a: Any, **k: Any
+    ) -> Any:
         def save_to(file: Any) -> None:
             if not _is_path(file) or (Path(file).exists() and not Path(file).is_file()):
                 return save(obj, file, *a, **k)
@@ -114,17 +129,22 @@ class _Writes:
     def open(
         self, open_: Function, is_users: bool, file: Any, mode: str = "r", *a: Any, **k: Any
     ) -> Any:
-        if not _is_path(file):
-            return open_(file, mode, *a, **k)
-        if is_users and set(mode) & set("wax") and "+" not in mode:
-            self._opened.add(os.path.realpath(file))
-            opened = _once(file, lambda: open_(file, mode, *a, **k))
-            if isinstance(opened, io.TextIOWrapper):  # A worker may be killed at any time.
-                opened.reconfigure(line_buffering=True)
-            return opened or open_(Path(os.devnull), mode.replace("x", "w"), *a, **k)
-        if self._opened and os.path.realpath(file) in self._opened:
-            group.barrier()  # Until its writer has come this far.
-        return open_(file, mode, *a, **k)
+        if not (is_users and _is_path(file) and set(mode) & set("wax") and "+" not in mode):
+            with self._as_collective(True):
+                return open_(file, mode, *a, **k)
+        if not self._opened:  # Only now, since a hook slows Python a little for good.
+            sys.addaudithook(self._wait_for_writer)
+        self._opened.add(os.path.realpath(file))
+        opened = _once(file, lambda: open_(file, mode, *a, **k))
+        if isinstance(opened, io.TextIOWrapper):  # A worker may be killed at any time.
+            opened.reconfigure(line_buffering=True)
+        return opened or open_(Path(os.devnull), mode.replace("x", "w"), *a, **k)
+
+    def _wait_for_writer(self, event: str, args: tuple[Any, ...]) -> None:
+        """Before anything reads a file that the script has opened to write."""
+        is_file = event == "open" and self._is_in_step() and _is_path(args[0])
+        if is_file and os.path.realpath(args[0]) in self._opened:
+            group.barrier()
 
     def open_log(self, open_: Function, _: bool, handler: logging.FileHandler) -> Any:
         """Not collective, since a record may be what opens it."""
@@ -202,8 +222,8 @@ def _claim(claim: Path) -> tuple[int, bool]:
 
 def _take_random_states_of_worker_0() -> None:
     torch.set_rng_state(group.broadcast(torch.get_rng_state()))
-    name, keys, *rest = np.random.get_state()  # noqa: NPY002 (scripts use it)
+    name, keys, *rest = np.random.get_state()
     own = [random.getstate(), [name, np.asarray(keys).tolist(), *rest]]
     (version, words, spare), numpys = group.broadcast_json(own)
     random.setstate((version, tuple(words), spare))
-    np.random.set_state(tuple(numpys))  # noqa: NPY002
+    np.random.set_state(tuple(numpys))

@@ -4,6 +4,7 @@ torch is imported late here: a parent that only starts children never needs it.
 """
 
 import os
+import random
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -63,6 +64,7 @@ def outside_place() -> Place | None:
 def work(job: Job, place: Place, heartbeat: Heartbeat, rendezvous: str | None = None) -> Any:
     """Run the job as the worker at `place`. A parent's children meet in the file `rendezvous`."""
     with collector.paused():
+        import numpy as np
         import torch
 
         from halograph.cluster import connection, devices, numa, watch
@@ -85,6 +87,8 @@ def work(job: Job, place: Place, heartbeat: Heartbeat, rendezvous: str | None = 
                 connection.connect(worker.group, rendezvous, job.timeout)
             torch.set_num_threads(min(job.threads, len(cores)) if cores else job.threads)
             torch.manual_seed(job.seed)
+            random.seed(job.seed)
+            np.random.seed(job.seed % 2**32)
             if workers > 1 and not has_parent:
                 stack.enter_context(watch.watched(job.timeout))
             stack.enter_context(worker.limited(job.memory))

@@ -35,7 +35,7 @@ def launch(
     Args:
         workers: The number on all machines. By default one, or the size of the group joined.
         device: "cpu", "cuda", or "auto" for a GPU where there is one.
-        seed: Seeds torch, and dropout, alike on every worker.
+        seed: Seeds torch, NumPy, `random` and dropout alike on every worker.
         threads: For each worker. By default an equal share of the machine's usable cores.
         memory: A budget for each worker's device, in bytes or as in "8G".
         timeout: The seconds that a worker may be silent, or keep the others waiting, before the
