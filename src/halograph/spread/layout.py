@@ -2,15 +2,20 @@
 
 import weakref
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
+from halograph.base.indices import INT32_LIMIT
 from halograph.cluster import group
+from halograph.sharded.addresses import Addresses
 from halograph.sharded.lookup import LookUp, own_share
 from halograph.sharded.rows import Rows
 from halograph.spread.gathers import Gathers
+from halograph.spread.memo import Memo
+
+_MOST_EVEN = 8  # Layouts that are kept for other totals than the nodes'.
 
 
 class Layout:
@@ -19,6 +24,8 @@ class Layout:
     All workers make their layouts at the same points of the script, so whether two tensors have
     the same one, or whether something is cached on it, is a fact that they share.
     """
+
+    is_closed = False  # Whether ids on these rows name only nodes that the same worker holds.
 
     def __init__(
         self,
@@ -35,6 +42,7 @@ class Layout:
         self.gathers: Gathers = nodes.gathers if nodes else gathers or Gathers()
         self.successor: Layout | None = None  # Of the same rows, once the nodes have moved.
         self._routes = weakref.WeakKeyDictionary[Layout, LookUp | None]()
+        self._even: dict[int, Layout] = {}
 
     @property
     def nodes(self) -> "Layout":
@@ -62,11 +70,23 @@ class Layout:
         """Collective."""
         return Rows(self.index, self.total, "row")
 
+    @cached_property
+    def addresses(self) -> Memo[tuple[Addresses, int]]:
+        """Of the rows that each index names, with its lowest id."""
+        return Memo()
+
     def even(self, total: int) -> "Layout":
         """Equal runs of `total` other rows, for those that have no better holder."""
-        share = own_share(total)
-        index = torch.arange(share.start, share.stop, device=group.device())
-        return Layout(len(index), total, lambda: index, nodes=self.nodes)
+        kept = self.nodes._even
+        if total not in kept:
+            if len(kept) == _MOST_EVEN:
+                del kept[next(iter(kept))]
+            kept[total] = _EvenLayout(total, self.nodes)
+        return kept[total]
+
+    def for_total(self, total: int) -> "Layout":
+        """A layout for so many new rows: that of the nodes, if they are as many."""
+        return self.nodes.current if total == self.nodes.total else self.even(total)
 
     def joined(self, other: "Layout") -> "Layout":
         """The layout of what is computed from rows of these two, which have the same total."""
@@ -74,6 +94,8 @@ class Layout:
 
     def places_of(self, ids: Tensor) -> Tensor:
         """[ids]: where this worker holds each of these rows, or -1. Collective at first."""
+        if self._nodes is None:
+            return self._places.index_select(0, ids.flatten()).view(ids.shape).long()
         held, places = self._sorted
         if not self.count:
             return torch.full_like(ids, -1)
@@ -82,6 +104,8 @@ class Layout:
 
     def owners_of(self, ids: Tensor) -> Tensor:
         """Collective. [ids]: the holder of each of these rows. Workers may ask for other ones."""
+        if self._nodes is None:
+            return self.owners[ids].long()
         return self._to_directory(ids)(self._directory)
 
     def look_up(self, ids: Tensor) -> LookUp:
@@ -97,6 +121,21 @@ class Layout:
             differs = group.all_reduce_any(not torch.equal(self.index, other.index))
             self._routes[other] = other.look_up(self.index) if differs else None
         return self._routes[other]
+
+    @cached_property
+    @torch.inference_mode(False)
+    def owners(self) -> Tensor:
+        """Collective at first. [total]: only the nodes keep a number for each row."""
+        owners = self.index.new_zeros(self.total, dtype=torch.int32)
+        return group.all_reduce(owners.index_fill_(0, self.index, group.rank()))
+
+    @cached_property
+    @torch.inference_mode(False)
+    def _places(self) -> Tensor:
+        dtype = torch.int32 if self.count <= INT32_LIMIT else torch.int64
+        places = self.index.new_full((self.total,), -1, dtype=dtype)
+        places[self.index] = torch.arange(self.count, dtype=dtype, device=places.device)
+        return places
 
     @cached_property
     @torch.inference_mode(False)
@@ -117,3 +156,17 @@ class Layout:
     def _to_directory(self, ids: Tensor) -> LookUp:
         workers = group.num_workers()
         return LookUp.of(ids, ids % workers, lambda own: own // workers)
+
+
+class _EvenLayout(Layout):
+    def __init__(self, total: int, nodes: Layout) -> None:
+        share = self._share = own_share(total)
+        index = partial(torch.arange, share.start, share.stop, device=group.device())
+        super().__init__(share.stop - share.start, total, index, nodes=nodes)
+
+    def places_of(self, ids: Tensor) -> Tensor:
+        places = ids - self._share.start
+        return places.masked_fill_((places < 0) | (places >= self.count), -1)
+
+    def owners_of(self, ids: Tensor) -> Tensor:
+        return ((ids + 1) * group.num_workers() - 1) // max(self.total, 1)
