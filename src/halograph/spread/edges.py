@@ -47,8 +47,22 @@ class SpreadEdges(Spread):
 
 def edges_of(adjacency: ShardAdjacency, gathers: Gathers) -> SpreadEdges:
     """Its `rows` are the layout of the edges, and their `nodes` that of the nodes."""
-    own = adjacency.nodes
-    nodes = Layout(len(own), own.total, lambda: own.index, gathers=gathers)
-    total = adjacency.store.num_edges
+    nodes, total = _PlacedNodes(adjacency, gathers), adjacency.store.num_edges
     rows = Layout(adjacency.num_edges, total, lambda: adjacency.edges.index, nodes=nodes)
     return SpreadEdges(adjacency, rows)
+
+
+class _PlacedNodes(Layout):
+    """Their owners are known from the placement, with no collective."""
+
+    def __init__(self, adjacency: ShardAdjacency, gathers: Gathers) -> None:
+        own = adjacency.nodes
+        super().__init__(len(own), own.total, lambda: own.index, gathers=gathers)
+        self._store, self._owner = adjacency.store, adjacency.owner
+
+    @cached_property
+    @torch.inference_mode(False)
+    def owners(self) -> Tensor:
+        owners = np.empty(self.total, np.int32)
+        owners[self._store.n_id] = self._owner
+        return group.to_device(owners)

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from halograph.base.indices import INT32_LIMIT
 from halograph.cluster import group
@@ -40,13 +41,22 @@ class Layout:
         graph that these rows came from, unless they are the nodes themselves."""
         self.count, self.total, self._make_index, self._nodes = count, total, index, nodes
         self.gathers: Gathers = nodes.gathers if nodes else gathers or Gathers()
-        self.successor: Layout | None = None  # Of the same rows, once the nodes have moved.
+        self._successor: Layout | None = None
         self._routes = weakref.WeakKeyDictionary[Layout, LookUp | None]()
         self._even: dict[int, Layout] = {}
 
     @property
     def nodes(self) -> "Layout":
         return self._nodes or self
+
+    @property
+    def successor(self) -> "Layout | None":
+        """Of the same rows, once the nodes have moved."""
+        return self._successor
+
+    @successor.setter
+    def successor(self, layout: "Layout") -> None:
+        self._successor, layout.edge_uses = layout, self.edge_uses
 
     @property
     def current(self) -> "Layout":
@@ -74,6 +84,11 @@ class Layout:
     def addresses(self) -> Memo[tuple[Addresses, int]]:
         """Of the rows that each index names, with its lowest id."""
         return Memo()
+
+    @cached_property
+    def edge_uses(self) -> WeakTensorKeyDictionary:
+        """What `other_edges.py` knows of each set of edges between these nodes."""
+        return WeakTensorKeyDictionary()
 
     def even(self, total: int) -> "Layout":
         """Equal runs of `total` other rows, for those that have no better holder."""
