@@ -22,18 +22,26 @@ def test_edges_that_last_get_an_adjacency(run, workers):
         for seed in range(4):
             torch.manual_seed(seed)
             nodes = random_layout(NODES, seed)
-            whole, x, weights = torch.randint(NODES, (2, EDGES)), torch.randn(NODES, 2), torch.rand(EDGES)
+            whole, x, weights = (
+                torch.randint(NODES, (2, EDGES)),
+                torch.randn(NODES, 2),
+                torch.rand(EDGES),
+            )
             given = spread(whole, random_layout(EDGES, 7, nodes), 1) if seed % 2 else whole
             edges = once_planned(given, nodes)
             assert adjacency_of(given, nodes) is edges is adjacency_of(edges, nodes)
             assert torch.equal(plain(edges).cpu(), whole)
 
-            product = edges.adjacency.product(Terms(local_rows(weights.to(hg.device()), edges.rows)))
+            product = edges.adjacency.product(
+                Terms(local_rows(weights.to(hg.device()), edges.rows))
+            )
             sums = torch.zeros(NODES, 2).index_add(0, whole[1], x[whole[0]] * weights[:, None])
             torch.testing.assert_close(product(spread(x, nodes).local), spread(sums, nodes).local)
             sources = edges.adjacency.halo.extend(nodes.index)[edges.adjacency.halo.edge_index[0]]
             assert torch.equal(sources, edges.local[0])
-            assert hg.sum(torch.tensor(len(edges.adjacency.loops[0]))) == whole[0].eq(whole[1]).sum()
+            assert (
+                hg.sum(torch.tensor(len(edges.adjacency.loops[0]))) == whole[0].eq(whole[1]).sum()
+            )
 
     run(job, workers=workers)
 

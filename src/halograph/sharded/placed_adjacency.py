@@ -71,9 +71,7 @@ class PlacedAdjacency(Adjacency):
     def loops(self) -> tuple[Tensor, Tensor]:
         """A node's loops are in the user's order."""
         (indptr, sources), own = self._pattern(), np.flatnonzero(self.owner == group.rank())
-        edges = np.flatnonzero(
-            sources == np.repeat(own.astype(sources.dtype), np.diff(indptr))
-        )
+        edges = np.flatnonzero(sources == np.repeat(own.astype(sources.dtype), np.diff(indptr)))
         nodes = np.searchsorted(indptr, edges, side="right") - 1
         return group.to_device(nodes), group.to_device(edges)
 

@@ -65,9 +65,7 @@ class ShardAdjacency(PlacedAdjacency):
 
     def _plan_into(self, targets: Tensor) -> DevicePlan:
         mask = targets.cpu().numpy()
-        _, sources = self._read(
-            Selection(self.store.indptr, self.own.rows[mask], self._held_out)
-        )
+        _, sources = self._read(Selection(self.store.indptr, self.own.rows[mask], self._held_out))
         self.store.drop_pages()
         indptr = np.concatenate([[0], np.cumsum(np.diff(self.own.indptr) * mask)])
         return DevicePlan(Pattern(indptr, sources), self.owner)

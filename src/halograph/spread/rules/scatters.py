@@ -144,7 +144,9 @@ def _scatter(
             result = scattering.assign(start, local, order)
         else:
             result = scattering.reduce(start, local, how, include_self)
-        result = own.copy_(result.movedim(0, dim)) if in_place else result.movedim(0, dim).contiguous()
+        result = (
+            own.copy_(result.movedim(0, dim)) if in_place else result.movedim(0, dim).contiguous()
+        )
 
     spread = Spread(result, rows, dim)
     if isinstance(target, Spread):
