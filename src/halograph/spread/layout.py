@@ -42,6 +42,7 @@ class Layout:
         self.count, self.total, self._make_index, self._nodes = count, total, index, nodes
         self.gathers: Gathers = nodes.gathers if nodes else gathers or Gathers()
         self._successor: Layout | None = None
+        self.merged: dict[tuple[int, int], Layout] = {}  # With the axes before and after it.
         self._routes = weakref.WeakKeyDictionary[Layout, LookUp | None]()
         self._even: dict[int, Layout] = {}
 

@@ -24,19 +24,28 @@ from halograph.spread.layout import Layout
 Function = Callable[..., Any]  # Any of torch's.
 Rule = TypeVar("Rule", bound=Function)
 
-RULES: dict[Function, list[Function]] = defaultdict(list)
+Table = dict[Function, list[Function]]
+
+RULES: Table = defaultdict(list)
+ROW_WISE: Table = defaultdict(list)  # Some of those again.
 
 
-def rule(*functions: Function) -> Callable[[Rule], Rule]:
+def rule(
+    *functions: Function, row_wise: bool = False, first: bool = False
+) -> Callable[[Rule], Rule]:
     """Registers `rule(function, *args, **kwargs)` for these functions.
 
     It declines by returning `NotImplemented`, or by a signature that the call does not fit. It
     must decide by what all workers share, such as whole shapes, and never by its own rows.
+
+    It is `row_wise` if each row of its result needs only the same row of its operands, so that on
+    one layout it sends nothing. A special case of another rule goes `first`.
     """
 
     def register(implementation: Rule) -> Rule:
         for function in functions:
-            RULES[function].append(implementation)
+            for table in (RULES, ROW_WISE) if row_wise else (RULES,):
+                table[function].insert(0 if first else len(table[function]), implementation)
         return implementation
 
     return register
@@ -70,6 +79,13 @@ class Spread(Tensor):
         """Other numbers for the same rows."""
         return Spread(local, self.rows, self.axis if axis is None else axis)
 
+    def become(self, local: Tensor, rows: Layout, axis: int) -> None:
+        """Changes what this very object holds, whatever its shape and type were."""
+        other = Spread(local, rows, axis)
+        with torch._C.DisableTorchFunction():
+            self.data = other
+        vars(self).update(vars(other))
+
     def whole(self, operation: str, *, asked: bool = False) -> Tensor:
         """Collective and differentiable: a plain copy, on every worker."""
         size = self.whole_shape.numel() * self.local.element_size()
@@ -86,6 +102,16 @@ class Spread(Tensor):
     @property
     def ndim(self) -> int:  # type: ignore[override]
         return len(self.whole_shape)
+
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        with torch._C.DisableTorchFunction():
+            return super().dtype
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        with torch._C.DisableTorchFunction():
+            return super().device
 
     def dim(self) -> int:
         return len(self.whole_shape)
@@ -110,6 +136,9 @@ class Spread(Tensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         """Only for code that passes `__torch_function__` by, such as TorchScript's."""
+        result = by_rule(func, args, kwargs or {})
+        if result is not NotImplemented:
+            return result
         if torch.is_grad_enabled() and any(x.local.requires_grad for x in spread_in(args, kwargs)):
             raise HalographError(
                 f"Compiled code gave `{func}` a spread tensor that needs a gradient, which would "
@@ -118,11 +147,13 @@ class Spread(Tensor):
         return gathered(func, args, kwargs or {})
 
 
-def by_rule(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def by_rule(
+    func: Function, args: tuple[Any, ...], kwargs: dict[str, Any], rules: Table = RULES
+) -> Any:
     """The result of the first rule that takes the call, or `NotImplemented`."""
     if kwargs.get("out") is not None:
         return NotImplemented
-    for candidate in RULES.get(func, ()):
+    for candidate in rules.get(func, ()):
         try:
             result = candidate(func, *args, **kwargs)
         except TypeError:

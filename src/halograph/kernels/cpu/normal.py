@@ -11,9 +11,14 @@ from halograph.runtime import threads
 
 def normal_rows(numbers: np.ndarray, width: int, key: int, dtype: torch.dtype) -> Tensor:
     """[numbers, width], on the CPU."""
+    return uniform_rows(numbers, width, key, dtype).erfinv_().mul_(2**0.5)
+
+
+def uniform_rows(numbers: np.ndarray, width: int, key: int, dtype: torch.dtype) -> Tensor:
+    """[numbers, width] between -1 and 1, on the CPU."""
     out = torch.empty((len(numbers), width), dtype=dtype, device="cpu")
     threads.run_rows(_uniform, len(numbers), out.numel(), numbers, key, out.numpy())
-    return out.erfinv_().mul_(2**0.5)
+    return out
 
 
 @kernel
