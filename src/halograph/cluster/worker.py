@@ -3,10 +3,11 @@
 import gc
 import threading
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -58,6 +59,7 @@ class Worker:
         self.latest_shard = outer.latest_shard if outer else None
         # A folder that the parent, if there is one, removes.
         self.scratch: Path | None = outer.scratch if outer else None
+        self.tickets = OrderedDict[int, list[Any]]()  # See `spread.keys`.
         self.memory: int | None = None  # The budget, in bytes.
         # By the id of their store, so that loaders share one's counts.
         self.samplers: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()

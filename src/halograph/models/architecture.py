@@ -28,6 +28,7 @@ from halograph.nn.layers.linear import apply_linear
 from halograph.nn.layers.table import LAYERS
 from halograph.sampling.hop import Hop
 from halograph.sharded.edge_index import ShardEdges
+from halograph.spread.keys import next_key
 
 
 class Edges(NamedTuple):
@@ -167,7 +168,7 @@ class Architecture(ABC):
         if not (training and self.dropout and current and current.adjacency is not None):
             return F.dropout(self.activation(x), self.dropout, training)
         nodes = current.adjacency.nodes.index
-        return self.activation_with_dropout(x, nodes, current.next_key(), self.dropout)
+        return self.activation_with_dropout(x, nodes, next_key(), self.dropout)
 
     @property
     def has_embeddings(self) -> bool:

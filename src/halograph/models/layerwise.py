@@ -129,7 +129,7 @@ class _Layer:
         architecture, current = run.model.architecture, current_pass()
         assert current is not None
         self._run, self._number, self._step, self._x, self._x_0 = run, number, step, x, x_0
-        self._pass, self._draws = current, current.draws
+        self._pass, self._draws = current, current.draws.count
         self._gives_x_0 = architecture.reads_x_0 and number == 0
         self._reads_x_0 = architecture.reads_x_0 and number > 0
         self._is_last = number == len(architecture.convs) - 1
@@ -160,7 +160,7 @@ class _Layer:
     def backward(self, grad: Tensor, grads: _Gradients) -> Tensor:
         """The gradient of x, from that of the result. Features get none."""
         self._pass = copy(self._pass)
-        self._pass.repeats = True
+        self._pass.repeats, self._pass.draws = True, copy(self._pass.draws)
         of_x, of_sums = torch.empty(0), list[Tensor]()
         if self._number and self._x is not None:
             of_x = self._zeros_like(self._x)
@@ -243,7 +243,7 @@ class _Layer:
             x = inputs_of(model, x, sample.nodes.index)
         assert x is not None
         # Each chunk draws the same keys, so a node or an edge has one mask in all of them.
-        self._pass.draws, self._pass.adjacency = self._draws, edge_index_of(sample).adjacency
+        self._pass.draws.count, self._pass.adjacency = self._draws, edge_index_of(sample).adjacency
         x_0, edges = x if loaded.x_0 is None else loaded.x_0, edges_of(model, sample.trimmed(0))
         try:
             with model.architecture.normalizing_by(norm):

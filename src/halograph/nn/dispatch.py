@@ -1,6 +1,5 @@
 """One call of a graph layer: checking what it was given, and choosing its route."""
 
-import inspect
 from functools import partial
 
 import torch
@@ -8,12 +7,12 @@ from torch import Tensor
 from torch_geometric.nn import MessagePassing
 
 from halograph.base.errors import HalographError
-from halograph.cluster import group
 from halograph.cluster.worker import current_worker
 from halograph.nn import general
 from halograph.nn.forward_pass import Arguments, ForwardPass, Method
 from halograph.nn.layers import table
 from halograph.nn.on_batch import run_on_hops
+from halograph.nn.on_spread import run_kernel, run_on_spread
 from halograph.nn.recompute import recomputed
 from halograph.sampling.batch import BatchEdges
 from halograph.sampling.hop import Hop
@@ -32,26 +31,28 @@ def run_forward(
     conv: MessagePassing, own: Method, current: ForwardPass, call: Arguments, *, replaced: bool
 ) -> object:
     """`own` is the layer's forward, which the user has `replaced` or not."""
+    layer = None if replaced else table.LAYERS.get(type(conv))
+    inputs = layer and table.bind(type(conv), call)
+    is_local = any(isinstance(getattr(x, "edge_index", x), ShardEdges) for x in call.values)
+    out = run_on_spread(conv, layer, own, inputs) if layer and inputs and not is_local else None
+    if out is not None:
+        return out
     edges = _issued(conv, call.values, current)
     if edges is None:
         return own(*call.args, **call.kwargs)
     if isinstance(edges, BatchEdges):
         return run_on_hops(conv, own, edges.adjacency.sample, call)
-    current.adjacency, layer = edges.adjacency, table.LAYERS.get(type(conv))
-    if layer and not replaced:
-        inputs = inspect.signature(own).bind(*call.args, **call.kwargs).arguments
+    current.adjacency = edges.adjacency
+    if layer and inputs:
         _check_inputs(conv, edges.adjacency, inputs)
-        if table.serves(layer, conv, inputs):
-            if not layer.recomputes:
-                return layer.forward(conv, **inputs)
-            return recomputed(conv, current, partial(layer.forward, conv), Arguments((), inputs))
-    if layer and layer.normalizes and getattr(conv, "normalize", True):
-        unserved = "its kernel does not serve these options, hooks or inputs"
-        raise table.refusal("", conv, f"its gcn_norm needs the whole graph, and {unserved}")
+        x = inputs["x"]
+        if (not isinstance(x, Tensor) or x.dim() == 2) and table.serves(layer, conv, inputs):
+            out = run_kernel(conv, layer, inputs)
+            return getattr(conv, layer.then)(out) if layer.then else out
     if any(map(_is_other_edge_index, call.values)):
         reason = "it was given a second set of edges, which no shard issued"
         raise general.cannot_reach(conv, reason)
-    return recomputed(conv, current, partial(general.run_forward, conv, own), call)
+    return recomputed(conv, edges.adjacency, partial(general.run_forward, conv, own), call)
 
 
 def _is_other_edge_index(argument: object) -> bool:
@@ -91,7 +92,7 @@ def _issued(conv: MessagePassing, given: list[object], current: ForwardPass) -> 
     layer = type(conv).__name__
     found = (getattr(argument, "edge_index", argument) for argument in given)
     edges = next((edges for edges in found if isinstance(edges, ShardEdges)), None)
-    on_shard = group.num_workers() > 1 or current.has_shard_rows or any(map(is_marked, given))
+    on_shard = current.has_shard_rows or any(map(is_marked, given))
     if edges is None and on_shard and current.general_edges is None:
         raise HalographError(
             f"{layer} got an edge_index that no shard issued, and no loader. Pass "

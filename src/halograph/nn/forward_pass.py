@@ -4,10 +4,8 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -17,24 +15,19 @@ from torch.overrides import TorchFunctionMode
 
 from halograph.cluster import group
 from halograph.cluster.gradients import backward_pass
-from halograph.kernels.draws.hashing import key_of
 from halograph.kernels.ops import dropout, relu
 from halograph.nn import norms
-from halograph.runtime import capture
 from halograph.runtime.context import current_runtime
 from halograph.sampling.hop import Hop
 from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.rows import is_marked
+from halograph.spread.keys import Draws, next_key
+from halograph.spread.tensor import Spread
 
 T = TypeVar("T")
 
 _LEAST_POOLED = 2**18  # Smaller results cost the allocator nothing.
 
-_OTHER_DRAWS = (
-    "This model draws random numbers other than by dropout on a tensor with a row per node or "
-    "edge, or under torch's checkpoint, so its results will depend on the number of workers. To "
-    "avoid that, draw for all nodes alike on every worker and take shard.scatter() of the draw."
-)
 _NUMBERS_READ = (
     "This model reads edge_index outside `propagate`. On a shard or a batch that holds only some "
     "of the graph's edges, so a degree or a norm computed from it may be wrong. Check the model "
@@ -66,88 +59,40 @@ def current_pass() -> "ForwardPass | None":
     return _current.get()
 
 
-@dataclass
-class DropoutState:
-    """A model's source of dropout keys."""
-
-    seed: int
-    passes: int = 0  # Those that drew, so that evaluating in between changes nothing.
-    copies: int = 0
-    warned: set[str] = field(default_factory=set)
-
-    def __deepcopy__(self, memo: object) -> "DropoutState":
-        """A copy of a model, such as a teacher, draws other masks."""
-        self.copies += 1
-        return DropoutState(key_of(self.seed, "copy", self.copies))
-
-    def count_pass(self) -> None:
-        self.passes += 1
-
-
-class _Keys:
-    """Those of one pass. Each replay of a captured step is another pass."""
-
-    def __init__(self, state: DropoutState) -> None:
-        self._state, self._number = state, state.passes
-        capture.each_step(self._begin)
-
-    def of(self, draw: int) -> list[int]:
-        return [key_of(self._state.seed, self._number, draw)]
-
-    def _begin(self) -> None:
-        self._number = self._state.passes
-
-
 class ForwardPass(TorchFunctionMode):
     """Reroutes the functions that a model calls on node rows without any layer's help."""
 
-    def __init__(
-        self, state: DropoutState, adjacency: Adjacency | None, inputs: Sequence[object]
-    ) -> None:
+    def __init__(self, draws: Draws, adjacency: Adjacency | None, inputs: Sequence[object]) -> None:
         super().__init__()
         self.adjacency = adjacency
         self.general_edges: Adjacency | None = None  # Within a layer on the general route.
+        self.is_spread = any(isinstance(getattr(x, "edge_index", x), Spread) for x in inputs)
         self.has_shard_rows = any(map(is_marked, inputs))
         self.failed_on: object = None  # The arguments of a torch function that raised.
         self.repeats = False  # Within a layer that the backward pass will run again.
-        self.draws = 0  # The keys given out so far.
-        self._state, self._keys = state, _Keys(state)
+        self.draws = draws
 
     @contextmanager
     def entered(self) -> Iterator[None]:
         token = _current.set(self)
         try:
-            with self:
+            with self.draws.entered(), nullcontext() if self.is_spread else self:
                 yield
         finally:
             _current.reset(token)
 
     def run(self, function: Callable[[], T]) -> T:
-        self.accept_draws()
         watched = self.adjacency
         numbers_read = watched and watched.numbers_read
         try:
             with current_runtime().timeline.forward_pass(group.device()), self.entered():
                 result = function()
         finally:
-            if self.draws:
-                capture.each_step(self._state.count_pass)
-        if not torch.equal(self._generator, _generator_state()):
-            self.warn_once(_OTHER_DRAWS)
+            self.draws.end()
         is_part = group.num_workers() > 1 or isinstance(watched, Hop)
         if watched and watched.numbers_read != numbers_read and is_part:
             self.warn_once(_NUMBERS_READ)
         return result
-
-    def next_key(self) -> dropout.Key:
-        """A 63-bit key for this pass's next random call, the same on all workers."""
-        self.draws += 1
-        read, device = partial(self._keys.of, self.draws), group.device()
-        return read()[0] if device.type == "cpu" else capture.numbers(read, torch.int64, device)
-
-    def accept_draws(self) -> None:
-        """What torch's generator has drawn so far gives no cause for a warning."""
-        self._generator = _generator_state()
 
     def note_norm(self) -> None:
         """A norm is about to take statistics over the nodes."""
@@ -155,7 +100,7 @@ class ForwardPass(TorchFunctionMode):
             self.warn_once(_SAMPLED_NORM)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (replacement := _REPLACEMENTS.get(func)) is not None:
+        if Spread not in types and (replacement := _REPLACEMENTS.get(func)) is not None:
             return replacement(self, *args, **(kwargs or {}))
         try:
             return func(*args, **(kwargs or {}))
@@ -168,7 +113,7 @@ class ForwardPass(TorchFunctionMode):
     ) -> Tensor:
         if not training or not 0 < p <= 1 or self._checkpointed():
             return F.dropout(input, p, training, inplace)
-        key, ids = self.next_key(), self._ids_of(input)
+        key, ids = next_key(), self._ids_of(input)
         if ids is None:
             return F.dropout(input, p, training, inplace)
         rows = input[:, None] if input.dim() == 1 else input.flatten(1)
@@ -203,9 +148,7 @@ class ForwardPass(TorchFunctionMode):
         return relu.relu(input)
 
     def warn_once(self, message: str) -> None:
-        if message not in self._state.warned:
-            self._state.warned.add(message)
-            warnings.warn(message, stacklevel=2)
+        warnings.warn(message, stacklevel=1)
 
     def _checkpointed(self) -> bool:
         """Whether the user has torch's checkpoint running this code.
@@ -222,15 +165,6 @@ def is_checkpointed() -> bool:
         frame.f_globals.get("__name__") == "torch.utils.checkpoint"
         for frame, _ in traceback.walk_stack(sys._getframe())
     )
-
-
-def _generator_state() -> Tensor:
-    """Empty on one worker, where any draw is as good as another, and in a capture, which
-    repeats a step that has been watched."""
-    if group.num_workers() == 1 or capture.is_capturing():
-        return torch.empty(0)
-    of_gpu = [] if group.device().type == "cpu" else [torch.cuda.get_rng_state(group.device())]
-    return torch.cat([torch.get_rng_state(), *of_gpu])
 
 
 _REPLACEMENTS: dict[object, Callable[..., Tensor]] = {

@@ -109,3 +109,11 @@ def _graph_means(x: Tensor, batch: Tensor | None) -> Callable[[Tensor], Tensor]:
 def count_rows(x: Tensor) -> int:
     """Collective: the rows of x on all workers."""
     return int(group.all_reduce(host_tensor([len(x)])))
+
+
+NORMS: dict[type, Callable[..., Tensor]] = {
+    BatchNorm: pyg_batch_norm,
+    LayerNorm: layer_norm,
+    GraphNorm: graph_norm,
+    PairNorm: pair_norm,
+}

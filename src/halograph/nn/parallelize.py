@@ -19,13 +19,14 @@ from torch_geometric.nn import BatchNorm, MessagePassing
 from halograph.base.errors import HalographError
 from halograph.cluster import group
 from halograph.cluster.worker import current_worker
-from halograph.nn import dispatch, general
-from halograph.nn.forward_pass import Arguments, DropoutState, ForwardPass, Method, current_pass
-from halograph.nn.layers import table
+from halograph.nn import dispatch, general, norms
+from halograph.nn.forward_pass import Arguments, ForwardPass, Method, current_pass
 from halograph.nn.recompute import saving_to_host
 from halograph.sampling.hop import Hop
 from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.edge_index import ShardEdges
+from halograph.spread.keys import Draws, DropoutState
+from halograph.spread.tensor import Spread
 
 T = TypeVar("T")
 Model = TypeVar("Model", bound=nn.Module)
@@ -35,7 +36,7 @@ def parallelize(model: Model) -> Model:
     """Collective: make `model` run on shards, in place, and return it.
 
     It moves to this worker's device and takes worker 0's state. After each `backward()`, its
-    gradients are those of the whole graph. A module that cannot be exact is refused by name.
+    gradients are those of the whole graph.
     Call it with a shard's or a batch's `x` [nodes, features] and `edge_index` [2, edges].
 
     >>> from torch_geometric.nn import GCN
@@ -46,8 +47,6 @@ def parallelize(model: Model) -> Model:
     """
     if not isinstance(model, nn.Module):
         raise HalographError(f"hg.parallelize takes a torch.nn.Module, not {type(model).__name__}.")
-    for name, module, in_layer in walk_modules(model):
-        table.check(name, module, in_layer=in_layer)
     _check_same_model(model)
     model.to(group.device())
     _take_from_worker_0([*model.parameters(), *model.buffers()])
@@ -88,7 +87,11 @@ class WrappedMethod:
         if torch.is_grad_enabled():  # A copy of the model, or a new parameter, is not known yet.
             current_worker().gradients.replicate(p for p in module.parameters() if not is_lazy(p))
         with saving_to_host(adjacency):
-            result = ForwardPass(self.dropout_state, adjacency, inputs).run(run)
+            result = ForwardPass(
+                Draws(self.dropout_state, by_ticket=adjacency is None and bool(inputs)),
+                adjacency,
+                inputs,
+            ).run(run)
         if counter is not None and counter.layers:
             counter.end(result)
         return result
@@ -99,21 +102,17 @@ class WrappedMethod:
         if self.was_lazy:  # A hook has just filled in its parameters.
             self.was_lazy = False
             _take_from_worker_0([*module.parameters(False), *module.buffers(False)])
-            current.accept_draws()
         if self.method == "forward" and isinstance(module, MessagePassing):
             _wrap(module, general.METHODS, self.dropout_state)  # PyG resets them for an explainer.
             return dispatch.run_forward(module, own, current, call, replaced=self.own is not None)
         if self.method in general.METHODS and isinstance(module, MessagePassing):
             return dispatch.run_method(module, self.method, own, current, call)
-        if self.method == "forward" and type(module) in table.NORMS:
+        if self.method == "forward" and type(module) in norms.NORMS and not current.is_spread:
             # A batch norm is noted where it calls torch's.
             if type(module) is not BatchNorm and getattr(module, "mode", "graph") == "graph":
                 current.note_norm()
             if group.num_workers() > 1:
-                own = partial(table.NORMS[type(module)], module)
-        elif isinstance(module, table.SEQUENCE_MODELS):
-            nodes = None if current.adjacency is None else len(current.adjacency.nodes)
-            table.check_row_wise(module, call.values, nodes)
+                own = partial(norms.NORMS[type(module)], module)
         return own(*call.args, **call.kwargs)
 
 
@@ -140,15 +139,18 @@ def _methods(module: nn.Module) -> set[str]:
         name
         for kind in type(module).mro()
         if kind.__module__.partition(".")[0] not in ("torch", "torch_geometric")
+        or kind.__module__.startswith("torch_geometric.nn.models")
         for name in vars(kind)
         if inspect.isfunction(inspect.getattr_static(type(module), name))
         and not name.startswith(("_", "reset_"))
-        and not hasattr(MessagePassing, name)
+        and not hasattr(MessagePassing if passing else nn.Module, name)
     }
 
 
 def _find_adjacency(arguments: list[object]) -> Adjacency | None:
     """The shard that a call is on. Its trainable inputs are that shard's rows."""
+    if any(isinstance(getattr(a, "edge_index", a), Spread) for a in arguments):
+        return None
     latest = current_worker().latest_shard
     issued = [getattr(a, "edge_index", a) for a in [*arguments, latest and latest()]]
     adjacency = next((edges.adjacency for edges in issued if isinstance(edges, ShardEdges)), None)

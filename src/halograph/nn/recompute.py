@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from halograph.cluster import group
 from halograph.cluster.worker import current_worker
-from halograph.nn.forward_pass import Arguments, ForwardPass, Method, is_checkpointed
+from halograph.nn.forward_pass import Arguments, Method, current_pass, is_checkpointed
 from halograph.sampling.hop import Hop
 from halograph.sharded.adjacency import Adjacency
 
@@ -29,9 +29,11 @@ def saving_to_host(adjacency: Adjacency | None) -> AbstractContextManager[object
     return torch.autograd.graph.save_on_cpu(pin_memory=True)
 
 
-def recomputed(conv: nn.Module, current: ForwardPass, run: Method, call: Arguments) -> object:
+def recomputed(
+    conv: nn.Module, adjacency: Adjacency | None, run: Method, call: Arguments
+) -> object:
     """A call of `run`, of which only the arguments are kept: the backward pass runs it again."""
-    is_short = _is_short_of_memory(current.adjacency)
+    is_short = _is_short_of_memory(adjacency)
     if not is_short or not torch.is_grad_enabled() or is_checkpointed():
         return run(*call.args, **call.kwargs)
     modes = {module: module.training for module in conv.modules()}
@@ -52,8 +54,11 @@ def recomputed(conv: nn.Module, current: ForwardPass, run: Method, call: Argumen
         with _as_before(conv, modes), copy(before).entered():
             return run(*args, **kwargs)
 
+    current = current_pass()
+    assert current is not None
     current.repeats = True
-    before = copy(current)  # It draws what the pass draws next.
+    before = copy(current)
+    before.draws = copy(current.draws)
     try:
         with set_checkpoint_early_stop(False):  # Every worker must make all of its exchanges.
             return checkpoint(run_in_pass, *tensors, use_reentrant=False)

@@ -23,13 +23,13 @@ from halograph.kernels.ops.attention import (
 )
 from halograph.kernels.ops.dense import project_each
 from halograph.kernels.ops.take import take
-from halograph.nn.forward_pass import current_pass
 from halograph.nn.layers.linear import apply_linear, weight_of
 from halograph.partition.plan import Pattern
 from halograph.sampling.hop import Hop
 from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.attention import attention_in_parts, partial_cost
 from halograph.sharded.edge_index import ShardEdges
+from halograph.spread.keys import next_key
 
 T = TypeVar("T")
 
@@ -117,8 +117,7 @@ class _Attended:
 
     def __call__(self, operands: Operands, edge_attr: Tensor | None, bias: Tensor | None) -> Tensor:
         """[nodes, heads x channels], or the heads' mean, plus `bias`."""
-        conv, current = self._conv, current_pass()
-        assert current is not None
+        conv = self._conv
         if edge_attr is not None:
             features = self.features(edge_attr)
             conv.lin_edge(features[:0])  # Fills in a lazy weight, or refuses a wrong width or type.
@@ -126,7 +125,7 @@ class _Attended:
         slope = getattr(conv, "negative_slope", 0.0)
         options = Options(conv.heads, slope, additive=isinstance(conv, GATConv))
         if conv.training and conv.dropout:
-            options = options._replace(key=current.next_key(), p=conv.dropout)
+            options = options._replace(key=next_key(), p=conv.dropout)
         if conv.concat or conv.heads == 1:
             return self._run(operands, options, bias)
         out = self._run(operands, options, None).unflatten(1, (conv.heads, -1)).mean(1)

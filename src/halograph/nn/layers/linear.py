@@ -50,6 +50,7 @@ def graph(
 
 
 def gin(conv: GINConv, x: Tensor, edge_index: ShardEdges, size: object = None) -> Tensor:
+    """What the layer's `nn` takes."""
     source, target = (x, x) if isinstance(x, Tensor) else x
     edges = ShardEdges(edge_index.adjacency)  # With every target: `nn` may hold a batch norm.
     if conv.aggr in SUMS:
@@ -57,8 +58,8 @@ def gin(conv: GINConv, x: Tensor, edge_index: ShardEdges, size: object = None) -
     else:
         aggregate = extreme(edges, conv.aggr, source, None)
     if target is None:
-        return conv.nn(aggregate.clone())
-    return conv.nn(aggregate.addcmul(1 + conv.eps, edges.adjacency.targets_of(target)))
+        return aggregate.clone()
+    return aggregate.addcmul(1 + conv.eps, edges.adjacency.targets_of(target))
 
 
 class WeightedMeanConv(GraphConv):

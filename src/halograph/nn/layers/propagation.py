@@ -11,11 +11,11 @@ from halograph.kernels.csr import sum_dtype
 from halograph.kernels.ops.dense import project_sum
 from halograph.kernels.ops.dropout import dropout
 from halograph.kernels.ops.product import Terms
-from halograph.nn.forward_pass import current_pass
 from halograph.nn.layers.linear import weight_of
 from halograph.nn.neighbours import NeighbourSum, gcn_sum, plain_sum
 from halograph.sampling.hop import Hop
 from halograph.sharded.edge_index import ShardEdges
+from halograph.spread.keys import next_key
 
 # From the rows that a step reads, to its edges in a batch and their weights.
 NextHop = Callable[[Tensor], tuple[ShardEdges, Tensor | None]]
@@ -30,7 +30,6 @@ def gcn2(
 ) -> Tensor:
     adjacency = edge_index.adjacency
     x_0 = adjacency.targets_of(x_0) if adjacency.is_trimmed else x_0
-    adjacency.nodes.check(x_0, "GCN2Conv's x_0")
     summed = _neighbours(conv, edge_index, x, edge_weight)(x)
     identity = torch.eye(conv.channels, dtype=conv.weight1.dtype, device=x.device)
     first = torch.lerp(identity, conv.weight1.t(), conv.beta)
@@ -115,11 +114,10 @@ def _neighbours(
 
 
 def _drop_edges(terms: Terms, edges: ShardEdges, p: float) -> Terms:
-    current, adjacency = current_pass(), edges.adjacency
-    assert current is not None
+    adjacency = edges.adjacency
 
     def dropped(weights: Tensor | None, ids: Tensor) -> Tensor | None:
-        key = current.next_key()
+        key = next_key()
         return None if weights is None else dropout(weights[:, None], ids, key, p)[:, 0]
 
     return terms._replace(

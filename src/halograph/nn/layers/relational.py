@@ -1,12 +1,12 @@
 """RGCNConv: one sum over neighbours for each type of edge, and one exchange for all of them."""
 
 from collections import deque
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 from torch_geometric.nn import RGCNConv
 
-from halograph.base.errors import HalographError
 from halograph.kernels.csr import sum_dtype
 from halograph.kernels.ops.dense import project_each, project_sum
 from halograph.kernels.ops.product import Terms
@@ -20,14 +20,13 @@ from halograph.sharded.product import Product
 _HELD_BACK = 4
 
 
-def rgcn(
-    conv: RGCNConv, x: Tensor, edge_index: ShardEdges, edge_type: Tensor | None = None
-) -> Tensor:
+def fits(conv: RGCNConv, inputs: Mapping[str, object]) -> bool:
+    return inputs.get("edge_type") is not None
+
+
+def rgcn(conv: RGCNConv, x: Tensor, edge_index: ShardEdges, edge_type: Tensor) -> Tensor:
     adjacency = edge_index.adjacency
-    if edge_type is None or edge_type.shape != (adjacency.num_edges,):
-        raise HalographError("RGCNConv needs a type for each edge. Pass shard.edge_type.")
-    source, target = (x, x) if isinstance(x, Tensor) else x
-    variant = (conv.num_relations, conv.aggr == "mean", sum_dtype(source.dtype))
+    variant = (conv.num_relations, conv.aggr == "mean", sum_dtype(x.dtype))
     products, cut = adjacency.cache.get(
         ("relations", variant), [edge_type], lambda: _products(adjacency, edge_type, *variant)
     )
@@ -35,7 +34,7 @@ def rgcn(
     def with_relation(out: Tensor | None, relation: int, rows: Tensor) -> Tensor:
         """Adds its local edges. The first also brings the root and the bias."""
         if relation == 0 and conv.root is not None:
-            out = project_sum([adjacency.targets_of(target)], [conv.root.t()], None)
+            out = project_sum([adjacency.targets_of(x)], [conv.root.t()], None)
         product, bias = products[relation], None if relation else conv.bias
         if not adjacency.is_trimmed:
             return product(rows, add_to=out, bias=bias)
@@ -46,7 +45,7 @@ def rgcn(
     for relation, weight in enumerate(weights):
         # Projecting first keeps no sum per relation for the backward pass. But in a trimmed hop
         # the sums are far fewer than the sources.
-        rows = source if adjacency.is_trimmed else project_each(source, [weight.t()])[0]
+        rows = x if adjacency.is_trimmed else project_each(x, [weight.t()])[0]
         held.append((relation, rows))
         if cut is not None:
             sent = cut.send[relation](rows, add_to=sent)

@@ -4,6 +4,7 @@ from halograph.spread.rules import autograd as autograd
 from halograph.spread.rules import batches as batches
 from halograph.spread.rules import casts as casts
 from halograph.spread.rules import draws as draws
+from halograph.spread.rules import dropout as dropout
 from halograph.spread.rules import factories as factories
 from halograph.spread.rules import gathering as gathering
 from halograph.spread.rules import look_ups as look_ups
