@@ -15,6 +15,7 @@ from halograph.sharded.lookup import LookUp, own_share
 from halograph.sharded.rows import Rows
 from halograph.spread.gathers import Gathers
 from halograph.spread.memo import Memo
+from halograph.spread.recent import Recent
 
 _MOST_EVEN = 8  # Layouts that are kept for other totals than the nodes'.
 
@@ -41,6 +42,7 @@ class Layout:
         graph that these rows came from, unless they are the nodes themselves."""
         self.count, self.total, self._make_index, self._nodes = count, total, index, nodes
         self.gathers: Gathers = nodes.gathers if nodes else gathers or Gathers()
+        self.derived: Recent = nodes.derived if nodes else Recent()
         self._successor: Layout | None = None
         self.merged: dict[tuple[int, int], Layout] = {}  # With the axes before and after it.
         self._routes = weakref.WeakKeyDictionary[Layout, LookUp | None]()

@@ -62,8 +62,12 @@ class Spread(Tensor):
     rows: Layout
     axis: int  # Never negative.
     whole_shape: torch.Size
+    selected: Any = None  # Of a mask: what it last selected, and at which version.
 
     def __new__(cls, local: Tensor, rows: Layout, axis: int = 0) -> "Spread":
+        if local.is_inference():  # Views and caches rely on versions, which it does not count.
+            with torch.inference_mode(False):
+                local = torch.empty(0, dtype=local.dtype, device=local.device).set_(local)
         shape = list(local.shape)
         assert shape[axis] == rows.count
         shape[axis] = rows.total

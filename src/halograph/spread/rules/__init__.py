@@ -7,6 +7,7 @@ from halograph.spread.rules import draws as draws
 from halograph.spread.rules import dropout as dropout
 from halograph.spread.rules import factories as factories
 from halograph.spread.rules import gathering as gathering
+from halograph.spread.rules import indexing as indexing
 from halograph.spread.rules import look_ups as look_ups
 from halograph.spread.rules import other_axes as other_axes
 from halograph.spread.rules import pointwise as pointwise
@@ -15,3 +16,4 @@ from halograph.spread.rules import reading as reading
 from halograph.spread.rules import reshapes as reshapes
 from halograph.spread.rules import scatters as scatters
 from halograph.spread.rules import shapes as shapes
+from halograph.spread.rules import slicing as slicing
