@@ -12,10 +12,10 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from itertools import count
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -23,6 +23,7 @@ from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
 from halograph.base.errors import HalographError
+from halograph.cluster.averaging import HeldHook, OwnHook, average_, sparse_mean
 from halograph.cluster.communicator import Communicator, host_tensor
 from halograph.runtime import capture
 from halograph.runtime.timeline import mark
@@ -42,24 +43,41 @@ class GradientSync:
         # times, so a number is never given out again.
         self._replicated: list[weakref.ref[Tensor]] = []
         self._is_sharded = WeakIdKeyDictionary()  # For each known leaf.
-        self._is_replicated = WeakIdKeyDictionary()
+        self._hooks = WeakIdKeyDictionary()  # Ours, on each replicated leaf.
         self._optimizers = weakref.WeakKeyDictionary[torch.optim.Optimizer, None]()
         self._step_hook: RemovableHandle | None = None
+        self._has_local_rows = False
+        # What the running pass has reached: leaves with a new `.grad`, the results of
+        # `torch.autograd.grad`, and the user's hooks.
         self._touched: set[int] = set()
-        self._joint_passes: set[int] = set()
+        self._asked: dict[int, Tensor] = {}
+        self._held: list[HeldHook] = []
+        self._joint_passes: dict[int, bool] = {}  # Whether each fills every `.grad`.
         self._scheduled_pass, self._averagings = -1, count(1)
 
     def replicate(self, leaves: Iterable[Tensor]) -> None:
         """Average these leaves' gradients over the workers after each backward pass."""
         for leaf in leaves:
-            if not self._adopt(leaf):
+            if self.is_replicated(leaf):
                 continue
-            self._is_replicated[leaf] = True
-            touch = partial(self._touch, len(self._replicated))
+            self._adopt(leaf)
+            if self._is_sharded.get(leaf, True):  # Or it needs no care.
+                continue
+            number = len(self._replicated)
             self._replicated.append(weakref.ref(leaf))
             frozen = not leaf.requires_grad  # It may thaw later, and hooks need a trainable leaf.
-            leaf.requires_grad_().register_post_accumulate_grad_hook(touch)
+            self._hooks[leaf] = [
+                leaf.requires_grad_().register_hook(OwnHook(self._ask, number)),
+                leaf.register_post_accumulate_grad_hook(OwnHook(self._touch, number)),
+            ]
             leaf.requires_grad_(not frozen)
+
+    def release(self, leaves: Iterable[Tensor]) -> None:
+        """Undo `replicate`."""
+        for leaf in filter(self.is_replicated, leaves):
+            del self._is_sharded[leaf]
+            for hook in self._hooks.pop(leaf):
+                hook.remove()
 
     @contextmanager
     def refusing(self, message: str) -> Iterator[None]:
@@ -71,7 +89,7 @@ class GradientSync:
         with ExitStack() as hooks:
             for reference in self._replicated:
                 if (leaf := reference()) is not None and leaf.requires_grad:
-                    hooks.enter_context(leaf.register_hook(refuse))
+                    hooks.enter_context(leaf.register_hook(OwnHook(refuse)))
             yield
 
     def mark_sharded(self, rows: Tensor | None) -> None:
@@ -88,7 +106,7 @@ class GradientSync:
 
     def is_replicated(self, leaf: Tensor) -> bool:
         """Whether `leaf`'s gradient is averaged after each backward pass."""
-        return leaf in self._is_replicated
+        return leaf in self._hooks
 
     def mark_synchronized(self, tensor: Tensor) -> None:
         """Note that, if `tensor` is a leaf, all workers will compute the same gradient for it."""
@@ -103,10 +121,12 @@ class GradientSync:
             return
         # Checkpointing runs passes within this one, which has their time already.
         is_outermost, start = not self._joint_passes, mark(self.group.device)
-        self._joint_passes.add(current)
+        self._joint_passes[current] = torch.autograd._is_checkpoint_valid()  # torch's name for it.
+        if self.group.num_workers > 1 and not self.group.in_lockstep:
+            self._hold_user_hooks()
 
         def end() -> None:
-            self._joint_passes.discard(current)
+            self._joint_passes.pop(current, None)
             if is_outermost:
                 self.group.timeline.record("pass", start, mark(self.group.device))
 
@@ -114,6 +134,7 @@ class GradientSync:
 
     def expect_joint_loss(self) -> None:
         if self.group.num_workers > 1 and not self._joint_passes:
+            self.note_local_rows()
             warnings.warn(
                 "This backward pass starts from each worker's own rows, so it gives the gradient "
                 "of the mean of the workers' losses, which depends on their number. Start it from "
@@ -129,15 +150,20 @@ class GradientSync:
             if self.group.num_workers > 1:
                 _after_backward(self._average)
 
+    def note_local_rows(self) -> None:
+        """The user holds a worker's rows as plain tensors. A parameter that meets those gets only
+        this worker's share of its gradient, so from now on optimizers refuse unknown ones."""
+        self._has_local_rows = True
+        self.watch_optimizers()
+
     def watch_optimizers(self) -> None:
-        """From now on, refuse a step that would let the workers' copies of a parameter part."""
         if self._step_hook is None and self.group.num_workers > 1:
             self._step_hook = register_optimizer_step_pre_hook(self._check_step)
 
     def unwatch_optimizers(self) -> None:
         if self._step_hook is not None:
             self._step_hook.remove()
-        self._step_hook = None
+        self._step_hook, self._has_local_rows = None, False
 
     def find_optimizers(self) -> None:
         """Learn of those that have not stepped yet, which torch announces to nobody."""
@@ -158,6 +184,7 @@ class GradientSync:
     def forget_failed_passes(self) -> None:
         """Called outside any backward pass: one that raised never got to clear up."""
         self._joint_passes.clear()
+        self._asked, self._held = {}, []
 
     def _adopt(self, leaf: Tensor) -> bool:
         """Whether `leaf` is new here and needs care."""
@@ -170,33 +197,83 @@ class GradientSync:
     def _touch(self, number: int, _: Tensor) -> None:
         if self.group.num_workers > 1:
             self._touched.add(number)
+            self._asked.pop(number, None)  # As in `backward(inputs=...)`.
             self._average_after_backward()
 
-    @torch.no_grad()
+    def _ask(self, number: int, grad: Tensor | None) -> Tensor | None:
+        """`torch.autograd.grad` returns this copy, and it is averaged just before."""
+        fills_grads = self._joint_passes.get(torch._C._current_graph_task_id(), True)
+        if fills_grads or grad is None or self.group.num_workers == 1:
+            return None
+        self._asked[number] = grad.clone()
+        return self._asked[number]
+
+    def _hold_user_hooks(self) -> None:
+        for number, reference in enumerate(self._replicated):
+            if (leaf := reference()) is None:
+                continue
+            both = {False: leaf._backward_hooks, True: leaf._post_accumulate_grad_hooks}
+            for takes_leaf, hooks in both.items():
+                for key, hook in list(hooks.items()) if hooks else []:
+                    if not isinstance(hook, OwnHook):
+                        hooks[key] = OwnHook(self._hold, hook, number, takes_leaf)
+
+    def _hold(self, hook: Any, number: int, takes_leaf: bool, value: Tensor) -> Tensor | None:
+        leaf: Any = self._replicated[number]()
+        is_joint = bool(self._joint_passes)
+        if not is_joint or self.group.num_workers == 1 or not self.is_replicated(leaf):
+            return hook(value)
+        before = None if takes_leaf or leaf.grad is None else leaf.grad.clone()
+        self._held.append(HeldHook(hook, number, takes_leaf, before))
+        return None
+
     def _average(self) -> None:
-        used, self._touched = self._touched, set()
-        # A graph takes it that no other worker used more. Those that run uncaptured still vote.
-        capture.between_kernels(partial(self._add_others, used))
-        buckets: dict[tuple[torch.dtype, torch.device], list[Tensor]] = defaultdict(list)
-        for number in sorted(used):
-            if (leaf := self._replicated[number]()) is not None:  # Dead only after a failed pass.
-                buckets[leaf.dtype, leaf.device].append(leaf)
+        touched, asked, held = self._touched, self._asked, self._held
+        self._touched, self._asked, self._held = set(), {}, []
+        leaves: list[Any] = [reference() for reference in self._replicated]
+        own = {n: leaves[n].grad for n in touched if leaves[n] is not None}  # Or a pass failed.
+        own = {number: grad for number, grad in own.items() if grad is not None}
+        any_touched, any_asked, is_dense = self._vote(own, asked)
         compare = not self.group.in_lockstep and (
             self.group.device.type == "cpu" or next(self._averagings) % _GPU_CHECK_EVERY == 1
         )
-        for leaves in buckets.values():
+        found = []
+        for number in np.flatnonzero(any_touched | any_asked).tolist():
+            if (leaf := leaves[number]) is not None and any_touched[number]:
+                leaf.grad = _filled(leaf, leaf.grad, is_dense[number])
+                found.append((leaf, leaf.grad))
+            if leaf is not None and any_asked[number]:
+                found.append((leaf, _filled(leaf, asked.get(number), is_dense[number])))
+        buckets: dict[object, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        for leaf, grad in found:
+            if grad.is_sparse:
+                grad.copy_(sparse_mean(self.group, grad))
+            else:
+                buckets[leaf.dtype, leaf.device].append((leaf, grad))
+        for pairs in buckets.values():
             if compare:
-                self.check_copies_agree(leaves)
-            grads = [_gradient_of(leaf) for leaf in leaves]
-            flat = self.group.all_reduce(torch.cat([grad.flatten() for grad in grads]))
-            means = flat.div_(self.group.num_workers).split([grad.numel() for grad in grads])
-            for grad, mean in zip(grads, means, strict=True):
-                grad.copy_(mean.view(grad.shape))
+                self.check_copies_agree([leaf for leaf, _ in pairs])
+            average_(self.group, [grad for _, grad in pairs])
+        for hook in held:
+            hook.run(leaves[hook.number], asked.get(hook.number))
 
-    def _add_others(self, used: set[int]) -> None:
-        """A leaf that no worker used keeps its gradient of None, as it would in one process."""
-        votes = host_tensor([int(n in used) for n in range(len(self._replicated))])
-        used.update(self.group.all_reduce(votes).nonzero().flatten().tolist())
+    def _vote(self, touched: dict[int, Tensor], asked: dict[int, Tensor]) -> np.ndarray:
+        """[3, leaves]: whether any worker has a new `.grad`, a result, and either of them dense.
+
+        A leaf that no worker used keeps its gradient of None, as it would in one process.
+        """
+        own = np.zeros((3, len(self._replicated)), np.int32)
+        for row, grads in enumerate((touched, asked)):
+            for number, grad in grads.items():
+                own[row, number], own[2, number] = 1, not grad.is_sparse
+        votes = own > 0
+
+        def add_others() -> None:
+            votes[:] = self.group.all_reduce(torch.from_numpy(own.copy())).numpy() > 0
+
+        # A graph takes it that no other worker used more. Those that run uncaptured still vote.
+        capture.between_kernels(add_others)
+        return votes
 
     @torch.no_grad()
     def check_copies_agree(self, leaves: list[Tensor]) -> None:
@@ -215,7 +292,7 @@ class GradientSync:
     def _check_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         self._optimizers.pop(optimizer, None)
         self._optimizers[optimizer] = None  # In the order of their last steps, as on all workers.
-        for parameters in optimizer.param_groups:
+        for parameters in optimizer.param_groups if self._has_local_rows else []:
             for parameter in parameters["params"]:
                 if parameter.grad is not None and parameter not in self._is_sharded:
                     raise HalographError(
@@ -237,12 +314,11 @@ def _after_backward(function: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(function)
 
 
-def _gradient_of(leaf: Tensor) -> Tensor:
-    if leaf.grad is None:
-        leaf.grad = torch.zeros_like(leaf)
-    if leaf.grad.layout != torch.strided:
-        raise HalographError(
-            f"A parameter of shape {list(leaf.shape)} has a sparse gradient, which cannot be "
-            "averaged over workers. Make its Embedding with sparse=False."
-        )
-    return leaf.grad
+def _filled(leaf: Tensor, grad: Tensor | None, is_dense: bool) -> Tensor:
+    """This worker's share, in the layout of the others'."""
+    if grad is not None:
+        return grad.to_dense() if is_dense and grad.is_sparse else grad
+    if is_dense:
+        return torch.zeros_like(leaf)
+    no_rows = leaf.new_empty((1, 0), dtype=torch.int64), leaf.new_empty((0, *leaf.shape[1:]))
+    return torch.sparse_coo_tensor(*no_rows, leaf.shape, check_invariants=False)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group
@@ -19,33 +20,78 @@ def sum(values: Tensor) -> Tensor:
     >>> hg.sum(torch.tensor([1.0, 2.0]))
     tensor(3.)
     """
+    if has_torch_function([values]):
+        return handle_torch_function(sum, [values], values)
     values = torch.as_tensor(values)
+    _note_local_rows(values)
     if values.is_floating_point():
         return all_reduce(values.sum(dtype=sum_dtype(values.dtype)))
     return all_reduce(values.sum())
 
 
-def mean(values: Tensor) -> Tensor:
+def mean(values: Tensor, weight: Tensor | None = None) -> Tensor:
     """The mean [] of all elements of `values` [rows, ...] on all workers. Collective.
 
     It is differentiable. Pass one value per node, as `reduction="none"` gives: workers hold
     different numbers of nodes, so the mean of their means would be wrong. Booleans give a fraction.
+    With a `weight` [rows] or [rows, ...], it is sum(weight * values) / sum(weight).
 
     >>> hg.mean(torch.tensor([True, False, True, True]))
     tensor(0.7500)
+    >>> hg.mean(torch.tensor([1.0, 5.0]), weight=torch.tensor([3.0, 1.0]))
+    tensor(2.)
     """
     if not isinstance(values, Tensor) or values.dim() == 0:
         raise HalographError(
             "hg.mean takes a tensor with one value per node, not a single number: a mean of the "
             'workers\' means would depend on their sizes. Give the loss reduction="none".'
         )
+    if weight is not None:
+        weight = _for_each_element(weight, values)
+    if has_torch_function([values, weight]):
+        return handle_torch_function(mean, [values, weight], values, weight)
+    _note_local_rows(values)
+    return mean_of_rows(values, weight)
+
+
+def mean_of_rows(values: Tensor, weight: Tensor | None = None) -> Tensor:
+    """Collective: `mean`, of plain tensors of one shape."""
     dtype = sum_dtype(values.dtype)
+    if weight is not None:
+        weight = weight.to(dtype := torch.promote_types(dtype, weight.dtype))
+        sums = torch.stack([(values * weight).sum(), weight.sum()])
+        total, count = all_reduce(sums.double())
+        return (total / count).to(dtype)
     if group.num_workers() == 1 and values.requires_grad and not values.is_cpu:
         # A third of the launches. Only a loss may round so: all that is true must give just 1.
         return all_reduce(values.mean(dtype=dtype))
     total = values.sum(dtype=dtype).double()
     total, count = all_reduce(torch.stack([total, torch.full_like(total, values.numel())]))
     return (total / count.detach()).to(dtype)
+
+
+def _for_each_element(weight: Tensor, values: Tensor) -> Tensor:
+    if not isinstance(weight, Tensor) or weight.shape not in (values.shape, values.shape[:1]):
+        got = f"shape {list(weight.shape)}" if isinstance(weight, Tensor) else type(weight).__name__
+        raise HalographError(
+            f"hg.mean takes a weight for each row or each element of its values "
+            f"{list(values.shape)}, but got {got}. For class weights, pass class_weight[y]."
+        )
+    while weight.dim() < values.dim():
+        weight = weight.unsqueeze(-1)
+    return weight if weight.shape == values.shape else weight.expand_as(values)
+
+
+def _note_local_rows(values: Tensor) -> None:
+    if values.requires_grad:
+        current_worker().gradients.note_local_rows()
+
+
+def all_stacked(tensor: Tensor) -> Tensor:
+    """[workers, ...]: every worker's small tensor. Collective and differentiable."""
+    parts = [torch.zeros_like(tensor)] * group.num_workers()
+    parts[group.rank()] = tensor
+    return all_reduce(torch.stack(parts))
 
 
 def all_reduce(tensor: Tensor) -> Tensor:

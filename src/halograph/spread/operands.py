@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from halograph.cluster import group
+from halograph.cluster.averaging import sparse_mean
 from halograph.cluster.worker import current_worker
 from halograph.sharded.reductions import all_reduce
 from halograph.spread.layout import Layout
@@ -34,6 +35,8 @@ class _Shared(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
+        if grad.is_sparse:
+            return sparse_mean(current_worker().group, grad)
         return all_reduce(grad).to(grad.device) / group.num_workers()
 
 

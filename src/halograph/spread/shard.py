@@ -1,6 +1,7 @@
 """`hg.Shard`."""
 
 from halograph.base.errors import HalographError
+from halograph.cluster.worker import current_worker
 from halograph.sharded.rows import Indices
 from halograph.sharded.shard import LocalShard
 from halograph.store.graph import Graph
@@ -16,6 +17,7 @@ class Shard(LocalShard):
                 "hg.build(path, data)."
             )
         super().__init__(graph._store, placement)
+        current_worker().gradients.note_local_rows()
 
     @property
     def _local(self) -> LocalShard:
