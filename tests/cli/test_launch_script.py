@@ -1,5 +1,7 @@
 """`halograph launch`. Each launch takes seconds, so one script checks many things."""
 
+# ruff: noqa: PTH (scripts use these)
+
 import logging
 import os
 import signal

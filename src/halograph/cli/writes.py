@@ -104,7 +104,8 @@ class _Writes:
     ) -> Any:
         def save_to(file: Any) -> None:
             if not _is_path(file) or (Path(file).exists() and not Path(file).is_file()):
-                return save(obj, file, *a, **k)
+                save(obj, file, *a, **k)
+                return
             path = atomic.resolved(file)
             with (
                 scratch.removed_if_killed(atomic.workspace_of(path)),
@@ -119,7 +120,7 @@ class _Writes:
             return save(*args, **kwargs)
         # The others go through it too, since a spread tensor is gathered as it is saved.
         save(args[0] if _writer_of(args[0]) == group.rank() else _Sink(), *args[1:], **kwargs)
-        group.barrier()
+        return group.barrier()
 
     def change(self, change: Function, is_users: bool, *args: Any, **kwargs: Any) -> Any:
         if not (is_users and args and _is_path(args[0])):

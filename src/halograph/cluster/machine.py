@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import torch
 
-from halograph.cluster import bus_error, cores, group
+from halograph.cluster import bus_error, cores, group, scratch
+from halograph.importing.scratch import LEAST_BYTES
 from halograph.importing.writing.both_ways import BothWays, written
 from halograph.runtime.host_memory import free_host_bytes, resident_bytes
 from halograph.store.format import Store
@@ -60,6 +61,28 @@ def both_ways(store: Store | None) -> BothWays | None:
         )
         folder = group.all_gather_json(mine)[writer]
         return group.on_all_workers(lambda: read(store, folder) if store else None)
+
+
+def structure_of(edge_index: torch.Tensor, num_nodes: int) -> Store:
+    """Collective: a store of these edges alone, which one worker of each machine cuts and writes.
+    Its files are gone, but mapped."""
+    hosts = group.all_gather_json(socket.gethostname())
+    writer = hosts.index(hosts[group.rank()])
+    # The cut depends on it, and must be the same on all machines.
+    memory = max(LEAST_BYTES, int(0.8 * group.all_gather([free_host_bytes()]).min()))
+    with scratch.folder() as own:
+
+        def write() -> Graph:
+            from halograph.importing.build import build  # The readers take long to load.
+
+            return build(own / "store", edge_index, num_nodes=num_nodes, memory=memory)
+
+        written = group.on_all_workers(lambda: write() if writer == group.rank() else None)
+        path = Path(group.all_gather_json(str(own / "store"))[writer])
+        # Containers may share a host name, but not their temporary files.
+        graph = group.on_all_workers(lambda: written or (Graph(path) if path.exists() else write()))
+    graph._store.is_verified = True
+    return graph._store
 
 
 def _copy_of(store: Store) -> list[str]:

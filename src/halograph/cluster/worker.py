@@ -11,6 +11,8 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
 from halograph.cluster.communicator import Communicator, Transports
@@ -66,6 +68,8 @@ class Worker:
         self.residents = weakref.WeakValueDictionary[Hashable, object]()  # See `resident_of`.
         # For faults that a card reports late. They run when the launched function has returned.
         self.last_checks: list[Callable[[], None]] = []
+        self._after_step: list[Callable[[], None]] = []
+        self._step_hook: RemovableHandle | None = None
         self._copy_stream: torch.cuda.Stream | None = None
         self._lock = threading.Lock()
 
@@ -94,6 +98,18 @@ class Worker:
                 stack.enter_context(self.runtime.budget.limited(memory))
                 stack.enter_context(PooledResults())
             yield
+
+    def after_next_step(self, action: Callable[[], None]) -> None:
+        """Run it once, when any optimizer has stepped, unless that step is being captured."""
+        self._after_step.append(action)
+        if self._step_hook is None:
+            self._step_hook = register_optimizer_step_post_hook(self._end_step)
+
+    def _end_step(self, *_: object) -> None:
+        actions, self._after_step = self._after_step, []
+        if self.device.type == "cpu" or not torch.cuda.is_current_stream_capturing():
+            for action in actions:
+                action()
 
     def copy_stream(self) -> torch.cuda.Stream:
         """For copies to the GPU that run beside its kernels. All threads get the same one."""
@@ -124,6 +140,8 @@ class Worker:
         if self.outer is not None:
             self.outer.latest_shard = self.latest_shard
         self.gradients.unwatch_optimizers()
+        if self._step_hook is not None:
+            self._step_hook.remove()
         self.group.watcher.shutdown(wait=False)
         self.runtime.pool.release()
 

@@ -19,6 +19,7 @@ from halograph.sampling.hop import Hop
 from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.edge_index import ShardEdges
 from halograph.sharded.rows import is_marked
+from halograph.spread.moving import note_layer_inputs
 
 _SEVERAL_STEPS = (
     "A layer of this model propagates several times, but gets one hop of a batch. If each step "
@@ -31,6 +32,7 @@ def run_forward(
     conv: MessagePassing, own: Method, current: ForwardPass, call: Arguments, *, replaced: bool
 ) -> object:
     """`own` is the layer's forward, which the user has `replaced` or not."""
+    note_layer_inputs(call.values)
     layer = None if replaced else table.LAYERS.get(type(conv))
     inputs = layer and table.bind(type(conv), call)
     is_local = any(isinstance(getattr(x, "edge_index", x), ShardEdges) for x in call.values)

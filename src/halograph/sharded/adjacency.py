@@ -1,5 +1,6 @@
 """The edges that a layer runs on: those of a shard, or of one hop of a batch."""
 
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 
@@ -26,8 +27,17 @@ class Adjacency(ABC):
 
     def __init__(self, inputs: Rows, nodes: Rows, num_edges: int, cache: TensorCache) -> None:
         self.inputs, self.nodes, self.num_edges, self.cache = inputs, nodes, num_edges, cache
-        self.features: Tensor | None = None  # A shard's x, whose aggregates are worth keeping.
+        self._features: weakref.ref[Tensor] | None = None
         self.is_current = True  # Until the nodes move.
+
+    @property
+    def features(self) -> Tensor | None:
+        """The graph's x, whose aggregates are worth keeping, until nothing else holds it."""
+        return None if self._features is None else self._features()
+
+    @features.setter
+    def features(self, x: Tensor | None) -> None:
+        self._features = None if x is None else weakref.ref(x)
 
     @property
     def is_trimmed(self) -> bool:

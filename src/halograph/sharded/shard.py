@@ -84,24 +84,27 @@ class LocalShard:
         placement: Indices | None = None,
         split: Split | None = None,
         held_out: np.ndarray | None = None,
+        *,
+        loads_nodes: bool = True,
     ) -> None:
         """A run gives its own `split` of the nodes, and hides the edges whose `held_out`
         [all edges], in store order, is positive."""
-        self.store, self._held_out = store, held_out
+        self.store, self.held_out = store, held_out
         for mapping in store.maps:
             current_runtime().budget.watch_pages(mapping)
         group.require_same_graph(store.fingerprint)
         machine.verify(store)
         store.check_structure()
         if split is None and store.edges("edge_split") is not None:
-            self._held_out = link_codes(store, 0)
+            self.held_out = link_codes(store, 0)
         self.balancer, self._version = Balancer(store), 0
         owner = self.balancer.first_placement(placement)
-        self.adjacency = ShardAdjacency(store, owner, self._held_out)
+        self.adjacency = ShardAdjacency(store, owner, self.held_out)
         self._edge_index = ShardEdges(self.adjacency)
         self.node_rows: dict[str, Tensor] = {}
         self.edge_rows: dict[str, Tensor | None] = {}
-        self._load_nodes(split or Split(group.seed()))
+        if loads_nodes:
+            self._load_nodes(split or Split(group.seed()))
         current_worker().gradients.watch_optimizers()
         weakref.finalize(self, current_runtime().pool.release)
         current_worker().latest_shard = weakref.ref(self)
@@ -279,7 +282,7 @@ class LocalShard:
         read = sorted(set().union(*group.all_gather_json(list(self.edge_rows))))
         edge_rows = {name: rows for name in read if (rows := getattr(self, name)) is not None}
         migration.check_movable(self.node_rows | {f"{k} of edges": v for k, v in edge_rows.items()})
-        old, new = self.adjacency, ShardAdjacency(self.store, owner, self._held_out)
+        old, new = self.adjacency, ShardAdjacency(self.store, owner, self.held_out)
         old.retire()
         buffers.release()  # Makes room for the rows on their way.
         self.node_rows = migration.move_nodes(old, new, self.node_rows)

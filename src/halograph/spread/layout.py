@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable
 from functools import cached_property, partial
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -20,6 +21,12 @@ from halograph.spread.recent import Recent
 _MOST_EVEN = 8  # Layouts that are kept for other totals than the nodes'.
 
 
+class Mover(Protocol):
+    """What moves a distributed graph's nodes: see `moving.py`."""
+
+    def note(self, tensor: Tensor) -> None: ...
+
+
 class Layout:
     """This worker holds `count` of `total` rows, and every row has one holder. It never changes.
 
@@ -28,6 +35,7 @@ class Layout:
     """
 
     is_closed = False  # Whether ids on these rows name only nodes that the same worker holds.
+    graph: Mover | None = None  # Of a distributed graph's nodes and edges, old ones too.
 
     def __init__(
         self,
@@ -60,6 +68,13 @@ class Layout:
     @successor.setter
     def successor(self, layout: "Layout") -> None:
         self._successor, layout.edge_uses = layout, self.edge_uses
+
+    def retire(self, successor: "Layout") -> None:
+        """Free the plans that were kept, since a tensor may stay on these rows for good."""
+        self.successor = successor
+        self._routes.clear()
+        for name in ("addresses", "derived", "rows"):
+            vars(self).pop(name, None)
 
     @property
     def current(self) -> "Layout":

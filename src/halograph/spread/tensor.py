@@ -132,6 +132,9 @@ class Spread(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        for x in args:
+            if isinstance(x, Spread) and x.rows.graph and x.rows.successor:
+                x.rows.graph.note(x)
         result = by_rule(func, args, kwargs)
         return gathered(func, args, kwargs) if result is NotImplemented else result
 

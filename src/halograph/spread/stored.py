@@ -1,0 +1,69 @@
+"""A store's arrays as spread tensors."""
+
+import weakref
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from halograph.cluster import group
+from halograph.runtime import buffers
+from halograph.sharded.shard import read_rows
+from halograph.sharded.shard_adjacency import ShardAdjacency
+from halograph.spread.layout import Layout
+from halograph.spread.tensor import Spread
+from halograph.store.format import Store
+
+
+class Stored(Spread):
+    """Its rows are read when first needed, so a script that runs on batches never holds them."""
+
+    array_name: str
+    adjacency: ShardAdjacency
+    as_read: (
+        tuple[weakref.ref[Tensor], int] | None
+    )  # That `local`, and its version then.
+
+    def __new__(cls, name: str, adjacency: ShardAdjacency, rows: Layout) -> "Stored":
+        store = adjacency.store
+        array = store.nodes(name) if rows is rows.nodes else store.edges(name)
+        assert array is not None
+        shape = (rows.total, *array.shape[1:])
+        dtype = torch.from_numpy(np.empty(0, array.dtype)).dtype
+        stored = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=group.device())
+        stored.array_name, stored.adjacency, stored.as_read = name, adjacency, None
+        stored.rows, stored.axis, stored.whole_shape = rows, 0, torch.Size(shape)
+        return stored
+
+    @cached_property
+    @torch.inference_mode(False)
+    def local(self) -> Tensor:  # type: ignore[override]
+        adjacency, name = self.adjacency, self.array_name
+        if (array := adjacency.store.nodes(name)) is None:
+            local = adjacency.edge_rows(name)
+            assert local is not None
+        else:
+            local = read_rows(array, adjacency.own.rows).to(group.device())
+        if name == "x" and adjacency.is_current:
+            adjacency.features = local
+        buffers.release()  # On a GPU, the host's copy is idle now.
+        adjacency.store.drop_pages()
+        self.as_read = weakref.ref(local), local._version
+        return local
+
+    @property
+    def is_unchanged(self) -> bool:
+        """Whether the store has these numbers, and they need no gradient."""
+        if (local := vars(self).get("local")) is None:
+            return True
+        if self.as_read is None or local.requires_grad:
+            return False
+        return local is self.as_read[0]() and local._version == self.as_read[1]
+
+
+def stored_name(tensor: object, store: Store) -> str | None:
+    """The array of `store` that `tensor` still equals, if any."""
+    if isinstance(tensor, Stored) and tensor.adjacency.store is store and tensor.is_unchanged:
+        return tensor.array_name
+    return None
