@@ -11,6 +11,7 @@ from halograph.cluster import group
 from halograph.cluster.worker import Worker
 from halograph.models.forward import calibrate
 from halograph.runs.settings import Settings
+from halograph.sharded.shard import LocalShard
 from halograph.tasks.node import training_step
 from halograph.tasks.objectives import Classes
 from halograph.tasks.recipe import make_model, model_arguments
@@ -19,7 +20,10 @@ from halograph.tasks.recipe import make_model, model_arguments
 class OnShard(Epoch):
     def __init__(self, inputs: dict) -> None:
         self.graph = hg.open(inputs["store"])
-        self.shard = hg.Shard(self.graph)
+        self.shard = self.make_shard()
+
+    def make_shard(self) -> hg.Shard | LocalShard:
+        return hg.Shard(self.graph)
 
     def facts(self) -> dict:
         return {"partitioner": self.graph._store.origin.get("partitioner")}
@@ -36,9 +40,12 @@ class BuiltIn(OnShard):
         arguments = model_arguments(self.settings, self.shard.x.shape[1], count_classes(inputs))
         self.model = make_model(arguments, self.settings, torch.float32)
 
+    def make_shard(self) -> LocalShard:
+        return LocalShard(self.graph._store)
+
     def load(self) -> None:
-        calibrate(self.model, self.shard._local, 0, True)  # As `halograph train` does.
-        self.step = training_step(self.model, self.shard._local, Classes(None), self.settings)
+        calibrate(self.model, self.shard, 0, True)  # As `halograph train` does.
+        self.step = training_step(self.model, self.shard, Classes(None), self.settings)
 
 
 class Halves(BuiltIn):

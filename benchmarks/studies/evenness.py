@@ -62,6 +62,7 @@ def _measure(store: str, owners: dict, model: str, epochs: int, rounds: int, clo
 
 
 def _halo_rows(load: Workload) -> int:
-    store, owner = load.shard._local.store, load.shard._local.adjacency.owner
+    shard = load.shard._local if isinstance(load.shard, hg.Shard) else load.shard
+    store, owner = shard.store, shard.adjacency.owner
     counts = count_work(Pattern(store.indptr, store.source), owner, hg.num_workers(), GUESS).counts
     return int(counts[:, HALO_ROW].sum())

@@ -9,6 +9,7 @@ from torch_geometric.nn import MessagePassing, SAGEConv
 import halograph as hg
 from halograph.models.forward import calibrate
 from halograph.runs.settings import Settings
+from halograph.sharded.shard import LocalShard
 from halograph.tasks.node import training_step
 from halograph.tasks.objectives import Classes
 from halograph.tasks.profile import Timings, timed
@@ -47,8 +48,8 @@ class Workload:
 
     def __init__(self, store: str, placement: np.ndarray | None, model: str) -> None:
         graph = hg.open(store)
-        self.shard = shard = hg.Shard(graph, placement=placement)
         if model == "general":
+            self.shard = shard = hg.Shard(graph, placement=placement)
             self._model = hg.parallelize(Gated(graph.num_features, graph.num_classes))
 
             def losses(_: None) -> Tensor:
@@ -58,6 +59,7 @@ class Workload:
             optimizer = torch.optim.Adam(self._model.parameters())
             self.step = Trainer([optimizer], lambda *_: [None], losses)
             return
+        self.shard = shard = LocalShard(graph._store, placement)
         layers, width, heads = BUILT_IN[kind := "sage" if model == "max" else model]
         plain = hg.NodeModel(
             kind,
@@ -72,13 +74,11 @@ class Workload:
             for layer, conv in enumerate(plain.convs):
                 plain.convs[layer] = SAGEConv(conv.in_channels, conv.out_channels, aggr="max")
         self._model = hg.parallelize(plain)
-        self.step = training_step(
-            self._model, shard._local, Classes(None), Settings(weight_decay=0.0)
-        )
+        self.step = training_step(self._model, shard, Classes(None), Settings(weight_decay=0.0))
 
     def calibrate(self) -> None:
         if isinstance(self._model, hg.NodeModel):
-            calibrate(self._model, self.shard._local, 0, "node")
+            calibrate(self._model, self.shard, 0, "node")
         else:
             self.shard.calibrate(self._model)
 

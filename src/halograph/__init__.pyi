@@ -14,11 +14,11 @@ from .nn.verify import verify as verify
 from .optim.clipping import clip_grad_norm_ as clip_grad_norm_
 from .sampling.loaders import LinkNeighborLoader as LinkNeighborLoader
 from .sampling.loaders import NeighborLoader as NeighborLoader
-from .sharded.matrix import ShardedMatrix as ShardedMatrix
 from .sharded.reductions import mean as mean
 from .sharded.reductions import sum as sum
 from .sharded.trace import trace as trace
 from .spread.distribute import distribute as distribute
+from .spread.matrix import ShardedMatrix as ShardedMatrix
 from .spread.shard import Shard as Shard
 from .store.graph import Graph as Graph
 from .store.graph import open as open

@@ -13,6 +13,7 @@ from halograph.cluster import group
 from halograph.runs.settings import Settings
 from halograph.sharded import calibration
 from halograph.sharded.exchange import Exchange
+from halograph.sharded.shard import LocalShard
 from halograph.tasks.forecast import predictions
 from halograph.tasks.node import training_step
 from halograph.tasks.objectives import Classes
@@ -45,15 +46,15 @@ def plan(halograph, run, device, monkeypatch):
 
 
 def real_counts(path, settings):
-    shard = hg.Shard(hg.open(path))
+    shard = LocalShard(hg.open(path)._store)
     model = make_model(model_arguments(settings, FEATURES, CLASSES, 2), settings, shard.x.dtype)
-    step = training_step(model, shard._local, Classes(None), settings)
+    step = training_step(model, shard, Classes(None), settings)
     step()
     with mock.patch.object(Exchange, "start", autospec=True, side_effect=Exchange.start) as start:
         step()
-    adjacency = shard._local.adjacency
+    adjacency = shard.adjacency
     exchange = adjacency.plan.stages.exchange
-    sources = np.unique(adjacency.own.entries(shard._local.store.source))
+    sources = np.unique(adjacency.own.entries(shard.store.source))
     counts = {
         "nodes": shard.num_nodes,
         "edges": shard.num_edges,

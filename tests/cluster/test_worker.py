@@ -9,7 +9,6 @@ import halograph as hg
 from halograph.cluster.worker import Worker, current_worker
 from halograph.runtime import buffers
 from halograph.runtime.context import current_runtime
-from halograph.sharded.rows import is_marked
 
 
 def test_a_launch_leaves_nothing_behind():
@@ -43,14 +42,12 @@ def test_what_one_worker_made_outside_a_launch_is_known_inside_and_back(tmp_path
     before = hg.Shard(graph)
 
     def job():
-        assert is_marked(before.x)
-        assert current_worker().latest_shard() is before
+        assert before.gather(before.x).equal(torch.eye(3))
         assert set(graph._store.maps) <= set(current_runtime().budget._mappings)
         return hg.Shard(graph)
 
     within = hg.launch(job, device="cpu")
-    assert is_marked(within.x)
-    assert current_worker().latest_shard() is within
+    assert before.gather(within.x).equal(torch.eye(3))
 
 
 def test_leaves_keep_their_true_gradients_in_a_later_launch_and_between(run, store):

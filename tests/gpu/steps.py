@@ -9,6 +9,7 @@ import halograph as hg
 from halograph.cluster.worker import current_worker
 from halograph.models.catalog import MODELS
 from halograph.runs.settings import Settings
+from halograph.sharded.shard import LocalShard
 from halograph.tasks.node import training_step
 from halograph.tasks.objectives import Classes
 
@@ -18,7 +19,7 @@ def warm_step(graph, kind, objective=None):
     sizes = {"in_channels": 5, "hidden_channels": 8, "out_channels": 3, "num_layers": 2}
     weighted = graph._store.edges("edge_weight") is not None and MODELS[kind].takes_weights
     model = hg.parallelize(hg.NodeModel(kind, **sizes, dropout=0.5, weighted=weighted).double())
-    step = training_step(model, hg.Shard(graph)._local, objective or Classes(None), Settings())
+    step = training_step(model, LocalShard(graph._store), objective or Classes(None), Settings())
     step.steps.uncaptured = "its launches are counted"
     step()
     return step

@@ -22,6 +22,7 @@ from halograph.models.forward import on_shard
 from halograph.nn.forward_pass import ForwardPass
 from halograph.runs.settings import Settings
 from halograph.runtime import capture
+from halograph.sharded.shard import LocalShard
 from halograph.sharded.tensor_cache import TensorCache
 from halograph.tasks.trainer import Trainer, adam
 
@@ -37,10 +38,8 @@ def frozen_losses(store, kind):
     sizes = {"in_channels": 5, "hidden_channels": 4, "out_channels": 3, "num_layers": 2}
     rates = {"dropout": 0.0, "attention_dropout": 0.5} if kind == "gat" else {"dropout": 0.5}
     model = hg.parallelize(hg.NodeModel(kind, **sizes, **rates).double())
-    shard, optimizer = hg.Shard(hg.open(store)), torch.optim.SGD(model.parameters(), lr=0)
-    trainer = Trainer(
-        [optimizer], lambda *_: [None], lambda _: on_shard(model, shard._local).square()
-    )
+    shard, optimizer = LocalShard(hg.open(store)._store), torch.optim.SGD(model.parameters(), lr=0)
+    trainer = Trainer([optimizer], lambda *_: [None], lambda _: on_shard(model, shard).square())
     return [float(trainer()) for _ in range(5)], trainer.steps.describe()
 
 

@@ -11,6 +11,7 @@ from reference import assert_equal, awkward_graph
 import halograph as hg
 from halograph.kernels.ops.attention import WIDEST_HEAD
 from halograph.models.forward import on_sample, on_shard
+from halograph.sharded.shard import LocalShard
 
 DATA = awkward_graph()
 SIZES = {"in_channels": 5, "hidden_channels": 8, "out_channels": 3, "num_layers": 3}
@@ -30,11 +31,11 @@ def test_built_in_models_skip_rows_without_changing_anything(
     def check():
         sizes = {"in_channels": 5, "hidden_channels": 7, "out_channels": 1, "num_layers": 3}
         model = hg.parallelize(hg.NodeModel(name, **sizes, weighted=name == "gcn").double())
-        plain, shard = plain_class(**sizes).double(), hg.Shard(graph)
+        plain, shard = plain_class(**sizes).double(), LocalShard(graph._store)
         plain.load_state_dict(model.state_dict())
         weight = DATA.edge_weight if name == "gcn" else None
         expected = plain(DATA.x, DATA.edge_index, weight)
-        out = on_shard(model, shard._local, shard.train_mask)
+        out = on_shard(model, shard, shard.train_mask)
         assert_equal(out, expected[shard.n_id[shard.train_mask].cpu()])
         hg.mean(out.square()).backward()
         expected[shard.gather(shard.train_mask).cpu()].square().mean().backward()

@@ -152,10 +152,6 @@ def test_entries_times_width_past_2_to_the_31(monkeypatch):
         (lambda a: a.scatter(torch.ones(5)), "one row per column of the matrix, 4 in all"),
         (lambda a: a @ torch.ones(5), "Use scatter"),
         (lambda a: a @ torch.ones(4, dtype=torch.int64), "floating-point"),
-        (
-            lambda a: a @ hg.ShardedMatrix(random_matrix((4, 4), 6)).scatter(torch.ones(4)),
-            "another",
-        ),
         (lambda a: a.with_values(torch.ones(2)), r"shape \[6\]"),
     ],
 )

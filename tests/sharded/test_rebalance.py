@@ -18,6 +18,7 @@ from halograph.runtime import clock
 from halograph.runtime.context import current_runtime
 from halograph.sharded import calibration, device_plan
 from halograph.sharded.exchange import Exchange
+from halograph.sharded.shard import LocalShard
 from halograph.tasks.node import training_step
 from halograph.tasks.objectives import Classes
 
@@ -111,8 +112,8 @@ def test_built_in_models_rebuild_all_that_they_keep(run, graph, name):
     def losses(move):
         sizes = {"in_channels": 5, "hidden_channels": 7, "out_channels": 3, "num_layers": 3}
         model = hg.parallelize(hg.NodeModel(name, **sizes, dropout=0.5).double())
-        shard, found = hg.Shard(graph), []
-        step = training_step(model, shard._local, Classes(None), Settings())
+        shard, found = LocalShard(graph._store), []
+        step = training_step(model, shard, Classes(None), Settings())
         for epoch in range(6):
             found.append(step().item())
             if move and epoch % 2:
@@ -168,7 +169,7 @@ def test_waiting_for_a_slow_worker_is_not_counted_as_work(run, graph):
     assert run(measure, workers=2) == pytest.approx([0, 1000], abs=100)
 
 
-def test_rows_follow_their_nodes_and_old_ones_are_refused(run, graph):
+def test_rows_follow_their_nodes_and_old_edges_are_refused(run, graph):
     def check():
         shard = hg.Shard(graph, placement=np.arange(60) % 3 if hg.rank() == 0 else None)
         conv = hg.parallelize(pyg.GCNConv(5, 7).double())
@@ -188,8 +189,7 @@ def test_rows_follow_their_nodes_and_old_ones_are_refused(run, graph):
         assert_equal(shard.edge_weight, factor * DATA.edge_weight[shard.e_id.cpu()])
         with pytest.raises(hg.HalographError, match="moved since"):
             conv(old_x, old_edges)
-        with pytest.raises(hg.HalographError, match="before its nodes moved"):
-            conv(old_x, shard.edge_index)
+        assert_equal(conv(old_x, shard.edge_index), conv(shard.x, shard.edge_index))
 
     run(check)
 
@@ -328,12 +328,12 @@ def test_constant_features_cross_once(run, graph, aggr):
 def test_validating_between_steps_keeps_the_plans_of_both(graph, monkeypatch):
     sizes = {"in_channels": 5, "hidden_channels": 7, "out_channels": 1, "num_layers": 2}
     model = hg.parallelize(hg.NodeModel("gcn", **sizes, dropout=0).double())
-    shard, planned, make_plan = hg.Shard(graph), [], device_plan.make_plan
+    shard, planned, make_plan = LocalShard(graph._store), [], device_plan.make_plan
     monkeypatch.setattr(
         device_plan, "make_plan", lambda *args: planned.append(1) or make_plan(*args)
     )
     for mask in (shard.train_mask, shard.val_mask) * 3:
-        on_shard(model, shard._local, mask)
+        on_shard(model, shard, mask)
     assert len(planned) == 3
 
 

@@ -131,7 +131,6 @@ def test_workers_must_open_the_same_graph(run, graph, tmp_path):
         (lambda shard: shard.rows(shard.x, [60]), "from 0 to 59"),
         (lambda shard: shard.rows(shard.x, [-1]), "from 0 to 59"),
         (lambda shard: hg.mean(shard.x.mean()), 'reduction="none"'),
-        (lambda shard: shard.edge_index.zero_(), "cannot be changed in place"),
         (lambda shard: shard.write("/no/such/folder/a.parquet", x=shard.x), "Cannot write"),
     ],
 )

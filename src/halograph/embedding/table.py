@@ -33,6 +33,7 @@ from halograph.kernels.first_order import first_order
 from halograph.kernels.ops.gather import gather
 from halograph.sharded.parquet import as_they_are, write_tables
 from halograph.sharded.rows import Indices
+from halograph.spread.own_face import beside_ids, own_ids
 
 
 class ShardedEmbedding(nn.Module):
@@ -96,13 +97,16 @@ class ShardedEmbedding(nn.Module):
         self._route = self._new_route()
 
     def forward(self, ids: Indices) -> Tensor:
-        """[..., embedding_dim] on this worker's device, for its own `ids` [...], perhaps none."""
-        return self._look_up(torch.as_tensor(ids), padded=False)
+        """[..., embedding_dim] on this worker's device, for its own `ids` [...], perhaps none.
+
+        Spread ids give spread rows.
+        """
+        return beside_ids(self._look_up(own_ids(ids), padded=False), ids)
 
     def prefetch(self, ids: Indices) -> None:
         """Start on the rows of the next look-up. None is stale, whatever a step changes."""
         self._require_own_workers()
-        self._route.prefetch(torch.as_tensor(ids))
+        self._route.prefetch(own_ids(ids))
 
     def write(self, path: str | os.PathLike[str], ids: files.Ids = None) -> None:
         """Write all rows to a `.npy` file, or to a Parquet file beside `ids`.

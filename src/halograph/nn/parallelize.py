@@ -25,6 +25,7 @@ from halograph.nn.recompute import saving_to_host
 from halograph.sampling.hop import Hop
 from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.edge_index import ShardEdges
+from halograph.spread.faces import on_whole_rows
 from halograph.spread.keys import Draws, DropoutState
 from halograph.spread.tensor import Spread
 
@@ -74,6 +75,9 @@ class WrappedMethod:
 
     @torch.compiler.disable
     def __call__(self, *args: object, **kwargs: object) -> object:
+        return on_whole_rows(self._call, args, kwargs)
+
+    def _call(self, *args: object, **kwargs: object) -> object:
         call = Arguments(args, kwargs)
         if current_pass() is not None:
             return self._run(call)

@@ -18,9 +18,9 @@ from halograph.sampling.device_links import device_links
 from halograph.sampling.epochs import Loader, Step, is_count
 from halograph.sampling.on_device import ResidentSample
 from halograph.sharded.lookup import own_share
-from halograph.sharded.rows import is_marked
 from halograph.splits.negatives import TARGET
 from halograph.splits.nodes import Split
+from halograph.spread.own_rows import OwnRows
 from halograph.store.format import SPLITS
 from halograph.store.graph import Graph
 
@@ -94,7 +94,7 @@ class NeighborLoader(Loader):
                 chosen = reply["labelled"] & (reply["split"] == SPLITS.index(given))
                 found.append(part[0] + np.flatnonzero(chosen))
             return np.concatenate(found)
-        if is_marked(given):
+        if isinstance(given, OwnRows):
             raise HalographError(
                 "input_nodes got a shard's rows, which are not in your order. Pass 'train', "
                 "'valid' or 'test', or shard.gather(mask)."

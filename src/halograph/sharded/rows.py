@@ -48,11 +48,9 @@ class Rows:
             )
         if isinstance(whole, np.ndarray):  # Possibly a map of a file: read only our rows.
             whole = torch.from_numpy(np.asarray(whole[self.index.cpu().numpy()]))
-            return self.mark(
-                buffers.empty(whole.shape, whole.dtype, self.index.device).copy_(whole)
-            )
+            return buffers.empty(whole.shape, whole.dtype, self.index.device).copy_(whole)
         current_worker().gradients.mark_synchronized(whole)
-        return self.mark(_Scatter.apply(whole, self))
+        return _Scatter.apply(whole, self)
 
     def mark(self, rows: Tensor) -> Tensor:
         """Remember that `rows` are these, so that `check` can refuse them elsewhere."""
@@ -74,11 +72,6 @@ class Rows:
             raise HalographError(
                 f"{taker} takes a tensor of this worker's {len(self):,} rows, one per "
                 f"{self._noun}, but got {got}. Use scatter() to take them from a whole tensor."
-            )
-        if current_worker().row_tags.get(rows, self._tag) is not self._tag:
-            raise HalographError(
-                f"{taker} got rows that another matrix or shard has ordered and placed, or this "
-                "shard before its nodes moved. Gather them from there, and scatter them here."
             )
         current_worker().gradients.mark_sharded(rows)
 

@@ -218,7 +218,7 @@ class LocalShard:
     def __setitem__(self, name: str, rows: Tensor) -> None:
         """Keep rows [nodes, ...] with their nodes."""
         self.adjacency.nodes.check(rows, f"shard[{name!r}]")
-        self.node_rows[name] = self.adjacency.nodes.mark(rows)
+        self.node_rows[name] = rows
         self.adjacency.features = self.node_rows.get("x")
 
     def __contains__(self, name: str) -> bool:
@@ -266,12 +266,13 @@ class LocalShard:
         probe = copy.copy(self)
         probe.store, probe.adjacency = adjacency.store, adjacency
         probe._edge_index, probe.node_rows = ShardEdges(adjacency), {}
-        for name, rows in self.node_rows.items():
-            probe[name] = calibration.stand_in(rows, probe.num_nodes)
-        probe.edge_rows = {
-            name: None if rows is None else calibration.stand_in(rows, probe.num_edges)
-            for name, rows in self.edge_rows.items()
-        }
+        with torch._C.DisableTorchFunctionSubclass():  # An `hg.Shard` keeps tagged rows here.
+            for name, rows in self.node_rows.items():
+                probe[name] = calibration.stand_in(rows, probe.num_nodes)
+            probe.edge_rows = {
+                name: None if rows is None else calibration.stand_in(rows, probe.num_edges)
+                for name, rows in self.edge_rows.items()
+            }
         return probe
 
     @torch.inference_mode(False)
@@ -285,11 +286,10 @@ class LocalShard:
         old, new = self.adjacency, ShardAdjacency(self.store, owner, self.held_out)
         old.retire()
         buffers.release()  # Makes room for the rows on their way.
-        self.node_rows = migration.move_nodes(old, new, self.node_rows)
-        self.edge_rows = dict(migration.move_edges(old, new, edge_rows))
+        with torch._C.DisableTorchFunctionSubclass():
+            self.node_rows = migration.move_nodes(old, new, self.node_rows)
+            self.edge_rows = dict(migration.move_edges(old, new, edge_rows))
         self.adjacency, self._edge_index = new, ShardEdges(new)
-        for rows in self.node_rows.values():
-            new.nodes.mark(rows)
         new.features = self.x
         self._version += 1
         buffers.release()

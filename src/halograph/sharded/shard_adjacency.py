@@ -22,7 +22,7 @@ class ShardAdjacency(PlacedAdjacency):
     """
 
     def __init__(self, store: Store, owner: np.ndarray, held_out: np.ndarray | None = None) -> None:
-        self.store, self._held_out = store, held_out
+        self.store, self.held_out = store, held_out
         self.own = Selection(store.indptr, np.flatnonzero(owner == group.rank()), held_out)
         nodes = Rows(store.n_id[self.own.rows], store.num_nodes, "node")
         super().__init__(nodes, owner, self.own.indptr)
@@ -65,7 +65,7 @@ class ShardAdjacency(PlacedAdjacency):
 
     def _plan_into(self, targets: Tensor) -> DevicePlan:
         mask = targets.cpu().numpy()
-        _, sources = self._read(Selection(self.store.indptr, self.own.rows[mask], self._held_out))
+        _, sources = self._read(Selection(self.store.indptr, self.own.rows[mask], self.held_out))
         self.store.drop_pages()
         indptr = np.concatenate([[0], np.cumsum(np.diff(self.own.indptr) * mask)])
         return DevicePlan(Pattern(indptr, sources), self.owner)

@@ -16,14 +16,29 @@ T = TypeVar("T")
 _MOST_PER_KEY = 3  # Enough for a mask of each split.
 
 
+def note_shared(tensor: Tensor, array: object) -> None:
+    """For as long as `array` lives, it can change `tensor` without torch's knowing."""
+    storage: Any = tensor.untyped_storage()
+    count, arrays = getattr(storage, "sharers", (0, []))
+    storage.sharers = (count + 1, [*(a for a in arrays if a() is not None), weakref.ref(array)])
+
+
+def _version(tensor: Tensor) -> object:
+    """It equals an earlier one only if the numbers have stayed the same."""
+    if tensor.layout != torch.strided:
+        return tensor._version
+    count, arrays = getattr(tensor.untyped_storage(), "sharers", (0, []))
+    return object() if any(a() is not None for a in arrays) else (tensor._version, count)
+
+
 class _Entry(NamedTuple):
     sources: list[weakref.ref[Tensor]]
-    versions: list[int]
+    versions: list[object]
     value: Any
 
     def is_current(self) -> bool:
         sources = (source() for source in self.sources)
-        return [None if source is None else source._version for source in sources] == self.versions
+        return [None if source is None else _version(source) for source in sources] == self.versions
 
 
 class TensorCache:
@@ -52,5 +67,5 @@ class TensorCache:
                 del entries[next(iter(entries))]
             with torch.inference_mode(False):
                 value = make()
-            entries[ids] = _Entry([*map(weakref.ref, given)], [s._version for s in given], value)
+            entries[ids] = _Entry([*map(weakref.ref, given)], [*map(_version, given)], value)
         return capture.keep(entries[ids].value)

@@ -49,7 +49,21 @@ def edges_of(adjacency: ShardAdjacency, gathers: Gathers) -> SpreadEdges:
     """Its `rows` are the layout of the edges, and their `nodes` that of the nodes."""
     nodes, total = _PlacedNodes(adjacency, gathers), adjacency.store.num_edges
     rows = Layout(adjacency.num_edges, total, lambda: adjacency.edges.index, nodes=nodes)
+    if adjacency.held_out is not None:
+        rows = _without_gaps(rows, adjacency, adjacency.held_out)
     return SpreadEdges(adjacency, rows)
+
+
+def _without_gaps(edges: Layout, adjacency: ShardAdjacency, held_out: np.ndarray) -> Layout:
+    """The edges that are not `held_out` [all edges], numbered anew in the user's order."""
+
+    def index() -> Tensor:
+        gaps = np.sort(adjacency.store.e_id[held_out > 0])
+        e_id = adjacency.own.entries(adjacency.store.e_id).astype(np.int64)
+        return group.to_device(e_id - gaps.searchsorted(e_id))
+
+    total = edges.total - int(np.count_nonzero(held_out > 0))
+    return Layout(edges.count, total, index, nodes=edges.nodes)
 
 
 class _PlacedNodes(Layout):

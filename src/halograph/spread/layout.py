@@ -36,6 +36,7 @@ class Layout:
 
     is_closed = False  # Whether ids on these rows name only nodes that the same worker holds.
     graph: Mover | None = None  # Of a distributed graph's nodes and edges, old ones too.
+    of_shard = False  # Whether they are the nodes or edges of an `hg.Shard`, or a matrix's rows.
 
     def __init__(
         self,

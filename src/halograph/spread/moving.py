@@ -133,8 +133,6 @@ class MovingGraph:
 
     def _lay_out(self) -> None:
         self.edges = edges_of(self.adjacency, self.gathers).rows
-        if self.shard.held_out is not None:
-            self.edges = _without_gaps(self.edges, self.adjacency, self.shard.held_out)
         self.nodes = self.edges.nodes
         self.nodes.graph = self.edges.graph = self
 
@@ -165,18 +163,6 @@ def note_layer_inputs(inputs: Iterable[object]) -> None:
                 graph.note(x)
             if torch.is_grad_enabled():
                 graph.note_training(x)
-
-
-def _without_gaps(edges: Layout, adjacency: ShardAdjacency, held_out: np.ndarray) -> Layout:
-    """The edges that are not `held_out` [all edges], numbered anew in the user's order."""
-
-    def index() -> Tensor:
-        gaps = np.sort(adjacency.store.e_id[held_out > 0])
-        e_id = adjacency.own.entries(adjacency.store.e_id).astype(np.int64)
-        return group.to_device(e_id - gaps.searchsorted(e_id))
-
-    total = edges.total - int(np.count_nonzero(held_out > 0))
-    return Layout(edges.count, total, index, nodes=edges.nodes)
 
 
 def _is_unchanged(x: Spread) -> bool:

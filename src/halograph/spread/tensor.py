@@ -131,6 +131,8 @@ class Spread(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if len(types) > 1 and any(hasattr(kind, "whole_face") for kind in types):
+            return NotImplemented  # Own rows turn into spread tensors, and call again.
         kwargs = kwargs or {}
         for x in args:
             if isinstance(x, Spread) and x.rows.graph and x.rows.successor:

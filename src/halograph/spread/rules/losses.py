@@ -35,7 +35,7 @@ def _reduced(losses: Tensor, reduction: str, divisor: Tensor | int) -> Tensor:
     return (joint / (count if divisor.requires_grad else count.detach())).to(losses.dtype)
 
 
-def _l1_weight() -> Tensor | None:
+def l1_weight() -> Tensor | None:
     """`F.l1_loss` does not hand its `weight` on, so only its own frame knows it."""
     frame = inspect.currentframe()
     while frame:
@@ -47,7 +47,7 @@ def _l1_weight() -> Tensor | None:
 
 @rule(F.l1_loss)
 def l1_loss(func: Function, x: Tensor, target: Tensor, **options: Any) -> Any:
-    options.setdefault("weight", _l1_weight())
+    options.setdefault("weight", l1_weight())
     result = of_each_element(func, x, target, **options)
     if result is NotImplemented and options["weight"] is not None:
         return gathered(func, (x, target), options)

@@ -20,6 +20,9 @@ from halograph.partition.matrix import lay_out
 from halograph.sharded.device_plan import DevicePlan
 from halograph.sharded.product import Product
 from halograph.sharded.rows import Rows
+from halograph.spread.layout import Layout
+from halograph.spread.own_face import OwnFace
+from halograph.spread.tensor import Spread
 
 SparseMatrix: TypeAlias = Tensor | scipy.sparse.sparray | scipy.sparse.spmatrix
 
@@ -49,9 +52,9 @@ class ShardedMatrix:
         self._num_entries, self._plan = len(rows), DevicePlan(own, layout.column_owner)
         own_rows = layout.row_order[layout.row_owner == group.rank()]
         own_columns = layout.column_order[layout.column_owner == group.rank()]
-        self._rows = self._columns = Rows(own_columns, self.shape[1], "column of the matrix")
+        self._rows = self._columns = _face(Rows(own_columns, self.shape[1], "column of the matrix"))
         if self.shape[0] != self.shape[1]:
-            self._rows = Rows(own_rows, self.shape[0], "row of the matrix")
+            self._rows = _face(Rows(own_rows, self.shape[0], "row of the matrix"))
         self._constant: Tensor | None = None  # This worker's values, unless all are one.
         self._trainable: Callable[[], Tensor] | None = None
         self._products: dict[torch.dtype, Product] = {}
@@ -83,16 +86,18 @@ class ShardedMatrix:
     def __matmul__(self, x: Tensor) -> Tensor:
         """Collective: [own columns, width] to [own rows, width], in the dtype of x.
 
-        For a square matrix they are laid out as x is, so that products chain.
+        For a square matrix they are laid out as x is, so that products chain. A spread x gives
+        a spread product.
         """
-        self._columns.check(x, "ShardedMatrix @ x")
-        if not x.is_floating_point() or x.dim() > 2 or x.device != self._rows.index.device:
+        is_spread, x = isinstance(x, Spread), self._columns.take(x, "ShardedMatrix @ x")
+        if not x.is_floating_point() or x.dim() > 2 or x.device != self._rows.layout.index.device:
             raise HalographError(
                 f"ShardedMatrix multiplies a real floating-point vector or matrix on "
                 f"{group.device()}, not {x.dtype} of shape {list(x.shape)} on {x.device}."
             )
         product = self._product(sum_dtype(x.dtype))
-        return self._rows.mark(product(x) if x.dim() == 2 else product(x[:, None])[:, 0])
+        y = product(x) if x.dim() == 2 else product(x[:, None])[:, 0]
+        return Spread(y, self._rows.layout) if is_spread else self._rows.issue(y)
 
     def __repr__(self) -> str:
         return f"ShardedMatrix(shape={self.shape}, entries={self._num_entries})"
@@ -108,6 +113,10 @@ class ShardedMatrix:
             values = None if self._constant is None else self._constant.to(dtype)
             self._products[dtype] = Product(self._plan, Terms(values))
         return self._products[dtype]
+
+
+def _face(rows: Rows) -> OwnFace:
+    return OwnFace(Layout(len(rows), rows.total, lambda: rows.index), lambda: rows)
 
 
 def _entries_of(matrix: SparseMatrix) -> tuple[np.ndarray, np.ndarray, Callable[[], Tensor]]:

@@ -1,0 +1,165 @@
+"""Own rows turning into spread tensors on entering a parallelized module, and back on leaving."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric.data import Data
+
+from halograph.cluster import group
+from halograph.cluster.worker import current_worker
+from halograph.spread.layout import Layout
+from halograph.spread.operands import local_rows
+from halograph.spread.own_rows import (
+    CALL,
+    ModelCall,
+    OwnEdges,
+    OwnRows,
+    Tagged,
+    current_call,
+    is_ordered,
+    own_rows,
+)
+from halograph.spread.own_rows import whole_face as whole_face
+from halograph.spread.shard import Shard
+from halograph.spread.tensor import Spread
+
+
+def on_whole_rows(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Collective: `function(*args, **kwargs)`, which sees whole tensors in place of own rows."""
+    if current_call() is not None:
+        args, kwargs = _to_whole((args, kwargs), is_outermost=False)
+        return function(*args, **kwargs)
+    token = CALL.set(call := ModelCall())
+    try:
+        args, kwargs = _to_whole((args, kwargs), is_outermost=True)
+        result = function(*args, **kwargs)
+    finally:
+        CALL.reset(token)
+    return _mapped(result, lambda x: _turned_back(x, call)) if call.layouts else result
+
+
+def to_own(tree: Any) -> Any:
+    """Its spread tensors as own rows, without communication."""
+    return _mapped(
+        tree, lambda x: own_rows(x.local, x.rows, x.axis) if isinstance(x, Spread) else x
+    )
+
+
+def _mapped(tree: Any, turn: Callable[[Any], Any]) -> Any:
+    """`turn` of all that lies in its containers. One that has no change stays the same object."""
+    if isinstance(tree, tuple | list):
+        new = [_mapped(value, turn) for value in tree]
+        if all(a is b for a, b in zip(new, tree, strict=True)):
+            return tree
+        return type(tree)(*new) if hasattr(tree, "_fields") else type(tree)(new)
+    if not isinstance(tree, dict | Data) or hasattr(type(tree), "whole_face"):
+        return turn(tree)
+    changes = {k: new for k, old in tree.items() if (new := _mapped(old, turn)) is not old}
+    if not changes:
+        return tree
+    result = copy.copy(tree)
+    for key, value in changes.items():
+        result[key] = value
+    if isinstance(result, Data) and "num_nodes" in result and result.edge_index is not None:
+        nodes = getattr(result.edge_index, "rows", None)
+        if isinstance(nodes, Layout):
+            is_whole = isinstance(result.edge_index, Spread)
+            result.num_nodes = nodes.nodes.total if is_whole else nodes.nodes.count
+    return result
+
+
+def _to_whole(tree: Any, *, is_outermost: bool) -> Any:
+    found: dict[int, Any] = {}
+    _mapped(tree, lambda value: found.setdefault(id(value), value))
+    given = list(found.values())
+    turned = {id(x): x.whole_face() for x in given if _turns_alone(x)}
+    loose = [x for x in given if isinstance(x, OwnRows) and not is_ordered(x.rows)]
+    # Within a model a plain tensor is whole, unless the model held the edges that come with it.
+    if is_outermost or any(isinstance(x, OwnEdges) for x in given):
+        layouts = _layouts_beside(given, turned)
+        plain = [x for x in given if _is_plain(x)] if layouts or loose else []
+    else:
+        layouts, plain = _layouts_beside(given, turned) if loose else [], []
+    if group.num_workers() == 1 and is_outermost:
+        turned |= _in_users_order(given)
+    if loose or plain:
+        turned |= _paired([*loose, *plain], layouts)
+    return _mapped(tree, lambda value: turned.get(id(value), value)) if turned else tree
+
+
+def _turns_alone(value: object) -> bool:
+    if isinstance(value, OwnRows) and not isinstance(value, OwnEdges):
+        return is_ordered(value.rows)
+    return hasattr(type(value), "whole_face")
+
+
+def _is_plain(value: object) -> bool:
+    is_tensor = type(value) in (Tensor, torch.nn.Parameter)
+    return is_tensor and value.dim() > 0 and value.layout == torch.strided  # type: ignore[attr-defined]
+
+
+def _layouts_beside(given: list[Any], turned: dict[int, Any]) -> list[Layout]:
+    """Those that other arguments may have rows of: nodes first."""
+    shards = [x.edge_index for x in given if isinstance(x, Shard) and group.num_workers() > 1]
+    wholes = [getattr(x, "edge_index", x) for x in [*turned.values(), *shards]]
+    layouts = [x.rows for x in wholes if isinstance(x, Spread)]
+    return list(dict.fromkeys([rows.nodes.current for rows in layouts] + layouts))
+
+
+def _paired(tensors: list[Tensor], layouts: list[Layout]) -> dict[int, Tensor]:
+    """Collective. A tensor that has as many rows as a layout on every worker is taken for those.
+
+    So are plain ones, which the user may make with a row for each own node or edge.
+    """
+    with torch._C.DisableTorchFunctionSubclass():
+        lengths = [x.size(getattr(x, "axis", 0)) for x in tensors]
+    everyones = group.all_gather([*lengths, *(rows.count for rows in layouts)]).tolist()
+    known = list(zip(layouts, everyones[len(tensors) :], strict=True))
+    turned: dict[int, Tensor] = {}
+    for x, counts in zip(tensors, everyones, strict=False):
+        fitting = [rows for rows, theirs in known if theirs == counts]
+        if isinstance(x, OwnRows):
+            turned[id(x)] = whole = x.whole_face(fitting[0] if fitting else None)
+            known.append((whole.rows, counts))
+        elif fitting:
+            current_worker().gradients.mark_sharded(x)
+            turned[id(x)] = Spread(x, _likeliest(x, fitting))
+    return turned
+
+
+def _likeliest(x: Tensor, layouts: list[Layout]) -> Layout:
+    """If there are as many edges as nodes, a vector holds edge weights."""
+    return layouts[-1] if x.dim() == 1 and x.is_floating_point() else layouts[0]
+
+
+def _in_users_order(given: list[Any]) -> dict[int, Tensor]:
+    """The only worker's shard issues spread tensors. Plain rows beside them draw as they do."""
+    issued = [x.edge_index if isinstance(x, Shard) else x for x in given]
+    layouts = [x.rows for x in issued if isinstance(x, Spread) and x.rows.of_shard]
+    layouts = [rows.nodes for rows in layouts] + layouts
+    turned: dict[int, Tensor] = {}
+    for x in (x for x in given if layouts and _is_plain(x) and x.is_floating_point()):
+        if fitting := [rows for rows in layouts if rows.total == len(x)]:
+            rows = _likeliest(x, fitting)
+            turned[id(x)] = Spread(local_rows(x, rows), rows)
+    return turned
+
+
+def _turned_back(value: Any, call: ModelCall) -> Any:
+    """Collective: in the order of the rows that went in, wherever the model has left them."""
+    if not isinstance(value, Tensor) or isinstance(value, Tagged):
+        return value
+    if isinstance(value, Spread):
+        axis, rows = value.axis, value.rows
+        if rows not in call.layouts and rows.nodes.of_shard:
+            rows = next((each for each in call.layouts if each.total == rows.total), rows)
+    else:  # Rows that a function without a rule has gathered.
+        gathered = (rows for rows, before in call.layouts.items() if rows.gathers.count > before)
+        found = next((rows for rows in gathered if value.shape[:1] == (rows.total,)), None)
+        if found is None or value.layout != torch.strided:
+            return value
+        axis, rows = 0, found
+    return own_rows(local_rows(value, rows.current, axis), rows.current, axis)
