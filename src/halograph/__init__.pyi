@@ -10,6 +10,7 @@ from .embedding.table import ShardedEmbedding as ShardedEmbedding
 from .importing.build import build as build
 from .models.node_model import NodeModel as NodeModel
 from .nn.parallelize import parallelize as parallelize
+from .nn.parallelize import unparallelize as unparallelize
 from .nn.verify import verify as verify
 from .optim.clipping import clip_grad_norm_ as clip_grad_norm_
 from .sampling.loaders import LinkNeighborLoader as LinkNeighborLoader

@@ -9,7 +9,7 @@ from halograph.base.errors import HalographError
 from halograph.cluster.worker import current_worker
 from halograph.embedding.array import Array
 from halograph.embedding.table import ShardedEmbedding, tables_in
-from halograph.nn.parallelize import WrappedMethod
+from halograph.nn.wrapped import WrappedMethod
 from halograph.optim.optimizers import TableOptimizer
 
 

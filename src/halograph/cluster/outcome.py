@@ -1,5 +1,6 @@
 """Pickles for the private pipe between a parent and its child, and how the child's job ended."""
 
+import io
 import pickle
 import re
 import sys
@@ -22,7 +23,17 @@ def dumps(value: object) -> bytes:
     for name, module in list(sys.modules.items()):
         if _GENERATED.fullmatch(name):
             cloudpickle.register_pickle_by_value(module)
-    return cloudpickle.dumps(value)
+    with io.BytesIO() as file:
+        _Pickler(file).dump(value)
+        return file.getvalue()
+
+
+class _Pickler(cloudpickle.Pickler):
+    """A class may keep more of itself here than in the pickles that a user saves."""
+
+    def reducer_override(self, value: object) -> object:
+        reduce = getattr(type(value), "reduce_for_workers", None)
+        return reduce(value) if reduce else super().reducer_override(value)
 
 
 def has_lost_peer(message: str) -> bool:

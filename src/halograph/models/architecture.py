@@ -1,8 +1,8 @@
 """The protocol of the built-in models, and the one loop over their layers:
 
-    x = x_0 = encode(features)            row by row
+    x = x_0 = encode(features, edges)     row by row
     x = layer(number, x, x_0, edges)      for each graph layer
-    outputs = decode(x)                   row by row
+    outputs = decode(x, edges)            row by row
 
 A model is a subclass with a line in `catalog.MODELS`. It must say how to `make_conv`.
 """
@@ -21,24 +21,31 @@ import torch_geometric.nn as pyg
 from torch import Tensor, nn
 
 from halograph.base.errors import HalographError
-from halograph.kernels.ops.dropout import relu_dropout_
+from halograph.kernels.ops.dropout import dropout, relu_dropout_
 from halograph.models.moments import needs_sums
-from halograph.nn.forward_pass import current_pass
+from halograph.models.norms import on_local_rows
+from halograph.models.through_spread import through_spread
 from halograph.nn.layers.linear import apply_linear
 from halograph.nn.layers.table import LAYERS
-from halograph.sampling.hop import Hop
+from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.edge_index import ShardEdges
+from halograph.sharded.rows import Rows
 from halograph.spread.keys import next_key
 
 
 class Edges(NamedTuple):
-    """What one layer runs on."""
+    """What one layer runs on. With `ShardEdges`, all rows are plain local tensors. Otherwise they
+    are whole or spread, and only torch's own functions may take them."""
 
-    inputs: Sequence[Tensor]  # `edge_index`, and then any weights or types.
-    hop: Hop | None = None  # If the layer is to give the rows of this hop's targets only.
+    edge_index: Tensor
+    inputs: Sequence[Tensor] = ()  # Any weights or types.
+
+    @property
+    def local(self) -> Adjacency | None:
+        return self.edge_index.adjacency if type(self.edge_index) is ShardEdges else None
 
     def targets_of(self, x: Tensor) -> Tensor:
-        return x if self.hop is None else x[: len(self.hop.nodes)]
+        return x if self.local is None else self.local.targets_of(x)
 
 
 # A step takes x and x_0 through one layer. A schedule runs the step of a layer's number on the
@@ -102,19 +109,22 @@ class Architecture(ABC):
         """The class in torch_geometric.nn.models that loads its weights, if any."""
         return None
 
-    def encode(self, x: Tensor) -> Tensor:
-        x = self.drop_inputs(x)
-        return x if self.first is None else self.activate(apply_linear(self.first, x))
+    def encode(self, x: Tensor, edges: Edges) -> Tensor:
+        x = self.drop_inputs(x, edges)
+        if self.first is None:
+            return x
+        return self.activate(linear(self.first, x, edges), edges.local and edges.local.inputs)
 
     def layer(self, number: int, x: Tensor, x_0: Tensor, edges: Edges) -> Tensor:
-        sources = (x, edges.targets_of(x_0)) if self.reads_x_0 else (x,)
-        out = self.convs[number](*sources, *edges.inputs)
+        out = self.convolve(number, (x, x_0) if self.reads_x_0 else (x,), edges)
         if number < len(self.norms):
-            out = self.activate(self.normalize(number, out))
-        return out + (x if len(x) == len(out) else x[: len(out)]) if self.residual else out
+            out = self.activate(
+                self.normalize(number, out, edges), edges.local and edges.local.nodes
+            )
+        return out + edges.targets_of(x) if self.residual else out
 
-    def decode(self, x: Tensor) -> Tensor:
-        return x if self.last is None else apply_linear(self.last, x)
+    def decode(self, x: Tensor, edges: Edges) -> Tensor:
+        return x if self.last is None else linear(self.last, x, edges)
 
     def run(self, x: Tensor, schedule: Schedule) -> Tensor:
         """The outputs, in the dtype of the features x."""
@@ -133,20 +143,29 @@ class Architecture(ABC):
 
     def _step(self, number: int, x: Tensor, x_0: Tensor, edges: Edges) -> tuple[Tensor, Tensor]:
         if number == 0:
-            x = x_0 = self.encode(x)
-        if edges.hop is None or self.has_kernel(self.convs[number]):
-            x = self.layer(number, x, x_0, edges)
-        else:  # The general route gives a row for each source.
-            untrimmed = ShardEdges(Hop(edges.hop.sample, edges.hop.number, len(x), len(x)))
-            x = edges.targets_of(self.layer(number, x, x_0, Edges([untrimmed, *edges.inputs[1:]])))
-        return self.decode(x) if number == len(self.convs) - 1 else x, x_0
+            x = x_0 = self.encode(x, edges)
+        x = self.layer(number, x, x_0, edges)
+        return self.decode(x, edges) if number == len(self.convs) - 1 else x, x_0
 
-    def drop_inputs(self, x: Tensor) -> Tensor:
-        return F.dropout(x, self.input_dropout, self.convs.training) if self.input_dropout else x
+    def convolve(self, number: int, rows: Sequence[Tensor], edges: Edges) -> Tensor:
+        conv = self.convs[number]
+        if edges.local is None or self.has_kernel(conv):
+            return conv(*rows, edges.edge_index, *edges.inputs)
+        return through_spread(conv, edges.local, rows, edges.inputs)
 
-    def normalize(self, number: int, x: Tensor) -> Tensor:
+    def drop_inputs(self, x: Tensor, edges: Edges) -> Tensor:
+        if not (self.input_dropout and self.convs.training):
+            return x
+        if edges.local is None:
+            return F.dropout(x, self.input_dropout)
+        return dropout(x, edges.local.inputs.index, next_key(), self.input_dropout)
+
+    def normalize(self, number: int, x: Tensor, edges: Edges) -> Tensor:
         """Only the step of this `number` may call it."""
-        return (self._other_norm or self.norms[number])(x)
+        if self._other_norm is not None:
+            return self._other_norm(x)
+        norm = self.norms[number]
+        return norm(x) if edges.local is None else on_local_rows(norm, x, edges.local)
 
     def norm_over_nodes(self, number: int) -> nn.Module | None:
         """That step's norm, if it now takes statistics over all nodes."""
@@ -162,13 +181,12 @@ class Architecture(ABC):
         finally:
             self._other_norm = None
 
-    def activate(self, x: Tensor) -> Tensor:
-        """In place, and then dropout."""
-        current, training = current_pass(), self.convs.training
-        if not (training and self.dropout and current and current.adjacency is not None):
+    def activate(self, x: Tensor, rows: Rows | None) -> Tensor:
+        """In place, and then dropout. A local x has these `rows`."""
+        training = self.convs.training
+        if not (training and self.dropout) or rows is None:
             return F.dropout(self.activation(x), self.dropout, training)
-        nodes = current.adjacency.nodes.index
-        return self.activation_with_dropout(x, nodes, next_key(), self.dropout)
+        return self.activation_with_dropout(x, rows.index, next_key(), self.dropout)
 
     @property
     def has_embeddings(self) -> bool:
@@ -181,6 +199,10 @@ class Architecture(ABC):
         if self.last is None:
             del self.convs[-1]
         self.last = self.output_scale = None
+
+
+def linear(lin: nn.Module, x: Tensor, edges: Edges) -> Tensor:
+    return lin(x) if edges.local is None else apply_linear(lin, x)
 
 
 def _norm(name: str, width: int) -> nn.Module:

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from halograph.kernels.ops.attention import WIDEST_HEAD
 from halograph.kernels.ops.dropout import elu_dropout_
-from halograph.models.architecture import Architecture, Edges
-from halograph.nn.layers.linear import WeightedMeanConv, apply_linear
+from halograph.models.architecture import Architecture, Edges, linear
+from halograph.nn.layers.linear import WeightedMeanConv
 
 _TELEPORT = 0.1  # The share of x_0 that APPNP and GCN2 mix into each layer.
 
@@ -35,7 +35,8 @@ class GIN(Architecture):
     only_sums = True
 
     def make_conv(self, number: int, inputs: int, outputs: int) -> pyg.GINConv:
-        return pyg.GINConv(pyg.MLP([inputs, self.hidden_channels, outputs], norm=None))
+        widths = [inputs, self.hidden_channels, outputs]
+        return pyg.GINConv(pyg.MLP(widths, norm=None, act_kwargs={"inplace": True}))
 
 
 class RGCN(Architecture):
@@ -77,13 +78,12 @@ class APPNP(Architecture):
     def make_conv(self, number: int, inputs: int, outputs: int) -> pyg.APPNP:
         return pyg.APPNP(K=1, alpha=0.0)
 
-    def encode(self, x: Tensor) -> Tensor:
-        x = apply_linear(self.first, self.drop_inputs(x))
-        return apply_linear(self.last, self.activate(self.normalize(0, x)))
+    def encode(self, x: Tensor, edges: Edges) -> Tensor:
+        x = self.normalize(0, linear(self.first, self.drop_inputs(x, edges), edges), edges)
+        return linear(self.last, self.activate(x, edges.local and edges.local.inputs), edges)
 
     def layer(self, number: int, x: Tensor, x_0: Tensor, edges: Edges) -> Tensor:
-        x_0 = edges.targets_of(x_0)
-        return torch.lerp(self.convs[number](x, *edges.inputs), x_0, _TELEPORT)
+        return torch.lerp(self.convolve(number, [x], edges), edges.targets_of(x_0), _TELEPORT)
 
-    def decode(self, x: Tensor) -> Tensor:
+    def decode(self, x: Tensor, edges: Edges) -> Tensor:
         return x

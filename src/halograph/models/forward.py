@@ -1,5 +1,6 @@
 """A parallelized `NodeModel` on a shard or on a batch, computing only the rows that are read."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -10,8 +11,7 @@ from halograph.cluster.worker import current_worker
 from halograph.kernels.ops.take import take
 from halograph.models.architecture import Edges, Step
 from halograph.models.node_model import NodeModel, vectors_of
-from halograph.nn.parallelize import WrappedMethod
-from halograph.sampling.batch import edge_index_of
+from halograph.nn.wrapped import WrappedMethod
 from halograph.sampling.hop import Hop, Sample, StoreHop
 from halograph.sampling.requests import Source
 from halograph.sampling.sampler import Sampler
@@ -30,7 +30,8 @@ def inputs_of(model: NodeModel, x: Tensor | None, n_id: Tensor, *, padded: bool 
 def on_shard(model: NodeModel, shard: LocalShard, mask: Tensor | None = None) -> Tensor:
     """[nodes, outputs], or only the rows in `mask` [nodes], for less work."""
     name, edges = model.edge_input, ShardEdges(shard.adjacency, targets=mask)
-    out = model(inputs_of(model, shard.x, shard.n_id), edges, name and getattr(shard, name))
+    x = inputs_of(model, shard.x, shard.n_id)
+    out = in_pass(model, partial(model, x, edges, name and getattr(shard, name)))
     return out if mask is None else select(shard, out, mask)
 
 
@@ -81,12 +82,15 @@ def on_sample(model: NodeModel, sample: Sample) -> Tensor:
         x = outer.x
     else:
         x = inputs_of(model, sample.array("x"), sample.nodes.index, padded=sample.is_padded)
+    return in_pass(model, partial(model.architecture.run, x, by_hops), fits=sample.is_padded)
+
+
+def in_pass(model: NodeModel, run: Callable[[], Tensor], *, fits: bool = False) -> Tensor:
+    """As a forward pass that a GPU can capture: its keys take no tickets."""
     assert isinstance(model.forward, WrappedMethod)
-    return model.forward.open_pass(
-        partial(model.architecture.run, x, by_hops), [x, edge_index_of(sample)]
-    )
+    return model.forward.in_pass(run, fits=fits)
 
 
 def edges_of(model: NodeModel, hop: Hop) -> Edges:
     extra = [hop.sample[model.edge_input][hop.range]] if model.edge_input else []
-    return Edges([ShardEdges(hop), *extra], hop)
+    return Edges(ShardEdges(hop), extra)

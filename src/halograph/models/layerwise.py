@@ -20,13 +20,11 @@ from halograph.kernels.csr import sum_dtype
 from halograph.kernels.first_order import first_order
 from halograph.models import moments
 from halograph.models.architecture import Norm, Step
-from halograph.models.forward import edges_of, inputs_of
+from halograph.models.forward import edges_of, in_pass, inputs_of
 from halograph.models.node_model import NodeModel, vectors_of
-from halograph.nn.forward_pass import current_pass
-from halograph.nn.parallelize import WrappedMethod
-from halograph.sampling.batch import edge_index_of
 from halograph.sampling.hop import Sample
 from halograph.sharded.lookup import LookUp
+from halograph.spread.keys import current_draws
 
 
 class Chunk(NamedTuple):
@@ -51,11 +49,10 @@ class Layerwise:
     def outputs(self, mask: Tensor | None = None) -> Tensor:
         """Collective and differentiable: [own nodes, outputs] in host memory, or only the rows in
         `mask` [own nodes]."""
-        forward, leaves = self.model.forward, list[Tensor](self.model.parameters())
+        leaves = list[Tensor](self.model.parameters())
         leaves += [] if (vectors := vectors_of(self.model)) is None else [vectors._anchor]
-        assert isinstance(forward, WrappedMethod)
         run = partial(_AllLayers.apply, self, mask, torch.is_grad_enabled(), *leaves)
-        out = forward.open_pass(run, [])
+        out = in_pass(self.model, run)
         return out if mask is None else out[mask]
 
 
@@ -126,10 +123,10 @@ class _Layer:
         x_0: Tensor,
         mask: Tensor | None,
     ) -> None:
-        architecture, current = run.model.architecture, current_pass()
-        assert current is not None
+        architecture, draws = run.model.architecture, current_draws()
+        assert draws is not None
         self._run, self._number, self._step, self._x, self._x_0 = run, number, step, x, x_0
-        self._pass, self._draws = current, current.draws.count
+        self._draws, self._drawn_before = draws, draws.count
         self._gives_x_0 = architecture.reads_x_0 and number == 0
         self._reads_x_0 = architecture.reads_x_0 and number > 0
         self._is_last = number == len(architecture.convs) - 1
@@ -159,8 +156,7 @@ class _Layer:
 
     def backward(self, grad: Tensor, grads: _Gradients) -> Tensor:
         """The gradient of x, from that of the result. Features get none."""
-        self._pass = copy(self._pass)
-        self._pass.repeats, self._pass.draws = True, copy(self._pass.draws)
+        self._draws = copy(self._draws)
         of_x, of_sums = torch.empty(0), list[Tensor]()
         if self._number and self._x is not None:
             of_x = self._zeros_like(self._x)
@@ -172,7 +168,7 @@ class _Layer:
             for rows in (x, x_0):
                 if self._number and rows is not None:
                     rows.requires_grad_()
-            with torch.enable_grad(), self._pass.entered(), self._autocast():
+            with torch.enable_grad(), self._draws.entered(), self._autocast():
                 outs = run(loaded)
             for_x, for_x_0, for_sums = grads.add(
                 outs[: len(loaded.grads)], loaded.grads, x, x_0, self._sums
@@ -243,13 +239,10 @@ class _Layer:
             x = inputs_of(model, x, sample.nodes.index)
         assert x is not None
         # Each chunk draws the same keys, so a node or an edge has one mask in all of them.
-        self._pass.draws.count, self._pass.adjacency = self._draws, edge_index_of(sample).adjacency
+        self._draws.count = self._drawn_before
         x_0, edges = x if loaded.x_0 is None else loaded.x_0, edges_of(model, sample.trimmed(0))
-        try:
-            with model.architecture.normalizing_by(norm):
-                return self._step(x, x_0, edges)
-        finally:
-            self._pass.adjacency = None  # It would keep the chunk's memory.
+        with model.architecture.normalizing_by(norm):
+            return self._step(x, x_0, edges)
 
     def _autocast(self) -> torch.autocast:
         return self._run.model.architecture.autocast(group.device())

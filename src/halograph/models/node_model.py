@@ -96,7 +96,7 @@ class NodeModel(nn.Module):
         output_layer = len(architecture.convs) - 1 if architecture.last is None else None
 
         def at_once(number: int, step: Step, x: Tensor, x_0: Tensor) -> tuple[Tensor, Tensor]:
-            return step(x, x_0, Edges([edge_index if number == output_layer else inner, *extra]))
+            return step(x, x_0, Edges(edge_index if number == output_layer else inner, extra))
 
         return architecture.run(x, at_once)
 

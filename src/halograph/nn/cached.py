@@ -11,7 +11,7 @@ from torch import Tensor
 from torch_geometric.nn import MessagePassing, SGConv
 
 from halograph.base.errors import HalographError
-from halograph.nn.forward_pass import Method
+from halograph.nn.arguments import Method
 from halograph.nn.layers.table import Inputs
 from halograph.spread.edges import SpreadEdges
 

@@ -12,7 +12,7 @@ from torch_geometric.nn import MessagePassing
 from torch_geometric.typing import PairTensor
 
 from halograph.base.errors import HalographError
-from halograph.nn.forward_pass import Arguments, Method, is_checkpointed
+from halograph.nn.arguments import Arguments, Method, is_checkpointed
 from halograph.nn.layers.table import LAYERS
 from halograph.sampling.batch import BatchEdges
 from halograph.sampling.hop import Hop, Sample

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from halograph.base.indices import index_dtype, order_of
 from halograph.cluster import group
+from halograph.cluster.gradients import backward_pass
 from halograph.partition.plan import Pattern
 from halograph.sharded.exchange import Exchange
 from halograph.sharded.placed_adjacency import GivenAdjacency
@@ -57,6 +58,8 @@ def planned(
     numbers, rows = (source.local, source.rows) if isinstance(source, Spread) else (source, None)
     if numbers.is_inference():  # It does not count its changes.
         return None
+    if _may_run_twice():
+        return None
     known = nodes.nodes.edge_uses.setdefault(source, {})
     uses = known.get(flipped)
     if not uses or uses.numbers() is not numbers or uses.version != numbers._version:
@@ -71,6 +74,14 @@ def planned(
         except OutOfRange:  # The targets may be other nodes. If not, the rules raise.
             return None
     return uses.edges
+
+
+def _may_run_twice() -> bool:
+    """Within torch's checkpoint, whose two runs must take the same route. Its first run is under
+    hooks on saved tensors or in a Function's forward, which has no forward derivatives."""
+    if torch._C._autograd._top_saved_tensors_default_hooks(True) or backward_pass() is not None:
+        return True
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def held_edges(edge_index: Tensor, nodes: Layout) -> tuple[Tensor, Layout]:

@@ -11,7 +11,7 @@ import torch_geometric.nn as pyg
 from torch import Tensor, nn
 from torch_geometric.nn import MessagePassing
 
-from halograph.nn.forward_pass import Arguments
+from halograph.nn.arguments import Arguments
 from halograph.nn.layers import attention, linear, propagation, relational
 from halograph.nn.neighbours import EXTREMES, SUMS
 
@@ -85,8 +85,14 @@ def serves(layer: Layer, conv: MessagePassing, inputs: Inputs) -> bool:
         return False
     if any(_message_hooks(conv)) or not _STEPS.isdisjoint(vars(conv)):
         return False
-    parts = (part for name, part in conv._modules.items() if name != layer.then)
-    return not any(part is not None and _is_altered(part) for part in parts)
+    parts = [
+        part for name, part in conv._modules.items() if part is not None and name != layer.then
+    ]
+    # Only parameters get their gradients averaged, and `functional_call` may swap them out.
+    weights = (weight for part in (conv, *parts) for weight in part._parameters.values())
+    return all(w is None or isinstance(w, nn.Parameter) for w in weights) and not any(
+        map(_is_altered, parts)
+    )
 
 
 def has_rows(layer: Layer, inputs: Inputs, nodes: int, edges: int, device: torch.device) -> bool:

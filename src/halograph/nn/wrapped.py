@@ -1,0 +1,120 @@
+"""What stands in for a method of a parallelized module. The outermost call is a forward pass."""
+
+import copy
+import operator
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch_geometric.nn import MessagePassing
+
+from halograph.cluster import group
+from halograph.cluster.worker import current_worker
+from halograph.nn.arguments import Arguments, Method
+from halograph.nn.dispatch import run_layer
+from halograph.nn.recompute import saving_to_host
+from halograph.runtime.context import current_runtime
+from halograph.spread.faces import on_whole_rows
+from halograph.spread.keys import Draws, DropoutState, current_draws
+from halograph.spread.tensor import Spread, spread_in
+
+T = TypeVar("T")
+
+
+class WrappedMethod:
+    """Unlike a closure, it survives `deepcopy`."""
+
+    def __init__(self, module: nn.Module, method: str, dropout_state: DropoutState) -> None:
+        self.module, self.method, self.dropout_state = module, method, dropout_state
+        self.own = _own_method(module, method)
+        self._is_layer = method == "forward" and isinstance(module, MessagePassing)
+        self._is_sync_norm = self.own is None and type(module) is nn.SyncBatchNorm
+        self._was_lazy = method == "forward" and any(map(is_lazy, module.parameters(False)))
+
+    @property
+    def __wrapped__(self) -> Method:
+        """The module's own method. `inspect.signature` follows this name."""
+        return self.own or getattr(type(self.module), self.method).__get__(self.module)
+
+    @torch.compiler.disable
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        if current_draws() is not None:
+            return on_whole_rows(self._run, args, kwargs)
+        return self.in_pass(partial(on_whole_rows, self._run, args, kwargs), by_ticket=True)
+
+    def in_pass(self, run: Callable[[], T], *, by_ticket: bool = False, fits: bool = False) -> T:
+        """`run()` as one forward pass of the module. If it `fits` any budget, as a padded step
+        does, all that it saves stays on the device."""
+        if torch.is_grad_enabled() and group.num_workers() > 1:
+            # A copy of the model, or a new parameter, is not known yet.
+            current_worker().gradients.replicate(filter(_is_whole_weight, self.module.parameters()))
+        draws = Draws(self.dropout_state, by_ticket=by_ticket)
+        try:
+            with (
+                nullcontext() if fits else saving_to_host(),
+                current_runtime().timeline.forward_pass(group.device()),
+                draws.entered(),
+            ):
+                return run()
+        finally:
+            draws.end()
+
+    def _run(self, /, *args: object, **kwargs: object) -> object:
+        module = self.module
+        if self._was_lazy:  # A hook has just filled in its parameters.
+            self._was_lazy = False
+            take_from_worker_0([*module.parameters(False), *module.buffers(False)])
+        if self._is_sync_norm and spread_in(args, kwargs):  # Those statistics cover all workers.
+            return nn.modules.batchnorm._BatchNorm.forward(module, *args, **kwargs)
+        if not self._is_layer:
+            return self.__wrapped__(*args, **kwargs)
+        return run_layer(module, self.__wrapped__, Arguments(args, kwargs), self.own is not None)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"A parallelized model's method has no {name}. To export or script the model, call "
+            "hg.unparallelize(model) first."
+        )
+
+    def __reduce__(self) -> Any:
+        """A pickle holds the plain model. It is loaded before the module's other attributes, so
+        `getattr` then finds the method of the class."""
+        if self.own is None:
+            return getattr, (self.module, self.method)
+        return operator.getitem, ([self.own], 0)
+
+    def reduce_for_workers(self) -> Any:
+        """Between a launch's processes, a model stays parallelized."""
+        return object.__new__, (WrappedMethod,), vars(self)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "WrappedMethod":
+        twin = memo[id(self)] = object.__new__(WrappedMethod)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+
+def _is_whole_weight(tensor: Tensor) -> bool:
+    return (
+        isinstance(tensor, nn.Parameter) and not is_lazy(tensor) and not isinstance(tensor, Spread)
+    )
+
+
+def _own_method(module: nn.Module, method: str) -> Method | None:
+    """The user's, if it replaces that of the class on this instance."""
+    own = vars(module).get(method)
+    if isinstance(own, WrappedMethod):
+        return own.own
+    return None if own == getattr(type(module), method).__get__(module) else own
+
+
+@torch.no_grad()
+def take_from_worker_0(tensors: list[Tensor]) -> None:
+    """Collective. The parameters among them get their gradients averaged from now on."""
+    ready = [tensor for tensor in tensors if not is_lazy(tensor) and not isinstance(tensor, Spread)]
+    for tensor in ready if group.num_workers() > 1 else []:
+        tensor.copy_(group.broadcast(tensor.clone(memory_format=torch.contiguous_format)))
+    current_worker().gradients.replicate(filter(_is_whole_weight, ready))
