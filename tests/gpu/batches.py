@@ -24,6 +24,6 @@ def on_cpu():
 
 def contents(batch):
     """All that a model can learn from a batch, on the host."""
-    sample = batch.edge_index.adjacency.sample
+    sample = batch.edge_index.sample
     found = batch.to_dict() | {"edge_index": batch.edge_index + 0, "degrees": sample["degrees"]}
     return {name: value.cpu() if hasattr(value, "cpu") else value for name, value in found.items()}

@@ -49,7 +49,7 @@ def test_a_built_in_model_computes_only_the_rows_that_are_read(graph):
     model, rows = hg.parallelize(hg.NodeModel("sage", **SIZES).double()), []
     for conv in model.convs:
         conv.register_forward_hook(lambda _, __, out: rows.append(len(out)))
-    out = on_sample(model, batch.edge_index.adjacency.sample)
+    out = on_sample(model, batch.edge_index.sample)
     assert rows == np.cumsum(batch.num_sampled_nodes)[2::-1].tolist()
     torch.testing.assert_close(out, model(batch.x, batch.edge_index)[:2])
 
@@ -57,7 +57,7 @@ def test_a_built_in_model_computes_only_the_rows_that_are_read(graph):
 def test_heads_too_wide_for_the_kernel_give_only_the_seeds_rows(graph):
     (batch,) = hg.NeighborLoader(graph, num_neighbors=[-1] * 3, batch_size=2, input_nodes=[0, 5])
     plain = hg.NodeModel("gat", **SIZES | {"hidden_channels": WIDEST_HEAD + 1}).double()
-    out = on_sample(hg.parallelize(copy.deepcopy(plain)), batch.edge_index.adjacency.sample)
+    out = on_sample(hg.parallelize(copy.deepcopy(plain)), batch.edge_index.sample)
     assert_equal(out, plain(DATA.x, DATA.edge_index)[[0, 5]])
 
 

@@ -7,9 +7,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch_geometric.nn as pyg
-from own_layers import Counting, Forces
+from own_layers import Forces
 from reference import assert_equal, awkward_graph
 from torch.utils.checkpoint import checkpoint
+from torch_geometric.utils import degree
 
 import halograph as hg
 
@@ -170,23 +171,62 @@ def test_appnp_drops_edges_of_a_batch(graph):
     )
 
 
-def test_what_cannot_be_exact_on_a_batch_says_so(graph):
-    (batch,) = hg.NeighborLoader(graph, num_neighbors=[2, 2], batch_size=60)
-    inputs = (batch.x, batch.edge_index)
-    with pytest.raises(hg.HalographError, match=r"through hg\.parallelize"):
-        Two(pyg.SAGEConv).double()(*inputs)
-    with pytest.raises(hg.HalographError, match=r"layer 3 of this model.* has 2 numbers"):
-        hg.parallelize(pyg.GraphSAGE(5, 7, 3).double())(*inputs)
-    gcn = hg.parallelize(Two(pyg.GCNConv).double())
-    with pytest.raises(hg.HalographError, match=r"batch\.edge_weight as it is"):
-        gcn(*inputs, 2 * batch.edge_weight)
-    with pytest.raises(hg.HalographError, match="no loader"):
-        gcn(batch.x, batch.edge_index.clone())
-    with pytest.raises(hg.HalographError, match="torch's checkpoint"):
-        checkpoint(gcn, *inputs, use_reentrant=False)
-    for layer, warning in ((pyg.GatedGraphConv(5, 2), "several times"), (Counting(), "degree")):
-        with pytest.warns(UserWarning, match=warning):
-            hg.parallelize(layer.double())(*inputs)
-    for norm in ("batch", "graph"):
-        with pytest.warns(UserWarning, match="which seeds share a worker"):
-            hg.parallelize(pyg.GraphSAGE(5, 7, 2, norm=norm).double())(*inputs)
+class Centred(Two):
+    """It takes its own seeds, and looks at all of the batch."""
+
+    def forward(self, x, edge_index, batch_size):
+        x = checkpoint(self.first, x, edge_index, use_reentrant=False)
+        x = F.batch_norm(x - x.mean(0), None, None, training=True) * x.std()
+        return checkpoint(self.second, x, edge_index, use_reentrant=False)[:batch_size]
+
+
+@pytest.mark.parametrize("layer", [pyg.SAGEConv, pyg.TAGConv, partial(pyg.ChebConv, K=2)])
+def test_norms_degrees_and_repeated_steps_are_the_same_on_any_workers(run, graph, layer):
+    def outcome():
+        torch.manual_seed(0)
+        model = hg.parallelize(Centred(layer).double())
+        loader = hg.NeighborLoader(graph, num_neighbors=[3, 2], batch_size=6, input_nodes=SEEDS)
+        losses = [hg.sum(model(b.x, b.edge_index, b.batch_size).sin()) for b in loader]
+        sum(losses).backward()
+        return [x.detach().cpu() for x in (*losses, *(p.grad for p in model.parameters()))]
+
+    assert_equal(run(outcome, workers=3), run(outcome, workers=1))
+
+
+class Counting(Two):
+    def forward(self, x, edge_index):
+        return self.first(x, edge_index) * degree(edge_index[1], len(x))[:, None]
+
+
+def test_what_cannot_be_exact_on_a_batch_says_so(run, graph):
+    def check():
+        (batch,) = hg.NeighborLoader(graph, num_neighbors=[2, 2], batch_size=60)
+        inputs, gcn = (batch.x, batch.edge_index), hg.parallelize(Two(pyg.GCNConv).double())
+        for layer in (pyg.SAGEConv, pyg.GCNConv, pyg.GATConv):
+            with pytest.raises(hg.HalographError, match=r"through hg\.parallelize"):
+                Two(layer).double().to(hg.device())(*inputs)
+        with pytest.raises(hg.HalographError, match="separate edges for each layer"):
+            hg.parallelize(Counting(pyg.SAGEConv).double())(*inputs)
+        with pytest.raises(hg.HalographError, match=r"layer 3 of this model.* has 2 numbers"):
+            hg.parallelize(pyg.GraphSAGE(5, 7, 3).double())(*inputs)
+        with pytest.raises(hg.HalographError, match=r"batch\.edge_weight as it is"):
+            gcn(*inputs, 2 * batch.edge_weight)
+        with pytest.raises(hg.HalographError, match="as it is"):
+            gcn(batch.x, batch.edge_index.clone())
+        with pytest.warns(UserWarning, match="once for each worker"):
+            hg.parallelize(pyg.GraphSAGE(5, 7, 2, norm="graph").double())(*inputs)
+
+    run(check, workers=2)
+
+
+def test_collected_outputs_are_not_taken_for_the_whole_graphs(run, graph):
+    def check():
+        model = hg.parallelize(pyg.SAGEConv(5, 5).double())
+        loader = hg.NeighborLoader(graph, num_neighbors=[-1], batch_size=20)
+        x = torch.cat([model(b.x, b.edge_index)[: b.batch_size] for b in loader])
+        with pytest.raises(hg.HalographError, match=r"hg\.distribute"):
+            x[next(iter(loader)).n_id]
+        with pytest.raises(hg.HalographError, match=r"hg\.distribute"):
+            x.argmax(1) == DATA.y.to(hg.device())  # noqa: B015
+
+    run(check, workers=2)

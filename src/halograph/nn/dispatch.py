@@ -11,32 +11,38 @@ from torch import Tensor
 from torch_geometric.nn import MessagePassing
 
 from halograph.cluster import group
+from halograph.nn import on_batch
 from halograph.nn.arguments import Arguments, Method
 from halograph.nn.cached import FirstCall
 from halograph.nn.layers import table
 from halograph.nn.layers.table import Inputs, Layer
-from halograph.nn.on_batch import run_on_hops
 from halograph.nn.recompute import recomputed
 from halograph.sampling.hop import Hop
 from halograph.sampling.spread_batch import BatchEdges
 from halograph.sharded.edge_index import ShardEdges
 from halograph.spread.edges import SpreadEdges
-from halograph.spread.operands import local_rows
+from halograph.spread.moving import note_layer_inputs
 from halograph.spread.other_edges import adjacency_of
 from halograph.spread.tensor import Spread, spread_in
 
 
 def run_layer(conv: MessagePassing, own: Method, call: Arguments, is_replaced: bool) -> Any:
     """`own` is the layer's forward, which the user may have replaced."""
-    if any(isinstance(given, BatchEdges) for given in call.values):
-        return run_on_hops(conv, own, call)
+    note_layer_inputs(call.values)
     layer = None if is_replaced else table.LAYERS.get(type(conv))
     if layer is not None and (inputs := table.bind(type(conv), call)) is not None:
         if isinstance(inputs["edge_index"], ShardEdges):
             return _then(conv, layer, _run_kernel(conv, layer, inputs))
+        kernel = partial(_run_kernel, conv, layer)
+        if (out := on_batch.by_kernel(conv, layer, inputs, kernel)) is not None:
+            return _then(conv, layer, out)
         if (edges := _edges_for_kernel(conv, layer, own, inputs)) is not None:
-            out = _run_kernel(conv, layer, _unwrapped(inputs, edges))
-            return _then(conv, layer, Spread(out, edges.rows.nodes))
+            local = table.local_inputs(inputs, edges.rows.nodes, edges.rows)
+            local["edge_index"] = ShardEdges(edges.adjacency)
+            return _then(conv, layer, Spread(kernel(local), edges.rows.nodes))
+    for given in call.values:
+        if isinstance(given, BatchEdges):
+            return on_batch.on_merged(conv, given, call, partial(recomputed, conv, own))
     return recomputed(conv, own, call) if spread_in(call) else own(*call.args, **call.kwargs)
 
 
@@ -87,20 +93,3 @@ def _served_edges(conv: MessagePassing, layer: Layer, inputs: Inputs) -> SpreadE
     if not table.has_rows(layer, inputs, nodes.total, edges.size(1), group.device()):
         return None
     return adjacency_of(edges, nodes)
-
-
-def _unwrapped(inputs: Inputs, edges: SpreadEdges) -> Inputs:
-    local, nodes = inputs | {"edge_index": ShardEdges(edges.adjacency)}, edges.rows.nodes
-    for name, given in inputs.items():
-        if given is None:
-            continue
-        if name in table.EDGE_INPUTS:
-            local[name] = local_rows(given, edges.rows)
-        elif name in table.NODE_INPUTS and isinstance(given, tuple):
-            source, target = given
-            local[name] = local_rows(source, nodes)
-            if target is not source:
-                local[name] = local[name], None if target is None else local_rows(target, nodes)
-        elif name in table.NODE_INPUTS:
-            local[name] = local_rows(given, nodes)
-    return local

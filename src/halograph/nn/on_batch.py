@@ -1,87 +1,154 @@
-"""Giving each call of a graph layer its own hop of a batch.
+"""A graph layer on a batch.
 
-Neighbours are drawn anew for each layer, so a node's result depends on no other seed of the batch,
-and so not on which seeds share a worker.
+On a batch from a `Graph`, each layer's kernel has a hop of its own. Its neighbours are drawn anew,
+so a seed's result depends on no other seed, and no row crosses workers. On a batch from a `Data`,
+every layer runs on all edges, as in PyG. So does one without a kernel on either kind, since it may
+count degrees or propagate several times.
 """
 
-import inspect
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 from torch_geometric.nn import MessagePassing
-from torch_geometric.typing import PairTensor
 
 from halograph.base.errors import HalographError
-from halograph.nn.arguments import Arguments, Method, is_checkpointed
-from halograph.nn.layers.table import LAYERS
-from halograph.sampling.batch import BatchEdges
-from halograph.sampling.hop import Hop, Sample
+from halograph.cluster import group
+from halograph.nn.arguments import Arguments
+from halograph.nn.layers import table
+from halograph.nn.layers.table import Inputs, Layer
+from halograph.sampling.hop import Hop
+from halograph.sampling.merged import Merged, MergedEdges
+from halograph.sampling.spread_batch import BatchEdges, BatchNodes, SpreadBatch, refuse_all_hops
 from halograph.sharded.edge_index import ShardEdges
+from halograph.spread.layout import Layout
+from halograph.spread.operands import local_rows
+from halograph.spread.tensor import Spread, spread_in
+
+Kernel = Callable[[Inputs], Tensor]  # On local rows and `ShardEdges`.
 
 
-def run_on_hops(conv: MessagePassing, own: Method, sample: Sample, call: Arguments) -> object:
-    """Call `conv.forward` again, with the next hop's edges and edge rows for the batch's."""
-    if is_checkpointed():  # The backward pass would call the layers in another order.
-        raise HalographError(
-            "On a batch, graph layers cannot run under torch's checkpoint. Use a smaller batch, or "
-            "a memory budget: hg.launch(memory=)."
-        )
-    signature = inspect.signature(own)
-    inputs = signature.bind(*call.args, **call.kwargs).arguments
-    layer = LAYERS.get(type(conv))
-    if layer and layer.on_hops and conv.K != 1 and conv.aggr in layer.aggrs:
-        next_hop = partial(_next_hop, conv, sample, inputs.get("edge_weight"))
-        return layer.on_hops(conv, inputs["x"], next_hop)
-    hop = _hop_for(conv, sample, inputs.get("x", next(iter(inputs.values()))), inputs)
-
-    def for_hop(name: str, value: object) -> object:
-        if isinstance(value, BatchEdges):
-            return ShardEdges(hop)
-        if not isinstance(value, Tensor) or value.dim() == 0:
-            return value
-        # Where the batch has as many edges as nodes, only the name can tell.
-        if len(value) == len(sample.edges) and (
-            len(value) != len(hop.inputs) or name.startswith("edge")
-        ):
-            return value[hop.range]
-        if name.startswith("edge"):
-            raise _not_per_edge(conv, name, value, sample)
-        return value
-
-    names = [*signature.parameters, *[""] * len(call.args)]
-    args = [for_hop(name, value) for name, value in zip(names, call.args, strict=False)]
-    return conv.forward(*args, **{name: for_hop(name, v) for name, v in call.kwargs.items()})
+def by_kernel(conv: MessagePassing, layer: Layer, inputs: Inputs, kernel: Kernel) -> Spread | None:
+    """None unless the call is on a batch's own edges, and the kernel serves it."""
+    edges = inputs["edge_index"]
+    if not (isinstance(edges, BatchEdges | MergedEdges) and edges.is_unchanged):
+        return None
+    sizes = (edges.rows.nodes.total, edges.rows.total)
+    if not (
+        table.serves(layer, conv, inputs) and table.has_rows(layer, inputs, *sizes, group.device())
+    ):
+        return None
+    steps = conv.K if layer.on_hops else 1
+    if isinstance(edges, MergedEdges):
+        route: _Route = _OnAllEdges(edges.merged)
+    else:
+        route = _OnHops(edges.batch, _depth_before(conv, edges.batch, inputs, steps))
+    local = table.local_inputs(inputs, route.nodes, edges.rows)
+    if isinstance(edges, MergedEdges) and _lacks_degrees(conv, layer, edges.merged, local):
+        return None
+    if layer.on_hops and steps != 1:
+        out = layer.on_hops(conv, local["x"], partial(_next_hop, route, local.get("edge_weight")))
+        return Spread(out, route.nodes)
+    x = local["x"]
+    source, hop, own = route.step(x[0] if isinstance(x, tuple) else x)
+    local |= {name: local[name][own] for name in table.EDGE_INPUTS if local.get(name) is not None}
+    local |= {"x": (source, x[1]) if isinstance(x, tuple) else source, "edge_index": hop}
+    return Spread(kernel(local), route.nodes)
 
 
-def _hop_for(conv: MessagePassing, sample: Sample, x: Tensor | PairTensor, given: object) -> Hop:
-    source, target = x if isinstance(x, tuple | list) else (x, None)
-    inputs = source.size(conv.node_dim) if isinstance(source, Tensor) else len(sample.nodes)
-    nodes = inputs if target is None else target.size(conv.node_dim)
-    if (number := sample.hop_counter.take(given)) < 0:
-        raise HalographError(
-            f"{type(conv).__name__} is graph layer {sample.hop_counter.layers} of this model, but "
-            f"num_neighbors has {sample.num_hops} numbers. Give it one for each layer."
-        )
-    least = sample.num_nodes[number : number + 2]
-    if not (least[0] <= nodes <= inputs and least[1] <= inputs <= len(sample.nodes)):
-        raise HalographError(
-            f"{type(conv).__name__} got {inputs:,} rows, but this batch has {len(sample.nodes):,} "
-            "nodes. Pass batch.x and batch.edge_index of the same batch."
-        )
-    return Hop(sample, number, inputs, nodes)
+class _OnAllEdges:
+    def __init__(self, merged: Merged) -> None:
+        self._merged, self.nodes = merged, merged.nodes.rows
+
+    def step(self, x: Tensor) -> tuple[Tensor, ShardEdges, slice]:
+        """From the own rows: all that the next step reads, its edges, and which those are."""
+        return self._merged.with_halo(x), ShardEdges(self._merged.hop), slice(None)
+
+
+class _OnHops:
+    def __init__(self, batch: SpreadBatch, depth: int) -> None:
+        self._sample, self.nodes = batch.sample, batch.nodes.at_depth(depth)
+
+    def step(self, x: Tensor) -> tuple[Tensor, ShardEdges, slice]:
+        self.nodes = self.nodes.at_depth(self.nodes.depth + 1)
+        hop = Hop(self._sample, self._sample.num_hops - self.nodes.depth, len(x), len(x))
+        return x, ShardEdges(hop), hop.range
+
+
+_Route = _OnAllEdges | _OnHops
 
 
 def _next_hop(
-    conv: MessagePassing, sample: Sample, weight: Tensor | None, x: Tensor
-) -> tuple[ShardEdges, Tensor | None]:
-    if weight is not None and weight.shape != (len(sample.edges),):
-        raise _not_per_edge(conv, "edge_weight", weight, sample)
-    hop = _hop_for(conv, sample, x, [x])
-    return ShardEdges(hop), None if weight is None else weight[hop.range]
+    route: _Route, weight: Tensor | None, x: Tensor
+) -> tuple[Tensor, ShardEdges, Tensor | None]:
+    x, hop, own = route.step(x)
+    return x, hop, None if weight is None else weight[own]
 
 
-def _not_per_edge(conv: MessagePassing, name: str, value: Tensor, sample: Sample) -> HalographError:
-    return HalographError(
-        f"{type(conv).__name__} takes an {name} with one row for each of this batch's "
-        f"{len(sample.edges):,} edges, but got shape {list(value.shape)}."
-    )
+def _lacks_degrees(conv: MessagePassing, layer: Layer, merged: Merged, local: Inputs) -> bool:
+    """Collective: whether GCN's normalisation needs sums of other weights than the data's."""
+    weight = local.get("edge_weight")
+    if weight is None or not (layer.normalizes and getattr(conv, "normalize", True)):
+        return False
+    return group.all_reduce_any(not merged.hop.has_weights(weight))
+
+
+def _depth_before(conv: MessagePassing, batch: SpreadBatch, inputs: object, steps: int) -> int:
+    """That of the deepest input, which must leave a hop for each of the layer's `steps`."""
+    layouts = [x.rows for x in spread_in(inputs) if isinstance(x.rows, BatchNodes)]
+    depth = max((rows.depth for rows in layouts if batch.nodes.agrees_with(rows)), default=0)
+    if depth + steps > batch.sample.num_hops:
+        raise HalographError(
+            f"{type(conv).__name__} is graph layer {depth + steps} of this model, but "
+            f"num_neighbors has {batch.sample.num_hops} numbers. Give it one for each layer, or "
+            "give the loader a Data from hg.distribute, whose batches serve any number."
+        )
+    return depth
+
+
+def on_merged(
+    conv: MessagePassing, edges: BatchEdges, call: Arguments, forward: Callable[[Arguments], Any]
+) -> Any:
+    """Collective: a layer's own `forward` on a batch from a `Graph`, with each node there once."""
+    if not edges.is_unchanged:
+        refuse_all_hops(type(conv).__name__)
+    batch, merged = edges.batch, edges.batch.merged
+    deeper = batch.nodes.at_depth(_depth_before(conv, batch, call, 1) + 1)
+
+    def inwards(x: Tensor) -> Tensor:
+        if isinstance(x, BatchEdges):
+            return merged.edge_index()
+        axis = x.axis if isinstance(x, Spread) else 0
+        rows = _rows_of(x, batch)
+        if rows is batch.edges:
+            return merged.spread_edges(local_rows(x, rows, axis), axis)
+        if rows is batch.nodes:
+            return merged.nodes.spread(local_rows(x, rows, axis), axis)
+        if isinstance(x, Spread):
+            raise HalographError(
+                f"{type(conv).__name__} got rows that are not all of this batch's nodes or edges. "
+                "Pass batch.x and batch.edge_index of the same batch, and select from the result."
+            )
+        return x
+
+    def outwards(out: Tensor) -> Tensor:
+        axis = conv.node_dim % max(out.dim(), 1)
+        if out.shape[axis : axis + 1] != (merged.nodes.rows.total,):
+            return out
+        return Spread(merged.nodes.of_reached(out, axis), deeper, axis)
+
+    result = forward(tree_map_only(Tensor, inwards, call))
+    if isinstance(result, Tensor):
+        return outwards(result)
+    # Within a further tuple are attention's edges and weights.
+    return type(result)(outwards(x) if isinstance(x, Tensor) else x for x in result)
+
+
+def _rows_of(x: Tensor, batch: SpreadBatch) -> Layout | None:
+    """As anywhere, a plain tensor with as many rows as a spread one beside it has those rows."""
+    if isinstance(x, Spread) and batch.edges.agrees_with(x.rows):
+        return batch.edges
+    total = x.rows.total if isinstance(x, Spread) else len(x) if x.dim() else None
+    return next((rows for rows in (batch.nodes, batch.edges) if rows.total == total), None)

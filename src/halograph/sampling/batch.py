@@ -1,7 +1,5 @@
-"""A sample, or a sampler's reply, as a PyG `Data` on this worker's device."""
+"""A sampler's reply as a `Sample` on this worker's device."""
 
-import sys
-import traceback
 import warnings
 from collections.abc import Callable, Sequence
 
@@ -9,76 +7,28 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch_geometric.data import Data
-from torch_geometric.nn import MessagePassing
 
-from halograph.base.errors import HalographError
 from halograph.base.indices import INT32_LIMIT
 from halograph.cluster.worker import current_worker
 from halograph.runtime import buffers
-from halograph.sampling.hop import Drawn, Hop, Sample
+from halograph.sampling.hop import Drawn, Sample
 from halograph.sampling.requests import GraphMetadata, Neighbourhood, Reply, Source
 from halograph.sampling.sampler import EDGE_ARRAYS, Sampler
-from halograph.sharded.edge_index import ShardEdges
 
 _SIZES = ("num_nodes", "num_edges")
 
 
-class BatchEdges(ShardEdges):
-    """[2, edges]: those of all hops, the seeds' first. Each layer runs on one hop's."""
-
-    adjacency: Hop
-
-    def __new__(cls, adjacency: Hop, targets: None = None) -> "BatchEdges":
-        edges = super().__new__(cls, adjacency, size=sum(adjacency.sample.num_edges))
-        assert isinstance(edges, cls)
-        return edges
-
-    def plain(self) -> Tensor:
-        callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe()))
-        if layer := next(
-            (caller for caller in callers if isinstance(caller, MessagePassing)), None
-        ):
-            raise HalographError(
-                f"{type(layer).__name__} got a batch's edge_index, which holds separate edges for "
-                "each layer. Pass the model through hg.parallelize(), on one worker too."
-            )
-        sample = self.adjacency.sample
-        sample.numbers_read += 1
-        targets = [
-            torch.repeat_interleave(hop.indptr.diff(), output_size=len(hop.source))
-            for hop in sample.hops
-        ]
-        return torch.stack([torch.cat([hop.source for hop in sample.hops]), torch.cat(targets)])
-
-
-def edge_index_of(sample: Sample) -> BatchEdges:
-    return BatchEdges(Hop(sample, 0, len(sample.nodes), len(sample.nodes)))
-
-
-def as_data(sample: Sample, *, features: bool = True) -> Data:
+def arrays_of(sample: Sample, *, features: bool) -> dict[str, Tensor]:
     """Without `features` it has neither x nor y. Nor has it an x that is read in place."""
     names = [*EDGE_ARRAYS]
     if features:
         names = ["x", "y", *names] if sample.features is None else ["y", *names]
-    rows = {name: array for name in names if (array := sample.array(name)) is not None}
-    if "x" in rows:
-        sample.nodes.mark(rows["x"])
-    return Data(
-        edge_index=edge_index_of(sample),
-        n_id=sample.nodes.index,
-        e_id=sample.edges.index,
-        batch_size=sample.num_nodes[0],
-        num_nodes=len(sample.nodes),
-        num_sampled_nodes=np.diff(sample.num_nodes, prepend=0).tolist(),
-        num_sampled_edges=sample.num_edges,
-        **rows,
-    )
+    return {name: array for name in names if (array := sample.array(name)) is not None}
 
 
 def of_reply(
     reply: Reply, metadata: GraphMetadata, fanouts: Sequence[int] = (), x: Tensor | None = None
-) -> Data:
+) -> Sample:
     """From a reply with each hop's `num_edges`, whose other arrays but `num_nodes` are tensors on
     the device. `x` are the store's features, for a reply that has positions in place of its own."""
     arrays = dict(reply)
@@ -94,10 +44,10 @@ def of_reply(
         hops[-1] = hops[-1]._replace(source=position.index_select(0, hops[-1].source))
     sample = Sample(num_nodes, hops, arrays, metadata)
     sample.features = x
-    return as_data(sample)
+    return sample
 
 
-def fetch(source: Source, request: Neighbourhood, device: torch.device) -> Callable[[], Data]:
+def fetch(source: Source, request: Neighbourhood, device: torch.device) -> Callable[[], Sample]:
     """For a background thread. The function that it returns is for the one that computes."""
 
     def allocate(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -112,7 +62,7 @@ def fetch(source: Source, request: Neighbourhood, device: torch.device) -> Calla
     sizes = {"num_nodes": reply.pop("num_nodes"), "num_edges": [own.sum() for own in counts]}
     arrays = uploaded(reply)
 
-    def assemble() -> Data:
+    def assemble() -> Sample:
         x = None
         if request.in_place and isinstance(source, Sampler):
             with warnings.catch_warnings(action="ignore"):  # It is read-only, and never written to.

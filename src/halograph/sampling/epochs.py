@@ -3,12 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from numbers import Integral
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric.data import Data
+from torch_geometric.data.data import BaseData
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group
@@ -18,7 +19,9 @@ from halograph.kernels.draws.hashing import key_of, shuffled
 from halograph.kernels.ops import shuffle
 from halograph.runtime import capture
 from halograph.sampling import batch, requests
+from halograph.sampling.hop import Sample
 from halograph.sampling.on_device import DeviceSampler, ResidentSample
+from halograph.sampling.own_batch import own_batch
 from halograph.sampling.prefetch import prefetched
 from halograph.sampling.requests import Neighbourhood
 from halograph.sampling.resident import resident_of
@@ -27,6 +30,10 @@ from halograph.splits.nodes import Split
 from halograph.store.graph import Graph
 
 _AHEAD = 32  # Batches that tell which rows are the hottest.
+
+
+# This worker's sample, and any `edge_label_index` and `edge_label` that go with it.
+Batch = tuple[Sample, dict[str, Tensor]]
 
 
 class Step(NamedTuple):
@@ -46,6 +53,13 @@ class Loader(ABC):
     _both_ways = False
     _gathers = True  # Whether its batches have `x` and `y`.
     _need: Need | None = None  # Of a run's model.
+    _of_data: ClassVar[Callable[..., Any]]  # The loader that takes PyG's arguments.
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        given = args[0] if args else kwargs.get("data")
+        if isinstance(given, BaseData) and "_of_data" in vars(cls):
+            return cls._of_data(*args, **kwargs)
+        return super().__new__(cls)
 
     def __init__(
         self,
@@ -58,18 +72,13 @@ class Loader(ABC):
         timeout: float,
         storage: str,
     ) -> None:
-        hops = list(num_neighbors) if isinstance(num_neighbors, Sequence) else []
-        if not (0 < len(hops) <= requests.MOST_HOPS and all(is_count(n, -1) for n in hops)):
-            raise HalographError(
-                f"num_neighbors takes a number for each of 1 to {requests.MOST_HOPS} layers, as in "
-                f"[15, 10], with -1 for all neighbours. It got {num_neighbors!r}."
-            )
+        hops = read_hops(num_neighbors)
         if not is_count(batch_size, 1):
             raise HalographError(f"batch_size must be at least 1, not {batch_size!r}.")
         if storage not in ("auto", "host"):
             raise HalographError(f"A loader's storage is 'auto' or 'host', not {storage!r}.")
         self._source = open_source(graph, samplers, timeout)
-        self._num_neighbors, self._batch_size = [*map(int, hops)], int(batch_size)
+        self._num_neighbors, self._batch_size = hops, int(batch_size)
         self._shuffle, self._weighted, self._seed = shuffle, bool(weighted), group.seed()
         self._device, self._storage = group.device(), storage
         if self._source.metadata.has_edge_split and not self._is_settled:
@@ -83,7 +92,7 @@ class Loader(ABC):
         cls, split: Split | None, both_ways: bool, need: Need | None = None, **arguments: Any
     ) -> Self:
         """A loader for a run's split of the edges, its direction of messages and its model."""
-        loader = cls.__new__(cls)
+        loader = object.__new__(cls)
         loader._split, loader._is_settled, loader._both_ways = split, True, both_ways
         loader._need = need
         cls.__init__(loader, **arguments)
@@ -105,13 +114,14 @@ class Loader(ABC):
 
     def __iter__(self) -> Iterator[Data]:
         self.epoch += 1
-        return self._batches(int(self.epoch) - 1, 0)
+        batches = self._batches(int(self.epoch) - 1, 0)
+        return (own_batch(*each, features=self._gathers) for each in batches)
 
-    def _batches(self, epoch: int, first: int) -> Iterator[Data]:
+    def _batches(self, epoch: int, first: int) -> Iterator[Batch]:
         if self._sampler is not None:
             return (self._draw_aside(epoch, step) for step in range(first, len(self)))
 
-        def load(step: int) -> Callable[[], Data]:
+        def load(step: int) -> Callable[[], Batch]:
             return self._load(*self._choose(epoch, step))
 
         loaded = prefetched(load, range(first, len(self)), self._source.threads)
@@ -129,10 +139,10 @@ class Loader(ABC):
     def _own_seeds(self, numbers: np.ndarray, key: int) -> np.ndarray: ...
 
     @abstractmethod
-    def _load(self, numbers: np.ndarray, key: int) -> Callable[[], Data]:
+    def _load(self, numbers: np.ndarray, key: int) -> Callable[[], Batch]:
         """This worker's part of the global batch, which has these seeds or edges."""
 
-    def _fetch(self, seeds: np.ndarray, key: int, **filters: Any) -> Callable[[], Data]:
+    def _fetch(self, seeds: np.ndarray, key: int, **filters: Any) -> Callable[[], Sample]:
         return batch.fetch(self._source, self._request(seeds, key, **filters), self._device)
 
     def _request(self, seeds: np.ndarray, key: int, **filters: Any) -> Neighbourhood:
@@ -181,16 +191,26 @@ class Loader(ABC):
     def _draw(self, step: Step, *, padded: bool) -> tuple[ResidentSample, dict[str, Tensor]]:
         """This worker's part of the batch, and what else belongs in its `Data`."""
 
-    def _draw_aside(self, epoch: int, step: int) -> Data:
+    def _draw_aside(self, epoch: int, step: int) -> Batch:
         """On the copying stream, so that reading the sizes does not wait for the last step."""
         computing, aside = torch.cuda.current_stream(self._device), current_worker().copy_stream()
         with torch.cuda.stream(aside):
             sample, labels = self._draw(self._step(epoch, step), padded=False)
-            data = batch.as_data(sample, features=self._gathers).update(labels)
+            batch.arrays_of(sample, features=self._gathers)
         computing.wait_stream(aside)
         for tensor in (*sample.tensors(), *labels.values()):
             tensor.record_stream(computing)
-        return data
+        return sample, labels
+
+
+def read_hops(num_neighbors: object) -> list[int]:
+    hops = list(num_neighbors) if isinstance(num_neighbors, Sequence) else []
+    if not (0 < len(hops) <= requests.MOST_HOPS and all(is_count(n, -1) for n in hops)):
+        raise HalographError(
+            f"num_neighbors takes a number for each of 1 to {requests.MOST_HOPS} layers, as in "
+            f"[15, 10], with -1 for all neighbours. It got {num_neighbors!r}."
+        )
+    return [*map(int, hops)]
 
 
 def is_count(value: object, least: int) -> bool:

@@ -17,7 +17,6 @@ from halograph.kernels.ops.gather import Tiered, gather
 from halograph.kernels.ops.product import Terms
 from halograph.runtime import buffers, threads
 from halograph.sampling import degrees
-from halograph.sampling.hop_counter import HopCounter
 from halograph.sampling.requests import GraphMetadata
 from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.device_plan import DevicePlan, LocalPlan
@@ -54,11 +53,10 @@ class Sample:
         arrays: dict[str, Tensor],
         metadata: GraphMetadata,
     ) -> None:
-        self.num_nodes, self.hops, self._arrays, self._metadata = num_nodes, hops, arrays, metadata
+        self.num_nodes, self.hops, self._arrays, self.metadata = num_nodes, hops, arrays, metadata
         self.num_hops, self.num_edges = len(hops), [len(hop.source) for hop in hops]
         # The store's, if the batch has no copy. The last hop's sources are then rows of them.
         self.features: Tensor | None = None
-        self.numbers_read = 0
 
     def array(self, name: str) -> Tensor | None:
         """One that has a row for each node or each edge, by its name in a sampler's reply."""
@@ -74,15 +72,11 @@ class Sample:
 
     @cached_property
     def nodes(self) -> Rows:
-        return Rows(self["n_id"], self._metadata.num_nodes, "node")
+        return Rows(self["n_id"], self.metadata.num_nodes, "node")
 
     @cached_property
     def edges(self) -> Rows:
-        return Rows(self["e_id"], self._metadata.num_edges, "edge")
-
-    @cached_property
-    def hop_counter(self) -> HopCounter:
-        return HopCounter(self.num_hops, self._arrays.get("x"))
+        return Rows(self["e_id"], self.metadata.num_edges, "edge")
 
     def trimmed(self, hop: int) -> "Hop":
         """With only the rows that this hop reads and gives."""
@@ -93,19 +87,11 @@ class Hop(Adjacency):
     """From the sample's first `inputs` nodes to its first `nodes`. Nothing crosses workers."""
 
     def __init__(self, sample: Sample, hop: int, inputs: int, nodes: int) -> None:
-        self.sample, self.number, self.propagations = sample, hop, 0
+        self.sample, self.number = sample, hop
         self.range = slice(sum(sample.num_edges[:hop]), sum(sample.num_edges[: hop + 1]))
         self._drawn = sample.hops[hop]
         sources, targets = sample.nodes.part(slice(inputs)), sample.nodes.part(slice(nodes))
         super().__init__(sources, targets, sample.num_edges[hop], TensorCache(alone=True))
-
-    @property
-    def numbers_read(self) -> int:
-        return self.sample.numbers_read
-
-    @numbers_read.setter
-    def numbers_read(self, count: int) -> None:
-        self.sample.numbers_read = count
 
     @cached_property
     def edges(self) -> Rows:
@@ -163,15 +149,6 @@ class Hop(Adjacency):
             found.append((LocalPlan(csr), indptr.diff()))
         return found
 
-    def rows_like(self, x: Tensor) -> Rows | None:
-        sample = self.sample
-        fits_edges = len(x) in (self.num_edges, sum(sample.num_edges))
-        if len(x) in sample.num_nodes and not (fits_edges and x.dim() == 1):
-            return sample.nodes.part(slice(len(x)))
-        if not fits_edges:
-            return None
-        return self.edges if len(x) == self.num_edges else sample.edges
-
     def gcn_terms(
         self, edge_weight: Tensor | None, fill: float | None, dtype: torch.dtype
     ) -> Terms:
@@ -204,9 +181,13 @@ class Hop(Adjacency):
         diagonal = None if diagonal is None else self.targets_of(diagonal * scale * scale)
         return Terms(values, self.targets_of(scale) * gain, scale, diagonal)
 
-    def _check_weights(self, given: Tensor) -> Tensor:
+    def has_weights(self, given: Tensor) -> bool:
+        """Whether these are the store's, which the degrees of a sample have summed."""
         own = None if given.requires_grad else self.of_edges("edge_weight")
-        if own is None or not (own.is_set_to(given) or torch.equal(own.to(given), given)):
+        return own is not None and (own.is_set_to(given) or torch.equal(own.to(given), given))
+
+    def _check_weights(self, given: Tensor) -> Tensor:
+        if not self.has_weights(given):
             raise HalographError(
                 "On a batch, GCN's normalisation needs the weights of edges that were not drawn, "
                 "so it takes only batch.edge_weight as it is. Build the store with your weights, "

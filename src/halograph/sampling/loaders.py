@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
-from torch_geometric.data import Data
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group
 from halograph.kernels.draws.hashing import key_of
 from halograph.sampling import batch, requests
 from halograph.sampling.device_links import device_links
-from halograph.sampling.epochs import Loader, Step, is_count
+from halograph.sampling.epochs import Batch, Loader, Step, is_count
 from halograph.sampling.on_device import ResidentSample
+from halograph.sampling.pyg_loaders import DataLinkNeighborLoader, DataNeighborLoader
 from halograph.sharded.lookup import own_share
 from halograph.splits.negatives import TARGET
 from halograph.splits.nodes import Split
@@ -38,6 +38,9 @@ class NeighborLoader(Loader):
     nodes are this worker's share of the seeds, which may be none. An edge that the store's
     `edge_split` holds out carries no message.
 
+    Given a PyG `Data` in place of a `Graph`, such as the one from `hg.distribute`, it takes the
+    arguments of PyG's loader instead. A batch then has the shapes of all workers' together.
+
     Args:
         graph: May be None if there are `samplers`.
         num_neighbors: For each layer, from the seeds outwards. -1 takes all.
@@ -57,6 +60,7 @@ class NeighborLoader(Loader):
     ([3, 2, 1], torch.Size([3, 8]))
     """
 
+    _of_data = DataNeighborLoader
     _in_place = False  # See `InPlaceLoader`.
 
     def __init__(
@@ -108,9 +112,10 @@ class NeighborLoader(Loader):
         own = numbers[own_share(len(numbers))]
         return own if self._seeds is None else self._seeds[own]
 
-    def _load(self, numbers: np.ndarray, key: int) -> Callable[[], Data]:
+    def _load(self, numbers: np.ndarray, key: int) -> Callable[[], Batch]:
         in_place = self._in_place and self._device.type == "cpu"
-        return self._fetch(self._own_seeds(numbers, key), key, in_place=in_place)
+        assemble = self._fetch(self._own_seeds(numbers, key), key, in_place=in_place)
+        return lambda: (assemble(), {})
 
     def _draw(self, step: Step, *, padded: bool) -> tuple[ResidentSample, dict[str, Tensor]]:
         assert self._sampler is not None
@@ -143,7 +148,8 @@ class LinkNeighborLoader(Loader):
             joins to it; for "valid" and "test", no edge at all. In a bipartite graph it is from
             the side of the edge's own target.
 
-    The other arguments are `NeighborLoader`'s, with `batch_size` counting edges.
+    The other arguments are `NeighborLoader`'s, with `batch_size` counting edges. Given a PyG `Data`,
+    it takes those of PyG's loader instead.
 
     >>> graph = hg.build("graph", [[0, 1, 2], [1, 2, 3]], x=torch.randn(4, 8))
     >>> (batch,) = hg.LinkNeighborLoader(graph, num_neighbors=[5], batch_size=1, edges=[[0], [1]])
@@ -151,6 +157,7 @@ class LinkNeighborLoader(Loader):
     (torch.Size([2, 2]), [1.0, 0.0])
     """
 
+    _of_data = DataLinkNeighborLoader
     _ends = TARGET  # That a negative replaces.
 
     def __init__(
@@ -215,12 +222,16 @@ class LinkNeighborLoader(Loader):
         negatives = ask(requests.Negatives(pairs[:, own], numbers[own], *draw))["negatives"]
         return pairs, np.hstack([pairs[:, own], negatives.reshape(2, negatives.size // 2)])
 
-    def _load(self, numbers: np.ndarray, key: int) -> Callable[[], Data]:
+    def _load(self, numbers: np.ndarray, key: int) -> Callable[[], Batch]:
         pairs, ends = self._pairs_and_ends(numbers, key)
         seeds, places = np.unique(ends, return_inverse=True)
         assemble = self._fetch(seeds, key, barred=pairs)
         index = batch.uploaded({"index": places.reshape(2, places.size // 2)})["index"]
-        return lambda: assemble().update(_labels(index, own_share(len(numbers))))
+        return lambda: (assemble(), _labels(index, own_share(len(numbers))))
+
+
+NeighborLoader.register(DataNeighborLoader)
+LinkNeighborLoader.register(DataLinkNeighborLoader)
 
 
 def _labels(index: Tensor, own: slice) -> dict[str, Tensor]:

@@ -10,6 +10,7 @@ from halograph.cluster.worker import current_worker
 from halograph.runtime.context import current_runtime
 from halograph.sampling.requests import Source
 from halograph.sampling.sampler import Sampler
+from halograph.store.format import Store
 from halograph.store.graph import Graph
 
 
@@ -19,8 +20,8 @@ def open_source(
     """Collective."""
     if not isinstance(graph, Graph) and not (graph is None and samplers):
         raise HalographError(
-            f"A loader takes a Graph, or None with samplers=, not {type(graph).__name__}. Get one "
-            "from hg.open(path) or hg.build(path, data)."
+            f"A loader takes a PyG Data, a Graph, or None with samplers=, not "
+            f"{type(graph).__name__}. Get a Graph from hg.open(path) or hg.build(path, data)."
         )
     if not (isinstance(timeout, Real) and 0 < timeout < math.inf):
         raise HalographError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
@@ -34,14 +35,19 @@ def open_source(
         source = RemoteSampler(addresses, timeout, graph and graph._store.fingerprint, group.rank())
     else:
         assert graph is not None
-        store = graph._store
-        shared = current_worker().samplers.get(id(store))
-        source = shared if isinstance(shared, Sampler) else Sampler(store)
-        current_worker().samplers[id(store)] = source
-        for mapping in store.maps:
-            current_runtime().budget.watch_pages(mapping)
+        source = sampler_of(graph._store)
     group.require_same_graph(source.metadata.fingerprint)
     return source
+
+
+def sampler_of(store: Store) -> Sampler:
+    """One for all of this worker's loaders."""
+    shared = current_worker().samplers.get(id(store))
+    sampler = shared if isinstance(shared, Sampler) else Sampler(store)
+    current_worker().samplers[id(store)] = sampler
+    for mapping in store.maps:
+        current_runtime().budget.watch_pages(mapping)
+    return sampler
 
 
 def prepare_both_ways(source: Source) -> None:

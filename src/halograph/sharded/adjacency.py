@@ -90,7 +90,3 @@ class Adjacency(ABC):
         """Collective: the edges that those leave out, if any worker may have some. Each type has
         a scale [nodes] for its targets."""
         return None
-
-    @abstractmethod
-    def rows_like(self, x: Tensor) -> Rows | None:
-        """Collective: the nodes or the edges, if x has a row for each."""

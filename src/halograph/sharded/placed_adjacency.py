@@ -51,18 +51,6 @@ class PlacedAdjacency(Adjacency):
     def indptr(self) -> np.ndarray:
         return self._indptr
 
-    def rows_like(self, x: Tensor) -> Rows | None:
-        nodes, edges = len(x) == len(self.nodes), len(x) == self.num_edges
-        if self._counts_tie:
-            nodes, edges = not group.all_reduce_any(not nodes), not group.all_reduce_any(not edges)
-        if nodes and not (edges and x.dim() == 1):  # If all else ties, a vector holds edge weights.
-            return self.nodes
-        return self.edges if edges else None
-
-    @cached_property
-    def _counts_tie(self) -> bool:
-        return group.all_reduce_any(len(self.nodes) == self.num_edges)
-
     @built_once
     def in_degree(self) -> Tensor:
         return group.to_device(np.diff(self.indptr))

@@ -54,6 +54,8 @@ class Later:
     of their own in the whole, and are paired with any others of their number, as they are locally.
     """
 
+    is_collected = False  # Whether they were joined from parts, such as the seeds of batches.
+
     def __init__(
         self,
         count: int,
@@ -77,6 +79,9 @@ class Later:
 
         return Layout(count, int(counts.sum()), index, nodes=self.nodes)
 
+    def check_scatter(self, operation: str) -> None:
+        """Places in these rows are about to be scattered by."""
+
 
 Held: TypeAlias = Layout | Later
 
@@ -84,6 +89,15 @@ Held: TypeAlias = Layout | Later
 def layout_of(rows: Held) -> Layout:
     """Collective."""
     return rows.layout if isinstance(rows, Later) else rows
+
+
+def is_of_shard(rows: Held) -> bool:
+    return rows.nodes is not None and rows.nodes.of_shard
+
+
+def is_collected(rows: Held) -> bool:
+    """Whether a script may take them for the whole graph's, which they are not."""
+    return isinstance(rows, Later) and rows.is_collected and group.num_workers() > 1
 
 
 def is_ordered(rows: Held) -> bool:
@@ -222,7 +236,7 @@ class OwnEdges(OwnRows):
             refuse("This edge_index cannot be changed in place.", "Give edges a weight of zero")
         if "sparse" in func.name() and getattr(args[0], "points_to", None) is None:
             given = (x for x in operands(args, kwargs or {}) if isinstance(x, OwnEdges))
-            if any(x.points_to is None or x.points_to.nodes.of_shard for x in given):
+            if any(x.points_to is None or is_of_shard(x.points_to) for x in given):
                 refuse(
                     "A sparse matrix from a shard's edge_index would lack other workers' nodes.",
                     "Make it within the parallelized model",

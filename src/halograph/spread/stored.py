@@ -21,9 +21,7 @@ class Stored(Spread):
 
     array_name: str
     adjacency: ShardAdjacency
-    as_read: (
-        tuple[weakref.ref[Tensor], int] | None
-    )  # That `local`, and its version then.
+    as_read: tuple[weakref.ref[Tensor], int] | None  # That `local`, and its version then.
 
     def __new__(cls, name: str, adjacency: ShardAdjacency, rows: Layout) -> "Stored":
         store = adjacency.store

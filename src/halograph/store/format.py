@@ -1,5 +1,6 @@
 """The store's format on disk, and reading it. docs/reference.md specifies it."""
 
+import copy
 import hashlib
 import json
 import mmap
@@ -93,6 +94,12 @@ class Store:
     def edges(self, name: str) -> np.ndarray | None:
         """An edge array, sorted by target and then source, or None."""
         return self._edges.get(name)
+
+    def with_edges(self, name: str, array: np.ndarray) -> "Store":
+        """The same files, with an edge array from memory in place of any of that name."""
+        other = copy.copy(self)
+        other._edges = self._edges | {name: array}
+        return other
 
     def ids(self) -> pa.Array:
         """[N] in the user's order; 0..N-1 if the user gave none."""

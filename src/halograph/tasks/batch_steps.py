@@ -4,14 +4,13 @@ from collections.abc import Callable, Mapping
 
 from torch import Tensor
 from torch.optim import Optimizer
-from torch_geometric.data import Data
 
 from halograph.cluster import group
 from halograph.cluster.worker import current_worker
 from halograph.homes import choice
 from halograph.models.node_model import NodeModel
 from halograph.runs.settings import Settings
-from halograph.sampling.epochs import Loader, Step
+from halograph.sampling.epochs import Batch, Loader, Step
 from halograph.sampling.hop import Sample
 from halograph.tasks.footprint import Footprint, need_of_weights
 from halograph.tasks.trainer import Trainer
@@ -32,8 +31,8 @@ def on_batches(
 ) -> Trainer:
     """Collective."""
 
-    def of_batch(batch: Data) -> Tensor:
-        return losses(batch.edge_index.adjacency.sample, batch)
+    def of_batch(batch: Batch) -> Tensor:
+        return losses(*batch)
 
     def of_padded(step: Step) -> Tensor:
         return losses(*loader._draw(step, padded=True))

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch_geometric.data import Data
 
 from halograph.cluster import group
 from halograph.models.layerwise import Chunk
 from halograph.sampling import batch, requests
+from halograph.sampling.hop import Sample
 from halograph.sampling.on_device import DeviceSampler
 from halograph.sampling.prefetch import prefetched
 from halograph.sampling.requests import GraphMetadata, Source
@@ -95,13 +95,13 @@ class Neighbours:
         chunks = self.cut(int(group.all_gather([self.size // size + 1]).max()), mask)
         device, resident = group.device(), self.resident
 
-        def load(own: np.ndarray) -> Callable[[], Data]:
+        def load(own: np.ndarray) -> Callable[[], Sample]:
             return batch.fetch(self.source, self.request(own, features=features), device)
 
         take = partial(next, prefetched(load, chunks, 1))
         for own in chunks:
             if resident is None:  # If a sampler fails one worker, all know, and can save.
-                sample = group.on_all_workers(take)().edge_index.adjacency.sample
+                sample = group.on_all_workers(take)()
             else:
                 seeds = _uploaded(torch.from_numpy(self.n_id[own]))
                 sample = DeviceSampler(resident, self.source.metadata, [-1]).sample(seeds)
@@ -147,8 +147,8 @@ class KeptChunks:
     def __iter__(self) -> Iterator[Chunk]:
         for own, sizes, arrays, inputs in self._kept:
             reply = {name: _uploaded(array) for name, array in arrays.items()} | sizes
-            data = batch.of_reply(reply, self._metadata)
-            yield Chunk(_uploaded(own), data.edge_index.adjacency.sample, inputs.moved(_uploaded))
+            sample = batch.of_reply(reply, self._metadata)
+            yield Chunk(_uploaded(own), sample, inputs.moved(_uploaded))
 
     def _fitting(
         self, own: np.ndarray

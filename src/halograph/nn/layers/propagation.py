@@ -17,8 +17,8 @@ from halograph.sampling.hop import Hop
 from halograph.sharded.edge_index import ShardEdges
 from halograph.spread.keys import next_key
 
-# From the rows that a step reads, to its edges in a batch and their weights.
-NextHop = Callable[[Tensor], tuple[ShardEdges, Tensor | None]]
+# In a batch: from the own rows before a step, to all that it reads, its edges and their weights.
+NextHop = Callable[[Tensor], tuple[Tensor, ShardEdges, Tensor | None]]
 
 
 def gcn2(
@@ -51,7 +51,7 @@ def appnp(
 def appnp_on_hops(conv: APPNP, x: Tensor, next_hop: NextHop) -> Tensor:
     out = x
     for _ in range(conv.K):
-        edges, weight = next_hop(out)
+        out, edges, weight = next_hop(out)
         summed = next(_appnp_sums(conv, edges, out, weight))
         out = torch.lerp(summed(out), x, conv.alpha)
     return out
@@ -92,7 +92,7 @@ def sg(
 
 def sg_on_hops(conv: SGConv, x: Tensor, next_hop: NextHop) -> Tensor:
     for _ in range(conv.K):
-        edges, weight = next_hop(x)
+        x, edges, weight = next_hop(x)
         x = gcn_sum(edges, x, weight, improved=False, self_loops=conv.add_self_loops)(x)
     return conv.lin(x)
 

@@ -14,6 +14,8 @@ from torch_geometric.nn import MessagePassing
 from halograph.nn.arguments import Arguments
 from halograph.nn.layers import attention, linear, propagation, relational
 from halograph.nn.neighbours import EXTREMES, SUMS
+from halograph.spread.layout import Layout
+from halograph.spread.operands import local_rows
 
 Inputs = dict[str, Any]  # The arguments of a layer's forward, by their names.
 
@@ -28,6 +30,7 @@ class Layer(NamedTuple):
     forward: Callable[..., Tensor]  # Takes the layer, and its `Inputs` with local rows.
     aggrs: tuple[str, ...] = ("add", "sum")
     fits: Callable[[MessagePassing, Mapping[str, object]], bool] | None = None  # Those inputs.
+    normalizes: bool = False  # Its own forward calls `gcn_norm`, unless it has normalize=False.
     takes_pairs: bool = False  # As x: the sources' rows, and the targets' or None.
     then: str | None = None  # The user's own module within it, which takes the result.
     cache: str | None = None  # The attribute that it fills if it is `cached`.
@@ -37,15 +40,19 @@ class Layer(NamedTuple):
 
 _NORMED = "_cached_edge_index"
 LAYERS: dict[type, Layer] = {
-    pyg.GCNConv: Layer(linear.gcn, cache=_NORMED),
+    pyg.GCNConv: Layer(linear.gcn, normalizes=True, cache=_NORMED),
     pyg.SAGEConv: Layer(linear.sage, SUMS + EXTREMES, takes_pairs=True),
     pyg.GraphConv: Layer(linear.graph, SUMS + EXTREMES, takes_pairs=True),
     linear.WeightedMeanConv: Layer(linear.weighted_mean),
     pyg.GINConv: Layer(linear.gin, SUMS + EXTREMES, takes_pairs=True, then="nn"),
-    pyg.GCN2Conv: Layer(propagation.gcn2, cache=_NORMED),
-    pyg.APPNP: Layer(propagation.appnp, cache=_NORMED, on_hops=propagation.appnp_on_hops),
-    pyg.SGConv: Layer(propagation.sg, cache="_cached_x", on_hops=propagation.sg_on_hops),
-    pyg.LGConv: Layer(propagation.lg),
+    pyg.GCN2Conv: Layer(propagation.gcn2, normalizes=True, cache=_NORMED),
+    pyg.APPNP: Layer(
+        propagation.appnp, normalizes=True, cache=_NORMED, on_hops=propagation.appnp_on_hops
+    ),
+    pyg.SGConv: Layer(
+        propagation.sg, normalizes=True, cache="_cached_x", on_hops=propagation.sg_on_hops
+    ),
+    pyg.LGConv: Layer(propagation.lg, normalizes=True),
     pyg.RGCNConv: Layer(relational.rgcn, SUMS, fits=relational.fits),
     pyg.GATConv: Layer(attention.gat, fits=attention.gat_fits, recomputes=True),
     pyg.GATv2Conv: Layer(attention.gatv2, fits=attention.gatv2_fits, recomputes=True),
@@ -123,3 +130,21 @@ def _is_altered(part: nn.Module) -> bool:
     replaced = getattr(part.forward, "own", part.forward) is not None
     is_pygs = type(part).forward.__module__.startswith("torch_geometric")
     return bool(hooked) or replaced or not is_pygs
+
+
+def local_inputs(inputs: Inputs, nodes: Layout, edges: Layout) -> Inputs:
+    """Collective: with this worker's rows of those `nodes` and `edges`."""
+    local = dict(inputs)
+    for name, given in inputs.items():
+        if given is None:
+            continue
+        if name in EDGE_INPUTS:
+            local[name] = local_rows(given, edges)
+        elif name in NODE_INPUTS and isinstance(given, tuple):
+            source, target = given
+            local[name] = local_rows(source, nodes)
+            if target is not source:
+                local[name] = local[name], None if target is None else local_rows(target, nodes)
+        elif name in NODE_INPUTS:
+            local[name] = local_rows(given, nodes)
+    return local

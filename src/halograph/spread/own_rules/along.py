@@ -8,7 +8,7 @@ from torch import Tensor
 
 from halograph.cluster import group
 from halograph.sharded import reductions
-from halograph.spread.own_rows import OwnRows, Partial, refuse, tag
+from halograph.spread.own_rows import OwnRows, Partial, is_ordered, refuse, tag
 from halograph.spread.own_rules.call import Call, loose, own_rule, with_values_of
 from halograph.spread.own_rules.shapes import by_row
 from halograph.spread.tensor import named
@@ -88,7 +88,8 @@ def rearrange(call: Call) -> Any:
         result = call.run()
         for out in call.new_tensors(result):
             axis = min(x.axis, out.dim() - 1)
-            tag(out, loose(out.size(axis), x.rows), axis)
+            tag(out, new := loose(out.size(axis), x.rows), axis)
+            new.is_collected = len(call.own) > 1 and not any(is_ordered(y.rows) for y in call.own)
     if call.name not in ("sort", "argsort", "topk"):
         return with_values_of(result, max(call.own, key=lambda x: type(x) is not OwnRows))
     if x.axis in axes:

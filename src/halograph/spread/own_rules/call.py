@@ -19,6 +19,8 @@ from halograph.spread.own_rows import (
     OwnRows,
     Partial,
     Tagged,
+    is_collected,
+    is_of_shard,
     is_ordered,
     operands,
     refuse,
@@ -95,6 +97,12 @@ class Call:
 
     def _refuse_whole_operands(self) -> None:
         plain = [x for x in self.tensors if not isinstance(x, Tagged)]
+        if any(x.dim() for x in plain) and any(is_collected(x.rows) for x in self.own):
+            refuse(
+                f"`{self.name}` got rows that were collected from batches, which are this worker's "
+                "share alone, beside a tensor that does not fit them.",
+                "Collect that from the batches too",
+            )
         for rows in (x.rows for x in self.own if isinstance(x.rows, Layout)):
             if rows.count != rows.total and any(rows.total in x.shape for x in plain):
                 refuse(
@@ -149,6 +157,8 @@ def check_same_placement(a: Held, b: Held, taker: str) -> None:
 
 def _joined(a: Held, b: Held) -> Held:
     """In a batch, the layout also says how many layers the rows have passed."""
+    if isinstance(a, Later) and a.ordered and isinstance(b, Layout) and not is_of_shard(b):
+        return b if a.count == b.count else a  # `a` has passed none.
     if not (isinstance(a, Layout) and isinstance(b, Layout)) or a.nodes.of_shard:
         return a
     is_alike = a.nodes is b.nodes and (a.count, a.total) == (b.count, b.total)

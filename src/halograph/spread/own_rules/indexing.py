@@ -14,6 +14,8 @@ from halograph.spread.own_rows import (
     OwnEdges,
     OwnRows,
     Partial,
+    is_collected,
+    is_of_shard,
     is_ordered,
     layout_of,
     refuse,
@@ -72,7 +74,7 @@ def _check_index(x: Tensor, axes: range, index: Any) -> None:
         return
     if isinstance(index, Partial):
         index.refuse("an index")
-    if isinstance(index, OwnEdges) and index.points_to and index.points_to.nodes.of_shard:
+    if isinstance(index, OwnEdges) and index.points_to and is_of_shard(index.points_to):
         refuse(
             "The sources in a shard's edge_index include other workers' nodes, so look-ups, "
             "degrees and norms by them would be wrong outside the model.",
@@ -83,6 +85,12 @@ def _check_index(x: Tensor, axes: range, index: Any) -> None:
     if isinstance(index, OwnRows) and (meant := index.rows if _is_mask(index) else index.points_to):
         check_same_placement(x.rows, meant, "An index")
         return
+    if is_collected(x.rows) and not _is_mask(index) and not _is_shuffle(index, x.rows.count):
+        refuse(
+            "Rows that were collected from batches are this worker's share alone, so an index of "
+            "your node numbers would read the wrong ones.",
+            "Run the model on an hg.Shard",
+        )
     has_ids = isinstance(x.rows, Layout) and x.rows.of_shard
     if has_ids and not _is_mask(index) and not _is_shuffle(index, x.rows.count):
         refuse(
@@ -227,6 +235,8 @@ def scatter(call: Call) -> Any:
     _check_index(x, range(dim, dim + 1), index)
     if dim not in along:
         return by_row(call)
+    if isinstance(index, OwnRows) and isinstance(index.points_to, Later):
+        index.points_to.check_scatter(call.name)
     if isinstance(x, OwnRows):
         return call.as_rows(call.run(), x.rows, x.axis)
     return _summed_by(call, call.run(), dim, index)

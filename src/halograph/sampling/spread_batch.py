@@ -1,0 +1,162 @@
+"""A batch from a `Graph` as a model sees it: the workers' samples, one after the other.
+
+No row crosses workers, so a node may be there several times. A tensor's layout says how many graph
+layers its rows have passed, which picks the next layer's hop.
+"""
+
+from functools import cached_property
+from typing import NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from halograph.base.errors import HalographError
+from halograph.cluster import group
+from halograph.sampling.hop import Hop, Sample
+from halograph.sampling.merged import Merged
+from halograph.sampling.merged_nodes import MergedNodes, Reached
+from halograph.sharded.lookup import LookUp
+from halograph.spread.gathers import Gathers
+from halograph.spread.layout import Layout
+from halograph.spread.tensor import Spread
+
+
+class Runs(Layout):
+    """Each worker's `counts` [workers] rows in turn. Layouts with the very same `counts` agree."""
+
+    def __init__(
+        self,
+        counts: np.ndarray,
+        keys: Tensor | None = None,
+        nodes: Layout | None = None,
+        gathers: Gathers | None = None,
+    ) -> None:
+        first, count = int(counts[: group.rank()].sum()), int(counts[group.rank()])
+        self.counts, self.first, self._keys = counts, first, keys
+
+        def index() -> Tensor:
+            return torch.arange(first, first + count, device=group.device())
+
+        super().__init__(count, int(counts.sum()), index, nodes=nodes, gathers=gathers)
+
+    @property
+    def keys(self) -> Tensor:
+        return self.index if self._keys is None else self._keys
+
+    def agrees_with(self, other: Layout) -> bool:
+        return isinstance(other, Runs) and other.counts is self.counts
+
+    def places_of(self, ids: Tensor) -> Tensor:
+        places = ids - self.first
+        return places.masked_fill_((places < 0) | (places >= self.count), -1)
+
+    def owners_of(self, ids: Tensor) -> Tensor:
+        stops = torch.from_numpy(self.counts.cumsum()).to(ids.device)
+        return torch.searchsorted(stops, ids.contiguous(), right=True)
+
+    def route_from(self, other: Layout) -> LookUp | None:
+        return None if self.agrees_with(other) else super().route_from(other)
+
+
+def counts_of(*own: int) -> list[np.ndarray]:
+    """Collective: for each of these numbers, those of all workers."""
+    return list(group.all_gather(own).astype(np.int64))
+
+
+class BatchNodes(Runs):
+    """Those of a batch, after `depth` graph layers."""
+
+    def __init__(
+        self, counts: np.ndarray, reached: Reached, depth: int = 0, nodes: Layout | None = None
+    ) -> None:
+        super().__init__(counts, reached.ids.index, nodes)
+        self._reached, self.depth = reached, depth
+
+    def at_depth(self, depth: int) -> "BatchNodes":
+        return BatchNodes(self.counts, self._reached, depth, self.nodes)
+
+    def joined(self, other: Layout) -> Layout:
+        is_deeper = isinstance(other, BatchNodes) and other.depth > self.depth
+        return other if is_deeper and self.agrees_with(other) else self
+
+    @cached_property
+    def distinct(self) -> MergedNodes:
+        """Collective."""
+        if isinstance(self._nodes, BatchNodes):
+            return self._nodes.distinct
+        return MergedNodes(self._reached, torch.zeros_like(self.keys), self.gathers)
+
+
+class BatchEdges(Spread):
+    """[2, edges]: those of all hops. A layer takes one hop's, so the numbers are seldom made."""
+
+    batch: "SpreadBatch"
+
+    def __new__(cls, batch: "SpreadBatch") -> "BatchEdges":
+        marked = Runs(batch.nodes.counts, batch.nodes.keys, gathers=AllHops())
+        rows = Runs(batch.edges.counts, batch.edges.keys, marked)
+        shape = torch.Size((2, rows.total))
+        edges = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.int64, device=group.device())
+        edges.batch, edges.rows, edges.axis, edges.whole_shape = batch, rows, 1, shape
+        return edges
+
+    @cached_property
+    @torch.inference_mode(False)
+    def local(self) -> Tensor:  # type: ignore[override]
+        return numbers_of(self.batch.sample) + self.batch.nodes.first
+
+    @property
+    def is_unchanged(self) -> bool:
+        return "local" not in vars(self) or self.local._version == 0
+
+
+class AllHops(Gathers):
+    """It marks the layouts of all that is computed from a `BatchEdges`, which inherit it."""
+
+    def note(self, operation: str, size: int, *, asked: bool) -> None:
+        if not asked:  # The result would have lost this mark.
+            refuse_all_hops(f"`{operation}`")
+        super().note(operation, size, asked=asked)
+
+
+def refuse_all_hops(taker: str) -> NoReturn:
+    raise HalographError(
+        f"{taker} got a batch's edge_index, which holds separate edges for each layer. Pass "
+        "the model through hg.parallelize(), on one worker too, and give its layers "
+        "batch.edge_index as it is. Or give the loader a Data from hg.distribute, whose batches "
+        "are PyG's own."
+    )
+
+
+class SpreadBatch:
+    """Collective. Unless it is one of links, its seeds are a list, and may repeat."""
+
+    def __init__(self, sample: Sample, *, of_links: bool) -> None:
+        seeds, nodes, edges = counts_of(sample.num_nodes[0], len(sample.nodes), len(sample.edges))
+        self.sample, self._first_seed = sample, None if of_links else Runs(seeds).first
+        self.nodes = BatchNodes(nodes, Reached(sample.nodes, sample.num_nodes, self._first_seed))
+        self.edges = Runs(edges, sample.edges.index, self.nodes)
+
+    @cached_property
+    def merged(self) -> Merged:
+        """Collective."""
+        return Merged(self.sample, self._first_seed, self.nodes.gathers)
+
+
+def numbers_of(sample: Sample) -> Tensor:
+    """[2, edges]: all hops' edges, by their ends' places in the sample."""
+    targets = [
+        torch.repeat_interleave(hop.indptr.diff(), output_size=len(hop.source))
+        for hop in sample.hops
+    ]
+    return torch.stack([torch.cat([hop.source for hop in sample.hops]), torch.cat(targets)])
+
+
+def spread_edges(hop: Hop) -> Spread:
+    """Collective: [2, edges] of all workers' hops, which have as many targets as sources."""
+    of_nodes, of_edges = counts_of(len(hop.nodes), hop.num_edges)
+    nodes = Runs(of_nodes, hop.nodes.index)
+    rows = Runs(of_edges, hop.edges.index, nodes)
+    rows.is_closed = True
+    return Spread(numbers_of(hop.sample)[:, hop.range] + nodes.first, rows, 1)
