@@ -38,6 +38,12 @@ class Addresses:
         rows = _Read.apply(x.movedim(dim, 0) if dim else x, self)
         return rows.movedim(0, dim).contiguous() if dim else rows
 
+    def sums(self, terms: Tensor) -> Tensor:
+        """Collective and differentiable: [ids, ...] to [own, ...], the transpose of `read`."""
+        if self.exchange is None:
+            return _sums(self.num_own, self.places, terms)
+        return _Add.apply(terms, self)
+
     def extend(self, x: Tensor, dim: int) -> Tensor:
         """Collective and differentiable: own rows along `dim`, and then the halo's."""
         if self.exchange is None:
@@ -59,6 +65,11 @@ class Addresses:
         """`places` with a stand-in for the halo's, the ids that name the halo, and where in it."""
         cut = (self.places >= self.num_own).nonzero().flatten()
         return self.places.index_fill(0, cut, 0), cut, self.places[cut] - self.num_own
+
+
+def _sums(count: int, places: Tensor, terms: Tensor) -> Tensor:
+    out = buffers.empty((count, *terms.shape[1:]), terms.dtype, terms.device)
+    return out.zero_().index_add_(0, places, terms)
 
 
 class _Read(torch.autograd.Function):
@@ -84,16 +95,13 @@ class _Add(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, terms: Tensor, addresses: Addresses) -> Tensor:
-        def sums(rows: int, places: Tensor, terms: Tensor) -> Tensor:
-            out = buffers.empty((rows, *terms.shape[1:]), terms.dtype, terms.device)
-            return out.zero_().index_add_(0, places, terms)
-
         assert addresses.exchange is not None
         ctx.addresses, (_, cut, in_halo) = addresses, addresses.apart
         num_own, num_halo = addresses.num_own, addresses.num_halo
-        halo = sums(num_halo, in_halo, terms.index_select(0, cut))
+        halo = _sums(num_halo, in_halo, terms.index_select(0, cut))
         transfer = addresses.exchange.transposed.start(halo).watch()
-        out = sums(num_own + num_halo, addresses.places, terms)[:num_own]
+        out = _sums(num_own + num_halo, addresses.places, terms)
+        out.resize_(num_own, *terms.shape[1:])  # A view could not be changed in place later.
         return out.index_add_(0, addresses.served, transfer.wait())
 
     @staticmethod

@@ -22,7 +22,6 @@ from halograph.sharded.placed_adjacency import GivenAdjacency
 from halograph.spread.edges import SpreadEdges
 from halograph.spread.ids import ID_TYPES, OutOfRange, check_range
 from halograph.spread.layout import Layout
-from halograph.spread.operands import local_rows
 from halograph.spread.tensor import Spread
 
 USES_BY_RULES = 4
@@ -84,11 +83,18 @@ def _may_run_twice() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
-def held_edges(edge_index: Tensor, nodes: Layout) -> tuple[Tensor, Layout]:
-    """This worker's part [2, count] of plain or spread edges, and its layout."""
-    is_spread = isinstance(edge_index, Spread) and edge_index.axis == 1
-    rows = edge_index.rows if is_spread else nodes.even(edge_index.size(1))  # type: ignore[attr-defined]
-    return local_rows(edge_index, rows, 1).to(group.device(), torch.int64), rows
+def held_edges(edge_index: Tensor, targets: Layout, flipped: bool) -> tuple[Tensor, Tensor, Layout]:
+    """This worker's sources, targets and layout of some edges. Plain ones go to their targets."""
+    if isinstance(edge_index, Spread) and edge_index.axis == 1:
+        ends, rows = edge_index.local.to(group.device(), torch.int64), edge_index.rows
+    else:
+        whole = edge_index.whole("edges") if isinstance(edge_index, Spread) else edge_index
+        whole = whole.to(group.device(), torch.int64)
+        ids = whole[0 if flipped else 1]
+        check_range(ids, targets.total, wraps=False, alone=True)
+        index = (targets.places_of(ids) >= 0).nonzero().flatten()
+        ends, rows = whole[:, index], Layout(len(index), len(ids), lambda: index, nodes=targets.nodes)
+    return (ends[1], ends[0], rows) if flipped else (ends[0], ends[1], rows)
 
 
 def to_owners(ids: Tensor, rows: Layout) -> Callable[[Tensor], Tensor]:
@@ -101,9 +107,9 @@ def to_owners(ids: Tensor, rows: Layout) -> Callable[[Tensor], Tensor]:
 
 @torch.inference_mode(False)
 def _by_target(edge_index: Tensor, nodes: Layout, flipped: bool) -> SpreadEdges:
-    ends, held = held_edges(edge_index, nodes)
-    check_range(ends, nodes.total, wraps=False)
-    sources, targets = ends.flip(0) if flipped else ends
+    sources, targets, held = held_edges(edge_index, nodes, flipped)
+    for ids in (sources, targets):
+        check_range(ids, nodes.total, wraps=False)
     sources, targets, index = map(to_owners(targets, nodes), (sources, targets, held.index))
     places = nodes.places_of(targets).cpu().numpy()
     order = group.to_device(order_of(places, index.cpu().numpy()))

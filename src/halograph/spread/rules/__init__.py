@@ -24,3 +24,4 @@ from halograph.spread.rules import reshapes as reshapes
 from halograph.spread.rules import scatters as scatters
 from halograph.spread.rules import shapes as shapes
 from halograph.spread.rules import slicing as slicing
+from halograph.spread.rules import sparse as sparse

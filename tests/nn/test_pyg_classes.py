@@ -1,0 +1,75 @@
+"""Every class of PyG's `conv`, `models` and `norm`, against itself on the whole graph."""
+
+import copy
+import traceback
+
+import pytest
+import torch
+from pyg_classes import CASES, EXCUSES, graph, listed
+from spreading import plain
+from torch.utils._pytree import tree_leaves
+
+import halograph as hg
+
+# The classes that gather, and what for.
+GATHERING = {}
+
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
+
+
+def test_each_class_is_run_or_excused():
+    excused = " ".join(EXCUSES.values()).split()
+    assert sorted([*CASES, *excused]) == sorted(listed())
+    assert len(CASES) >= 100
+    assert len(GATHERING) <= 0.15 * len(CASES)
+
+
+@pytest.mark.parametrize("workers", [1, 2, 3])
+def test_each_class_equals_plain_pyg(run, workers):
+    differences, gathering = run(compare_all, list(CASES), workers=workers)
+    assert not differences, "\n\n".join(f"{name}: {text}" for name, text in differences.items())
+    assert gathering == set(GATHERING)
+
+
+def compare_all(names):
+    dtype = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)  # Some classes make tensors of their own.
+    try:
+        whole = graph()
+        data, differences, gathering = hg.distribute(whole), {}, set()
+        assert data.x.rows.count > 0
+        gathers = data.x.rows.gathers
+        for name in names:
+            (make, call), before = CASES[name], gathers.count
+            torch.manual_seed(0)
+            module = make(listed()[name])
+            twin = hg.parallelize(copy.deepcopy(module))
+            try:
+                expected, got = results(call, module, whole), results(call, twin, data)
+                torch.testing.assert_close(got, expected, rtol=1e-9, atol=1e-9)
+            except Exception:
+                differences[name] = traceback.format_exc(limit=-6)
+            if gathers.count > before:
+                gathering.add(name)
+        return differences, gathering
+    finally:
+        torch.set_default_dtype(dtype)
+
+
+def results(call, module, data):
+    data = copy.copy(data)
+    inputs = {name: x.detach().requires_grad_() for name, x in data if x.is_floating_point()}
+    data.update(inputs)
+    torch.manual_seed(1)
+    outputs = [plain(out) for out in tree_leaves(call(module, data)) if out is not None]
+    kept = [out.detach().clone() for out in outputs]  # A reversible layer frees its output.
+    generator = torch.Generator().manual_seed(2)
+    trained = [out for out in outputs if out.requires_grad]
+    if trained:
+        sum((out * torch.randn(out.shape, generator=generator)).sum() for out in trained).backward()
+    return {
+        "outputs": kept,
+        "gradients of inputs": {name: plain(x.grad) for name, x in inputs.items()},
+        "gradients": {name: parameter.grad for name, parameter in module.named_parameters()},
+        "buffers": dict(module.named_buffers()),
+    }
