@@ -13,7 +13,7 @@ EXCUSES = {
     "needs a compiled add-on": "CuGraphGATConv CuGraphRGCNConv CuGraphSAGEConv DynamicEdgeConv "
     "FusedGATConv GravNetConv Node2Vec PANConv SplineConv XConv",
     "is for heterogeneous graphs": "HANConv HeteroConv HeteroJumpingKnowledge HGTConv MetaPath2Vec",
-    "finds a molecule's edges by a compiled add-on": "DimeNet DimeNetPlusPlus GNNFF SchNet ViSNet",
+    "finds a molecule's edges by a compiled add-on": "DimeNet DimeNetPlusPlus GNNFF ViSNet",
     "takes batches of events in time, and no graph": "RENet TGNMemory",
     "is a base class with no forward of its own": "MessagePassing",
 }
@@ -163,6 +163,14 @@ def structural_encoder(model, data):
     return model(Data(data.x, data.edge_index, batch=data.batch, **targets))
 
 
+def molecule(model, data):
+    """It is given its edges, which it would find by a compiled add-on."""
+    source, target = data.edge_index
+    lengths = ((data.pos[source] - data.pos[target]).square().sum(-1) + 1).sqrt()
+    model.interaction_graph = lambda *_: (data.edge_index, lengths)
+    return model(data.y, data.pos, data.batch)
+
+
 def on_mesh(conv, data):
     """Each node needs just four neighbours, listed in turn."""
     neighbours = torch.stack([data.edge_index[0], torch.arange(NODES).repeat_interleave(4)])
@@ -264,6 +272,7 @@ CASES = {
     "NeuralFingerprint": case("x edge_index batch"),
     "PNA": case(**PNA),
     "Polynormer": case(polynormer, local_layers=2, in_dropout=0.0, dropout=0.0, global_dropout=0.0),
+    "SchNet": case(molecule, hidden_channels=4, num_filters=4, num_interactions=2, num_gaussians=4),
     "SGFormer": case("x edge_index batch", trans_dropout=0.0, gnn_dropout=0.0),
     "SignedGCN": case(lambda m, d: m(d.x, *signs(d))),
     "VGAE": case(variational, lambda: {"encoder": TwoHeads()}),

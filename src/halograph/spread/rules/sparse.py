@@ -69,7 +69,8 @@ def _indices(matrix: Tensor) -> Tensor:
         return matrix._indices()
     if matrix.layout == torch.sparse_csc:
         return _indices(matrix.detach().t())
-    return torch.stack([matrix.crow_indices().diff().repeat_interleave(), matrix.col_indices()])
+    rows = torch.repeat_interleave(matrix.crow_indices().diff())
+    return torch.stack([rows, matrix.col_indices()])
 
 
 # torch's constructors pass `__torch_function__` by, and so arrive as operators.
