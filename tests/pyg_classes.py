@@ -78,11 +78,11 @@ class NodeModel(nn.Linear):
 
 # What a constructor gets for an argument that has no default.
 SIZES = {
-    **dict.fromkeys("in_channels hidden_channels out_channels channels".split(), WIDTH),
-    **dict.fromkeys("edge_dim dim embedding_dim num_classes".split(), WIDTH),
-    **dict.fromkeys("K num_layers num_relations num_types groups kernel_size".split(), 2),
-    **dict.fromkeys("num_node_types num_edge_types num_timesteps".split(), 2),
-    **dict.fromkeys("edge_type_emb_dim edge_attr_emb_dim".split(), 3),
+    **dict.fromkeys(["in_channels", "hidden_channels", "out_channels", "channels"], WIDTH),
+    **dict.fromkeys(["edge_dim", "dim", "embedding_dim", "num_classes"], WIDTH),
+    **dict.fromkeys(["K", "num_layers", "num_relations", "num_types", "groups", "kernel_size"], 2),
+    **dict.fromkeys(["num_node_types", "num_edge_types", "num_timesteps"], 2),
+    **dict.fromkeys(["edge_type_emb_dim", "edge_attr_emb_dim"], 3),
     "alpha": 0.3,
     "num_nodes": NODES,
 }
@@ -167,6 +167,7 @@ def molecule(model, data):
     """It is given its edges, which it would find by a compiled add-on."""
     source, target = data.edge_index
     lengths = ((data.pos[source] - data.pos[target]).square().sum(-1) + 1).sqrt()
+    del model.interaction_graph
     model.interaction_graph = lambda *_: (data.edge_index, lengths)
     return model(data.y, data.pos, data.batch)
 
@@ -194,7 +195,9 @@ CASES = {
     "EdgeConv": case(options=lambda: {"nn": dense(2 * WIDTH)}),
     "EGConv": case(aggregators=["symnorm", "max", "std"], num_heads=2),
     "FiLMConv": case("x edge_index edge_type", num_relations=2),
-    "GeneralConv": case(WITH_ATTRIBUTES, in_edge_channels=WIDTH, attention=True, directed_msg=False),
+    "GeneralConv": case(
+        WITH_ATTRIBUTES, in_edge_channels=WIDTH, attention=True, directed_msg=False
+    ),
     "GINConv": case(options=lambda: {"nn": dense()}, train_eps=True),
     "GINEConv": case(WITH_ATTRIBUTES, lambda: {"nn": dense()}),
     "GPSConv": case("x edge_index batch", lambda: {"conv": sage()}),

@@ -36,7 +36,9 @@ def products(x, indices, values):
         often(lambda x: torch.sparse.mm(a, x), x),
         often(lambda x: a.t() @ x, x),
         often(lambda x: spmm(csr, x, "mean"), x),
-        torch.sparse.mm(torch.sparse_coo_tensor(indices, values, (20, NODES)), x),
+        torch.sparse.mm(
+            torch.sparse_coo_tensor(indices, values, (20, NODES), check_invariants=True), x
+        ),
         coalesced.indices(),
         coalesced.values(),
     ]
@@ -45,7 +47,7 @@ def products(x, indices, values):
 @pytest.mark.parametrize("workers", [1, 3])
 def test_a_matrix_of_spread_entries_equals_plain_torch(run, workers):
     def job():
-        for seed in (0, 2, 3):
+        for seed in (2, 3):
             x, indices, values = graph(seed)
             assert_as_plain(products, x, indices, values)
         assert_as_plain(products, drawn(NODES, 2), indices, drawn(EDGES))

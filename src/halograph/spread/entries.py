@@ -26,7 +26,10 @@ class Entries(NamedTuple):
     is_transposed: bool = False  # Whether `indices` has the columns first.
 
     def times(self, x: Spread, *, mean: bool = False) -> Spread:
-        """Collective and differentiable: x is [columns, width]. The `mean` is over entries."""
+        """Collective and differentiable: x is [columns, width] or [columns]. The `mean` is over
+        a row's entries."""
+        if x.dim() == 1:
+            return self.times(x.unsqueeze(1), mean=mean).squeeze(1)  # type: ignore[arg-type, return-value]
         flipped, is_square = not self.is_transposed, self.shape[0] == self.shape[1]
         edges = planned(self.source, x.rows, self.indices, flipped=flipped) if is_square else None
         if edges is None:

@@ -93,7 +93,10 @@ def held_edges(edge_index: Tensor, targets: Layout, flipped: bool) -> tuple[Tens
         ids = whole[0 if flipped else 1]
         check_range(ids, targets.total, wraps=False, alone=True)
         index = (targets.places_of(ids) >= 0).nonzero().flatten()
-        ends, rows = whole[:, index], Layout(len(index), len(ids), lambda: index, nodes=targets.nodes)
+        ends, rows = (
+            whole[:, index],
+            Layout(len(index), len(ids), lambda: index, nodes=targets.nodes),
+        )
     return (ends[1], ends[0], rows) if flipped else (ends[0], ends[1], rows)
 
 

@@ -53,8 +53,11 @@ def rule(
 
 def named(names: str, *owners: object) -> list[Function]:
     """The functions of these names that the `owners` have, by default `torch` and `Tensor`."""
-    found = (getattr(o, name, None) for name in names.split() for o in owners or (torch, Tensor))
-    return [function for function in found if callable(function)]
+    owners = owners or (torch, Tensor)
+    if torch in owners:  # PyG wraps some of torch's, and calls the original.
+        owners = (*owners, torch._C._VariableFunctions)
+    found = (getattr(owner, name, None) for name in names.split() for owner in owners)
+    return list(dict.fromkeys(function for function in found if callable(function)))
 
 
 class Spread(Tensor):

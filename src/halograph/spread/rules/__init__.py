@@ -21,6 +21,7 @@ from halograph.spread.rules import products as products
 from halograph.spread.rules import reading as reading
 from halograph.spread.rules import reductions as reductions
 from halograph.spread.rules import reshapes as reshapes
+from halograph.spread.rules import reversible as reversible
 from halograph.spread.rules import scatters as scatters
 from halograph.spread.rules import shapes as shapes
 from halograph.spread.rules import slicing as slicing

@@ -85,6 +85,15 @@ def pairwise_distance(func: Function, x1: Tensor, x2: Tensor, *args: Any, **kwar
     return _of_pairs(x1, x2, -1, lambda a, b: func(a, b, *args, **kwargs))
 
 
+@rule(*named("cross", torch, Tensor, torch.linalg), row_wise=True)
+def cross(func: Function, input: Tensor, other: Tensor, dim: int) -> Any:
+    if input.dim() != other.dim() or not (local := broadcast([input, other])):
+        return NotImplemented
+    if dim is None or dim % input.dim() == input.dim() + local.from_end:
+        return NotImplemented
+    return local.result(func(*local.operands, dim=dim))
+
+
 def _of_pairs(a: Tensor, b: Tensor, dim: int, function: Function) -> Any:
     local = broadcast([a, b])
     dims = max(a.dim(), b.dim())
