@@ -258,7 +258,9 @@ CASES = {
     ),
     "GraphUNet": case(depth=2),
     "GroupAddRev": case(
-        lambda m, d: m(d.x * 1, d.edge_index), lambda: {"conv": pyg.SAGEConv(2, 2)}, num_groups=2
+        lambda m, d: m(m(d.x * 1, d.edge_index), d.edge_index),
+        lambda: {"conv": pyg.DeepGCNLayer(pyg.GENConv(2, 2, norm=None), nn.BatchNorm1d(2))},
+        num_groups=2,
     ),
     "InnerProductDecoder": case(),
     "JumpingKnowledge": case(lambda m, d: m([d.x, d.x_0]), mode="lstm", channels=4, num_layers=2),

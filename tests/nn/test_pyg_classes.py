@@ -12,7 +12,19 @@ from torch.utils._pytree import tree_leaves
 import halograph as hg
 
 # The classes that gather, and what for.
-GATHERING = {}
+GATHERING = {
+    "CorrectAndSmooth": "PyG's one_hot writes the labels into a plain tensor",
+    "FastRGCNConv": "PyG's one_hot writes the edges' types into a plain tensor",
+    "GPSConv": "it pads the graphs into a dense batch",
+    "GraphUNet": "it sorts the nodes, and squares the adjacency",
+    "HEATConv": "it sorts the nodes by type",
+    "LabelPropagation": "PyG's one_hot writes the labels into a plain tensor",
+    "LPFormer": "it selects rows of a sparse adjacency",
+    "MeshCNNConv": "it writes the messages into a plain tensor",
+    "Polynormer": "its global attention pads the graphs into a dense batch",
+    "SGFormer": "it pads the graphs into a dense batch",
+    "WLConv": "it hashes each node's neighbours in Python",
+}
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 
@@ -26,9 +38,12 @@ def test_each_class_is_run_or_excused():
 
 @pytest.mark.parametrize("workers", [1, 2, 3])
 def test_each_class_equals_plain_pyg(run, workers):
-    differences, gathering = run(compare_all, list(CASES), workers=workers)
-    assert not differences, "\n\n".join(f"{name}: {text}" for name, text in differences.items())
-    assert gathering == set(GATHERING)
+    def job():
+        differences, gathering = compare_all(CASES)
+        assert not differences, "\n".join(f"{name}: {text}" for name, text in differences.items())
+        assert gathering == set(GATHERING)
+
+    run(job, workers=workers, seconds=240)
 
 
 def compare_all(names):
