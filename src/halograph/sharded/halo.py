@@ -11,7 +11,6 @@ from halograph.kernels.csr import Csr
 from halograph.partition.plan import Pattern
 from halograph.sharded.edge_parts import EdgeParts
 from halograph.sharded.halo_exchange import HaloExchange
-from halograph.sharded.source_rows import Sources
 
 
 class Halo:
@@ -59,12 +58,6 @@ class Halo:
     def edge_index(self) -> Tensor:
         """[2, edges], source to target."""
         return torch.stack([self.csr.columns.long(), self.csr.entry_rows()])
-
-    @cached_property
-    @torch.inference_mode(False)
-    def sources(self) -> Sources:
-        """Those of `edge_index`."""
-        return Sources.of(self.edge_index[0], self.csr.shape[0])
 
 
 class NoHalo(Halo):

@@ -20,10 +20,7 @@ TRANSPOSED = {
     torch.sparse_csc: torch.sparse_csr,
 }
 _OF_WRAPPER = {
-    *(
-        getattr(Tensor, name).__get__
-        for name in ["shape", "ndim", "dtype", "device", "is_cuda", "is_cpu"]
-    ),
+    *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_cuda")),
     *named("size dim numel is_floating_point __len__ __hash__", Tensor),
 }
 
