@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import scipy.sparse
 
 
@@ -29,6 +30,7 @@ RECIPES = {
     "tenth": Recipe(244_902, 6_700_000, 100, 47),  # Of `large`.
     "skewed": Recipe(200_000, 9_000_000, 64, 16, crossing=0.1, unevenness=1.5),
 }
+CITATIONS = ("cora", "citeseer", "pubmed")  # Under --data.
 
 
 def generate(recipe: Recipe, folder: Path) -> None:
@@ -54,6 +56,19 @@ def adopt(edge_list: Path, folder: Path) -> None:
         x=rng.standard_normal((len(ids), 128), np.float32),
         y=rng.integers(16, size=len(ids)),
         split=rng.choice(3, len(ids), p=[0.5, 0.2, 0.3]).astype(np.int8),
+    )
+
+
+def adopt_citations(tables: Path, folder: Path) -> None:
+    """The same files for one of the `CITATIONS`, from its edges.csv and nodes.parquet."""
+    nodes = pq.read_table(tables / "nodes.parquet")
+    codes = {"train": 0, "valid": 1, "test": 2}
+    _save(
+        folder,
+        edge_index=np.loadtxt(tables / "edges.csv", np.int64, delimiter=",", skiprows=1).T.copy(),
+        x=nodes["features"].combine_chunks().flatten().to_numpy().reshape(len(nodes), -1),
+        y=nodes["label"].to_numpy().astype(np.int64),
+        split=np.array([codes.get(part, -1) for part in nodes["split"].to_pylist()], np.int8),
     )
 
 

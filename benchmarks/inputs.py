@@ -17,13 +17,14 @@ import pyarrow.parquet as pq
 import scipy.sparse
 from pyarrow import csv
 
-from benchmarks.graphs import RECIPES, adopt, generate
+from benchmarks.graphs import CITATIONS, RECIPES, adopt, adopt_citations, generate
 
 EDGE_LIST = "*.txt.gz"  # In SNAP's format, in a graph's folder under --data.
 
 
 def known_graphs(work: Path, data: Path | None) -> list[str]:
     files = [*work.glob("*/edge_index.npy"), *(data.glob(f"*/{EDGE_LIST}") if data else [])]
+    files += [data / name / "edges.csv" for name in CITATIONS if data and (data / name).is_dir()]
     return [*RECIPES, *(file.parent.name for file in files)]
 
 
@@ -31,6 +32,8 @@ def ensure_graph(folder: Path, data: Path | None = None) -> dict:
     """Make the graph if it is missing, and describe it."""
     if not folder.exists() and folder.name in RECIPES:
         _in_own_process(generate, RECIPES[folder.name], folder)
+    elif not folder.exists() and folder.name in CITATIONS:
+        _in_own_process(adopt_citations, data / folder.name, folder)
     elif not folder.exists():
         _in_own_process(adopt, min((data / folder.name).glob(EDGE_LIST)), folder)
     nodes, features = np.load(folder / "x.npy", mmap_mode="r").shape

@@ -34,6 +34,7 @@ class Contender:
     optional: bool = False
     checkout: Path = ROOT  # Whose Halograph it runs.
     internal: bool = False  # It uses more than `hg.*`, so another checkout brings its own job.
+    twin: str | None = None  # The job that another checkout runs in its place.
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Row:
     rounds: int = 7
     warmup: int = 2
     short: bool = False  # On a GPU a step is so short that a turn repeats it.
+    always_short: bool = False  # On a CPU too.
     floor: str | None = None  # "epoch" on a CPU, or "product" on a GPU.
     aim: str | None = None  # For the verdict.
 
@@ -58,7 +60,10 @@ class Row:
         """Each of Halograph's contenders beside its twin from that checkout, without the peers."""
         ours = [each for each in self.contenders if not each.baseline]
         changes = {"baseline": True, "checkout": checkout}
-        twins = [replace(c, name=f"{c.name}-other", baseline_of=c.name, **changes) for c in ours]
+        twins = [
+            replace(c, name=f"{c.name}-other", job=c.twin or c.job, baseline_of=c.name, **changes)
+            for c in ours
+        ]
         return replace(self, contenders=ours + twins, floor=None)
 
 

@@ -73,9 +73,8 @@ class Run:
         self._record["rows"][name] = entry | {"cases": [], "lines": []}
         titles = [report.title(name, graph, c.name) for graph in row.graphs or [""] for c in cases]
         self._record["left_out"] += titles
-        return replace(
-            row, contenders=contenders, cases=cases, short=row.short and bool(self._card)
-        )
+        short = row.always_short or (row.short and bool(self._card))
+        return replace(row, contenders=contenders, cases=cases, short=short)
 
     def _make_graphs(self, stack: ExitStack) -> list:
         """In the background, during the rows that need none."""

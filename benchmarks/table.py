@@ -66,6 +66,16 @@ def on_batches(job: str) -> Row:
     return Row(contenders, cases, graphs=("medium",), short=True)
 
 
+def as_script(launch: dict, **rest: object) -> Row:
+    ours, on_shard = partial(built_in, launch=launch), "halograph_epoch.UserModel"
+    contenders = [
+        ours("script", "halograph_epoch.Script", twin=on_shard),
+        ours("script-on-data", "halograph_epoch.ScriptOnData", twin=on_shard, optional=True),
+        ours("shard", on_shard, baseline=True),
+    ]
+    return Row(contenders, [GCN, SAGE, GAT], **rest)
+
+
 def on_framework(ours: str, peers: dict[str, str]) -> Row:
     baselines = [Contender(name, f"frameworks.{job}", baseline=True) for name, job in peers.items()]
     contenders = [Contender("halograph", f"frameworks.{ours}"), *baselines]
@@ -109,6 +119,8 @@ DEEPWALK = f"{EMBED} {{data}}/lastfm_asia_edges.csv --model deepwalk --threads 1
 NODE2VEC = (
     f"{EMBED} {{data}}/edges.csv --model node2vec --walk-length 80 --window 10 --p 0.25 --q 0.25"
 )
+ON_MEDIUM = {"graphs": ("medium",), "short": True}
+ON_CORA = {"graphs": ("cora",), "always_short": True, "rounds": 31}
 BALANCING = {"workers": 8, "epochs": 24, "placements": "nodes,edges,static,profiled"}
 
 ROWS = {
@@ -167,6 +179,10 @@ ROWS = {
         graphs=("medium",),
         short=True,
     ),
+    "script": as_script({"workers": 1}, **ON_MEDIUM),
+    "script-two": as_script(TWO_WORKERS, **ON_MEDIUM),
+    "script-cora": as_script({"workers": 1}, **ON_CORA),
+    "script-cora-two": as_script(TWO_WORKERS, **ON_CORA),
     "help": Row([command("halograph", "halograph --help")], rounds=5, warmup=1),
     "start": Row(
         [

@@ -3,10 +3,11 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch_geometric.data import Data
 
 import halograph as hg
 from benchmarks.contenders.pyg_peer import PygModel
-from benchmarks.contenders.training import LEARNING_RATE, Epoch, count_classes, layer_sizes
+from benchmarks.contenders.training import LEARNING_RATE, Epoch, count_classes, layer_sizes, read
 from halograph.cluster import group
 from halograph.cluster.worker import Worker
 from halograph.models.forward import calibrate
@@ -80,3 +81,33 @@ class UserModel(OnShard):
         shard, mask = self.shard, self.shard.train_mask
         out = self.model(shard.x, shard.edge_index)
         return hg.mean(F.cross_entropy(out[mask], shard.y[mask], reduction="none"))
+
+
+class Script(Epoch):
+    """A plain PyG script with the two lines. Its graph is the store, or a `Data` on each worker."""
+
+    def __init__(
+        self, inputs: dict, device: str, model: str, layers: int, width: int, **rest
+    ) -> None:
+        self.data = hg.distribute(self.graph(inputs))
+        sizes = layer_sizes(self.data.num_features, width, count_classes(inputs), layers)
+        self.model = hg.parallelize(PygModel(model, sizes, **rest))
+
+    @staticmethod
+    def graph(inputs: dict) -> str | Data:
+        return inputs["store"]
+
+    def loss(self) -> Tensor:
+        data, mask = self.data, self.data.train_mask
+        return F.cross_entropy(self.model(data.x, data.edge_index)[mask], data.y[mask])
+
+    @staticmethod
+    def barrier() -> None:
+        group.barrier()
+
+
+class ScriptOnData(Script):
+    @staticmethod
+    def graph(inputs: dict) -> Data:
+        x, edge_index, y, split = read(inputs["graph"], "x", "edge_index", "y", "split")
+        return Data(x, edge_index, y=y, train_mask=split == 0)
