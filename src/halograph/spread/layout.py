@@ -74,7 +74,8 @@ class Layout:
         """Free the plans that were kept, since a tensor may stay on these rows for good."""
         self.successor = successor
         self._routes.clear()
-        for name in ("addresses", "derived", "rows"):
+        self.derived.clear()
+        for name in ("addresses", "rows"):
             vars(self).pop(name, None)
 
     @property

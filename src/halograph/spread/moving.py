@@ -127,7 +127,10 @@ class MovingGraph:
             vars(x).pop("local", None)
             x.adjacency, x.rows = self.adjacency, rows
         elif not isinstance(x, SpreadEdges):
-            x.local, x.rows = local_rows(x, rows, x.axis).contiguous().detach(), rows
+            local = local_rows(x, rows, x.axis).contiguous().detach()
+            # Caches tell by it whether the tensor has changed.
+            torch._C._autograd._unsafe_set_version_counter((local,), (x.local._version,))
+            x.local, x.rows = local, rows
         if isinstance(x, Stored):
             x.adjacency = self.adjacency
 

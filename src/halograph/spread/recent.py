@@ -39,6 +39,9 @@ class Recent:
         self._entries = entries[: len(sizes)]
         return entry.value
 
+    def clear(self) -> None:
+        self._entries = []
+
     def get(self, key: Hashable, size: int, make: Callable[[], T]) -> T:
         """`make()`, or what it gave for this key."""
         known = self.under(key)

@@ -21,7 +21,7 @@ class Stored(Spread):
 
     array_name: str
     adjacency: ShardAdjacency
-    as_read: tuple[weakref.ref[Tensor], int] | None  # That `local`, and its version then.
+    as_read: weakref.ref[Tensor] | None
 
     def __new__(cls, name: str, adjacency: ShardAdjacency, rows: Layout) -> "Stored":
         store = adjacency.store
@@ -47,7 +47,8 @@ class Stored(Spread):
             adjacency.features = local
         buffers.release()  # On a GPU, the host's copy is idle now.
         adjacency.store.drop_pages()
-        self.as_read = weakref.ref(local), local._version
+        torch._C._autograd._unsafe_set_version_counter((local,), (0,))  # However it was made.
+        self.as_read = weakref.ref(local)
         return local
 
     @property
@@ -57,7 +58,7 @@ class Stored(Spread):
             return True
         if self.as_read is None or local.requires_grad:
             return False
-        return local is self.as_read[0]() and local._version == self.as_read[1]
+        return local is self.as_read() and local._version == 0
 
 
 def stored_name(tensor: object, store: Store) -> str | None:
