@@ -69,7 +69,8 @@ torch.rand_like({f}.contiguous()) | {f} * len({a}) | torch.tensor({a}.tolist())
 {f}.add_({g}); | {f}.mul_(0.5); | {f}.relu_(); | {f}.zero_(); | {f}.copy_({g}); | {f} -= {f}
 {f}.masked_fill_({m}, -1); | {f}[{m}] = 0.3 | {f}[{m}] = {g}[{m}] | {f}[{i}] = 0.4 | {m}[{i}] = True
 {f}[ids] += 1 | {f}[ids] = {g}[ids] | {f}[:{k}] = 0.6 | {f}[:, {k}] = y | {f}[{k}] = {g}[0]
-{f}[{k}:].mul_(2); | {f}[0][{k}] = 5 | {f}.view(-1)[{k}] = 3 | {f}.index_add_(0, {e}[{k}], edge_attr);
+{f}[{k}:].mul_(2); | {f}[0][{k}] = 5 | {f}.view(-1)[{k}] = 3
+{f}.index_add_(0, {e}[{k}], edge_attr);
 {f}.scatter_add_(0, {e}.t(), edge_attr); | {f}.unsqueeze_({d}); | torch.add({f}, 1, out={g});
 """
 STEPS = [step.strip() for line in STEPS.strip().splitlines() for step in line.split(" | ")]
