@@ -27,6 +27,7 @@ loader = NeighborLoader(
 )
 all_nodes = NeighborLoader(copy.copy(data), num_neighbors=[-1], batch_size=128)
 del all_nodes.data.x, all_nodes.data.y
+all_nodes.data.num_nodes = data.num_nodes
 
 
 class Net(torch.nn.Module):
