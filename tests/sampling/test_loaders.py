@@ -126,12 +126,15 @@ def test_epochs_differ_and_can_be_repeated(graph):
     assert first != second == [batch.e_id.tolist() for batch in loader]
 
 
-def test_a_split_is_the_one_that_a_shard_has(graph):
-    (batch,) = hg.NeighborLoader(graph, num_neighbors=[0], batch_size=99, input_nodes="valid")
+def test_a_split_is_the_one_that_a_shard_has(run, graph):
+    def own_mask():
+        with pytest.raises(hg.HalographError, match="not in your order"):
+            seeds_of(graph, hg.Shard(graph).val_mask)
+
     shard = hg.Shard(graph)
-    assert batch.n_id.tolist() == sorted(shard.n_id[shard.val_mask].tolist())
-    with pytest.raises(hg.HalographError, match="not in your order"):
-        hg.NeighborLoader(graph, num_neighbors=[0], batch_size=9, input_nodes=shard.val_mask)
+    assert seeds_of(graph, "valid") == sorted(shard.n_id[shard.val_mask].tolist())
+    assert seeds_of(graph, "valid") == seeds_of(graph, shard.val_mask)
+    run(own_mask, workers=2)
 
 
 def pairs_of(edge_index):

@@ -134,6 +134,38 @@ def test_layers_take_their_turns_however_they_are_called(graph, call):
         assert_equal(call([*map(hg.parallelize, layers)], batch.x, batch.edge_index)[:7], expected)
 
 
+class Steps(Two):
+    def forward(self, x, edge_index, step):
+        x = F.pad(x, (0, 2))
+        for conv in (self.second, self.second):
+            x = step(x, conv(x, edge_index))
+        return x
+
+
+def test_rows_keep_their_depth_or_else_get_edges_that_suit_any(run, graph):
+    @torch.no_grad()
+    def outcomes():
+        torch.manual_seed(0)
+        model = hg.parallelize(Steps(pyg.SAGEConv).double())
+        (batch,) = hg.NeighborLoader(graph, num_neighbors=[2, 2], batch_size=9, input_nodes=SEEDS)
+        untagged = torch.from_numpy(batch.x.cpu().numpy()).to(hg.device())
+        inputs, outside = (batch.x, batch.edge_index), F.pad(batch.x, (0, 2))
+        for _ in range(2):
+            outside += model.second(outside, batch.edge_index)
+        outs = [
+            model(*inputs, torch.add),
+            model(*inputs, torch.Tensor.add_),
+            outside,
+            model(untagged, batch.edge_index, torch.add),
+            model(*inputs, lambda x, out: x + out.tril(7) + out.triu(8)),  # These gather.
+        ]
+        return [hg.sum(out[: batch.batch_size].sin()).item() for out in outs]
+
+    added, in_place, outside, *_ = alone = run(outcomes, workers=1)
+    assert_equal([in_place, outside], [added, added])
+    assert_equal(run(outcomes, workers=3), alone)
+
+
 def test_seeds_without_edges_come_back_in_order(tmp_path):
     graph = hg.build(tmp_path / "store", [[0], [1]], x=DATA.x)
     (batch,) = hg.NeighborLoader(graph, num_neighbors=[2, 2], batch_size=3, input_nodes=[9, 9, 8])

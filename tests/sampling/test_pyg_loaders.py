@@ -1,8 +1,10 @@
 """The loaders with a PyG `Data`, against plain PyG and between numbers of workers."""
 
 import copy
+import pickle
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -81,6 +83,25 @@ def test_the_order_is_that_of_torchs_loader():
     assert_equal(got, [i for _ in range(2) for i in DataLoader(mask.nonzero()[:, 0], **options)])
     assert len(got) == 2 * len(loader)
     assert isinstance(loader, hg.NeighborLoader)
+
+
+def test_a_batch_is_a_data_like_any_other(run):
+    def check():
+        data = hg.distribute(DATA)
+        data.name, data.position = [f"node {n}" for n in range(60)], np.arange(60)
+        batch = hg.NeighborLoader(data, [2, 2])([5, 3]).to(hg.device())
+        assert batch.name[:2] == ["node 5", "node 3"]
+        assert batch.position.tolist() == batch.n_id.tolist()
+        assert batch.validate()
+        assert f"x=[{batch.num_nodes}, 5]" in repr(batch)
+        for other in (batch.clone(), copy.deepcopy(batch), pickle.loads(pickle.dumps(batch))):
+            assert_equal(whole(other.edge_index), whole(batch.edge_index))
+        conv = hg.parallelize(pyg.SAGEConv(5, 7).double())
+        batch.edge_index[0] = 1
+        expected = conv(whole(batch.x), whole(batch.edge_index))
+        assert_equal(whole(conv(batch.x, batch.edge_index)), expected)
+
+    run(check, workers=3)
 
 
 def pooled(model, batch):

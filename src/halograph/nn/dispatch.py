@@ -29,6 +29,7 @@ from halograph.spread.tensor import Spread, spread_in
 def run_layer(conv: MessagePassing, own: Method, call: Arguments, is_replaced: bool) -> Any:
     """`own` is the layer's forward, which the user may have replaced."""
     note_layer_inputs(call.values)
+    of_batch = [given for given in call.values if isinstance(given, BatchEdges)]
     layer = None if is_replaced else table.LAYERS.get(type(conv))
     if layer is not None and (inputs := table.bind(type(conv), call)) is not None:
         if isinstance(inputs["edge_index"], ShardEdges):
@@ -36,13 +37,14 @@ def run_layer(conv: MessagePassing, own: Method, call: Arguments, is_replaced: b
         kernel = partial(_run_kernel, conv, layer)
         if (out := on_batch.by_kernel(conv, layer, inputs, kernel)) is not None:
             return _then(conv, layer, out)
-        if (edges := _edges_for_kernel(conv, layer, own, inputs)) is not None:
+        edges = None if of_batch else _edges_for_kernel(conv, layer, own, inputs)
+        if edges is not None:
             local = table.local_inputs(inputs, edges.rows.nodes, edges.rows)
             local["edge_index"] = ShardEdges(edges.adjacency)
             return _then(conv, layer, Spread(kernel(local), edges.rows.nodes))
-    for given in call.values:
-        if isinstance(given, BatchEdges):
-            return on_batch.on_merged(conv, given, call, partial(recomputed, conv, own))
+    if of_batch:
+        again = partial(run_layer, conv, own, is_replaced=is_replaced)
+        return on_batch.on_merged(conv, of_batch[0], call, again)
     return recomputed(conv, own, call) if spread_in(call) else own(*call.args, **call.kwargs)
 
 

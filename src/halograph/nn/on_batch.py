@@ -3,7 +3,7 @@
 On a batch from a `Graph`, each layer's kernel has a hop of its own. Its neighbours are drawn anew,
 so a seed's result depends on no other seed, and no row crosses workers. On a batch from a `Data`,
 every layer runs on all edges, as in PyG. So does one without a kernel on either kind, since it may
-count degrees or propagate several times.
+count degrees or propagate several times, and one whose input has no known depth.
 """
 
 from collections.abc import Callable
@@ -11,21 +11,22 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch_geometric.nn import MessagePassing
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group
+from halograph.cluster.gradients import backward_pass
 from halograph.nn.arguments import Arguments
 from halograph.nn.layers import table
 from halograph.nn.layers.table import Inputs, Layer
 from halograph.sampling.hop import Hop
 from halograph.sampling.merged import Merged, MergedEdges
-from halograph.sampling.spread_batch import BatchEdges, BatchNodes, SpreadBatch, refuse_all_hops
+from halograph.sampling.spread_batch import BatchEdges, SpreadBatch, refuse_all_hops
 from halograph.sharded.edge_index import ShardEdges
 from halograph.spread.layout import Layout
 from halograph.spread.operands import local_rows
-from halograph.spread.tensor import Spread, spread_in
+from halograph.spread.tensor import Spread
 
 Kernel = Callable[[Inputs], Tensor]  # On local rows and `ShardEdges`.
 
@@ -43,8 +44,10 @@ def by_kernel(conv: MessagePassing, layer: Layer, inputs: Inputs, kernel: Kernel
     steps = conv.K if layer.on_hops else 1
     if isinstance(edges, MergedEdges):
         route: _Route = _OnAllEdges(edges.merged)
+    elif (depth := _depth_after(conv, edges.batch, inputs, steps)) is not None:
+        route = _OnHops(edges.batch, depth - steps)
     else:
-        route = _OnHops(edges.batch, _depth_before(conv, edges.batch, inputs, steps))
+        return None
     local = table.local_inputs(inputs, route.nodes, edges.rows)
     if isinstance(edges, MergedEdges) and _lacks_degrees(conv, layer, edges.merged, local):
         return None
@@ -69,11 +72,12 @@ class _OnAllEdges:
 
 class _OnHops:
     def __init__(self, batch: SpreadBatch, depth: int) -> None:
-        self._sample, self.nodes = batch.sample, batch.nodes.at_depth(depth)
+        self._sample, self._depth, self.nodes = batch.sample, depth, batch.nodes.at_depth(depth)
 
     def step(self, x: Tensor) -> tuple[Tensor, ShardEdges, slice]:
-        self.nodes = self.nodes.at_depth(self.nodes.depth + 1)
-        hop = Hop(self._sample, self._sample.num_hops - self.nodes.depth, len(x), len(x))
+        self._depth += 1
+        self.nodes = self.nodes.at_depth(self._depth)
+        hop = Hop(self._sample, self._sample.num_hops - self._depth, len(x), len(x))
         return x, ShardEdges(hop), hop.range
 
 
@@ -95,15 +99,21 @@ def _lacks_degrees(conv: MessagePassing, layer: Layer, merged: Merged, local: In
     return group.all_reduce_any(not merged.hop.has_weights(weight))
 
 
-def _depth_before(conv: MessagePassing, batch: SpreadBatch, inputs: object, steps: int) -> int:
-    """That of the deepest input, which must leave a hop for each of the layer's `steps`."""
-    layouts = [x.rows for x in spread_in(inputs) if isinstance(x.rows, BatchNodes)]
-    depth = max((rows.depth for rows in layouts if batch.nodes.agrees_with(rows)), default=0)
-    if depth + steps > batch.sample.num_hops:
+def _depth_after(
+    conv: MessagePassing, batch: SpreadBatch, inputs: object, steps: int
+) -> int | None:
+    """That of the deepest node rows among the `inputs`, plus the layer's `steps`, if known."""
+    given = [x for x in tree_leaves(inputs) if _rows_of(x, batch) is batch.nodes]
+    depths = [batch.nodes.depth_of(x.rows) if isinstance(x, Spread) else None for x in given]
+    # Gathered rows may have been added to tagged ones. torch's checkpoint repeats earlier layers.
+    if None in depths or (batch.nodes.gathers.count and backward_pass() is None):
+        return None
+    depth = max(filter(None, depths), default=0) + steps
+    if depth > batch.sample.num_hops:
         raise HalographError(
-            f"{type(conv).__name__} is graph layer {depth + steps} of this model, but "
-            f"num_neighbors has {batch.sample.num_hops} numbers. Give it one for each layer, or "
-            "give the loader a Data from hg.distribute, whose batches serve any number."
+            f"{type(conv).__name__} is graph layer {depth} of this model, but num_neighbors has "
+            f"{batch.sample.num_hops} numbers. Give it one for each layer, or give the loader a "
+            "Data from hg.distribute, whose batches serve any number."
         )
     return depth
 
@@ -111,11 +121,11 @@ def _depth_before(conv: MessagePassing, batch: SpreadBatch, inputs: object, step
 def on_merged(
     conv: MessagePassing, edges: BatchEdges, call: Arguments, forward: Callable[[Arguments], Any]
 ) -> Any:
-    """Collective: a layer's own `forward` on a batch from a `Graph`, with each node there once."""
+    """Collective: a layer's `forward` on a batch from a `Graph`, with each node there once."""
     if not edges.is_unchanged:
         refuse_all_hops(type(conv).__name__)
     batch, merged = edges.batch, edges.batch.merged
-    deeper = batch.nodes.at_depth(_depth_before(conv, batch, call, 1) + 1)
+    deeper = batch.nodes.at_depth(_depth_after(conv, batch, call, 1))
 
     def inwards(x: Tensor) -> Tensor:
         if isinstance(x, BatchEdges):
@@ -146,8 +156,10 @@ def on_merged(
     return type(result)(outwards(x) if isinstance(x, Tensor) else x for x in result)
 
 
-def _rows_of(x: Tensor, batch: SpreadBatch) -> Layout | None:
+def _rows_of(x: object, batch: SpreadBatch) -> Layout | None:
     """As anywhere, a plain tensor with as many rows as a spread one beside it has those rows."""
+    if not isinstance(x, Tensor):
+        return None
     if isinstance(x, Spread) and batch.edges.agrees_with(x.rows):
         return batch.edges
     total = x.rows.total if isinstance(x, Spread) else len(x) if x.dim() else None

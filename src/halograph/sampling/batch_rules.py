@@ -1,5 +1,6 @@
 """The functions that differ within a model on a batch from a `Graph`."""
 
+import re
 import warnings
 from typing import Any
 
@@ -8,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halograph.cluster import group
+from halograph.sampling.merged_nodes import MergedNodes
 from halograph.sampling.spread_batch import AllHops, BatchNodes, Runs, counts_of, refuse_all_hops
-from halograph.spread.tensor import Function, Spread, named, rule
+from halograph.spread.tensor import RULES, Function, Spread, named, rule, spread_in
 
 _SCATTERS = (
     "scatter scatter_ scatter_add scatter_add_ scatter_reduce scatter_reduce_ "
@@ -20,13 +22,29 @@ _SCATTERS = (
 @rule(Tensor.__getitem__, first=True)
 def first_rows(func: Function, x: Tensor, key: Any) -> Any:
     """`batch.batch_size` is each worker's own, and so is `x[: batch.batch_size]`."""
-    part = key[0] if isinstance(key, tuple) and key else key
-    if not (_is_of_nodes(x) and x.axis == 0 and isinstance(part, slice)) or part == slice(None):
+    if not isinstance(x, Spread) or x.axis != 0 or not isinstance(x.rows, BatchNodes):
         return NotImplemented
-    if isinstance(key, tuple) and not all(isinstance(each, int | slice) for each in key):
+    part, *others = key if isinstance(key, tuple) and key else (key,)
+    is_basic = isinstance(part, slice) and all(isinstance(each, int | slice) for each in others)
+    if not is_basic or part == slice(None):
         return NotImplemented
     local = x.local[key]
     return Spread(local, Runs(*counts_of(len(local)), x.rows.keys[part], x.rows.nodes))
+
+
+_IN_PLACE = [
+    *(each for each in RULES if re.fullmatch(r"[a-z]\w*_", getattr(each, "__name__", ""))),
+    *named("__iadd__ __isub__ __imul__ __itruediv__ __setitem__", Tensor),
+]
+
+
+@rule(*_IN_PLACE, first=True)
+def deepen(func: Function, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """As in `x += conv(x, edge_index)`, after which x is a layer deeper."""
+    if isinstance(x, Spread) and isinstance(x.rows, BatchNodes):
+        for other in spread_in(args, kwargs):
+            x.rows = x.rows.joined(other.rows)
+    return NotImplemented
 
 
 @rule(F.batch_norm, first=True)
@@ -34,7 +52,7 @@ def batch_norm(func: Function, input: Spread, *args: Any, training: bool, **kwar
     """Each node counts once, however many workers have drawn it."""
     if not (training and _has_copies(input) and input.axis == 0):
         return NotImplemented
-    distinct = input.rows.distinct
+    distinct = _distinct(input)
     normed = func(distinct.spread(input.local), *args, training=True, **kwargs)
     return input.like(distinct.of_reached(normed))
 
@@ -43,7 +61,7 @@ def batch_norm(func: Function, input: Spread, *args: Any, training: bool, **kwar
 def statistic(func: Function, input: Spread, *args: Any, **kwargs: Any) -> Any:
     if not (_has_copies(input) and _reduces_rows(input, *args, **kwargs)):
         return NotImplemented
-    return func(input.rows.distinct.spread(input.local, input.axis), *args, **kwargs)
+    return func(_distinct(input).spread(input.local, input.axis), *args, **kwargs)
 
 
 @rule(*named("sum"), first=True)
@@ -70,12 +88,13 @@ def sparse(func: Function, *args: Any, **kwargs: Any) -> Any:
     return scatter(torch.sparse_coo_tensor, *args, **kwargs)
 
 
-def _is_of_nodes(x: Tensor) -> bool:
-    return isinstance(x, Spread) and isinstance(x.rows, BatchNodes)
-
-
 def _has_copies(x: Tensor) -> bool:
-    return _is_of_nodes(x) and group.num_workers() > 1
+    return isinstance(x, Spread) and isinstance(x.rows, BatchNodes) and group.num_workers() > 1
+
+
+def _distinct(x: Spread) -> MergedNodes:
+    assert isinstance(x.rows, BatchNodes)
+    return x.rows.distinct
 
 
 def _reduces_rows(x: Spread, dim: Any = None, *_: Any, **kwargs: Any) -> bool:

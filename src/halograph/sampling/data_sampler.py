@@ -103,6 +103,7 @@ class DataSampler:
                 else:
                     axis = data.__cat_dim__(name, value)
                     result[name] = _rows(value, axis, n_id if of_nodes else e_id)
+        sample.forget("x", "y", "edge_attr")  # A script may keep only the batch's edge_index.
         result.num_sampled_nodes = nodes.num_sampled_nodes
         result.num_sampled_edges = nodes.num_sampled_edges
         for name, value in seeds.attributes(nodes).items():
@@ -142,9 +143,9 @@ def on_host(value: Tensor) -> Tensor:
 def _store_of(data: Data) -> Store:
     edges = data.edge_index
     is_issued = isinstance(edges, SpreadEdges) and edges.is_unchanged
-    if is_issued and isinstance(edges.adjacency, ShardAdjacency):
-        if edges.adjacency.store.num_nodes == data.num_nodes:
-            return edges.adjacency.store
+    adjacency = edges.adjacency if is_issued else None
+    if isinstance(adjacency, ShardAdjacency) and adjacency.store.num_nodes == data.num_nodes:
+        return adjacency.store
     return machine.structure_of(on_host(edges), data.num_nodes)
 
 

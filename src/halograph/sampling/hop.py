@@ -67,6 +67,10 @@ class Sample:
             raise KeyError(name)
         return array
 
+    def forget(self, *names: str) -> None:
+        for name in names:
+            self._arrays.pop(name, None)
+
     def seed_labels(self) -> Tensor:
         return self["y"][: self.num_nodes[0]]
 

@@ -148,8 +148,8 @@ class LinkNeighborLoader(Loader):
             joins to it; for "valid" and "test", no edge at all. In a bipartite graph it is from
             the side of the edge's own target.
 
-    The other arguments are `NeighborLoader`'s, with `batch_size` counting edges. Given a PyG `Data`,
-    it takes those of PyG's loader instead.
+    The other arguments are `NeighborLoader`'s, with `batch_size` counting edges. Given a PyG
+    `Data`, it takes those of PyG's loader instead.
 
     >>> graph = hg.build("graph", [[0, 1, 2], [1, 2, 3]], x=torch.randn(4, 8))
     >>> (batch,) = hg.LinkNeighborLoader(graph, num_neighbors=[5], batch_size=1, edges=[[0], [1]])

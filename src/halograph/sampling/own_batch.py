@@ -50,7 +50,7 @@ class OwnBatchEdges(OwnEdges):
 def own_batch(sample: Sample, labels: dict[str, Tensor], *, features: bool) -> Data:
     """`labels` are any `edge_label_index` and `edge_label`."""
     whole = cache(partial(SpreadBatch, sample, of_links=bool(labels)))
-    nodes = Later(len(sample.nodes), lambda: whole().nodes, ordered=True)
+    nodes = Later(len(sample.nodes), lambda: whole().nodes.at_depth(0), ordered=True)
     edges = Later(len(sample.edges), lambda: whole().edges, ordered=True)
     arrays = {"n_id": sample.nodes.index, "e_id": sample.edges.index}
     tensors = {

@@ -1,4 +1,4 @@
-"""Which of the options of PyG's loaders ours honour, which change nothing, and which they refuse."""
+"""The options of PyG's loaders: those that ours honour, that change nothing, and the refused."""
 
 import inspect
 from typing import Any

@@ -1,7 +1,8 @@
 """A batch from a `Graph` as a model sees it: the workers' samples, one after the other.
 
 No row crosses workers, so a node may be there several times. A tensor's layout says how many graph
-layers its rows have passed, which picks the next layer's hop.
+layers its rows have passed, which picks the next layer's hop. Rows that have lost that tag, as
+through NumPy or a gather, have no known depth.
 """
 
 from functools import cached_property
@@ -65,20 +66,29 @@ def counts_of(*own: int) -> list[np.ndarray]:
 
 
 class BatchNodes(Runs):
-    """Those of a batch, after `depth` graph layers."""
+    """Those of a batch, after `depth` graph layers, if that is known."""
 
     def __init__(
-        self, counts: np.ndarray, reached: Reached, depth: int = 0, nodes: Layout | None = None
+        self,
+        counts: np.ndarray,
+        reached: Reached,
+        depth: int | None = None,
+        nodes: Layout | None = None,
     ) -> None:
         super().__init__(counts, reached.ids.index, nodes)
         self._reached, self.depth = reached, depth
 
-    def at_depth(self, depth: int) -> "BatchNodes":
+    def at_depth(self, depth: int | None) -> "BatchNodes":
         return BatchNodes(self.counts, self._reached, depth, self.nodes)
 
+    def depth_of(self, other: Layout) -> int | None:
+        return other.depth if isinstance(other, BatchNodes) and self.agrees_with(other) else None
+
     def joined(self, other: Layout) -> Layout:
-        is_deeper = isinstance(other, BatchNodes) and other.depth > self.depth
-        return other if is_deeper and self.agrees_with(other) else self
+        theirs = self.depth_of(other)
+        if self.depth is None or theirs is None:
+            return self.nodes
+        return other if theirs > self.depth else self
 
     @cached_property
     def distinct(self) -> MergedNodes:
@@ -94,8 +104,7 @@ class BatchEdges(Spread):
     batch: "SpreadBatch"
 
     def __new__(cls, batch: "SpreadBatch") -> "BatchEdges":
-        marked = Runs(batch.nodes.counts, batch.nodes.keys, gathers=AllHops())
-        rows = Runs(batch.edges.counts, batch.edges.keys, marked)
+        rows = Runs(batch.edges.counts, batch.edges.keys, _MarkedNodes(batch.nodes))
         shape = torch.Size((2, rows.total))
         edges = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.int64, device=group.device())
         edges.batch, edges.rows, edges.axis, edges.whole_shape = batch, rows, 1, shape
@@ -118,6 +127,18 @@ class AllHops(Gathers):
         if not asked:  # The result would have lost this mark.
             refuse_all_hops(f"`{operation}`")
         super().note(operation, size, asked=asked)
+
+
+class _MarkedNodes(Runs):
+    """Only edges inherit the mark: rows that are put on these nodes go to the `current` ones."""
+
+    def __init__(self, nodes: BatchNodes) -> None:
+        super().__init__(nodes.counts, nodes.keys, gathers=AllHops())
+        self._unmarked = nodes
+
+    @property
+    def current(self) -> Layout:
+        return self._unmarked
 
 
 def refuse_all_hops(taker: str) -> NoReturn:

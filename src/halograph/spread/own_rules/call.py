@@ -51,12 +51,16 @@ class Call:
             if x.requires_grad:
                 current_worker().gradients.mark_sharded(x)
         try:
-            return self.function(*self.args, **self.kwargs)
+            result = self.function(*self.args, **self.kwargs)
         except HalographError:
             raise
         except (IndexError, RuntimeError, ValueError):
             self._refuse_whole_operands()
             raise
+        changed = self.args[0] if self.function is Tensor.__setitem__ else result
+        if len(self.own) > 1 and changed is self.own[0]:
+            changed.rows = _joined(changed.rows, self.own[-1].rows)
+        return result
 
     def on_locals(self) -> Any:
         """For a function that would know a tagged tensor again."""
