@@ -5,7 +5,8 @@ import pytest
 import torch
 import torch_geometric.transforms as T
 from spreading import plain
-from torch_geometric.data import Data, HeteroData
+from torch_geometric import EdgeIndex
+from torch_geometric.data import Batch, Data, HeteroData
 from torch_geometric.nn import GCNConv, SAGEConv
 from torch_geometric.utils import to_torch_csr_tensor
 
@@ -13,6 +14,7 @@ import halograph as hg
 from halograph.cluster import group
 from halograph.cluster.worker import current_worker
 from halograph.importing import build
+from halograph.spread.sparse import SpreadMatrix
 from halograph.spread.stored import stored_name
 from halograph.spread.tensor import Spread
 
@@ -66,6 +68,7 @@ def test_a_data_keeps_its_attributes(run, workers):
         assert distributed.edge_index.adjacency.features is distributed.x.local
         assert_convolves_alike(distributed, data, "edge_weight")
         assert_same(distributed.clone().to(hg.device()), data)
+        assert distributed.clone().edge_index.adjacency is distributed.edge_index.adjacency
         assert hg.distribute(distributed).edge_index is distributed.edge_index
         both = T.Compose([T.NormalizeFeatures(), T.AddSelfLoops()])
         small = graph()
@@ -86,6 +89,11 @@ def test_odd_graphs_and_their_meeting(run):
             distributed = hg.distribute(data)
             assert_same(distributed, data)
             assert_convolves_alike(distributed, data, *{"edge_weight"} & set(data.keys()))
+        data = graph()
+        data.edge_index = EdgeIndex(data.edge_index, sparse_size=(20, 20))
+        assert_convolves_alike(hg.distribute(data), data)
+        data = Batch.from_data_list([graph(), graph()])
+        assert_same(hg.distribute(data), data)
         points = Data(pos=torch.rand(5, 2))
         assert_same(hg.distribute(points), points)
 
@@ -96,7 +104,9 @@ def test_odd_graphs_and_their_meeting(run):
         torch.testing.assert_close(plain(conv(one.x + two.x, two.edge_index)), expected)
 
         data = Data(data.x, adj_t=to_torch_csr_tensor(data.edge_index, size=20).double())
-        distributed = hg.distribute(data)
+        distributed = hg.distribute(data, strict=True).to(hg.device())
+        assert distributed.num_edges == data.num_edges
+        assert isinstance(distributed.adj_t, SpreadMatrix)
         out = conv(distributed.x, distributed.adj_t)
         torch.testing.assert_close(plain(out), conv(data.x, data.adj_t))
 
@@ -153,7 +163,7 @@ def test_a_store_is_read_when_needed_and_lacks_its_held_out_edges(run, workers, 
     data = Data(edge_index=pairs[:, kept], edge_weight=weight[kept], **arrays, **masks)
 
     def job():
-        distributed = hg.distribute(path).to(hg.device())
+        distributed = hg.distribute(path).clone().to(hg.device())
         assert (distributed.num_nodes, distributed.num_features) == (12, 3)
         assert "x=[12, 3], edge_index=[2, 20]" in str(distributed)
         assert not any("local" in vars(distributed[name]) for name in ("x", "edge_weight"))

@@ -3,12 +3,13 @@
 import copy
 import os
 import zlib
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch_geometric import EdgeIndex, Index
 from torch_geometric.data import Data, HeteroData
 
 from halograph.base.errors import HalographError
@@ -21,6 +22,7 @@ from halograph.spread.gathers import Gathers
 from halograph.spread.layout import Layout
 from halograph.spread.moving import MovingGraph
 from halograph.spread.operands import local_rows
+from halograph.spread.sparse import SpreadMatrix
 from halograph.spread.stored import Stored
 from halograph.spread.tensor import Spread
 from halograph.store.format import Store
@@ -118,13 +120,18 @@ def _edges_in(data: Data) -> Tensor:
     if isinstance(edges := data.edge_index, Spread):
         return edges.whole("distribute", asked=True)
     if edges is not None:
-        return edges
+        return edges.as_tensor() if isinstance(edges, EdgeIndex) else edges
     for name in ("adj_t", "adj"):
-        matrix = getattr(data, name, None)
-        if isinstance(matrix, Tensor) and matrix.layout != torch.strided:
-            ends = matrix.to_sparse_coo().coalesce().indices()
+        if _is_matrix(matrix := getattr(data, name, None)):
+            ends = matrix.to_sparse_coo()._indices()
             return ends.flip(0) if name == "adj_t" else ends
     return torch.empty((2, 0), dtype=torch.int64)
+
+
+def _is_matrix(value: object) -> TypeGuard[Tensor]:
+    if not isinstance(value, Tensor) or value.layout not in (torch.sparse_coo, torch.sparse_csr):
+        return False
+    return value.dim() == value.sparse_dim() == 2 and not value.requires_grad
 
 
 def _placed(name: str, value: Any, axis: Any, edges: Layout) -> Any:
@@ -132,6 +139,11 @@ def _placed(name: str, value: Any, axis: Any, edges: Layout) -> Any:
     if not isinstance(value, Tensor):
         has_tensors = any(isinstance(leaf, Tensor) for leaf in tree_leaves(value))
         return tree_map_only(Tensor, _on_device, value) if has_tensors else value
+    if "adj" in name and _is_matrix(value) and value._nnz() == edges.total:
+        entries = value.to_sparse_coo()
+        pairs, numbers = _spread(entries._indices(), edges, 1), _spread(entries._values(), edges, 0)
+        is_coalesced = value.is_sparse_csr or value.is_coalesced()
+        return SpreadMatrix(pairs, numbers, value.shape, value.layout, is_coalesced)
     # A trainable one stays itself: its rows would not see an optimizer's steps.
     if value.requires_grad or value.layout != torch.strided or value.is_nested:
         return _on_device(value)
@@ -150,6 +162,7 @@ def _spread(value: Tensor, rows: Layout, axis: int) -> Spread:
         if value.rows is rows and value.device == group.device():
             return value
         return Spread(local_rows(value, rows, axis).to(group.device()).detach(), rows, axis)
+    value = value.as_tensor() if isinstance(value, EdgeIndex | Index) else value
     shape = (*value.shape[:axis], rows.count, *value.shape[axis + 1 :])
     local = buffers.empty(shape, value.dtype, value.device)
     torch.index_select(value, axis, rows.index.to(value.device), out=local)
@@ -178,16 +191,15 @@ def _digest(value: object) -> str:
 
 
 def _digest_of_leaf(value: object) -> str:
-    if isinstance(value, Spread):
+    if isinstance(value, Spread | SpreadMatrix):
         return f"spread {list(value.shape)}"
     if isinstance(value, Tensor) and value.layout != torch.strided and not value.is_nested:
         value = value.detach().to_sparse_coo().coalesce()
         return f"{_digest_of_leaf(value.indices())}, {_digest_of_leaf(value.values())}"
     if isinstance(value, Tensor) and not value.is_nested:
-        flat = torch.empty(value.shape, dtype=value.dtype, device="cpu")
-        is_ready = type(value) is Tensor and value.is_cpu and value.is_contiguous()
-        flat = (value.detach() if is_ready else flat.copy_(value.detach())).flatten()
-        content = flat.view(torch.uint8).numpy() if flat.numel() else b""
+        numbers = value.as_tensor() if isinstance(value, EdgeIndex | Index) else value
+        flat = numbers.detach().cpu().contiguous().as_strided([value.numel()], [1])
+        content = flat.view(torch.uint8).numpy().data if value.numel() else b""
         return f"{list(value.shape)} {value.dtype} with checksum {zlib.crc32(content):x}"
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return f"{list(value.shape)} {value.dtype} with checksum {zlib.crc32(value.tobytes()):x}"

@@ -2,6 +2,7 @@
 
 import weakref
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,8 +12,9 @@ from halograph.cluster import group
 from halograph.runtime import buffers
 from halograph.sharded.shard import read_rows
 from halograph.sharded.shard_adjacency import ShardAdjacency
+from halograph.spread.edges import SpreadEdges
 from halograph.spread.layout import Layout
-from halograph.spread.tensor import Spread
+from halograph.spread.tensor import Function, Spread, named, rule
 from halograph.store.format import Store
 
 
@@ -66,3 +68,16 @@ def stored_name(tensor: object, store: Store) -> str | None:
     if isinstance(tensor, Stored) and tensor.adjacency.store is store and tensor.is_unchanged:
         return tensor.array_name
     return None
+
+
+@rule(*named("clone"), Tensor.__deepcopy__, first=True)
+def unread_copy(func: Function, x: Tensor, memo: object = None) -> Any:
+    """So that `data.clone()` reads nothing, and its edges keep their plans."""
+    if not (isinstance(x, Stored | SpreadEdges) and x.rows.graph and x.is_unchanged):
+        return NotImplemented
+    if isinstance(x, Stored):
+        copy: Tensor = Stored(x.array_name, x.adjacency, x.rows)
+    else:
+        copy = SpreadEdges(x.adjacency, x.rows)
+    x.rows.graph.note(copy)
+    return copy
