@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 import torch_geometric.nn as pyg
 from reference import assert_equal, awkward_graph
+from torch.nn.utils import clip_grad_norm_
+from torch.utils.checkpoint import checkpoint
 from torch_geometric.data import Data
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.utils import degree, scatter
@@ -131,6 +133,7 @@ ROW_BY_ROW = [
     lambda d: torch.zeros_like(d.x).scatter_(1, d.y[:, None], 1.0),
     lambda d: F.cross_entropy(d.x, d.y, reduction="none"),
     lambda d: torch.where(d.y[:, None] > 0, d.x, 0).topk(2).values,
+    lambda d: F.l1_loss(d.x, d.x.sin(), reduction="none", weight=d.x.abs()),
     lambda d: degree(d.edge_index[1], len(d.x)),
     lambda d: scatter(d.edge_attr, d.edge_index[1], 0, len(d.x), "mean"),
 ]
@@ -223,6 +226,50 @@ def test_a_summed_loss_is_the_whole_graphs(run, graph):
             (loss("sum") / max(1, shard.num_nodes)).backward()
 
     run(check)
+
+
+def test_sums_that_would_depend_on_the_workers_are_refused(run, graph):
+    def check():
+        shard = uneven(graph)
+        with pytest.raises(hg.HalographError, match="covers the whole graph already"):
+            hg.sum(hg.parallelize(Apply(lambda _, x: x.sum()))(shard.x))
+        with pytest.raises(hg.HalographError, match="covers the whole graph already"):
+            hg.parallelize(Apply(lambda _, x: hg.sum(x.sum())))(shard.x)
+        assert_equal(shard.rows(shard.x, PAIRS).prod(0).mean(), DATA.x[PAIRS].prod(0).mean())
+        scores = shard.rows(shard.x, PAIRS + hg.rank()).prod(0).sum(1)
+        with pytest.raises(hg.HalographError, match=r"one worker's rows.*hg\.distribute"):
+            F.binary_cross_entropy_with_logits(scores, torch.ones(3).to(scores))
+
+    run(check)
+
+
+def test_gradients_for_own_rows_are_the_whole_graphs(run, graph):
+    def gradients(data, wrap):
+        model, x = wrap(Apply(lambda conv, *inputs: conv(*inputs))), data.x.sin().requires_grad_()
+        out = checkpoint(model, h := x.square(), data.edge_index, use_reentrant=False)
+        found = torch.autograd.grad(out.square().sum(), [x, h], retain_graph=True)
+        out.backward(data.x)
+        norm = (hg.clip_grad_norm_ if wrap is hg.parallelize else clip_grad_norm_)([x], 0.1)
+        return [*found, x.grad], [norm, model.conv.bias.grad]
+
+    def check():
+        shard = uneven(graph)
+        (rows, plain), expected = gradients(shard, hg.parallelize), gradients(DATA, lambda m: m)
+        assert_equal(([*map(shard.gather, rows)], plain), expected)
+
+    run(check)
+
+
+def test_draws_agree_although_each_worker_has_drawn_for_its_own_rows(run, graph):
+    def draws():
+        shard = uneven(graph)
+        shuffle = hg.parallelize(Apply(lambda _, x: x[torch.randperm(len(x))]))
+        noisy = shard.gather(F.dropout(shard.x) + torch.randn_like(shard.x))
+        torch.rand(shard.num_nodes)
+        assert_equal(shard.gather(shuffle(shard.y)).bincount(), DATA.y.bincount())
+        return noisy.cpu()
+
+    assert_equal(run(draws), run(draws, workers=1))
 
 
 def test_rows_kept_across_a_move_follow_or_are_refused(run, graph):

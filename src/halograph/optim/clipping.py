@@ -9,6 +9,7 @@ from halograph.base.errors import HalographError
 from halograph.cluster import group
 from halograph.cluster.worker import current_worker
 from halograph.embedding.table import tables_in
+from halograph.spread.own_rows import OwnRows
 
 
 @torch.no_grad()
@@ -38,7 +39,8 @@ def clip_grad_norm_(
     own = [gradient.rows for table in tables if (gradient := table._route.gradient()) is not None]
     for leaf in dict.fromkeys(leaves):
         if leaf.grad is not None:
-            (own if current_worker().gradients.is_sharded(leaf) else shared).append(leaf.grad)
+            grad = leaf.grad.local if isinstance(leaf.grad, OwnRows) else leaf.grad
+            (own if current_worker().gradients.is_sharded(leaf) else shared).append(grad)
     norm = (group.all_reduce(_squares(own)) + _squares(shared)).sqrt()
     factor = (max_norm / (norm + 1e-6)).clamp(max=1)
     for grad in own + shared:

@@ -12,6 +12,7 @@ from halograph.cluster.gradients import backward_pass
 from halograph.cluster.worker import current_worker
 from halograph.kernels.csr import sum_dtype
 from halograph.runtime.context import current_runtime
+from halograph.sharded.model_call import current_call
 
 
 def sum(values: Tensor) -> Tensor:
@@ -23,6 +24,7 @@ def sum(values: Tensor) -> Tensor:
     if has_torch_function([values]):
         return handle_torch_function(sum, [values], values)
     values = torch.as_tensor(values)
+    _refuse_a_whole_sum(values)
     _note_local_rows(values)
     if values.is_floating_point():
         return all_reduce(values.sum(dtype=sum_dtype(values.dtype)))
@@ -80,6 +82,18 @@ def _for_each_element(weight: Tensor, values: Tensor) -> Tensor:
     while weight.dim() < values.dim():
         weight = weight.unsqueeze(-1)
     return weight if weight.shape == values.shape else weight.expand_as(values)
+
+
+def _refuse_a_whole_sum(values: Tensor) -> None:
+    """A model on a shard sees all workers' rows, so its own sums must not be added up again."""
+    call = current_call()
+    if group.num_workers() == 1 or not (hasattr(values, "left_a_model") or (call and call.layouts)):
+        return
+    if len(set(group.all_gather([float(values.detach().sum())])[0])) == 1:
+        raise HalographError(
+            "hg.sum got a value that is the same on all workers. A sum within a parallelized "
+            "model covers the whole graph already, as under hg.distribute. Leave hg.sum out."
+        )
 
 
 def _note_local_rows(values: Tensor) -> None:

@@ -194,7 +194,7 @@ class LocalShard:
                 out = forward(model, probe) if forward else model(probe.x, probe.edge_index)
                 if not (isinstance(out, Tensor) and out.requires_grad):
                     raise HalographError(_NO_GRADIENT)
-                reductions.sum(out).backward()
+                reductions.sum(out.sum()).backward()
 
             return step
 

@@ -1,7 +1,9 @@
 """Own rows turning into spread tensors on entering a parallelized module, and back on leaving."""
 
 import copy
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -10,15 +12,15 @@ from torch_geometric.data import Data
 
 from halograph.cluster import group
 from halograph.cluster.worker import current_worker
+from halograph.sharded.edge_index import ShardEdges
+from halograph.sharded.model_call import ModelCall, current_call
+from halograph.spread.edges import SpreadEdges
 from halograph.spread.layout import Layout
 from halograph.spread.operands import local_rows
 from halograph.spread.own_rows import (
-    CALL,
-    ModelCall,
     OwnEdges,
     OwnRows,
     Tagged,
-    current_call,
     is_ordered,
     own_rows,
 )
@@ -26,19 +28,37 @@ from halograph.spread.own_rows import whole_face as whole_face
 from halograph.spread.shard import Shard
 from halograph.spread.tensor import Spread
 
+_AS_THEY_ARE = {Tensor, Spread, SpreadEdges, ShardEdges, type(None), bool, int, float, str}
+
 
 def on_whole_rows(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Collective: `function(*args, **kwargs)`, which sees whole tensors in place of own rows."""
     if current_call() is not None:
-        args, kwargs = _to_whole((args, kwargs), is_outermost=False)
+        if not all(type(value) in _AS_THEY_ARE for value in (*args, *kwargs.values())):
+            args, kwargs = _to_whole((args, kwargs), is_outermost=False)
         return function(*args, **kwargs)
-    token = CALL.set(call := ModelCall())
-    try:
+    with (call := ModelCall()).entered():
         args, kwargs = _to_whole((args, kwargs), is_outermost=True)
-        result = function(*args, **kwargs)
-    finally:
-        CALL.reset(token)
+        with _drawing_alike() if call.layouts and group.num_workers() > 1 else nullcontext():
+            result = function(*args, **kwargs)
     return _mapped(result, lambda x: _turned_back(x, call)) if call.layouts else result
+
+
+@contextmanager
+def _drawing_alike() -> Iterator[None]:
+    """Collective. A plain tensor in a model must be the same on all workers, whose generators
+    part once they draw for their own rows."""
+    gpus = [] if group.device().type == "cpu" else [group.device()]
+    states = torch.cat([torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)])
+    if len(set(group.all_gather([zlib.crc32(states.numpy())])[0])) == 1:
+        yield
+        return
+    seed = int(group.broadcast(torch.randint(2**62, (1,), device="cpu")))
+    with torch.random.fork_rng(gpus):
+        torch.default_generator.manual_seed(seed)
+        if gpus:
+            torch.cuda.manual_seed(seed)
+        yield
 
 
 def to_own(tree: Any) -> Any:
@@ -63,11 +83,10 @@ def _mapped(tree: Any, turn: Callable[[Any], Any]) -> Any:
     result = copy.copy(tree)
     for key, value in changes.items():
         result[key] = value
-    if isinstance(result, Data) and "num_nodes" in result and result.edge_index is not None:
-        nodes = getattr(result.edge_index, "rows", None)
-        if isinstance(nodes, Layout):
-            is_whole = isinstance(result.edge_index, Spread)
-            result.num_nodes = nodes.nodes.total if is_whole else nodes.nodes.count
+    if isinstance(result, Data) and "num_nodes" in result:
+        tagged = next((x for x in changes.values() if isinstance(x, Spread | OwnRows)), None)
+        if tagged is not None and (nodes := tagged.rows.nodes):
+            result.num_nodes = nodes.total if isinstance(tagged, Spread) else nodes.count
     return result
 
 
@@ -160,6 +179,7 @@ def _turned_back(value: Any, call: ModelCall) -> Any:
         gathered = (rows for rows, before in call.layouts.items() if rows.gathers.count > before)
         found = next((rows for rows in gathered if value.shape[:1] == (rows.total,)), None)
         if found is None or value.layout != torch.strided:
+            value.left_a_model = True  # type: ignore[attr-defined]
             return value
         axis, rows = 0, found
     return own_rows(local_rows(value, rows.current, axis), rows.current, axis)

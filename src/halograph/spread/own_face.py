@@ -9,11 +9,12 @@ from torch import Tensor
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group
+from halograph.sharded.model_call import current_call
 from halograph.sharded.rows import Rows
 from halograph.sharded.tensor_cache import note_shared
 from halograph.spread.layout import Layout
 from halograph.spread.operands import local_rows
-from halograph.spread.own_rows import OwnRows, Partial, current_call, own_rows, tag, whole_face
+from halograph.spread.own_rows import OwnRows, Partial, own_rows, tag, whole_face
 from halograph.spread.own_rules.call import check_same_placement
 from halograph.spread.tensor import Function, Spread, rule
 

@@ -7,8 +7,6 @@ follow the rows, and what would pass one worker's result off as the whole graph'
 
 import copy
 from collections.abc import Callable, Iterable
-from contextvars import ContextVar
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NoReturn, TypeAlias
 
@@ -20,6 +18,7 @@ from torch.utils._pytree import tree_map_only
 from halograph.base.errors import HalographError
 from halograph.cluster import group
 from halograph.cluster.worker import current_worker
+from halograph.sharded.model_call import current_call
 from halograph.spread.layout import Layout
 from halograph.spread.tensor import Function, Spread
 
@@ -31,20 +30,6 @@ def refuse(fault: str, remedy: str) -> NoReturn:
     raise HalographError(
         f"{fault} {remedy}, or use hg.distribute, whose tensors stand for the whole graph."
     )
-
-
-@dataclass
-class ModelCall:
-    """The outermost call of a parallelized module."""
-
-    layouts: dict[Layout, int] = field(default_factory=dict)  # Met as own rows, at so many gathers.
-
-
-CALL: ContextVar[ModelCall | None] = ContextVar("call", default=None)
-
-
-def current_call() -> ModelCall | None:
-    return CALL.get()
 
 
 class Later:
@@ -116,7 +101,7 @@ class Tagged(Tensor):
             if self.requires_grad:
                 return self.as_subclass(Tensor)
             kept = self._plain
-            if kept is None or kept.requires_grad or not _is_alias(kept, self):
+            if kept is None or kept.requires_grad or _place(kept) != _place(self):
                 kept = self._plain = self.detach()
             return kept
 
@@ -148,13 +133,8 @@ class Tagged(Tensor):
         return self.local.detach().requires_grad_(self.local.requires_grad)
 
 
-def _is_alias(a: Tensor, b: Tensor) -> bool:
-    return (a.data_ptr(), a.shape, a.stride(), a.dtype) == (
-        b.data_ptr(),
-        b.shape,
-        b.stride(),
-        b.dtype,
-    )
+def _place(x: Tensor) -> object:
+    return x.data_ptr(), x.shape, x.stride(), x.dtype
 
 
 class OwnRows(Tagged):
@@ -257,6 +237,9 @@ class Partial(Tagged):
 
     operation: str
     kind: Literal["sum", "share", "other"]
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return super().__repr__() + " for one worker's rows" * (self.kind == "share")
 
     def whole_face(self) -> NoReturn:
         self.refuse("a model")

@@ -1,6 +1,7 @@
 """`hg.Shard`: one worker's part of a graph, in tensors that know their rows."""
 
 import os
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -12,13 +13,14 @@ from torch.nn import Module
 from halograph.base.errors import HalographError
 from halograph.cluster import group
 from halograph.cluster.worker import current_worker
+from halograph.sharded.model_call import current_call
 from halograph.sharded.rows import Indices
 from halograph.sharded.shard import LocalShard
 from halograph.sharded.tensor_cache import note_shared
 from halograph.spread.edges import edges_of
 from halograph.spread.gathers import Gathers
 from halograph.spread.own_face import OwnFace, beside_ids, own_ids, shown
-from halograph.spread.own_rows import OwnEdges, OwnRows, tag
+from halograph.spread.own_rows import Later, OwnEdges, OwnRows, tag
 from halograph.spread.tensor import Spread
 from halograph.store.graph import Graph
 
@@ -50,6 +52,17 @@ def _as_kept(rows: Tensor, face: OwnFace) -> Tensor:
     """Rows in store order, which a move leaves the same object if they are trainable."""
     with torch.inference_mode(False):
         return face.issue(rows.detach()) if group.num_workers() == 1 else tag(rows, face.layout)
+
+
+def _axis_of_own(ids: Tensor) -> int | None:
+    """Collective: the axis along which the workers' ids are parts of one list, [ids] or pairs
+    [2, ids]. None if all ask for the same, or in another shape."""
+    is_pairs = ids.dim() == 2 and len(ids) == 2
+    digest = zlib.crc32(np.ascontiguousarray(ids.cpu().numpy()))
+    digests, lists, pairs = group.all_gather([digest, ids.dim() == 1, is_pairs])
+    if len(set(digests)) == 1:
+        return None
+    return 0 if lists.all() else 1 if pairs.all() else None
 
 
 class Shard:
@@ -189,7 +202,14 @@ class Shard:
 
         Each worker passes its own `n_id`, of any shape, possibly empty or with repeats.
         """
-        return beside_ids(self._local.rows(self._nodes.take(z, "shard.rows"), own_ids(n_id)), n_id)
+        ids = own_ids(n_id)
+        rows = self._local.rows(self._nodes.take(z, "shard.rows"), ids)
+        if isinstance(n_id, Spread | OwnRows) or current_call() or group.num_workers() == 1:
+            return beside_ids(rows, n_id)
+        axis = _axis_of_own(ids)
+        if axis is None:
+            return rows
+        return tag(rows, Later(ids.size(axis), nodes=self._nodes.layout), axis)
 
     def write(self, path: str | os.PathLike[str], **columns: Tensor) -> None:
         """Collective: write rows [nodes, ...] to one Parquet file, beside the user's `id`.

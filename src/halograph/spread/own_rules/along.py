@@ -1,4 +1,4 @@
-"""Functions along an axis, which may be that of the rows, and completing what they leave."""
+"""Functions along an axis, which may be that of the rows."""
 
 from typing import Any
 
@@ -7,8 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halograph.cluster import group
-from halograph.sharded import reductions
-from halograph.spread.own_rows import OwnRows, Partial, is_ordered, refuse, tag
+from halograph.spread.own_rows import OwnRows, is_ordered, refuse, tag
 from halograph.spread.own_rules.call import Call, loose, own_rule, with_values_of
 from halograph.spread.own_rules.shapes import by_row
 from halograph.spread.tensor import named
@@ -73,6 +72,13 @@ def batch_norm(call: Call) -> Any:
     return by_row(call)
 
 
+@own_rule(F.scaled_dot_product_attention)
+def attention(call: Call) -> Any:
+    if any(x.axis == x.dim() - 2 for x in call.own):
+        _refuse_on_several(call, "Compute it within the parallelized model")
+    return by_row(call)
+
+
 @own_rule(*_REARRANGING)
 def rearrange(call: Call) -> Any:
     if not call.own:
@@ -101,26 +107,3 @@ def rearrange(call: Call) -> Any:
 def _refuse_on_several(call: Call, remedy: str) -> None:
     if group.num_workers() > 1:
         refuse(f"`{call.name}` would cover only this worker's rows.", remedy)
-
-
-@own_rule(reductions.sum, reductions.mean)
-def over_all_workers(call: Call) -> Any:
-    if call.partials and call.function is reductions.mean and call.partials[0].dim():
-        call.partials[0].refuse("hg.mean")
-    return call.on_locals()
-
-
-@own_rule(Tensor.backward, torch.autograd.backward, torch.autograd.grad)
-def backward(call: Call) -> Any:
-    """All workers call these, so a sum can be completed here."""
-    roots = call.args[0] if isinstance(call.args[0], tuple | list) else None
-
-    def completed(root: Any) -> Any:
-        if not isinstance(root, Partial):
-            return root
-        if root.kind != "sum":
-            root.refuse("a backward pass")
-        return reductions.all_reduce(root.local)
-
-    given = completed(call.args[0]) if roots is None else tuple(map(completed, roots))
-    return call.function(given, *call.args[1:], **call.kwargs)

@@ -5,7 +5,6 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group
@@ -61,13 +60,6 @@ class Call:
         if len(self.own) > 1 and changed is self.own[0]:
             changed.rows = _joined(changed.rows, self.own[-1].rows)
         return result
-
-    def on_locals(self) -> Any:
-        """For a function that would know a tagged tensor again."""
-        for x in self.own:
-            current_worker().gradients.mark_sharded(x)
-        args, kwargs = tree_map_only(Tagged, lambda x: x.local, (self.args, self.kwargs))
-        return self.function(*args, **kwargs)
 
     def common_rows(self) -> Held:
         """Those of a result whose rows come from the same rows of each operand."""

@@ -1,5 +1,6 @@
 """Selecting own rows, looking other rows up by them, and scattering them."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from halograph.cluster import group
 from halograph.spread.layout import Layout
 from halograph.spread.own_rows import (
     Held,
@@ -107,17 +109,21 @@ def _is_shuffle(index: Tensor, count: int) -> bool:
     return index.flatten().sort().values.equal(torch.arange(count, device=index.device))
 
 
-def _kept(rows: Held, mask: Tensor, count: int, *, ordered: bool = True) -> Later:
+def _kept(rows: Held, mask: Tensor, count: int) -> Later:
     """The `count` of these `rows` that `mask` [rows] keeps, in the order of the whole graph."""
     if mask.dim() != 1 or not is_ordered(rows):
         return loose(count, rows)
-    own = mask.detach().to(torch.bool, copy=True)
+    make = partial(_selected, rows, mask.detach().to(torch.bool, copy=True))
+    return Later(count, make, nodes=rows.nodes, ordered=True)
 
-    def make() -> Layout:
-        layout = layout_of(rows)
-        return by_mask(layout, Spread(own, layout)).rows
 
-    return Later(count, make, nodes=rows.nodes, ordered=ordered)
+def _selected(rows: Held, key: Tensor | slice) -> Layout:
+    """Collective."""
+    layout = layout_of(rows)
+    if isinstance(part := key, slice):
+        key = torch.zeros(rows.count, dtype=torch.bool, device=group.device())
+        key[part] = True
+    return by_mask(layout, Spread(key, layout)).rows
 
 
 @own_rule(Tensor.__getitem__)
@@ -159,9 +165,9 @@ def get_item(call: Call) -> Any:
 def _sliced(x: OwnRows, part: slice, count: int) -> Held:
     if part == slice(None):
         return x.rows
-    mask = torch.zeros(x.rows.count, dtype=torch.bool, device=x.device)
-    mask[part] = True
-    return _kept(x.rows, mask, count, ordered=False)
+    if not is_ordered(x.rows):
+        return loose(count, x.rows)
+    return Later(count, partial(_selected, x.rows, part), nodes=x.rows.nodes)
 
 
 @own_rule(Tensor.__setitem__)

@@ -13,10 +13,12 @@ from halograph.spread.tensor import named
 
 
 @own_rule(
-    *getters("shape ndim dtype device layout requires_grad is_leaf grad grad_fn _version _base"),
+    *getters("shape ndim dtype device layout requires_grad is_leaf grad_fn _version _base"),
     *named("size dim numel stride __len__ __hash__ is_floating_point is_contiguous equal allclose"),
     *named("new_zeros new_ones new_full new_empty new_tensor", Tensor),
     *named("zeros ones full empty rand randn randint randperm arange", torch),
+    # An optimizer's lists hold tensors of any rows, or of none.
+    *(getattr(torch, name) for name in dir(torch) if name.startswith(("_foreach_", "_fused_"))),
     Tensor.grad.__set__,  # type: ignore[attr-defined]
     Tensor.data.__set__,  # type: ignore[attr-defined]
 )

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from halograph.cluster import group
+from halograph.spread.layout import Layout
 from halograph.spread.own_rows import OwnRows, refuse, tag
 from halograph.spread.own_rules.call import Call, loose, own_rule, with_values_of
 from halograph.spread.rules.losses import l1_weight
@@ -50,13 +51,27 @@ def l1_loss(call: Call) -> Any:
     return by_row(call)
 
 
+@own_rule(F.dropout, torch.rand_like, torch.randn_like)
+def draw(call: Call) -> Any:
+    """A shard's rows draw by their ids, which keeps the workers' generators in step."""
+    x = call.args[0] if call.args else None
+    if not (type(x) is OwnRows and isinstance(x.rows, Layout) and x.rows.of_shard):
+        return by_row(call)
+    whole = x.whole_face()
+    with torch._C._EnableTorchFunction():
+        drawn = call.function(whole, *call.args[1:], **call.kwargs)
+    return x if drawn.local is whole.local else tag(drawn.local, x.rows, x.axis)
+
+
 def _of_partials(call: Call) -> Any:
     divides = call.function in _DIVISIONS
     if divides and len(call.partials) > 1:
         call.partials[0].refuse("a ratio")
     is_share = divides or any(x.kind == "share" for x in call.partials)
     result = call.run()
-    for changed in (x for x in call.partials if x is result and call.name != "to"):
+    for changed in (
+        x for x in call.partials if x is result and call.function.__name__.endswith("_")
+    ):
         changed.kind = "share" if is_share else "other"
     return call.as_partial(result, "share" if is_share else "other")
 
@@ -107,7 +122,7 @@ def move_axes(call: Call) -> Any:
 
 
 @own_rule(*named("matmul __matmul__ __rmatmul__ mm bmm mv dot inner outer addmm tensordot einsum"))
-@own_rule(torch.cdist, torch.sparse.mm, torch.spmm)  # type: ignore[attr-defined]
+@own_rule(F.linear, torch.cdist, torch.sparse.mm, torch.spmm)  # type: ignore[attr-defined]
 def product(call: Call) -> Any:
     if not call.own:
         return _of_partials(call)
