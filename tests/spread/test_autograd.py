@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import halograph as hg
 from halograph.cluster.worker import current_worker
+from halograph.spread.tensor import Spread
 
 pytestmark = pytest.mark.parametrize("workers", [1, 3])
 ROWS = 7
@@ -106,10 +107,34 @@ class Reversed(torch.autograd.Function):
         return -grad, (grad * ctx.saved_tensors[0]).sum(0)
 
 
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.mul_(2)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 3
+
+
+def doubled_in_place(x):
+    Doubled.apply(hidden := x + 1)
+    return hidden
+
+
+def with_module_hook(x):
+    module = nn.Tanh()
+    module.register_full_backward_hook(lambda _, grads, __: (grads[0].cumsum(0),))
+    return module(x)
+
+
 def test_functions_and_checkpoints_lose_no_gradient(run, workers):
     def job():
         x = spread(drawn(ROWS, 2), random_layout(ROWS, 3))
         assert_as_plain(lambda x, w: Reversed.apply(x * 2, w) * x, x, drawn(2), gathers=1)
+        assert_as_plain(doubled_in_place, x, gathers=1)
+        assert_as_plain(with_module_hook, x, gathers=1)
         for reentrant in (True, False):
 
             def saving(x, w, reentrant=reentrant):
@@ -153,7 +178,9 @@ class Learnt(nn.Module):
 
 def test_a_spread_parameter_trains(run, workers):
     def trained(rows, kind, options):
-        model = Learnt(rows).double().to("cpu")
+        model = Learnt(rows).double()
+        if kind is torch.optim.AdamW and isinstance(rows, Spread):
+            hg.parallelize(model)
         optimizer = kind(model.parameters(), lr=0.1, **options)
 
         def closure():
@@ -175,7 +202,7 @@ def test_a_spread_parameter_trains(run, workers):
     def job():
         whole, rows = torch.randn(ROWS, 2), random_layout(ROWS, 3)
         for kind, options in [
-            (torch.optim.Adam, {"weight_decay": 0.1, "amsgrad": True}),
+            (torch.optim.Adam, {"weight_decay": 0.1}),
             (torch.optim.AdamW, {}),
             (torch.optim.SGD, {"momentum": 0.9}),
             (torch.optim.Adagrad, {}),

@@ -9,13 +9,11 @@ leaf has all of its own, and is divided by the number of workers.
 import gc
 import warnings
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import count
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -23,9 +21,8 @@ from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
 from halograph.base.errors import HalographError
-from halograph.cluster.averaging import HeldHook, OwnHook, average_, sparse_mean
+from halograph.cluster.averaging import HeldHook, OwnHook, Reached
 from halograph.cluster.communicator import Communicator, host_tensor
-from halograph.runtime import capture
 from halograph.runtime.timeline import mark
 
 _GPU_CHECK_EVERY = 64  # Comparing the copies makes the host wait for a GPU.
@@ -47,11 +44,7 @@ class GradientSync:
         self._optimizers = weakref.WeakKeyDictionary[torch.optim.Optimizer, None]()
         self._step_hook: RemovableHandle | None = None
         self._has_local_rows = False
-        # What the running pass has reached: leaves with a new `.grad`, the results of
-        # `torch.autograd.grad`, and the user's hooks.
-        self._touched: set[int] = set()
-        self._asked: dict[int, Tensor] = {}
-        self._held: list[HeldHook] = []
+        self._reached = Reached()
         self._joint_passes: dict[int, bool] = {}  # Whether each fills every `.grad`.
         self._scheduled_pass, self._averagings = -1, count(1)
 
@@ -184,7 +177,8 @@ class GradientSync:
     def forget_failed_passes(self) -> None:
         """Called outside any backward pass: one that raised never got to clear up."""
         self._joint_passes.clear()
-        self._asked, self._held = {}, []
+        self._reached.asked.clear()
+        self._reached.held.clear()
 
     def _adopt(self, leaf: Tensor) -> bool:
         """Whether `leaf` is new here and needs care."""
@@ -196,8 +190,8 @@ class GradientSync:
 
     def _touch(self, number: int, _: Tensor) -> None:
         if self.group.num_workers > 1:
-            self._touched.add(number)
-            self._asked.pop(number, None)  # As in `backward(inputs=...)`.
+            self._reached.touched.add(number)
+            self._reached.asked.pop(number, None)  # As in `backward(inputs=...)`.
             self._average_after_backward()
 
     def _ask(self, number: int, grad: Tensor | None) -> Tensor | None:
@@ -205,8 +199,8 @@ class GradientSync:
         fills_grads = self._joint_passes.get(torch._C._current_graph_task_id(), True)
         if fills_grads or grad is None or self.group.num_workers == 1:
             return None
-        self._asked[number] = grad.clone()
-        return self._asked[number]
+        self._reached.asked[number] = grad.clone()
+        return self._reached.asked[number]
 
     def _hold_user_hooks(self) -> None:
         for number, reference in enumerate(self._replicated):
@@ -224,56 +218,16 @@ class GradientSync:
         if not is_joint or self.group.num_workers == 1 or not self.is_replicated(leaf):
             return hook(value)
         before = None if takes_leaf or leaf.grad is None else leaf.grad.clone()
-        self._held.append(HeldHook(hook, number, takes_leaf, before))
+        self._reached.held.append(HeldHook(hook, number, takes_leaf, before))
         return None
 
     def _average(self) -> None:
-        touched, asked, held = self._touched, self._asked, self._held
-        self._touched, self._asked, self._held = set(), {}, []
-        leaves: list[Any] = [reference() for reference in self._replicated]
-        own = {n: leaves[n].grad for n in touched if leaves[n] is not None}  # Or a pass failed.
-        own = {number: grad for number, grad in own.items() if grad is not None}
-        any_touched, any_asked, is_dense = self._vote(own, asked)
+        reached, self._reached = self._reached, Reached()
+        leaves = [reference() for reference in self._replicated]
         compare = not self.group.in_lockstep and (
             self.group.device.type == "cpu" or next(self._averagings) % _GPU_CHECK_EVERY == 1
         )
-        found = []
-        for number in np.flatnonzero(any_touched | any_asked).tolist():
-            if (leaf := leaves[number]) is not None and any_touched[number]:
-                leaf.grad = _filled(leaf, leaf.grad, is_dense[number])
-                found.append((leaf, leaf.grad))
-            if leaf is not None and any_asked[number]:
-                found.append((leaf, _filled(leaf, asked.get(number), is_dense[number])))
-        buckets: dict[object, list[tuple[Tensor, Tensor]]] = defaultdict(list)
-        for leaf, grad in found:
-            if grad.is_sparse:
-                grad.copy_(sparse_mean(self.group, grad))
-            else:
-                buckets[leaf.dtype, leaf.device].append((leaf, grad))
-        for pairs in buckets.values():
-            if compare:
-                self.check_copies_agree([leaf for leaf, _ in pairs])
-            average_(self.group, [grad for _, grad in pairs])
-        for hook in held:
-            hook.run(leaves[hook.number], asked.get(hook.number))
-
-    def _vote(self, touched: dict[int, Tensor], asked: dict[int, Tensor]) -> np.ndarray:
-        """[3, leaves]: whether any worker has a new `.grad`, a result, and either of them dense.
-
-        A leaf that no worker used keeps its gradient of None, as it would in one process.
-        """
-        own = np.zeros((3, len(self._replicated)), np.int32)
-        for row, grads in enumerate((touched, asked)):
-            for number, grad in grads.items():
-                own[row, number], own[2, number] = 1, not grad.is_sparse
-        votes = own > 0
-
-        def add_others() -> None:
-            votes[:] = self.group.all_reduce(torch.from_numpy(own.copy())).numpy() > 0
-
-        # A graph takes it that no other worker used more. Those that run uncaptured still vote.
-        capture.between_kernels(add_others)
-        return votes
+        reached.average(self.group, leaves, self.check_copies_agree if compare else None)
 
     @torch.no_grad()
     def check_copies_agree(self, leaves: list[Tensor]) -> None:
@@ -312,13 +266,3 @@ def backward_pass() -> int | None:
 
 def _after_backward(function: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(function)
-
-
-def _filled(leaf: Tensor, grad: Tensor | None, is_dense: bool) -> Tensor:
-    """This worker's share, in the layout of the others'."""
-    if grad is not None:
-        return grad.to_dense() if is_dense and grad.is_sparse else grad
-    if is_dense:
-        return torch.zeros_like(leaf)
-    no_rows = leaf.new_empty((1, 0), dtype=torch.int64), leaf.new_empty((0, *leaf.shape[1:]))
-    return torch.sparse_coo_tensor(*no_rows, leaf.shape, check_invariants=False)

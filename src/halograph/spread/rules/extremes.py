@@ -123,4 +123,5 @@ def softmax(func: Function, x: Spread, dim: int, dtype: Any = None, *, _stacklev
     shifted = local - extreme(local, dims, largest=True)
     powers = shifted.exp()
     sums = total(powers.sum(dims, keepdim=True))
-    return x.like((shifted - sums.log() if "log" in func.__name__ else powers / sums).to(result))
+    out = shifted - sums.log() if "log" in func.__name__ else powers / sums
+    return x.like(out.to(result).contiguous())

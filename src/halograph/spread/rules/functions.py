@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import _SingleLevelFunction
 from torch.utils import checkpoint
+from torch.utils._pytree import tree_map_only
 
 from halograph.base.errors import HalographError
-from halograph.spread.tensor import Function, Spread, rule
+from halograph.spread.tensor import Function, Spread, rule, spread_in
 
 
 def apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
@@ -52,6 +53,21 @@ def checkpointed(func: Function, kind: type, *args: Any) -> Any:
         return checkpoint.checkpoint(
             run, *inputs, use_reentrant=False, preserve_rng_state=preserve_rng_state
         )
+
+
+@rule(apply)
+def on_whole_tensors(func: Function, kind: type, *args: Any, **kwargs: Any) -> Any:
+    """Collective. Its results are left as they are, since callers look for their `grad_fn`."""
+    given, needs_grad = spread_in(args, kwargs), torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(needs_grad):
+        copies = {id(x): x.whole(kind.__name__) for x in given}
+    versions = {key: copy._version for key, copy in copies.items()}
+    args, kwargs = tree_map_only(Spread, lambda x: copies[id(x)], (args, kwargs))
+    result = func(kind, *args, **kwargs)
+    for x in given:
+        if (copy := copies[id(x)])._version != versions[id(x)]:
+            x.copy_(copy)
+    return result
 
 
 _SingleLevelFunction.apply = classmethod(apply)  # type: ignore[assignment, method-assign]

@@ -43,4 +43,5 @@ def of_instance(func: Function, x: Spread, *, use_input_stats: bool = True, **op
     """x is [1, channels, ...], as PyG makes it of one graph. So the instance is the whole batch."""
     if x.dim() < 3 or len(x) != 1:
         return NotImplemented
-    return of_batch(func, x, training=use_input_stats, **options)
+    result = of_batch(func, x, training=use_input_stats, **options)
+    return result if result is NotImplemented else result.contiguous()

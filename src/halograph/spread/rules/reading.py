@@ -21,6 +21,7 @@ def getters(names: str) -> list[Function]:
     *getters("is_sparse is_sparse_csr is_quantized is_mkldnn nbytes shape ndim"),
     *named("is_floating_point is_complex is_signed element_size get_device numel nelement"),
     *named("size dim ndimension dense_dim result_type is_conj is_neg __hash__ __array_wrap__"),
+    torch._has_compatible_shallow_copy_type,  # `Module.to` asks.
 )
 def of_wrapper(func: Function, *args: Any, **kwargs: Any) -> Any:
     with torch._C.DisableTorchFunctionSubclass():
