@@ -155,6 +155,8 @@ def test_a_sparse_embedding(run, workers, is_registered):
             optimizer.zero_grad()
             table(ids + step).tanh().sum().backward()
             assert table.weight.grad.is_sparse
+            norm = table.weight.grad.to_dense().norm()
+            assert_same(hg.clip_grad_norm_(table, 0.5), norm)
             optimizer.step()
         return table.weight
 

@@ -123,7 +123,7 @@ class Reached:
         # A graph takes it that no other worker used more. Those that run uncaptured still vote.
         capture.between_kernels(add_others)
         shares = []
-        for number, (is_touched, is_asked, is_dense) in enumerate(votes.T.tolist()):
+        for number, (is_touched, is_asked, is_dense) in enumerate((votes.T > 0).tolist()):
             if (leaf := leaves[number]) is not None and is_touched:
                 leaf.grad = _filled(leaf, leaf.grad, is_dense)
                 shares.append((leaf, leaf.grad))

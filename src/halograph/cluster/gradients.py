@@ -206,7 +206,10 @@ class GradientSync:
         for number, reference in enumerate(self._replicated):
             if (leaf := reference()) is None:
                 continue
-            both = {False: leaf._backward_hooks, True: leaf._post_accumulate_grad_hooks}
+            both: dict[bool, Any] = {
+                False: leaf._backward_hooks,
+                True: leaf._post_accumulate_grad_hooks,
+            }
             for takes_leaf, hooks in both.items():
                 for key, hook in list(hooks.items()) if hooks else []:
                     if not isinstance(hook, OwnHook):

@@ -35,7 +35,7 @@ def clip_grad_norm_(
     leaves += [parameter for module in modules for parameter in module.parameters()]
     tables = dict.fromkeys(table for module in modules for table in tables_in(module).values())
 
-    shared: list[Tensor] = []
+    shared: list[Tensor] = []  # With the spread ones, whose norm is the whole tensor's.
     own = [gradient.rows for table in tables if (gradient := table._route.gradient()) is not None]
     for leaf in dict.fromkeys(leaves):
         if leaf.grad is not None:
@@ -51,5 +51,6 @@ def clip_grad_norm_(
 def _squares(grads: list[Tensor]) -> Tensor:
     total = torch.zeros((), dtype=torch.float64, device=group.device())
     for grad in grads:
-        total += torch.linalg.vector_norm(grad).to(total).square()
+        numbers = grad.coalesce().values() if grad.is_sparse else grad
+        total += torch.linalg.vector_norm(numbers).to(total).square()
     return total

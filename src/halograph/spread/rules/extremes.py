@@ -39,7 +39,7 @@ def _needs_grad(x: Spread) -> bool:
     return x.local.requires_grad and torch.is_grad_enabled()
 
 
-def _shared_by(ties: Tensor, x: Spread, dims: Sequence[int], peak: Tensor) -> Tensor:
+def _shared_by(ties: Tensor, x: Spread, dims: tuple[int, ...], peak: Tensor) -> Tensor:
     """Collective: `peak`, with the gradient of the mean of the numbers that tie for it."""
     weights = ties.to(wide(x.dtype))
     parts = [(x.local * weights).sum(dims, keepdim=True), weights.sum(dims, keepdim=True)]

@@ -70,4 +70,4 @@ def on_whole_tensors(func: Function, kind: type, *args: Any, **kwargs: Any) -> A
     return result
 
 
-_SingleLevelFunction.apply = classmethod(apply)  # type: ignore[assignment, method-assign]
+_SingleLevelFunction.apply = classmethod(apply)  # type: ignore[attr-defined]

@@ -23,7 +23,8 @@ def over_rows(x: Tensor, dim: Dim) -> tuple[int, ...] | None:
     """The axes that `dim` names, if they are valid and x is spread along one of them."""
     if not isinstance(x, Spread):
         return None
-    given = range(x.dim()) if dim is None else dim if isinstance(dim, list | tuple) else [dim]
+    given: Any = range(x.dim()) if dim is None else dim
+    given = given if isinstance(given, list | tuple | range) else [given]
     if not all(type(axis) is int and -x.dim() <= axis < x.dim() for axis in given):
         return None
     dims = tuple(axis % x.dim() for axis in given)
