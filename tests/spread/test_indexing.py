@@ -74,6 +74,7 @@ def test_the_usual_selections_gather_nothing(run, workers):
         lambda x, y, m, w: (x.narrow(0, -4, 3), x.split(4), x.split([0, 5, 6]), x.chunk(3)),
         lambda x, y, m, w: (torch.split(x, 7), x.select(0, -2), x.flip(0), torch.flip(x, [1, 0])),
         lambda x, y, m, w: torch.cat([w[:2], x[m], torch.tensor([]), x, w, x[ids], w[:0]]),
+        lambda x, y, m, w: (x.cumsum(0), m.cumsum(-1), torch.cumsum(x[m], dim=0)),
         lambda x, y, m, w: (assigned(x, x[m] * 2, m), assigned(x, w[0, 0], x > 0)),
         lambda x, y, m, w: (assigned(x, w[:5], ids).detach(), assigned(x, x[5:], slice(6))),
         lambda x, y, m, w: (assigned(x, 1, torch.arange(ROWS), y), assigned(x, y, ..., 0)),

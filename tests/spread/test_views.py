@@ -63,14 +63,17 @@ def test_a_view_and_its_base_see_each_others_changes(run, workers):
 def test_a_view_of_a_parameter_follows_its_steps(run):
     def trained(x):
         views = x[:4], x[5], x.diagonal()
+        numbers = x.data[2:]
         for _ in range(2):
             x.grad = None
             sum((plain(view) ** 3).sum() for view in views).backward(retain_graph=True)
             with torch.no_grad():
                 x -= 0.1 * x.grad
+            x.data.mul_(0.5)
+        seen = [plain(view).detach().clone() for view in (*views, numbers)]
         with pytest.raises(RuntimeError, match="leaf Variable"):
             views[0].zero_()
-        return [view.detach() for view in views]
+        return seen, [view.detach() for view in views]
 
     def job():
         assert_as_plain(trained, spread(drawn(9, 3), random_layout(9)), gathers=None)

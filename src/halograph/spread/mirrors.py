@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from halograph.base.errors import HalographError
 from halograph.spread.tensor import Function, Spread, named
+from halograph.spread.versions import version_of
 
 # They give a view of a contiguous tensor, and a copy of most others.
 RESHAPING = frozenset(named("contiguous reshape reshape_as flatten ravel"))
@@ -52,7 +53,7 @@ class Mirror:
 
     @property
     def is_stale(self) -> bool:
-        return self.base.local._version != self._base_version
+        return version_of(self.base.local) != self._base_version
 
     def refresh(self) -> None:
         self.write_back()
@@ -65,7 +66,7 @@ class Mirror:
         if not self.has_changed:
             return
         is_stale = self.is_stale
-        self._base_version, self._copy_version = -1, self.copy._version  # In case it fails.
+        self._base_version, self._copy_version = (-1, 0), self.copy._version  # In case it fails.
         if is_stale:
             raise HalographError(
                 "One call changed two views of the same spread tensor, and one change would undo "
@@ -81,7 +82,7 @@ class Mirror:
 
     def _note_agreement(self) -> None:
         # If the base is itself a mirror's view, asking for its `local` passes a change on.
-        self._base_version, self._copy_version = self.base.local._version, self.copy._version
+        self._base_version, self._copy_version = version_of(self.base.local), self.copy._version
         self._grad_fn = self.copy.grad_fn
 
 
@@ -121,10 +122,12 @@ class PlainView(Tensor):
         views = [x for x in tree_leaves((args, kwargs)) if isinstance(x, PlainView)]
         for view in views:
             view.mirror.refresh()
-        with torch._C.DisableTorchFunctionSubclass():
-            if func in _SHOWING_THE_TYPE:
-                args = (_untied(args[0]), *args[1:])
-            result = _counted(func)(*args, **(kwargs or {}))
+        if func in _SHOWING_THE_TYPE or set(types) - {cls, Tensor}:
+            args, kwargs = tree_map_only(PlainView, _untied, (args, kwargs))
+            result = func(*args, **(kwargs or {}))
+        else:
+            with torch._C.DisableTorchFunctionSubclass():
+                result = _counted(func)(*args, **(kwargs or {}))
         if func in (Tensor.numpy, Tensor.__array__):
             result.flags.writeable = False  # No version would count a write to it.
         return result if func == _BASE else _settled(func, result, views)
@@ -176,7 +179,8 @@ def _counted(func: Function) -> Function:
 
 
 def _untied(view: Tensor) -> Tensor:
-    return view.detach().requires_grad_(view.requires_grad) if view.is_leaf else view[...]
+    with torch._C.DisableTorchFunctionSubclass():
+        return view[...]
 
 
 @contextmanager

@@ -38,7 +38,7 @@ class Derived(Layout):
         keys: Callable[[], Tensor] | None = None,
     ) -> None:
         super().__init__(count, total, index, nodes=parents[0].nodes)
-        self._make_keys = keys
+        self._make_keys, self.is_closed = keys, all(parent.is_closed for parent in parents)
         self.depth: int = 1 + max(p.depth if isinstance(p, Derived) else 0 for p in parents)
         if self.depth == _LONGEST_CHAIN:  # As after `x = x[mask]` in a loop.
             _ = self.index, self.keys

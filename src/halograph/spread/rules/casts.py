@@ -10,6 +10,7 @@ from halograph.spread.operands import local_rows
 from halograph.spread.rules.reading import getters
 from halograph.spread.strides import outline
 from halograph.spread.tensor import Function, Spread, named, rule
+from halograph.spread.versions import data_of
 
 _CASTS = "to type type_as cpu cuda half bfloat16 float double bool byte char short int long cfloat"
 
@@ -46,8 +47,8 @@ def of_local(func: Function, x: Spread, *args: Any, **kwargs: Any) -> Spread:
 
 @rule(*getters("data"), row_wise=True)
 def data(func: Function, x: Spread) -> Spread:
-    """Caches and views must see a write through it, unless it is meant to pass autograd by."""
-    return x.like(x.local.data if x.local.requires_grad else x.local.detach())
+    """Caches must see a write through it, unless it is meant to pass autograd by."""
+    return x.like(data_of(x.local) if x.local.requires_grad else x.local.detach())
 
 
 @rule(Tensor.contiguous, row_wise=True)

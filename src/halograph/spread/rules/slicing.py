@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halograph.cluster import group
+from halograph.sharded.reductions import all_stacked
 from halograph.spread import selections
 from halograph.spread.mirrors import Mirror, tied
-from halograph.spread.operands import local_rows
+from halograph.spread.operands import local_rows, shared
 from halograph.spread.subscripts import key_of
 from halograph.spread.tensor import Function, Spread, named, rule
 
@@ -107,6 +109,18 @@ def flip(func: Function, input: Spread, *given: Any, dims: Any = None) -> Any:
     if len(others) != len(dims) - 1:
         return NotImplemented
     return Spread(input.local.flip(others), selections.flipped(input.rows), input.axis)
+
+
+@rule(*named("cumsum"))
+def cumsum(func: Function, input: Spread, dim: int, *, dtype: torch.dtype | None = None) -> Any:
+    """Each worker adds up one run of the rows, and then adds the sums of the runs before it."""
+    if not _is_spread_along(input, dim):
+        return NotImplemented
+    runs = input.rows.even(input.rows.total)
+    sums = local_rows(input, runs, input.axis).cumsum(dim, dtype=dtype)
+    last = sums.movedim(dim, 0)[-1:].sum(0, dtype=sums.dtype)  # Zeros without any rows.
+    before = shared(all_stacked(last).to(sums.device))[: group.rank()].sum(0, dtype=sums.dtype)
+    return Spread(sums + before.unsqueeze(dim), runs, input.axis)
 
 
 def _is_spread_along(x: Tensor, dim: int) -> bool:
