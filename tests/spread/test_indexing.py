@@ -64,7 +64,13 @@ def test_the_usual_selections_gather_nothing(run, workers):
     ids, square = torch.tensor([3, -1, 3, 0, 7]), torch.tensor([[1, 2, 2], [9, 0, 1]])
     forms = [
         lambda x, y, m, w: (x[ids], x[square], x[:, square % 4], x[Index(ids % ROWS)]),
-        lambda x, y, m, w: (x[EdgeIndex(square)], x[range(2, 5)], x[np.int64(2), 1], x[[]]),
+        lambda x, y, m, w: (
+            x[EdgeIndex(square)],
+            x[range(2, 5)],
+            x[np.int64(2), 1],
+            x[[]],
+            x - x[:1],
+        ),
         lambda x, y, m, w: (x[torch.arange(ROWS), y], x[ids, y[ids]], x[m, y[m]], x[ids, [1]]),
         lambda x, y, m, w: (w[m], w[m, 1:], w[torch.arange(ROWS), y], w[y, y], x[y], w[y]),
         lambda x, y, m, w: (x[x > 0], w[x > 0], x[w > 0], x[m][x[m] > 0], x[m][1:][[0, 0]]),

@@ -156,6 +156,11 @@ class Spread(Tensor):
                 f"Compiled code gave `{func}` a spread tensor that needs a gradient, which would "
                 "be lost. Call the function without torch.jit."
             )
+        if func.is_view:
+            raise HalographError(
+                f"Compiled code took a view of a spread tensor by `{func}`, and a write to it "
+                "would be lost. Call the function without torch.jit."
+            )
         return gathered(func, args, kwargs or {})
 
 

@@ -16,16 +16,18 @@ from halograph.spread.subscripts import key_of
 from halograph.spread.tensor import Function, Spread, named, rule
 
 
-def some_rows(x: Spread, part: slice) -> Spread:
+def some_rows(x: Spread, part: slice) -> Tensor:
     """Collective: a view of a slice of the rows."""
     wanted, axis = range(x.rows.total)[part], x.axis
     if wanted.step < 0:
         raise ValueError("step must be greater than zero")
     if len(wanted) == x.rows.total:
         return x.like(x.local[...])
+    if len(wanted) == 1:  # Only a plain row broadcasts against all the others.
+        return one_row(x, wanted.start).unsqueeze(axis)
     rows, (places,) = selections.by_range(x.rows, wanted)
     places = places.to(x.device)
-    has_gaps = x.shape[:axis].numel() > 1 or (wanted.step > 1 and len(wanted) > 1)
+    has_gaps = x.shape[:axis].numel() > 1 or wanted.step > 1
     mirror = Mirror(
         x,
         lambda x: x.local.index_select(axis, places),
