@@ -131,7 +131,7 @@ def test_a_change_that_would_be_lost_is_refused(run):
             x.resize_(3, 9)
         with pytest.raises(hg.HalographError, match="`untyped_storage` is not possible"):
             x.untyped_storage()
-        with pytest.raises(RuntimeError, match="took a view"):
+        with pytest.raises(RuntimeError, match="TorchScript"):
             torch.jit.CompilationUnit("def clear(x):\n    x[0] = 0.0\n").clear(x)
         assert torch.equal(plain(x), before)
         with pytest.raises(hg.HalographError, match="two views of the same spread tensor"):

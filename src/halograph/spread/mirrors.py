@@ -7,7 +7,7 @@ which reads `x` again if that has changed, and writes back what changes in the c
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from halograph.base.errors import HalographError
 from halograph.spread.tensor import Function, Spread, named
-from halograph.spread.versions import version_of
+from halograph.spread.versions import Version, data_of, version_of
 
 # They give a view of a contiguous tensor, and a copy of most others.
 RESHAPING = frozenset(named("contiguous reshape reshape_as flatten ravel"))
@@ -49,7 +49,7 @@ class Mirror:
 
     @property
     def has_changed(self) -> bool:
-        return self.copy._version != self._copy_version
+        return version_of(self.copy) != self._copy_version
 
     @property
     def is_stale(self) -> bool:
@@ -57,23 +57,26 @@ class Mirror:
 
     def refresh(self) -> None:
         self.write_back()
-        if self.is_stale:
-            with _recording(self._has_history):
-                self.copy.detach_().copy_(self._read(self.base))
-            self._note_agreement()
+        if not self.is_stale:
+            return
+        is_by_data = self.base.local._version == self._base_version.own
+        with _recording(self._has_history and not is_by_data):
+            (data_of(self.copy) if is_by_data else self.copy.detach_()).copy_(self._read(self.base))
+        self._note_agreement()
 
     def write_back(self) -> None:
         if not self.has_changed:
             return
-        is_stale = self.is_stale
-        self._base_version, self._copy_version = (-1, 0), self.copy._version  # In case it fails.
+        is_stale, is_by_data = self.is_stale, self.copy._version == self._copy_version.own
+        # If the write fails, the base is right.
+        self._base_version, self._copy_version = Version(-1, 0), version_of(self.copy)
         if is_stale:
             raise HalographError(
                 "One call changed two views of the same spread tensor, and one change would undo "
                 "the other. Change them one at a time, or clone() one of them."
             )
         with _recording(self.copy.grad_fn is not self._grad_fn):  # Not if a detached view changed.
-            self._write(self.base, self.copy)
+            self._write(cast(Spread, self.base.data) if is_by_data else self.base, self.copy)
         self._note_agreement()
 
     def backs(self, tensor: Tensor) -> bool:
@@ -82,8 +85,8 @@ class Mirror:
 
     def _note_agreement(self) -> None:
         # If the base is itself a mirror's view, asking for its `local` passes a change on.
-        self._base_version, self._copy_version = version_of(self.base.local), self.copy._version
-        self._grad_fn = self.copy.grad_fn
+        self._base_version = version_of(self.base.local)
+        self._copy_version, self._grad_fn = version_of(self.copy), self.copy.grad_fn
 
 
 class SpreadView(Spread):
@@ -106,7 +109,7 @@ class SpreadView(Spread):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         views = [x for x in tree_leaves((args, kwargs)) if isinstance(x, SpreadView)]
-        result = super().__torch_function__(_counted(func), types, args, kwargs)
+        result = super().__torch_function__(func, types, args, kwargs)
         return _settled(func, result, views)
 
 
@@ -127,7 +130,7 @@ class PlainView(Tensor):
             result = func(*args, **(kwargs or {}))
         else:
             with torch._C.DisableTorchFunctionSubclass():
-                result = _counted(func)(*args, **(kwargs or {}))
+                result = (data_of if func == _DATA else func)(*args, **(kwargs or {}))
         if func in (Tensor.numpy, Tensor.__array__):
             result.flags.writeable = False  # No version would count a write to it.
         return result if func == _BASE else _settled(func, result, views)
@@ -171,11 +174,6 @@ def _settled(func: Function, result: Any, views: Sequence[SpreadView | PlainView
     if func in RESHAPING and isinstance(result, SpreadView):
         return result.clone() if result.numel() == result.mirror.gapped_size else result
     return result
-
-
-def _counted(func: Function) -> Function:
-    """A change through `.data` would count in no version."""
-    return Tensor.detach if func == _DATA else func
 
 
 def _untied(view: Tensor) -> Tensor:

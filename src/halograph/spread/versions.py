@@ -6,6 +6,11 @@ import torch
 from torch import Tensor
 
 
+class Version(NamedTuple):
+    own: int  # What autograd sees.
+    of_memory: int
+
+
 class _Counters(NamedTuple):
     """Empty tensors that share versions with those in one piece of memory, which keeps them."""
 
@@ -27,8 +32,9 @@ def data_of(tensor: Tensor) -> Tensor:
     return data
 
 
-def version_of(tensor: Tensor) -> tuple[int, int]:
+def version_of(tensor: Tensor) -> Version:
     counters: _Counters | None = getattr(tensor.untyped_storage(), "counters", None)
     if counters is None:
-        return tensor._version, 0
-    return tensor._version, counters.of_first._version - counters.start + counters.of_data._version
+        return Version(tensor._version, 0)
+    others = counters.of_first._version - counters.start + counters.of_data._version
+    return Version(tensor._version, others)
