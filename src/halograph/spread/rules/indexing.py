@@ -62,9 +62,8 @@ def set_item(func: Function, x: Tensor, key: Any, value: Any) -> Any:
         own_mask = local_rows(mask, view.rows, view.axis - dim).to(view.device)
         view.local[key_of({dim: own_mask})] = shared(value)
         return None
-    if not (
-        own := _own_share(subscript) if indices else _Own(view.local, {}, view.rows, view.axis)
-    ):
+    own = _own_share(subscript) if indices else _Own(view.local, {}, view.rows, view.axis)
+    if own is None:
         return NotImplemented
     ndim = view.dim() - len(subscript.axes) + _new_axes(own.indices)
     if (own_value := _own_value(value, own.rows, own.axis - ndim)) is NotImplemented:
@@ -131,6 +130,7 @@ def _ids_to_look_up(subscript: Subscript) -> tuple[int, Spread] | None:
 
 
 def _own_share(subscript: Subscript) -> _Own | None:
+    """Collective. None if some rows would have to leave their holders."""
     view, indices, _ = subscript
     if not isinstance(view, Spread):
         return _of_plain(subscript)
@@ -189,9 +189,7 @@ def _own_value(value: Any, rows: Layout, from_end: int) -> Any:
 def _is_fill_by_mask(subscript: Subscript, value: Any) -> bool:
     view, indices, _ = subscript
     is_number = not isinstance(value, Tensor) or value.dim() == 0
-    by_mask = len(indices) == 1 and all(
-        isinstance(x, Spread) and is_mask(x) for x in indices.values()
-    )
+    by_mask = [isinstance(x, Spread) and is_mask(x) for x in indices.values()] == [True]
     return is_number and by_mask and isinstance(view, Spread) and view.axis in subscript.axes
 
 
