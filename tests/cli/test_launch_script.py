@@ -1,5 +1,7 @@
 """`halograph launch`. Each launch takes seconds, so one script checks many things."""
 
+# ruff: noqa: PTH103, PTH107, PTH123
+
 # ruff: noqa: PTH (scripts use these)
 
 import logging
@@ -101,7 +103,7 @@ def test_ctrl_c_while_saving_leaves_nothing(start, tmp_path):
     )
     process = start(source, *COMMAND, "--workers", "2", "code/script.py")
     assert process.stdout.readline() == "saving\n"
-    assert (tmp_path / ".model.pt.partial").exists()
+    assert any(tmp_path.glob(".model.pt.*"))
     process.send_signal(signal.SIGINT)
     assert ending(process)[0] == 130
     assert not (tmp_path / "model.pt").exists()
@@ -159,6 +161,7 @@ def test_files_are_written_once(run, tmp_path, hosts):
             handler.close()
             torch.save(group.rank(), folder / f"{group.rank()}.pt")
             os.remove(folder / "x.npz")
+            assert hg.build(tmp_path / "store", [[0], [1]]).num_edges == 1
             Drawn(tmp_path / "drawn")
             group.require_same("draws", [float(torch.rand(1)), np.random.rand()])
             if hg.rank() == 1:  # From here on the script sees to it.

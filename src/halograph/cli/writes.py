@@ -14,6 +14,7 @@ import secrets
 import shutil
 import socket
 import sys
+import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -28,6 +29,7 @@ from torch_geometric.data import Dataset
 import halograph
 from halograph.base import atomic
 from halograph.cluster import group, scratch
+from halograph.store.graph import Graph
 
 Function = Callable[..., Any]
 _LIBRARIES = {*sys.stdlib_module_names, "halograph", "torch", "torch_geometric"}
@@ -36,9 +38,12 @@ _LIBRARIES = {*sys.stdlib_module_names, "halograph", "torch", "torch_geometric"}
 @contextmanager
 def shared_writes() -> Iterator[None]:
     """Collective."""
+    if group.num_workers() == 1:
+        yield
+        return
     writes = _Writes()
     ways: list[tuple[object, str, Function]] = [
-        (torch, "save", writes.save_whole),
+        (torch, "save", writes.save_object),
         (np, "save savez savez_compressed savetxt", writes.save),
         (builtins, "open", writes.open),
         (Path, "open", writes.open),
@@ -47,11 +52,14 @@ def shared_writes() -> Iterator[None]:
         (shutil, "rmtree", writes.change),
         (logging.FileHandler, "_open", writes.open_log),
         (Dataset, "__init__", writes.prepare_in_turn),
+        (halograph, "build", writes.build),
         (halograph, "rank", writes.hand_over),
     ]
     with ExitStack() as originals:
         originals.callback(writes.end)
-        for owner, names, way in ways if group.num_workers() > 1 else ():
+        originals.callback(setattr, torch, "save", torch.save)
+        torch.save = _whole(torch.save)
+        for owner, names, way in ways:
             for name in names.split():
                 original = getattr(owner, name)
                 originals.callback(setattr, owner, name, original)
@@ -99,21 +107,13 @@ class _Writes:
             self.end()
         return rank()
 
-    def save_whole(
-        self, save: Function, is_users: bool, obj: Any, f: Any, *a: Any, **k: Any
+    def save_object(
+        self, save: Function, is_users: bool, obj: Any, f: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        def save_to(file: Any) -> None:
-            if not _is_path(file) or (Path(file).exists() and not Path(file).is_file()):
-                save(obj, file, *a, **k)
-                return
-            path = atomic.resolved(file)
-            with (
-                scratch.removed_if_killed(atomic.workspace_of(path)),
-                atomic.staging(path, atomic.check_file) as staged,
-            ):
-                save(obj, staged, *a, **k)
+        return self.save(lambda file: save(obj, file, *args, **kwargs), is_users, f)
 
-        return self.save(save_to, True, f) if is_users else save(obj, f, *a, **k)
+    def build(self, build: Function, _: bool, path: str, *args: Any, **kwargs: Any) -> Graph:
+        return _once(path, lambda: build(path, *args, **kwargs)) or Graph(path)
 
     def save(self, save: Function, is_users: bool, *args: Any, **kwargs: Any) -> Any:
         if not (is_users and args and _is_path(args[0])):
@@ -163,6 +163,25 @@ class _Writes:
 class _Sink(io.RawIOBase):
     def write(self, data: Any) -> int:
         return len(data)
+
+
+def _whole(save: Function) -> Any:
+    """`torch.save`, whose file appears only when it is complete, however many write it."""
+
+    @wraps(save)
+    def save_whole(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+        path = Path(os.path.realpath(f)) if _is_path(f) else None
+        if path is None or not path.parent.is_dir() or (path.exists() and not path.is_file()):
+            save(obj, f, *args, **kwargs)
+            return
+        with (
+            tempfile.TemporaryDirectory(".partial", f".{path.name}.", path.parent) as folder,
+            scratch.removed_if_killed(Path(folder)),
+        ):
+            save(obj, Path(folder, path.name), *args, **kwargs)
+            atomic.put_in_place(Path(folder, path.name), path)
+
+    return save_whole
 
 
 def _is_path(file: object) -> bool:

@@ -28,6 +28,7 @@ from halograph.splits.links import link_codes
 from halograph.splits.nodes import Split, labelled_nodes, split_of
 from halograph.store.format import Store
 
+_PIECE_BYTES = 8 << 20
 _NO_GRADIENT = (
     "shard.calibrate times a backward pass, so it needs one tensor that has a gradient. Give it a "
     "trainable model, and a forward(model, shard) that returns such a tensor."
@@ -299,7 +300,7 @@ class LocalShard:
     def _load_nodes(self, chosen: Split) -> None:
         store, own = self.store, self.adjacency.own.rows
         if (x := store.nodes("x")) is not None:
-            self["x"] = read_rows(x, own).to(group.device())
+            self["x"] = read_rows(store, x, own).to(group.device())
         for name, rows in labels_of(store, own, chosen).items():
             self[name] = rows.to(group.device())
         buffers.release()  # On a GPU, the host's copies are idle now.
@@ -308,16 +309,22 @@ class LocalShard:
 
 def labels_of(store: Store, own: np.ndarray, chosen: Split) -> dict[str, Tensor]:
     """Any `y`, `split` and the splits' masks of the nodes at these positions, in host memory."""
-    rows = {} if (y := store.nodes("y")) is None else {"y": read_rows(y, own)}
-    labelled, split = read_rows(labelled_nodes(store), own), split_of(store, chosen.seed).copy()
+    rows = {} if (y := store.nodes("y")) is None else {"y": read_rows(store, y, own)}
+    labelled = read_rows(store, labelled_nodes(store), own)
+    split = split_of(store, chosen.seed).copy()
     nodes, parts = chosen.moves(store.num_nodes)
     split[store.position[nodes]] = parts
-    rows["split"] = codes = read_rows(split, own)
+    rows["split"] = codes = read_rows(store, split, own)
     return rows | {name: (codes == code) & labelled for code, name in enumerate(LocalShard.MASKS)}
 
 
-def read_rows(array: np.ndarray, rows: np.ndarray) -> Tensor:
+def read_rows(store: Store, array: np.ndarray, rows: np.ndarray) -> Tensor:
+    """A piece at a time, since the system maps other workers' rows around each that is read."""
     dtype = torch.from_numpy(np.empty(0, array.dtype)).dtype
     out = buffers.empty((len(rows), *array.shape[1:]), dtype, torch.device("cpu"))
-    np.take(array, rows, axis=0, out=out.numpy(), mode="clip")  # "raise" would buffer a copy.
+    step = max(1, _PIECE_BYTES // max(1, array[:1].nbytes))
+    for start in range(0, len(rows), step):
+        piece = slice(start, start + step)
+        np.take(array, rows[piece], 0, out.numpy()[piece], "clip")  # "raise" would buffer a copy.
+        store.drop_pages()
     return out

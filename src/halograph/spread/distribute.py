@@ -194,8 +194,8 @@ def _digest_of_leaf(value: object) -> str:
     if isinstance(value, Spread | SpreadMatrix):
         return f"spread {list(value.shape)}"
     if isinstance(value, Tensor) and value.layout != torch.strided and not value.is_nested:
-        value = value.detach().to_sparse_coo().coalesce()
-        return f"{_digest_of_leaf(value.indices())}, {_digest_of_leaf(value.values())}"
+        entries = value.detach().to_sparse_coo().coalesce()
+        return _digest([entries.indices(), entries.values()])
     if isinstance(value, Tensor) and not value.is_nested:
         numbers = value.as_tensor() if isinstance(value, EdgeIndex | Index) else value
         flat = numbers.detach().cpu().contiguous().as_strided([value.numel()], [1])

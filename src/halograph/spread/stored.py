@@ -44,7 +44,7 @@ class Stored(Spread):
             local = adjacency.edge_rows(name)
             assert local is not None
         else:
-            local = read_rows(array, adjacency.own.rows).to(group.device())
+            local = read_rows(adjacency.store, array, adjacency.own.rows).to(group.device())
         if name == "x" and adjacency.is_current:
             adjacency.features = local
         buffers.release()  # On a GPU, the host's copy is idle now.
@@ -60,7 +60,7 @@ class Stored(Spread):
             return True
         if self.as_read is None or local.requires_grad:
             return False
-        return local is self.as_read() and local._version == 0
+        return local._version == 0 and local is self.as_read()
 
 
 def stored_name(tensor: object, store: Store) -> str | None:
