@@ -178,6 +178,8 @@ def test_every_pointwise_function_of_one_or_two_tensors(run):
                     expected = func(*(z.clone() for z in wholes[:count]))
                 except (TypeError, RuntimeError, UserWarning):
                     continue
+                if expected is NotImplemented:
+                    continue
                 got = func(*(z.clone() for z in (x, y)[:count]))
                 assert isinstance(got, Spread), func
                 torch.testing.assert_close(plain(got), expected, equal_nan=True, msg=str(func))
@@ -204,6 +206,7 @@ def rearranged(x, seed):
                 lambda x, a, b: [x.contiguous()],
                 lambda x, a, b: [x + 1],
                 lambda x, a, b: [x.clone()],
+                lambda x, a, b: [x.chunk(2, a)[0] if x.size(a) % N else x],
                 lambda x, a, b: [torch.stack([x, x], a)],
             ]
         )(x, a, b)

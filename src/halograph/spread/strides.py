@@ -1,4 +1,8 @@
-"""How the whole tensor would lie in memory, which decides what is a view and what a copy."""
+"""How the whole tensor would lie in memory, which decides what is a view and what a copy.
+
+The local tensor's strides tell. But torch neglects the stride of a single row, and all strides
+of none, so a worker with under two rows has to look after them itself.
+"""
 
 import torch
 from torch import Tensor
@@ -7,11 +11,7 @@ from halograph.spread.tensor import Spread
 
 
 def outline(x: Spread) -> Tensor:
-    """A tensor without numbers that has the whole one's shape and strides.
-
-    A worker with under two rows cannot ask its local tensor, which torch calls contiguous in
-    almost any order.
-    """
+    """A tensor without numbers that has the whole one's shape and strides."""
     strides, count, total = list(x.local.stride()), max(x.rows.count, 1), max(x.rows.total, 1)
     step = strides[x.axis]
     for dim, (size, stride) in enumerate(zip(x.whole_shape, strides, strict=True)):
@@ -19,3 +19,15 @@ def outline(x: Spread) -> Tensor:
         if step and dim != x.axis and spans_rows:
             strides[dim] = stride * total // count
     return torch.empty_strided(x.whole_shape, strides, dtype=x.local.dtype, device="meta")
+
+
+def with_outline(x: Spread, whole: Tensor) -> Spread:
+    """x, which has under two rows here, with the strides of `whole` where its own are free."""
+    strides, step = list(x.local.stride()), whole.stride(x.axis)
+    if not x.rows.count:
+        total = max(x.rows.total, 1)
+        strides = [s // total if s >= step * total > 0 else s for s in whole.stride()]
+    strides[x.axis] = step
+    if tuple(strides) == x.local.stride():
+        return x
+    return x.like(x.local.as_strided(x.local.shape, strides))

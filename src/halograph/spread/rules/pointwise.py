@@ -9,6 +9,7 @@ from torch import Tensor
 
 from halograph.kernels.ops import relu
 from halograph.spread.operands import broadcast, shared
+from halograph.spread.strides import outline, with_outline
 from halograph.spread.tensor import Function, Spread, named, rule
 
 _LEAST_POOLED = 2**18  # Smaller results cost the allocator nothing.
@@ -72,7 +73,8 @@ def pointwise(func: Function, *args: Any, **kwargs: Any) -> Any:
     if not (local := broadcast(values)):
         return NotImplemented
     by_name = dict(zip(kwargs, local.operands[len(args) :], strict=True))
-    return local.result(func(*local.operands[: len(args)], **by_name))
+    result = local.result(func(*local.operands[: len(args)], **by_name))
+    return _ordered_as(next(value for value in values if isinstance(value, Tensor)), result)
 
 
 @rule(
@@ -120,7 +122,16 @@ def _result(local: Tensor, x: Spread) -> Spread:
         raise TypeError("An operand is neither a tensor nor a number.")
     if local is x.local:
         return x
-    return Spread(local, x.rows, x.axis + local.dim() - len(x.whole_shape))
+    return _ordered_as(x, Spread(local, x.rows, x.axis + local.dim() - len(x.whole_shape)))
+
+
+def _ordered_as(first: Tensor, result: Spread) -> Spread:
+    """A result lies in memory as its first operand does, also where torch sees too few rows."""
+    if result.rows.count > 1 or not isinstance(first, Spread):
+        return result
+    if first.whole_shape != result.whole_shape or (whole := outline(first)).is_contiguous():
+        return result
+    return with_outline(result, torch.empty_like(whole))
 
 
 @rule(*named("where"), row_wise=True)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from halograph.spread.layout import Layout
-from halograph.spread.strides import outline
+from halograph.spread.strides import outline, with_outline
 from halograph.spread.tensor import Function, Spread, named, rule
 
 
@@ -42,7 +42,8 @@ def view(func: Function, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     shape = torch.empty(x.whole_shape, device="meta").view(*args, **kwargs).shape
     if not (place := _place_in(shape, x)):
         return NotImplemented
-    return Spread(x.local.view(_local_shape(shape, *place)), *place)
+    result = Spread(x.local.view(_local_shape(shape, *place)), *place)
+    return result if result.rows.count > 1 else with_outline(result, outline(x).reshape(shape))
 
 
 @rule(*named("reshape flatten unflatten ravel"), row_wise=True)
@@ -58,7 +59,8 @@ def reshape(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     local = input.local
     if after.untyped_storage() is not before.untyped_storage():  # A single row would need no copy.
         local = local.clone(memory_format=torch.contiguous_format)
-    return Spread(local.reshape(_local_shape(after.shape, *place)), *place)
+    result = Spread(local.reshape(_local_shape(after.shape, *place)), *place)
+    return result if result.rows.count > 1 else with_outline(result, after)
 
 
 @rule(Tensor.view_as, row_wise=True)

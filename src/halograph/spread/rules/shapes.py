@@ -9,6 +9,7 @@ from torch import Tensor
 from halograph.base.errors import HalographError
 from halograph.spread.operands import shared
 from halograph.spread.rules.reading import getters
+from halograph.spread.strides import with_outline
 from halograph.spread.tensor import Function, Spread, named, rule
 
 
@@ -112,7 +113,8 @@ def expand_as(func: Function, x: Tensor, other: Tensor) -> Any:
         return x.expand(other.whole_shape)
     sizes = list(other.whole_shape)
     sizes[other.axis] = other.rows.count
-    return other.like(shared(x).expand(sizes))
+    result = other.like(shared(x).expand(sizes))
+    return result if other.rows.count > 1 else with_outline(result, x.expand(other.whole_shape))
 
 
 def _whole_shape(x: Tensor) -> torch.Size:
