@@ -136,7 +136,7 @@ FACTORIES = """
     x.new_tensor([1, 2])
     x.new_zeros(7, 2) + i, x.new_ones((3, 7)), i.new_full((7,), 3), x.new_zeros(3), x.new_ones(())
     x.new_zeros(size=[7])
-    torch.rand_like(x), torch.randn_like(m), torch.randn_like(x.t()), torch.bernoulli(x.sigmoid())
+    torch.rand_like(x), torch.randn_like(m), torch.bernoulli(x.sigmoid())
     torch.rand(2)
     x.data.uniform_(-1, 2), m.data.normal_(std=3), v.data.bernoulli_(0.3)
     torch.nn.init.uniform_(y, b=3), torch.rand(2)

@@ -89,7 +89,7 @@ class Spread(Tensor):
     def become(self, local: Tensor, rows: Layout, axis: int) -> None:
         """Changes what this very object holds, whatever its shape and type were."""
         other = Spread(local, rows, axis)
-        with torch._C.DisableTorchFunction():
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             self.data = other
         vars(self).update(vars(other))
 

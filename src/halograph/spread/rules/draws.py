@@ -14,7 +14,6 @@ from torch import Tensor
 from halograph.kernels.cpu.normal import uniform_rows
 from halograph.spread.operands import local_rows
 from halograph.spread.rules.factories import trainable
-from halograph.spread.strides import outline
 from halograph.spread.tensor import Function, Spread, named, rule
 
 MOST_DRAWN_WHOLE = 2**22  # Elements.
@@ -30,7 +29,7 @@ def _fill(
     those of the same distribution."""
     nodes = x.rows.nodes  # The order of a batch's nodes depends on the workers.
     if x.whole_shape.numel() <= MOST_DRAWN_WHOLE and nodes.keys is nodes.index:
-        whole = draw(torch.empty_like(outline(x), device=x.device))
+        whole = draw(x.local.new_empty(x.whole_shape))
         x.local.copy_(local_rows(whole, x.rows, x.axis))
         return x
     draw(x.local.new_empty(0))  # torch checks the arguments.

@@ -129,9 +129,9 @@ def _ordered_as(first: Tensor, result: Spread) -> Spread:
     """A result lies in memory as its first operand does, also where torch sees too few rows."""
     if result.rows.count > 1 or not isinstance(first, Spread):
         return result
-    if first.whole_shape != result.whole_shape or (whole := outline(first)).is_contiguous():
+    if first.whole_shape != result.whole_shape:
         return result
-    return with_outline(result, torch.empty_like(whole))
+    return with_outline(result, torch.empty_like(outline(first)))
 
 
 @rule(*named("where"), row_wise=True)
