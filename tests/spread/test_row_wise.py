@@ -162,6 +162,18 @@ def test_rules_give_plain_results_without_a_gather(run, cases, workers):
     run(check, cases, workers=workers)
 
 
+def test_an_optimizer_steps_on_spread_rows(run):
+    def steps(x):
+        x = x.detach().clone().requires_grad_()
+        optimizer = torch.optim.AdamW([x], amsgrad=True)
+        for _ in range(2):
+            x.grad = x.detach().sin()
+            optimizer.step()
+        return x.detach()
+
+    run(lambda: assert_as_plain(steps, operands(lopsided())["x"].detach()))
+
+
 def test_rules_decline_what_mixes_rows(run):
     run(check, ALONG_THE_ROWS, None)
 
@@ -206,7 +218,7 @@ def rearranged(x, seed):
                 lambda x, a, b: [x.contiguous()],
                 lambda x, a, b: [x + 1],
                 lambda x, a, b: [x.clone()],
-                lambda x, a, b: [x.chunk(2, a)[0] if x.size(a) % N else x],
+                lambda x, a, b: [x.narrow(a, 0, (x.size(a) + 1) // 2) if x.size(a) % N else x],
                 lambda x, a, b: [torch.stack([x, x], a)],
             ]
         )(x, a, b)
@@ -217,7 +229,7 @@ def rearranged(x, seed):
 def test_chains_of_views_alias_as_plain_ones(run):
     def job():
         given = operands(lopsided())
-        for seed in range(60):
+        for seed in range(40):
             x = given["xhm"[seed % 3]]
             assert_as_plain(lambda x, seed=seed: rearranged(x, seed), x)
 

@@ -74,7 +74,9 @@ class Spread(Tensor):
         shape = list(local.shape)
         assert shape[axis] == rows.count
         shape[axis] = rows.total
-        spread = Tensor._make_wrapper_subclass(cls, shape, dtype=local.dtype, device=local.device)
+        spread = Tensor._make_wrapper_subclass(  # Arguments by name would take a third longer.
+            cls, shape, None, None, None, local.dtype, torch.strided, local.device
+        )
         spread.local, spread.rows, spread.axis = local, rows, axis
         spread.whole_shape = torch.Size(shape)
         return spread
@@ -169,7 +171,7 @@ def by_rule(
 ) -> Any:
     """The result of the first rule that takes the call, or `NotImplemented`."""
     if kwargs.get("out") is not None:
-        return NotImplemented
+        return _into(func, args, **kwargs)
     for candidate in rules.get(func, ()):
         try:
             result = candidate(func, *args, **kwargs)
@@ -180,6 +182,15 @@ def by_rule(
         if result is not NotImplemented:
             return result
     return NotImplemented
+
+
+def _into(func: Function, args: tuple[Any, ...], /, out: Any, **kwargs: Any) -> Any:
+    """A row-wise call with `out=`, as optimizers make them."""
+    if torch.is_grad_enabled() or not isinstance(out, Spread) or not spread_in(args):
+        return NotImplemented
+    result = by_rule(func, args, kwargs, ROW_WISE)
+    fits = isinstance(result, Spread) and (result.shape, result.dtype) == (out.shape, out.dtype)
+    return out.copy_(result) if fits else NotImplemented
 
 
 def _fits(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -122,7 +122,8 @@ def _result(local: Tensor, x: Spread) -> Spread:
         raise TypeError("An operand is neither a tensor nor a number.")
     if local is x.local:
         return x
-    return _ordered_as(x, Spread(local, x.rows, x.axis + local.dim() - len(x.whole_shape)))
+    result = Spread(local, x.rows, x.axis + local.dim() - len(x.whole_shape))
+    return result if x.rows.count > 1 else _ordered_as(x, result)
 
 
 def _ordered_as(first: Tensor, result: Spread) -> Spread:
@@ -131,7 +132,8 @@ def _ordered_as(first: Tensor, result: Spread) -> Spread:
         return result
     if first.whole_shape != result.whole_shape:
         return result
-    return with_outline(result, torch.empty_like(outline(first)))
+    whole = outline(first)
+    return with_outline(result, whole if whole.is_contiguous() else torch.empty_like(whole))
 
 
 @rule(*named("where"), row_wise=True)

@@ -81,7 +81,13 @@ def _of_matmul(a: Tensor, b: Tensor) -> tuple[list[Labels], Labels]:
 def matmul(func: Function, input: Tensor, other: Any) -> Any:
     if not isinstance(other, Tensor):
         return NotImplemented
+    if isinstance(input, Spread) and input.axis < input.dim() - 1 and _is_weight(other):
+        return input.like(func(input.local, shared(other)))  # The common case, made fast.
     return labelled(func, [input, other], *_of_matmul(input, other))
+
+
+def _is_weight(x: Tensor) -> bool:
+    return not isinstance(x, Spread) and x.dim() == 2 and x.layout == torch.strided
 
 
 @rule(*named("addmm baddbmm addmv"), row_wise=True)
