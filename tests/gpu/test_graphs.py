@@ -19,11 +19,11 @@ from halograph.kernels.csr import Csr
 from halograph.kernels.ops import product
 from halograph.kernels.ops.product import Terms
 from halograph.models.forward import on_shard
-from halograph.nn.forward_pass import ForwardPass
 from halograph.runs.settings import Settings
 from halograph.runtime import capture
 from halograph.sharded.shard import LocalShard
 from halograph.sharded.tensor_cache import TensorCache
+from halograph.spread.keys import current_draws
 from halograph.tasks.trainer import Trainer, adam
 
 pytestmark = [
@@ -52,11 +52,12 @@ def test_dropout_differs_from_replay_to_replay_as_on_a_cpu(run, store, kind):
 
 
 def test_a_key_that_is_a_python_number_would_repeat_its_mask(run, store):
-    def next_key(current):
-        current.draws += 1
-        return current._keys.of(current.draws)[0]
+    def next_key():
+        draws = current_draws()
+        draws.count += 1
+        return draws.key(draws.count)
 
-    with mock.patch.object(ForwardPass, "next_key", next_key):
+    with mock.patch("halograph.models.architecture.next_key", next_key):
         losses, _ = run(frozen_losses, store, "gcn", workers=1)
     assert losses[0] != losses[1] != losses[2] == losses[3] == losses[4]
 

@@ -68,3 +68,40 @@ def test_a_copy_runs_on_its_own_weights_and_in_its_own_mode():
         torch.nn.init.zeros_(weight)
     assert not twin(DATA.x, DATA.edge_index).any()
     assert_equal(model(DATA.x, DATA.edge_index), before)
+
+
+@pytest.mark.device
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("gcn", {"norm": "batch", "residual": True}),
+        ("appnp", {"norm": "graph"}),
+        ("gcn2", {"norm": "pair"}),
+        ("gin", {}),
+        ("gat", {"hidden_channels": WIDEST_HEAD + 1, "num_layers": 2, "attention_dropout": 0.3}),
+    ],
+)
+def test_a_model_trains_alike_on_local_own_and_spread_rows(run, graph, kind, options):
+    def on_local(model):
+        shard = LocalShard(graph._store)
+        return shard.adjacency.nodes.gather(on_shard(model, shard))
+
+    def on_own(model):
+        shard = hg.Shard(graph)
+        return shard.gather(model(shard.x, shard.edge_index))
+
+    def on_spread(model):
+        data = hg.distribute(DATA)
+        return model(data.x, data.edge_index).whole("a test")
+
+    def results(forward):
+        model = hg.NodeModel(kind, **SIZES | options, dropout=0.3, input_dropout=0.2).double()
+        out = forward(hg.parallelize(model))
+        out.sin().sum().backward()
+        return [
+            x.detach().cpu() for x in (out, *(p.grad for p in model.parameters()), *model.buffers())
+        ]
+
+    expected = run(results, on_spread, workers=1)
+    for forward in (on_local, on_own, on_spread):
+        assert_equal(run(results, forward), expected)

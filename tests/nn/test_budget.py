@@ -42,7 +42,7 @@ def under_a_budget(function, *args):
         (Mesh, ["edge_attr"]),
         (partial(pyg.GAT, 5, 14, 2, 7, heads=2, norm="layer", norm_kwargs={"mode": "node"}), []),
     ],
-    ids=["general", "attention"],
+    ids=["own forward", "attention"],
 )
 def test_recomputed_layers_equal_plain_pyg(run, graph, make, edge_inputs):
     run(under_a_budget, compare_with_plain, graph, DATA, make, edge_inputs)
@@ -73,7 +73,7 @@ def test_a_layer_runs_again_as_it_first_ran(run, graph):
     assert_equal(run(under_a_budget, gradients, workers=1), run(gradients, workers=1))
 
 
-def test_the_general_route_keeps_nothing_per_edge(run, graph):
+def test_a_layers_own_forward_keeps_nothing_per_edge(run, graph):
     def saved_rows():
         shard, conv, rows = hg.Shard(graph), hg.parallelize(Mesh().double()), []
         with torch.autograd.graph.saved_tensors_hooks(lambda t: rows.append(t.shape[:1]), id):

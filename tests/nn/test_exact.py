@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 import torch_geometric.nn as pyg
 from reference import assert_equal, awkward_graph, compare_with_plain
+from spreading import spread
 from torch.utils.checkpoint import checkpoint
 from torch_geometric.data import Data
 from torch_geometric.nn import GCN, GraphSAGE
@@ -18,9 +19,11 @@ from halograph.cluster import group
 from halograph.cluster.worker import current_worker
 from halograph.kernels import csr
 from halograph.kernels.registry import Operation
-from halograph.nn import forward_pass
 from halograph.nn.neighbours import as_sparse
 from halograph.runtime import buffers
+from halograph.sharded.shard import LocalShard
+from halograph.spread.layout import Layout
+from halograph.spread.rules import pointwise
 
 pytestmark = pytest.mark.device
 
@@ -131,15 +134,23 @@ def test_batch_norm_over_six_one_and_no_rows(run, make):
     def check():
         plain, norm = make().double(), hg.parallelize(make().double())
         x = DATA.x[:7].clone().requires_grad_()
-        own = torch.arange(7).split([6, 1, 0])[hg.rank()]
-        rows = DATA.x[own].to(hg.device()).requires_grad_()
-        out, expected = norm(rows * 1), plain(x)
-        assert_equal(out, expected[own])
-        hg.sum(out**3).backward()
+        own = torch.arange(7).split([6, 1, 0])[hg.rank()].to(hg.device())
+        rows = spread(x, Layout(len(own), 7, lambda: own))
+        out, expected = norm(rows), plain(x)
+        assert_equal(out.whole("a test"), expected)
+        (out**3).sum().backward()
         (expected**3).sum().backward()
-        assert_equal(rows.grad / hg.num_workers(), x.grad[own])
+        assert_equal(rows.grad.whole("a test"), x.grad)
         assert_equal([p.grad for p in norm.parameters()], [p.grad for p in plain.parameters()])
         assert_equal(norm.state_dict(), plain.state_dict())
+
+    run(check)
+
+
+def test_a_synchronised_batch_norm_is_a_batch_norm(run):
+    def check():
+        norm, x = hg.parallelize(torch.nn.SyncBatchNorm(5).double()), hg.distribute(DATA).x
+        assert_equal(norm(x).whole("a test"), torch.nn.BatchNorm1d(5).double()(DATA.x))
 
     run(check)
 
@@ -149,7 +160,7 @@ def test_the_routes_that_only_large_graphs_take(run, graph, conv):
     def check():
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(buffers, "LEAST_BYTES", 1)
-            patch.setattr(forward_pass, "_LEAST_POOLED", 1)
+            patch.setattr(pointwise, "_LEAST_POOLED", 1)
             patch.setattr(csr, "HUB_ENTRIES", 4)
             patch.setattr(csr, "GPU_HUB_ENTRIES", 4)
             compare_with_plain(graph, DATA, lambda: Net(conv))
@@ -246,8 +257,8 @@ def test_features_that_are_mostly_zeros_take_the_sparse_route(run, tmp_path, kin
     graph = hg.build(tmp_path / "store", data)
 
     def check():
-        shard = hg.Shard(graph)
-        assert (as_sparse(shard._local.adjacency, shard.x) is not None) == shard.x.is_cpu
+        shard = LocalShard(graph._store)
+        assert (as_sparse(shard.adjacency, shard.x) is not None) == shard.x.is_cpu
         compare_with_plain(graph, data, lambda: kind(1000, 7, 2))
 
     run(check)

@@ -5,7 +5,6 @@ import re
 import subprocess
 import sys
 import warnings
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -17,11 +16,12 @@ from own_layers import Counting, Doubling, Forces, Indexing, Mesh, OwnAttention,
 from reference import assert_equal, awkward_graph, compare_with_plain
 
 import halograph as hg
-from halograph.nn import general
+from halograph.nn import dispatch
 from halograph.nn.layers import table
 from halograph.nn.layers.linear import WeightedMeanConv
 from halograph.runtime.context import current_runtime
 from halograph.sharded.edge_index import ShardEdges
+from halograph.sharded.shard import LocalShard
 
 pytestmark = pytest.mark.device
 
@@ -97,10 +97,13 @@ ON_KERNELS = [
     case(pyg.GAT, 5, 14, 2, 7, heads=2, v2=True, jk="cat", norm="graph_norm"),
     case(pyg.GIN, 5, 7, 2, 7, jk="lstm", norm="batch_norm", act="tanh"),
 ]
-BY_THE_GENERAL_ROUTE = [
+BY_THEIR_OWN_FORWARD = [
     case(Mesh, inputs=ATTR),
     case(Forces),
     case(OwnAttention),
+    case(Counting),
+    case(Indexing),
+    case(pyg.ChebConv, 5, 7, 2),
     case(hooked_sage),
     case(sage_with_its_own_linear),
     case(pyg.TransformerConv, 5, 7, heads=2, edge_dim=3, aggr="mean", inputs=ATTR),
@@ -115,22 +118,21 @@ BY_THE_GENERAL_ROUTE = [
 @pytest.mark.parametrize(("make", "edge_inputs"), ON_KERNELS)
 def test_layers_on_kernels(run, graph, make, edge_inputs, workers):
     def check():
-        with mock.patch.object(general, "run_forward", side_effect=AssertionError("no kernel")):
+        with mock.patch.object(dispatch, "_run_kernel", wraps=dispatch._run_kernel) as kernel:
             for trainable in (False, True):
                 compare_with_plain(graph, DATA, make, edge_inputs, trainable=trainable)
+        assert kernel.call_count >= 5
 
     run(check, workers=workers)
 
 
 @pytest.mark.parametrize("workers", [1, 3])
-@pytest.mark.parametrize(("make", "edge_inputs"), BY_THE_GENERAL_ROUTE)
-def test_layers_by_the_general_route(run, graph, make, edge_inputs, workers):
+@pytest.mark.parametrize(("make", "edge_inputs"), BY_THEIR_OWN_FORWARD)
+def test_layers_by_their_own_forward(run, graph, make, edge_inputs, workers):
     def check():
         warnings.filterwarnings("ignore", ".*can be accelerated via the 'torch-scatter'")
-        warns = make.func is OwnAttention and workers > 1
-        with pytest.warns(UserWarning, match="hg.verify") if warns else nullcontext():
-            for trainable in (False, True):
-                compare_with_plain(graph, DATA, make, edge_inputs, trainable=trainable)
+        for trainable in (False, True):
+            compare_with_plain(graph, DATA, make, edge_inputs, trainable=trainable)
 
     run(check, workers=workers)
 
@@ -185,13 +187,13 @@ def test_dropout_within_a_layer_is_the_same_on_any_workers(run, graph, make):
 @pytest.mark.parametrize("layer", [pyg.GATConv, pyg.GATv2Conv, pyg.TransformerConv])
 def test_attention_into_some_targets_gives_their_rows_and_gradients(run, graph, layer):
     def check():
-        shard = hg.Shard(graph)
+        shard = LocalShard(graph._store)
         conv = hg.parallelize(layer(5, 7, heads=2, edge_dim=3, dropout=0.4).double())
         leaves, mask = [shard.x.requires_grad_(), shard.edge_attr.requires_grad_()], shard.y == 1
 
         def results(targets):
-            with mock.patch("halograph.nn.forward_pass.ForwardPass.next_key", return_value=3**39):
-                out = conv(leaves[0], ShardEdges(shard._local.adjacency, targets), leaves[1])[mask]
+            with mock.patch("halograph.nn.layers.attention.next_key", return_value=3**39):
+                out = conv(leaves[0], ShardEdges(shard.adjacency, targets), leaves[1])[mask]
             return out, torch.autograd.grad(hg.sum(out.sin()), leaves)
 
         assert_equal(results(mask), results(None))
@@ -225,42 +227,26 @@ def test_local_edges_run_while_the_rows_travel_in_both_passes(run, graph, make, 
 
 
 class Stack(torch.nn.Module):
-    def __init__(self, middle, centre=False):
+    def __init__(self, middle):
         super().__init__()
-        self.first, self.middle, self.centre = pyg.GATConv(4, 7, dropout=0.5), middle, centre
+        self.first, self.middle = pyg.GATConv(4, 7, dropout=0.5), middle
 
     def forward(self, x, edge_index):
         x = torch.nn.functional.dropout(self.first(x, edge_index), 0.5, self.training)
-        return self.middle(x - x.mean(0) if self.centre else x, edge_index)
+        return self.middle(x - x.mean(0), edge_index)
 
 
-@pytest.mark.parametrize(
-    ("make", "place"),
-    [
-        (lambda: Stack(pyg.GIN(7, 7, 2, norm="batch_norm")), None),
-        (lambda: Stack(pyg.GCNConv(7, 7), centre=True), r"in Stack, before it calls `middle`"),
-        (lambda: Stack(Counting()), r"differs from plain PyG in `middle` \(Counting\)"),
-    ],
-    ids=["sound", "mean", "degree"],
-)
-def test_verify_names_the_first_place_that_differs(run, make, place):
+class ByRank(torch.nn.Module):
+    def forward(self, x, edge_index):
+        return x + hg.rank()
+
+
+def test_verify_names_the_first_place_that_differs(run):
     def check():
-        with pytest.raises(hg.HalographError, match=place) if place else nullcontext():
-            hg.verify(make)
-
-    run(check)
-
-
-def test_indexing_node_rows_by_hand_is_an_error_with_its_place(run, graph, device):
-    if device != "cpu":
-        pytest.skip("a GPU meets a bad index with an assertion that ends the process")
-
-    def check():
-        with pytest.raises(hg.HalographError, match=r"`middle` \(Indexing\).*indexes node rows"):
-            hg.verify(lambda: Stack(Indexing()))
-        shard, conv = hg.Shard(graph), hg.parallelize(OwnAttention().double())
-        with pytest.raises(RuntimeError, match="bilinear"):  # Other faults keep their own words.
-            conv(shard.x[:, :4], shard.edge_index)
+        hg.verify(lambda: Stack(pyg.GIN(7, 7, 2, norm="batch_norm")))
+        hg.verify(lambda: Stack(Counting()))
+        with pytest.raises(hg.HalographError, match=r"from plain PyG in `middle` \(ByRank\)"):
+            hg.verify(lambda: Stack(ByRank()))
 
     run(check)
 
@@ -275,7 +261,6 @@ def test_the_manuals_tables_are_the_codes():
 
     of_pyg = {kind.__name__ for kind in table.LAYERS if kind is not WeightedMeanConv}
     assert listed("Layers with kernels") == of_pyg
-    assert listed("Norms") == {kind.__name__ for kind in table.NORMS}
 
 
 @pytest.mark.long

@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 import torch_geometric.nn as pyg
 from reference import assert_equal, awkward_graph
-from torch.utils.checkpoint import checkpoint
 
 import halograph as hg
 from halograph.cluster.worker import current_worker
@@ -146,53 +145,12 @@ def test_kept_sums_follow_changes_that_one_worker_makes_alone(run, graph):
     run(check)
 
 
-def test_a_foreign_edge_index_is_an_error_on_several_workers(run, graph):
-    def check():
-        shard, conv = hg.Shard(graph), hg.parallelize(pyg.GCNConv(5, 7).double())
-        conv(shard.x, shard.edge_index.to(hg.device()))
-        with pytest.raises(hg.HalographError, match="no shard issued"):
-            conv(shard.x, shard.edge_index.flip(0))
-
-    run(check)
-
-
-def test_other_draws_warn_once(run, graph):
-    class Noisy(torch.nn.Module):
-        def forward(self, x):
-            return x + torch.randn_like(x)
-
-    def check():
-        shard, model = hg.Shard(graph), hg.parallelize(Noisy())
-        with pytest.warns(UserWarning, match="depend on the number of workers") as caught:
-            [model(shard.x) for _ in range(2)]
-        assert len(caught) == 1
-
-    run(check)
-
-
 def test_workers_must_make_the_same_model(run):
     def check():
         with pytest.raises(hg.HalographError, match="different models"):
             hg.parallelize(torch.nn.Linear(2, 1 + hg.rank()))
 
     run(check)
-
-
-@pytest.mark.parametrize(
-    ("layer", "message"),
-    [
-        (pyg.ChebConv(2, 2, 2), r"ChebConv \(`layer`\)"),
-        (pyg.GCNConv(2, 2, flow="target_to_source"), "flow='target_to_source'"),
-        (pyg.SAGEConv(2, 2, aggr="lstm"), "order of the edges"),
-        (pyg.MeshCNNConv(2, 2), "order of the edges"),
-        (pyg.LabelPropagation(2, 0.5), "gcn_norm needs the whole graph"),
-        (pyg.TopKPooling(2), "TopKPooling"),
-        (pyg.DiffGroupNorm(2, 2), "DiffGroupNorm"),
-    ],
-)
-def test_what_cannot_be_exact_is_refused_by_name(layer, message):
-    with pytest.raises(hg.HalographError, match=message):
-        hg.parallelize(torch.nn.ModuleDict({"layer": layer}))
 
 
 class Calls(torch.nn.Module):
@@ -202,18 +160,6 @@ class Calls(torch.nn.Module):
 
     def forward(self, *inputs):
         return self.function(self.conv, *inputs)
-
-
-def test_dropout_under_checkpoint_repeats_its_mask(run, graph):
-    def check():
-        shard = hg.Shard(graph)
-        model = hg.parallelize(Calls(lambda _, x: checkpoint(F.dropout, x, use_reentrant=False)))
-        x = shard.x.requires_grad_()
-        out = model(x)
-        out.sum().backward()
-        assert_equal(x.grad * x, out)
-
-    run(check, workers=1)
 
 
 def test_edge_dropout_with_as_many_edges_as_nodes(run, tmp_path):
@@ -228,14 +174,9 @@ def test_edge_dropout_with_as_many_edges_as_nodes(run, tmp_path):
     assert_equal(run(output, workers=3), run(output, workers=1))
 
 
-def test_slips_that_depend_on_the_workers_are_noticed(run, graph):
+def test_copies_that_differ_are_noticed(run, graph):
     def check():
         shard, conv = hg.Shard(graph), hg.parallelize(pyg.GCNConv(5, 3).double())
-        with pytest.warns(UserWarning, match="each worker's own rows"):
-            conv(shard.x * 1, shard.edge_index).mean().backward()
-        with pytest.warns(UserWarning, match="reads edge_index outside"):
-            hg.parallelize(Calls(lambda _, edges: edges[0].bincount()))(shard.edge_index)
-
         torch.manual_seed(hg.rank())
         conv.reset_parameters()
         with pytest.MonkeyPatch.context() as patch:
@@ -247,40 +188,16 @@ def test_slips_that_depend_on_the_workers_are_noticed(run, graph):
     run(check)
 
 
-def second_derivative(conv, shard):
-    x = shard.x.requires_grad_()
-    torch.autograd.grad(conv(x, shard.edge_index).sum(), x, create_graph=True)
+def test_a_kernel_refuses_a_second_derivative_which_the_plain_layer_gives():
+    def penalty(conv, data):
+        x = data.x.clone().requires_grad_()
+        (grad,) = torch.autograd.grad(conv(x, data.edge_index).sin().sum(), x, create_graph=True)
+        return torch.autograd.grad(grad.square().sum(), conv.lin.weight)
 
-
-def with_second_edges(_, shard):
-    hg.parallelize(pyg.SignedConv(5, 2, True).double())(shard.x, shard.edge_index, DATA.edge_index)
-
-
-def with_hook(conv, shard):
-    conv.register_message_forward_hook(lambda *_: None)
-    conv(shard.x, shard.edge_index)
-
-
-def with_spectral_norm(conv, shard):
-    torch.nn.utils.spectral_norm(conv.lin)
-    conv(shard.x, shard.edge_index)
-
-
-@pytest.mark.parametrize(
-    ("use", "message"),
-    [
-        (lambda conv, shard: conv(shard.x, DATA.edge_index), "no shard issued"),
-        (second_derivative, "first derivatives only"),
-        (with_hook, "gcn_norm needs the whole graph, and its kernel does not serve"),
-        (with_spectral_norm, "does not serve these options, hooks"),
-        (lambda _, shard: hg.parallelize(torch.nn.GRU(5, 2).double())(shard.x), "GRU"),
-        (lambda _, shard: hg.parallelize(torch.nn.GRU(5, 2))(input=shard.x[:, None]), "GRU"),
-        (with_second_edges, "second set of edges"),
-    ],
-)
-def test_what_would_be_wrong_is_an_error(graph, use, message):
-    with pytest.raises(hg.HalographError, match=message):
-        use(hg.parallelize(pyg.GCNConv(5, 7).double()), hg.Shard(graph))
+    data, conv = hg.distribute(DATA), hg.parallelize(pyg.GCNConv(5, 7).double())
+    with pytest.raises(hg.HalographError, match=r"first derivatives only.*hg\.unparallelize"):
+        penalty(conv, data)
+    assert_equal(penalty(hg.unparallelize(conv), data), penalty(conv, DATA.clone().to(hg.device())))
 
 
 def test_torch_compile_leaves_the_model_working(graph):

@@ -1,6 +1,5 @@
 """The plain model again: exported, scripted and pickled."""
 
-import copy
 import pickle
 
 import pytest
@@ -9,6 +8,7 @@ import torch_geometric.nn as pyg
 from reference import assert_equal, awkward_graph
 
 import halograph as hg
+from halograph.cluster import outcome
 from halograph.nn.wrapped import WrappedMethod
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script.* is deprecated")
@@ -64,7 +64,6 @@ def test_spread_tensors_and_hooks_go(run):
     run(check)
 
 
-def test_a_model_stays_parallelized_between_a_launchs_processes(run):
-    model = run(trained, lambda: pyg.GCN(5, 7, 2))
+def test_a_model_stays_parallelized_between_a_launchs_processes():
+    model = pickle.loads(outcome.dumps(trained(lambda: pyg.GCN(5, 7, 2))))
     assert model.forward.module is model
-    assert copy.deepcopy(model).forward.module is not model

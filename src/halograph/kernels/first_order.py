@@ -16,8 +16,8 @@ def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
     def guarded(*args: Any) -> Any:
         if torch.is_grad_enabled():
             raise HalographError(
-                "Halograph's graph layers and products have first derivatives only. "
-                "Leave out create_graph=True."
+                "Halograph's kernels have first derivatives only. Leave out create_graph=True, or "
+                "call hg.unparallelize on the graph layers, which then run PyG's own code."
             )
         return backward(*args)
 

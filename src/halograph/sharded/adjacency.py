@@ -23,8 +23,6 @@ class Adjacency(ABC):
     `nodes` are the first of `inputs`, and on a shard all of them. Edges are sorted by target.
     """
 
-    numbers_read = 0  # How often anything but a sharded layer has read `edge_index`.
-
     def __init__(self, inputs: Rows, nodes: Rows, num_edges: int, cache: TensorCache) -> None:
         self.inputs, self.nodes, self.num_edges, self.cache = inputs, nodes, num_edges, cache
         self._features: weakref.ref[Tensor] | None = None

@@ -46,7 +46,6 @@ class ShardEdges(Tensor):
         return func(*args, **kwargs)
 
     def plain(self) -> Tensor:
-        self.adjacency.numbers_read += 1
         return self.adjacency.halo.edge_index
 
     def tolist(self) -> Any:

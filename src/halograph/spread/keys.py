@@ -25,7 +25,7 @@ from halograph.kernels.draws.hashing import key_of
 from halograph.kernels.ops.dropout import Key
 from halograph.runtime import capture
 
-_MOST_TICKETS = 2**14
+_MOST_TICKETS, _MOST_USES = 2**14, 64
 
 
 @dataclass(eq=False)
@@ -112,10 +112,7 @@ def _key_by_ticket(draws: Draws | None) -> int:
     uses: list[_Use] = tickets.pop(ticket, [])
     # As in plain torch, a model that is run from the same seed again draws the same mask.
     key = next((earlier.key for earlier in uses if earlier.state is use.state), use.key)
-    tickets[ticket] = [
-        *(each for each in uses if each.state is not use.state),
-        use._replace(key=key),
-    ]
+    tickets[ticket] = [*uses[-_MOST_USES:], use._replace(key=key)]
     if len(tickets) > _MOST_TICKETS:
         tickets.popitem(last=False)
     return key
