@@ -2,8 +2,6 @@
 
 # ruff: noqa: PTH103, PTH107, PTH123
 
-# ruff: noqa: PTH (scripts use these)
-
 import logging
 import os
 import signal
