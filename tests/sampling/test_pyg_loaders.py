@@ -15,7 +15,6 @@ from torch.utils.data import DataLoader
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.sampler import NegativeSampling
 from torch_geometric.transforms import RandomLinkSplit
-from torch_geometric.utils import dropout_edge
 
 import halograph as hg
 
@@ -136,7 +135,7 @@ ON_A_BATCH = {
     ),
     "other edges": (
         partial(SAGE, 2),
-        lambda model, b: model(b.x, dropout_edge(b.edge_index)[0].flip(0)),
+        lambda model, b: model(b.x, b.edge_index[:, b.edge_type > 0].flip(0)),
     ),
     "a pair": (
         partial(pyg.SAGEConv, 5, 7),
@@ -149,7 +148,6 @@ ON_A_BATCH = {
 @pytest.mark.parametrize("workers", [1, 3])
 def test_a_model_gives_what_plain_pyg_gives_on_that_batch(run, workers):
     def outcome(model, call, batch):
-        torch.manual_seed(0)
         out = call(model, batch)
         out.sin().sum().backward()
         return [whole(x) for x in (out, *(p.grad for p in model.parameters()), *model.buffers())]

@@ -29,7 +29,7 @@ def first_rows(func: Function, x: Tensor, key: Any) -> Any:
     if not is_basic or part == slice(None):
         return NotImplemented
     local = x.local[key]
-    return Spread(local, Runs(*counts_of(len(local)), x.rows.keys[part], x.rows.nodes))
+    return Spread(local, Runs(counts_of(len(local))[0], x.rows.keys[part], x.rows.nodes))
 
 
 _IN_PLACE = [

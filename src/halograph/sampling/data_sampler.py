@@ -60,7 +60,9 @@ class DataSampler:
         # Draws by weight take logarithms, whose last bits differ on a card.
         where = (self._sampler, self._split, False, lambda: ())
         resident = None if self._weighted else resident_of(*where)
-        self._on_card = resident and DeviceSampler(resident, self._sampler.metadata, num_neighbors)
+        self._on_card = None
+        if resident is not None:
+            self._on_card = DeviceSampler(resident, self._sampler.metadata, num_neighbors)
 
     def batches(self, data: Data, steps: Iterable[Seeds], key: int) -> Iterator[Data]:
         """Collective, as `steps` may be."""
@@ -114,7 +116,9 @@ class DataSampler:
         """Collective: the sample's rows of those attributes that no worker has changed."""
         names = {name: self._name_in_store(v) for name, v in data.items() if isinstance(v, Stored)}
         rows = {name: sample.array(stored) if stored else None for name, stored in names.items()}
-        lacking = group.all_gather([each is None for each in rows.values()]) if rows else []
+        if not rows:
+            return {}
+        lacking = group.all_gather([each is None for each in rows.values()])
         found = zip(rows.items(), lacking, strict=True)
         return {name: own for (name, own), lacks in found if not lacks.any() and own is not None}
 

@@ -64,6 +64,7 @@ def own_batch(sample: Sample, labels: dict[str, Tensor], *, features: bool) -> D
 
     shape = (2, edges.count)
     edge_index = OwnBatchEdges._wrapping(partial(numbers_of, sample), shape, group.device())
+    assert isinstance(edge_index, OwnBatchEdges)
     edge_index.sample, edge_index._whole_batch = sample, whole
     edge_index.rows, edge_index.axis = edges, 1
     edge_index.points_to = _EndsOfAllHops(nodes.count, ordered=True)
