@@ -139,6 +139,11 @@ def test_pygs_models_have_other_ways_in(run):
     run(check)
 
 
+@pytest.mark.parametrize("layer", [pyg.GATConv, pyg.GATv2Conv])
+def test_lazy_weights_are_drawn_as_in_plain_pyg(layer):
+    compare(lambda: layer(-1, 7, residual=True), once, 1)
+
+
 def test_the_first_sum_over_the_features_is_kept():
     data, conv = hg.distribute(DATA), hg.parallelize(sage().double())
     conv(data.x, data.edge_index)

@@ -71,6 +71,34 @@ def test_masks_differ_between_calls_and_between_passes(graph):
     assert len(torch.stack(masks).unique(dim=0)) == 4
 
 
+def test_models_in_a_row_get_other_masks_and_leave_torchs_generator_alone():
+    def masks():
+        torch.manual_seed(0)
+        before = torch.get_rng_state()
+        models = [hg.parallelize(torch.nn.Dropout()) for _ in range(2)]
+        assert torch.equal(torch.get_rng_state(), before)
+        return [model(x).tolist() for model in models]
+
+    x = hg.distribute(DATA).x
+    masks()  # Whatever models came before.
+    first, second = masks()
+    assert first != second
+    assert masks() == [first, second]
+
+
+def test_cached_has_no_effect_on_a_shard(run, graph):
+    def check():
+        shard, conv = (
+            hg.Shard(graph),
+            hg.parallelize(pyg.SGConv(5, 7, bias=False, cached=True).double()),
+        )
+        first, second = (shard.gather(conv(shard.x * k, shard.edge_index)) for k in (1, 2))
+        assert_equal(2 * first, second)
+
+    run(check)
+    run(check, workers=1)
+
+
 def test_it_starts_from_worker_0_and_keeps_parameters_and_keys(run):
     def check():
         torch.manual_seed(hg.rank())

@@ -61,7 +61,8 @@ class Worker:
         self.latest_shard = outer.latest_shard if outer else None
         # A folder that the parent, if there is one, removes.
         self.scratch: Path | None = outer.scratch if outer else None
-        self.tickets = OrderedDict[int, list[Any]]()  # See `spread.keys`.
+        # Of dropout: see `spread.keys`.
+        self.tickets, self.fresh_seeds = OrderedDict[int, list[Any]](), set[int]()
         self.memory: int | None = None  # The budget, in bytes.
         # By the id of their store, so that loaders share one's counts.
         self.samplers: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()

@@ -69,7 +69,8 @@ def _edges_for_kernel(
     first = getattr(conv, layer.cache)
     if first is None:
         edges = _served_edges(conv, layer, inputs)
-        if conv.cached and edges is not None and not isinstance(edges.adjacency, Hop):
+        # On a shard `cached` has no effect, since its edges are new ones after a move.
+        if conv.cached and edges is not None and not edges.rows.nodes.of_shard:
             setattr(conv, layer.cache, FirstCall(conv, inputs))
         return edges
     if not isinstance(first, FirstCall):

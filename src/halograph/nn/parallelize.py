@@ -19,7 +19,7 @@ from halograph.cluster import group
 from halograph.cluster.worker import current_worker
 from halograph.nn.cached import FirstCall
 from halograph.nn.wrapped import WrappedMethod, take_from_worker_0
-from halograph.spread.keys import DropoutState
+from halograph.spread.keys import new_dropout_state
 from halograph.spread.tensor import Spread, spread_in
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -45,7 +45,7 @@ def parallelize(model: Model) -> Model:
     take_from_worker_0([*model.parameters(), *model.buffers()])
     current_worker().gradients.watch_optimizers()
 
-    dropout_state = DropoutState(seed=int(group.broadcast(torch.randint(2**62, (1,)))))
+    dropout_state = new_dropout_state()
     for module in model.modules():
         for method in _ways_in(module):
             setattr(module, method, WrappedMethod(module, method, dropout_state))

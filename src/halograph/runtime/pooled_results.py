@@ -37,7 +37,11 @@ class PooledResults(TorchDispatchMode):
     """Works below autograd, and so in both passes."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        # A subclass of tensors would take each operation here for a call of the user's.
+        with torch._C.DisableTorchFunctionSubclass():
+            return self._run(func, args, kwargs or {})
+
+    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         form = _with_out(func)
         known = func in _IN_STEPS or func in _FILLS or form is not None
         tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)] if known else []

@@ -45,6 +45,17 @@ class DropoutState:
         self.passes += 1
 
 
+def new_dropout_state() -> DropoutState:
+    """Collective. Its seed is the next number of worker 0's generator, which is left as it was: a
+    script's later draws must be those of plain PyG. So models in a row are told apart here."""
+    ahead = torch.default_generator.clone_state()
+    seed = int(group.broadcast(torch.randint(2**62, (1,), generator=ahead, device="cpu")))
+    while seed in current_worker().fresh_seeds:
+        seed = key_of(seed, "next")
+    current_worker().fresh_seeds.add(seed)
+    return DropoutState(seed)
+
+
 class Draws:
     """Those of one forward pass. Each replay of a captured step is another pass."""
 
@@ -104,6 +115,7 @@ def _key_by_ticket(draws: Draws | None) -> int:
     ticket, tickets = int(torch.randint(2**62, (), device="cpu")), current_worker().tickets
     if backward_pass() is not None:
         return _key_again(tickets.get(ticket, []), draws)
+    current_worker().fresh_seeds.clear()  # A seed that comes again now was asked for again.
     if draws is None:
         use = _Use(None, torch.autograd._get_sequence_nr(), ticket)
     else:

@@ -60,6 +60,7 @@ def model_arguments(
 def make_model(arguments: dict[str, Any], settings: Settings, dtype: torch.dtype) -> NodeModel:
     """Collective: the parallelized model, for features of `dtype`."""
     model = parallelize(NodeModel(**arguments).to(dtype))
+    torch.randint(2**62, (1,))  # That was the seed of its dropout, and must not seed a table too.
     if settings.precision == "bf16":
         if dtype == torch.float64:
             raise HalographError(

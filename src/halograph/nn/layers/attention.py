@@ -55,6 +55,7 @@ def dot_fits(conv: TransformerConv, inputs: Mapping[str, object]) -> bool:
 def gat(
     conv: GATConv, x: Tensor, edge_index: ShardEdges, edge_attr: Tensor | None = None, **_: object
 ) -> Tensor:
+    _fill_in_residual(conv, x)
     weight = weight_of(conv.lin_src if conv.lin is None else conv.lin, x)
     target_weight = weight_of(conv.lin_dst, x) if conv.lin is None else weight
     # A score is linear in x, so it needs no pass over the projected rows.
@@ -75,6 +76,7 @@ def gat(
 def gatv2(
     conv: GATv2Conv, x: Tensor, edge_index: ShardEdges, edge_attr: Tensor | None = None, **_: object
 ) -> Tensor:
+    _fill_in_residual(conv, x)
     left = apply_linear(conv.lin_l, x)
     targets_of = edge_index.adjacency.targets_of
     right = targets_of(left) if conv.share_weights else apply_linear(conv.lin_r, targets_of(x))
@@ -206,6 +208,12 @@ class _Attended:
             is_other[adjacency.loops[1]] = False
             ids = torch.cat([ids[is_other], loop_ids])[_looped_order(adjacency)]
         return ids if self._targets is None else ids[self._read_entries()]
+
+
+def _fill_in_residual(conv: GATConv | GATv2Conv, x: Tensor) -> None:
+    """Lazy weights are drawn in PyG's order, which starts with this one."""
+    if conv.res is not None:
+        weight_of(conv.res, x)
 
 
 def _fold(att: Tensor, weight: Tensor) -> Tensor:
