@@ -9,6 +9,7 @@ from spreading import assert_as_plain, plain, random_layout, spread
 from torch import nn
 from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import checkpoint
+from torch_geometric.nn import GraphSAGE
 
 import halograph as hg
 from halograph.cluster.worker import current_worker
@@ -213,5 +214,20 @@ def test_a_spread_parameter_trains(run, workers):
             expected = trained(whole.clone(), kind, options)
             assert_same(trained(spread(whole, rows), kind, options), expected)
         assert rows.gathers.count == 0
+
+    run(job, workers=workers)
+
+
+def test_a_shards_model_gives_true_gradients_when_asked(run, workers, tmp_path):
+    x, edges, y = drawn(30, 4).detach(), torch.randint(30, (2, 90)), torch.randint(3, (30,))
+    graph, weight = hg.build(tmp_path / "store", edges, x=x, y=y), drawn(3).detach().exp()
+
+    def job():
+        shard, model = hg.Shard(graph), GraphSAGE(4, 5, 2, 3).double()
+        loss = F.cross_entropy(model(x, edges), y, weight)
+        expected = torch.autograd.grad(loss, list(model.parameters()))
+        out = hg.parallelize(model)(shard.x, shard.edge_index)
+        loss = hg.mean(F.cross_entropy(out, shard.y, reduction="none"), weight=weight[shard.y])
+        assert_same(torch.autograd.grad(loss, list(model.parameters())), expected)
 
     run(job, workers=workers)
