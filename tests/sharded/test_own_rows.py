@@ -91,6 +91,11 @@ def test_whole_graph_code_is_right_on_one_worker(run, graph):
     run(check, workers=1)
 
 
+def test_the_only_workers_rows_can_be_saved(graph, tmp_path):
+    hg.save(tmp_path / "saved", rows=hg.Shard(graph).x)
+    assert_equal(hg.load(tmp_path / "saved")["rows"], DATA.x)
+
+
 def test_whole_graph_code_is_refused_on_several(run, graph):
     def passed():
         shard, names = hg.Shard(graph, placement=np.arange(60) % 3), []
@@ -205,6 +210,40 @@ def test_a_model_takes_own_rows_however_they_come(run, graph, workers):
             assert_equal(ours.grad, theirs.grad[index])
 
     run(check, workers=workers)
+
+
+def test_a_model_may_hold_own_rows_as_parameters_and_buffers(run, graph, tmp_path):
+    class Holding(torch.nn.Module):
+        def __init__(self, data):
+            super().__init__()
+            self.rows = torch.nn.Parameter(data.x.sin())
+            self.register_buffer("y", data.y.clone())
+
+        def forward(self):
+            return F.cross_entropy(self.rows - self.rows.mean(0), self.y)
+
+    def check():
+        shard = hg.Shard(graph, placement=np.arange(60) % 3)
+        plain, model = Holding(DATA), hg.parallelize(Holding(shard))
+        for each in (plain, model):
+            each().backward()
+        torch.optim.SGD(model.parameters(), lr=1.0).step()
+        assert_equal(shard.gather(model.rows), plain.rows - plain.rows.grad)
+        with pytest.raises(hg.HalographError, match="one worker's rows"):
+            hg.save(tmp_path / "saved", labels=shard.y)
+
+    run(check)
+
+
+def test_a_batch_norm_covers_the_plain_rows_of_all_workers(run):
+    def check():
+        plain, norm = (torch.nn.BatchNorm1d(5).double() for _ in range(2))
+        part = torch.arange(60).split([45, 15, 0])[hg.rank()]
+        assert_equal(hg.parallelize(norm)(DATA.x[part].to(hg.device())), plain(DATA.x)[part])
+        assert_equal(norm(DATA.x.to(hg.device())), plain(DATA.x))
+        assert_equal(norm.running_var, plain.running_var)
+
+    run(check)
 
 
 def test_a_summed_loss_is_the_whole_graphs(run, graph):

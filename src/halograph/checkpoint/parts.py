@@ -4,6 +4,7 @@ from typing import Any, NamedTuple, Protocol, TypeGuard
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from halograph.base.errors import HalographError
 from halograph.cluster.worker import current_worker
@@ -11,6 +12,7 @@ from halograph.embedding.array import Array
 from halograph.embedding.table import ShardedEmbedding, tables_in
 from halograph.nn.wrapped import WrappedMethod
 from halograph.optim.optimizers import TableOptimizer
+from halograph.spread.own_rows import OwnRows
 
 
 class Stateful(Protocol):
@@ -49,7 +51,9 @@ def state_of(name: str, thing: object) -> object:
     leaves = [thing] if isinstance(thing, Tensor) else []
     if isinstance(thing, torch.optim.Optimizer):
         leaves = [leaf for options in thing.param_groups for leaf in options["params"]]
-    if any(map(current_worker().gradients.is_sharded, leaves)):
+    held = thing.state_dict() if isinstance(thing, nn.Module) else thing
+    has_own_rows = any(isinstance(x, OwnRows) for x in tree_leaves(held))
+    if has_own_rows or any(map(current_worker().gradients.is_sharded, leaves)):
         raise HalographError(
             f"hg.save cannot keep `{name}`, which holds one worker's rows of a shard. Use a "
             "ShardedEmbedding for them, or save what shard.gather() gives."

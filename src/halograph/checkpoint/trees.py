@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 
 from halograph.base.errors import HalographError
+from halograph.spread.tensor import Spread
 
 
 def encode(value: object, tensors: dict[str, Tensor], where: str) -> object:
-    """It adds to `tensors`. All but plain values become {kind: content}."""
+    """Collective. It adds to `tensors`. All but plain values become {kind: content}."""
+    if isinstance(value, Spread):
+        value = value.whole("hg.save", asked=True)
     if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_complex():
         # safetensors refuses tensors that share memory, as tied weights do.
         copy = value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)

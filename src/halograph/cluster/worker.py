@@ -7,13 +7,12 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
-from torch.utils.weak import WeakIdKeyDictionary
 
 from halograph.cluster.communicator import Communicator, Transports
 from halograph.cluster.gradients import GradientSync
@@ -22,11 +21,6 @@ from halograph.runtime.context import current_runtime
 from halograph.runtime.pooled_results import PooledResults
 
 CPU = torch.device("cpu")
-
-
-class HasEdges(Protocol):
-    @property
-    def edge_index(self) -> Tensor: ...
 
 
 class Worker:
@@ -38,8 +32,6 @@ class Worker:
 
     group: Communicator
     gradients: GradientSync
-    row_tags: WeakIdKeyDictionary  # Whose rows a tensor holds, if known: see `sharded.rows`.
-    latest_shard: weakref.ref[HasEdges] | None  # For a model that is given no `edge_index`.
 
     def __init__(
         self,
@@ -57,8 +49,6 @@ class Worker:
             rank, num_workers, device, transports, heartbeat or Heartbeat(), self.runtime.timeline
         )
         self.gradients = outer.gradients if outer else GradientSync(self.group)
-        self.row_tags = outer.row_tags if outer else WeakIdKeyDictionary()
-        self.latest_shard = outer.latest_shard if outer else None
         # A folder that the parent, if there is one, removes.
         self.scratch: Path | None = outer.scratch if outer else None
         # Of dropout: see `spread.keys`.
@@ -138,8 +128,6 @@ class Worker:
     def close(self) -> None:
         if self._copy_stream is not None:  # After a failure, it may still read what is freed next.
             torch.cuda.current_stream(self.device).wait_stream(self._copy_stream)
-        if self.outer is not None:
-            self.outer.latest_shard = self.latest_shard
         self.gradients.unwatch_optimizers()
         if self._step_hook is not None:
             self._step_hook.remove()

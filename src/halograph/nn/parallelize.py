@@ -20,6 +20,7 @@ from halograph.cluster.worker import current_worker
 from halograph.nn.cached import FirstCall
 from halograph.nn.wrapped import WrappedMethod, take_from_worker_0
 from halograph.spread.keys import new_dropout_state
+from halograph.spread.own_rows import OwnRows
 from halograph.spread.tensor import Spread, spread_in
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -103,6 +104,7 @@ def _check_is_module(model: object, taker: str) -> None:
 
 def _check_same_model(model: nn.Module) -> None:
     tensors = [*model.named_parameters(), *model.named_buffers()]
+    tensors = [(name, t) for name, t in tensors if not isinstance(t, OwnRows)]
     own = [f"{name} {'lazy' if is_lazy(t) else list(t.shape)} {t.dtype}" for name, t in tensors]
     first, *others = group.all_gather_json(own)
     for worker, other in enumerate(others, 1):

@@ -18,8 +18,9 @@ from halograph.nn.arguments import Arguments, Method
 from halograph.nn.dispatch import run_layer
 from halograph.nn.recompute import saving_to_host
 from halograph.runtime.context import current_runtime
-from halograph.spread.faces import on_whole_rows
+from halograph.spread.faces import as_own_rows, on_whole_rows
 from halograph.spread.keys import Draws, DropoutState, current_draws
+from halograph.spread.own_rows import OwnRows
 from halograph.spread.tensor import Spread, spread_in
 
 T = TypeVar("T")
@@ -68,6 +69,9 @@ class WrappedMethod:
         if self._was_lazy:  # A hook has just filled in its parameters.
             self._was_lazy = False
             take_from_worker_0([*module.parameters(False), *module.buffers(False)])
+        is_norm = isinstance(module, nn.modules.batchnorm._BatchNorm) and self.method == "forward"
+        if is_norm and module.training and args and (x := as_own_rows(args[0])) is not None:
+            return self._run(x).local  # type: ignore[attr-defined]
         if self._is_sync_norm and spread_in(args, kwargs):  # Those statistics cover all workers.
             return nn.modules.batchnorm._BatchNorm.forward(module, *args, **kwargs)
         if not self._is_layer:
@@ -98,9 +102,11 @@ class WrappedMethod:
 
 
 def _is_whole_weight(tensor: Tensor) -> bool:
-    return (
-        isinstance(tensor, nn.Parameter) and not is_lazy(tensor) and not isinstance(tensor, Spread)
-    )
+    return isinstance(tensor, nn.Parameter) and _is_whole(tensor)
+
+
+def _is_whole(tensor: Tensor) -> bool:
+    return not is_lazy(tensor) and not isinstance(tensor, Spread | OwnRows)
 
 
 def _own_method(module: nn.Module, method: str) -> Method | None:
@@ -114,7 +120,7 @@ def _own_method(module: nn.Module, method: str) -> Method | None:
 @torch.no_grad()
 def take_from_worker_0(tensors: list[Tensor]) -> None:
     """Collective. The parameters among them get their gradients averaged from now on."""
-    ready = [tensor for tensor in tensors if not is_lazy(tensor) and not isinstance(tensor, Spread)]
+    ready = [*filter(_is_whole, tensors)]
     for tensor in ready if group.num_workers() > 1 else []:
         tensor.copy_(group.broadcast(tensor.clone(memory_format=torch.contiguous_format)))
     current_worker().gradients.replicate(filter(_is_whole_weight, ready))

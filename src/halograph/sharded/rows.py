@@ -26,13 +26,12 @@ class Rows:
         if not isinstance(index, Tensor):
             index = group.to_device(np.require(index, np.int64, ["C", "W"]))
         self.index, self.total, self._noun = index.long(), total, noun
-        self._tag = object()  # Two layouts may have as many rows by chance.
 
     def __len__(self) -> int:
         return len(self.index)
 
     def part(self, rows: slice) -> "Rows":
-        """Some of these, which take tensors that were marked as all of them."""
+        """Some of these."""
         part = copy.copy(self)
         part.index = self.index[rows]
         return part
@@ -51,11 +50,6 @@ class Rows:
             return buffers.empty(whole.shape, whole.dtype, self.index.device).copy_(whole)
         current_worker().gradients.mark_synchronized(whole)
         return _Scatter.apply(whole, self)
-
-    def mark(self, rows: Tensor) -> Tensor:
-        """Remember that `rows` are these, so that `check` can refuse them elsewhere."""
-        current_worker().row_tags[rows] = self._tag
-        return rows
 
     def gather(self, rows: Tensor) -> Tensor:
         """Collective: [own, ...] to [total, ...] on every worker."""
@@ -94,11 +88,6 @@ def flat_indices(indices: Tensor, count: int, rule: str) -> np.ndarray:
             f"{flat.max()}."
         )
     return flat.astype(np.int64)
-
-
-def is_marked(rows: object) -> bool:
-    """Whether `rows` are known to be in some layout's order, and so not in the user's."""
-    return isinstance(rows, Tensor) and rows in current_worker().row_tags
 
 
 class _Scatter(torch.autograd.Function):

@@ -108,7 +108,6 @@ class LocalShard:
             self._load_nodes(split or Split(group.seed()))
         current_worker().gradients.watch_optimizers()
         weakref.finalize(self, current_runtime().pool.release)
-        current_worker().latest_shard = weakref.ref(self)
 
     @classmethod
     def of_rows(cls, node_rows: dict[str, Tensor]) -> "LocalShard":
@@ -153,15 +152,7 @@ class LocalShard:
         return self.adjacency.owner[self.store.position]
 
     def rebalance(self, *, placement: Indices | None = None, steps_left: int | None = None) -> bool:
-        """Collective: end a step, move nodes if that pays, and say whether any moved.
-
-        The model's passes between calls are timed. Nodes move once a worker has been the slowest
-        long and far enough for the gain to repay the move, within `steps_left` if that is given.
-        With a `placement`, they move there instead. Only worker 0's arguments count.
-
-        The shard's tensors move with their nodes and are new ones afterwards, except that a
-        trainable one stays the same object, and takes its gradient and optimizer state along.
-        """
+        """Collective: end a step, move nodes if that pays, and say whether any moved."""
         asked = [placement is not None, math.inf if steps_left is None else steps_left]
         is_given, left = group.all_gather(asked)[:, 0]
         started, owner = self.balancer.now(), self.adjacency.owner
@@ -174,13 +165,7 @@ class LocalShard:
     def calibrate(
         self, model: Module, forward: "Callable[[Any, LocalShard], Tensor] | None" = None
     ) -> bool:
-        """Collective: time a parallelized model on a few blocks, and place the nodes for it.
-
-        `forward(model, shard)` gives its output or its loss, and is by default
-        `model(shard.x, shard.edge_index)`. It is run, with a backward pass, on a copy of the model
-        and on small shards, and must use no other modules or rows. Those shards are of other
-        graphs, some without edges. It says whether any nodes moved, which is as in `rebalance`.
-        """
+        """Collective: time a parallelized model on a few blocks, and place the nodes for it."""
         if not any("forward" in vars(module) for module in model.modules()):
             raise HalographError("shard.calibrate takes the model that hg.parallelize returns.")
         model = copy.deepcopy(model)  # On any number of workers: later copies draw by their count.
@@ -189,7 +174,7 @@ class LocalShard:
             return False
 
         def step_on(adjacency: ShardAdjacency) -> Callable[[], None]:
-            current_worker().latest_shard = weakref.ref(probe := self.probe(adjacency))
+            probe = self.probe(adjacency)
 
             def step() -> None:
                 out = forward(model, probe) if forward else model(probe.x, probe.edge_index)
@@ -208,7 +193,6 @@ class LocalShard:
             ):
                 timed = calibration.measure(self.store, step_on, self.balancer.measure)
         finally:
-            current_worker().latest_shard = weakref.ref(self)
             buffers.release()
         target = self.balancer.calibrated_placement(self.adjacency.owner, *timed)
         return self.move_to(target, started)

@@ -18,6 +18,7 @@ from halograph.spread.edges import SpreadEdges
 from halograph.spread.layout import Layout
 from halograph.spread.operands import local_rows
 from halograph.spread.own_rows import (
+    Later,
     OwnEdges,
     OwnRows,
     Tagged,
@@ -50,7 +51,7 @@ def _drawing_alike() -> Iterator[None]:
     part once they draw for their own rows."""
     gpus = [] if group.device().type == "cpu" else [group.device()]
     states = torch.cat([torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)])
-    if len(set(group.all_gather([zlib.crc32(states.numpy())])[0])) == 1:
+    if len(set(group.all_gather([zlib.crc32(states.numpy().data)])[0])) == 1:
         yield
         return
     seed = int(group.broadcast(torch.randint(2**62, (1,), device="cpu")))
@@ -66,6 +67,15 @@ def to_own(tree: Any) -> Any:
     return _mapped(
         tree, lambda x: own_rows(x.local, x.rows, x.axis) if isinstance(x, Spread) else x
     )
+
+
+def as_own_rows(x: Any) -> Spread | None:
+    """Collective: a plain x [rows, ...] that differs between workers, such as a table gives for
+    each one's own ids, as their rows one after another. None for anything else."""
+    if group.num_workers() == 1 or not _is_plain(x) or current_worker().group.in_lockstep:
+        return None
+    figures = group.all_gather([len(x), float(x.detach().sum(dtype=torch.float64))])
+    return None if (figures == figures[:, :1]).all() else Spread(x, Later(len(x)).layout)
 
 
 def _mapped(tree: Any, turn: Callable[[Any], Any]) -> Any:

@@ -58,7 +58,7 @@ def _axis_of_own(ids: Tensor) -> int | None:
     """Collective: the axis along which the workers' ids are parts of one list, [ids] or pairs
     [2, ids]. None if all ask for the same, or in another shape."""
     is_pairs = ids.dim() == 2 and len(ids) == 2
-    digest = zlib.crc32(np.ascontiguousarray(ids.cpu().numpy()))
+    digest = zlib.crc32(ids.cpu().numpy().tobytes())
     digests, lists, pairs = group.all_gather([digest, ids.dim() == 1, is_pairs])
     if len(set(digests)) == 1:
         return None
@@ -173,8 +173,9 @@ class Shard:
     def __getitem__(self, name: str) -> Tensor:
         rows = self._local.node_rows[name]
         if name == "x":  # The user may have changed it, as by `.data`.
-            is_constant = isinstance(rows, OwnRows | Spread) and not rows.requires_grad
-            self._local.adjacency.features = rows.local if is_constant else None
+            self._local.adjacency.features = (
+                rows.local if isinstance(rows, OwnRows | Spread) else None
+            )
         return shown(rows)
 
     def __setitem__(self, name: str, rows: Tensor) -> None:
@@ -183,8 +184,6 @@ class Shard:
         if is_foreign and not rows.untyped_storage().resizable():  # As NumPy's memory is not.
             note_shared(rows, rows)
         self._local.node_rows[name] = self._nodes.keep(rows, f"shard[{name!r}]")
-        if name == "x":
-            self._local.adjacency.features = None
 
     def __contains__(self, name: str) -> bool:
         return name in self._local.node_rows

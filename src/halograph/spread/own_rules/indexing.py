@@ -144,8 +144,8 @@ def get_item(call: Call) -> Any:
         follows = indices and indices[-1].place <= on_rows.place
         axis = on_rows.place + (count if follows or not is_together else 0)
         rows = _sliced(x, on_rows.value, result.size(axis))
-    elif entry := next((e for e in indices if isinstance(e.value, OwnRows)), on_rows):
-        index = entry.value
+    elif chosen := next((e for e in indices if isinstance(e.value, OwnRows)), on_rows):
+        index = chosen.value
         if not isinstance(index, Tensor) or index.dim() == 0:
             return result  # A single row.
         origin = index.rows if isinstance(index, OwnRows) else x.rows

@@ -19,7 +19,7 @@ from halograph.spread.tensor import named
     *named("zeros ones full empty rand randn randint randperm arange", torch),
     # An optimizer's lists hold tensors of any rows, or of none.
     *(getattr(torch, name) for name in dir(torch) if name.startswith(("_foreach_", "_fused_"))),
-    Tensor.grad.__set__,  # type: ignore[attr-defined]
+    Tensor.grad.__set__,  # type: ignore[union-attr]
     Tensor.data.__set__,  # type: ignore[attr-defined]
 )
 def untagged(call: Call) -> Any:
