@@ -1,6 +1,11 @@
+import copy
+
 import pytest
 import torch
 from spreading import assert_as_plain, plain, random_layout, spread
+from torch_geometric.data import Data
+from torch_geometric.nn import GATConv, GCNConv, GraphConv, SAGEConv
+from torch_geometric.transforms import ToSparseTensor
 from torch_geometric.utils import spmm, to_torch_csr_tensor
 
 import halograph as hg
@@ -91,5 +96,23 @@ def test_other_functions_see_the_whole_matrix(run):
         x, indices, values = graph(0)
         with pytest.raises(IndexError, match="index 7 is out of range"):
             torch.sparse_coo_tensor(indices, values, (7, NODES)) @ x
+
+    run(job)
+
+
+def test_layers_take_a_sparse_adjacency(run):
+    def job():
+        torch.manual_seed(0)
+        edge_index = torch.randint(30, (2, 90)).unique(dim=1)
+        whole = ToSparseTensor()(Data(torch.randn(30, 3), edge_index))
+        data = hg.distribute(whole)
+        for kind in (SAGEConv, GraphConv, GCNConv, GATConv):
+            conv = kind(3, 2)
+            twin = hg.parallelize(copy.deepcopy(conv).to(hg.device()))
+            for _ in range(USES_BY_RULES + 1):
+                got, expected = twin(data.x, data.adj_t), conv(whole.x, whole.adj_t)
+                torch.testing.assert_close(plain(got).cpu(), expected)
+            # The other two add loops, and so sort the entries.
+            assert data.x.rows.gathers.count == 0 or kind in (GCNConv, GATConv)
 
     run(job)
