@@ -1,7 +1,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from spreading import assert_as_plain, random_layout, spread
+from spreading import assert_as_plain, plain, random_layout, spread
+from torch_geometric.data import Data
 
 import halograph as hg
 from halograph.cluster.worker import current_worker
@@ -106,5 +107,22 @@ def test_closed_edges_need_no_other_worker(run):
             foreign = min(set(range(NODES)) - set(nodes.index.tolist()))
             with pytest.raises(hg.HalographError, match="another worker's part"):
                 x.index_select(0, ids.like(torch.full_like(ids.local, foreign)))
+
+    run(job)
+
+
+def test_the_halo_of_the_features_is_kept_until_they_change(run):
+    def job():
+        torch.manual_seed(0)
+        whole = Data(torch.randn(30, 1000), torch.randint(30, (2, 90)))
+        data, sent = hg.distribute(whole), current_worker().group.bytes_sent
+        for _ in range(2):
+            data.x[data.edge_index[0]]
+            before = sent.total()
+            rows = data.x[data.edge_index[0]]
+            assert sent.total() == before
+            assert torch.equal(plain(rows).cpu(), whole.x[whole.edge_index[0]])
+            data.x += 1
+            whole.x += 1
 
     run(job)

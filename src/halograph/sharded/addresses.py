@@ -10,6 +10,7 @@ from torch import Tensor
 
 from halograph.runtime import buffers
 from halograph.sharded.exchange import Exchange
+from halograph.sharded.tensor_cache import TensorCache
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,14 @@ class Addresses:
         places, served = self.places.to(device), self.served.to(device)
         return Addresses(places, self.num_own, served, self.exchange)
 
-    def read(self, x: Tensor, dim: int) -> Tensor:
-        """Collective and differentiable: from own rows along `dim`, a row for each id."""
+    def read(self, x: Tensor, dim: int, *, keep: bool = False) -> Tensor:
+        """Collective and differentiable: from own rows along `dim`, a row for each id. To `keep`
+        the halo of a constant spares its later transfers."""
         if self.exchange is None:
             return x.index_select(dim, self.places)
+        if keep and not x.requires_grad:
+            extended = self._kept.get(dim, [x], lambda: self.extend(x, dim))
+            return extended.index_select(dim, self.places)
         rows = _Read.apply(x.movedim(dim, 0) if dim else x, self)
         return rows.movedim(0, dim).contiguous() if dim else rows
 
@@ -58,6 +63,10 @@ class Addresses:
             return partial
         own, halo = partial.split([self.num_own, self.num_halo])
         return reduce(own, self.served, self.exchange.transposed(halo))
+
+    @cached_property
+    def _kept(self) -> TensorCache:
+        return TensorCache()
 
     @cached_property
     @torch.inference_mode(False)

@@ -72,11 +72,15 @@ class _PlacedNodes(Layout):
     def __init__(self, adjacency: ShardAdjacency, gathers: Gathers) -> None:
         own = adjacency.nodes
         super().__init__(len(own), own.total, lambda: own.index, gathers=gathers)
-        self._store, self._owner = adjacency.store, adjacency.owner
+        self._adjacency = adjacency
+
+    @property
+    def features(self) -> Tensor | None:
+        return self._adjacency.features
 
     @cached_property
     @torch.inference_mode(False)
     def owners(self) -> Tensor:
         owners = np.empty(self.total, np.int32)
-        owners[self._store.n_id] = self._owner
+        owners[self._adjacency.store.n_id] = self._adjacency.owner
         return group.to_device(owners)

@@ -62,6 +62,11 @@ class Layout:
         return self._nodes or self
 
     @property
+    def features(self) -> Tensor | None:
+        """The local part of the graph's x, if these are its nodes."""
+        return None
+
+    @property
     def successor(self) -> "Layout | None":
         """Of the same rows, once the nodes have moved."""
         return self._successor

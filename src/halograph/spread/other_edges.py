@@ -1,7 +1,7 @@
 """Kernels for edges other than the graph's own, such as a split's, once they have proved to last.
 
-Plans cost as much as several passes by the rules. So edges get theirs only when they have been used
-that often, and edges that are drawn anew at each step mostly never do. Uses are counted on the
+Plans cost as much as about two passes by the rules. So edges get theirs only once they have been
+used that often, and edges that are drawn anew at each step mostly never do. Uses are counted on the
 script's own tensor, so the choice is the same on every worker, and for any number of them.
 """
 
@@ -24,7 +24,7 @@ from halograph.spread.ids import ID_TYPES, OutOfRange, check_range
 from halograph.spread.layout import Layout
 from halograph.spread.tensor import Spread
 
-USES_BY_RULES = 4
+USES_BY_RULES = 2
 
 
 def adjacency_of(edge_index: Tensor, nodes: Layout) -> SpreadEdges | None:

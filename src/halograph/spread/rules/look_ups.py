@@ -18,7 +18,7 @@ def look_up(x: Tensor, dim: int, index: Spread, *, wraps: bool = True) -> Any:
     dim, ids = dim % x.dim(), index.local
     if isinstance(x, Spread):
         addresses = addresses_of(ids, index.rows, x.rows, wraps=wraps)
-        rows = addresses.to(x.local.device).read(x.local, dim)
+        rows = addresses.to(x.local.device).read(x.local, dim, keep=x.local is x.rows.features)
     else:
         lowest = check_range(ids, x.size(dim), wraps=wraps, alone=index.rows.is_closed)
         places = ids.flatten().to(x.device)
