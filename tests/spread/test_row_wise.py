@@ -15,7 +15,6 @@ from halograph.spread.rules import pointwise
 from halograph.spread.tensor import Spread
 
 N = 7
-pytestmark = pytest.mark.device
 
 
 def drawn(*shape):
@@ -67,7 +66,7 @@ POINTWISE = """
     x.clamp(min=y), x.clamp(-s.abs(), s.abs()), torch.max(x, y), x.min(b)
     torch.add(input=x, other=y)
     F.prelu(x, b), F.prelu(m, s), F.glu(x), F.gelu(x, approximate="tanh"), F.threshold(x, 0, 2)
-    m * x, h * b, m + p, x.log().nan_to_num(), torch.isin(i, i.new_tensor([1, 2]))
+    m * x, h * b, m + p, x.log().nan_to_num(), torch.isin(i, b.long().abs())
     (x * 1).add_(y).mul_(p).sub_(b).clamp_(max=s), F.elu(x * 1, inplace=True), (y * 1).copy_(x)
     (x * 1).__iadd__(y).__itruediv__(2).__ipow__(2), (x * 1).fill_(s), (x * 1).zero_(), i.add_(1)
     (x * 1).masked_fill_(y > 0, 2), x.data.mul_(2), x.detach(), x.clone(), torch.relu_(x * 1)
@@ -98,7 +97,7 @@ SHAPES = """
     h.unbind(1), list(m)
     torch.cat([x, y, p], 1), torch.cat([m, m]), torch.stack([x, y]), torch.stack([v, v], dim=-1)
     torch.hstack([x, y])
-    torch.vstack([v, v]), x.index_select(1, i.new_tensor([3, 0])), x.gather(1, i), p.gather(1, i)
+    torch.vstack([v, v]), x.index_select(1, b.argsort()), x.gather(1, i), p.gather(1, i)
     x.scatter_add(1, i, y.narrow(1, 0, 2)), torch.zeros_like(x).scatter_(1, i, 1.0)
     p.scatter_add(1, i, src=h.sum(2))
     [(z.view(-1, 2, 2).select(1, 0).mul_(2), z.reshape(-1).neg_(), z) for z in [x * 1]]
@@ -128,7 +127,7 @@ PRODUCTS = """
     h @ h.mT, torch.bmm(h, y.unsqueeze(2)), h @ p.unsqueeze(2), torch.addmm(b, x, w, alpha=2)
     torch.addmm(y, p, w)
     torch.einsum("nhc,nc->hn", h, y), torch.einsum("...c, cd -> ...d", [m, w]), torch.outer(v, b)
-    F.bilinear(x, y, w.expand(4, 4, 4), b), F.conv1d(h, w.view(4, 2, 2), b), F.max_pool1d(h, 2)
+    F.bilinear(x, y, w.expand(4, 4, 4), b)
     F.scaled_dot_product_attention(h, h, h, is_causal=True), F.scaled_dot_product_attention(x, w, w)
 """
 FACTORIES = """
@@ -152,6 +151,7 @@ ALONG_THE_ROWS = """
 """
 
 
+@pytest.mark.device
 @pytest.mark.parametrize("workers", [1, 3])
 @pytest.mark.parametrize(
     "cases",
@@ -238,6 +238,7 @@ def test_chains_of_views_alias_as_plain_ones(run):
 
 def test_layers_over_a_batch_of_rows(run):
     def job():
+        check("F.conv1d(h, w.view(4, 2, 2), b), F.max_pool1d(h, 2)")
         given = operands(lopsided())
         layers = [
             (nn.LSTM(4, 3, 2, bidirectional=True, batch_first=True), lambda f, h, m, x: f(h)),

@@ -70,7 +70,8 @@ class Spread(Tensor):
     def __new__(cls, local: Tensor, rows: Layout, axis: int = 0) -> "Spread":
         if local.is_inference():  # Views and caches rely on versions, which it does not count.
             with torch.inference_mode(False):
-                local = torch.empty(0, dtype=local.dtype, device=local.device).set_(local)
+                counting = torch.empty(0, dtype=local.dtype, device=local.device)
+                local = counting.set_(local)  # type: ignore[call-overload]
         shape = list(local.shape)
         assert shape[axis] == rows.count
         shape[axis] = rows.total

@@ -57,7 +57,6 @@ def pooled_relu(func: Function, input: Spread, inplace: bool = False) -> Any:
     *named(_SPECIAL, torch.special),
     *named(_each("__{0}__ __r{0}__", _OPERATORS), Tensor),
     *named(_OTHER_OPERATORS, Tensor),
-    F._threshold,
     row_wise=True,
 )
 def pointwise(func: Function, *args: Any, **kwargs: Any) -> Any:

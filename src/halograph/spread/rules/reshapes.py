@@ -83,7 +83,7 @@ def _place_in(shape: Sequence[int], x: Spread) -> tuple[Layout, int] | None:
     rows = x.rows
     before, after = prod(x.whole_shape[: x.axis]), prod(x.whole_shape[x.axis + 1 :])
     if isinstance(rows, Merged):
-        rows, before, after = rows.base, before * rows.outer, after * rows.inner
+        before, after, rows = before * rows.outer, after * rows.inner, rows.base
     around = [(prod(shape[:axis]), prod(shape[axis + 1 :])) for axis in range(len(shape))]
     for axis, size in enumerate(shape):
         if size == rows.total and around[axis] == (before, after):
