@@ -175,7 +175,8 @@ def _is_unchanged(x: Spread) -> bool:
 def _can_follow(x: Spread) -> bool:
     if type(x) not in (Spread, SpreadEdges, Stored):
         return False
-    return not (_has_aliases(x) or ("local" in vars(x) and x.local.requires_grad))
+    is_trained = "local" in vars(x) and (x.local.requires_grad or x.local.grad is not None)
+    return not (is_trained or _has_aliases(x))
 
 
 def _has_aliases(x: Spread) -> bool:
