@@ -27,7 +27,7 @@ def random_key(draw, shape, axis, layouts):
         options = [slice(None), slice(*ends, draw.randint(1, 3)), draw.randrange(-size, size)]
         if dim == listed:
             options = [mask, mask.numpy(), ids - size, ids.int(), ids.tolist(), ids.numpy()]
-            options += [spread(mask, rows).cpu() for rows in layouts if dim == axis] * 2
+            options += [spread(mask, rows) for rows in layouts if dim == axis] * 2
         key += [None] * (draw.random() < 0.15) + [draw.choice(options)]
     start = draw.randrange(len(key) + 1)
     if all(isinstance(item, slice) for item in key[start : start + 2]):

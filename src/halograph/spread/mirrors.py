@@ -29,6 +29,11 @@ class Mirror:
     Versions say which of the two has changed, and they are the same on all workers.
     """
 
+    # As they were when the two last agreed.
+    _base_version: Version
+    _copy_version: Version
+    _grad_fn: object
+
     def __init__(
         self,
         base: Spread,
@@ -81,7 +86,8 @@ class Mirror:
 
     def backs(self, tensor: Tensor) -> bool:
         """Whether a plain `tensor` lies in the copy's memory."""
-        return tensor.layout == torch.strided and torch._C._is_alias_of(tensor, self.copy)
+        is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
+        return tensor.layout == torch.strided and is_alias_of(tensor, self.copy)
 
     def _note_agreement(self) -> None:
         # If the base is itself a mirror's view, asking for its `local` passes a change on.

@@ -161,7 +161,7 @@ def _by_own_mask(rows: Layout, own: Tensor, axis: int, shape: torch.Size) -> Sel
     differs = [not all(map(torch.equal, places, entry.value.places)) for entry in known]
     total, *differs = group.all_reduce(host_tensor([len(places[0]), *differs])).tolist()
     if not all(differs):
-        return rows.derived.keep(known[differs.index(0)])
+        return rows.derived.keep(known[differs.index(False)])
 
     def index() -> Tensor:
         flat = torch.zeros_like(places[0])
@@ -204,7 +204,7 @@ def _for_plain_index(rows: Layout, kind: Hashable, index: Tensor, make: Callable
     with torch.inference_mode(False):
         content = index.clone(memory_format=torch.contiguous_format)
         if group.num_workers() > 1:
-            _require_same([content.numel(), zlib.crc32(content.cpu().numpy().ravel())])
+            _require_same([content.numel(), zlib.crc32(content.cpu().numpy().ravel().data)])
         return rows.derived.keep(Entry(key, (content, make()), index.numel()))[1]
 
 
