@@ -10,7 +10,7 @@ from halograph.spread.rules.functions import apply
 from halograph.spread.tensor import Function, Spread, rule
 
 
-@rule(apply)
+@rule(apply, first=True)
 def reversible(func: Function, kind: type, *args: Any) -> Any:
     """PyG's function gets local tensors, so that it frees the memory that they really have."""
     if kind is not InvertibleFunction:
