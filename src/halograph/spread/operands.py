@@ -47,8 +47,9 @@ def local_rows(value: Tensor, rows: Layout, axis: int = 0) -> Tensor:
         route = rows.route_from(value.rows)
         if route is None:
             return value.local
-        route = route.moved(lambda index: index.to(value.local.device))
-        return route(value.local.movedim(axis, 0)).movedim(0, axis)
+        local = value.local
+        route = route.moved(lambda index: index.to(local.device))
+        return route(local.movedim(axis, 0)).movedim(0, axis)
     if isinstance(value, Spread):
         value = value.whole("a change of the spread axis")
     return shared(value).index_select(axis, rows.index.to(value.device))
