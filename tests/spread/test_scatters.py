@@ -74,7 +74,7 @@ def test_sums_and_assignments_equal_plain_torch(run, workers):
             assert_as_plain(assigned, x, signed, placed(tied(3, 1)), gathers=gathers)
             assert_as_plain(lambda x, i, v: x.clone().scatter_add_(0, i, v), vector, ids, entries)
             assert_as_plain(lambda x, i, v: x.index_put((i,), v, True), vector, signed, entries)
-            assert_as_plain(lambda x, i: x.scatter(0, i, True), place(vector > 9, nodes), ids)
+            assert_as_plain(lambda x, i: x.scatter(0, i, True), vector > 9, ids)
             if hg.device().type == "cpu":  # Elsewhere any of a repeated id's values may stay.
                 assert_as_plain(assigned, x, signed, rows, gathers=gathers)
                 assert_as_plain(lambda x, i, v: x.scatter(0, i, v), vector, ids, entries)
