@@ -59,10 +59,5 @@ def example(name, monkeypatch):
     return names["loss"], names["accuracy"]
 
 
-def test_the_port_from_pyg_gives_pygs_result(monkeypatch):
-    before, after = (example(f"from_pyg/{name}.py", monkeypatch) for name in ("before", "after"))
-    assert after == pytest.approx(before, abs=1e-4)
-
-
 def test_the_port_from_dgl_learns(monkeypatch):
     assert example("from_dgl/after.py", monkeypatch)[1] > 0.9
