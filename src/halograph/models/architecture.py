@@ -44,6 +44,15 @@ class Edges(NamedTuple):
     def local(self) -> Adjacency | None:
         return self.edge_index.adjacency if type(self.edge_index) is ShardEdges else None
 
+    @property
+    def sources(self) -> Rows | None:
+        """The local rows that go into the layer."""
+        return None if self.local is None else self.local.inputs
+
+    @property
+    def targets(self) -> Rows | None:
+        return None if self.local is None else self.local.nodes
+
     def targets_of(self, x: Tensor) -> Tensor:
         return x if self.local is None else self.local.targets_of(x)
 
@@ -113,14 +122,12 @@ class Architecture(ABC):
         x = self.drop_inputs(x, edges)
         if self.first is None:
             return x
-        return self.activate(linear(self.first, x, edges), edges.local and edges.local.inputs)
+        return self.activate(linear(self.first, x, edges), edges.sources)
 
     def layer(self, number: int, x: Tensor, x_0: Tensor, edges: Edges) -> Tensor:
         out = self.convolve(number, (x, x_0) if self.reads_x_0 else (x,), edges)
         if number < len(self.norms):
-            out = self.activate(
-                self.normalize(number, out, edges), edges.local and edges.local.nodes
-            )
+            out = self.activate(self.normalize(number, out, edges), edges.targets)
         return out + edges.targets_of(x) if self.residual else out
 
     def decode(self, x: Tensor, edges: Edges) -> Tensor:
@@ -201,7 +208,7 @@ class Architecture(ABC):
         self.last = self.output_scale = None
 
 
-def linear(lin: nn.Module, x: Tensor, edges: Edges) -> Tensor:
+def linear(lin: pyg.Linear, x: Tensor, edges: Edges) -> Tensor:
     return lin(x) if edges.local is None else apply_linear(lin, x)
 
 

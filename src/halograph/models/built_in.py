@@ -80,7 +80,7 @@ class APPNP(Architecture):
 
     def encode(self, x: Tensor, edges: Edges) -> Tensor:
         x = self.normalize(0, linear(self.first, self.drop_inputs(x, edges), edges), edges)
-        return linear(self.last, self.activate(x, edges.local and edges.local.inputs), edges)
+        return linear(self.last, self.activate(x, edges.sources), edges)
 
     def layer(self, number: int, x: Tensor, x_0: Tensor, edges: Edges) -> Tensor:
         return torch.lerp(self.convolve(number, [x], edges), edges.targets_of(x_0), _TELEPORT)

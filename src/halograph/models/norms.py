@@ -5,7 +5,7 @@ import warnings
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch_geometric.nn import BatchNorm, GraphNorm
+from torch_geometric.nn import BatchNorm, GraphNorm, PairNorm
 
 from halograph.cluster import group
 from halograph.kernels.csr import sum_dtype
@@ -41,6 +41,7 @@ def on_local_rows(norm: nn.Module, x: Tensor, adjacency: Adjacency) -> Tensor:
         centred = x - mean(x) * norm.mean_scale
         scale = norm.weight * (mean(centred.square()) + norm.eps).rsqrt()
         return torch.addcmul(norm.bias, centred, scale)
+    assert isinstance(norm, PairNorm)
     centred = x - mean(x)
     return norm.scale * centred * (norm.eps + mean(centred.square().sum(-1, keepdim=True))).rsqrt()
 

@@ -78,7 +78,7 @@ def unparallelize(model: Model) -> Model:
 
 
 def _whole(spread: Spread) -> torch.Tensor:
-    whole = spread.detach().whole("hg.unparallelize", asked=True)
+    whole = spread.whole("hg.unparallelize", asked=True).detach()
     return nn.Parameter(whole, spread.requires_grad) if isinstance(spread, nn.Parameter) else whole
 
 

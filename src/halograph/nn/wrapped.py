@@ -64,8 +64,8 @@ class WrappedMethod:
         finally:
             draws.end()
 
-    def _run(self, /, *args: object, **kwargs: object) -> object:
-        module = self.module
+    def _run(self, /, *args: Any, **kwargs: Any) -> object:
+        module: Any = self.module
         if self._was_lazy:  # A hook has just filled in its parameters.
             self._was_lazy = False
             take_from_worker_0([*module.parameters(False), *module.buffers(False)])

@@ -69,7 +69,7 @@ _message_hooks = attrgetter(
 )
 
 
-def bind(kind: type[MessagePassing], call: Arguments) -> Inputs | None:
+def bind(kind: type, call: Arguments) -> Inputs | None:
     """None if the call does not fit that layer's forward."""
     names, required = _parameters(kind)
     inputs = dict(zip(names, call.args, strict=False)) | call.kwargs
@@ -78,7 +78,7 @@ def bind(kind: type[MessagePassing], call: Arguments) -> Inputs | None:
 
 
 @cache
-def _parameters(kind: type[MessagePassing]) -> tuple[list[str], set[str]]:
+def _parameters(kind: Any) -> tuple[list[str], set[str]]:
     _, *found = inspect.signature(kind.forward).parameters.values()
     return [p.name for p in found], {p.name for p in found if p.default is p.empty}
 
