@@ -20,6 +20,7 @@ def reversible(func: Function, kind: type, *args: Any) -> Any:
     first = inputs[0]
     if not _has_floats(first) or not isinstance(getattr(forward, "__self__", None), GroupAddRev):
         return NotImplemented
+    given: list[Any]
     given = [x.local if _has_floats(x) else None if isinstance(x, Spread) else x for x in inputs]
 
     def on_locals(function: Function) -> Function:
