@@ -118,11 +118,31 @@ def test_an_index_that_differs_between_workers_is_refused(run):
         for key in ([rank, 5], torch.arange(ROWS) > rank, slice(rank + 2), rank):
             with pytest.raises(hg.HalographError, match=r"Workers 0 and 1 .* seed its generator"):
                 x[key]
+        for keys in ([[1, 2], [3, 4]], [slice(3), slice(4)], [slice(ROWS), slice(4)]):
+            for known in keys:  # First only one worker has met its index before, and then all.
+                x[known]
+                with pytest.raises(hg.HalographError, match="Workers 0 and 1"):
+                    x[keys[rank == 1]]
+        with pytest.raises(hg.HalographError, match="Workers 0 and 1"):
+            x.index_add(0, torch.full([ROWS], rank), x)
+        with pytest.raises(hg.HalographError, match="Workers 0 and 1"):
+            torch.stack([x] * 3, 1)[:, [rank]]
 
     run(job)
 
 
-def test_selections_share_a_layout_and_are_found_again_without_a_collective(run):
+def test_an_index_whose_data_is_replaced_selects_anew(run):
+    def job():
+        x = spread(torch.arange(ROWS), random_layout(ROWS))
+        for index, new in [(x > 3, x < 2), (x // 2, x % 2)]:
+            x[index]
+            index.data = new
+            assert x[index].tolist() == plain(x)[plain(new)].tolist()
+
+    run(job)
+
+
+def test_selections_share_a_layout_and_are_found_again_without_an_exchange(run):
     def job():
         rows = random_layout(ROWS)
         x, y = spread(drawn(ROWS, 2), rows), spread(torch.arange(ROWS), rows)
@@ -131,9 +151,10 @@ def test_selections_share_a_layout_and_are_found_again_without_a_collective(run)
         layouts = [x[key].rows for key in keys]
         assert x[y > 3].rows is layouts[0] is layouts[2]
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(group, "all_reduce", None)
             patch.setattr(group, "all_to_all", None)
             assert [y[key].rows for key in keys] == layouts
+            patch.setattr(group, "all_reduce", None)  # Only plain indices are compared.
+            assert y[mask].rows is layouts[0]
         mask[0], ids[0] = True, 5
         assert (y[mask].tolist(), y[ids].tolist()) == ([0, *range(4, ROWS)], [5, 2])
         for seed in range(40):

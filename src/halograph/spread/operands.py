@@ -63,6 +63,16 @@ def common_rows(tensors: Sequence[Spread]) -> Layout:
     return rows
 
 
+def have_rows(tensors: Sequence[Tensor], total: int, axis: int) -> bool:
+    """Whether each has `total` rows along `axis`, and is plain or spread along that."""
+    return all(
+        x.axis == axis and x.rows.total == total
+        if isinstance(x, Spread)
+        else x.dim() > axis and x.size(axis) == total and x.layout == torch.strided
+        for x in tensors
+    )
+
+
 class Broadcast(NamedTuple):
     """Operands that broadcast against each other, as local tensors."""
 

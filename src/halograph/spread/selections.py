@@ -88,11 +88,10 @@ def by_ids(rows: Layout, ids: Tensor) -> Selection:
 
 
 def by_range(rows: Layout, wanted: range) -> Selection:
-    """Collective: a slice of the rows, with a positive step."""
+    """Collective: a slice of the rows, with a positive step, that all workers have agreed on."""
 
     @torch.inference_mode(False)
     def make() -> Selection:
-        _require_same([wanted.start, wanted.step, len(wanted)])
         offsets = rows.index - wanted.start
         index = offsets // wanted.step
         places = ((offsets >= 0) & (index < len(wanted)) & (offsets % wanted.step == 0)).nonzero()
@@ -198,19 +197,32 @@ def _ranks(numbers: Tensor, bound: int) -> Tensor:
 def _for_plain_index(rows: Layout, kind: Hashable, index: Tensor, make: Callable[[], T]) -> T:
     """`make()`, or what it gave for an equal index. NumPy can change one behind its version."""
     key = (rows, kind, index.shape, index.dtype, index.device)
-    for entry in rows.derived.under(key):
-        if torch.equal(entry.value[0], index):
-            return rows.derived.keep(entry)[1]
+    known = next((e for e in rows.derived.under(key) if torch.equal(e.value[0], index)), None)
+    digest = known.value[1] if known else _digest(index)
+    _require_same_digest(digest)
     with torch.inference_mode(False):
-        content = index.clone(memory_format=torch.contiguous_format)
-        if group.num_workers() > 1:
-            _require_same([content.numel(), zlib.crc32(content.cpu().numpy().ravel().data)])
-        return rows.derived.keep(Entry(key, (content, make()), index.numel()))[1]
+        entry = known or Entry(key, (index.clone(), digest, make()), index.numel())
+    return rows.derived.keep(entry)[2]
 
 
-def _require_same(numbers: Sequence[int]) -> None:
-    of_workers = group.all_gather(numbers)
-    if len(others := (of_workers != of_workers[:, :1]).any(0).nonzero()[0]):
+def require_same(index: Tensor | range) -> None:
+    """Collective: raise unless all workers have this same plain index."""
+    _require_same_digest(_digest(index))
+
+
+def _digest(index: Tensor | range) -> int:
+    if group.num_workers() == 1:
+        return 0
+    if isinstance(index, range):
+        return zlib.crc32(repr((index.start, index.step, len(index))).encode())
+    return zlib.crc32(index.cpu().numpy().ravel().data, zlib.crc32(repr(index.shape).encode()))
+
+
+def _require_same_digest(digest: int) -> None:
+    if group.num_workers() == 1:
+        return
+    (digests,) = group.all_gather([digest])
+    if len(others := (digests != digests[0]).nonzero()[0]):
         raise HalographError(
             f"Workers 0 and {others[0]} index a spread tensor with different ids, masks or slices. "
             "It stands for the whole tensor, so all must ask for the same rows. If the index is "

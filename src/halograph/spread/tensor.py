@@ -24,28 +24,20 @@ from halograph.spread.layout import Layout
 Function = Callable[..., Any]  # Any of torch's.
 Rule = TypeVar("Rule", bound=Function)
 
-Table = dict[Function, list[Function]]
-
-RULES: Table = defaultdict(list)
-ROW_WISE: Table = defaultdict(list)  # Some of those again.
+RULES: dict[Function, list[Function]] = defaultdict(list)
 
 
-def rule(
-    *functions: Function, row_wise: bool = False, first: bool = False
-) -> Callable[[Rule], Rule]:
+def rule(*functions: Function, first: bool = False) -> Callable[[Rule], Rule]:
     """Registers `rule(function, *args, **kwargs)` for these functions.
 
     It declines by returning `NotImplemented`, or by a signature that the call does not fit. It
     must decide by what all workers share, such as whole shapes, and never by its own rows.
-
-    It is `row_wise` if each row of its result needs only the same row of its operands, so that on
-    one layout it sends nothing. A special case of another rule goes `first`.
+    A special case of another rule goes `first`.
     """
 
     def register(implementation: Rule) -> Rule:
         for function in functions:
-            for table in (RULES, ROW_WISE) if row_wise else (RULES,):
-                table[function].insert(0 if first else len(table[function]), implementation)
+            RULES[function].insert(0 if first else len(RULES[function]), implementation)
         return implementation
 
     return register
@@ -167,13 +159,11 @@ class Spread(Tensor):
         return gathered(func, args, kwargs or {})
 
 
-def by_rule(
-    func: Function, args: tuple[Any, ...], kwargs: dict[str, Any], rules: Table = RULES
-) -> Any:
+def by_rule(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The result of the first rule that takes the call, or `NotImplemented`."""
     if kwargs.get("out") is not None:
         return _into(func, args, **kwargs)
-    for candidate in rules.get(func, ()):
+    for candidate in RULES.get(func, ()):
         try:
             result = candidate(func, *args, **kwargs)
         except TypeError:
@@ -186,10 +176,10 @@ def by_rule(
 
 
 def _into(func: Function, args: tuple[Any, ...], /, out: Any, **kwargs: Any) -> Any:
-    """A row-wise call with `out=`, as optimizers make them."""
+    """A call with `out=`, as optimizers make them."""
     if torch.is_grad_enabled() or not isinstance(out, Spread) or not spread_in(args):
         return NotImplemented
-    result = by_rule(func, args, kwargs, ROW_WISE)
+    result = by_rule(func, args, kwargs)
     fits = isinstance(result, Spread) and (result.shape, result.dtype) == (out.shape, out.dtype)
     return out.copy_(result) if fits else NotImplemented
 
@@ -208,9 +198,5 @@ def spread_in(*trees: object) -> list[Spread]:
 
 
 def gathered(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Collective: plain torch on whole copies, which is the rule for any function."""
-    return RULES[any_function][0](func, args, kwargs)
-
-
-def any_function() -> None:
-    """Stands in `RULES` for every call that no other rule takes."""
+    """Collective: plain torch on whole copies. `rules/gathering.py` registers how."""
+    return RULES[gathered][0](func, args, kwargs)

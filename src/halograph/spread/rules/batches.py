@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from halograph.spread.operands import common_rows, local_rows, shared
+from halograph.spread.operands import common_rows, have_rows, local_rows, shared
 from halograph.spread.rules.products import batch_of, labelled
 from halograph.spread.tensor import Function, Spread, named, rule, spread_in
 
@@ -23,7 +23,7 @@ def _with_weights(func: Function, x: Spread, args: tuple[Any, ...], kwargs: dict
     return x.like(func(x.local, *map(shared, args), **by_name))
 
 
-@rule(*named("layer_norm rms_norm", F, torch), row_wise=True)
+@rule(*named("layer_norm rms_norm", F, torch))
 def layer_norm(
     func: Function, input: Tensor, normalized_shape: Any, *args: Any, **kwargs: Any
 ) -> Any:
@@ -32,61 +32,44 @@ def layer_norm(
     return _with_weights(func, input, (normalized_shape, *args), kwargs)
 
 
-@rule(*_DIMS_OF_BATCH, row_wise=True)
+@rule(*_DIMS_OF_BATCH)
 def over_windows(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(input, Spread) or input.axis or input.dim() != _DIMS_OF_BATCH[func]:
         return NotImplemented
     return _with_weights(func, input, args, kwargs)
 
 
-@rule(F.group_norm, row_wise=True)
+@rule(F.group_norm)
 def group_norm(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(input, Spread) or input.axis:
         return NotImplemented
     return _with_weights(torch.group_norm, input, args, kwargs)  # F's refuses a single row.
 
 
-@rule(F.embedding, row_wise=True)
-def embedding(func: Function, input: Tensor, weight: Tensor, **options: Any) -> Any:
-    """The two options that are left out need to know all ids."""
-    if options.get("max_norm") is not None or options.get("scale_grad_by_freq"):
-        return NotImplemented
-    if not isinstance(input, Spread):
-        return NotImplemented
-    return _with_weights(func, input, (weight,), options)
-
-
 def _states(hx: Any) -> list[Tensor]:
     return [hx] if isinstance(hx, Tensor) else list(hx)
 
 
-def _have_rows(x: Spread, tensors: list[Tensor], axis: int) -> bool:
-    return all(
-        each.axis == axis and each.rows.total == x.rows.total
-        if isinstance(each, Spread)
-        else each.dim() > axis and each.size(axis) == x.rows.total
-        for each in tensors
-    )
-
-
-@rule(*named("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell", torch), row_wise=True)
+@rule(*named("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell", torch))
 def cell(func: Function, input: Tensor, hx: Any, *weights: Tensor | None) -> Any:
     spread = spread_in(input, hx)
-    if spread_in(weights) or not _have_rows(spread[0], [input, *_states(hx)], 0):
+    total = spread[0].rows.total
+    if spread_in(weights) or not have_rows([input, *_states(hx)], total, 0):
         return NotImplemented
     rows = common_rows(spread)
     input, hx = tree_map_only(Tensor, lambda x: local_rows(x, rows), (input, hx))
     return tree_map_only(Tensor, lambda x: Spread(x, rows), func(input, hx, *map(shared, weights)))
 
 
-@rule(*named("lstm gru rnn_tanh rnn_relu", torch), row_wise=True)
+@rule(*named("lstm gru rnn_tanh rnn_relu", torch))
 def rnn(func: Function, input: Tensor, hx: Any, weights: Any, *options: Any) -> Any:
     has_biases, num_layers, dropout, training, _, batch_first = options
     is_packed, axis = not isinstance(has_biases, bool), 0 if batch_first else 1
     if is_packed or spread_in(weights) or (dropout and training and num_layers > 1):
         return NotImplemented
     spread = spread_in(input, hx)
-    if not _have_rows(spread[0], [input], axis) or not _have_rows(spread[0], _states(hx), 1):
+    total = spread[0].rows.total
+    if not have_rows([input], total, axis) or not have_rows(_states(hx), total, 1):
         return NotImplemented
     rows = common_rows(spread)
     hx = tree_map_only(Tensor, lambda state: local_rows(state, rows, 1).contiguous(), hx)
@@ -94,7 +77,7 @@ def rnn(func: Function, input: Tensor, hx: Any, weights: Any, *options: Any) -> 
     return Spread(out, rows, axis), *(Spread(state, rows, 1) for state in last)
 
 
-@rule(F.scaled_dot_product_attention, row_wise=True)
+@rule(F.scaled_dot_product_attention)
 def attention(
     func: Function,
     query: Tensor,
@@ -119,7 +102,7 @@ def attention(
     )
 
 
-@rule(F.multi_head_attention_forward, row_wise=True)
+@rule(F.multi_head_attention_forward)
 def multi_head_attention(
     func: Function, query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any
 ) -> Any:
@@ -130,9 +113,10 @@ def multi_head_attention(
     if options["static_k"] is not None or options["static_v"] is not None:
         return NotImplemented
     spread = spread_in(query, key, value, padding)
-    if (mask is not None and mask.dim() != 2) or not _have_rows(spread[0], [query, key, value], 1):
+    total = spread[0].rows.total
+    if (mask is not None and mask.dim() != 2) or not have_rows([query, key, value], total, 1):
         return NotImplemented
-    if padding is not None and not _have_rows(spread[0], [padding], 0):
+    if padding is not None and not have_rows([padding], total, 0):
         return NotImplemented
     rows = common_rows(spread)
     out, weights = func(

@@ -22,7 +22,7 @@ def of_its_kind(value: Any) -> Any:
     return torch.empty(0, dtype=value.dtype, device=value.device)
 
 
-@rule(*named(_CASTS, Tensor), row_wise=True)
+@rule(*named(_CASTS, Tensor))
 def cast(func: Function, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     args = tuple(map(of_its_kind, args))
     kwargs = {name: of_its_kind(value) for name, value in kwargs.items()}
@@ -39,19 +39,19 @@ def cast(func: Function, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     return x if local is x.local else x.like(local)
 
 
-@rule(Tensor.pin_memory, Tensor.to_dense, *getters("real imag"), row_wise=True)
+@rule(Tensor.pin_memory, Tensor.to_dense, *getters("real imag"))
 def of_local(func: Function, x: Spread, *args: Any, **kwargs: Any) -> Spread:
     local = func(x.local, *args, **kwargs)
     return x if local is x.local else x.like(local)
 
 
-@rule(*getters("data"), row_wise=True)
+@rule(*getters("data"))
 def data(func: Function, x: Spread) -> Spread:
     """Caches must see a write through it, unless it is meant to pass autograd by."""
     return x.like(data_of(x.local) if x.local.requires_grad else x.local.detach())
 
 
-@rule(Tensor.contiguous, row_wise=True)
+@rule(Tensor.contiguous)
 def contiguous(func: Function, x: Spread, memory_format: Any = torch.contiguous_format) -> Spread:
     if outline(x).is_contiguous(memory_format=memory_format):
         return x
@@ -68,6 +68,8 @@ def set_data(func: Function, x: Tensor, value: Tensor) -> Any:
             f"{list(value.shape)}, which has other rows. Use the new tensor in its place."
         )
     x.local.data = local_rows(value.detach(), x.rows, x.axis)
+    if not x.local.requires_grad:  # What was kept for the old numbers goes by their version.
+        torch.autograd.graph.increment_version(x.local)
     x.become(x.local, x.rows, x.axis)
     return None
 

@@ -15,19 +15,19 @@ def trainable(x: Spread, requires_grad: bool) -> Tensor:
     return x.requires_grad_() if requires_grad else x
 
 
-@rule(*named("zeros_like ones_like empty_like full_like"), row_wise=True)
+@rule(*named("zeros_like ones_like empty_like full_like"))
 def like(func: Function, input: Any, *args: Any, requires_grad: bool = False, **kwargs: Any) -> Any:
     if not isinstance(input, Spread):
         return NotImplemented
     return trainable(input.like(func(input.local, *args, **kwargs)), requires_grad)
 
 
-@rule(Tensor.new_zeros, Tensor.new_ones, Tensor.new_empty, row_wise=True)
+@rule(Tensor.new_zeros, Tensor.new_ones, Tensor.new_empty)
 def new(func: Function, x: Tensor, *sizes: Any, size: Any = None, **options: Any) -> Any:
     return _new(func, x, listed(sizes if size is None else (size,), {}), (), options)
 
 
-@rule(Tensor.new_full, row_wise=True)
+@rule(Tensor.new_full)
 def new_full(func: Function, x: Tensor, size: Any, fill_value: Any, **options: Any) -> Any:
     return _new(func, x, listed((size,), {}), (fill_value,), options)
 
@@ -54,6 +54,6 @@ def _place_in(shape: list[int], x: Spread) -> tuple[Layout, int] | None:
     return None
 
 
-@rule(Tensor.new_tensor, Tensor.new, row_wise=True)
+@rule(Tensor.new_tensor, Tensor.new)
 def from_data(func: Function, x: Spread, *args: Any, **kwargs: Any) -> Tensor:
     return func(of_its_kind(x), *args, **kwargs)

@@ -10,7 +10,7 @@ from halograph.base.errors import HalographError
 from halograph.cluster import group
 from halograph.spread.mirrors import RESHAPING, Mirror, map_tensors, tied
 from halograph.spread.operands import local_rows
-from halograph.spread.tensor import Function, Spread, any_function, named, rule, spread_in
+from halograph.spread.tensor import Function, Spread, gathered, named, rule, spread_in
 
 # Their effect would be on the copy, which is gone after the call.
 _OF_THE_OBJECT = frozenset(
@@ -21,7 +21,7 @@ _OF_THE_OBJECT = frozenset(
 )
 
 
-@rule(any_function)
+@rule(gathered)
 def on_whole_copies(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Collective. What the call changes is written back, and a view that it gives stays one."""
     name = _name_of(func)

@@ -135,6 +135,9 @@ def _own_share(subscript: Subscript) -> _Own | None:
     if not isinstance(view, Spread):
         return _of_plain(subscript)
     others = {dim: x for dim, x in indices.items() if not dim <= view.axis < dim + width(x)}
+    for index in others.values():
+        if not isinstance(index, Spread):
+            selections.require_same(index)
     if not all(_is_within(index, view.size(dim)) for dim, index in others.items()):
         return None
     if len(others) == len(indices):

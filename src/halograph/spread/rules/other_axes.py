@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halograph.spread.layout import Layout
-from halograph.spread.operands import broadcast, common_rows, local_rows
+from halograph.spread.operands import broadcast, common_rows, have_rows, local_rows
 from halograph.spread.tensor import Function, Spread, named, rule
 
 _DIM_FIRST = """
@@ -40,7 +40,7 @@ def _other_dims(dim: object, x: Spread) -> list[int] | None:
     return None if x.axis in positive else positive
 
 
-@rule(*_DIMS, row_wise=True)
+@rule(*_DIMS)
 def along(func: Function, input: Any, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(input, Spread):
         return NotImplemented
@@ -65,7 +65,7 @@ def along(func: Function, input: Any, *args: Any, **kwargs: Any) -> Any:
     return spread(result) if isinstance(result, Tensor) else type(result)(list(map(spread, result)))
 
 
-@rule(*named("flip"), row_wise=True)
+@rule(*named("flip"))
 def flip(func: Function, input: Spread, *args: Any, **kwargs: Any) -> Any:
     given = (*args, *kwargs.values())
     if not _other_dims(given[0] if len(given) == 1 else given, input):
@@ -73,19 +73,19 @@ def flip(func: Function, input: Spread, *args: Any, **kwargs: Any) -> Any:
     return input.like(func(input.local, *args, **kwargs))
 
 
-@rule(F.cosine_similarity, row_wise=True)
+@rule(F.cosine_similarity)
 def cosine_similarity(
     func: Function, x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8
 ) -> Any:
     return _of_pairs(x1, x2, dim, lambda a, b: func(a, b, dim, eps))
 
 
-@rule(F.pairwise_distance, row_wise=True)
+@rule(F.pairwise_distance)
 def pairwise_distance(func: Function, x1: Tensor, x2: Tensor, *args: Any, **kwargs: Any) -> Any:
     return _of_pairs(x1, x2, -1, lambda a, b: func(a, b, *args, **kwargs))
 
 
-@rule(*named("cross", torch, Tensor, torch.linalg), row_wise=True)
+@rule(*named("cross", torch, Tensor, torch.linalg))
 def cross(func: Function, input: Tensor, other: Tensor, dim: int) -> Any:
     if input.dim() != other.dim() or not (local := broadcast([input, other])):
         return NotImplemented
@@ -105,13 +105,8 @@ def _of_pairs(a: Tensor, b: Tensor, dim: int, function: Function) -> Any:
 
 def _with_rows_of(x: Spread, tensors: Sequence[Tensor]) -> bool:
     """Whether each of these has all of x's rows, along the same axis."""
-    return all(
-        each.dim() == x.dim() and each.axis == x.axis and each.rows.total == x.rows.total
-        if isinstance(each, Spread)
-        else each.dim() == x.dim()
-        and each.size(x.axis) == x.rows.total
-        and each.layout == torch.strided
-        for each in tensors
+    return all(each.dim() == x.dim() for each in tensors) and have_rows(
+        tensors, x.rows.total, x.axis
     )
 
 
@@ -125,7 +120,7 @@ def _first_spread(tensors: Sequence[Any]) -> Spread:
     return next(x for x in tensors if isinstance(x, Spread))
 
 
-@rule(*named("cat concat concatenate", torch), row_wise=True)
+@rule(*named("cat concat concatenate", torch))
 def cat(func: Function, tensors: Sequence[Tensor], dim: int = 0, axis: int | None = None) -> Any:
     x, dim = _first_spread(tensors), dim if axis is None else axis
     if not _other_dims(dim, x) or not _with_rows_of(x, tensors):
@@ -134,7 +129,7 @@ def cat(func: Function, tensors: Sequence[Tensor], dim: int = 0, axis: int | Non
     return Spread(torch.cat(operands, dim), rows, x.axis)
 
 
-@rule(torch.stack, row_wise=True)
+@rule(torch.stack)
 def stack(func: Function, tensors: Sequence[Tensor], dim: int = 0, axis: int | None = None) -> Any:
     x, dim = _first_spread(tensors), dim if axis is None else axis
     if not _with_rows_of(x, tensors):
@@ -154,14 +149,14 @@ def vstack(func: Function, tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat([x if x.dim() > 1 else x.reshape(1, x.numel()) for x in tensors])
 
 
-@rule(*named("gather scatter scatter_add scatter_reduce"), row_wise=True)
+@rule(*named("gather scatter scatter_add scatter_reduce"))
 def by_index(
     func: Function, input: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
     return _by_index(func, input, dim, index, args, kwargs, None)
 
 
-@rule(*named("scatter_ scatter_add_ scatter_reduce_", Tensor), row_wise=True)
+@rule(*named("scatter_ scatter_add_ scatter_reduce_", Tensor))
 def by_index_(func: Function, x: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(x, Spread):
         return NotImplemented
@@ -191,7 +186,7 @@ def _by_index(
     return Spread(func(*operands, **{k: local(v) for k, v in kwargs.items()}), rows, axis)
 
 
-@rule(F.one_hot, row_wise=True)
+@rule(F.one_hot)
 def one_hot(func: Function, input: Spread, num_classes: int = -1) -> Any:
     return NotImplemented if num_classes == -1 else input.like(func(input.local, num_classes))
 

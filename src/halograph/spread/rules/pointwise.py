@@ -42,7 +42,7 @@ def _each(pattern: str, names: str) -> str:
     return " ".join(pattern.format(name) for name in names.split())
 
 
-@rule(*named("relu", torch, Tensor, F), row_wise=True)
+@rule(*named("relu", torch, Tensor, F))
 def pooled_relu(func: Function, input: Spread, inplace: bool = False) -> Any:
     local = input.local
     if inplace or local.numel() < _LEAST_POOLED:
@@ -57,7 +57,6 @@ def pooled_relu(func: Function, input: Spread, inplace: bool = False) -> Any:
     *named(_SPECIAL, torch.special),
     *named(_each("__{0}__ __r{0}__", _OPERATORS), Tensor),
     *named(_OTHER_OPERATORS, Tensor),
-    row_wise=True,
 )
 def pointwise(func: Function, *args: Any, **kwargs: Any) -> Any:
     if kwargs.get("inplace"):
@@ -79,7 +78,6 @@ def pointwise(func: Function, *args: Any, **kwargs: Any) -> Any:
 @rule(
     *named(_each("{}_", _NAMES), torch, Tensor, F),
     *named(_each("__i{}__", _OPERATORS), Tensor),
-    row_wise=True,
 )
 def in_place(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     """The target keeps its layout. A plain one needs all rows, and so the gather."""
@@ -135,17 +133,17 @@ def _ordered_as(first: Tensor, result: Spread) -> Spread:
     return with_outline(result, whole if whole.is_contiguous() else torch.empty_like(whole))
 
 
-@rule(*named("where"), row_wise=True)
+@rule(*named("where"))
 def where(func: Function, *args: Any, **kwargs: Any) -> Any:
     return pointwise(func, *args, **kwargs) if len(args) + len(kwargs) == 3 else NotImplemented
 
 
-@rule(*named("max min"), row_wise=True)
+@rule(*named("max min"))
 def of_two(func: Function, input: Tensor, other: Any) -> Any:
     return pointwise(func, input, other) if isinstance(other, Tensor) else NotImplemented
 
 
-@rule(*named("prelu"), row_wise=True)
+@rule(*named("prelu"))
 def prelu(func: Function, input: Tensor, weight: Tensor) -> Any:
     if isinstance(weight, Spread) or not isinstance(input, Spread):
         return NotImplemented
@@ -154,7 +152,7 @@ def prelu(func: Function, input: Tensor, weight: Tensor) -> Any:
     return input.like(func(input.local, shared(weight)))
 
 
-@rule(torch.isin, torch.bucketize, row_wise=True)
+@rule(torch.isin, torch.bucketize)
 def among(func: Function, input: Any, values: Any, **kwargs: Any) -> Any:
     if isinstance(values, Spread):
         return NotImplemented

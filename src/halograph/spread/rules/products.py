@@ -47,7 +47,7 @@ def batch_of(x: Tensor, others: int) -> list[str | int]:
     return list(range(others - x.dim(), 0))
 
 
-@rule(F.linear, row_wise=True)
+@rule(F.linear)
 def linear(func: Function, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     if isinstance(weight, Spread) or isinstance(bias, Spread) or not isinstance(input, Spread):
         return NotImplemented
@@ -56,7 +56,7 @@ def linear(func: Function, input: Tensor, weight: Tensor, bias: Tensor | None = 
     return Spread(func(input.local, shared(weight), shared(bias)), input.rows, input.axis)
 
 
-@rule(F.bilinear, row_wise=True)
+@rule(F.bilinear)
 def bilinear(
     func: Function, input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None
 ) -> Any:
@@ -77,7 +77,7 @@ def _of_matmul(a: Tensor, b: Tensor) -> tuple[list[Labels], Labels]:
     return labels, [*max(batch_of(a, 2), batch_of(b, 2), key=len), *left, *right]
 
 
-@rule(*named("matmul mm bmm mv __matmul__", torch, Tensor, torch.linalg), row_wise=True)
+@rule(*named("matmul mm bmm mv __matmul__", torch, Tensor, torch.linalg))
 def matmul(func: Function, input: Tensor, other: Any) -> Any:
     if not isinstance(other, Tensor):
         return NotImplemented
@@ -90,7 +90,7 @@ def _is_weight(x: Tensor) -> bool:
     return not isinstance(x, Spread) and x.dim() == 2 and x.layout == torch.strided
 
 
-@rule(*named("addmm baddbmm addmv"), row_wise=True)
+@rule(*named("addmm baddbmm addmv"))
 def addmm(func: Function, input: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Any:
     labels, of_result = _of_matmul(a, b)
     return labelled(
@@ -101,12 +101,12 @@ def addmm(func: Function, input: Tensor, a: Tensor, b: Tensor, **scales: Any) ->
     )
 
 
-@rule(*named("outer"), row_wise=True)
+@rule(*named("outer"))
 def outer(func: Function, input: Tensor, vec2: Tensor) -> Any:
     return labelled(func, [input, vec2], [["i"], ["j"]], ["i", "j"])
 
 
-@rule(torch.einsum, row_wise=True)
+@rule(torch.einsum)
 def einsum(func: Function, equation: Any, *operands: Any) -> Any:
     if len(operands) == 1 and isinstance(operands[0], list | tuple):
         operands = tuple(operands[0])

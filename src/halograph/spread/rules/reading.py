@@ -33,7 +33,7 @@ def of_outline(func: Function, x: Spread, *args: Any, **kwargs: Any) -> Any:
     return func(outline(x), *args, **kwargs)
 
 
-@rule(Tensor.data_ptr, Tensor.is_pinned, Tensor.is_shared, Tensor.record_stream, row_wise=True)
+@rule(Tensor.data_ptr, Tensor.is_pinned, Tensor.is_shared, Tensor.record_stream)
 def of_memory(func: Function, x: Spread, *args: Any, **kwargs: Any) -> Any:
     return func(x.local, *args, **kwargs)
 
@@ -71,7 +71,7 @@ def pickled(func: Function, x: Spread, protocol: int) -> Any:
     return func(whole.detach().requires_grad_(x.local.requires_grad), protocol)
 
 
-@rule(Tensor.__deepcopy__, row_wise=True)
+@rule(Tensor.__deepcopy__)
 def deepcopy(func: Function, x: Spread, memo: dict[int, Any]) -> Tensor:
     result = x.like(copy.deepcopy(x.local, memo))
     if isinstance(x, torch.nn.Parameter):

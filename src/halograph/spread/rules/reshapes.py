@@ -35,7 +35,7 @@ def _spaced(numbers: Tensor, outer: int, step: int, inner: int) -> Tensor:
     return ((i[:, None] * step + numbers)[..., None] * inner + j).flatten()
 
 
-@rule(Tensor.view, row_wise=True)
+@rule(Tensor.view)
 def view(func: Function, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(x, Spread) or "dtype" in kwargs or (args and type(args[0]) is torch.dtype):
         return NotImplemented
@@ -46,7 +46,7 @@ def view(func: Function, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     return result if result.rows.count > 1 else with_outline(result, outline(x).reshape(shape))
 
 
-@rule(*named("reshape flatten unflatten ravel"), row_wise=True)
+@rule(*named("reshape flatten unflatten ravel"))
 def reshape(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(input, Spread):
         return NotImplemented
@@ -63,19 +63,9 @@ def reshape(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     return result if result.rows.count > 1 else with_outline(result, after)
 
 
-@rule(Tensor.view_as, row_wise=True)
-def view_as(func: Function, x: Tensor, other: Tensor) -> Any:
-    return _shaped_as(view, Tensor.view, x, other)
-
-
-@rule(Tensor.reshape_as, row_wise=True)
-def reshape_as(func: Function, x: Tensor, other: Tensor) -> Any:
-    return _shaped_as(reshape, Tensor.reshape, x, other)
-
-
-def _shaped_as(by: Function, func: Function, x: Tensor, other: Tensor) -> Any:
-    shape = other.whole_shape if isinstance(other, Spread) else other.shape
-    return by(func, x, shape) if isinstance(x, Spread) else func(x, shape)
+@rule(Tensor.view_as, Tensor.reshape_as)
+def shaped_as(func: Function, x: Tensor, other: Tensor) -> Tensor:
+    return x.view(other.shape) if func is Tensor.view_as else x.reshape(other.shape)
 
 
 def _place_in(shape: Sequence[int], x: Spread) -> tuple[Layout, int] | None:

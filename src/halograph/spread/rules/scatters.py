@@ -14,6 +14,7 @@ from halograph.spread.ids import ID_TYPES, addresses_of, as_vector, expanded
 from halograph.spread.layout import Layout
 from halograph.spread.operands import local_rows
 from halograph.spread.scattering import Scattering
+from halograph.spread.selections import require_same
 from halograph.spread.tensor import Function, Spread, named, rule
 
 _REDUCTIONS = ("sum", "prod", "mean", "amax", "amin")
@@ -177,10 +178,10 @@ def _fits(target: Tensor, dim: int, index: Tensor, entries: Tensor) -> bool:
 
 def _local_ids(index: Tensor, held: Layout, dim: int) -> Tensor:
     """This worker's part of the index, as a vector if it is expanded from one."""
-    if index.dim() == 1:
-        return local_rows(index, held)
+    ids = index.local if isinstance(index, Spread) else index
+    vector = ids if ids.dim() == 1 else as_vector(ids, dim)
+    ids, axis = (ids, dim) if vector is None else (vector, 0)
     if isinstance(index, Spread):
-        vector = as_vector(index.local, dim)
-        return index.local if vector is None else vector
-    vector = as_vector(index, dim)
-    return local_rows(index, held, dim) if vector is None else local_rows(vector, held)
+        return ids
+    require_same(ids)
+    return local_rows(ids, held, axis)

@@ -21,13 +21,13 @@ def listed(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[int]:
     return [int(value) for value in values]
 
 
-@rule(*named("unsqueeze"), row_wise=True)
+@rule(*named("unsqueeze"))
 def unsqueeze(func: Function, input: Spread, dim: int) -> Spread:
     local = input.local.unsqueeze(dim)
     return input.like(local, input.axis + (int(dim) % local.dim() <= input.axis))
 
 
-@rule(*named("squeeze"), row_wise=True)
+@rule(*named("squeeze"))
 def squeeze(func: Function, input: Spread, *args: Any, **kwargs: Any) -> Any:
     if (dims := _squeezed(input, args, kwargs)) is None:
         return NotImplemented
@@ -41,31 +41,31 @@ def _squeezed(x: Spread, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[
     return None if x.axis in dims else dims
 
 
-@rule(*named("transpose swapaxes swapdims"), row_wise=True)
+@rule(*named("transpose swapaxes swapdims"))
 def transpose(func: Function, input: Spread, dim0: int, dim1: int) -> Spread:
     local = input.local.transpose(dim0, dim1)
     dim0, dim1 = dim0 % local.dim(), dim1 % local.dim()
     return input.like(local, {dim0: dim1, dim1: dim0}.get(input.axis, input.axis))
 
 
-@rule(*named("t"), *getters("T"), row_wise=True)
+@rule(*named("t"), *getters("T"))
 def reverse_axes(func: Function, input: Spread) -> Spread:
     return input.like(func(input.local), input.dim() - 1 - input.axis)
 
 
-@rule(*getters("mT"), row_wise=True)
+@rule(*getters("mT"))
 def transpose_matrices(func: Function, input: Spread) -> Spread:
     return transpose(func, input, -2, -1)
 
 
-@rule(*named("permute"), row_wise=True)
+@rule(*named("permute"))
 def permute(func: Function, input: Spread, *args: Any, **kwargs: Any) -> Spread:
     dims = listed(args, kwargs)
     local = input.local.permute(dims)
     return input.like(local, [dim % local.dim() for dim in dims].index(input.axis))
 
 
-@rule(*named("movedim moveaxis"), row_wise=True)
+@rule(*named("movedim moveaxis"))
 def movedim(func: Function, input: Spread, source: Any, destination: Any) -> Spread:
     local = input.local.movedim(source, destination)
     sources, places = ([d % local.dim() for d in listed((x,), {})] for x in (source, destination))
@@ -92,7 +92,7 @@ def rearrange_(func: Function, x: Spread, *args: Any, **kwargs: Any) -> Spread:
     return x
 
 
-@rule(*named("expand broadcast_to"), row_wise=True)
+@rule(*named("expand broadcast_to"))
 def expand(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(input, Spread):
         return NotImplemented
@@ -104,10 +104,10 @@ def expand(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     return input.like(input.local.expand(sizes), axis)
 
 
-@rule(Tensor.expand_as, row_wise=True)
+@rule(Tensor.expand_as)
 def expand_as(func: Function, x: Tensor, other: Tensor) -> Any:
     if isinstance(x, Spread) or not isinstance(other, Spread):
-        return expand(func, x, _whole_shape(other))
+        return expand(func, x, other.shape)
     from_end = other.axis - other.dim()
     if x.dim() >= -from_end and x.size(from_end) != 1:
         return x.expand(other.whole_shape)
@@ -117,17 +117,13 @@ def expand_as(func: Function, x: Tensor, other: Tensor) -> Any:
     return result if other.rows.count > 1 else with_outline(result, x.expand(other.whole_shape))
 
 
-def _whole_shape(x: Tensor) -> torch.Size:
-    return x.whole_shape if isinstance(x, Spread) else x.shape
-
-
 @rule(torch.broadcast_tensors)
 def broadcast_tensors(func: Function, *tensors: Tensor) -> tuple[Tensor, ...]:
-    shape = torch.broadcast_shapes(*map(_whole_shape, tensors))
+    shape = torch.broadcast_shapes(*(x.shape for x in tensors))
     return tuple(x.expand(shape) for x in tensors)
 
 
-@rule(*named("repeat tile"), row_wise=True)
+@rule(*named("repeat tile"))
 def repeat(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(input, Spread):
         return NotImplemented
@@ -138,7 +134,7 @@ def repeat(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     return input.like(local, local.dim() + from_end)
 
 
-@rule(torch.nn.functional.pad, row_wise=True)
+@rule(torch.nn.functional.pad)
 def pad(
     func: Function, input: Spread, pad: Sequence[int], mode: str = "constant", value: Any = None
 ) -> Any:
@@ -148,6 +144,6 @@ def pad(
     return input.like(func(input.local, pad, mode, value))
 
 
-@rule(torch.diag_embed, row_wise=True)
+@rule(torch.diag_embed)
 def diag_embed(func: Function, input: Spread) -> Any:
     return NotImplemented if input.axis == input.dim() - 1 else input.like(func(input.local))

@@ -21,10 +21,11 @@ def some_rows(x: Spread, part: slice) -> Tensor:
     wanted, axis = range(x.rows.total)[part], x.axis
     if wanted.step < 0:
         raise ValueError("step must be greater than zero")
+    if len(wanted) == 1 < x.rows.total:  # Only a plain row broadcasts against all the others.
+        return one_row(x, wanted.start).unsqueeze(axis)
+    selections.require_same(wanted)
     if len(wanted) == x.rows.total:
         return x.like(x.local[...])
-    if len(wanted) == 1:  # Only a plain row broadcasts against all the others.
-        return one_row(x, wanted.start).unsqueeze(axis)
     rows, (places,) = selections.by_range(x.rows, wanted)
     places = places.to(x.device)
     has_gaps = x.shape[:axis].numel() > 1 or wanted.step > 1
@@ -42,7 +43,8 @@ def one_row(x: Spread, row: int) -> Tensor:
     if not -x.rows.total <= row < x.rows.total:
         raise IndexError(f"index {row} is out of bounds for {x.rows.total} rows")
     row, axis = row % x.rows.total, x.axis
-    rows, (places,) = selections.by_range(x.rows, range(row, row + 1))
+    selections.require_same(wanted := range(row, row + 1))
+    rows, (places,) = selections.by_range(x.rows, wanted)
     places = places.to(x.device)
 
     def read(x: Spread) -> Tensor:
