@@ -9,6 +9,7 @@ import pytest
 import torch
 from spreading import plain, random_layout, spread
 from torch_geometric.data import Data
+from torch_geometric.nn import SimpleConv
 
 import halograph as hg
 from halograph.base.errors import HalographError
@@ -42,8 +43,6 @@ def test_numbers_leave_as_from_a_plain_tensor(run):
         assert f1_score(y.cpu(), x > 0.5) == f1_score(labels, scores > 0.5)
         assert x.tolist() == scores.tolist()
         assert np.asarray(y, float).tolist() == labels.tolist()
-        with pytest.raises(ValueError, match="read-only"):
-            x.numpy()[0] = 1
         with pytest.raises(RuntimeError, match="ambiguous"):
             bool(x)
         one = spread(torch.tensor([2.5]), random_layout(1, nodes=rows))
@@ -52,6 +51,42 @@ def test_numbers_leave_as_from_a_plain_tensor(run):
             x.requires_grad_().numpy()
 
     run(job)
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_a_write_through_numpy_reaches_the_tensor(run, workers):
+    def steps(data):
+        data.y.numpy()[::2] = 7
+        before = data.y[data.mask]
+        mask = np.asarray(data.mask)
+        np.logical_not(mask, out=mask)
+        data.edge_index.numpy()[0, :9] = 3
+        out = data.x * torch.ones(2, requires_grad=True)
+        p = out.detach().cpu().numpy()
+        p[p > 0.5] = 1
+        total = out.sum()
+        torch.from_numpy(p[3:]).neg_()
+        for part in (slice(2, 6), 4, (slice(None), 1)):
+            data.x[part].numpy()[0] += 5
+        near = SimpleConv()(data.x, data.edge_index)
+        return [before, data.y[data.mask], total, out, data.x, near]
+
+    def job():
+        data = Data(torch.rand(12, 2), torch.randint(12, (2, 30)), y=torch.arange(12))
+        data.mask = torch.arange(12) < 5
+        ours = hg.distribute(data.clone(), strict=True)
+        torch.testing.assert_close([*map(plain, steps(ours))], steps(data))
+        for _ in range(3):
+            (ours.x * 2).numpy()[0] = 1
+        assert len(ours.x.rows.gathers.arrays) == 1  # The others are freed.
+
+        stale = ours.y.numpy()
+        ours.y += 1
+        stale[0] = -1
+        with pytest.raises(HalographError, match="both been changed"):
+            ours.y.sum()
+
+    run(job, workers=workers)
 
 
 def test_copies_stay_spread_and_saved_tensors_are_plain(run):

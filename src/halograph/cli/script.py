@@ -1,11 +1,13 @@
 """Running a user's script on one of the workers, as `python SCRIPT` would."""
 
 import builtins
+import inspect
 import os
 import random
 import sys
 import time
 import traceback
+from functools import wraps
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -15,6 +17,13 @@ from halograph.cluster.outcome import has_lost_peer
 
 # Most failures come on all workers. The others hold theirs back, so that worker 0 gets as far.
 _HEAD_START_SECONDS = 5.0
+_OF_LOADER_PROCESSES = (
+    "num_workers",
+    "timeout",
+    "multiprocessing_context",
+    "prefetch_factor",
+    "persistent_workers",
+)
 
 
 class ScriptFailed(Exception):
@@ -33,6 +42,7 @@ def run_script(argv: list[str], launchers_entry: str | None) -> None:
 
     script = _become_main(argv, launchers_entry)
     _seed_new_generators(group.seed())
+    _keep_loaders_in_process()
     if group.rank() > 0:
         _silence()
     group.barrier()
@@ -72,6 +82,23 @@ def _seed_new_generators(seed: int) -> None:
     import numpy as np
 
     np.random.bit_generator.randbits = random.Random(seed).getrandbits  # type: ignore[attr-defined]
+
+
+def _keep_loaders_in_process() -> None:
+    """A `DataLoader`'s own processes could not take part in what the workers do together."""
+    from torch.utils.data import DataLoader
+
+    original = DataLoader.__init__
+    signature = inspect.signature(original)
+
+    @wraps(original)
+    def initialize(*args: object, **kwargs: object) -> None:
+        call = signature.bind(*args, **kwargs)
+        for name in _OF_LOADER_PROCESSES:
+            call.arguments.pop(name, None)
+        original(*call.args, **call.kwargs)
+
+    DataLoader.__init__ = initialize  # type: ignore[method-assign]
 
 
 def _silence() -> None:

@@ -1,5 +1,6 @@
 """The three collectives that all others are made of: all-reduce, broadcast and all-to-all."""
 
+import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from halograph.base.errors import HalographError
 from halograph.cluster import devices
 from halograph.cluster.heartbeat import Heartbeat
 from halograph.cluster.rings import Rings
@@ -68,6 +70,14 @@ class Communicator:
         self.bytes_sent = Counter[int]()  # By a `Transfer` to each worker, so far.
         self.in_lockstep = False  # See `group.lockstep`.
         self.watcher = ThreadPoolExecutor(1, thread_name_prefix="halograph-transfers")
+        self._process = os.getpid()
+
+    def refuse_in_a_fork(self) -> None:
+        if os.getpid() != self._process:
+            raise HalographError(
+                "A process that a worker forked cannot reach the other workers, as spread tensors "
+                "need to. Give a DataLoader num_workers=0, or pass the process .numpy() arrays."
+            )
 
     @property
     def uses_nccl(self) -> bool:
@@ -98,6 +108,7 @@ class Communicator:
 
     def _in_place(self, tensor: Tensor, collective: Callable[..., object]) -> Tensor:
         if self.num_workers > 1:
+            self.refuse_in_a_fork()
             if tensor.is_cpu:
                 capture.refuse("the workers' hosts confer within a step")
             # Outside any graph, so that the heartbeat sees it, and an abort can end it.
@@ -129,6 +140,7 @@ class Transfer:
         receive_counts: Sequence[int],
     ) -> None:
         if group.num_workers > 1:
+            group.refuse_in_a_fork()
             capture.refuse("the workers exchange rows within a step")
         self._group, self._start = group, mark(group.device)
         self._receive = self._incoming = receive

@@ -110,9 +110,7 @@ class BatchEdges(Spread):
         edges.batch, edges.rows, edges.axis, edges.whole_shape = batch, rows, 1, shape
         return edges
 
-    @cached_property
-    @torch.inference_mode(False)
-    def local(self) -> Tensor:  # type: ignore[override]
+    def make_local(self) -> Tensor:
         return numbers_of(self.batch.sample) + self.batch.nodes.first
 
     @property

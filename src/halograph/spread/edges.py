@@ -29,9 +29,7 @@ class SpreadEdges(Spread):
         edges.whole_shape = torch.Size(shape)
         return edges
 
-    @cached_property
-    @torch.inference_mode(False)
-    def local(self) -> Tensor:  # type: ignore[override]
+    def make_local(self) -> Tensor:
         adjacency = self.adjacency
         assert isinstance(adjacency, ShardAdjacency)
         store, own = adjacency.store, adjacency.own

@@ -2,9 +2,10 @@
 
 import inspect
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from halograph.base.errors import HalographError
+from halograph.spread.arrays import Arrays
 
 LARGE = 64 * 2**20
 _LIBRARIES = ("halograph", "torch", "torch_geometric", "numpy", "copy")
@@ -17,6 +18,7 @@ class Gathers:
     strict: bool = False
     count: int = 0  # Those that the user did not ask for.
     has_warned: bool = False
+    arrays: Arrays = field(default_factory=Arrays)
 
     def note(self, operation: str, size: int, *, asked: bool) -> None:
         """`size` bytes are about to be gathered. The user `asked` for them, as by `.numpy()`, or

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -131,15 +132,28 @@ class PlainView(Tensor):
         views = [x for x in tree_leaves((args, kwargs)) if isinstance(x, PlainView)]
         for view in views:
             view.mirror.refresh()
+        if func == Tensor.__array__:
+            return np.asarray(args[0].numpy(), *args[1:], **(kwargs or {}))
+        if func == Tensor.numpy:
+            return array_of(args[0], _untied(args[0]).clone(), **(kwargs or {}))
         if func in _SHOWING_THE_TYPE or set(types) - {cls, Tensor}:
             args, kwargs = tree_map_only(PlainView, _untied, (args, kwargs))
             result = func(*args, **(kwargs or {}))
         else:
             with torch._C.DisableTorchFunctionSubclass():
                 result = (data_of if func == _DATA else func)(*args, **(kwargs or {}))
-        if func in (Tensor.numpy, Tensor.__array__):
-            result.flags.writeable = False  # No version would count a write to it.
         return result if func == _BASE else _settled(func, result, views)
+
+
+def array_of(x: Spread | PlainView, whole: Tensor, *, force: bool = False) -> np.ndarray:
+    """Collective: `x.numpy()`, made of `whole`, a plain copy of x."""
+    array = whole.numpy(force=force)
+    if not whole.is_cpu:  # In plain torch, too, it is a copy.
+        return array
+    alias = base = cast(Spread, x.detach())
+    while isinstance(base, SpreadView | PlainView):
+        base = base.mirror.base
+    return base.rows.gathers.arrays.issue(whole.detach(), base.local, alias.copy_)
 
 
 def tied(value: Any, mirrors: Sequence[Mirror]) -> Any:

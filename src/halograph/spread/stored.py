@@ -1,7 +1,6 @@
 """A store's arrays as spread tensors."""
 
 import weakref
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -36,9 +35,7 @@ class Stored(Spread):
         stored.rows, stored.axis, stored.whole_shape = rows, 0, torch.Size(shape)
         return stored
 
-    @cached_property
-    @torch.inference_mode(False)
-    def local(self) -> Tensor:  # type: ignore[override]
+    def make_local(self) -> Tensor:
         adjacency, name = self.adjacency, self.array_name
         if (array := adjacency.store.nodes(name)) is None:
             local = adjacency.edge_rows(name)
@@ -56,8 +53,9 @@ class Stored(Spread):
     @property
     def is_unchanged(self) -> bool:
         """Whether the store has these numbers, and they need no gradient."""
-        if (local := vars(self).get("local")) is None:
+        if "local" not in vars(self):
             return True
+        local = self.local
         if self.as_read is None or local.requires_grad:
             return False
         return local._version == 0 and local is self.as_read()

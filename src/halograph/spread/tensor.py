@@ -53,7 +53,6 @@ def named(names: str, *owners: object) -> list[Function]:
 
 
 class Spread(Tensor):
-    local: Tensor
     rows: Layout
     axis: int  # Never negative.
     whole_shape: torch.Size
@@ -76,6 +75,23 @@ class Spread(Tensor):
 
     def __init__(self, *_: object) -> None:
         pass
+
+    @property
+    def local(self) -> Tensor:
+        if (local := self.__dict__.get("local")) is None:
+            with torch.inference_mode(False):
+                local = self.local = self.make_local()
+        if arrays := self.rows.gathers.arrays:
+            arrays.settle(local)
+        return local
+
+    @local.setter
+    def local(self, local: Tensor) -> None:
+        self.__dict__["local"] = local
+
+    def make_local(self) -> Tensor:
+        """For a subclass whose numbers are made when they are first needed."""
+        raise NotImplementedError
 
     def like(self, local: Tensor, axis: int | None = None) -> "Spread":
         """Other numbers for the same rows."""

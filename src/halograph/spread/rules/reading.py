@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch._tensor_str import PRINT_OPTS
 
+from halograph.spread.mirrors import array_of
 from halograph.spread.strides import outline
 from halograph.spread.tensor import Function, Spread, named, rule
 
@@ -52,10 +53,7 @@ def tolist(func: Function, x: Spread) -> Any:
 
 @rule(Tensor.numpy)
 def numpy(func: Function, x: Spread, *, force: bool = False) -> np.ndarray:
-    """It is a copy, where plain torch's is a view. So a write raises, rather than being lost."""
-    array = func(x.whole("numpy", asked=True), force=force)
-    array.flags.writeable = False
-    return array
+    return array_of(x, x.whole("numpy", asked=True), force=force)
 
 
 @rule(Tensor.__array__)
