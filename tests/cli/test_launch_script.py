@@ -33,6 +33,8 @@ assert __name__ == "__main__" and sys.path[0] == os.path.dirname(__file__)
 assert os.getcwd() not in sys.path
 draws = [random.random(), np.random.rand(), np.random.default_rng().random(), float(torch.rand(1))]
 group.require_same("draws", [*draws, hash("text")])
+options = {"num_workers": 1, "persistent_workers": True, "collate_fn": lambda _: os.getpid()}
+assert list(torch.utils.data.DataLoader([0], **options)) == [os.getpid()]
 print(sys.argv, group.num_workers(), group.seed())
 warnings.warn("once")
 """

@@ -64,6 +64,11 @@ def changed_in_place(conv, data):
     yield from once(conv, data)
 
 
+def other_edges_in_a_copy(conv, data):
+    yield conv(data.x, data.edge_index)
+    yield copy.deepcopy(conv)(data.x, data.edge_index[:, ::2]).detach()
+
+
 def other_edges_later(conv, data):
     yield from (conv(data.x, data.edge_index) for _ in range(2))
     yield conv(data.x * 2, data.edge_index.flip(0), data.edge_weight)
@@ -110,6 +115,7 @@ CASES = {
     "a norm within": (lambda: pyg.GINConv(pyg.GraphNorm(5)), once, 1),
     "changed in place": (gcn(), changed_in_place, 1),
     "cached": (gcn(cached=True), other_edges_later, 2),
+    "cached and copied": (gcn(cached=True), other_edges_in_a_copy, 1),
     "cached rows": (lambda: pyg.SGConv(5, 7, 2, cached=True), other_edges_later, 2),
     "cached and reset": (gcn(cached=True), reset_between, 2),
     "other edges": (gcn(), lasting_edges, 2),

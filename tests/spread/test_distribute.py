@@ -176,3 +176,26 @@ def test_a_store_is_read_when_needed_and_lacks_its_held_out_edges(run, workers, 
         assert stored_name(distributed.x, adjacency.store) is None
 
     run(job, workers=workers)
+
+
+def test_a_compiled_step_runs_as_it_is(run):
+    def job():
+        data, conv = graph(), GCNConv(3, 2).double()
+        expected = conv(data.x, data.edge_index).square().sum()
+        data, conv = hg.distribute(data), hg.parallelize(conv)
+        step = torch.compile(lambda: conv(data.x, data.edge_index).square().sum(), backend="eager")
+        torch.testing.assert_close(step(), expected)
+
+    run(job)
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+def test_a_loaders_own_process_is_refused_and_does_not_hang(run):
+    def job():
+        x = hg.distribute(graph()).x
+        with pytest.raises(hg.HalographError, match="num_workers=0"):
+            next(
+                iter(torch.utils.data.DataLoader(x, num_workers=1, multiprocessing_context="fork"))
+            )
+
+    run(job)

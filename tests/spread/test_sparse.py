@@ -46,6 +46,8 @@ def products(x, indices, values):
         ),
         coalesced.indices(),
         coalesced.values(),
+        csr.crow_indices(),
+        csr.col_indices(),
     ]
 
 
@@ -112,7 +114,6 @@ def test_layers_take_a_sparse_adjacency(run):
             for _ in range(USES_BY_RULES + 1):
                 got, expected = twin(data.x, data.adj_t), conv(whole.x, whole.adj_t)
                 torch.testing.assert_close(plain(got).cpu(), expected)
-            # The other two add loops, and so sort the entries.
-            assert data.x.rows.gathers.count == 0 or kind in (GCNConv, GATConv)
+            assert data.x.rows.gathers.count == 0, kind
 
     run(job)

@@ -44,8 +44,11 @@ class FirstCall:
         finally:
             conv.training = training
 
+    def __deepcopy__(self, memo: object) -> "FirstCall":
+        return self
+
     def __reduce__(self) -> Any:
-        """A copy of the layer has cached nothing."""
+        """A pickle of the layer has cached nothing."""
         return type(None), ()
 
 

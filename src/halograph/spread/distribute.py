@@ -57,6 +57,7 @@ def distribute(data: Data | Graph | str | os.PathLike[str], *, strict: bool = Fa
             "hg.distribute takes a PyG Data, a Graph or a store's path, not "
             f"{type(data).__name__}. Of a data set, pass one graph, as in dataset[0]."
         )
+    torch.compiler.set_stance("force_eager")  # The compiler would trace into rules and collectives.
     with torch.inference_mode(False), torch.no_grad():
         if isinstance(data, Graph):
             return _of_store(data._store, Gathers(strict))

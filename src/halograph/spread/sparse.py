@@ -90,6 +90,7 @@ class SpreadMatrix(Tensor):
 
     def _by_rule(self, func: Function, *args: Any, **kwargs: Any) -> Any:
         is_coo = self._layout == torch.sparse_coo
+        is_by_rows = self._layout == torch.sparse_csr and not self._is_transposed
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__  # type: ignore[attr-defined]
         if func in PRODUCTS:
             return self._product(func, *args, **kwargs)
@@ -124,6 +125,11 @@ class SpreadMatrix(Tensor):
                 return self if self._layout == torch.sparse_csr else self._sorted(torch.sparse_csr)
             case "_indices" | "indices" if is_coo and (self._is_coalesced or name == "_indices"):
                 return self._pairs.flip(0) if self._is_transposed else self._pairs
+            case "col_indices" if is_by_rows:
+                return self._pairs[1]
+            case "crow_indices" if is_by_rows:
+                counts = torch.bincount(self._pairs[0], minlength=self._shape[0])
+                return torch.cat([counts.new_zeros(1), counts.cumsum(0)])
             case "values" if self._is_coalesced:
                 return self._numbers
             case "_values" if is_coo:
