@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -108,12 +109,13 @@ def test_layers_take_a_sparse_adjacency(run):
         edge_index = torch.randint(30, (2, 90)).unique(dim=1)
         whole = ToSparseTensor()(Data(torch.randn(30, 3), edge_index))
         data = hg.distribute(whole)
-        for kind in (SAGEConv, GraphConv, GCNConv, GATConv):
+        for kind in (SAGEConv, GraphConv, partial(GCNConv, add_self_loops=False), GCNConv, GATConv):
             conv = kind(3, 2)
             twin = hg.parallelize(copy.deepcopy(conv).to(hg.device()))
             for _ in range(USES_BY_RULES + 1):
                 got, expected = twin(data.x, data.adj_t), conv(whole.x, whole.adj_t)
                 torch.testing.assert_close(plain(got).cpu(), expected)
-            assert data.x.rows.gathers.count == 0, kind
+            # The other two add loops, and so sort the entries.
+            assert data.x.rows.gathers.count == 0 or kind in (GCNConv, GATConv)
 
     run(job)
