@@ -230,6 +230,75 @@ class Counting(Two):
         return self.first(x, edge_index) * degree(edge_index[1], len(x))[:, None]
 
 
+class Apply(torch.nn.Module):
+    def __init__(self, function, *layers):
+        super().__init__()
+        self.function, self.layers = function, torch.nn.ModuleList(layers).double()
+
+    def forward(self, *arguments):
+        return self.function(*self.layers, *arguments)
+
+
+OVER_COPIES = [
+    lambda x: x.sum(0),
+    lambda x: x / len(x),
+    lambda x: x / x.size(0),
+    lambda x: x * x.size(0) ** -0.5,
+    lambda x: x.T @ x,
+    lambda x: x @ x.T,
+    lambda x: x.softmax(0),
+    lambda x: x[x[:, 0] > 0].mean(0),
+    lambda x: F.mse_loss(x, x.sin()),
+    lambda x: pyg.global_add_pool(x, (x[:, 0] > 0).long(), 2),
+]
+
+
+def trimming(first, second, x, edge_index, sizes):
+    for conv, size in ((first, sizes[0] + sizes[1]), (second, sizes[0])):
+        out = conv((x, x[:size]), edge_index)
+        x = (out + x[: out.size(0)]).tanh()
+    return x
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_layers_take_only_the_rows_that_they_need(run, graph, workers):
+    def check():
+        for layer in (pyg.SAGEConv, pyg.GATConv):  # Only the first has a kernel for pairs.
+            torch.manual_seed(0)
+            plain = Apply(trimming, layer(5, 5), layer(5, 5))
+            model = hg.parallelize(copy.deepcopy(plain))
+            expected = plain(DATA.x, DATA.edge_index, [60, 0])
+            options = {"num_neighbors": [-1, -1], "batch_size": 6, "input_nodes": SEEDS}
+            for batch in hg.NeighborLoader(graph, **options):
+                out = model(batch.x, batch.edge_index, batch.num_sampled_nodes)
+                assert_equal(out, expected[batch.n_id[: batch.batch_size].cpu()])
+                hg.sum(out.sin()).backward()
+            expected[SEEDS].sin().sum().backward()
+            assert_equal(*([p.grad for p in m.parameters()] for m in (model, plain)))
+
+    run(check, workers=workers)
+
+
+def test_graph_norm_and_rows_back_from_numpy_are_the_same_on_any_workers(run, graph):
+    @torch.no_grad()
+    def outcomes():
+        torch.manual_seed(0)
+        model = hg.parallelize(pyg.GraphSAGE(5, 5, 2, norm="graph").double())
+        (batch,) = hg.NeighborLoader(graph, num_neighbors=[2, 2], batch_size=9, input_nodes=SEEDS)
+        normed, (first, second) = model(batch.x, batch.edge_index), model.convs
+        back = torch.from_numpy(first(batch.x, batch.edge_index).cpu().numpy()).to(hg.device())
+        outs = [
+            normed,
+            second(back, batch.edge_index),
+            second(0 * batch.x + back, batch.edge_index),
+        ]
+        return [hg.sum(out[: batch.batch_size].sin()).item() for out in outs]
+
+    _, alone, added = outcome = run(outcomes, workers=1)
+    assert_equal(added, alone)
+    assert_equal(run(outcomes, workers=3), outcome)
+
+
 def test_what_cannot_be_exact_on_a_batch_says_so(run, graph):
     def check():
         (batch,) = hg.NeighborLoader(graph, num_neighbors=[2, 2], batch_size=60)
@@ -245,8 +314,11 @@ def test_what_cannot_be_exact_on_a_batch_says_so(run, graph):
             gcn(*inputs, 2 * batch.edge_weight)
         with pytest.raises(hg.HalographError, match="as it is"):
             gcn(batch.x, batch.edge_index.clone())
-        with pytest.warns(UserWarning, match="once for each worker"):
-            hg.parallelize(pyg.GraphSAGE(5, 7, 2, norm="graph").double())(*inputs)
+        for code in OVER_COPIES:
+            with pytest.raises(hg.HalographError, match=r"once for each worker.*hg\.distribute"):
+                hg.parallelize(Apply(code))(batch.x)
+        with pytest.raises(hg.HalographError, match="too few of this batch's nodes"):
+            gcn(batch.x[: batch.batch_size], batch.edge_index)
 
     run(check, workers=2)
 
@@ -260,5 +332,8 @@ def test_collected_outputs_are_not_taken_for_the_whole_graphs(run, graph):
             x[next(iter(loader)).n_id]
         with pytest.raises(hg.HalographError, match=r"hg\.distribute"):
             x.argmax(1) == DATA.y.to(hg.device())  # noqa: B015
+        seeds = hg.parallelize(Apply(lambda x, size: x[:size]))
+        with pytest.raises(hg.HalographError, match=r"hg\.distribute"):
+            torch.cat([seeds(b.x, b.batch_size) for b in loader])[[3, 5]]
 
     run(check, workers=2)

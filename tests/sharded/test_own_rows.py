@@ -68,6 +68,11 @@ WHOLE_GRAPH_CODE = {
     "an accuracy": lambda d: (d.x.argmax(1) == d.y).double().mean(),
     "a ratio of sums": lambda d: (d.y == 1).sum() / (d.y > 0).sum(),
     "a sum by a length": lambda d: torch.tensor(((d.y == 1).sum() / len(d.y)).item()),
+    "a ratio of ints": lambda d: torch.tensor(int((d.y == 1).sum()) / int((d.y > 0).sum())),
+    "a float by a length": lambda d: torch.tensor(float(d.x.sum()) / len(d.x)),
+    "a ratio of items": lambda d: torch.tensor((0 + d.y.sum().item()) / (d.y > 0).sum().item()),
+    "a rounded share": lambda d: torch.tensor(round(100 * d.y.sum().item() / len(d.y), 2)),
+    "scaling by an item": lambda d: d.x / d.x.max().item(),
     "centring": lambda d: d.x - d.x.mean(0),
     "scaling": lambda d: d.x / d.x.abs().sum(0),
     "softmax over nodes": lambda d: d.x.t().softmax(-1),
@@ -124,6 +129,17 @@ def test_whole_graph_code_is_right_within_a_model(run, graph):
     run(check)
 
 
+def test_numbers_that_were_read_may_still_be_joined(run, graph):
+    def check():
+        own, whole = uneven(graph).y.sum(), int(DATA.y.sum())
+        assert int(hg.sum(torch.tensor(int(own)))) / 2 == whole / 2
+        assert hg.sum(torch.tensor(own.item() / 4 + own.item())) == whole * 1.25
+        assert f"{own.item():3d} {own.item()}" == f"{int(own):3d} {int(own)}"
+        assert type(pickle.loads(pickle.dumps(own.item()))) is int
+
+    run(check)
+
+
 ROW_BY_ROW = [
     lambda d: F.normalize(d.x).mul(2).softmax(-1),
     lambda d: d.x.t().contiguous()[1:3].sum(0),
@@ -170,6 +186,8 @@ def test_one_worker_alone_may_read_its_rows(run, graph):
         assert int(shard.train_mask.sum()) == len(shard.x[shard.train_mask])
         assert_equal(copy.deepcopy(shard.x)[:4], own[:4])
         assert_equal(shard.x[(shard.x[:, 0] > 0).nonzero()[:, 0]], own[own[:, 0] > 0])
+        places = torch.arange(20, device=hg.device())[shard.x[:, 0] > 0]
+        assert_equal(shard.x[places], own[own[:, 0] > 0])
         assert_equal(shard.x[shard.x[:, 0].argsort()], own[own[:, 0].argsort()])
         assert_equal(shard.x + torch.ones(20, 1, device=hg.device()), own + 1)
         assert shard.edge_index.max() >= 20
@@ -244,6 +262,25 @@ def test_a_batch_norm_covers_the_plain_rows_of_all_workers(run):
         assert_equal(norm.running_var, plain.running_var)
 
     run(check)
+
+
+def test_other_norms_cover_them_too(run):
+    def check():
+        part = torch.arange(60).split([45, 14, 1])[hg.rank()]
+        bare = Apply(lambda _, x: F.batch_norm(x.sin(), None, None, training=True))
+        for norm in (bare, pyg.GraphNorm(5), pyg.BatchNorm(5, allow_single_element=True)):
+            expected = norm.double()(DATA.x)[part]
+            assert_equal(hg.parallelize(norm)(DATA.x[part].to(hg.device())), expected)
+
+    run(check)
+
+
+def test_dropout_knows_a_shards_rows_without_their_tags(run, graph):
+    def dropped():
+        shard, model = uneven(graph), hg.parallelize(Apply(lambda _, x: F.dropout(x)))
+        return shard.gather(model(DATA.x[shard.n_id.tolist()].to(hg.device()))).cpu()
+
+    assert_equal(run(dropped), run(dropped, workers=1))
 
 
 def test_a_summed_loss_is_the_whole_graphs(run, graph):

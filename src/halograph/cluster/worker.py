@@ -53,6 +53,7 @@ class Worker:
         self.scratch: Path | None = outer.scratch if outer else None
         # Of dropout: see `spread.keys`.
         self.tickets, self.fresh_seeds = OrderedDict[int, list[Any]](), set[int]()
+        self.latest_shard: weakref.ref[Any] | None = None  # Plain rows may be its: see `faces`.
         self.memory: int | None = None  # The budget, in bytes.
         # By the id of their store, so that loaders share one's counts.
         self.samplers: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()

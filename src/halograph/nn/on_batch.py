@@ -10,8 +10,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch_geometric.nn import MessagePassing
 
 from halograph.base.errors import HalographError
@@ -22,7 +23,7 @@ from halograph.nn.layers import table
 from halograph.nn.layers.table import Inputs, Layer
 from halograph.sampling.hop import Hop
 from halograph.sampling.merged import Merged, MergedEdges
-from halograph.sampling.spread_batch import BatchEdges, SpreadBatch, refuse_all_hops
+from halograph.sampling.spread_batch import BatchEdges, BatchNodes, SpreadBatch, refuse_all_hops
 from halograph.sharded.edge_index import ShardEdges
 from halograph.spread.layout import Layout
 from halograph.spread.operands import local_rows
@@ -36,6 +37,9 @@ def by_kernel(conv: MessagePassing, layer: Layer, inputs: Inputs, kernel: Kernel
     edges = inputs["edge_index"]
     if not (isinstance(edges, BatchEdges | MergedEdges) and edges.is_unchanged):
         return None
+    given = inputs
+    if isinstance(edges, BatchEdges):
+        inputs = _padded(inputs)
     sizes = (edges.rows.nodes.total, edges.rows.total)
     if not (
         table.serves(layer, conv, inputs) and table.has_rows(layer, inputs, *sizes, group.device())
@@ -45,6 +49,7 @@ def by_kernel(conv: MessagePassing, layer: Layer, inputs: Inputs, kernel: Kernel
     if isinstance(edges, MergedEdges):
         route: _Route = _OnAllEdges(edges.merged)
     elif (depth := _depth_after(conv, edges.batch, inputs, steps)) is not None:
+        _check_enough_rows(conv, edges.batch, given["x"], depth, steps)
         route = _OnHops(edges.batch, depth - steps)
     else:
         return None
@@ -53,12 +58,58 @@ def by_kernel(conv: MessagePassing, layer: Layer, inputs: Inputs, kernel: Kernel
         return None
     if layer.on_hops and steps != 1:
         out = layer.on_hops(conv, local["x"], partial(_next_hop, route, local.get("edge_weight")))
-        return Spread(out, route.nodes)
+        return _trimmed(Spread(out, route.nodes), given["x"])
     x = local["x"]
     source, hop, own = route.step(x[0] if isinstance(x, tuple) else x)
     local |= {name: local[name][own] for name in table.EDGE_INPUTS if local.get(name) is not None}
     local |= {"x": (source, x[1]) if isinstance(x, tuple) else source, "edge_index": hop}
-    return Spread(kernel(local), route.nodes)
+    return _trimmed(Spread(kernel(local), route.nodes), given["x"])
+
+
+def _is_trimmed(x: object) -> bool:
+    """As `x[:n]` is, with n the number of nodes within some hops of the seeds."""
+    rows = x.rows if isinstance(x, Spread) and x.axis == 0 else None
+    return isinstance(rows, BatchNodes) and rows.is_trimmed
+
+
+def _padded(inputs: Any) -> Any:
+    """With zeros for the nodes that were cut off, which the remaining results do not read."""
+
+    def padded(x: Any) -> Any:
+        if not _is_trimmed(x):
+            return x
+        nodes = x.rows.nodes.at_depth(x.rows.depth)
+        return Spread(
+            F.pad(x.local, (0, 0) * (x.dim() - 1) + (0, nodes.count - x.rows.count)), nodes
+        )
+
+    return tree_map(padded, inputs) if any(map(_is_trimmed, tree_leaves(inputs))) else inputs
+
+
+def _ends(x: Any) -> tuple[Any, Any]:
+    """The sources' rows and the targets', of a layer's x."""
+    source, target = x if isinstance(x, tuple | list) else (x, None)
+    return source, source if target is None else target
+
+
+def _trimmed(out: Any, x: object) -> Spread:
+    """A layer's result for all nodes, cut to the targets that its `x` has."""
+    if not _is_trimmed(target := _ends(x)[1]):
+        return out
+    return Spread(out.local[: target.rows.count], target.rows.at_depth(out.rows.depth))
+
+
+def _check_enough_rows(
+    conv: MessagePassing, batch: SpreadBatch, x: object, depth: int | None, steps: int
+) -> None:
+    """Sources must reach as far as the remaining hops do. Targets may be any fewer."""
+    source, sample = _ends(x)[0], batch.sample
+    least = sample.num_nodes[-1 if depth is None else sample.num_hops - depth + steps]
+    if _is_trimmed(source) and group.all_reduce_any(source.rows.count < least):
+        raise HalographError(
+            f"{type(conv).__name__} got too few of this batch's nodes for the neighbours that it "
+            "reads. Pass all rows, and select from the result."
+        )
 
 
 class _OnAllEdges:
@@ -125,7 +176,9 @@ def on_merged(
     if not edges.is_unchanged:
         refuse_all_hops(type(conv).__name__)
     batch, merged = edges.batch, edges.batch.merged
+    x, call = call.kwargs.get("x", call.values[0]), _padded(call)
     deeper = batch.nodes.at_depth(_depth_after(conv, batch, call, 1))
+    _check_enough_rows(conv, batch, x, deeper.depth, 1)
 
     def inwards(x: Tensor) -> Tensor:
         if isinstance(x, BatchEdges):
@@ -147,13 +200,13 @@ def on_merged(
         axis = conv.node_dim % max(out.dim(), 1)
         if out.shape[axis : axis + 1] != (merged.nodes.rows.total,):
             return out
-        return Spread(merged.nodes.of_reached(out, axis), deeper, axis)
+        return _trimmed(Spread(merged.nodes.of_reached(out, axis), deeper, axis), x)
 
     result = forward(tree_map_only(Tensor, inwards, call))
     if isinstance(result, Tensor):
         return outwards(result)
     # Within a further tuple are attention's edges and weights.
-    return type(result)(outwards(x) if isinstance(x, Tensor) else x for x in result)
+    return type(result)(outwards(y) if isinstance(y, Tensor) else y for y in result)
 
 
 def _rows_of(x: object, batch: SpreadBatch) -> Layout | None:

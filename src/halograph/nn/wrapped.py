@@ -16,9 +16,10 @@ from halograph.cluster import group
 from halograph.cluster.worker import current_worker
 from halograph.nn.arguments import Arguments, Method
 from halograph.nn.dispatch import run_layer
+from halograph.nn.norms import NORMS, run_norm
 from halograph.nn.recompute import saving_to_host
 from halograph.runtime.context import current_runtime
-from halograph.spread.faces import as_own_rows, on_whole_rows
+from halograph.spread.faces import on_whole_rows
 from halograph.spread.keys import Draws, DropoutState, current_draws
 from halograph.spread.own_rows import OwnRows
 from halograph.spread.tensor import Spread, spread_in
@@ -33,6 +34,7 @@ class WrappedMethod:
         self.module, self.method, self.dropout_state = module, method, dropout_state
         self.own = _own_method(module, method)
         self._is_layer = method == "forward" and isinstance(module, MessagePassing)
+        self._is_norm = method == "forward" and isinstance(module, NORMS)
         self._is_sync_norm = self.own is None and type(module) is nn.SyncBatchNorm
         self._was_lazy = method == "forward" and any(map(is_lazy, module.parameters(False)))
 
@@ -43,9 +45,8 @@ class WrappedMethod:
 
     @torch.compiler.disable
     def __call__(self, *args: object, **kwargs: object) -> object:
-        if current_draws() is not None:
-            return on_whole_rows(self._run, args, kwargs)
-        return self.in_pass(partial(on_whole_rows, self._run, args, kwargs), by_ticket=True)
+        run = partial(on_whole_rows, self._run, args, kwargs, training=self.module.training)
+        return run() if current_draws() is not None else self.in_pass(run, by_ticket=True)
 
     def in_pass(self, run: Callable[[], T], *, by_ticket: bool = False, fits: bool = False) -> T:
         """`run()` as one forward pass of the module. If it `fits` any budget, as a padded step
@@ -69,14 +70,17 @@ class WrappedMethod:
         if self._was_lazy:  # A hook has just filled in its parameters.
             self._was_lazy = False
             take_from_worker_0([*module.parameters(False), *module.buffers(False)])
-        is_norm = isinstance(module, nn.modules.batchnorm._BatchNorm) and self.method == "forward"
-        if is_norm and module.training and args and (x := as_own_rows(args[0])) is not None:
-            return self._run(x).local  # type: ignore[attr-defined]
-        if self._is_sync_norm and spread_in(args, kwargs):  # Those statistics cover all workers.
-            return nn.modules.batchnorm._BatchNorm.forward(module, *args, **kwargs)
+        if self._is_norm:
+            return run_norm(module, self._normalize, Arguments(args, kwargs))
         if not self._is_layer:
             return self.__wrapped__(*args, **kwargs)
         return run_layer(module, self.__wrapped__, Arguments(args, kwargs), self.own is not None)
+
+    def _normalize(self, /, *args: Any, **kwargs: Any) -> object:
+        module: Any = self.module
+        if self._is_sync_norm and spread_in(args, kwargs):  # Those statistics cover all workers.
+            return nn.modules.batchnorm._BatchNorm.forward(module, *args, **kwargs)
+        return self.__wrapped__(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(

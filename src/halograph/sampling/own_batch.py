@@ -37,9 +37,12 @@ class OwnBatchEdges(OwnEdges):
     _whole_batch: Callable[[], SpreadBatch]
 
     def whole_face(self, rows: Layout | None = None) -> Spread:
+        nodes = self._whole_batch().nodes
         if self.whole is None:
             self.whole = BatchEdges(self._whole_batch())
-        note_own(self._whole_batch().nodes)
+        elif not nodes.gathers.count and group.all_reduce_any(nodes.was_read):
+            nodes.gathers.count += 1  # An earlier model's rows may be back, without their depth.
+        note_own(nodes)
         return self.whole
 
     def split(self, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:

@@ -6,7 +6,7 @@ through NumPy or a gather, have no known depth.
 """
 
 from functools import cached_property
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -20,7 +20,26 @@ from halograph.sampling.merged_nodes import MergedNodes, Reached
 from halograph.sharded.lookup import LookUp
 from halograph.spread.gathers import Gathers
 from halograph.spread.layout import Layout
+from halograph.spread.own_numbers import refuse_copies
 from halograph.spread.tensor import Spread
+
+
+class Total(int):
+    """A number of rows, of which this worker holds `count`."""
+
+    count: int
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        return int, (int(self),)
+
+
+class TotalWithCopies(Total):
+    """It counts a node or an edge once for each worker that drew it, so it serves only shapes."""
+
+    def _refuse(self, *_: object) -> NoReturn:
+        refuse_copies("The number of rows")
+
+    __truediv__ = __rtruediv__ = __pow__ = __float__ = _refuse
 
 
 class Runs(Layout):
@@ -32,6 +51,8 @@ class Runs(Layout):
         keys: Tensor | None = None,
         nodes: Layout | None = None,
         gathers: Gathers | None = None,
+        *,
+        has_copies: bool = False,
     ) -> None:
         first, count = int(counts[: group.rank()].sum()), int(counts[group.rank()])
         self.counts, self.first, self._keys = counts, first, keys
@@ -39,7 +60,11 @@ class Runs(Layout):
         def index() -> Tensor:
             return torch.arange(first, first + count, device=group.device())
 
-        super().__init__(count, int(counts.sum()), index, nodes=nodes, gathers=gathers)
+        self.has_copies, total = has_copies and len(counts) > 1, int(counts.sum())
+        if len(counts) > 1:
+            total = (TotalWithCopies if has_copies else Total)(total)
+            total.count = count
+        super().__init__(count, total, index, nodes=nodes, gathers=gathers)
 
     @property
     def keys(self) -> Tensor:
@@ -66,7 +91,7 @@ def counts_of(*own: int) -> list[np.ndarray]:
 
 
 class BatchNodes(Runs):
-    """Those of a batch, after `depth` graph layers, if that is known."""
+    """A batch's, or each worker's first ones, after `depth` graph layers if that is known."""
 
     def __init__(
         self,
@@ -74,12 +99,15 @@ class BatchNodes(Runs):
         reached: Reached,
         depth: int | None = None,
         nodes: Layout | None = None,
+        *,
+        has_copies: bool = True,
     ) -> None:
-        super().__init__(counts, reached.ids.index, nodes)
+        super().__init__(counts, reached.ids.index, nodes, _EveryGather(), has_copies=has_copies)
         self._reached, self.depth = reached, depth
+        self.num_single = 0 if reached.first_seed is None else reached.within[0]
 
     def at_depth(self, depth: int | None) -> "BatchNodes":
-        return BatchNodes(self.counts, self._reached, depth, self.nodes)
+        return BatchNodes(self.counts, self._reached, depth, self.nodes, has_copies=self.has_copies)
 
     def depth_of(self, other: Layout) -> int | None:
         return other.depth if isinstance(other, BatchNodes) and self.agrees_with(other) else None
@@ -87,15 +115,50 @@ class BatchNodes(Runs):
     def joined(self, other: Layout) -> Layout:
         theirs = self.depth_of(other)
         if self.depth is None or theirs is None:
-            return self.nodes
+            return self.at_depth(None) if self.is_trimmed else self.nodes
         return other if theirs > self.depth else self
+
+    @property
+    def is_trimmed(self) -> bool:
+        return not self.agrees_with(self.nodes)
+
+    def of_own_slice(self, part: slice) -> Runs:
+        """`batch.batch_size` is each worker's own, and so is `x[: batch.batch_size]`."""
+        whole, (ids, within, first_seed) = self.nodes, self._reached
+        assert isinstance(whole, BatchNodes)
+        count, is_prefix = len(self.keys[part]), not part.start and part.step in (None, 1)
+        counts, beyond, others = counts_of(count, count - within[0], not is_prefix)
+        if others.any() or (beyond < 0).any():
+            return Runs(counts, self.keys[part], whole)
+        counts = whole._first_counts.setdefault(tuple(counts), counts)
+        reached = Reached(ids.part(slice(count)), within, first_seed)
+        has_copies = bool(beyond.any()) or first_seed is None
+        return BatchNodes(counts, reached, self.depth, whole, has_copies=has_copies)
+
+    @cached_property
+    def _first_counts(self) -> dict[tuple[int, ...], np.ndarray]:
+        """So that equal slices agree."""
+        return {tuple(self.counts): self.counts}
 
     @cached_property
     def distinct(self) -> MergedNodes:
         """Collective."""
-        if isinstance(self._nodes, BatchNodes):
+        if isinstance(self._nodes, BatchNodes) and not self.is_trimmed:
             return self._nodes.distinct
         return MergedNodes(self._reached, torch.zeros_like(self.keys), self.gathers)
+
+
+def nodes_with_copies(x: object) -> BatchNodes | None:
+    """The rows of x, if they are a batch's nodes, of which several workers may have drawn one."""
+    rows = x.rows if isinstance(x, Spread) else None
+    return rows if isinstance(rows, BatchNodes) and rows.has_copies else None
+
+
+class _EveryGather(Gathers):
+    """Rows lose their depth also where the user asks for them, as by `.numpy()`."""
+
+    def note(self, operation: str, size: int, *, asked: bool) -> None:
+        super().note(operation, size, asked=False)
 
 
 class BatchEdges(Spread):
@@ -155,7 +218,7 @@ class SpreadBatch:
         seeds, nodes, edges = counts_of(sample.num_nodes[0], len(sample.nodes), len(sample.edges))
         self.sample, self._first_seed = sample, None if of_links else Runs(seeds).first
         self.nodes = BatchNodes(nodes, Reached(sample.nodes, sample.num_nodes, self._first_seed))
-        self.edges = Runs(edges, sample.edges.index, self.nodes)
+        self.edges = Runs(edges, sample.edges.index, self.nodes, has_copies=True)
 
     @cached_property
     def merged(self) -> Merged:

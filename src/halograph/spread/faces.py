@@ -3,7 +3,8 @@
 import copy
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
+from itertools import compress
 from typing import Any
 
 import torch
@@ -18,7 +19,6 @@ from halograph.spread.edges import SpreadEdges
 from halograph.spread.layout import Layout
 from halograph.spread.operands import local_rows
 from halograph.spread.own_rows import (
-    Later,
     OwnEdges,
     OwnRows,
     Tagged,
@@ -26,23 +26,63 @@ from halograph.spread.own_rows import (
     own_rows,
 )
 from halograph.spread.own_rows import whole_face as whole_face
+from halograph.spread.plain_rows import JoinedBatchNorm, is_plain
 from halograph.spread.shard import Shard
 from halograph.spread.tensor import Spread
 
 _AS_THEY_ARE = {Tensor, Spread, SpreadEdges, ShardEdges, type(None), bool, int, float, str}
 
 
-def on_whole_rows(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def on_whole_rows(
+    function: Callable[..., Any], args: Any, kwargs: dict[str, Any], *, training: bool
+) -> Any:
     """Collective: `function(*args, **kwargs)`, which sees whole tensors in place of own rows."""
     if current_call() is not None:
         if not all(type(value) in _AS_THEY_ARE for value in (*args, *kwargs.values())):
             args, kwargs = _to_whole((args, kwargs), is_outermost=False)
         return function(*args, **kwargs)
-    with (call := ModelCall()).entered():
+    with (call := ModelCall()).entered(), ExitStack() as stack:
+        if training:
+            args, kwargs = _of_latest_shard((args, kwargs))
         args, kwargs = _to_whole((args, kwargs), is_outermost=True)
-        with _drawing_alike() if call.layouts and group.num_workers() > 1 else nullcontext():
-            result = function(*args, **kwargs)
+        if call.layouts and group.num_workers() > 1:
+            stack.enter_context(_drawing_alike())
+        if group.num_workers() > 1 and _may_hold_plain_rows(_leaves((args, kwargs)), call):
+            stack.enter_context(JoinedBatchNorm())
+        result = function(*args, **kwargs)
     return _mapped(result, lambda x: _turned_back(x, call)) if call.layouts else result
+
+
+def _may_hold_plain_rows(given: list[Any], call: ModelCall) -> bool:
+    if any(isinstance(x, ShardEdges) for x in given):
+        return False
+    if call.layouts:
+        return any(map(is_plain, given))
+    return not any(isinstance(x, Spread) for x in given)
+
+
+def _of_latest_shard(tree: Any) -> Any:
+    """Collective. If all tensors are plain and fit that shard, dropout can know their rows."""
+    latest = current_worker().latest_shard
+    given = [x for x in _leaves(tree) if isinstance(x, Tensor | Shard)] if latest else []
+    if latest is None or not given or not all(map(is_plain, given)):
+        return tree
+    shard = latest()  # Some workers may have freed it before others.
+    layouts = [shard._nodes.layout, shard._edges.layout] if shard else []
+    fitting = {id(x): [rows for rows in layouts if rows.count == len(x)] for x in given}
+    misfits = [rows not in each for each in fitting.values() for rows in layouts or (None, None)]
+    fits = ~group.all_gather(misfits).any(1).reshape(-1, 2)
+    if not fits.any(1).all():
+        return tree
+    turned: dict[int, Tensor] = {}
+    for x, fit in zip(given, fits, strict=True):
+        rows = _likeliest(x, list(compress(layouts, fit)))
+        if group.num_workers() == 1:
+            turned[id(x)] = Spread(local_rows(x, rows), rows)
+        else:
+            current_worker().gradients.mark_sharded(x)
+            turned[id(x)] = own_rows(x, rows)
+    return _mapped(tree, lambda value: turned.get(id(value), value))
 
 
 @contextmanager
@@ -69,15 +109,6 @@ def to_own(tree: Any) -> Any:
     )
 
 
-def as_own_rows(x: Any) -> Spread | None:
-    """Collective: a plain x [rows, ...] that differs between workers, such as a table gives for
-    each one's own ids, as their rows one after another. None for anything else."""
-    if group.num_workers() == 1 or not _is_plain(x) or current_worker().group.in_lockstep:
-        return None
-    figures = group.all_gather([len(x), float(x.detach().sum(dtype=torch.float64))])
-    return None if (figures == figures[:, :1]).all() else Spread(x, Later(len(x)).layout)
-
-
 def _mapped(tree: Any, turn: Callable[[Any], Any]) -> Any:
     """`turn` of all that lies in its containers. One that has no change stays the same object."""
     if isinstance(tree, tuple | list):
@@ -100,16 +131,20 @@ def _mapped(tree: Any, turn: Callable[[Any], Any]) -> Any:
     return result
 
 
-def _to_whole(tree: Any, *, is_outermost: bool) -> Any:
+def _leaves(tree: Any) -> list[Any]:
     found: dict[int, Any] = {}
     _mapped(tree, lambda value: found.setdefault(id(value), value))
-    given = list(found.values())
+    return list(found.values())
+
+
+def _to_whole(tree: Any, *, is_outermost: bool) -> Any:
+    given = _leaves(tree)
     turned = {id(x): x.whole_face() for x in given if _turns_alone(x)}
     loose = [x for x in given if isinstance(x, OwnRows) and not is_ordered(x.rows)]
     # Within a model a plain tensor is whole, unless the model held the edges that come with it.
     if is_outermost or any(isinstance(x, OwnEdges) for x in given):
         layouts = _layouts_beside(given, turned)
-        plain = [x for x in given if _is_plain(x)] if layouts or loose else []
+        plain = [x for x in given if is_plain(x)] if layouts or loose else []
     else:
         layouts, plain = _layouts_beside(given, turned) if loose else [], []
     if group.num_workers() == 1 and is_outermost:
@@ -123,11 +158,6 @@ def _turns_alone(value: object) -> bool:
     if isinstance(value, OwnRows) and not isinstance(value, OwnEdges):
         return is_ordered(value.rows)
     return hasattr(type(value), "whole_face")
-
-
-def _is_plain(value: object) -> bool:
-    is_tensor = type(value) in (Tensor, torch.nn.Parameter)
-    return is_tensor and value.dim() > 0 and value.layout == torch.strided  # type: ignore[attr-defined]
 
 
 def _layouts_beside(given: list[Any], turned: dict[int, Any]) -> list[Layout]:
@@ -170,7 +200,7 @@ def _in_users_order(given: list[Any]) -> dict[int, Tensor]:
     layouts = [x.rows for x in issued if isinstance(x, Spread) and x.rows.of_shard]
     layouts = [rows.nodes for rows in layouts] + layouts
     turned: dict[int, Tensor] = {}
-    for x in (x for x in given if layouts and _is_plain(x) and x.is_floating_point()):
+    for x in (x for x in given if layouts and is_plain(x) and x.is_floating_point()):
         if fitting := [rows for rows in layouts if rows.total == len(x)]:
             rows = _likeliest(x, fitting)
             turned[id(x)] = Spread(local_rows(x, rows), rows)

@@ -37,6 +37,9 @@ class Layout:
     is_closed = False  # Whether ids on these rows name only nodes that the same worker holds.
     graph: Mover | None = None  # Of a distributed graph's nodes and edges, old ones too.
     of_shard = False  # Whether they are the nodes or edges of an `hg.Shard`, or a matrix's rows.
+    has_copies = False  # Whether several workers may each hold a row for one node or edge.
+    num_single = 0  # So many first own rows have no copies even then, as a batch's seeds.
+    was_read = False  # Whether this worker has taken own rows of these nodes out of torch.
 
     def __init__(
         self,
@@ -131,6 +134,10 @@ class Layout:
     def joined(self, other: "Layout") -> "Layout":
         """The layout of what is computed from rows of these two, which have the same total."""
         return self.current
+
+    def of_own_slice(self, part: slice) -> "Layout | None":
+        """Collective: that of a `part` of each worker's own rows, if it needs a special one."""
+        return None
 
     def places_of(self, ids: Tensor) -> Tensor:
         """[ids]: where this worker holds each of these rows, or -1. Collective at first."""

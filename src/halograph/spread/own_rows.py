@@ -6,6 +6,7 @@ follow the rows, and what would pass one worker's result off as the whole graph'
 """
 
 import copy
+import sys
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any, Literal, NoReturn, TypeAlias
@@ -20,6 +21,7 @@ from halograph.cluster import group
 from halograph.cluster.worker import current_worker
 from halograph.sharded.model_call import current_call
 from halograph.spread.layout import Layout
+from halograph.spread.own_numbers import is_divided, refuse_ratio
 from halograph.spread.tensor import Function, Spread
 
 # For each function, `rule(function, args, kwargs)`. None stands for any other function.
@@ -240,6 +242,12 @@ class Partial(Tagged):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return super().__repr__() + " for one worker's rows" * (self.kind == "share")
+
+    def __int__(self) -> int:
+        return refuse_ratio() if is_divided(sys._getframe(1)) else int(self.item())
+
+    def __float__(self) -> float:
+        return refuse_ratio() if is_divided(sys._getframe(1)) else float(self.item())
 
     def whole_face(self) -> NoReturn:
         self.refuse("a model")

@@ -39,6 +39,7 @@ class Derived(Layout):
     ) -> None:
         super().__init__(count, total, index, nodes=parents[0].nodes)
         self._make_keys, self.is_closed = keys, all(parent.is_closed for parent in parents)
+        self.has_copies = any(parent.has_copies for parent in parents)
         self.depth: int = 1 + max(p.depth if isinstance(p, Derived) else 0 for p in parents)
         if self.depth == _LONGEST_CHAIN:  # As after `x = x[mask]` in a loop.
             _ = self.index, self.keys
@@ -60,7 +61,11 @@ def by_mask(rows: Layout, mask: Tensor, axis: int = 0) -> Selection:
     """Collective: what a plain or spread `mask`, which has these `rows` along `axis`, keeps."""
 
     def make() -> Selection:
-        return _by_own_mask(rows, local_rows(mask, rows, axis), axis, mask.shape)
+        kept = _by_own_mask(rows, local_rows(mask, rows, axis), axis, mask.shape)
+        if rows.has_copies and kept.rows is not rows:
+            is_beyond = bool((kept.places[axis] >= rows.num_single).any())
+            kept.rows.has_copies = group.all_reduce_any(is_beyond)
+        return kept
 
     if not isinstance(mask, Spread):
         return _for_plain_index(rows, ("plain mask", axis), mask, make)

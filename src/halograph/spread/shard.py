@@ -1,6 +1,7 @@
 """`hg.Shard`: one worker's part of a graph, in tensors that know their rows."""
 
 import os
+import weakref
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -103,6 +104,7 @@ class Shard:
             )
         self._show(LocalShard(graph._store, placement))
         current_worker().gradients.note_local_rows()
+        current_worker().latest_shard = weakref.ref(self)
 
     @property
     def num_nodes(self) -> int:

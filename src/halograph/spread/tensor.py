@@ -10,6 +10,7 @@ Autograd sees only the local tensors. A plain tensor gets its true gradient on e
 """
 
 import inspect
+import sys
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -20,6 +21,7 @@ from torch.utils._pytree import tree_leaves
 
 from halograph.base.errors import HalographError
 from halograph.spread.layout import Layout
+from halograph.spread.own_numbers import is_divided, refuse_copies
 
 Function = Callable[..., Any]  # Any of torch's.
 Rule = TypeVar("Rule", bound=Function)
@@ -141,6 +143,8 @@ class Spread(Tensor):
         return self.whole_shape.numel()
 
     def __len__(self) -> int:
+        if self.rows.has_copies and self.axis == 0 and is_divided(sys._getframe(1)):
+            refuse_copies("The number of rows")
         return self.whole_shape[0]
 
     @classmethod
@@ -175,13 +179,15 @@ class Spread(Tensor):
         return gathered(func, args, kwargs or {})
 
 
-def by_rule(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The result of the first rule that takes the call, or `NotImplemented`."""
+def by_rule(
+    func: Function, args: tuple[Any, ...], kwargs: dict[str, Any], but: Function | None = None
+) -> Any:
+    """The result of the first rule, `but` that one, which takes the call, or `NotImplemented`."""
     if kwargs.get("out") is not None:
         return _into(func, args, **kwargs)
     for candidate in RULES.get(func, ()):
         try:
-            result = candidate(func, *args, **kwargs)
+            result = NotImplemented if candidate is but else candidate(func, *args, **kwargs)
         except TypeError:
             if _fits(candidate, (func, *args), kwargs):
                 raise

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halograph.cluster import group
-from halograph.spread.own_rows import OwnRows, is_ordered, refuse, tag
+from halograph.spread.own_rows import OwnRows, is_of_shard, is_ordered, refuse, tag
 from halograph.spread.own_rules.call import Call, loose, own_rule, with_values_of
 from halograph.spread.own_rules.shapes import by_row
 from halograph.spread.tensor import named
@@ -95,13 +95,19 @@ def rearrange(call: Call) -> Any:
         for out in call.new_tensors(result):
             axis = min(x.axis, out.dim() - 1)
             tag(out, new := loose(out.size(axis), x.rows), axis)
-            new.is_collected = len(call.own) > 1 and not any(is_ordered(y.rows) for y in call.own)
+            new.is_collected = _are_collected(call.own)
     if call.name not in ("sort", "argsort", "topk"):
         return with_values_of(result, max(call.own, key=lambda x: type(x) is not OwnRows))
     if x.axis in axes:
         places = result if call.name == "argsort" else result.indices
         places.points_to = x.rows
     return result
+
+
+def _are_collected(parts: list[OwnRows]) -> bool:
+    """A model that cuts out its own seeds gives ordered rows, but each of another batch."""
+    of_batches = {x.rows.nodes for x in parts if not is_of_shard(x.rows)}
+    return len(of_batches) > 1 or (len(parts) > 1 and not any(is_ordered(x.rows) for x in parts))
 
 
 def _refuse_on_several(call: Call, remedy: str) -> None:

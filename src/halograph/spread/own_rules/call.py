@@ -153,8 +153,8 @@ def check_same_placement(a: Held, b: Held, taker: str) -> None:
 
 def _joined(a: Held, b: Held) -> Held:
     """In a batch, the layout also says how many layers the rows have passed."""
-    if isinstance(a, Later) and a.ordered and isinstance(b, Layout) and not is_of_shard(b):
-        return b if a.count == b.count else a  # `a` has passed none.
+    if isinstance(a, Later) and isinstance(b, Layout) and not is_of_shard(b):
+        return b if a.count == b.count else a  # `a` has passed none, or was cut from b's input.
     if not (isinstance(a, Layout) and isinstance(b, Layout)) or a.nodes.of_shard:
         return a
     is_alike = a.nodes is b.nodes and (a.count, a.total) == (b.count, b.total)

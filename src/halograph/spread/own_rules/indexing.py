@@ -98,7 +98,7 @@ def _check_index(x: Tensor, axes: range, index: Any) -> None:
         refuse(
             "A shard's rows are this worker's alone, and not in your order, so an index of your "
             "node or edge numbers would read the wrong ones.",
-            "Use a mask from shard.scatter(), or shard.rows(z, n_id)",
+            "Use a mask from shard.scatter(), its nonzero(), or shard.rows(z, n_id)",
         )
 
 
@@ -121,6 +121,8 @@ def _selected(rows: Held, key: Tensor | slice) -> Layout:
     """Collective."""
     layout = layout_of(rows)
     if isinstance(part := key, slice):
+        if (cut := layout.of_own_slice(part)) is not None:
+            return cut
         key = torch.zeros(rows.count, dtype=torch.bool, device=group.device())
         key[part] = True
     return by_mask(layout, Spread(key, layout)).rows
@@ -152,6 +154,8 @@ def get_item(call: Call) -> Any:
         if _is_mask(index):
             axis = first + count - 1
             rows = _kept(origin, index, result.size(axis))
+            if x.dtype == torch.int64 and x.dim() == 1 and _is_shuffle(x, origin.count):
+                return tag(result, rows, axis, origin)  # As `arange(len(mask))[mask]`.
         elif isinstance(index, OwnRows):
             axis, rows = first + count - index.dim() + index.axis, origin
         else:

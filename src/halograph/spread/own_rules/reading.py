@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from halograph.sharded.tensor_cache import note_shared
+from halograph.spread.layout import Layout
+from halograph.spread.own_numbers import own_numbers
 from halograph.spread.own_rows import OwnRows
 from halograph.spread.own_rules.call import Call, own_rule
 from halograph.spread.rules.reading import getters
@@ -34,7 +36,9 @@ def numbers(call: Call) -> Any:
     result = call.function(x.local, *call.args[1:], **call.kwargs)
     if call.name in ("numpy", "array") and x.is_cpu:
         note_shared(x.local, result)
-    return result
+    if call.own and isinstance(x.rows, Layout):
+        x.rows.nodes.was_read = True
+    return own_numbers(result) if call.partials else result
 
 
 @own_rule(*getters("data"))

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from halograph.cluster import group
 from halograph.spread.layout import Layout
+from halograph.spread.own_numbers import OwnNumber, refuse_ratio
 from halograph.spread.own_rows import OwnRows, refuse, tag
 from halograph.spread.own_rules.call import Call, loose, own_rule, with_values_of
 from halograph.spread.rules.losses import l1_weight
@@ -22,6 +23,8 @@ _DIVISIONS = named("div div_ divide true_divide __truediv__ __itruediv__ __rtrue
 @own_rule(None)
 def by_row(call: Call) -> Any:
     """As under broadcasting. A result that lacks the rows has been made from them."""
+    if call.function in _DIVISIONS and any(isinstance(x, OwnNumber) for x in call.args):
+        refuse_ratio()
     if not call.own:
         return _of_partials(call)
     rows, x = call.common_rows(), max(call.own, key=Tensor.dim)
