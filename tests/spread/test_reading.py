@@ -89,6 +89,14 @@ def test_a_write_through_numpy_reaches_the_tensor(run, workers):
     run(job, workers=workers)
 
 
+@pytest.mark.device
+def test_numpy_reads_and_writes_data_that_was_moved_to_a_gpu():
+    data = hg.distribute(Data(y=torch.arange(5), num_nodes=5))
+    data.y.numpy()[1] = 9
+    np.asarray(data.y[2:])[0] = 7
+    assert data.y.numpy().tolist() == [0, 9, 7, 3, 4]
+
+
 def test_copies_stay_spread_and_saved_tensors_are_plain(run):
     def job():
         whole = torch.randn(12, 2, requires_grad=True)

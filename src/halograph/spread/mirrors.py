@@ -146,9 +146,13 @@ class PlainView(Tensor):
 
 
 def array_of(x: Spread | PlainView, whole: Tensor, *, force: bool = False) -> np.ndarray:
-    """Collective: `x.numpy()`, made of `whole`, a plain copy of x."""
+    """Collective: `x.numpy()`, made of `whole`, a plain copy of x.
+
+    It may be on a GPU, since `hg.distribute` has moved what the script takes to be on the host.
+    """
+    whole = whole.cpu()
     array = whole.numpy(force=force)
-    if not whole.is_cpu:  # In plain torch, too, it is a copy.
+    if force and not x.is_cpu:  # In plain torch, too, it is a copy.
         return array
     alias = base = cast(Spread, x.detach())
     while isinstance(base, SpreadView | PlainView):
