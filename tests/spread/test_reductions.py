@@ -142,7 +142,11 @@ def losses():
     weight, each = shares(3), shares(ROWS, 3)
     return [
         (F.cross_entropy, [x, classes], {}),
-        (F.cross_entropy, [x, classes], dict(weight=weight, ignore_index=1, label_smoothing=0.2)),
+        (
+            F.cross_entropy,
+            [x, classes],
+            {"weight": weight, "ignore_index": 1, "label_smoothing": 0.2},
+        ),
         (F.cross_entropy, [x, each.clone().requires_grad_()], {"weight": weight}),
         (F.cross_entropy, [drawn(ROWS, 3, 2), integers(3, ROWS, 2)], {"weight": weight}),
         (F.nll_loss, [x, classes.where(classes > 0, -100)], {"weight": weight}),

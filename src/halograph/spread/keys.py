@@ -95,6 +95,7 @@ def current_draws() -> Draws | None:
 
 def next_key() -> Key:
     """63 bits for the next draw. Every worker must ask, also one with no rows."""
+    current_worker().fresh_seeds.clear()  # A seed that comes again now was asked for again.
     draws = _current.get()
     if draws is None or draws.by_ticket:
         return _key_by_ticket(draws)
@@ -115,7 +116,6 @@ def _key_by_ticket(draws: Draws | None) -> int:
     ticket, tickets = int(torch.randint(2**62, (), device="cpu")), current_worker().tickets
     if backward_pass() is not None:
         return _key_again(tickets.get(ticket, []), draws)
-    current_worker().fresh_seeds.clear()  # A seed that comes again now was asked for again.
     if draws is None:
         use = _Use(None, torch.autograd._get_sequence_nr(), ticket)
     else:
