@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from spreading import assert_as_plain, plain, random_layout, spread
+from torch_geometric.data import Data
 
 import halograph as hg
 from halograph.cluster.worker import current_worker
@@ -229,5 +230,17 @@ def test_a_weighted_mean(run, workers):
         torch.testing.assert_close((hg.mean(x), hg.sum(x)), (values.mean(), values.sum()))
         with pytest.raises(hg.HalographError, match=r"\[7, 2\], but got shape \[2\]"):
             hg.mean(x, shares(2))
+
+    run(job, workers=workers)
+
+
+def test_a_sum_over_workers_refuses_what_is_whole_already(run, workers):
+    def job():
+        x = hg.distribute(Data(torch.ones(ROWS, 2), torch.tensor([[0], [1]]))).x
+        assert hg.sum(x) == 2 * ROWS
+        assert hg.sum(torch.tensor(hg.rank() + 1)) == sum(range(workers + 1))
+        for whole in (x.sum(), x.sort(0).values) if workers > 1 else ():
+            with pytest.raises(hg.HalographError, match="once for each"):
+                hg.sum(whole)
 
     run(job, workers=workers)

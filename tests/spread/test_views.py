@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from spreading import assert_as_plain, plain, random_layout, spread
 from torch_geometric import EdgeIndex
+from torch_geometric.data import Data
 
 import halograph as hg
 from halograph.spread import gathers
@@ -158,3 +159,21 @@ def test_a_large_gather_warns_once_and_strict_refuses_any(run):
                 call()
 
     run(job, workers=1)
+
+
+def test_workers_with_hardly_any_rows_know_what_is_contiguous(run):
+    def job():
+        edges = hg.distribute(Data(torch.ones(2, 2), torch.tensor([[0, 1], [1, 0]]))).edge_index
+        images = torch.ones(2, 2, 2, 2).to(memory_format=torch.channels_last)
+        rows = random_layout(2)
+        ids, pairs = spread(torch.tensor([1, 0]), rows), spread(torch.eye(2), rows, 1)
+        images = spread(images.permute(0, 2, 3, 1), rows).permute(0, 3, 1, 2)
+        results = [
+            edges,
+            edges[:, ids],
+            pairs.index_copy(1, ids, pairs),
+            torch.cat([images] * 2, 1),
+        ]
+        assert [x.is_contiguous() for x in results] == [True] * 4
+
+    run(job, workers=3)

@@ -55,6 +55,7 @@ class Worker:
         self.tickets, self.fresh_seeds = OrderedDict[int, list[Any]](), set[int]()
         self.latest_shard: weakref.ref[Any] | None = None  # Plain rows may be its: see `faces`.
         self.memory: int | None = None  # The budget, in bytes.
+        self.has_distributed = False  # If so, plain tensors are the same on all workers.
         # By the id of their store, so that loaders share one's counts.
         self.samplers: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
         self.residents = weakref.WeakValueDictionary[Hashable, object]()  # See `resident_of`.

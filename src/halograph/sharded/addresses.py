@@ -41,7 +41,7 @@ class Addresses:
             extended = self._kept.get(dim, [x], lambda: self.extend(x, dim))
             return extended.index_select(dim, self.places)
         rows = _Read.apply(x.movedim(dim, 0) if dim else x, self)
-        return rows.movedim(0, dim).contiguous() if dim else rows
+        return rows.movedim(0, dim).clone(memory_format=torch.contiguous_format) if dim else rows
 
     def sums(self, terms: Tensor) -> Tensor:
         """Collective and differentiable: [ids, ...] to [own, ...], the transpose of `read`."""

@@ -85,14 +85,17 @@ def _for_each_element(weight: Tensor, values: Tensor) -> Tensor:
 
 
 def _refuse_a_whole_sum(values: Tensor) -> None:
-    """A model on a shard sees all workers' rows, so its own sums must not be added up again."""
+    """Under `hg.distribute`, and in a model on a shard, a plain tensor covers all workers' rows."""
     call = current_call()
-    if group.num_workers() == 1 or not (hasattr(values, "left_a_model") or (call and call.layouts)):
+    is_whole = hasattr(values, "left_a_model") or (call and call.layouts)
+    if group.num_workers() == 1 or not (is_whole or current_worker().has_distributed):
         return
-    if len(set(group.all_gather([float(values.detach().sum())])[0])) == 1:
+    sums = set(group.all_gather([float(values.detach().sum())])[0])
+    if len(sums) == 1 and sums != {0}:
         raise HalographError(
-            "hg.sum got a value that is the same on all workers. A sum within a parallelized "
-            "model covers the whole graph already, as under hg.distribute. Leave hg.sum out."
+            "hg.sum got a value that is the same on all workers, and would count it once for "
+            "each. Under hg.distribute, and within a parallelized model, torch's own sum() covers "
+            "the whole graph already. Leave hg.sum out."
         )
 
 

@@ -56,7 +56,8 @@ class Rows:
         self.check(rows, "gather")
         exchange, order = self._to_everyone
         if group.num_workers() > 1:
-            rows = exchange(torch.cat([rows] * group.num_workers()))
+            # Not `cat`, whose backward pass cuts an empty vector off from second derivatives.
+            rows = exchange(rows.repeat(group.num_workers(), *[1] * (rows.dim() - 1)))
         return rows.index_select(0, order.to(rows.device))
 
     def check(self, rows: Tensor, taker: str) -> None:

@@ -14,6 +14,7 @@ from torch_geometric.data import Data, HeteroData
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group, job, machine
+from halograph.cluster.worker import current_worker
 from halograph.runtime import buffers
 from halograph.sharded.shard import LocalShard, labels_of
 from halograph.splits.nodes import Split
@@ -58,6 +59,7 @@ def distribute(data: Data | Graph | str | os.PathLike[str], *, strict: bool = Fa
             f"{type(data).__name__}. Of a data set, pass one graph, as in dataset[0]."
         )
     torch.compiler.set_stance("force_eager")  # The compiler would trace into rules and collectives.
+    current_worker().has_distributed = True
     with torch.inference_mode(False), torch.no_grad():
         if isinstance(data, Graph):
             return _of_store(data._store, Gathers(strict))

@@ -35,7 +35,7 @@ class SpreadEdges(Spread):
         store, own = adjacency.store, adjacency.own
         targets = np.repeat(store.n_id[own.rows], np.diff(own.indptr))
         sources = store.n_id[own.entries(store.source)]
-        return group.to_device(np.stack([sources, targets]).astype(np.int64))
+        return torch.stack([group.to_device(ends.astype(np.int64)) for ends in (sources, targets)])
 
     @property
     def is_unchanged(self) -> bool:

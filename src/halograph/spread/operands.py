@@ -11,6 +11,7 @@ from halograph.cluster.averaging import sparse_mean
 from halograph.cluster.worker import current_worker
 from halograph.sharded.reductions import all_reduce
 from halograph.spread.layout import Layout
+from halograph.spread.strides import contiguous
 from halograph.spread.tensor import Spread
 
 
@@ -49,7 +50,7 @@ def local_rows(value: Tensor, rows: Layout, axis: int = 0) -> Tensor:
             return value.local
         local = value.local
         route = route.moved(lambda index: index.to(local.device))
-        return route(local.movedim(axis, 0)).movedim(0, axis)
+        return contiguous(route(local.movedim(axis, 0)).movedim(0, axis), axis)
     if isinstance(value, Spread):
         value = value.whole("a change of the spread axis")
     return shared(value).index_select(axis, rows.index.to(value.device))

@@ -31,3 +31,10 @@ def with_outline(x: Spread, whole: Tensor) -> Spread:
     if tuple(strides) == x.local.stride():
         return x
     return x.like(x.local.as_strided(x.local.shape, strides))
+
+
+def contiguous(local: Tensor, axis: int) -> Tensor:
+    """As `local.contiguous()`, but the whole is so too if it has under two rows along `axis`."""
+    if local.size(axis) > 1:
+        return local.contiguous()
+    return local.clone(memory_format=torch.contiguous_format)

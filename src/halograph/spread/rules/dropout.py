@@ -8,6 +8,7 @@ from torch import Tensor
 
 from halograph.kernels.ops import dropout
 from halograph.spread.keys import next_key
+from halograph.spread.strides import contiguous
 from halograph.spread.tensor import Function, Spread, rule
 
 _SELU_FLOOR = -1.7580993408473766  # What SELU gives for minus infinity.
@@ -56,4 +57,4 @@ def _dropped(x: Spread, local: Tensor, p: float) -> Tensor:
     moved = local.movedim(x.axis, 0)
     rows = moved.reshape(len(moved), math.prod(moved.shape[1:]))
     out = dropout.dropout(rows, ids, next_key(), p).view(moved.shape)
-    return out.movedim(0, x.axis).contiguous()
+    return contiguous(out.movedim(0, x.axis), x.axis)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from halograph.sharded.reductions import all_stacked
 from halograph.spread.rules.reductions import Dim, over_rows, result_dtype, total, wide
+from halograph.spread.strides import contiguous
 from halograph.spread.tensor import Function, Spread, named, rule
 
 
@@ -124,4 +125,4 @@ def softmax(func: Function, x: Spread, dim: int, dtype: Any = None, *, _stacklev
     powers = shifted.exp()
     sums = total(powers.sum(dims, keepdim=True))
     out = shifted - sums.log() if "log" in func.__name__ else powers / sums
-    return x.like(out.to(result).contiguous())
+    return x.like(contiguous(out.to(result), x.axis))

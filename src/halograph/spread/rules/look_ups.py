@@ -60,6 +60,8 @@ def embedding(
     if max_norm is not None or scale_grad_by_freq or not _can_read(weight, 0, input):
         return NotImplemented
     if not isinstance(weight, Spread):
+        if not input.rows.count and not sparse:  # torch's second derivative fails without ids.
+            return look_up(weight, 0, input, wraps=False)
         check_range(input.local, len(weight), wraps=False, alone=input.rows.is_closed)
         return input.like(func(input.local, shared(weight), padding_idx, sparse=sparse))
     if sparse or padding_idx is not None or weight.dim() != 2:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from halograph.spread.layout import Layout
 from halograph.spread.operands import broadcast, common_rows, have_rows, local_rows
+from halograph.spread.strides import contiguous
 from halograph.spread.tensor import Function, Spread, named, rule
 
 _DIM_FIRST = """
@@ -126,7 +127,7 @@ def cat(func: Function, tensors: Sequence[Tensor], dim: int = 0, axis: int | Non
     if not _other_dims(dim, x) or not _with_rows_of(x, tensors):
         return NotImplemented
     operands, rows = _on_common_rows(tensors)
-    return Spread(torch.cat(operands, dim), rows, x.axis)
+    return Spread(contiguous(torch.cat(operands, dim), x.axis), rows, x.axis)
 
 
 @rule(torch.stack)
@@ -135,7 +136,8 @@ def stack(func: Function, tensors: Sequence[Tensor], dim: int = 0, axis: int | N
     if not _with_rows_of(x, tensors):
         return NotImplemented
     operands, rows = _on_common_rows(tensors)
-    return Spread(torch.stack(operands, dim), rows, x.axis + (dim % (x.dim() + 1) <= x.axis))
+    axis = x.axis + (dim % (x.dim() + 1) <= x.axis)
+    return Spread(contiguous(torch.stack(operands, dim), axis), rows, axis)
 
 
 @rule(torch.hstack)

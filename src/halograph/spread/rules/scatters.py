@@ -15,6 +15,7 @@ from halograph.spread.layout import Layout
 from halograph.spread.operands import local_rows
 from halograph.spread.scattering import Scattering
 from halograph.spread.selections import require_same
+from halograph.spread.strides import contiguous
 from halograph.spread.tensor import Function, Spread, named, rule
 
 _REDUCTIONS = ("sum", "prod", "mean", "amax", "amin")
@@ -145,9 +146,8 @@ def _scatter(
             result = scattering.assign(start, local, order)
         else:
             result = scattering.reduce(start, local, how, include_self)
-        result = (
-            own.copy_(result.movedim(0, dim)) if in_place else result.movedim(0, dim).contiguous()
-        )
+        result = result.movedim(0, dim)
+        result = own.copy_(result) if in_place else contiguous(result, dim)
 
     spread = Spread(result, rows, dim)
     if isinstance(target, Spread):

@@ -12,6 +12,7 @@ from halograph.sharded.reductions import all_stacked
 from halograph.spread import selections
 from halograph.spread.mirrors import Mirror, tied
 from halograph.spread.operands import local_rows, shared
+from halograph.spread.strides import contiguous
 from halograph.spread.subscripts import key_of
 from halograph.spread.tensor import Function, Spread, named, rule
 
@@ -101,7 +102,12 @@ def cat(func: Function, tensors: Sequence[Tensor], dim: int = 0, *, axis: int | 
             locals_.append(local_rows(x, pieces[-1], first.axis))
         else:
             return NotImplemented
-    return Spread(torch.cat(locals_, dim), selections.concatenated(pieces), first.axis)
+    if first.dim() == 1 and any(x.requires_grad and not len(x) for x in locals_):
+        # torch would cut an empty vector off from second derivatives, on this worker alone.
+        local = torch.cat([x[:, None] for x in locals_]).squeeze(1).clone()
+    else:
+        local = contiguous(torch.cat(locals_, dim), first.axis)
+    return Spread(local, selections.concatenated(pieces), first.axis)
 
 
 @rule(*named("flip"))
