@@ -279,6 +279,39 @@ def test_layers_take_only_the_rows_that_they_need(run, graph, workers):
     run(check, workers=workers)
 
 
+def cleared(x, n):
+    x = x.clone()
+    x[:n, 0] = 0
+    return x[:n]
+
+
+BY_PLACES = [
+    lambda x, n, _: cleared(x, n),
+    lambda x, n, _: x.narrow(0, 0, n),
+    lambda x, n, _: x[:n, None].view(n, 5) + torch.ones(n, 5, device=x.device),
+    lambda x, n, _: x[:n] - x[:n].sum(0) / n,
+    lambda x, _, places: x[places],
+]
+
+
+def test_places_in_a_model_are_each_workers_own(run, graph):
+    def check():
+        seeds = SEEDS[:6]  # Two for each worker, so that their slices are equal.
+        (batch,) = hg.NeighborLoader(graph, num_neighbors=[-1], batch_size=6, input_nodes=seeds)
+        places = torch.tensor([0, 1] if hg.rank() else [1, 0], device=hg.device())
+        for code in BY_PLACES:
+            out = hg.parallelize(Apply(code))(batch.x, batch.batch_size, places)
+            assert_equal(hg.sum(out.sin()), code(DATA.x[seeds], 6, range(6)).sin().sum())
+        for code in (lambda x, n: x[torch.arange(2)], lambda x, n: x.split([n, len(x) - n])):
+            with pytest.raises(hg.HalographError, match=r"hg\.distribute"):
+                hg.parallelize(Apply(code))(batch.x, batch.batch_size)
+        ones = hg.parallelize(Apply(lambda x, n: x + torch.ones(n, 1, device=x.device)))
+        shard = hg.Shard(graph)
+        assert_equal(ones(shard.x, shard.num_nodes), shard.x + 1)
+
+    run(check)
+
+
 def test_graph_norm_and_rows_back_from_numpy_are_the_same_on_any_workers(run, graph):
     @torch.no_grad()
     def outcomes():

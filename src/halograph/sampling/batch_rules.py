@@ -11,7 +11,6 @@ from halograph.sampling.spread_batch import (
     AllHops,
     BatchNodes,
     Runs,
-    Total,
     TotalWithCopies,
     counts_of,
     nodes_with_copies,
@@ -35,19 +34,6 @@ _SCATTERS = (
     "scatter scatter_ scatter_add scatter_add_ scatter_reduce scatter_reduce_ "
     "index_add index_add_ index_reduce index_reduce_ bincount"
 )
-
-
-@rule(Tensor.__getitem__, first=True)
-def first_rows(func: Function, x: Tensor, key: Any) -> Any:
-    if not isinstance(x, Spread) or x.axis != 0 or not isinstance(x.rows, BatchNodes):
-        return NotImplemented
-    part, *others = key if isinstance(key, tuple) and key else (key,)
-    is_basic = isinstance(part, slice) and all(isinstance(each, int | slice) for each in others)
-    if not is_basic or part == slice(None):
-        return NotImplemented
-    if isinstance(part.stop, Total):  # As in `x[: out.size(0)]`.
-        part = slice(part.start, part.stop.count, part.step)
-    return Spread(x.local[part, *others], x.rows.of_own_slice(part))
 
 
 _IN_PLACE = [

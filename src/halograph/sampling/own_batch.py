@@ -9,12 +9,14 @@ from torch import Tensor
 from torch_geometric.data import Data
 
 from halograph.cluster import group
-from halograph.sampling import batch_rules as batch_rules  # Importing them registers them.
+from halograph.sampling import batch_places as batch_places  # Importing rules registers them.
+from halograph.sampling import batch_rules as batch_rules
 from halograph.sampling.batch import arrays_of
 from halograph.sampling.hop import Sample
 from halograph.sampling.sampler import EDGE_ARRAYS
 from halograph.sampling.spread_batch import BatchEdges, SpreadBatch, numbers_of, refuse_all_hops
 from halograph.spread.layout import Layout
+from halograph.spread.own_numbers import NumSeeds
 from halograph.spread.own_rows import Later, OwnEdges, note_own, own_rows
 from halograph.spread.tensor import Spread
 
@@ -73,7 +75,7 @@ def own_batch(sample: Sample, labels: dict[str, Tensor], *, features: bool) -> D
     edge_index.points_to = _EndsOfAllHops(nodes.count, ordered=True)
     return Data(
         edge_index=edge_index,
-        batch_size=sample.num_nodes[0],
+        batch_size=NumSeeds(sample.num_nodes[0]),
         num_nodes=nodes.count,
         num_sampled_nodes=np.diff(sample.num_nodes, prepend=0).tolist(),
         num_sampled_edges=sample.num_edges,

@@ -6,7 +6,7 @@ through NumPy or a gather, have no known depth.
 """
 
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 import torch
@@ -20,17 +20,14 @@ from halograph.sampling.merged_nodes import MergedNodes, Reached
 from halograph.sharded.lookup import LookUp
 from halograph.spread.gathers import Gathers
 from halograph.spread.layout import Layout
-from halograph.spread.own_numbers import refuse_copies
+from halograph.spread.own_numbers import Count, refuse_copies
 from halograph.spread.tensor import Spread
 
 
-class Total(int):
+class Total(Count):
     """A number of rows, of which this worker holds `count`."""
 
     count: int
-
-    def __reduce_ex__(self, protocol: object) -> Any:
-        return int, (int(self),)
 
 
 class TotalWithCopies(Total):

@@ -3,7 +3,7 @@
 import copy
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import compress
 from typing import Any
 
@@ -18,6 +18,7 @@ from halograph.sharded.model_call import ModelCall, current_call
 from halograph.spread.edges import SpreadEdges
 from halograph.spread.layout import Layout
 from halograph.spread.operands import local_rows
+from halograph.spread.own_numbers import NumSeeds
 from halograph.spread.own_rows import (
     OwnEdges,
     OwnRows,
@@ -26,7 +27,7 @@ from halograph.spread.own_rows import (
     own_rows,
 )
 from halograph.spread.own_rows import whole_face as whole_face
-from halograph.spread.plain_rows import JoinedBatchNorm, is_plain
+from halograph.spread.plain_rows import AllSeeds, JoinedBatchNorm, is_plain
 from halograph.spread.shard import Shard
 from halograph.spread.tensor import Spread
 
@@ -45,12 +46,34 @@ def on_whole_rows(
         if training:
             args, kwargs = _of_latest_shard((args, kwargs))
         args, kwargs = _to_whole((args, kwargs), is_outermost=True)
-        if call.layouts and group.num_workers() > 1:
-            stack.enter_context(_drawing_alike())
-        if group.num_workers() > 1 and _may_hold_plain_rows(_leaves((args, kwargs)), call):
-            stack.enter_context(JoinedBatchNorm())
+        for context in _contexts(_leaves((args, kwargs)), call) if group.num_workers() > 1 else ():
+            stack.enter_context(context)
         result = function(*args, **kwargs)
     return _mapped(result, lambda x: _turned_back(x, call)) if call.layouts else result
+
+
+def _contexts(given: list[Any], call: ModelCall) -> Iterator[AbstractContextManager[object]]:
+    """Collective: what a model on several workers needs for these arguments."""
+    if call.layouts:
+        yield _drawing_alike()
+        yield _explaining_shapes()
+        yield from (AllSeeds(x) for x in given if isinstance(x, NumSeeds))
+    if _may_hold_plain_rows(given, call):
+        yield JoinedBatchNorm()
+
+
+@contextmanager
+def _explaining_shapes() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if type(error) is RuntimeError:
+            error.add_note(
+                "Within a parallelized model, tensors have the rows of all workers. If it keeps a "
+                "tensor or a size of this worker's rows, pass that as an argument, or use "
+                "hg.distribute."
+            )
+        raise
 
 
 def _may_hold_plain_rows(given: list[Any], call: ModelCall) -> bool:
@@ -64,7 +87,8 @@ def _may_hold_plain_rows(given: list[Any], call: ModelCall) -> bool:
 def _of_latest_shard(tree: Any) -> Any:
     """Collective. If all tensors are plain and fit that shard, dropout can know their rows."""
     latest = current_worker().latest_shard
-    given = [x for x in _leaves(tree) if isinstance(x, Tensor | Shard)] if latest else []
+    leaves = _leaves(tree) if latest else []
+    given: list[Any] = [x for x in leaves if isinstance(x, Tensor | Shard)]
     if latest is None or not given or not all(map(is_plain, given)):
         return tree
     shard = latest()  # Some workers may have freed it before others.

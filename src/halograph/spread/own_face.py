@@ -14,6 +14,7 @@ from halograph.sharded.rows import Rows
 from halograph.sharded.tensor_cache import note_shared
 from halograph.spread.layout import Layout
 from halograph.spread.operands import local_rows
+from halograph.spread.own_numbers import NumRows
 from halograph.spread.own_rows import OwnRows, Partial, own_rows, tag, whole_face
 from halograph.spread.own_rules.call import check_same_placement
 from halograph.spread.tensor import Function, Spread, rule
@@ -37,6 +38,13 @@ class OwnFace:
         if group.num_workers() == 1:
             return Spread(local, self.layout)
         return shown(own_rows(local, self.layout))
+
+    def length(self) -> int:
+        if group.num_workers() == 1 or current_call() is not None:
+            return self.layout.total
+        count = NumRows(self.layout.count)
+        count.total = self.layout.total
+        return count
 
     def scatter(self, whole: Tensor | np.ndarray) -> Tensor:
         if isinstance(whole, Spread) and whole.shape[:1] == (self.layout.total,):

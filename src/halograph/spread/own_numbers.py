@@ -64,8 +64,28 @@ class _OwnFloat(OwnNumber, float):
 class _Share(_OwnFloat):
     """Divided, so that it looks like the whole graph's mean. It may still go to `hg.sum`."""
 
-    __repr__ = __format__ = __round__ = __reduce_ex__ = refuse_ratio
+    __repr__ = __format__ = __round__ = __reduce_ex__ = refuse_ratio  # type: ignore[assignment]
     __lt__ = __le__ = __gt__ = __ge__ = refuse_ratio
+
+
+class Count(int):
+    """A number of own rows, which is pickled as a plain one."""
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        return int, (int(self),)
+
+
+class NumRows(Count):
+    """As `shard.num_nodes`. A model gets that of all workers, since it sees all their rows."""
+
+    total: int
+
+    def whole_face(self) -> int:
+        return self.total
+
+
+class NumSeeds(Count):
+    """`batch.batch_size`. In a model it cuts each worker's own rows, and else counts all seeds."""
 
 
 def own_numbers(value: Any) -> Any:

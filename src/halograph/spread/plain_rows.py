@@ -1,6 +1,6 @@
-"""Plain tensors that differ between workers, as a table gives for each one's own ids.
+"""Plain tensors and numbers that differ between workers, as a table's rows for their own ids do.
 
-Nothing marks them, so only the norms ask, and cover the rows of all workers if they do.
+Nothing marks such tensors, so only the norms ask, and cover the rows of all workers if they do.
 """
 
 from typing import Any
@@ -9,11 +9,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map
 
 from halograph.cluster import group
 from halograph.cluster.worker import current_worker
+from halograph.spread.operands import local_rows
+from halograph.spread.own_numbers import NumSeeds
 from halograph.spread.own_rows import Later
-from halograph.spread.tensor import Spread
+from halograph.spread.tensor import Spread, named
+
+_CUTTING = frozenset(named("narrow"))  # And slices, which hide their bounds from `AllSeeds`.
 
 
 def is_plain(value: object) -> bool:
@@ -29,10 +34,23 @@ def as_own_rows(x: Any) -> Spread | None:
     return None if (figures == figures[:, :1]).all() else Spread(x, Later(len(x)).layout)
 
 
+class AllSeeds(TorchFunctionMode):
+    """Collective. `x[:n]` has the seeds of all workers, so `.view(n, -1)` and `/ n` need theirs."""
+
+    def __init__(self, own: NumSeeds) -> None:
+        super().__init__()
+        self._own, self._total = own, int(group.all_gather([own]).sum())
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in _CUTTING and any(x is self._own for x in tree_leaves((args, kwargs))):
+            args, kwargs = tree_map(lambda x: self._total if x is self._own else x, (args, kwargs))
+        return func(*args, **(kwargs or {}))
+
+
 class JoinedBatchNorm(TorchFunctionMode):
     """For `F.batch_norm`, which has no module that could ask."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.batch_norm and kwargs["training"] and (x := as_own_rows(args[0])) is not None:
-            return func(x, *args[1:], **kwargs).local
+            return local_rows(func(x, *args[1:], **kwargs), x.rows)
         return func(*args, **(kwargs or {}))

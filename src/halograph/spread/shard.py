@@ -109,12 +109,12 @@ class Shard:
     @property
     def num_nodes(self) -> int:
         """The nodes that this worker owns."""
-        return len(self.n_id)
+        return self._nodes.length()
 
     @property
     def num_edges(self) -> int:
         """The edges into them."""
-        return self.edge_index.size(1)
+        return self._edges.length()
 
     @property
     def n_id(self) -> Tensor:
