@@ -172,3 +172,14 @@ def test_files_are_written_once(run, tmp_path, hosts):
     assert sorted(path.name for path in Path(tmp_path, "out").iterdir()) == names
     assert (tmp_path / "processed.txt").read_text() == "once"
     assert (tmp_path / "out/records.txt").read_text() == "once\n"
+
+
+@pytest.mark.device(starts_workers=True)
+def test_a_saved_tensor_is_loaded_onto_each_workers_own_device(run, tmp_path):
+    def job():
+        with shared_writes():
+            torch.save([torch.ones(2, device=hg.device()), torch.ones(2)], tmp_path / "saved.pt")
+            loaded = torch.load(tmp_path / "saved.pt")
+        assert [x.device for x in loaded] == [hg.device(), torch.device("cpu")]
+
+    run(job, workers=2)

@@ -59,6 +59,8 @@ def shared_writes() -> Iterator[None]:
         originals.callback(writes.end)
         originals.callback(setattr, torch, "save", torch.save)
         torch.save = _whole(torch.save)
+        originals.callback(setattr, torch, "load", torch.load)
+        torch.load = _onto_own_card(torch.load)
         for owner, names, way in ways:
             for name in names.split():
                 original = getattr(owner, name)
@@ -182,6 +184,18 @@ def _whole(save: Function) -> Any:
             atomic.put_in_place(Path(folder, path.name), path)
 
     return save_whole
+
+
+def _onto_own_card(load: Function) -> Any:
+    """`torch.load`, which would put every worker's tensors on the card of the one that saved."""
+    own, workers = group.device(), range(group.num_workers())
+    cards = {f"{own.type}:{card}": str(own) for card in workers} if own.type != "cpu" else None
+
+    @wraps(load)
+    def load_here(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return load(f, cards if map_location is None else map_location, *args, **kwargs)
+
+    return load_here
 
 
 def _is_path(file: object) -> bool:
