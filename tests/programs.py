@@ -72,6 +72,41 @@ torch.rand_like({f}.contiguous()) | {f} * len({a}) | torch.tensor({a}.tolist())
 {f}[{k}:].mul_(2); | {f}[0][{k}] = 5 | {f}.view(-1)[{k}] = 3
 {f}.index_add_(0, {e}[{k}], edge_attr);
 {f}.scatter_add_(0, {e}.t(), edge_attr); | {f}.unsqueeze_({d}); | torch.add({f}, 1, out={g});
+{a}[..., None, None].expand(*{a}.shape, 2, 3).clone() | {f}[..., None] * bias | {a}.permute(1, 2, 0)
+{a}.permute(0, 2, 3, 1) | {a}.permute(0, 3, 1, 2) | {a}.mT | {a}.flatten(1) | {a}.flatten(0, 1)
+{a}.unflatten(-1, (2, -1)) | {a}.tile(2) | {a}.long() | {a}[:, ::2] | {a}.reshape_as({g})
+{a}.ravel() | torch.hstack([{a}, {a}]) | torch.vstack([{a}, {a}]) | torch.stack([{a}, {a}], -1)
+torch.cat([{f}, table]) | torch.cat([{f}.new_empty(0), {f}]) | {f}.prod({d}) | {f}.topk(2, {d})[0]
+{f}.cummax({d})[0] | {f}.logcumsumexp({d}) | {f}.nansum({d}) | {f}.std({d}, keepdim=True)
+torch.var_mean({f}, {d})[1] | {f}.sum((0, 1)) | {f}.amin((0, -1)) | {f}.norm(3, {d})
+{f}.norm(torch.inf) | {m}.count_nonzero({d}) | {i}.unique(return_inverse=True)[1]
+{i}.bincount({f}.detach()) | torch.outer({f}, {f}) | torch.addmm({f}, {f}, weight)
+torch.bmm({f}[:, :, None], {g}[:, None]) | weight @ {f} | {f} @ bias | torch.diag_embed({f})
+F.pairwise_distance({f}, {g} + 0.3) | F.group_norm({f}, 2, bias, bias) | F.prelu({f}, bias)
+F.glu({f}) | F.gelu({f}) | F.softplus({f}) | F.rms_norm({f}, (4,), bias)
+F.conv1d({f}[:, None], weight[:, None]) | F.max_pool1d({f}[:, None], 2)
+F.instance_norm({f}.t()[None]) | F.bilinear({f}, {g}, weight[None])
+F.batch_norm({f}, None, None, bias, bias, True) | F.layer_norm({f}, (4,), bias, bias)
+F.embedding({i}, table, padding_idx=1) | {f}.take({i}) | F.l1_loss({f}, {g} + 0.1)
+F.smooth_l1_loss({f}, {g}) | F.cross_entropy({f}, {g}.softmax(-1)) | F.nll_loss({f}[ids], y[ids])
+F.binary_cross_entropy({f}.sigmoid(), {g}.detach().sigmoid())
+F.triplet_margin_loss({f}, {g}, table) | F.margin_ranking_loss({f}, {g}, {g}.detach().sign())
+F.cosine_embedding_loss({f}, {g}, mask * 2 - 1) | {f}.scatter({d}, {i}, 0.2)
+{f}.scatter_add({d}, {i}, {f}) | {f}.index_copy(0, ids, {g}[ids]) | {f}.index_put(({i},), {f}, True)
+{f}.gather(0, {e}.t()) | {f}.scatter_reduce(0, {e}.t(), edge_attr[:, :2], 'amax')
+{f}.scatter_reduce(0, {e}[1, :, None].expand(-1, 4), {f}[{e}[0]], 'mean')
+table.index_add(0, {e}[0], edge_attr)
+{f}.scatter_reduce(0, {e}[1, :, None].expand(-1, 4), edge_attr, 'prod')
+{f}.scatter_reduce(0, {e}[1, :, None].expand(-1, 4), edge_attr, 'amin') | {a}[{m}, None]
+{a}[None, {i}] | {a}[..., {i}] | {a}[{i}, :, {k}] | {a}[:, {k}, {i}] | {a}[{i}[:, None], {i}]
+{a}[{k}:, {i}] | {a}[{k}, {m}] | {a}[:0] | {a}[[]] | {a}[-3:-1] | {a}[{k}:, {k}] | {a}[ids][:, None]
+{a}[chosen] | {a}[:, chosen] | {a}.split([1, len({a}) - 1])[1] | torch.isin({i}, ids)
+{m}.nonzero(as_tuple=True)[-1] | {f}[:, {m}] = 0.1 | {f}[{m}, {k}] = 0.2 | {f}[{m}] = bias
+{f}[{m}] -= 2 | {f}[:, {i}] = 0.5 | {f}[{k}:] = {g}[{k}:] | {f}[...] = {g} | {f}[{i}, {k}] = 1.5
+{f}[ids] = bias | {m}[{k}:] = False | {m}.logical_not_(); | {m}.view(-1).fill_(True);
+{i}.clamp_(max=1); | {i}[{m}] = 0 | {i}[:{k}] = 1 | {f}.t_(); | {f}.clamp_(-0.3, 0.41);
+{f}.index_fill_(0, {i}, 3); | {a}.contiguous().zero_(); | {a}.reshape(-1).zero_();
+torch.sum({f}[None] * 2, 0, out={g}); | {f}.fill_diagonal_(0.3); | {f}.diagonal()
 """
 STEPS = [step.strip() for line in STEPS.strip().splitlines() for step in line.split(" | ")]
 _LIBRARY = {"torch": torch, "F": F, "utils": utils, "gcn_norm": gcn_norm}
@@ -97,7 +132,7 @@ def variables(data, seed, noise=0.0):
     """Copies of the graph's tensors, and some that are plain on every worker."""
     torch.manual_seed(seed)
     nodes = data.num_nodes
-    found = {name: value if name == "edge_index" else value.clone() for name, value in data}
+    found = {name: value.clone() for name, value in data}
     found |= {
         "weight": torch.randn(4, 4, dtype=torch.float64),
         "bias": torch.randn(4, dtype=torch.float64),

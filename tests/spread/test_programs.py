@@ -12,4 +12,5 @@ def test_random_programs(run, workers, count):
 @pytest.mark.long
 @pytest.mark.parametrize("part", range(1, 21))
 def test_ten_thousand_random_programs(run, part):
-    assert run(differences, 10_000 * part, 500, workers=2 + part % 2, seconds=280) == []
+    workers = 1 if part <= 8 else 2 if part <= 16 else 3
+    assert run(differences, 10_000 * part, 500, workers=workers, seconds=280) == []
