@@ -43,5 +43,6 @@ def of_instance(func: Function, x: Spread, *, use_input_stats: bool = True, **op
     """x is [1, channels, ...], as PyG makes it of one graph. So the instance is the whole batch."""
     if x.dim() < 3 or len(x) != 1:
         return NotImplemented
-    result = of_batch(func, x, training=use_input_stats, **options)
+    # torch works on a contiguous copy too, so x may change before the backward pass.
+    result = of_batch(func, x.contiguous(), training=use_input_stats, **options)
     return result if result is NotImplemented else result.contiguous()
