@@ -20,6 +20,7 @@ import halograph as hg
 from halograph.spread.tensor import Spread
 
 # Those with `=` or a trailing `;` change a variable. The others give a new one.
+# Arrays are copied: torch does not see a later change of an index, and gives a wrong gradient.
 STEPS = """
 {f} + {g} | {f} * {f} | {f} - {g} * 0.5 | 2 - {f} | {f} / ({g}.abs() + 1) | {f}.tanh() | {f}.relu()
 F.elu({f}) | {f}.sigmoid() ** 2 | {f}.clamp(-0.31, 0.77) | torch.maximum({f}, {g} + 0.13)
@@ -36,7 +37,8 @@ torch.cat([{f}, {g}], {d}) | torch.cat([{a}, {a}], {d}) | torch.stack([{f}, {g}]
 {a}[{m}] | {a}[{m}] | {a}[:, {m}] | {a}[{i}] | {a}[{i}] | {a}[:, {i}] | {a}[{k}] | {a}[-1]
 {a}[{k}:] | {a}[:{k}] | {a}[1::2] | {a}[:, {k}] | {a}[:, 1:3] | {a}[..., None] | {a}[None]
 {a}[[2, 0, 2]] | {a}[{m}, {k}] | {a}[{i}, {i}] | {f}[torch.arange(len({f})), y] | {a}[{i}, :2]
-{a}[{i}.numpy()] | {a}[{m}.numpy()] | {a}[{i} - 3] | {f}.masked_select({m}) | {m}.nonzero()
+{a}[{i}.numpy().copy()] | {a}[{m}.numpy().copy()]
+{a}[{i} - 3] | {f}.masked_select({m}) | {m}.nonzero()
 {a}.index_select({d}, {i}) | {f}.gather({d}, {i}) | {f}.gather(1, y.view(-1, 1))
 torch.where({m})[0] | F.embedding({i}, {f}) | F.one_hot({i}) | {i}.bincount() | {i}.unique()
 {f}[edge_index[0]] | {f}[edge_index[1]] | {f}[edge_index] | edge_index[{k}] | edge_index.flip(0)

@@ -31,6 +31,7 @@ except HalographError as error:
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("framework", ["jax", "tensorflow"])
+@pytest.mark.in_ci
 def test_products_in(framework):
     options = ["-q", "--confcutdir", HERE, "-o", f"pythonpath={HERE}", "-p", "no:cacheprovider"]
     command = [sys.executable, "-m", "pytest", *options, HERE / f"on_{framework}.py"]

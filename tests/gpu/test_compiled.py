@@ -45,6 +45,7 @@ def launches(request, tmp_path_factory):
     return found
 
 
+@pytest.mark.in_ci
 def test_every_kernel_compiles_without_atomics(launches):
     files = {path.stem for path in KERNELS.glob("*.py")} - {"__init__", "launch", "hashing"}
     assert {launch["kernel"].partition(".")[0] for launch in launches["float32:48"]} == files
@@ -52,6 +53,7 @@ def test_every_kernel_compiles_without_atomics(launches):
         assert [launch for launch in own if launch["atomics"]] == []
 
 
+@pytest.mark.in_ci
 def test_no_width_needs_far_more_registers_than_an_aligned_one(launches):
     for case in launches.keys() - {"float64:1"}:
         for launch, aligned in zip(launches[case], launches["float32:48"], strict=True):
@@ -59,12 +61,14 @@ def test_no_width_needs_far_more_registers_than_an_aligned_one(launches):
             assert launch["registers"] <= 2 * max(64, aligned["registers"]), launch
 
 
+@pytest.mark.in_ci
 def test_no_block_spills(launches):
     for own in launches.values():
         # The assembler may set a few words aside by choice, to fit one more program on the card.
         assert [launch for launch in own if launch["spilled_bytes"] > 32] == []
 
 
+@pytest.mark.in_ci
 def test_loads_are_as_wide_as_alignment_allows(launches):
     assert {launch["widest_load"] for launch in launches["float32:48"] if launch["rows"]} == {16}
     flat = [launch for launch in launches["bfloat16:47"] if launch["kernel"] == "relu._pass"]

@@ -17,6 +17,7 @@ TESTS = Path(__file__).parent.parent
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.in_ci
 def test_the_kernels_on_the_stand_in():
     """There, warnings are errors too, so a kernel that fell back would fail its test."""
     pytest.importorskip("triton")

@@ -36,7 +36,7 @@ def test_each_class_is_run_or_excused():
     assert len(GATHERING) <= 0.15 * len(CASES)
 
 
-@pytest.mark.parametrize("workers", [1, 2, 3])
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.in_ci), 3])
 def test_each_class_equals_plain_pyg(run, workers):
     def job():
         differences, gathering = compare_all(CASES)

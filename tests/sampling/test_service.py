@@ -46,7 +46,11 @@ def addresses(graph):
 
 
 def contents(loader):
-    return [batch.to_dict() | {"edge_index": batch.edge_index.clone()} for batch in loader]
+    return [
+        batch.to_dict()
+        | {"edge_index": batch.edge_index.clone(), "batch_size": int(batch.batch_size)}
+        for batch in loader
+    ]
 
 
 def trained(run, graph, folder, workers=1, **options):
