@@ -26,4 +26,5 @@ def contents(batch):
     """All that a model can learn from a batch, on the host."""
     sample = batch.edge_index.sample
     found = batch.to_dict() | {"edge_index": batch.edge_index + 0, "degrees": sample["degrees"]}
+    found["batch_size"] = int(batch.batch_size)  # torch compares no subclass of int.
     return {name: value.cpu() if hasattr(value, "cpu") else value for name, value in found.items()}
