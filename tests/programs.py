@@ -20,13 +20,15 @@ import halograph as hg
 from halograph.spread.tensor import Spread
 
 # Those with `=` or a trailing `;` change a variable. The others give a new one.
-# Arrays are copied: torch does not see a later change of an index, and gives a wrong gradient.
+# Some copy, to keep out what torch leaves undefined: a write through NumPy or `.data` to a tensor
+# that autograd has saved, and a scatter whose source overlaps its target.
 STEPS = """
 {f} + {g} | {f} * {f} | {f} - {g} * 0.5 | 2 - {f} | {f} / ({g}.abs() + 1) | {f}.tanh() | {f}.relu()
 F.elu({f}) | {f}.sigmoid() ** 2 | {f}.clamp(-0.31, 0.77) | torch.maximum({f}, {g} + 0.13)
 torch.where({m}, {f}, {g}) | {f}.masked_fill({m}, 0.7) | {f} * {m} | torch.lerp({f}, {g}, 0.3)
 {f} > 0.123 | {f} < {g} - 0.217 | ~{m} | {m} & {m} | {i} == {k} | {i} != {i} | {i} % 3 | {i} + 1
-{a}.double() | {a}.clone() | {a}.detach() | {a}.contiguous() | {m}.long() | {a}.cpu() | {f}.data
+{a}.double() | {a}.clone() | {a}.detach() | {a}.contiguous() | {m}.long() | {a}.cpu()
+{f}.data.clone()
 {a}.unsqueeze({d}) | {a}.squeeze() | {a}.t() | {a}.transpose({d}, {d}) | {a}.flatten()
 {a}.view(-1, 1) | {a}.reshape(-1) | {a}.view({a}.size(0), -1) | {f}.view(len({f}), 2, -1)
 {f}.reshape(-1, 2) | {f}.view_as({g}) | {a}.movedim({d}, {d}) | {a}.flip({d}) | {a}.roll(1, {d})
@@ -67,13 +69,13 @@ utils.to_undirected({e}, num_nodes=n) | utils.coalesce({e}, {f}, n)[1]
 utils.subgraph({m}, {e}, num_nodes=n)[0] | utils.dropout_edge({e})[0] | utils.index_to_mask({i}, n)
 torch.sparse.mm(torch.sparse_coo_tensor({e}, {f}, (n, n), check_invariants=True), {f})
 torch.zeros_like({f}) | torch.ones_like({a}) | {f}.new_ones(n, 4) | {f}.new_zeros({g}.shape)
-torch.rand_like({f}.contiguous()) | {f} * len({a}) | torch.tensor({a}.tolist())
+torch.rand_like({f}.contiguous()) | {f} * len({a}) | torch.tensor({a}.tolist(), dtype=float)
 {f}.add_({g}); | {f}.mul_(0.5); | {f}.relu_(); | {f}.zero_(); | {f}.copy_({g}); | {f} -= {f}
 {f}.masked_fill_({m}, -1); | {f}[{m}] = 0.3 | {f}[{m}] = {g}[{m}] | {f}[{i}] = 0.4 | {m}[{i}] = True
 {f}[ids] += 1 | {f}[ids] = {g}[ids] | {f}[:{k}] = 0.6 | {f}[:, {k}] = y | {f}[{k}] = {g}[0]
 {f}[{k}:].mul_(2); | {f}[0][{k}] = 5 | {f}.view(-1)[{k}] = 3
-{f}.index_add_(0, {e}[{k}], edge_attr);
-{f}.scatter_add_(0, {e}.t(), edge_attr); | {f}.unsqueeze_({d}); | torch.add({f}, 1, out={g});
+{f}.index_add_(0, {e}[{k}], edge_attr * 1);
+{f}.scatter_add_(0, {e}.t(), edge_attr * 1); | {f}.unsqueeze_({d}); | torch.add({f}, 1, out={g});
 {a}[..., None, None].expand(*{a}.shape, 2, 3).clone() | {f}[..., None] * bias | {a}.permute(1, 2, 0)
 {a}.permute(0, 2, 3, 1) | {a}.permute(0, 3, 1, 2) | {a}.mT | {a}.flatten(1) | {a}.flatten(0, 1)
 {a}.unflatten(-1, (2, -1)) | {a}.tile(2) | {a}.long() | {a}[:, ::2] | {a}.reshape_as({g})

@@ -34,6 +34,8 @@ def get_item(func: Function, x: Tensor, key: Any) -> Any:
         return part[rest] if rest else part
     if not indices:
         return view
+    if isinstance(view, Spread) and view.rows.total and not view.numel():
+        return NotImplemented  # torch checks no ids where the rows have no numbers.
     if ids := _ids_to_look_up(subscript):
         return look_up(view, *ids)
     if not (own := _own_share(subscript)):
