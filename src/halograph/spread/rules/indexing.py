@@ -34,7 +34,7 @@ def get_item(func: Function, x: Tensor, key: Any) -> Any:
         return part[rest] if rest else part
     if not indices:
         return view
-    if isinstance(view, Spread) and view.rows.total and not view.numel():
+    if not view.numel() and _is_beyond_the_rows(subscript):
         return NotImplemented  # torch checks no ids where the rows have no numbers.
     if ids := _ids_to_look_up(subscript):
         return look_up(view, *ids)
@@ -114,6 +114,13 @@ def _sliced(subscript: Subscript) -> tuple[Tensor, tuple[Item, ...]]:
     if isinstance(rows, slice):
         return some_rows(view, rows), key_of(indices)
     return one_row(view, rows), key_of({dim - (dim > view.axis): x for dim, x in indices.items()})
+
+
+def _is_beyond_the_rows(subscript: Subscript) -> bool:
+    view, indices, _ = subscript
+    if not isinstance(view, Spread) or (ids := indices.get(view.axis)) is None or is_mask(ids):
+        return False
+    return bool(((ids < -view.rows.total) | (ids >= view.rows.total)).any())
 
 
 def _ids_to_look_up(subscript: Subscript) -> tuple[int, Spread] | None:

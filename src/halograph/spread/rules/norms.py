@@ -1,6 +1,6 @@
 """Norms whose statistics cover the rows."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -44,5 +44,5 @@ def of_instance(func: Function, x: Spread, *, use_input_stats: bool = True, **op
     if x.dim() < 3 or len(x) != 1:
         return NotImplemented
     # torch works on a contiguous copy too, so x may change before the backward pass.
-    result = of_batch(func, x.contiguous(), training=use_input_stats, **options)
+    result = of_batch(func, cast(Spread, x.contiguous()), training=use_input_stats, **options)
     return result if result is NotImplemented else result.contiguous()
