@@ -1,7 +1,8 @@
 """The names that people and programs give to columns."""
 
+import difflib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 
 def _spellings(*stems: str) -> set[str]:
@@ -57,3 +58,10 @@ def names_ids(row: Sequence[str]) -> bool:
 def list_names(names: Sequence[object], limit: int = 12) -> str:
     shown = ", ".join(repr(name)[:60] for name in names[:limit])
     return f"{shown} and {len(names) - limit:,} more" if len(names) > limit else shown
+
+
+def nearest(name: str, names: Iterable[str]) -> str:
+    """A sentence to end a message with, if one of `names` is like `name`."""
+    by_lower = {each.lower(): each for each in names}
+    close = difflib.get_close_matches(name.lower()[:200], by_lower, n=1)
+    return f" Did you mean {by_lower[close[0]]!r}?" if close else ""

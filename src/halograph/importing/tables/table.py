@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from halograph.base.errors import HalographError
 from halograph.importing.tables.decimals import DecimalMarks
 from halograph.importing.tables.dtypes import NUMBER, Column, Where, is_text, matches
-from halograph.importing.tables.names import list_names, plain_name, without_type
+from halograph.importing.tables.names import list_names, nearest, plain_name, without_type
 
 MAX_COLUMNS = 100_000
 
@@ -155,7 +155,7 @@ class Table:
         if len(alike) != 1:
             raise HalographError(
                 f"{self.path} has no column {name!r} ({flag}). "
-                f"Its columns are {list_names(self.names)}."
+                f"Its columns are {list_names(self.names)}.{nearest(name, self.names)}"
             )
         return alike[0]
 
