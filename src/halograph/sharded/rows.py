@@ -21,19 +21,28 @@ Indices = Tensor | np.ndarray | Sequence[int]
 class Rows:
     """This worker holds rows `index` of `total`, and every row has one holder."""
 
-    def __init__(self, index: np.ndarray | Tensor, total: int, noun: str) -> None:
+    def __init__(
+        self, index: np.ndarray | Tensor, total: int, noun: str, keys: Tensor | None = None
+    ) -> None:
         """A tensor is on the device already."""
         if not isinstance(index, Tensor):
             index = group.to_device(np.require(index, np.int64, ["C", "W"]))
         self.index, self.total, self._noun = index.long(), total, noun
+        self._keys = keys
 
     def __len__(self) -> int:
         return len(self.index)
 
-    def part(self, rows: slice) -> "Rows":
+    @property
+    def keys(self) -> Tensor:
+        """[rows]: what dropout knows each by. In a timed sample, later rows change no key."""
+        return self.index if self._keys is None else self._keys
+
+    def part(self, rows: slice | Tensor) -> "Rows":
         """Some of these."""
         part = copy.copy(self)
         part.index = self.index[rows]
+        part._keys = None if self._keys is None else self._keys[rows]
         return part
 
     def scatter(self, whole: Tensor | np.ndarray) -> Tensor:
