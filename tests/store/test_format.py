@@ -145,7 +145,7 @@ def test_a_failed_write_leaves_the_old_store(path, monkeypatch, failure, raised,
     def fail(*arguments):
         raise failure
 
-    monkeypatch.setattr(write, "_save_values", fail)
+    monkeypatch.setattr(write.Files, "save_values", fail)
     with pytest.raises(raised, match=message):
         hg.build(path, [[0], [1]], ids=["x", "y"], overwrite=True)
     assert hg.open(path).ids.tolist() == ["a", "b", "c"]

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from halograph.base.errors import HalographError
 from halograph.base.sizes import read_bytes
 from halograph.importing.arrays.checks import check_contents
+from halograph.importing.arrays.hetero_data import read_hetero_data
 from halograph.importing.arrays.numpy_files import edges_of_matrix
 from halograph.importing.arrays.pyg_data import unpack_data
 from halograph.importing.contents import Contents
@@ -91,6 +92,16 @@ def build(
             f"build() takes no {min(reading)!r} with arrays, only with a table of edges"
         )
     origin: dict[str, Any] = {"undirected": True} if undirected else {}
+    if hasattr(edge_index, "to_homogeneous"):
+        if extra := [*given, *origin]:
+            raise HalographError(
+                f"With a HeteroData, build takes no {extra[0]}. Set it on the data's types."
+            )
+
+        def read_sets(scratch: Scratch) -> tuple[Contents, Where]:
+            return read_hetero_data(edge_index, scratch), lambda edge: f"edge {edge}"
+
+        return _noted(create(path, read_sets, origin, overwrite, budget))
     if hasattr(edge_index, "node_stores"):
         edge_index, given, origin["notes"] = unpack_data(edge_index, given)
     elif scipy.sparse.issparse(edge_index):

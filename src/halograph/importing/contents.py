@@ -1,5 +1,9 @@
-"""A checked graph in the user's order, before it is written."""
+"""A checked graph in the user's order, before it is written.
 
+Its arrays may be mapped files that exceed the memory, so they are read by `pieces`.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,11 +11,41 @@ import numpy as np
 import pyarrow as pa
 
 from halograph.store.labels import Labels
+from halograph.store.sets import Sets
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeRows:
+    """One set of nodes."""
+
+    name: str
+    count: int
+    arrays: dict[str, np.ndarray] = field(default_factory=dict)  # [count, ...]: x, y and split.
+    values: dict[str, pa.Array] = field(default_factory=dict)  # Such as "ids" and "label_values".
+    labels: Labels | None = None
+    time: np.ndarray | None = None  # int64 [count]
+    keys: np.ndarray | None = None  # int64 [count]: hashes of the rows, where they have no ids.
+
+
+@dataclass(frozen=True, kw_only=True)
+class EdgeRows:
+    """One set of edges."""
+
+    name: str
+    source_set: str
+    target_set: str
+    source: np.ndarray  # [edges] indices in that set
+    target: np.ndarray  # [edges]
+    arrays: dict[str, np.ndarray] = field(default_factory=dict)  # [edges, ...]
+    values: dict[str, pa.Array] = field(default_factory=dict)
+    time: np.ndarray | None = None  # int64 [edges]
+    reverse: bool = False  # Whether messages also go back, in a set named rev_NAME.
+    is_key: bool = False  # As in `EdgeSet`.
 
 
 @dataclass(frozen=True)
 class Contents:
-    """Its arrays may be mapped files that exceed the memory, so they are read by `pieces`."""
+    """The union of all sets. That of a plain graph has all its arrays, and no `sets` beside."""
 
     num_nodes: int
     source: np.ndarray  # [E] node indices
@@ -21,9 +55,15 @@ class Contents:
     values: dict[str, pa.Array]  # "ids", "label_values" and "type_values"
     labels: Labels | None
     origin: dict[str, Any] = field(default_factory=dict)  # For people; not in the fingerprint.
+    sets: Sets | None = None
+    node_sets: Sequence[NodeRows] = ()
+    edge_sets: Sequence[EdgeRows] = ()  # Without the reverses, which follow them in `sets`.
 
     @property
     def num_bytes(self) -> int:
         """About, as a store."""
         given = [*self.nodes.values(), *self.edges.values(), *self.values.values()]
+        each_set: list[NodeRows | EdgeRows] = [*self.node_sets, *self.edge_sets]
+        for rows in each_set:
+            given += [*rows.arrays.values(), *rows.values.values()]
         return 24 * self.num_nodes + 8 * len(self.source) + sum(each.nbytes for each in given)

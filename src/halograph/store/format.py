@@ -17,11 +17,14 @@ import pyarrow as pa
 from halograph.base import checksums
 from halograph.base.errors import HalographError
 from halograph.store.labels import Labels
+from halograph.store.sets import EdgeSet, NodeSet, Sets
 
 FORMAT = "halograph-store"
 VERSION = 1
-FEATURES: frozenset[str] = frozenset()  # What a manifest may list under "requires".
+SETS = "sets"  # Several sets of nodes or edges, or times.
+FEATURES = frozenset({SETS})  # What a manifest may list under "requires".
 MANIFEST = "manifest.json"
+UNION = "all"  # In a file's name, in place of a set's number.
 SPLITS = ("train", "valid", "test")
 
 _MAX_MANIFEST_BYTES = 64 << 20
@@ -88,12 +91,36 @@ class Store:
         self.maps = [file.mapping for file in self._files.values()]
 
     def nodes(self, name: str) -> np.ndarray | None:
-        """A node array in store order, or None if the store has none of that name."""
+        """An array of the union's nodes in store order, or None if there is none of that name."""
         return self._nodes.get(name)
 
     def edges(self, name: str) -> np.ndarray | None:
-        """An edge array, sorted by target and then source, or None."""
+        """An array of the union's edges, which are sorted by target, or None."""
         return self._edges.get(name)
+
+    def of_nodes(self, number: int, name: str) -> np.ndarray | None:
+        """An array of one set's nodes, in their store order, or None."""
+        return self._node_sets[number].get(name)
+
+    def rows(self, positions: np.ndarray) -> np.ndarray:
+        """Where these nodes are in their sets' arrays."""
+        return positions if self.sets.is_plain else self._nodes["row"][positions]
+
+    def of_edges(self, number: int, name: str) -> np.ndarray | None:
+        """An array of one edge set of a typed graph, in the user's order, or None."""
+        original = self.sets.edges[number].reverse_of
+        return self._edge_sets[number if original is None else original].get(name)
+
+    def node_values(self, number: int, name: str) -> pa.Array | None:
+        """An Arrow array of one node set, or None."""
+        return self._node_values[number].get(name)
+
+    def require_plain(self, what: str) -> None:
+        if not self.sets.is_plain:
+            raise HalographError(
+                f"{what} takes a graph with one kind of node, one kind of edge and no times, but "
+                f"{self.path} is a typed graph. Import one file of edges for it, without --time."
+            )
 
     def with_edges(self, name: str, array: np.ndarray) -> "Store":
         """The same files, with an edge array from memory in place of any of that name."""
@@ -101,16 +128,22 @@ class Store:
         other._edges = self._edges | {name: array}
         return other
 
-    def ids(self) -> pa.Array:
-        """[N] in the user's order; 0..N-1 if the user gave none."""
-        return self._values["ids"] if "ids" in self._values else pa.array(np.arange(self.num_nodes))
+    def ids(self, number: int | None = None) -> pa.Array:
+        """[a set's nodes] in the user's order; from 0 if the user gave none. A plain graph's set
+        needs no `number`."""
+        if number is None:
+            self.require_plain("This")
+        ids = self.node_values(number or 0, "ids")
+        return pa.array(np.arange(self.sets.nodes[number or 0].count)) if ids is None else ids
 
-    def label_values(self) -> pa.Array | None:
+    def label_values(self, number: int = 0) -> pa.Array | None:
         """Each class or label as the user wrote it; None where the index is the label."""
-        return self._values.get("label_values")
+        return self.node_values(number, "label_values")
 
     @cached_property
     def num_types(self) -> int | None:
+        if not self.sets.is_plain:
+            return len(self.sets.edges)
         if (values := self.type_values()) is not None:
             return len(values)
         types = self.edges("edge_type")
@@ -118,7 +151,7 @@ class Store:
 
     def type_values(self) -> pa.Array | None:
         """Each edge type as the user wrote it; None where the index is the type."""
-        return self._values.get("type_values")
+        return self._type_values
 
     def drop_pages(self) -> None:
         """Take the files out of this process's resident set. They load again when read."""
@@ -132,6 +165,11 @@ class Store:
             raise self._damaged("its indptr is out of order")
         self.check_positions("n_id", self.n_id)
         self.check_positions("position", self.position)
+        if not self.sets.is_plain:
+            counts = [each.count for each in self.sets.nodes]
+            of_sets = np.repeat(counts, counts)[self.n_id]
+            if not ((self._nodes["row"] >= 0) & (self._nodes["row"] < of_sets)).all():
+                raise self._damaged("its array row names a node that does not exist")
 
     def check_positions(self, name: str, positions: np.ndarray) -> None:
         if len(positions) and not 0 <= positions.min() <= positions.max() < self.num_nodes:
@@ -148,8 +186,9 @@ class Store:
             self.is_verified = parts == 1
 
     def verify_ids(self) -> None:
-        if not self.is_verified and (file := self._files.get(file_name("nodes", "ids", "arrow"))):
-            self._verify([file])
+        if not self.is_verified:
+            names = (file_name("nodes", "ids", "arrow", n) for n in range(len(self.sets.nodes)))
+            self._verify([self._files[name] for name in names if name in self._files])
 
     def check_unchanged(self) -> None:
         """Refuse if a file was overwritten in place since it was opened, as `cp` does."""
@@ -182,16 +221,23 @@ class Store:
         self.fingerprint: str = manifest["fingerprint"]
         if self.fingerprint != fingerprint(manifest):
             raise self._damaged(f"{MANIFEST} does not match its fingerprint")
-        (nodes,), (edges,) = manifest["node_sets"], manifest["edge_sets"]
         self.origin: dict[str, Any] = manifest["origin"]
-        self.num_nodes: int = nodes["count"]
-        self.num_edges: int = edges["count"]
-        labels = nodes["labels"]
-        self.labels = Labels(labels["kind"], labels["width"]) if labels else None
-        self._nodes = {name: self._map_array(entry) for name, entry in nodes["arrays"].items()}
-        self._edges = {name: self._map_array(entry) for name, entry in edges["arrays"].items()}
-        values = nodes["values"] | edges.get("values", {})
-        self._values = {name: self._map_values(entry) for name, entry in values.items()}
+        node_sets, edge_sets = manifest["node_sets"], manifest["edge_sets"]
+        self._node_sets = [self._map_arrays(each["arrays"]) for each in node_sets]
+        self._edge_sets = [self._map_arrays(each["arrays"]) for each in edge_sets]
+        self._node_values = [self._map_all_values(each) for each in node_sets]
+        edge_values = [self._map_all_values(each) for each in edge_sets]
+        if SETS in manifest["requires"]:
+            union = manifest["union"]
+            self.sets, self._type_values = Sets.from_json(union["sets"]), None
+            self._nodes, self._edges = map(self._map_arrays, (union["nodes"], union["edges"]))
+        else:
+            (self._nodes,), (self._edges,) = self._node_sets, self._edge_sets
+            self.sets = _plain_sets(node_sets[0], edge_sets[0], self._nodes)
+            self._type_values = edge_values[0].get("type_values")
+        self.labels = self.sets.nodes[0].labels if self.sets.is_plain else None
+        self.num_nodes = self.sets.node_ptr[-1]
+        self.num_edges = sum(each.count for each in self.sets.edges)
         self.n_id, self.position = self._nodes["n_id"], self._nodes["position"]
         self.block_ptr = self._nodes["block_ptr"]
         self.indptr, self.source = self._edges["indptr"], self._edges["source"]
@@ -205,6 +251,12 @@ class Store:
             raise self._damaged(f"{path.name} has {size:,} bytes, not {entry['bytes']:,}")
         self.num_bytes += size
         return path
+
+    def _map_arrays(self, entries: dict[str, Any]) -> dict[str, np.ndarray]:
+        return {name: self._map_array(entry) for name, entry in entries.items()}
+
+    def _map_all_values(self, of_set: dict[str, Any]) -> dict[str, pa.Array]:
+        return {name: self._map_values(entry) for name, entry in of_set.get("values", {}).items()}
 
     def _map_array(self, entry: dict[str, Any]) -> np.ndarray:
         path = self._locate(entry)
@@ -244,23 +296,41 @@ def is_store(path: str | os.PathLike[str]) -> bool:
     path = Path(path).expanduser()
     if _read_manifest(path) is not None:
         return True
-    return (path / file_name("nodes", "n_id", "npy")).is_file()
+    return any((path / file_name("nodes", "n_id", "npy", part)).is_file() for part in (0, UNION))
 
 
-def file_name(kind: Literal["nodes", "edges"], name: str, suffix: str) -> str:
-    """The 0 is the number of the node set or edge set."""
-    return f"{kind}.0.{name}.{suffix}"
+def file_name(kind: Literal["nodes", "edges"], name: str, suffix: str, part: int | str = 0) -> str:
+    """`part` is the number of a set, or `UNION`."""
+    return f"{kind}.{part}.{name}.{suffix}"
 
 
 def fingerprint(manifest: dict[str, Any]) -> str:
     """A hash of the content alone: the sets hold each file's checksum, and no path or date."""
-    sets = json.dumps([manifest["node_sets"], manifest["edge_sets"]], sort_keys=True)
-    return hashlib.sha256(sets.encode()).hexdigest()
+    content = [manifest["node_sets"], manifest["edge_sets"]]
+    content += [manifest["union"]] if "union" in manifest else []
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 def header_checksum(manifest: dict[str, Any]) -> int:
     """Of what the fingerprint leaves out."""
     return checksums.of_json([manifest[key] for key in ("version", "requires", "origin")])
+
+
+def _plain_sets(
+    nodes: dict[str, Any], edges: dict[str, Any], arrays: dict[str, np.ndarray]
+) -> Sets:
+    x, labels = arrays.get("x"), nodes["labels"]
+    node_set = NodeSet(
+        name=nodes["name"],
+        first=0,
+        count=nodes["count"],
+        num_features=0 if x is None else x.shape[1],
+        dtype="float32" if x is None else x.dtype.name,
+        labels=Labels(labels["kind"], labels["width"]) if labels else None,
+        has_split="split" in arrays,
+    )
+    edge_set = EdgeSet(name=edges["name"], source=0, target=0, first=0, count=edges["count"])
+    return Sets((node_set,), (edge_set,))
 
 
 def _status(path: Path) -> os.stat_result | None:

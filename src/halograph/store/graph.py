@@ -9,6 +9,7 @@ import numpy as np
 
 from halograph.base.errors import HalographError
 from halograph.store.format import Store
+from halograph.store.sets import EdgeType
 
 
 class Graph:
@@ -41,30 +42,58 @@ class Graph:
     @property
     def num_features(self) -> int:
         """The width of `x`, or 0 without features."""
-        x = self._store.nodes("x")
-        return 0 if x is None else x.shape[1]
+        return self._only_set("num_features").num_features
 
     @property
     def num_classes(self) -> int:
         """A model's output width: classes, labels or regression targets. 0 without `y`."""
-        return self._store.labels.width if self._store.labels else 0
+        return self._only_set("num_classes").num_classes
+
+    def metadata(self) -> tuple[list[str], list[EdgeType]]:
+        """The names of the node sets and the edge sets, as PyG's `HeteroData.metadata` gives."""
+        return self._store.sets.node_types, self._store.sets.edge_types
+
+    def __getitem__(self, name: str) -> "Nodes":
+        """One set of nodes, with its own `num_nodes`, `num_features`, `num_classes` and `ids`."""
+        return Nodes(self._store, self._store.sets.number_of(name))
 
     @cached_property
     def ids(self) -> np.ndarray:
         """[num_nodes], read-only: the id of each node index, as integers or strings."""
-        self._store.verify_ids()
-        ids = self._store.ids().to_numpy(zero_copy_only=False)
-        ids.flags.writeable = False
-        return ids
+        return self._only_set("ids").ids
 
     def __reduce__(self) -> tuple[Callable[..., "Graph"], tuple[str, str, bool]]:
         return reopen, (str(self.path), self._store.fingerprint, self._store.is_verified)
 
     def __repr__(self) -> str:
-        return (
-            f"Graph({str(self.path)!r}, num_nodes={self.num_nodes}, num_edges={self.num_edges}, "
-            f"num_features={self.num_features}, num_classes={self.num_classes})"
-        )
+        sizes = f"{str(self.path)!r}, num_nodes={self.num_nodes}, num_edges={self.num_edges}"
+        if not self._store.sets.is_plain:
+            return f"Graph({sizes}, node_types={self._store.sets.node_types})"
+        return f"Graph({sizes}, num_features={self.num_features}, num_classes={self.num_classes})"
+
+    def _only_set(self, asked: str) -> "Nodes":
+        names = self._store.sets.node_types
+        if len(names) > 1:
+            raise HalographError(
+                f"This graph has several sets of nodes. Ask one, as in graph[{names[0]!r}].{asked}."
+            )
+        return Nodes(self._store, 0)
+
+
+class Nodes:
+    """One set of a graph's nodes. Its members mean what a plain `Graph`'s do."""
+
+    def __init__(self, store: Store, number: int) -> None:
+        self._store, self._number, described = store, number, store.sets.nodes[number]
+        self.num_nodes, self.num_features = described.count, described.num_features
+        self.num_classes = described.labels.width if described.labels else 0
+
+    @cached_property
+    def ids(self) -> np.ndarray:
+        self._store.verify_ids()
+        ids = self._store.ids(self._number).to_numpy(zero_copy_only=False)
+        ids.flags.writeable = False
+        return ids
 
 
 def open(path: str | os.PathLike[str]) -> Graph:

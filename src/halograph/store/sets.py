@@ -5,8 +5,10 @@ its edge indices through the edge sets. Blocks, placements and hops are those of
 """
 
 from dataclasses import asdict, dataclass
+from difflib import get_close_matches
 from typing import Any, Literal
 
+from halograph.base.errors import HalographError
 from halograph.store.labels import Labels
 
 # A time is an int64: microseconds since 1970 in UTC, the user's integer, or millionths of a number.
@@ -64,6 +66,17 @@ class Sets:
     def node_ptr(self) -> list[int]:
         """[node sets + 1]: where each set's indices start in the union."""
         return [0, *(nodes.first + nodes.count for nodes in self.nodes)]
+
+    def number_of(self, name: str) -> int:
+        """Of the node set of this name."""
+        if name not in (names := self.node_types):
+            nearest = get_close_matches(str(name), names, n=1)
+            raise HalographError(
+                f"The graph has no set of nodes named {name!r}. "
+                + (f"Did you mean {nearest[0]!r}? " if nearest else "")
+                + f"It has {', '.join(map(repr, names))}."
+            )
+        return names.index(name)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

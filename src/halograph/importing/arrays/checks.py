@@ -18,18 +18,37 @@ from halograph.importing.tables.ids import MAX_BARE_NODES, first_repeat
 from halograph.store.labels import Labels
 
 MAX_CLASSES = 1 << 24
+_OF_NODES = ("x", "y", "split")
 _SIGNS = {-1, 1, None}
 
 
 def check_contents(edge_index: Any, given: dict[str, Any], scratch: Scratch) -> Contents:
     """Check `edge_index` and the keyword arguments of `build` that are in `given`."""
-    edge_index = _edge_index(edge_index)
-    values = {"ids": _ids(given["ids"])} if "ids" in given else {}
-    nodes = {k: as_array(k, v) for k, v in sorted(given.items()) if k in ("x", "y", "split")}
-    lengths = {name: len(array) for name, array in (values | nodes).items()}
-    num_nodes = _count_nodes(edge_index, given.get("num_nodes"), lengths)
+    edge_index = check_pairs(edge_index)
+    rows = {"ids": _ids(given["ids"])} if "ids" in given else {}
+    rows |= {k: as_array(k, v) for k, v in sorted(given.items()) if k in _OF_NODES}
+    lengths = {name: len(array) for name, array in rows.items()}
+    num_nodes, reason = _count_nodes(edge_index, given.get("num_nodes"), lengths)
+    nodes, values, labels = check_nodes(rows, num_nodes, reason, scratch)
+    edges = check_edges(given, edge_index.shape[1], scratch)
+    if edge_index.dtype == np.uint64 or not edge_index.dtype.isnative:
+        edge_index = scratch.keep(part.astype(np.int64) for (part,) in pieces(edge_index.T)).T
+    return Contents(num_nodes, edge_index[0], edge_index[1], nodes, edges, values, labels)
 
-    scratch.reserve(num_nodes, 0)
+
+def check_nodes(
+    given: dict[str, Any], count: int, reason: str, scratch: Scratch
+) -> tuple[dict[str, np.ndarray], dict[str, pa.Array], Labels | None]:
+    """The arrays, the values and the labels of `count` nodes, which `reason` has counted."""
+    values = {"ids": _ids(given["ids"])} if "ids" in given else {}
+    nodes = {k: as_array(k, v) for k, v in sorted(given.items()) if k in _OF_NODES}
+    for name, array in (values | nodes).items():
+        if len(array) != count:
+            raise HalographError(
+                f"{name} has {len(array):,} rows, but the graph has {count:,} nodes "
+                f"(by {reason}). Give one row per node."
+            )
+    scratch.reserve(count, 0)
     labels = None
     if "x" in nodes:
         nodes["x"] = _features(nodes["x"], scratch)
@@ -41,24 +60,26 @@ def check_contents(edge_index: Any, given: dict[str, Any], scratch: Scratch) -> 
             raise HalographError("No node has a label in y. Leave y out.")
         if label_values is not None:
             values["label_values"] = label_values
+    return nodes, values, labels
 
-    edge_checks = {
+
+def check_edges(given: dict[str, Any], count: int, scratch: Scratch) -> dict[str, np.ndarray]:
+    """The arrays in `given` that have a row for each of `count` edges."""
+    checks = {
         "edge_weight": lambda a: _floats("edge_weight", _vector("edge_weight", a), scratch),
         "edge_attr": lambda a: _floats("edge_attr", a, scratch),
         "edge_type": _edge_type,
         "edge_split": lambda a: _split("edge_split", a),
     }
-    edges = {
-        name: check(as_array(name, given[name], edge_index.shape[1]))
-        for name, check in edge_checks.items()
+    return {
+        name: check(as_array(name, given[name], count))
+        for name, check in checks.items()
         if name in given
     }
-    if edge_index.dtype == np.uint64 or not edge_index.dtype.isnative:
-        edge_index = scratch.keep(part.astype(np.int64) for (part,) in pieces(edge_index.T)).T
-    return Contents(num_nodes, edge_index[0], edge_index[1], nodes, edges, values, labels)
 
 
-def _count_nodes(edge_index: np.ndarray, stated: Any, lengths: dict[str, int]) -> int:
+def _count_nodes(edge_index: np.ndarray, stated: Any, lengths: dict[str, int]) -> tuple[int, str]:
+    """And what they were counted by."""
     low, high = 0, -1
     for (part,) in pieces(edge_index.T):
         low, high = min(low, int(part.min())), max(high, int(part.max()))
@@ -85,13 +106,7 @@ def _count_nodes(edge_index: np.ndarray, stated: Any, lengths: dict[str, int]) -
         )
     if num_nodes < 1:
         raise HalographError("The graph has no nodes. Give edges, or `num_nodes`.")
-    for name, length in lengths.items():
-        if length != num_nodes:
-            raise HalographError(
-                f"{name} has {length:,} rows, but the graph has {num_nodes:,} nodes "
-                f"(by {reason}). Give one row per node."
-            )
-    return num_nodes
+    return num_nodes, reason
 
 
 def as_array(name: str, value: Any, edges: int | None = None) -> np.ndarray:
@@ -118,7 +133,7 @@ def as_array(name: str, value: Any, edges: int | None = None) -> np.ndarray:
     return array
 
 
-def _edge_index(value: object) -> np.ndarray:
+def check_pairs(value: object) -> np.ndarray:
     """Integers [2, E]."""
     if getattr(value, "is_sparse", False):
         raise HalographError("edge_index must be [2, num_edges] or scipy's, not a sparse tensor.")

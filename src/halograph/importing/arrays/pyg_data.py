@@ -1,6 +1,7 @@
 """The arguments of `build` that a PyG `Data` holds, under any of their usual names."""
 
 import re
+import warnings
 from typing import Any
 
 import numpy as np
@@ -24,8 +25,6 @@ _INDICES = re.compile(rf"(?:idx)?({'|'.join(PARTS)})(?:idx|index|indices|ids?|ni
 
 def unpack_data(data: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any], list[str]]:
     """The edges, `given` with its gaps filled from `data`, and notes."""
-    if hasattr(data, "to_homogeneous"):
-        raise HalographError("A HeteroData is not supported. Pass data.to_homogeneous().")
     if "edge_index" not in data:
         raise HalographError("The Data has no edge_index. Set it, to [2, 0] if there are no edges.")
     left, notes = data.to_dict(), []
@@ -37,7 +36,7 @@ def unpack_data(data: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any], 
             found[argument] = left.pop(name)
             if name != argument and argument not in given:
                 notes.append(f"The attribute {name!r} was taken as {argument}.")
-    if "split" not in given and (split := _take_split(data, left)) is not None:
+    if "split" not in given and (split := take_split(left, _count(data, left))) is not None:
         found["split"] = split
     notes += [f"Attributes left out: {list_names(sorted(left))}."] * bool(left)
     return edge_index, found | given, notes
@@ -54,7 +53,15 @@ def _fits(data: Any, name: str, argument: str) -> bool:
     return tuple(getattr(value, "shape", ()))[:1] == (rows,)
 
 
-def _take_split(data: Any, left: dict[str, Any]) -> object:
+def _count(data: Any, left: dict[str, Any]) -> int:
+    """PyG does not count nodes by a mask, but guesses from the edges, and warns."""
+    masks = [as_array(name, left[name]) for name in masks_among(left)]
+    counts = [len(mask) for mask in masks if mask.dtype == bool and mask.ndim == 1]
+    with warnings.catch_warnings(action="ignore"):
+        return counts[0] if counts else data.num_nodes
+
+
+def take_split(left: dict[str, Any], num_nodes: int) -> object:
     """From masks, indices, OGB's dictionary of indices, or a value for each node."""
     for name in ("split_idx", "split"):
         if isinstance(left.get(name), dict):
@@ -65,11 +72,9 @@ def _take_split(data: Any, left: dict[str, Any]) -> object:
         if match and PARTS[match[1]] not in parts.values():
             parts[name] = PARTS[match[1]]
     if not parts:
-        return left.pop("split") if "split" in left and data.is_node_attr("split") else None
-    # PyG does not count nodes by a mask, but guesses from the edges, and warns.
+        is_of_nodes = np.shape(left.get("split", ()))[:1] == (num_nodes,)
+        return left.pop("split") if is_of_nodes else None
     arrays = {name: as_array(name, left.pop(name)) for name in parts}
-    counts = [len(array) for array in arrays.values() if array.dtype == bool and array.ndim == 1]
-    num_nodes = counts[0] if counts else data.num_nodes
     masks = {name: _as_mask(name, array, num_nodes) for name, array in arrays.items()}
     return split_from_masks(masks, parts, lambda node: f"Node {node}")
 
