@@ -17,7 +17,7 @@ from halograph.importing.arrays.numpy_files import edges_of_matrix
 from halograph.importing.arrays.pyg_data import unpack_data
 from halograph.importing.contents import Contents
 from halograph.importing.importer import create, import_files
-from halograph.importing.options import ImportOptions
+from halograph.importing.options import ImportOptions, as_flags
 from halograph.importing.scratch import Scratch
 from halograph.importing.tables.dtypes import Where
 from halograph.store.graph import Graph
@@ -135,12 +135,7 @@ def _as_source(table: Any) -> Any:
 
 
 def _options(given: dict[str, Any]) -> ImportOptions:
-    if isinstance(given.get("features"), list | tuple):
-        given["features"] = ",".join(given["features"])
-    if isinstance(column := given.get("column"), dict):
-        given["column"] = [f"{name}={kind}" for name, kind in column.items()]
-    elif isinstance(column, str | tuple):
-        given["column"] = [column] if isinstance(column, str) else list(column)
+    given = as_flags(given)
     kinds = {field.name: field.type for field in fields(ImportOptions)} | {"column": list | None}
     for name, value in given.items():
         if name != "nodes" and not (name in kinds and isinstance(value, kinds[name])):  # type: ignore[arg-type]

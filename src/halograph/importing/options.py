@@ -48,6 +48,7 @@ class ImportOptions:
     source: str | None = _column("Edge column with the source ids.")
     target: str | None = _column("Edge column with the target ids.")
     weight: str | None = _column("Edge column with the weights.")
+    time: str | None = _column("Edge column with the times, so that a seed sees only its past.")
     edge_type: str | None = _column("Edge column with the relations.")
     edge_split: str | None = _column("Edge column with train, valid or test.")
     edge_exists: str | None = _column("Edge column with 1 for a link, and 0 or -1 for none.")
@@ -113,3 +114,15 @@ class ImportOptions:
 
     def given_except(self, *names: str) -> list[str]:
         return self.given(*(field.name for field in fields(self) if field.name not in names))
+
+
+def as_flags(given: dict[str, Any]) -> dict[str, Any]:
+    """With lists of features, and dicts of columns' kinds, as the command line spells them."""
+    spelt, column = dict(given), given.get("column")
+    if isinstance(given.get("features"), list | tuple):
+        spelt["features"] = ",".join(map(str, given["features"]))
+    if isinstance(column, dict):
+        spelt["column"] = [f"{name}={kind}" for name, kind in column.items()]
+    elif isinstance(column, str | tuple):
+        spelt["column"] = [column] if isinstance(column, str) else list(column)
+    return spelt
