@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from halograph.base.errors import HalographError
+from halograph.importing.columns.period import Period
 from halograph.importing.tables import dates, dtypes, lists, words
 from halograph.importing.tables.dtypes import Column, Where
 
@@ -24,6 +25,7 @@ class Gaps:
 
     missing: Counter[str] = field(default_factory=Counter)
     unseen: Counter[str] = field(default_factory=Counter)  # Categories that the encoding lacks.
+    misfits: Counter[str] = field(default_factory=Counter)  # Later values of another kind.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +54,14 @@ class Encoding(ABC):
         if self.flags_gaps:
             x = np.column_stack([x, missing.reshape(len(x), -1).any(1)])
         return x.astype(np.float32, copy=False)
+
+    def at(self, column: Column, where: Where, period: Period) -> Column:
+        """What it encodes of the rows of `period`."""
+        return column
+
+    def misfits(self, column: Column) -> np.ndarray:
+        """bool [n]: the values that it would refuse."""
+        return np.zeros(len(column), bool)
 
     def decode(self, x: np.ndarray) -> Column:
         """The column that gave `x` [n, width], as far as that shows it."""
@@ -102,6 +112,16 @@ class Numbers(Encoding):
         if not (self.scales or self.tail):
             return super().as_given()
         return Numbers(column=self.column, values=self.values, exact=self.exact)
+
+    def misfits(self, column: Column) -> np.ndarray:
+        if self._width == 1 and not lists.holds_lists(column):
+            if not dtypes.is_text(column):
+                return _no_float32(column)
+            return _no_float32(column) & ~dtypes.matches(column, rf"\[{dtypes.NUMBER}\]")
+        items, lengths, _ = lists.flatten(lists.to_lists(words.without_gaps(column), str), str)
+        found = (lengths > 0) & (lengths != self._width)
+        found[lists.row_of_items(lengths)[_no_float32(items)]] = True
+        return found
 
     @property
     def _width(self) -> int:
@@ -237,15 +257,17 @@ class Dates(Encoding):
     periods: list[int]
     limit: float  # Of the scaled time's size.
 
+    def misfits(self, column: Column) -> np.ndarray:
+        return dates.strays(column, dates.to_seconds(column, self.order))
+
     @property
     def _width(self) -> int:
         return 1 + 2 * len(self.periods)
 
     def _encode(self, column: Column, where: Where, gaps: Gaps) -> tuple[np.ndarray, np.ndarray]:
         seconds = dates.read_dates(column, where, self.order)
-        angles = 2 * np.pi * (seconds[:, None] / self.periods % 1)
         time = ((seconds - self.centre) / self.scale).clip(-self.limit, self.limit)
-        x = np.column_stack([time, np.sin(angles), np.cos(angles)])
+        x = np.column_stack([time, _waves(seconds, self.periods)])
         return np.nan_to_num(x), np.isnan(seconds)
 
     def _decode(self, x: np.ndarray) -> Column:
@@ -253,7 +275,53 @@ class Dates(Encoding):
         return pa.array((seconds * 1000).round().astype(np.int64), pa.timestamp("ms"))
 
 
-_KINDS: dict[str, Any] = {each.kind: each for each in (Numbers, Categories, Tags, Text, Dates)}
+@dataclass(frozen=True, kw_only=True)
+class Lags(Numbers):
+    """A date in a dated table: the days by which it precedes its row, which do not drift."""
+
+    kind = "lags"
+    description = "date, as days before its row"
+    order: dates.Order
+    hides_later: bool  # Whether a date after its row's is a gap.
+
+    def at(self, column: Column, where: Where, period: Period) -> Column:
+        if (own := period.seconds) is None:
+            raise HalographError(f"{where(0)}: the run's table had dates as times, but not this.")
+        days = (own - dates.read_dates(column, where, self.order)) / dates.DAY
+        return pa.array(days, mask=np.isnan(days) | ((days < 0) & self.hides_later))
+
+    def misfits(self, column: Column) -> np.ndarray:
+        return dates.strays(column, dates.to_seconds(column, self.order))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cycles(Encoding):
+    """A row's own time: a sine and a cosine for each of `periods`, in seconds, and no trend."""
+
+    kind = "cycles"
+    description = "time, by its cycles"
+    periods: list[int]
+
+    def at(self, column: Column, where: Where, period: Period) -> Column:
+        if (own := period.seconds) is None:
+            raise HalographError(f"{where(0)}: the run's table had dates as times, but not this.")
+        return pa.array(own)
+
+    @property
+    def _width(self) -> int:
+        return 2 * len(self.periods)
+
+    def _encode(self, column: Column, where: Where, gaps: Gaps) -> tuple[np.ndarray, np.ndarray]:
+        seconds = column.to_numpy()
+        return np.nan_to_num(_waves(seconds, self.periods)), np.isnan(seconds)
+
+    def _decode(self, x: np.ndarray) -> Column:
+        raise HalographError(f"The times in {self.column!r} cannot be told from their cycles.")
+
+
+_KINDS: dict[str, Any] = {
+    each.kind: each for each in (Numbers, Categories, Tags, Text, Dates, Lags, Cycles)
+}
 
 
 def from_json(records: list[dict[str, Any]]) -> list[Encoding]:
@@ -268,6 +336,20 @@ def from_json(records: list[dict[str, Any]]) -> list[Encoding]:
         names = kind.__dataclass_fields__.keys() - {"kind"}
         found.append(kind(**{name: record[name] for name in names & record.keys()}))
     return found
+
+
+def _waves(seconds: np.ndarray, periods: list[int]) -> np.ndarray:
+    """[n, 2 x periods]: the sines, and then the cosines."""
+    angles = 2 * np.pi * (seconds[:, None] / periods % 1)
+    return np.hstack([np.sin(angles), np.cos(angles)])
+
+
+def _no_float32(column: Column) -> np.ndarray:
+    """bool [n]: the values that are neither such numbers nor gaps."""
+    if not (dtypes.is_text(column) or dtypes.looks_numeric(column)):
+        return column.is_valid().to_numpy(zero_copy_only=False)
+    numbers, strays = dtypes.read_numbers(column)
+    return strays | (abs(numbers) > np.finfo(np.float32).max)
 
 
 def _as_text(column: Column, where: Where) -> Column:

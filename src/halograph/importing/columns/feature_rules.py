@@ -2,7 +2,7 @@
 
 import re
 
-from halograph.importing.columns import leaks
+from halograph.importing.columns import leaks, time_leaks
 from halograph.importing.columns.fitting import MAX_TAGS
 from halograph.importing.columns.label_rules import QUANTITIES
 from halograph.importing.columns.rules import AMBIGUOUS, Rule
@@ -102,6 +102,10 @@ ROLES: list[Rule[Survey]] = [
     Rule(SKIP, "an id or a row number", lambda s: _is_named_id(s) or leaks.counts_rows(s)),
     Rule(SKIP, "a copy of the label; see --column", leaks.copies_label),
     Rule(SKIP, "gives the label away; see --column", leaks.determines_label),
+    Rule(SKIP, "dates after their row's time; see --column", time_leaks.lies_after_row),
+    Rule(SKIP, "dates after the validation time; see --column", time_leaks.lies_after_period),
+    Rule(SKIP, "filled in with a later date; see --column", time_leaks.comes_with_later_date),
+    Rule(SKIP, "only follows the time; see --column", time_leaks.drifts),
     Rule(SKIP, "codes that do not recur; see --column", lambda s: _is_code(s) and not s.repeats),
     Rule(SKIP, "one value", lambda s: s.is_constant and not s.is_numeric and not s.is_bracketed),
 ]

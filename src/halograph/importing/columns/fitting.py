@@ -1,13 +1,22 @@
 """The encoding of a column of each kind, from its survey."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from halograph.base.errors import HalographError
-from halograph.importing.columns.encodings import Categories, Dates, Encoding, Numbers, Tags, Text
+from halograph.importing.columns.encodings import (
+    Categories,
+    Cycles,
+    Dates,
+    Encoding,
+    Lags,
+    Numbers,
+    Tags,
+    Text,
+)
 from halograph.importing.columns.survey import FREQUENT, Survey
 from halograph.importing.tables import dates, lists, words
 
@@ -48,8 +57,17 @@ def fit(kind: str, survey: Survey, *, is_asked: bool, scale: bool | None) -> Enc
     else:
         order = _ORDERS.get(kind) or (survey.date_orders[0] if survey.date_orders else "dmy")
         seconds = dates.read_dates(survey.column, survey.where, order)
-        encoding, has_gaps = _dates(survey, seconds, order), bool(np.isnan(seconds).any())
+        if survey.context.period.seconds is None or dates.are_times_of_day(seconds):
+            encoding, has_gaps = _dates(survey, seconds, order), bool(np.isnan(seconds).any())
+        else:
+            encoding, has_gaps = _lags(survey, order, scale, hides_later=not is_asked)
     return replace(encoding, flags_gaps=has_gaps and scale is not False)
+
+
+def cycles(column: str, seconds: np.ndarray) -> Cycles:
+    """Of a table's own times, float64 [n]. A cycle that has not come round twice is a trend."""
+    seconds = seconds[~np.isnan(seconds)]
+    return Cycles(column=column, periods=_periods(seconds, turns=2) if len(seconds) else [])
 
 
 def _number(survey: Survey, scale: bool | None) -> Numbers:
@@ -111,18 +129,31 @@ def _frequent(survey: Survey, most: int) -> list[str]:
 
 def _dates(survey: Survey, seconds: np.ndarray, order: dates.Order) -> Dates:
     seconds = seconds[~np.isnan(seconds)] if not np.isnan(seconds).all() else np.zeros(1)
-    days = seconds[seconds % dates.DAY == 0].astype("M8[s]")
-    is_daily = len(days) == len(seconds)
-    is_monthly = is_daily and (days == days.astype("M8[M]")).all()
-    is_yearly = is_daily and (days == days.astype("M8[Y]")).all()
-    # Only the cycles within which it varies, and that the time itself does not follow.
-    cycles = {dates.YEAR: not is_yearly, dates.WEEK: not is_monthly, dates.DAY: not is_daily}
-    periods = [each for each, varies in cycles.items() if varies and np.ptp(seconds) > each / 2]
     return Dates(
         column=survey.name,
         order=order,
         centre=seconds.mean().item(),
         scale=_spread(seconds).item(),
-        periods=periods,
+        periods=_periods(seconds, turns=0.5),
         limit=_LIMIT,
     )
+
+
+def _periods(seconds: np.ndarray, turns: float) -> list[int]:
+    """Only the cycles within which they vary, and of which they span more than so many `turns`."""
+    days = seconds[seconds % dates.DAY == 0].astype("M8[s]")
+    is_daily = len(days) == len(seconds)
+    is_monthly = is_daily and (days == days.astype("M8[M]")).all()
+    is_yearly = is_daily and (days == days.astype("M8[Y]")).all()
+    varies = {dates.YEAR: not is_yearly, dates.WEEK: not is_monthly, dates.DAY: not is_daily}
+    return [each for each in varies if varies[each] and np.ptp(seconds) > turns * each]
+
+
+def _lags(
+    survey: Survey, order: dates.Order, scale: bool | None, *, hides_later: bool
+) -> tuple[Lags, bool]:
+    """Also whether there are gaps."""
+    unscaled = Lags(column=survey.name, values=[0.0], order=order, hides_later=hides_later)
+    days = unscaled.at(survey.column, survey.where, survey.context.period)
+    numbers = _number(Survey(survey.name, days, survey.where), scale)
+    return replace(unscaled, **asdict(numbers)), days.null_count > 0

@@ -21,7 +21,7 @@ _CLASSES = {"label", "class", "category", "type", "code", "id", "group", "cluste
 _CLASSES |= {"topic", "subject", "venue", "genre", "field", "region", "country", "segment"}
 _MARKERS = r"NA|N/A|n/a|#N/A|<NA>|NaN|nan|NULL|null|\\N|\?"
 _REGIONS = r"(?i)EU|EMEA|APAC|LATAM|EUW|SA|OC|AF|Asia|Europe"
-_NEGATIVE_MARKERS = (-1, -9, -99, -100, -999, -9999)
+NEGATIVE_MARKERS = (-1, -9, -99, -100, -999, -9999)
 
 
 def marks_no_label(s: Survey) -> list[str]:
@@ -44,7 +44,7 @@ def marks_no_label(s: Survey) -> list[str]:
 def sole_negative(s: Survey) -> float | None:
     """The one value below zero, if programs write it for no label."""
     negative = np.unique(s.known[s.known < 0]) if s.is_numeric else np.empty(0)
-    return float(negative[0]) if len(negative) == 1 and negative[0] in _NEGATIVE_MARKERS else None
+    return float(negative[0]) if len(negative) == 1 and negative[0] in NEGATIVE_MARKERS else None
 
 
 def _has_values(s: Survey, *values: int) -> bool:

@@ -1,19 +1,26 @@
 """A label column: classes, several labels a node, or regression targets."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from halograph.base.errors import HalographError
-from halograph.importing.columns.label_rules import KINDS, UNLABELLED, marks_no_label, sole_negative
+from halograph.importing.columns.label_rules import (
+    KINDS,
+    NEGATIVE_MARKERS,
+    UNLABELLED,
+    marks_no_label,
+    sole_negative,
+)
 from halograph.importing.columns.rules import decide
 from halograph.importing.columns.survey import Survey
 from halograph.importing.tables import dtypes, lists, words
 from halograph.importing.tables.dtypes import Column
 from halograph.importing.tables.ids import as_integers
+from halograph.importing.tables.names import list_names
 from halograph.store.labels import LabelKind
 
 MAX_LABEL_CELLS = 1 << 34
@@ -21,14 +28,38 @@ _MOST_ROUNDING = 1e-4  # Of a target's standard deviation.
 
 
 @dataclass(frozen=True)
+class Spelling:
+    """How a column writes its labels, so that later rows can be read in the same way."""
+
+    markers: list[str] = field(default_factory=list)  # Of no label.
+    folds: bool = True
+    separators: str = lists.BETWEEN_WORDS
+    are_flags: bool = False
+
+
+@dataclass(frozen=True)
 class NodeLabels:
+    """A class that only rows after the fitted period have is number `width`."""
+
     kind: LabelKind
     y: np.ndarray  # int64 [N], int8 [N, K], or floats [N] or [N, K]; -1 or NaN if unlabelled
     values: pa.Array | None  # Each class or label as written.
+    spelling: Spelling = field(default_factory=Spelling)
 
     @property
     def width(self) -> int:
         return self.y[:1].size if self.values is None else len(self.values)
+
+    @property
+    def labelled(self) -> np.ndarray:
+        """bool [N]"""
+        y = self.y.reshape(len(self.y), -1)
+        return ~(np.isnan(y) if self.kind == "regression" else y < 0).any(1)
+
+    def padded(self, rows: int) -> np.ndarray:
+        """`y`, and so many more rows without a label."""
+        none = np.nan if self.kind == "regression" else -1
+        return np.concatenate([self.y, np.full((rows, *self.y.shape[1:]), none, self.y.dtype)])
 
 
 def seem_labelled(column: Column, unlabelled: str | None) -> np.ndarray:
@@ -46,29 +77,99 @@ def read_labels(
     unlabelled: str | None,
 ) -> tuple[NodeLabels, list[str]]:
     """Also notes. `kind` overrules the rules, and with "" as `unlabelled`, no value marks a gap."""
-    survey, notes = survey_of(_without(_without(column, ""), unlabelled)), []
+    survey, markers = survey_of(_without(_without(column, ""), unlabelled)), []
     if unlabelled != "":
         for marker in marks_no_label(survey):
             survey = survey_of(_without(survey.column, marker))
-            notes.append(_marker_note(marker))
+            markers.append(marker)
+    notes = [*map(_marker_note, markers)]
     if not survey.filled:
         raise HalographError(f"{survey.where(0)}: no node has a label. Choose another --label.")
     found, why = (kind, "") if kind else decide(KINDS, survey) or ("class", "")
     if why:
         notes.append(f"The label's kind is {found}, since {why}; see --label-kind.")
     if unlabelled is None and decide(UNLABELLED[found], survey):
-        marker = f"{sole_negative(survey):g}"
+        markers.append(f"{sole_negative(survey):g}")
         survey = survey_of(pc.if_else(survey.numbers < 0, None, survey.column))
-        notes.append(_marker_note(marker))
+        notes.append(_marker_note(markers[-1]))
     if found == "multilabel":
-        return _several(survey, check_room), notes
-    if found == "regression":
-        return _targets(survey), notes
-    if survey.is_bracketed and survey.holds_flags:
-        return _one_hot(survey), notes
-    if lists.holds_lists(survey.column):
+        labels = _several(survey, check_room)
+    elif found == "regression":
+        labels = _targets(survey)
+    elif survey.is_bracketed and survey.holds_flags:
+        labels = _one_hot(survey)
+    elif lists.holds_lists(survey.column):
         raise HalographError(f"{survey.where(0)}: a list is not one class. Leave out --label-kind.")
-    return NodeLabels("class", *_numbered(survey, survey.context.has_types)), notes
+    else:
+        y, values = _numbered(survey, survey.context.has_types)
+        labels = NodeLabels("class", y, values, Spelling(folds=survey.folds))
+    return replace(labels, spelling=replace(labels.spelling, markers=markers)), notes
+
+
+def read_later(
+    early: NodeLabels,
+    survey_of: Callable[[Column], Survey],
+    column: Column,
+    unlabelled: str | None,
+) -> tuple[np.ndarray, list[str]]:
+    """The `y` of further rows, each by itself and as the `early` ones were read. Also notes."""
+    spelling = early.spelling
+    for marker in ("", unlabelled, *spelling.markers):
+        column = _without(column, marker)
+    if early.kind != "class" or spelling.are_flags:
+        column = words.without_gaps(column)
+    survey = survey_of(column)
+    if not survey.filled:
+        return replace(early, y=early.y[:0]).padded(len(column)), []
+    if early.kind == "regression":
+        y = _later_matrix(survey, early) if early.y.ndim > 1 else _numbers(survey)
+        if unlabelled is None and not (early.y < 0).any():
+            y = np.where(np.isin(y, NEGATIVE_MARKERS), np.nan, y)
+        return y.astype(early.y.dtype), []
+    if spelling.are_flags:
+        flags = _flags(_later_matrix(survey, early))
+        return flags if early.kind == "multilabel" else _marked_class(survey, flags), []
+    assert early.values is not None
+    known = early.values.cast(pa.large_string()).to_pylist()
+    if early.kind == "class":
+        y, new = _later_classes(survey, known, spelling.folds, finds_gaps=unlabelled != "")
+        fate = "No model can predict them, so they count as wrong"
+    else:
+        cells = lists.to_lists(column, survey.where, spelling.separators)
+        items, lengths, _ = lists.flatten(cells, survey.where)
+        items = words.without_gaps(items).cast(pa.large_string())
+        label = words.find(items, known, folds=spelling.folds)
+        y, new = _marked(lengths, label, len(known)), items.filter(label < 0).drop_null()
+        fate = "They are left out"
+    if not len(new):
+        return y, []
+    shown = list_names(pc.unique(new).to_pylist(), 5)
+    return y, [f"Labels that no row before the validation time has: {shown}. {fate}."]
+
+
+def _later_matrix(survey: Survey, early: NodeLabels) -> np.ndarray:
+    y = lists.to_matrix(survey.column, survey.where)
+    if y.size and y.shape[1] != early.width:
+        raise HalographError(
+            f"{survey.first(survey.is_filled)} has {y.shape[1]} items, but the earlier labels "
+            f"have {early.width}. Give all the same length."
+        )
+    return y if y.size else np.full((survey.rows, early.width), np.nan)
+
+
+def _later_classes(
+    survey: Survey, known: list[str], folds: bool, *, finds_gaps: bool
+) -> tuple[np.ndarray, Column]:
+    """int64 [n], and the values that are new."""
+    if pa.types.is_nested(survey.column.type):
+        raise HalographError(f"{survey.where(0)}: a list is not one class, as the earlier are.")
+    text = survey.column.cast(pa.large_string())
+    y = words.find(text, known, folds=folds).astype(np.int64)
+    is_new = (y < 0) & survey.is_filled
+    if finds_gaps:  # The newest rows may be the first whose label is not known yet.
+        negative = "|".join(rf"{marker}(\.0+)?" for marker in NEGATIVE_MARKERS)
+        is_new &= ~dtypes.matches(text, f"{dtypes.MISSING}|{dtypes.UNKNOWN_NUMBER}|{negative}")
+    return np.where(is_new, len(known), y), text.filter(is_new)
 
 
 def _marker_note(marker: str) -> str:
@@ -96,8 +197,12 @@ def _targets(survey: Survey) -> NodeLabels:
     if survey.is_bracketed or survey.holds_vectors:
         y = lists.to_matrix(survey.column, survey.where)
     else:
-        y = dtypes.to_numbers(survey.plain_numbers, survey.where, allow_missing=True, exact=True)
+        y = _numbers(survey)
     return NodeLabels("regression", _narrowed(y), None)
+
+
+def _numbers(survey: Survey) -> np.ndarray:
+    return dtypes.to_numbers(survey.plain_numbers, survey.where, allow_missing=True, exact=True)
 
 
 def _narrowed(y: np.ndarray) -> np.ndarray:
@@ -127,20 +232,22 @@ def _numbered(survey: Survey, has_types: bool) -> tuple[np.ndarray, pa.Array]:
     return np.append(np.argsort(order), -1)[codes], values.take(order)
 
 
-def _flags(survey: Survey) -> np.ndarray:
+def _flags(flags: np.ndarray) -> np.ndarray:
     """int8 [n, K]. A row with any gap is unlabelled."""
-    flags = lists.to_matrix(survey.column, survey.where)
     return np.where(np.isnan(flags).any(1, keepdims=True), -1, flags).astype(np.int8)
 
 
 def _one_hot(survey: Survey) -> NodeLabels:
-    flags = _flags(survey)
+    flags = _flags(lists.to_matrix(survey.column, survey.where))
+    if (y := _marked_class(survey, flags)).max() < 0:
+        raise HalographError(f"{survey.where(0)}: no node has a label. Choose another --label.")
+    return NodeLabels("class", y, pa.array(np.arange(flags.shape[1])), Spelling(are_flags=True))
+
+
+def _marked_class(survey: Survey, flags: np.ndarray) -> np.ndarray:
     if (several := (ones := (flags == 1).sum(1)) > 1).any():
         raise HalographError(f"{survey.first(several)} is not one class. Leave out --label-kind.")
-    if not ones.any():
-        raise HalographError(f"{survey.where(0)}: no node has a label. Choose another --label.")
-    y = np.where(ones == 1, flags.argmax(1), -1)
-    return NodeLabels("class", y, pa.array(np.arange(flags.shape[1])))
+    return np.where(ones == 1, flags.argmax(1), -1)
 
 
 def _several(survey: Survey, check_room: Callable[[int], None]) -> NodeLabels:
@@ -149,7 +256,8 @@ def _several(survey: Survey, check_room: Callable[[int], None]) -> NodeLabels:
             f"{survey.where(0)}: several labels need lists or text, not {survey.column.type}."
         )
     if survey.holds_flags:
-        return NodeLabels("multilabel", _flags(survey), None)
+        flags = _flags(lists.to_matrix(survey.column, survey.where))
+        return NodeLabels("multilabel", flags, None, Spelling(are_flags=True))
     label, values = _numbered(survey.items, has_types=False)
     if not 0 < len(values) * survey.rows <= MAX_LABEL_CELLS:
         raise HalographError(
@@ -158,7 +266,13 @@ def _several(survey: Survey, check_room: Callable[[int], None]) -> NodeLabels:
             "labels."
         )
     check_room(2 * survey.rows * len(values))  # With a copy.
-    y = np.zeros((survey.rows, len(values)), np.int8)
-    y[lists.row_of_items(survey.lengths)[label >= 0], label[label >= 0]] = 1
-    y[survey.lengths < 0] = -1
-    return NodeLabels("multilabel", y, values)
+    spelling = Spelling(folds=survey.items.folds, separators=survey.separators)
+    return NodeLabels("multilabel", _marked(survey.lengths, label, len(values)), values, spelling)
+
+
+def _marked(lengths: np.ndarray, label: np.ndarray, width: int) -> np.ndarray:
+    """int8 [n, width], from each row's count of items [n], and each item's label or -1."""
+    y = np.zeros((len(lengths), width), np.int8)
+    y[lists.row_of_items(lengths)[label >= 0], label[label >= 0]] = 1
+    y[lengths < 0] = -1
+    return y

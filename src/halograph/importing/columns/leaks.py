@@ -1,5 +1,7 @@
 """Columns that give the answer away. They bring a fine score, and a useless model."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from halograph.importing.columns.labels import NodeLabels
@@ -15,7 +17,7 @@ _MOST_COLUMNS = 64  # Of classes, labels or targets, that a column is compared w
 def known_labels(labels: NodeLabels, rows: np.ndarray) -> KnownLabels:
     """Those of the surveyed `rows`."""
     y, is_regression = labels.y[rows].reshape(len(rows), -1), labels.kind == "regression"
-    labelled = ~(np.isnan(y) if is_regression else y < 0).any(1)
+    labelled = replace(labels, y=y).labelled
     codes = np.full(len(rows), -1)
     whole_rows = np.ascontiguousarray(y[labelled]).view(f"V{y[0].nbytes}").ravel()
     codes[labelled] = np.unique(whole_rows, return_inverse=True)[1]

@@ -1,31 +1,44 @@
 """The rows of a node table on which its columns are surveyed, and their encodings fitted."""
 
 from collections.abc import Callable, Collection
-from dataclasses import replace
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from itertools import groupby
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from halograph.importing.columns.labels import NodeLabels
 from halograph.importing.columns.leaks import known_labels
+from halograph.importing.columns.period import Period
 from halograph.importing.columns.survey import Context, Survey
-from halograph.importing.tables import dtypes
+from halograph.importing.columns.time_leaks import tells_future
+from halograph.importing.tables import dtypes, lists
 from halograph.importing.tables.dtypes import Column, Where
+from halograph.importing.tables.ids import as_integers
 from halograph.importing.tables.names import plain_name
 from halograph.importing.tables.table import Table
 
 MOST_ROWS = 1 << 16  # Of the labelled rows, and of the others.
 MOST_BYTES = 16 << 20  # Likewise.
 _WIDE_BYTES = MOST_BYTES // MOST_ROWS  # A cell.
+_GLANCE = 256  # Rows, which show how wide a column is.
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """A table has one of its wide columns and one of the rest, so an embedding costs no rows."""
+
+    names: set[str]
+    tables: list[Table]  # With nulls in the other columns.
+    rows: np.ndarray  # int64 [n]: the number of each in the whole table.
 
 
 class Samples:
-    """One of the wide columns and one of the rest, so an embedding costs the others no rows."""
+    """Those of a table that passes by once."""
 
-    def __init__(self, first: Table, names: Collection[str], decimal: str | None) -> None:
-        self._first, self._decimal = first, decimal
+    def __init__(self, first: Table, names: Collection[str]) -> None:
         wide = {name for name in names if first.data[name].nbytes > _WIDE_BYTES * len(first.data)}
         self._samples = [_Sample(own) for own in (wide, set(names) - wide) if own]
 
@@ -34,40 +47,87 @@ class Samples:
         for sample in self._samples:
             sample.add(table, labelled)
 
-    def surveyor(
-        self, place: Where, ids: pa.Array, labels: NodeLabels | None
-    ) -> Callable[[str], Survey]:
-        """After all rows: what gives a column's survey, by its name."""
-        samples = {name: sample for sample in self._samples for name in sample.names}
-        by_plain_name = {plain_name(name): name for name in samples}
+    def finish(self) -> list[Sample]:
+        return [sample.finish() for sample in self._samples]
 
-        def other(name: str) -> Survey | None:
-            return survey(by_plain_name[name]) if name in by_plain_name else None
 
-        @cache
-        def context(sample: _Sample) -> Context:
-            sample.finish()
-            counters = [sample.rows]
-            if pa.types.is_integer(ids.type):
-                counters.append(ids.take(sample.rows).to_numpy())
-            known = known_labels(labels, sample.rows) if labels else None
-            return Context(self._first.has_types, counters, known, other)
+def samples_by_key(
+    take: Callable[[np.ndarray, Collection[str]], Table],
+    names: set[str],
+    rows: np.ndarray,
+    labelled: np.ndarray,
+) -> list[Sample]:
+    """The first of `rows` [n], which are in the order of their keys. No other row counts."""
+    head = take(rows[:_GLANCE], names)
+    sizes = {n: _bytes(head.data[n]) / len(head.data) for n in head.names if n in names}
+    wide = {name for name, size in sizes.items() if size > _WIDE_BYTES}
+    place = np.where(labelled, np.cumsum(labelled), np.cumsum(~labelled))
+    samples = []
+    for own in filter(None, (wide, sizes.keys() - wide)):
+        size = sum(sizes[name] for name in sorted(own))
+        kept = rows[place <= min(MOST_ROWS, max(2, MOST_BYTES // max(1, size)))]
+        samples.append(Sample(own, [take(kept, own)], kept))
+    return samples
 
-        def survey(name: str) -> Survey:
-            sample, what = samples[name], f"{self._first.path}, column {name!r}"
-            own = context(sample)
 
-            def plain() -> Column:
-                parts = [table.plain_numbers(name, self._decimal) for table in sample.tables]
-                return dtypes.join_parts(parts, what)
+def surveyor(
+    samples: list[Sample],
+    place: Where,
+    ids: pa.Array,
+    labels: NodeLabels | None,
+    has_types: bool,
+    decimal: str | None,
+    period: Period,
+) -> Callable[[str], Survey]:
+    """What gives a column's survey, by its name."""
+    sample_of = {name: sample for sample in samples for name in sample.names}
+    by_plain_name = {plain_name(name): name for name in sorted(sample_of)}
 
-            def where(row: int) -> str:
-                return f"{place(int(sample.rows[row]))}, column {name!r}"
+    def other(name: str) -> Survey | None:
+        return survey(by_plain_name[name]) if name in by_plain_name else None
 
-            column = dtypes.join_parts([table.data[name] for table in sample.tables], what)
-            return Survey(name, column, where, own, plain)
+    @cache
+    def later_dates(sample: Sample) -> list[np.ndarray]:
+        surveys = map(survey, sample.names if period.kind == "date" else ())
+        return [each.is_filled for each in surveys if tells_future(each)]
 
-        return survey
+    @cache
+    def context(sample: Sample) -> Context:
+        own_ids, counters = ids.take(sample.rows), [sample.rows]
+        if period.times is not None:  # Later rows move these, and may turn the ids into strings.
+            own_ids, counters = as_integers(own_ids), []
+        if pa.types.is_integer(own_ids.type):
+            counters.append(own_ids.to_numpy())
+        known = known_labels(labels, sample.rows) if labels else None
+        later = partial(later_dates, sample)
+        return Context(has_types, counters, known, other, period.take(sample.rows), later)
+
+    def survey(name: str) -> Survey:
+        sample = sample_of[name]
+        what = f"{sample.tables[0].path}, column {name!r}"
+
+        def plain() -> Column:
+            parts = [table.plain_numbers(name, decimal) for table in sample.tables]
+            return dtypes.join_parts(parts, what)
+
+        def where(row: int) -> str:
+            return f"{place(int(sample.rows[row]))}, column {name!r}"
+
+        column = dtypes.join_parts([table.data[name] for table in sample.tables], what)
+        return Survey(name, column, where, context(sample), plain)
+
+    return survey
+
+
+def _bytes(column: Column) -> int:
+    """By its values alone. `nbytes` also depends on the rows that it was taken from."""
+    if pa.types.is_struct(column.type):
+        return sum(map(_bytes, column.flatten()))
+    if lists.holds_lists(column):
+        items = dtypes.plain_type(pc.list_flatten(column))
+        return 8 * len(column) + (4 * len(items) if items.type == pa.float32() else _bytes(items))
+    has_lengths = dtypes.is_text(column) or column.type in (pa.binary(), pa.large_binary())
+    return 8 * len(column) + ((pc.sum(pc.binary_length(column)).as_py() or 0) if has_lengths else 0)
 
 
 class _Sample:
@@ -108,10 +168,10 @@ class _Sample:
         self.tables = [table for table in tables if len(table.data)]
         self.rows, self._labelled = self.rows[kept], self._labelled[kept]
 
-    def finish(self) -> None:
+    def finish(self) -> Sample:
         """Join each file's batches, so that a column costs a few calls and not one a batch."""
         files = groupby(self.tables, lambda table: (table.path, table.data.schema))
-        self.tables = [_joined([*tables]) for _, tables in files]
+        return Sample(self.names, [_joined([*tables]) for _, tables in files], self.rows)
 
 
 def _hashed(rows: np.ndarray) -> np.ndarray:

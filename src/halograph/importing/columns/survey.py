@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from halograph.importing.columns.period import Period
 from halograph.importing.tables import dates, dtypes, lists, words
 from halograph.importing.tables.dtypes import Column, Where
 from halograph.importing.tables.names import name_words, plain_name
@@ -33,6 +34,9 @@ class Context:
     counters: list[np.ndarray] = field(default_factory=list)  # Row numbers, and integer ids.
     labels: KnownLabels | None = None
     column: Callable[[str], "Survey | None"] = lambda _: None  # Another, by its plain name.
+    period: Period = field(default_factory=Period)
+    # For each column of dates that tell of the future, bool [n]: the rows that have one.
+    later_dates: Callable[[], list[np.ndarray]] = list
 
 
 class Survey:

@@ -1,18 +1,21 @@
 """Which columns of a node table are features, and reading them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 
 from halograph.base.errors import HalographError
 from halograph.importing.columns.encodings import Encoding, Gaps, Numbers
 from halograph.importing.columns.feature_rules import KINDS, ROLES, SKIP
 from halograph.importing.columns.fitting import fit
+from halograph.importing.columns.period import Period
 from halograph.importing.columns.rules import decide
 from halograph.importing.columns.survey import Survey
-from halograph.importing.nodes.rows import NodeRows
 from halograph.importing.options import ImportOptions
+from halograph.importing.tables.dtypes import Column, Where
 from halograph.importing.tables.table import Table
 
 _ENCODED_VALUES = 1 << 22  # At a time.
@@ -66,21 +69,55 @@ def choose_encodings(
 
 
 def encode(
-    rows: NodeRows, encodings: list[Encoding], options: ImportOptions, gaps: Gaps
+    tables: Iterable[Table],
+    encodings: list[Encoding],
+    options: ImportOptions,
+    gaps: Gaps,
+    period: Period,
 ) -> Iterator[np.ndarray]:
     """float32 [n, features] each. `gaps` are counted on the way."""
-    step = max(1, _ENCODED_VALUES // max(1, sum(each.width for each in encodings)))
-    for table in rows if encodings else ():
+    step, done = max(1, _ENCODED_VALUES // max(1, sum(each.width for each in encodings))), 0
+    for table in tables if encodings else ():
         known, given = set(table.names), []
         for each in encodings:
             name = each.column if each.column in known else table.require(each.column, "a feature")
-            is_number = isinstance(each, Numbers) and each.cell_size == 1
             given.append(
-                table.plain_numbers(name, options.decimal) if is_number else table.data[name]
+                table.plain_numbers(name, options.decimal) if is_number(each) else table.data[name]
             )
         for start in range(0, len(table.data), step):
             part = replace(table, lines=table.lines[start:])  # For the places in messages.
-            pairs = zip(encodings, given, strict=True)
-            yield np.hstack(
-                [e.encode(c.slice(start, step), part.where(e.column), gaps) for e, c in pairs]
-            )
+            rows = min(step, len(table.data) - start)
+            own, done = period.take(np.s_[done : done + rows]), done + rows
+            cells = (column.slice(start, step) for column in given)
+            pairs = zip(encodings, cells, strict=True)
+            yield np.hstack([_encoded(e, c, part.where(e.column), gaps, own) for e, c in pairs])
+
+
+def is_number(encoding: Encoding) -> bool:
+    """Whether its column may have amounts such as 1.200,50."""
+    return encoding.kind == Numbers.kind and encoding.cell_size == 1
+
+
+def describe(encodings: list[Encoding], gaps: Gaps) -> dict[str, Any]:
+    """For a store's `origin`."""
+    return {
+        "feature_columns": {each.column: each.width for each in encodings},
+        "encodings": [each.to_json() for each in encodings],
+        "missing": dict(+gaps.missing),
+        "unseen": dict(+gaps.unseen),
+    }
+
+
+def _encoded(
+    encoding: Encoding, column: Column, where: Where, gaps: Gaps, period: Period
+) -> np.ndarray:
+    """A row after the period had no say in the column's kind, so what does not fit is a gap."""
+    try:
+        return encoding.encode(encoding.at(column, where, period), where, gaps)
+    except HalographError:
+        later = ~period.is_early(len(column))
+        if not later.any() or not (misfits := later & encoding.misfits(column)).any():
+            raise
+    gaps.misfits[encoding.column] += int(misfits.sum())
+    column = pc.if_else(misfits, None, column)
+    return encoding.encode(encoding.at(column, where, period), where, gaps)

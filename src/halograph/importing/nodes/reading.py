@@ -10,7 +10,8 @@ from halograph.base.errors import HalographError
 from halograph.importing.columns.encodings import Encoding, Gaps
 from halograph.importing.columns.feature_rules import HOLDS_SPLIT
 from halograph.importing.columns.labels import NodeLabels
-from halograph.importing.columns.sample import Samples
+from halograph.importing.columns.period import Period
+from halograph.importing.columns.sample import Samples, surveyor
 from halograph.importing.columns.splits import TRAIN, SplitColumns, find_split, split_files
 from halograph.importing.nodes.feature_columns import candidates, choose_encodings, encode
 from halograph.importing.nodes.id_column import EdgeIds, choose_id, number_nodes
@@ -47,25 +48,21 @@ def read_nodes(
     `check_room` is called as `id_map` grows, with the other bytes that are held.
     """
     first = next(iter(NodeRows(options)))
-    roles = _choose_columns(first, options, edge_ids)
-    given = _find_split(first, options, roles)
-    roles |= given.roles if given else {}
-    by_file = {} if given or options.split == "" else split_files(options.nodes, "--split")
+    roles = choose_columns(first, options, edge_ids)
+    splits = SplitReader(first, options, roles)
+    roles |= splits.roles
     kinds = candidates(first, options, roles) if encodings is None else {}
     rows = RowsWithoutTotals(options, roles["id"])
-    samples = Samples(first, kinds, options.decimal)
+    samples = Samples(first, kinds)
     label = LabelColumn(roles["label"], first, options) if "label" in roles else None
-    numbers, splits, commas = [], [], False
+    numbers, commas = [], False
     notes: dict[str, None] = {}
     for table in rows:
         notes |= dict.fromkeys(table.notes_given(options.decimal))
         is_pairs = label is not None and label.has_pairs
         numbers.append(number_nodes(table, roles, id_map, None if is_pairs else rows))
         commas = commas or table.decimal_commas
-        if given:
-            splits.append(given.read(table))
-        elif by_file:
-            splits.append(np.full(len(table.data), by_file[table.path], np.int8))
+        splits.add(table)
         labelled = label.add(table) if label else np.zeros(len(table.data), bool)
         samples.add(table, labelled)
         check_room(label.num_bytes if label else 0)
@@ -76,26 +73,56 @@ def read_nodes(
         notes |= dict.fromkeys(said)
     left_out: dict[str, list[str]] = {}
     if kinds:
-        survey_of = samples.surveyor(rows.place, ids, found)
+        survey_of = surveyor(
+            samples.finish(), rows.place, ids, found, first.has_types, options.decimal, Period()
+        )
         encodings, left_out = choose_encodings(kinds, survey_of, options)
     encodings = encodings or []
-    said = [f"Node columns left out: {list_names(n)} ({why})." for why, n in left_out.items()]
-    split = np.concatenate(splits) if splits else None
+    said, split = describe_left_out(left_out), splits.joined()
     if split is not None and len(split) > len(id_map):
         by_row, split = split, np.full(len(id_map), -1, np.int8)
         np.maximum.at(split, np.concatenate(numbers), by_row)  # The most held-out part counts.
-    if given and split is not None:
-        given.check(TRAIN in split, options.nodes_name)
-    elif split is None and options.split is None and HOLDS_SPLIT in left_out:
+    if split is not None:
+        splits.check(TRAIN in split)
+    elif options.split is None and HOLDS_SPLIT in left_out:
         raise HalographError(  # Its first rows were empty.
             f"{options.nodes_name}: the column {left_out[HOLDS_SPLIT][0]!r} holds a split. "
             "Use it with --split, or have one drawn with --split ''."
         )
-    x = encode(rows, encodings, options, gaps := Gaps())
+    x = encode(rows, encodings, options, gaps := Gaps(), Period())
     return Nodes(ids, x, found, split, roles, encodings, gaps, commas, [*said, *notes, *rows.notes])
 
 
-def _choose_columns(
+class SplitReader:
+    """Each row's part, from its columns or the name of its file. `roles` are the other columns'."""
+
+    def __init__(self, first: Table, options: ImportOptions, roles: dict[str, str]) -> None:
+        self._given, self._name = _find_split(first, options, roles), options.nodes_name
+        self.roles = self._given.roles if self._given else {}
+        is_settled = self._given or options.split == ""
+        self._by_file = {} if is_settled else split_files(options.nodes, "--split")
+        self._parts: list[np.ndarray] = []
+
+    def add(self, table: Table) -> None:
+        if self._given:
+            self._parts.append(self._given.read(table))
+        elif self._by_file:
+            self._parts.append(np.full(len(table.data), self._by_file[table.path], np.int8))
+
+    def joined(self) -> np.ndarray | None:
+        """int8 [rows]"""
+        return np.concatenate(self._parts) if self._parts else None
+
+    def check(self, trains: bool) -> None:
+        if self._given:
+            self._given.check(trains, self._name)
+
+
+def describe_left_out(left_out: dict[str, list[str]]) -> list[str]:
+    return [f"Node columns left out: {list_names(n)} ({why})." for why, n in left_out.items()]
+
+
+def choose_columns(
     table: Table, options: ImportOptions, edge_ids: Callable[[], EdgeIds]
 ) -> dict[str, str]:
     roles = choose_id(table, options, edge_ids)

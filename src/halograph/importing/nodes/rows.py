@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NoReturn
 
 import numpy as np
 import pyarrow as pa
@@ -24,11 +25,33 @@ _ROUNDING = 5e-3
 class NodeRows:
     """The tables of all parts, none empty. Each pass reads the files again."""
 
-    def __init__(self, options: ImportOptions) -> None:
-        self._options = options
+    def __init__(self, options: ImportOptions, *, may_be_empty: bool = False) -> None:
+        self._options, self._may_be_empty = options, may_be_empty
 
     def __iter__(self) -> Iterator[Table]:
-        start = model = None
+        start = None
+        for table in filter(lambda table: len(table.data), self._named()):
+            start = start or table
+            if set(table.names) != set(start.names):
+                raise HalographError(
+                    f"{table.path} has the columns {list_names(table.names)}, but {start.path} "
+                    f"has {list_names(start.names)}. Give every part the same header."
+                )
+            yield table
+        if start is None and not self._may_be_empty:
+            self._refuse_empty()
+
+    def header(self) -> Table:
+        """The first table that has rows, or else an empty one with the columns."""
+        first = None
+        for table in self._named():
+            if len(table.data):
+                return table
+            first = first or table
+        return first or self._refuse_empty()
+
+    def _named(self) -> Iterator[Table]:
+        model = None
         parts = read_parts(self._options.nodes, "nodes", encoding=self._options.encoding)
         for first, rest in with_first_rows(parts):
             if not first.named and names.names_ids(first.commented_names):
@@ -36,18 +59,12 @@ class NodeRows:
             elif not first.named:
                 first = _name_part(first, model) if model else _name_columns(first, self._options)
             model = model or first
-            for table in filter(lambda table: len(table.data), first.followed_by(rest)):
-                start = start or table
-                if set(table.names) != set(start.names):
-                    raise HalographError(
-                        f"{table.path} has the columns {list_names(table.names)}, but {start.path} "
-                        f"has {list_names(start.names)}. Give every part the same header."
-                    )
-                yield table
-        if start is None:
-            raise HalographError(
-                f"{self._options.nodes_name} has no nodes. Give a header, and then a row for each."
-            )
+            yield from first.followed_by(rest)
+
+    def _refuse_empty(self) -> NoReturn:
+        raise HalographError(
+            f"{self._options.nodes_name} has no nodes. Give a header, and then a row for each."
+        )
 
     def place(self, row: int) -> str:
         for table in self:
@@ -63,8 +80,10 @@ class RowsWithoutTotals(NodeRows):
     So a company named Total stays.
     """
 
-    def __init__(self, options: ImportOptions, id_column: str) -> None:
-        super().__init__(options)
+    def __init__(
+        self, options: ImportOptions, id_column: str, *, may_be_empty: bool = False
+    ) -> None:
+        super().__init__(options, may_be_empty=may_be_empty)
         self._id, self._decimal = id_column, options.decimal
         self._verdicts: dict[tuple[Path, int], bool] = {}  # By file and line.
         self.notes: list[str] = []

@@ -47,13 +47,32 @@ def read_dates(column: Column, where: Where, order: Order) -> np.ndarray:
     if not (is_temporal(column) or is_text(column) or pa.types.is_integer(column.type)):
         raise HalographError(f"{where(0)}: expected dates, not {column.type}.")
     seconds = to_seconds(column, order)
-    if not is_temporal(column) and np.isnan(seconds).any():
-        gaps = matches(column.cast(pa.large_string()), r"[^1-9]*")
-        if (bad := np.isnan(seconds) & ~gaps).any():
-            raise HalographError(
-                f"{dtypes.quote_first(bad, column, where)} is not a date like the others. Write "
-                "it as in 2024-01-31, or give the column another kind with --column."
-            )
+    if (bad := strays(column, seconds)).any():
+        raise HalographError(
+            f"{dtypes.quote_first(bad, column, where)} is not a date like the others. Write "
+            "it as in 2024-01-31, or give the column another kind with --column."
+        )
+    return _without_never(seconds)
+
+
+def read_loosely(column: Column, order: Order) -> np.ndarray:
+    """As `read_dates`, but whatever is no date is a gap."""
+    return _without_never(to_seconds(column, order))
+
+
+def strays(column: Column, seconds: np.ndarray) -> np.ndarray:
+    """bool [n]: the values that are neither dates nor gaps, given their `to_seconds`."""
+    if is_temporal(column) or not np.isnan(seconds).any():
+        return np.zeros(len(column), bool)
+    return np.isnan(seconds) & ~matches(column.cast(pa.large_string()), r"[^1-9]*")
+
+
+def are_times_of_day(seconds: np.ndarray) -> bool:
+    """A zone may move one into the day before, or the next."""
+    return not (abs(seconds) >= 2 * DAY).any()
+
+
+def _without_never(seconds: np.ndarray) -> np.ndarray:
     return np.where((seconds < _EARLIEST) | (seconds > _LATEST), np.nan, seconds)
 
 

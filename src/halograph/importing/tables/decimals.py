@@ -79,8 +79,8 @@ class DecimalMarks:
             if mark is None and matches(column[:_GLANCE], _NO_THOUSANDS).any():
                 self._marks[name] = "."
                 return column
-        elif holds_any(column, b"\xef"):  # East Asian keyboards type digits of their own.
-            column = pc.if_else(matches(column, _WIDE), pc.utf8_normalize(column, "NFKC"), column)
+        else:
+            column = _narrow_digits(column)
         if mark is None:
             if not _holds_amounts(column):
                 self._others.add(name)
@@ -88,6 +88,10 @@ class DecimalMarks:
             if mark := _shown_mark(column) or self._infer(column, place, where, separator, decimal):
                 self._marks[name] = mark
         return _plainly(column, mark or ".")
+
+    def settled(self) -> "DecimalMarks":
+        """The marks so far, which no further value changes."""
+        return _Settled(self._marks, self._others)
 
     def _infer(
         self, column: Column, place: Place, where: Where, separator: str, decimal: str | None
@@ -124,6 +128,38 @@ class DecimalMarks:
                 if _holds_amounts(column) and (mark := _shown_mark(column)):
                     shown[path, index] = mark
         return shown
+
+
+class _Settled(DecimalMarks):
+    def __init__(self, marks: dict[str, str], others: set[str]) -> None:
+        super().__init__()
+        self._marks, self._others = dict(marks), set(others)
+
+    def plain_numbers(
+        self,
+        column: Column,
+        name: str,
+        place: Place,
+        where: Where,
+        separator: str,
+        decimal: str | None,
+    ) -> Column:
+        if not is_text(column) or name in self._others:
+            return column
+        column = _narrow_digits(column)
+        mark = self._marks.get(name) or decimal or ("," if separator == ";" else ".")
+        plain = _plainly(column, mark)
+        if name in self._marks or plain is column:
+            return plain
+        # It has shown no mark so far, so a value that fits only the other one has that.
+        return pc.if_else(matches(column, _WITH_MARK[mark]), plain, _plainly(column, _OTHER[mark]))
+
+
+def _narrow_digits(text: Column) -> Column:
+    """East Asian keyboards type digits of their own."""
+    if not holds_any(text, b"\xef"):
+        return text
+    return pc.if_else(matches(text, _WIDE), pc.utf8_normalize(text, "NFKC"), text)
 
 
 def shows_decimal_commas(text: Column) -> bool:

@@ -1,0 +1,271 @@
+"""Tables that ask about one set's nodes, perhaps at given times: `--labels`, and predict's `--ids`.
+
+They need only the set's ids, which may come from remote samplers.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from halograph.base.errors import HalographError
+from halograph.importing.columns.labels import NodeLabels
+from halograph.importing.columns.splits import TRAIN
+from halograph.importing.columns.survey import Survey
+from halograph.importing.nodes.label_column import LabelColumn
+from halograph.importing.nodes.reading import SplitReader
+from halograph.importing.nodes.rows import NodeRows, RowsWithoutTotals
+from halograph.importing.options import ImportOptions
+from halograph.importing.readers.joining import read_parts
+from halograph.importing.tables import dates, names
+from halograph.importing.tables.dtypes import is_text
+from halograph.importing.tables.id_map import IdMap
+from halograph.importing.tables.ids import as_integers, to_ids, without_point_zero
+from halograph.importing.tables.names import list_names, name_words, plain_name
+from halograph.importing.tables.table import Table, with_first_rows
+from halograph.importing.tables.times import find_time_column, format_time
+from halograph.store.sets import FOREVER, TimeKind
+
+_TIME_WORDS = {"time", "timestamp", "ts", "t", "date", "datetime", "at", "asof", "when", "step"}
+_TIME_WORDS |= {"timestep", "day", "week", "month", "year", "period", "cutoff"}
+
+
+@dataclass(frozen=True)
+class AskedSet:
+    name: str
+    ids: pa.Array  # [N]
+    id_column: str | None = None  # In the set's own table.
+    time_kind: TimeKind | None = None  # The store's.
+    times: np.ndarray | None = None  # int64 [N], if the set is dated.
+
+
+@dataclass(frozen=True)
+class AskedRows:
+    """In the order of the file."""
+
+    nodes: np.ndarray  # int64 [n]: indices in the set.
+    times: np.ndarray | None  # int64 [n]
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class LabelTable(AskedRows):
+    label: str  # Its column.
+    split: np.ndarray | None  # int8 [n]
+    _column: LabelColumn
+    _rows: NodeRows
+
+    def labels(self, before: int = FOREVER) -> tuple[NodeLabels, list[str]]:
+        """Their kind and their classes are those of the rows `before` a time. Also notes."""
+        early = np.ones(len(self.nodes), bool) if self.times is None else self.times < before
+        return self._column.read_by_period(self._rows.place, early, lambda size: None)
+
+
+def id_column_of(origin: dict[str, Any], name: str) -> str | None:
+    """Of the set `name`, from a store's `origin`."""
+    return origin.get("sets", {}).get(name, origin).get("node_columns", {}).get("id")
+
+
+def label_table_columns(options: ImportOptions) -> list[str]:
+    return NodeRows(_with_header(options)).header().names
+
+
+def read_label_table(options: ImportOptions, nodes: AskedSet) -> LabelTable:
+    """`options.nodes` is the table. Without `options.label`, it is the column that is left over."""
+    options = _with_header(options)
+    first = NodeRows(options).header()
+    if not len(first.data):
+        raise HalographError(f"{first.path} has no rows. Give one for each id and its label.")
+    roles = {"label": first.require(options.label, "--label")} if options.label else {}
+    roles["id"] = _id_column(first, nodes, [*roles.values()])
+    splits = SplitReader(first, options, roles)
+    roles |= splits.roles
+    free = [name for name in first.names if name not in roles.values()]
+    time, notes = _time_column(first, free, nodes, options)
+    if "label" not in roles:
+        roles["label"] = _left_over(first, [name for name in free if name != time])
+    label = LabelColumn(roles["label"], first, options, by_period=True)
+    rows = RowsWithoutTotals(options, roles["id"])
+    for table in rows:
+        notes += [note for note in table.notes_given(options.decimal) if note not in notes]
+        splits.add(table)
+        label.add(table)
+    if (split := splits.joined()) is not None:
+        splits.check(TRAIN in split)
+    found, times = _locate(rows, roles["id"], time, nodes, options)
+    _refuse_repeats(rows, found, times, nodes)
+    return LabelTable(found, times, notes + rows.notes, roles["label"], split, label, rows)
+
+
+def read_ids(options: ImportOptions, nodes: AskedSet) -> AskedRows:
+    """`options.nodes` is a table with a column of ids, or a list of them. They may repeat."""
+    rows = _IdRows(options, nodes)
+    first = rows.header()
+    name = first.names[0] if len(first.names) == 1 else _id_column(first, nodes, [])
+    free = [each for each in first.names if each != name]
+    time, notes = _time_column(first, free, nodes, options)
+    return AskedRows(*_locate(rows, name, time, nodes, options), notes)
+
+
+class _IdRows(NodeRows):
+    """A single column needs no header. Its first line is one unless that is a node's id."""
+
+    def __init__(self, options: ImportOptions, nodes: AskedSet) -> None:
+        super().__init__(_with_header(options))
+        self._nodes = nodes
+
+    def _named(self) -> Any:
+        parts = read_parts(self._options.nodes, "ids", encoding=self._options.encoding)
+        for first, rest in with_first_rows(parts):
+            if not first.named and not self._is_id(first):
+                first = first.with_header()
+            yield from first.followed_by(rest)
+
+    def _is_id(self, table: Table) -> bool:
+        if len(table.names) > 1 or not len(table.data):
+            return False
+        word = table.row(0)[0]
+        return word.isdigit() or _numbers(_id_map(self._nodes), table.take(np.s_[:1]), "1")[0] >= 0
+
+    def _refuse_empty(self) -> Any:
+        raise HalographError(f"{self._options.nodes_name} has no ids. Give one on each line.")
+
+
+def _with_header(options: ImportOptions) -> ImportOptions:
+    return options if options.label else replace(options, header=True)
+
+
+def _id_column(table: Table, nodes: AskedSet, taken: list[str]) -> str:
+    free = [name for name in table.names if name not in taken]
+    own = plain_name(nodes.name)
+    usual = [{own + "id", own.removesuffix("s") + "id", own, own.removesuffix("s")}, names.ID]
+    for wanted in [{plain_name(nodes.id_column)}] * (nodes.id_column is not None) + usual:
+        if found := [name for name in free if plain_name(name) in wanted]:
+            return found[0]
+    raise HalographError(
+        f"{table.path} needs a column {nodes.id_column or 'id'!r} with the nodes' ids. "
+        f"Its columns are {list_names(table.names)}."
+    )
+
+
+def _time_column(
+    table: Table, free: list[str], nodes: AskedSet, options: ImportOptions
+) -> tuple[str | None, list[str]]:
+    """Also notes."""
+    skipped = {name for name, kind in options.kinds.items() if kind == "skip"}
+    free = [name for name in free if name not in skipped]
+    found = [name for name in free if _holds_dates(table, name)]
+    if nodes.time_kind is None:
+        return None, [f"The graph has no times, so {name!r} is not read." for name in found]
+    if nodes.time_kind != "date" or not found:  # Reading says if they are of the wrong kind.
+        found = [name for name in free if _TIME_WORDS.intersection(name_words(name))] or found
+    if len(found) > 1:
+        raise HalographError(
+            f"{table.path} has several columns of times: {list_names(found)}. Keep only the one "
+            "that says when each row is asked about."
+        )
+    if found:
+        return found[0], []
+    # A time that is overlooked would let every row see the future.
+    numeric = [name for name in free if _survey(table, name).is_numeric]
+    if nodes.time_kind != "date" and len(numeric) > (options.header is True and not options.label):
+        raise HalographError(
+            f"{table.path}: which of {list_names(numeric)} has the times, if any? Name that "
+            "column 'time', or remove those that are neither id, label nor split."
+        )
+    return None, []
+
+
+def _holds_dates(table: Table, name: str) -> bool:
+    survey = _survey(table, name)
+    readings = (dates.read_loosely(survey.column, order) for order in survey.date_orders)
+    return not all(map(dates.are_times_of_day, readings))
+
+
+def _survey(table: Table, name: str) -> Survey:
+    return Survey(name, table.data[name], table.where(name))
+
+
+def _left_over(table: Table, free: list[str]) -> str:
+    if len(free) == 1:
+        return free[0]
+    if not free:
+        raise HalographError(f"{table.path} has no column of labels: {list_names(table.names)}.")
+    raise HalographError(f"{table.path} may have its labels in {list_names(free)}. Add --label.")
+
+
+def _locate(
+    rows: NodeRows, id_column: str, time: str | None, nodes: AskedSet, options: ImportOptions
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Each row's node and time."""
+    id_map, reader = _id_map(nodes), None
+    if time is not None:
+        told = options.kinds.get(time)
+        reader = find_time_column(
+            rows, time, told=told, decimal=options.decimal, kind=nodes.time_kind
+        )
+    numbers, times = [], []
+    for table in rows:
+        numbers.append(found := _numbers(id_map, table, id_column))
+        if (unknown := found < 0).any():
+            row = int(unknown.argmax())
+            among = "the graph's nodes" if nodes.name == "node" else f"the set {nodes.name!r}"
+            raise HalographError(
+                f"{table.where(id_column)(row)}: {table.data[id_column][row].as_py()!r} is not "
+                f"among {among}, whose ids are like {list_names(nodes.ids[:3].to_pylist())}. "
+                "Correct it, or remove the row."
+            )
+        if reader is not None:
+            times.append(reader.read(table))
+            _refuse_unborn(table, found, times[-1], nodes)
+    return np.concatenate(numbers), np.concatenate(times) if reader else None
+
+
+def _id_map(nodes: AskedSet) -> IdMap:
+    id_map = IdMap()
+    id_map.numbers(nodes.ids, add=True)
+    return id_map
+
+
+def _numbers(id_map: IdMap, table: Table, name: str) -> np.ndarray:
+    """int64 [rows], and -1 for an unknown id."""
+    ids = to_ids(table.data[name], table.where(name))
+    found = id_map.numbers(as_integers(ids), add=False)
+    if is_text(ids) and (found < 0).any():
+        return np.maximum(found, id_map.numbers(without_point_zero(ids), add=False))
+    return found
+
+
+def _refuse_unborn(table: Table, found: np.ndarray, times: np.ndarray, nodes: AskedSet) -> None:
+    if nodes.times is None or not (early := times < nodes.times[found]).any():
+        return
+    assert nodes.time_kind is not None
+    row = int(early.argmax())
+    asked, own = (format_time(t, nodes.time_kind) for t in (times[row], nodes.times[found[row]]))
+    raise HalographError(
+        f"{table.place(row)}: {nodes.ids[found[row]].as_py()!r} is asked about at {asked}, but "
+        f"its row in {nodes.name!r} is of {own}. Remove such rows, or correct their times."
+    )
+
+
+def _refuse_repeats(
+    rows: NodeRows, found: np.ndarray, times: np.ndarray | None, nodes: AskedSet
+) -> None:
+    keys = [found] if times is None else [found, times]
+    order = np.lexsort(keys)
+    same = np.logical_and.reduce([np.diff(key[order]) == 0 for key in keys])
+    if not same.any():
+        return
+    at = np.flatnonzero(same)[order[1:][same].argmin()]
+    earlier, row = int(order[at]), int(order[at + 1])
+    if times is not None:
+        advice = "for the same time. Keep one of the rows."
+    elif nodes.time_kind is None:
+        advice = "and the graph has no times. Give each node one row."
+    else:
+        advice = "with no time. Give each node one row, or add a column 'time'."
+    raise HalographError(
+        f"{rows.place(row)}: the id {nodes.ids[found[row]].as_py()!r} is also at "
+        f"{rows.place(earlier)}, {advice}"
+    )

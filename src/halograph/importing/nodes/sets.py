@@ -1,0 +1,234 @@
+"""The table of one of several node sets. It is read once, and can then be fitted on any period.
+
+Nothing that is fitted depends on the order of the rows, or on a row outside the period.
+"""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from halograph.importing.columns.encodings import Encoding, Gaps, from_json
+from halograph.importing.columns.feature_rules import SKIP
+from halograph.importing.columns.fitting import cycles
+from halograph.importing.columns.labels import NodeLabels
+from halograph.importing.columns.period import Period
+from halograph.importing.columns.sample import Sample, samples_by_key, surveyor
+from halograph.importing.columns.splits import TRAIN
+from halograph.importing.nodes import feature_columns
+from halograph.importing.nodes.id_column import number_nodes
+from halograph.importing.nodes.kept import COLUMNS, Keeper, KeptColumns
+from halograph.importing.nodes.label_column import LabelColumn
+from halograph.importing.nodes.reading import SplitReader, choose_columns, describe_left_out
+from halograph.importing.nodes.rows import NodeRows, RowsWithoutTotals
+from halograph.importing.options import ImportOptions
+from halograph.importing.scratch import Scratch, pieces
+from halograph.importing.tables.decimals import DecimalMarks
+from halograph.importing.tables.id_map import IdMap
+from halograph.importing.tables.names import list_names
+from halograph.importing.tables.table import Table
+from halograph.splits.keys import id_keys, mixed
+from halograph.store.labels import Labels
+
+_FOR_FITTING = ("label_kind", "unlabelled", "features", "scale", "decimal", "column")
+_NO_EARLY_ROW = "no row lies before the validation time"
+
+
+@dataclass(frozen=True)
+class SetTable:
+    ids: pa.Array  # [N]
+    split: np.ndarray | None  # int8 [N]
+    columns: dict[str, str]  # The column of each role.
+    rows: NodeRows
+    kept: KeptColumns
+    origin: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class FittedSet:
+    arrays: dict[str, np.ndarray]  # x and y, in the order of the rows.
+    values: dict[str, pa.Array]
+    labels: Labels | None
+    origin: dict[str, Any]
+
+
+def read_set(
+    options: ImportOptions,
+    id_map: IdMap,
+    scratch: Scratch,
+    *,
+    time: str | None = None,
+    keys: Collection[str] = (),
+    has_id: bool = True,
+) -> SetTable:
+    """Number the nodes in the order of the rows. Without `has_id`, those numbers are their ids.
+
+    `keys` are no features unless they are asked for.
+    """
+    first = NodeRows(options).header()
+    if has_id:
+        roles = choose_columns(first, options, dict)
+    else:
+        roles = {"label": first.require(options.label, "--label")} if options.label else {}
+    times = {"time": first.require(time, "time")} if time else {}
+    has_split = options.label or options.split
+    splits = SplitReader(first, options if has_split else replace(options, split=""), roles | times)
+    roles |= splits.roles
+    kinds = feature_columns.candidates(first, options, roles)
+    if options.features is None:
+        foreign = {first.require(name, "keys") for name in keys}
+        kinds = {name: kind for name, kind in kinds.items() if kind or name not in foreign}
+    unread = {name for name in kinds if kinds[name] == SKIP} | {*times.values()}
+    keeper = Keeper(first, (kinds.keys() - unread) | {roles.get("label", "")}, scratch)
+    # A row of totals names itself in its first column, if there are no ids.
+    rows = RowsWithoutTotals(options, roles.get("id", first.names[0]), may_be_empty=True)
+    notes: dict[str, None] = {}
+    for table in rows:
+        notes |= dict.fromkeys(table.notes_given(options.decimal))
+        if has_id:
+            number_nodes(table, roles, id_map, rows)
+        else:
+            id_map.numbers(pa.array(len(id_map) + np.arange(len(table.data))), add=True)
+        splits.add(table)
+        keeper.add(table)
+        scratch.reserve(len(id_map), id_map.id_bytes)
+    if not len(id_map):
+        keeper.add(first.take(np.s_[:0]))
+    if (split := splits.joined()) is not None:
+        splits.check(TRAIN in split)
+    origin = {
+        "node_columns": roles | times,
+        "table": {
+            "rows": len(id_map),
+            "kinds": kinds,
+            "options": {name: getattr(options, name) for name in _FOR_FITTING},
+            "notes": [*notes, *rows.notes],
+        },
+    }
+    return SetTable(id_map.ids(), split, roles | times, rows, keeper.finish(), origin)
+
+
+def fit_set(
+    kept: KeptColumns,
+    ids: pa.Array,
+    origin: dict[str, Any],
+    period: Period,
+    scratch: Scratch,
+    like: dict[str, Any] | None = None,
+    *,
+    total: int | None = None,
+) -> FittedSet:
+    """`origin` is the table's, or an earlier fit's. `like` is one whose encodings are replayed.
+
+    With a `total`, nodes that only edges name follow the table's. They get zeros and no label.
+    """
+    table = origin["table"]
+    count, kinds = table["rows"], table["kinds"]
+    ids, period, added = ids[:count], period.take(np.s_[:count]), (total or count) - count
+    name = next(kept.tables(())).path
+    options = ImportOptions(nodes=Path(name), **table["options"])
+    roles, notes = origin["node_columns"], list[str]()
+    found = None
+    if "label" in roles and like is None and count:
+        found, notes = _read_labels(kept, roles["label"], options, period, count, scratch)
+
+    encodings = from_json(like.get("encodings", [])) if like is not None else []
+    names = {each.column for each in encodings} if like is not None else {*kinds}
+    chosen = period.is_early(count)
+    if like is not None and not chosen.any():  # The sample then only shows the decimal marks.
+        chosen = ~chosen
+    rows = np.flatnonzero(chosen)
+    # Later rows move a row's number, but not its place among the early ones.
+    keys = id_keys(ids.take(rows)) if "id" in roles else mixed(0, np.arange(len(rows)))
+    samples, marks = _sampled(kept, names, rows[np.argsort(keys)], found)
+    if like is None:
+        encodings, left_out = _choose(
+            samples, kept, ids if "id" in roles else pa.nulls(count), found, origin, options, period
+        )
+        notes = describe_left_out(left_out) + notes
+    for sample in samples:
+        for each in filter(feature_columns.is_number, encodings):
+            if each.column in sample.names and each.column in sample.tables[0].names:
+                sample.tables[0].plain_numbers(each.column, options.decimal)
+
+    arrays, values, gaps = {}, {COLUMNS: kept.batches}, Gaps()
+    if width := sum(each.width for each in encodings):
+        scratch.check_disk("The features", 4 * width * (count + added))
+        settled, used = marks.settled(), {each.column for each in encodings}
+        tables = (replace(each, decimal_marks=settled) for each in kept.tables(used) if count)
+        x = feature_columns.encode(tables, encodings, options, gaps, period)
+        zeros = pieces(np.broadcast_to(np.float32(0), (added, width)))
+        arrays["x"] = scratch.keep(
+            chain(x, (part for (part,) in zeros)), np.empty((0, width), np.float32)
+        )
+    if found:
+        arrays["y"] = found.padded(added)
+        values |= {} if found.values is None else {"label_values": found.values}
+    if misfits := +gaps.misfits:
+        notes.append(
+            f"Later values that do not fit their column were read as gaps: {misfits.total():,}, "
+            f"in {list_names([*misfits])}."
+        )
+    origin = origin | feature_columns.describe(encodings, gaps)
+    origin |= {"added_nodes": added, "notes": [*notes, *table["notes"]]}
+    return FittedSet(arrays, values, found and Labels(found.kind, found.width), origin)
+
+
+def _read_labels(
+    kept: KeptColumns,
+    name: str,
+    options: ImportOptions,
+    period: Period,
+    count: int,
+    scratch: Scratch,
+) -> tuple[NodeLabels, list[str]]:
+    label = LabelColumn(name, next(kept.tables(())), options, by_period=True)
+    for table in kept.tables({name}):
+        label.add(table)
+    return label.read_by_period(
+        kept.place, period.is_early(count), lambda size: scratch.require(size, "The label column")
+    )
+
+
+def _sampled(
+    kept: KeptColumns, names: set[str], rows: np.ndarray, labels: NodeLabels | None
+) -> tuple[list[Sample], DecimalMarks]:
+    """Of the first of `rows` [n]. They alone settle the columns' decimal marks."""
+    samples: list[Sample] = []
+
+    def columns() -> Iterator[tuple[Path, list[pa.ChunkedArray]]]:
+        return ((each.tables[0].path, each.tables[0].data.columns) for each in samples)
+
+    def take(rows: np.ndarray, names: Collection[str]) -> Table:
+        return replace(kept.take(rows, names), decimal_marks=marks)
+
+    marks = DecimalMarks(columns)
+    if names and len(rows):
+        labelled = labels.labelled[rows] if labels else np.zeros(len(rows), bool)
+        samples += samples_by_key(take, names, rows, labelled)
+    return samples, marks
+
+
+def _choose(
+    samples: list[Sample],
+    kept: KeptColumns,
+    ids: pa.Array,
+    labels: NodeLabels | None,
+    origin: dict[str, Any],
+    options: ImportOptions,
+    period: Period,
+) -> tuple[list[Encoding], dict[str, list[str]]]:
+    kinds, time = dict(origin["table"]["kinds"]), origin["node_columns"].get("time")
+    has_cycles = kinds.pop(time, SKIP) != SKIP
+    if not samples:
+        return [], {_NO_EARLY_ROW: [*kinds]} if kinds and len(ids) else {}
+    has_types = samples[0].tables[0].has_types
+    survey_of = surveyor(samples, kept.place, ids, labels, has_types, options.decimal, period)
+    encodings, left_out = feature_columns.choose_encodings(kinds, survey_of, options)
+    if has_cycles and (seconds := period.take(period.is_early(len(ids))).seconds) is not None:
+        encodings += [each for each in [cycles(time, seconds)] if each.width]
+    return encodings, left_out
