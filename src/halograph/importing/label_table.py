@@ -3,8 +3,9 @@
 They need only the set's ids, which may come from remote samplers.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import pyarrow as pa
@@ -85,6 +86,8 @@ def read_label_table(options: ImportOptions, nodes: AskedSet) -> LabelTable:
     time, notes = _time_column(first, free, nodes, options)
     if "label" not in roles:
         roles["label"] = _left_over(first, [name for name in free if name != time])
+    if time is None and nodes.time_kind in ("integer", "decimal"):
+        _refuse_unnamed_times(first, [name for name in free if name != roles["label"]])
     label = LabelColumn(roles["label"], first, options, by_period=True)
     rows = RowsWithoutTotals(options, roles["id"])
     for table in rows:
@@ -101,7 +104,7 @@ def read_label_table(options: ImportOptions, nodes: AskedSet) -> LabelTable:
 def read_ids(options: ImportOptions, nodes: AskedSet) -> AskedRows:
     """`options.nodes` is a table with a column of ids, or a list of them. They may repeat."""
     rows = _IdRows(options, nodes)
-    first = rows.header()
+    first = next(iter(rows))
     name = first.names[0] if len(first.names) == 1 else _id_column(first, nodes, [])
     free = [each for each in first.names if each != name]
     time, notes = _time_column(first, free, nodes, options)
@@ -112,10 +115,10 @@ class _IdRows(NodeRows):
     """A single column needs no header. Its first line is one unless that is a node's id."""
 
     def __init__(self, options: ImportOptions, nodes: AskedSet) -> None:
-        super().__init__(_with_header(options))
+        super().__init__(options)
         self._nodes = nodes
 
-    def _named(self) -> Any:
+    def _named(self) -> Iterator[Table]:
         parts = read_parts(self._options.nodes, "ids", encoding=self._options.encoding)
         for first, rest in with_first_rows(parts):
             if not first.named and not self._is_id(first):
@@ -123,12 +126,12 @@ class _IdRows(NodeRows):
             yield from first.followed_by(rest)
 
     def _is_id(self, table: Table) -> bool:
-        if len(table.names) > 1 or not len(table.data):
+        if len(table.names) > 1:
             return False
         word = table.row(0)[0]
         return word.isdigit() or _numbers(_id_map(self._nodes), table.take(np.s_[:1]), "1")[0] >= 0
 
-    def _refuse_empty(self) -> Any:
+    def _refuse_empty(self) -> NoReturn:
         raise HalographError(f"{self._options.nodes_name} has no ids. Give one on each line.")
 
 
@@ -138,6 +141,8 @@ def _with_header(options: ImportOptions) -> ImportOptions:
 
 def _id_column(table: Table, nodes: AskedSet, taken: list[str]) -> str:
     free = [name for name in table.names if name not in taken]
+    if free and not table.named:
+        return free[0]
     own = plain_name(nodes.name)
     usual = [{own + "id", own.removesuffix("s") + "id", own, own.removesuffix("s")}, names.ID]
     for wanted in [{plain_name(nodes.id_column)}] * (nodes.id_column is not None) + usual:
@@ -165,16 +170,16 @@ def _time_column(
             f"{table.path} has several columns of times: {list_names(found)}. Keep only the one "
             "that says when each row is asked about."
         )
-    if found:
-        return found[0], []
-    # A time that is overlooked would let every row see the future.
-    numeric = [name for name in free if _survey(table, name).is_numeric]
-    if nodes.time_kind != "date" and len(numeric) > (options.header is True and not options.label):
+    return next(iter(found), None), []
+
+
+def _refuse_unnamed_times(table: Table, others: list[str]) -> None:
+    """Times that are overlooked would let every row see the future."""
+    if numeric := [name for name in others if _survey(table, name).is_numeric]:
         raise HalographError(
             f"{table.path}: which of {list_names(numeric)} has the times, if any? Name that "
             "column 'time', or remove those that are neither id, label nor split."
         )
-    return None, []
 
 
 def _holds_dates(table: Table, name: str) -> bool:

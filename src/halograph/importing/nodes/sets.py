@@ -146,9 +146,8 @@ def fit_set(
     keys = id_keys(ids.take(rows)) if "id" in roles else mixed(0, np.arange(len(rows)))
     samples, marks = _sampled(kept, names, rows[np.argsort(keys)], found)
     if like is None:
-        encodings, left_out = _choose(
-            samples, kept, ids if "id" in roles else pa.nulls(count), found, origin, options, period
-        )
+        given_ids = ids if "id" in roles else pa.nulls(count)
+        encodings, left_out = _choose(samples, kept, given_ids, found, origin, options, period)
         notes = describe_left_out(left_out) + notes
     for sample in samples:
         for each in filter(feature_columns.is_number, encodings):
