@@ -56,7 +56,9 @@ class Files:
         for name, array in values.items():
             path = self._path(name, "arrow")
             # Taking every row drops spare bitmaps and offsets, so equal values give equal bytes.
-            batch = pa.record_batch({name: array.take(np.arange(len(array)))})
+            # Kept columns have none, and may exceed the memory.
+            whole = array if array.type == pa.large_binary() else array.take(np.arange(len(array)))
+            batch = pa.record_batch({name: whole})
             with path.open("wb") as file, pa.ipc.new_file(file, batch.schema) as writer:
                 writer.write_batch(batch)
             entries[name] = _describe(path)

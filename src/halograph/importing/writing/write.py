@@ -19,6 +19,7 @@ from halograph.store import format as fmt
 from halograph.store.sets import Sets
 
 Entries = dict[str, Any]  # Of a manifest.
+_FITTED = ("x", "y", "label_values")
 
 
 def write_store(folder: Path, contents: Contents, scratch: Scratch) -> None:
@@ -65,27 +66,46 @@ def write_store(folder: Path, contents: Contents, scratch: Scratch) -> None:
 def write_with_features(
     folder: Path,
     store: fmt.Store,
-    features: dict[int, tuple[Iterable[np.ndarray], int]],
+    x: Iterable[np.ndarray],
+    width: int,
     origin: Callable[[], dict[str, Any]],
 ) -> None:
-    """Fill the empty `folder` with new `features`, and links to the rest of `store`.
+    """Fill `folder` with `x` in store order, and links to the rest of a plain `store`.
 
-    They are, for some node sets' numbers, pieces of x in store order, and its width, where 0 is
-    no x. `origin` is asked for once they have been read.
+    `origin` is asked for once `x` has been read.
     """
     manifest = json.loads((store.path / fmt.MANIFEST).read_text())
-    for number, (x, width) in features.items():
-        arrays = manifest["node_sets"][number]["arrays"]
-        arrays.pop("x", None)
-        if width:
-            like = np.broadcast_to(np.float32(0), (store.sets.nodes[number].count, width))
-            arrays |= Files(folder, "nodes", number).save_together({"x": like}, zip(x))
-        if not store.sets.is_plain:
-            manifest["union"]["sets"]["nodes"][number] |= {
-                "num_features": width,
-                "dtype": "float32",
-            }
-    save_manifest(folder, manifest | {"origin": origin()})
+    like = {"x": np.broadcast_to(np.float32(0), (store.num_nodes, width))}
+    manifest["node_sets"][0]["arrays"] |= Files(folder, "nodes", 0).save_together(like, zip(x))
+    _link_rest(folder, store, manifest | {"origin": origin()})
+
+
+def write_with_sets(
+    folder: Path,
+    store: fmt.Store,
+    nodes: dict[int, NodeRows],
+    origin: dict[str, Any],
+    scratch: Scratch,
+) -> None:
+    """Fill `folder` with the features and labels of some node sets, and links to the rest."""
+    manifest = json.loads((store.path / fmt.MANIFEST).read_text())
+    for number, rows in nodes.items():
+        first, entry = store.sets.nodes[number].first, manifest["node_sets"][number]
+        places = store.rows(store.position[first : first + rows.count])
+        saved = _save_node_set(Files(folder, "nodes", number), rows, places, scratch)
+        for kind in ("arrays", "values"):
+            entry[kind] = {k: v for k, v in entry[kind].items() if k not in _FITTED} | saved[kind]
+        labels = {"labels": asdict(rows.labels) if rows.labels else None}
+        if store.sets.is_plain:
+            entry |= labels
+        else:
+            width = rows.arrays["x"].shape[1] if "x" in rows.arrays else 0
+            manifest["union"]["sets"]["nodes"][number] |= labels | {"num_features": width}
+    _link_rest(folder, store, manifest | {"origin": origin})
+
+
+def _link_rest(folder: Path, store: fmt.Store, manifest: dict[str, Any]) -> None:
+    save_manifest(folder, manifest)
     for path in store.path.iterdir():
         if not (folder / path.name).exists():
             (folder / path.name).symlink_to(path)

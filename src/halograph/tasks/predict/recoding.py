@@ -62,7 +62,7 @@ def recode(store: Store, wanted: list[Encoding], folder: Path) -> Graph:
 
     store.verify()
     folder.mkdir()
-    write_with_features(folder, store, {0: (recoded(), width)}, origin)
+    write_with_features(folder, store, recoded(), width, origin)
     return Graph(folder)
 
 
