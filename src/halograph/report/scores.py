@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from halograph.runs.summary import Summary
+from halograph.runs.summary import Summary, merit
 
 Figures = Mapping[str, float | None]
 _LACKS = {"class": "one class", "multilabel": "no label", "regression": "one node"}
@@ -55,9 +55,9 @@ def remarks(summary: Summary) -> Iterator[str]:
             then = " So the loss chose the epoch." * (split == "valid")
             yield f"The {split} split has {why}, which leaves its {metric} undefined.{then}"
     if summary.test is not None and summary.beats_baselines is False:
-        name, best = max(summary.baselines.items(), key=lambda pair: pair[1])
+        name, best = max(summary.baselines.items(), key=lambda pair: merit(metric, pair[1]))
         why = f"its test {metric} is {shown(summary.test)} against {shown(best)}"
-        if summary.test > best:
+        if merit(metric, summary.test) > merit(metric, best):
             why += f", and on this test set chance alone can give a lead of {summary.noise:.2g}"
         yield f"This run does not beat the trivial baseline '{name}': {why}."
 

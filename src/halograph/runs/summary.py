@@ -15,7 +15,7 @@ from halograph.runs.run_folder import FORMAT, SUMMARY, VERSION, GraphIdentity
 from halograph.runs.settings import Settings
 
 _HEADER = {"format": FORMAT, "version": VERSION, "halograph": __version__}
-_OF_A_MODEL = ("model", "labels", "edge_types", "moves", "kernels")
+_OF_A_MODEL = ("model", "labels", "edge_types", "sets", "moves", "kernels")
 _OF_THE_HARDWARE = {"device", "sampler", "storage", "tensorboard", "trace", "placement"}
 
 
@@ -32,6 +32,17 @@ class LabelSummary(TypedDict, total=False):
     class_weights: list[float] | None
     positive: int | None
     at_least_one: bool
+    on: str | None  # The labelled set, if the store has several.
+    timed: bool  # Whether each label was asked for at a time. If so, the rest are there too.
+    strict: bool  # Whether the labelled nodes are events, asked about at their own times.
+    time_kind: str
+    valid_from: int | None
+    test_from: int | None
+
+
+def merit(metric: str | None, score: float) -> float:
+    """The score, signed so that more is better."""
+    return -score if metric == "mae" else score
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +68,7 @@ class Summary:
     model: dict[str, Any] = field(default_factory=dict)  # Empty if it has learnt only vectors.
     labels: LabelSummary | None = None
     edge_types: list[str | int] | None = None
+    sets: dict[str, Any] | None = None  # A typed store's `Sets`.
     moves: int = 0
     kernels: list[dict[str, list[str]]] | None = None
     cuda_graphs: list[str] | None = None

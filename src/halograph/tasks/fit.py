@@ -10,7 +10,7 @@ from halograph.cluster import group
 from halograph.homes import choice
 from halograph.runs import run_folder
 from halograph.runs.settings import Settings
-from halograph.runs.summary import Summary
+from halograph.runs.summary import Summary, merit
 from halograph.tasks.loop import Loop, Progress
 from halograph.tasks.progress import reporting, resources
 from halograph.tasks.recipe import dense_precision
@@ -75,7 +75,7 @@ def _summary(task: Task, scores: dict[str, Scores], progress: Progress) -> Summa
     )
     if summary.test is None or not (baselines := task.baselines()):
         return summary
-    best = max(baselines.values())
+    best = max(baselines.values(), key=lambda score: merit(task.metric, score))
     lead = noise(task.metric, summary.test, best, scores["test"].size or task.sizes["test"])
-    beats = bool(summary.test > best + lead)
+    beats = bool(merit(task.metric, summary.test) > merit(task.metric, best) + lead)
     return replace(summary, baselines=baselines, noise=lead, beats_baselines=beats)

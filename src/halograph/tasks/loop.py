@@ -189,7 +189,8 @@ class Loop:
         self._has_converged = values["has_converged"] and 0 < self._settings.patience <= waited
         checkpoint.fill(**self._objects())
         best.scores = values["best_scores"] and Scores(**values["best_scores"])
-        if best.scores and "r2" in best.scores.details:  # Older checkpoints hold 0 for one below 0.
+        # Older checkpoints name no metric, and hold 0 for an r2 below 0.
+        if best.scores and best.scores.name is None and "r2" in best.scores.details:
             best.scores = replace(best.scores, metric=best.scores.details["r2"])
         self._first_loss = values.get("first_loss")
         if "best_weights" in values:

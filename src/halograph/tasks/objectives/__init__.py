@@ -25,7 +25,7 @@ def choose_objective(
     """Collective. `values` are the labels as the user wrote them."""
     _check_options(labels, metric, class_weight)
     if labels.kind == "regression":
-        return Regression(train_y)
+        return Regression(train_y, metric or "r2")
     if labels.kind == "multilabel":
         shares, weights = global_mean(train_y > 0), None
         if class_weight == "balanced":
@@ -58,10 +58,13 @@ def of_run(labels: LabelSummary) -> Objective:
 
 def _check_options(labels: Labels, metric: str | None, class_weight: str | None) -> None:
     classes, is_regression = labels.width * (labels.kind == "class"), labels.kind == "regression"
+    is_of_numbers, has_several = metric in ("r2", "mae"), labels.kind == "multilabel"
     for option, is_unfit, needs in (
         (f"--metric {metric}", metric == "roc_auc" and classes != 2, "two classes"),
         (f"--metric {metric}", metric == "accuracy" and not classes, "classes"),
-        (f"--metric {metric}", metric and is_regression, "classes"),
+        (f"--metric {metric}", metric and is_regression and not is_of_numbers, "classes"),
+        (f"--metric {metric}", is_of_numbers and not is_regression, "quantities"),
+        (f"--metric {metric}", metric == "micro_f1" and not has_several, "several classes a node"),
         ("--class-weight balanced", class_weight == "balanced" and is_regression, "classes"),
     ):
         if is_unfit:

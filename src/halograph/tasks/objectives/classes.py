@@ -2,6 +2,7 @@
 
 import numpy as np
 import pyarrow as pa
+import torch.nn.functional as F
 from torch import Tensor
 
 from halograph.cluster import group
@@ -75,6 +76,11 @@ class Classes(Objective):
             "majority": float(f1(shares, np.ones_like(shares), shares)[majority] / classes),
             "random": float(f1(guessed * shares, guessed, shares)[occurs].mean()),
         }
+
+    def repeating(self, earlier: Tensor, is_known: Tensor) -> Tensor:
+        assert self._counts is not None
+        same = F.one_hot(earlier, len(self._counts)).double()
+        return same.where(is_known[:, None], same.new_tensor(self._counts / self._counts.sum()))
 
     def describe(self) -> LabelSummary:
         is_binary = self._counts is not None and len(self._counts) == 2

@@ -69,6 +69,10 @@ class MultipleLabels(Objective):
             score = f1(true[order].cumsum(), counts, true.sum())[best]
         return {"most_frequent": float(score)}
 
+    def repeating(self, earlier: Tensor, is_known: Tensor) -> Tensor:
+        same = earlier.double()
+        return same.where(is_known[:, None], same.new_tensor(self._shares)) - 0.5
+
     def describe(self) -> LabelSummary:
         weights = None if self._weights is None else self._weights.tolist()
         return {"class_weights": weights, "at_least_one": self._at_least_one}

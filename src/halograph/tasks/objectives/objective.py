@@ -39,6 +39,11 @@ class Objective(ABC):
         """Collective: the metric of guesses that know the training labels, and nothing else."""
 
     @abstractmethod
+    def repeating(self, earlier: Tensor, is_known: Tensor) -> Tensor:
+        """The `out` of a rule that repeats each row's `earlier` label where one `is_known` [n],
+        and otherwise guesses from the training labels."""
+
+    @abstractmethod
     def _measure(self, out: Tensor, y: Tensor) -> Measured:
         """Over all workers' rows. Collective."""
 
@@ -48,7 +53,8 @@ class Objective(ABC):
         details = {name: value for name, value in figures.items() if value is not None}
         if self.metric != "r2":  # Which summaries have always held in both places.
             details.pop(self.metric, None)
-        return Scores(figures[self.metric], global_mean(self.losses(out, y)).item(), details, size)
+        loss = global_mean(self.losses(out, y)).item()
+        return Scores(figures[self.metric], loss, details, size, self.metric)
 
     def output_scale(self) -> tuple[Tensor, Tensor] | None:
         """The factor and offset [width] that bring `out` to the user's units, if it needs any."""

@@ -1,10 +1,12 @@
 """Numbers as labels."""
 
+import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
 
 from halograph.cluster import group
+from halograph.tasks import ranking
 from halograph.tasks.objectives.objective import (
     Measured,
     Objective,
@@ -16,23 +18,25 @@ from halograph.tasks.objectives.objective import (
 class Regression(Objective):
     """`y` is floats [n] or [n, width].
 
-    The model learns standardised targets, so that one learning rate suits any unit.
+    The model learns standardised targets, so that one learning rate suits any unit. For "mae" the
+    loss is the absolute error, and the targets are centred on their median, which minimises that.
     """
 
-    metric = "r2"
-
-    def __init__(self, train_y: Tensor | None) -> None:
+    def __init__(self, train_y: Tensor | None, metric: str = "r2") -> None:
         """Collective. Without `train_y`, outputs are in the user's units."""
+        self.metric = metric
         if train_y is None:
             self._offset, self._deviation = torch.zeros(1), torch.ones(1)
             return
         self._offset, variance = _moments(_as_matrix(train_y))
         self._deviation = torch.where(variance > 0, variance.sqrt(), 1)
+        if metric == "mae":
+            median = np.median(ranking.joined(_as_matrix(train_y)), axis=0)
+            self._offset = self._offset.new_tensor(median)
 
     def losses(self, out: Tensor, y: Tensor) -> Tensor:
-        offset, deviation = self._beside(self._offset, y), self._beside(self._deviation, y)
-        target = ((_as_matrix(y) - offset) / deviation).to(out.dtype)
-        return (out - target).square().mean(1)
+        errors = out - self._standardised(y).to(out.dtype)
+        return (errors.abs() if self.metric == "mae" else errors.square()).mean(1)
 
     def columns(self, out: Tensor) -> dict[str, pa.Array]:
         values = self._in_user_units(out).numpy()
@@ -42,8 +46,11 @@ class Regression(Objective):
         return self._deviation, self._offset
 
     def baselines(self, y: Tensor) -> dict[str, float]:
-        r2 = self._measure(torch.zeros_like(_as_matrix(y)), y).figures["r2"]
-        return {} if r2 is None else {"mean": r2}
+        score = self._measure(torch.zeros_like(_as_matrix(y)), y).figures[self.metric]
+        return {} if score is None else {"median" if self.metric == "mae" else "mean": score}
+
+    def repeating(self, earlier: Tensor, is_known: Tensor) -> Tensor:
+        return self._standardised(earlier).where(is_known[:, None], 0)
 
     def _measure(self, out: Tensor, y: Tensor) -> Measured:
         y = _as_matrix(y)
@@ -55,6 +62,9 @@ class Regression(Objective):
         r2, rmse, mae = each.mean().item(), squared.mean().sqrt().item(), absolute.mean().item()
         rows = float(group.all_gather([len(y)]).sum())
         return Measured({"r2": r2 if rows > 1 else None, "rmse": rmse, "mae": mae}, rows)
+
+    def _standardised(self, y: Tensor) -> Tensor:
+        return (_as_matrix(y) - self._beside(self._offset, y)) / self._beside(self._deviation, y)
 
     def _in_user_units(self, out: Tensor) -> Tensor:
         return out.double() * self._deviation.to(out.device) + self._offset.to(out.device)
