@@ -1,7 +1,7 @@
 """A sampler's reply as a `Sample` on this worker's device."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -11,32 +11,38 @@ from torch import Tensor
 from halograph.base.indices import INT32_LIMIT
 from halograph.cluster.worker import current_worker
 from halograph.runtime import buffers
-from halograph.sampling.hop import Drawn, Sample
-from halograph.sampling.requests import GraphMetadata, Neighbourhood, Reply, Source
+from halograph.sampling.hop import Drawn, Sample, SetSizes
+from halograph.sampling.requests import Fanouts, GraphMetadata, Neighbourhood, Reply, Source
 from halograph.sampling.sampler import EDGE_ARRAYS, Sampler
+from halograph.sampling.slots import OF_EDGE_SETS, OF_NODE_SETS, Slots
 
 _SIZES = ("num_nodes", "num_edges")
+_SET_SIZES = ("nodes_of_sets", "edges_of_sets")
 
 
 def arrays_of(sample: Sample, *, features: bool) -> dict[str, Tensor]:
     """Without `features` it has neither x nor y. Nor has it an x that is read in place."""
-    names = [*EDGE_ARRAYS]
+    names, sets = [*EDGE_ARRAYS], sample.metadata.sets
+    if not sets.is_plain:
+        names += [f"{name}.{n}" for n in range(len(sets.edges)) for name in OF_EDGE_SETS]
+        names += [f"{name}.{n}" for n in range(len(sets.nodes)) for name in OF_NODE_SETS * features]
     if features:
         names = ["x", "y", *names] if sample.features is None else ["y", *names]
     return {name: array for name in names if (array := sample.array(name)) is not None}
 
 
 def of_reply(
-    reply: Reply, metadata: GraphMetadata, fanouts: Sequence[int] = (), x: Tensor | None = None
+    reply: Reply, metadata: GraphMetadata, fanouts: Fanouts | None = None, x: Tensor | None = None
 ) -> Sample:
-    """From a reply with each hop's `num_edges`, whose other arrays but `num_nodes` are tensors on
-    the device. `x` are the store's features, for a reply that has positions in place of its own."""
+    """From a reply with each hop's `num_edges`, whose other arrays but sizes are tensors on the
+    device. `x` are the store's features, for a reply that has positions in place of its own."""
     arrays = dict(reply)
     num_nodes, num_edges = ([*map(int, arrays.pop(name))] for name in _SIZES)
     counts = arrays.pop("counts").split(num_nodes[:-1])
     sources, fanouts = arrays.pop("source").split(num_edges), fanouts or [-1] * len(num_edges)
+    slots, of_sets = Slots(metadata.sets), [arrays.pop(k) for k in _SET_SIZES if k in arrays]
     hops = [
-        Drawn(F.pad(own.cumsum(0), (1, 0)), source, None if fanout < 0 else fanout)
+        Drawn(F.pad(own.cumsum(0), (1, 0)), source, slots.most_edges(fanout))
         for own, source, fanout in zip(counts, sources, fanouts, strict=True)
     ]
     if x is not None:
@@ -44,6 +50,8 @@ def of_reply(
         hops[-1] = hops[-1]._replace(source=position.index_select(0, hops[-1].source))
     sample = Sample(num_nodes, hops, arrays, metadata)
     sample.features = x
+    if of_sets:
+        sample.set_sizes = SetSizes(*(sizes.tolist() for sizes in of_sets))
     return sample
 
 
@@ -60,11 +68,12 @@ def fetch(source: Source, request: Neighbourhood, device: torch.device) -> Calla
     counts = np.split(reply["counts"], np.cumsum(reply["num_nodes"][:-2]))
     _keep_loops(reply, counts)
     sizes = {"num_nodes": reply.pop("num_nodes"), "num_edges": [own.sum() for own in counts]}
+    sizes |= {name: reply.pop(name) for name in _SET_SIZES if name in reply}
     arrays = uploaded(reply)
 
     def assemble() -> Sample:
         x = None
-        if request.in_place and isinstance(source, Sampler):
+        if request.in_place and isinstance(source, Sampler) and source.typed is None:
             with warnings.catch_warnings(action="ignore"):  # It is read-only, and never written to.
                 x = torch.from_numpy(source.store.nodes("x"))
         return of_reply(sizes | arrays, source.metadata, request.num_neighbors, x)

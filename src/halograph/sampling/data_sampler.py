@@ -19,7 +19,7 @@ from halograph.sampling.merged import Merged
 from halograph.sampling.merged_nodes import MergedNodes
 from halograph.sampling.on_device import DeviceSampler
 from halograph.sampling.prefetch import prefetched
-from halograph.sampling.requests import Neighbourhood
+from halograph.sampling.requests import Fanouts, Neighbourhood
 from halograph.sampling.resident import resident_of
 from halograph.sampling.sources import sampler_of
 from halograph.sharded.shard_adjacency import ShardAdjacency
@@ -42,7 +42,7 @@ class Seeds(NamedTuple):
 class DataSampler:
     """Collective. As PyG's, it keeps the edges that `data` has now, and reads the rest anew."""
 
-    def __init__(self, data: Data, num_neighbors: list[int], weight_attr: str | None) -> None:
+    def __init__(self, data: Data, num_neighbors: Fanouts, weight_attr: str | None) -> None:
         self.num_neighbors, self._weighted = num_neighbors, weight_attr is not None
         store, num_edges = _store_of(data), data.edge_index.size(1)
         self._store, self._split = store, None if num_edges == store.num_edges else Split()

@@ -1,7 +1,8 @@
 """What the loaders share: an epoch's batches, drawn by the host's threads or by the device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from difflib import SequenceMatcher
 from numbers import Integral
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -23,16 +24,16 @@ from halograph.sampling.hop import Sample
 from halograph.sampling.on_device import DeviceSampler, ResidentSample
 from halograph.sampling.own_batch import own_batch
 from halograph.sampling.prefetch import prefetched
-from halograph.sampling.requests import Neighbourhood
+from halograph.sampling.requests import Fanouts, Neighbourhood, Source
 from halograph.sampling.resident import resident_of
-from halograph.sampling.sources import open_source
 from halograph.splits.nodes import Split
-from halograph.store.graph import Graph
+from halograph.store.sets import EdgeType, Sets
 
 _AHEAD = 32  # Batches that tell which rows are the hottest.
 
+NumNeighbors = Fanouts | Mapping[EdgeType, Sequence[int]]
 
-# This worker's sample, and any `edge_label_index` and `edge_label` that go with it.
+# This worker's sample, and any `input_id`, or `edge_label_index` and `edge_label`.
 Batch = tuple[Sample, dict[str, Tensor]]
 
 
@@ -50,7 +51,7 @@ class Loader(ABC):
     _count: int  # Of the seeds or edges in an epoch.
     _split: Split | None = None  # Of the edges. Those that it holds out carry no messages.
     _is_settled = False  # Whether a run has chosen that.
-    _both_ways = False
+    _both_ways = _strict = _latest = False
     _gathers = True  # Whether its batches have `x` and `y`.
     _need: Need | None = None  # Of a run's model.
     _of_data: ClassVar[Callable[..., Any]]  # The loader that takes PyG's arguments.
@@ -63,21 +64,19 @@ class Loader(ABC):
 
     def __init__(
         self,
-        graph: Graph | None,
-        num_neighbors: Sequence[int],
+        source: Source,
+        num_neighbors: NumNeighbors,
         batch_size: int,
         shuffle: bool,
         weighted: bool,
-        samplers: Sequence[str] | None,
-        timeout: float,
         storage: str,
     ) -> None:
-        hops = read_hops(num_neighbors)
+        hops = read_hops(num_neighbors, source.metadata.sets)
         if not is_count(batch_size, 1):
             raise HalographError(f"batch_size must be at least 1, not {batch_size!r}.")
         if storage not in ("auto", "host"):
             raise HalographError(f"A loader's storage is 'auto' or 'host', not {storage!r}.")
-        self._source = open_source(graph, samplers, timeout)
+        self._source = source
         self._num_neighbors, self._batch_size = hops, int(batch_size)
         self._shuffle, self._weighted, self._seed = shuffle, bool(weighted), group.seed()
         self._device, self._storage = group.device(), storage
@@ -115,7 +114,10 @@ class Loader(ABC):
     def __iter__(self) -> Iterator[Data]:
         self.epoch += 1
         batches = self._batches(int(self.epoch) - 1, 0)
-        return (own_batch(*each, features=self._gathers) for each in batches)
+        return (self._issue(*each) for each in batches)
+
+    def _issue(self, sample: Sample, given: dict[str, Tensor]) -> Data:
+        return own_batch(sample, given, features=self._gathers)
 
     def _batches(self, epoch: int, first: int) -> Iterator[Batch]:
         if self._sampler is not None:
@@ -133,28 +135,25 @@ class Loader(ABC):
         numbers = np.arange(first, stop)
         if self._shuffle:
             numbers = shuffled(first, stop, self._count, key_of(self._seed, "order", epoch))
-        return numbers, key_of(self._seed, epoch, step)
+        return numbers, self._key(epoch, step)
+
+    def _key(self, epoch: int, step: int) -> int:
+        return key_of(self._seed, epoch, step)
 
     @abstractmethod
-    def _own_seeds(self, numbers: np.ndarray, key: int) -> np.ndarray: ...
+    def _own_request(self, numbers: np.ndarray, key: int) -> Neighbourhood: ...
 
     @abstractmethod
     def _load(self, numbers: np.ndarray, key: int) -> Callable[[], Batch]:
         """This worker's part of the global batch, which has these seeds or edges."""
 
-    def _fetch(self, seeds: np.ndarray, key: int, **filters: Any) -> Callable[[], Sample]:
-        return batch.fetch(self._source, self._request(seeds, key, **filters), self._device)
-
-    def _request(self, seeds: np.ndarray, key: int, **filters: Any) -> Neighbourhood:
+    def _request(self, seeds: np.ndarray, key: int, **options: Any) -> Neighbourhood:
         draw = (self._num_neighbors, key, self._weighted, self._split)
-        return Neighbourhood(
-            seeds, *draw, features=self._gathers, both_ways=self._both_ways, **filters
-        )
+        options |= {"both_ways": self._both_ways, "strict": self._strict, "latest": self._latest}
+        return Neighbourhood(seeds, *draw, features=self._gathers, **options)
 
     def _ahead(self) -> Iterator[Neighbourhood]:
-        for step in range(min(_AHEAD, len(self))):
-            numbers, key = self._choose(0, step)
-            yield self._request(self._own_seeds(numbers, key), key)
+        return (self._own_request(*self._choose(0, step)) for step in range(min(_AHEAD, len(self))))
 
     def _device_sampler(self) -> DeviceSampler | None:
         """Collective. Draws by weight take logarithms, whose last bits differ on a card."""
@@ -174,7 +173,7 @@ class Loader(ABC):
         return (self._step(epoch, step) for step in range(first, len(self)))
 
     def _step(self, epoch: int, step: int) -> Step:
-        first, key = step * self._batch_size, key_of(self._seed, epoch, step)
+        first, key = step * self._batch_size, self._key(epoch, step)
         numbers = [first, key_of(self._seed, "order", epoch), key_of(key, "negatives")]
         numbers += [key_of(key, hop) for hop in range(len(self._num_neighbors))]
         size = min(self._batch_size, self._count - first)
@@ -203,14 +202,40 @@ class Loader(ABC):
         return sample, labels
 
 
-def read_hops(num_neighbors: object) -> list[int]:
+def read_hops(num_neighbors: object, sets: Sets | None = None) -> Fanouts:
+    """With the `sets` of a typed graph, it also takes numbers for each set of edges."""
+    if sets is not None and not sets.is_plain and isinstance(num_neighbors, Mapping):
+        return _read_by_type(num_neighbors, sets.edge_types)
     hops = list(num_neighbors) if isinstance(num_neighbors, Sequence) else []
+    if sets is not None and hops and all(isinstance(hop, list) for hop in hops):
+        is_valid = all(is_count(n, -1) for hop in hops for n in hop)
+        if is_valid and len(hops) <= requests.MOST_HOPS:
+            return [[*map(int, hop)] for hop in hops]
     if not (0 < len(hops) <= requests.MOST_HOPS and all(is_count(n, -1) for n in hops)):
         raise HalographError(
             f"num_neighbors takes a number for each of 1 to {requests.MOST_HOPS} layers, as in "
             f"[15, 10], with -1 for all neighbours. It got {num_neighbors!r}."
         )
     return [*map(int, hops)]
+
+
+def _read_by_type(given: Mapping[Any, object], types: list[EdgeType]) -> Fanouts:
+    if unknown := [each for each in given if each not in types]:
+        nearest = max(types, key=lambda t: SequenceMatcher(a=str(t), b=str(unknown[0])).ratio())
+        raise HalographError(
+            f"num_neighbors names {unknown[0]!r}, which is no edge type of the graph. The nearest "
+            f"is {nearest!r}."
+        )
+    if missing := [each for each in types if each not in given]:
+        raise HalographError(
+            f"num_neighbors lacks the edge type {missing[0]!r}. Give it zeros to leave it out."
+        )
+    by_type: list[Any] = [read_hops(given[each]) for each in types]
+    if len(layers := {*map(len, by_type)}) != 1:
+        raise HalographError(
+            f"num_neighbors needs as many layers for every edge type, but has {sorted(layers)}."
+        )
+    return [list(hop) for hop in zip(*by_type, strict=True)]
 
 
 def is_count(value: object, least: int) -> bool:

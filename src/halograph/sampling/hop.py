@@ -34,6 +34,13 @@ class Drawn(NamedTuple):
     fanout: int | None  # No target has more edges, if that is known.
 
 
+class SetSizes(NamedTuple):
+    """How many of a typed sample's nodes and edges are of each set."""
+
+    nodes: list[list[int]]  # [hops + 1][node sets], among the first `num_nodes[h]`.
+    edges: list[list[int]]  # [hops][edge sets]
+
+
 class Sample:
     """Hop h has edges into the first `num_nodes[h]` nodes, from the first `num_nodes[h + 1]`.
 
@@ -45,6 +52,7 @@ class Sample:
     """
 
     is_padded = False
+    set_sizes: SetSizes  # Of a typed one, which is never padded.
 
     def __init__(
         self,
@@ -71,16 +79,28 @@ class Sample:
         for name in names:
             self._arrays.pop(name, None)
 
-    def seed_labels(self) -> Tensor:
-        return self["y"][: self.num_nodes[0]]
+    def seed_labels(self, node_set: int = 0) -> Tensor:
+        """For seeds that are all of this set."""
+        return self["y" if self.metadata.sets.is_plain else f"y.{node_set}"][: self.num_nodes[0]]
 
     @cached_property
     def nodes(self) -> Rows:
-        return Rows(self["n_id"], self.metadata.num_nodes, "node")
+        return Rows(self["n_id"], self.metadata.num_nodes, "node", self.array("key"))
 
     @cached_property
     def edges(self) -> Rows:
-        return Rows(self["e_id"], self.metadata.num_edges, "edge")
+        return Rows(self["e_id"], self.metadata.num_edges, "edge", self.array("edge_key"))
+
+    @cached_property
+    def nodes_by_set(self) -> list[Tensor]:
+        """The places of each set's nodes, ascending."""
+        return list(self["node_type"].argsort(stable=True).split(self.set_sizes.nodes[-1]))
+
+    @cached_property
+    def edges_by_set(self) -> list[Tensor]:
+        """Likewise, among the edges of all hops."""
+        sizes = [*map(sum, zip(*self.set_sizes.edges, strict=True))]
+        return list(self["edge_type"].argsort(stable=True).split(sizes)) if sizes else []
 
     def trimmed(self, hop: int) -> "Hop":
         """With only the rows that this hop reads and gives."""

@@ -37,7 +37,7 @@ class Hotness:
         """[2, nodes]: the batches that have each node, and the edges drawn into it."""
         counts = np.zeros((2, len(self._indptr) - 1), np.int64)
         for request in self._ahead():
-            reply = self._source.ask(replace(request, in_place=True))
+            reply = self._source.ask(replace(request, in_place=True, features=False))
             nodes = reply["position"]
             targets = np.concatenate([nodes[:count] for count in reply["num_nodes"][:-1]])
             counts[0, nodes] += 1

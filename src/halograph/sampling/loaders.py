@@ -1,6 +1,5 @@
 """`NeighborLoader` and `LinkNeighborLoader`."""
 
-import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -17,6 +16,8 @@ from halograph.sampling.device_links import device_links
 from halograph.sampling.epochs import Batch, Loader, Step, is_count
 from halograph.sampling.on_device import ResidentSample
 from halograph.sampling.pyg_loaders import DataLinkNeighborLoader, DataNeighborLoader
+from halograph.sampling.seed_loader import SeedLoader, checksum
+from halograph.sampling.sources import open_source
 from halograph.sharded.lookup import own_share
 from halograph.splits.negatives import TARGET
 from halograph.splits.nodes import Split
@@ -30,7 +31,7 @@ TIMEOUT = 60.0
 _LEAST_MASK = 16  # So many zeros and ones, and nothing else, are no list of nodes.
 
 
-class NeighborLoader(Loader):
+class NeighborLoader(SeedLoader):
     """Batches of seed nodes with their sampled neighbours. Collective to make.
 
     Each pass over it is a new epoch. A batch is a PyG `Data` on this worker's device, with `x`
@@ -61,7 +62,7 @@ class NeighborLoader(Loader):
     """
 
     _of_data = DataNeighborLoader
-    _in_place = False  # See `InPlaceLoader`.
+    _numbers_seeds = False
 
     def __init__(
         self,
@@ -76,25 +77,24 @@ class NeighborLoader(Loader):
         timeout: float = TIMEOUT,
         storage: str = "auto",
     ) -> None:
+        self._source = open_source(graph, samplers, timeout)
         super().__init__(
-            graph, num_neighbors, batch_size, shuffle, weighted, samplers, timeout, storage
+            self._source,
+            None if input_nodes is None else self._read_seeds(input_nodes),
+            num_neighbors=num_neighbors,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            weighted=weighted,
+            storage=storage,
+            need=self._need,
         )
-        count = self._source.metadata.num_nodes
-        self._seeds = None if input_nodes is None else self._read_seeds(input_nodes)
-        self._count = count if self._seeds is None else len(self._seeds)
-        group.require_same("input_nodes", [self._count, _checksum(self._seeds)])
-        if sampler := self._device_sampler():
-            seeds = self._seeds
-            self._on_card = None if seeds is None else group.to_device(seeds)
-            self._repeats = seeds is not None and len(np.unique(seeds)) < len(seeds)
-            self._draw_with(sampler)
 
     def _read_seeds(self, given: Nodes) -> np.ndarray:
         count = self._source.metadata.num_nodes
         if isinstance(given, str) and given in SPLITS:
             found = [np.empty(0, np.int64)]
             for part in requests.pieces(slice(0, count)):
-                reply = self._source.ask(requests.NodeRange(*part, self._seed))
+                reply = self._source.ask(requests.NodeRange(*part, group.seed()))
                 chosen = reply["labelled"] & (reply["split"] == SPLITS.index(given))
                 found.append(part[0] + np.flatnonzero(chosen))
             return np.concatenate(found)
@@ -107,25 +107,6 @@ class NeighborLoader(Loader):
         if _is_mask(seeds, count):
             return np.flatnonzero(seeds)
         return _nodes(given, "input_nodes", count).reshape(-1)
-
-    def _own_seeds(self, numbers: np.ndarray, key: int) -> np.ndarray:
-        own = numbers[own_share(len(numbers))]
-        return own if self._seeds is None else self._seeds[own]
-
-    def _load(self, numbers: np.ndarray, key: int) -> Callable[[], Batch]:
-        in_place = self._in_place and self._device.type == "cpu"
-        assemble = self._fetch(self._own_seeds(numbers, key), key, in_place=in_place)
-        return lambda: (assemble(), {})
-
-    def _draw(self, step: Step, *, padded: bool) -> tuple[ResidentSample, dict[str, Tensor]]:
-        assert self._sampler is not None
-        own = self._chosen(step, own_share(step.size))
-        seeds = own if self._on_card is None else self._on_card[own]
-        in_place = self._in_place and self._sampler.resident.of_nodes["x"].host is None
-        sample = self._sampler.sample(
-            seeds, step.numbers[3:], repeats=self._repeats, in_place=in_place, padded=padded
-        )
-        return sample, {}
 
 
 class InPlaceLoader(NeighborLoader):
@@ -176,9 +157,8 @@ class LinkNeighborLoader(Loader):
     ) -> None:
         if not is_count(negatives, 0):
             raise HalographError(f"negatives must be at least 0, not {negatives!r}.")
-        super().__init__(
-            graph, num_neighbors, batch_size, shuffle, weighted, samplers, timeout, storage
-        )
+        source = open_source(graph, samplers, timeout)
+        super().__init__(source, num_neighbors, batch_size, shuffle, weighted, storage)
         self._negatives, self._pairs = int(negatives), None
         if isinstance(edges, str) and edges in SPLITS:
             self._split = self._split or Split(self._seed)
@@ -191,7 +171,7 @@ class LinkNeighborLoader(Loader):
                 raise HalographError(f"edges must have shape [2, n], not {[*self._pairs.shape]}.")
             self._count = self._pairs.shape[1]
         self._is_scored = self._pairs is None and edges != "train"
-        group.require_same("edges", [self._count, _checksum(self._pairs)])
+        group.require_same("edges", [self._count, checksum(self._pairs)])
         if sampler := self._device_sampler():
             which = SPLITS.index(edges) if self._pairs is None else self._pairs
             where = (self._source, sampler.resident, self._split, self._both_ways)
@@ -210,8 +190,8 @@ class LinkNeighborLoader(Loader):
         )
         return sample, _labels(links.places, own)
 
-    def _own_seeds(self, numbers: np.ndarray, key: int) -> np.ndarray:
-        return np.unique(self._pairs_and_ends(numbers, key)[1])
+    def _own_request(self, numbers: np.ndarray, key: int) -> requests.Neighbourhood:
+        return self._request(np.unique(self._pairs_and_ends(numbers, key)[1]), key)
 
     def _pairs_and_ends(self, numbers: np.ndarray, key: int) -> tuple[np.ndarray, np.ndarray]:
         """The global batch's edges [2, n], and this worker's with their negatives [2, m]."""
@@ -225,7 +205,7 @@ class LinkNeighborLoader(Loader):
     def _load(self, numbers: np.ndarray, key: int) -> Callable[[], Batch]:
         pairs, ends = self._pairs_and_ends(numbers, key)
         seeds, places = np.unique(ends, return_inverse=True)
-        assemble = self._fetch(seeds, key, barred=pairs)
+        assemble = batch.fetch(self._source, self._request(seeds, key, barred=pairs), self._device)
         index = batch.uploaded({"index": places.reshape(2, places.size // 2)})["index"]
         return lambda: (assemble(), _labels(index, own_share(len(numbers))))
 
@@ -275,7 +255,3 @@ def _as_array(given: Nodes) -> np.ndarray:
         return given.cpu().numpy() if isinstance(given, torch.Tensor) else np.asarray(given)
     except ValueError:
         raise HalographError(f"These lists of nodes differ in length: {given!r:.80}.") from None
-
-
-def _checksum(array: np.ndarray | None) -> int | None:
-    return None if array is None else zlib.crc32(np.ascontiguousarray(array).data)

@@ -4,7 +4,6 @@ The host does not know how many nodes and edges a hop has, so each array is made
 could be, with `_PADDING` behind the real items. Nodes are positions in the store.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor
 from halograph.kernels.ops.gather import Tiered, gather
 from halograph.kernels.ops.uniform import draw_uniformly
 from halograph.sampling.hop import Drawn, Sample
-from halograph.sampling.requests import GraphMetadata
+from halograph.sampling.requests import Fanouts, GraphMetadata
 from halograph.sampling.resident import Resident
 
 _PADDING = -1  # For which `gather` gives zeros.
@@ -46,7 +45,7 @@ class ResidentSample(Sample):
             arrays[name] = gather(resident.of_edges[name], torch.cat(self._edges))
         return arrays.get(name)
 
-    def seed_labels(self) -> Tensor:
+    def seed_labels(self, node_set: int = 0) -> Tensor:
         return gather(self._resident.of_nodes["y"], self._arrays["position"][: self.num_nodes[0]])
 
     def tensors(self) -> list[Tensor]:
@@ -59,7 +58,7 @@ class ResidentSample(Sample):
 class DeviceSampler:
     resident: Resident
     metadata: GraphMetadata
-    num_neighbors: Sequence[int]
+    num_neighbors: Fanouts
 
     def sample(
         self,
@@ -88,6 +87,7 @@ class DeviceSampler:
         counts = [seeds.new_full((), len(seeds)) if count is None else count]
         num_nodes, hops, edges = [len(nodes)], list[Drawn](), list[Tensor]()
         for hop, wanted in enumerate(self.num_neighbors):
+            assert not isinstance(wanted, list)
             fanout = resident.max_degree if wanted < 0 else min(wanted, resident.max_degree)
             size = len(nodes) * fanout
             bound = size if wanted >= 0 and size <= _MOST_PADDED else None

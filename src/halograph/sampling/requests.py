@@ -1,19 +1,24 @@
 """What can be asked of a sampler. Nodes are the user's indices, and a reply is named arrays."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
+import pyarrow as pa
 
+from halograph.base.errors import HalographError
 from halograph.importing.writing.both_ways import Direction
 from halograph.splits.negatives import TARGET
 from halograph.splits.nodes import Split
 from halograph.store.labels import Labels
+from halograph.store.sets import Sets
 
 Reply = dict[str, Any]
 Allocate = Callable[[tuple[int, ...], np.dtype], np.ndarray]
+# For each hop, the edges to draw into a node: of every edge set alike, or of each. -1 takes all.
+Fanouts = Sequence[int | list[int]]
 
 MOST_HOPS = 64
 MOST_NODES = 2**20  # In one request to a remote sampler.
@@ -24,7 +29,7 @@ _NO_PAIRS = partial(np.empty, (2, 0), np.int64)
 
 @dataclass(frozen=True)
 class GraphMetadata:
-    """What a trainer must know of a graph."""
+    """What a trainer must know of a graph. Of a typed one's features, it describes the widest."""
 
     fingerprint: str
     num_nodes: int
@@ -39,16 +44,29 @@ class GraphMetadata:
     has_split: bool
     has_edge_split: bool
     direction: Direction
+    sets: Sets
+    origin: dict[str, Any] = field(hash=False)  # A typed store's. That of a plain one stays there.
 
 
 @dataclass(frozen=True)
 class Neighbourhood:
     """The reply has `n_id`, `x`, `y` and `degrees`, with seeds first and `num_nodes[h]` within
     h hops. It has `source`, `e_id` and the store's edge arrays, hop after hop, and in `counts`
-    the edges into each target of each hop. Weighted draws have their `chances`."""
+    the edges into each target of each hop. Weighted draws have their `chances`.
+
+    Of a typed store, it has each set's arrays as `x.0` and so on, with the rows of that set's
+    nodes or edges in their order, and these:
+
+    - `node_type` and `edge_type`, and how many there are of each set: `nodes_of_sets`
+      [hops + 1, sets] within each number of hops, and `edges_of_sets` [hops, sets] in each hop.
+    - `set_degrees` [nodes, slots]: the visible edges of each set that leads into the node's own.
+      Each edge has its own set's number into its target as `visible`.
+    - With `times`: each node's `seed_time`, `time` and `age`, each edge's `edge_age`, and a `key`
+      and an `edge_key` that no later row changes. A node comes once for each time that reaches it.
+    """
 
     seeds: np.ndarray
-    num_neighbors: list[int]
+    num_neighbors: Fanouts
     key: int
     weighted: bool = False
     split: Split | None = None  # With one, its held-out edges are left out.
@@ -56,16 +74,47 @@ class Neighbourhood:
     features: bool = True
     in_place: bool = False  # In place of `x`, each node's `position` in the store.
     both_ways: bool = False  # Whether an edge without a reverse also leads back.
+    times: np.ndarray | None = None  # [seeds]: each sees the edges up to its time.
+    strict: bool = False  # Only those before it, and what an event of that time comes with.
+    latest: bool = False  # Whether to take the latest edges, and not any.
+
+    def check(self, metadata: GraphMetadata) -> None:
+        """Refuse options that the graph cannot serve."""
+        sets = metadata.sets
+        if sets.time_kind is None and (self.times is not None or self.latest):
+            raise HalographError(
+                "Neighbours cannot be drawn by time, since the graph has no times. Name a column "
+                "of times in its schema, or give its HeteroData a `time`."
+            )
+        if self.times is not None and self.times.shape != self.seeds.shape:
+            raise HalographError(
+                f"Each seed needs one time, but there are {self.seeds.size:,} seeds and "
+                f"{self.times.size:,} times."
+            )
+        if self.strict and self.times is None:
+            raise HalographError("Seeds need times if they are to see only what came before.")
+        for hop in self.num_neighbors:
+            if isinstance(hop, list) and (sets.is_plain or len(hop) != len(sets.edges)):
+                raise HalographError(
+                    "A hop takes one number of neighbours, or on a typed graph one for each set "
+                    f"of edges. It got {len(hop):,}, and the graph has {len(sets.edges):,}."
+                )
+        if not sets.is_plain and self.weighted:
+            raise HalographError("A typed graph's neighbours cannot be drawn by edge weight.")
+        if not sets.is_plain and (self.split or self.barred.size):
+            raise HalographError("A typed graph's edges cannot be held out, as link tasks need.")
 
 
 @dataclass(frozen=True)
 class NodeRange:
-    """The reply has `y`, `labelled`, `split`, `in_degree` and `position`."""
+    """The reply has `y`, `labelled`, `split`, `in_degree` and `position`, and if the store has
+    times, `time` and `key`. The range is of the indices in one set."""
 
     first: int
     stop: int
     split_seed: int
     both_ways: bool = False  # For `in_degree`.
+    node_set: int = 0
 
 
 @dataclass(frozen=True)
@@ -83,6 +132,7 @@ class Names:
 
     first: int
     stop: int
+    node_set: int = 0
 
 
 @dataclass(frozen=True)
@@ -144,3 +194,15 @@ class Source(Protocol):
 
     def ask(self, request: Request, allocate: Allocate = np.empty) -> Reply:
         """`allocate` provides the reply's large arrays."""
+
+
+def rows_of_set(source: Source, node_set: int, split_seed: int = 0) -> Reply:
+    """A `NodeRange`'s reply for all of a set."""
+    whole = pieces(slice(0, source.metadata.sets.nodes[node_set].count))
+    parts = [source.ask(NodeRange(*part, split_seed, node_set=node_set)) for part in whole]
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def ids_of_set(source: Source, node_set: int) -> pa.Array:
+    whole = pieces(slice(0, source.metadata.sets.nodes[node_set].count))
+    return pa.concat_arrays([source.ask(Names(*part, node_set))["ids"] for part in whole])

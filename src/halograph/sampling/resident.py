@@ -90,7 +90,7 @@ def resident_of(
     `ahead()` gives a few batches, which tell the hottest rows if not all fit the card. It leaves
     room for the model's `need`, if that is known.
     """
-    if group.device().type == "cpu":
+    if group.device().type == "cpu" or not source.metadata.sets.is_plain:
         return None
     if group.all_reduce_any(not isinstance(source, Sampler)) or not isinstance(source, Sampler):
         return None

@@ -8,17 +8,17 @@ from threading import RLock
 from typing import Any, TypeVar
 
 import numpy as np
-import pyarrow as pa
 
 from halograph.base.errors import HalographError
 from halograph.importing.writing.both_ways import BothWays, direction_of, written
-from halograph.kernels.cpu.rows import gather
 from halograph.kernels.draws.draw import draw_edges, number_sources
 from halograph.kernels.draws.hashing import key_of
 from halograph.runtime.host_memory import free_host_bytes
 from halograph.sampling import requests
 from halograph.sampling.degrees import Degrees
+from halograph.sampling.replies import joined, taken
 from halograph.sampling.requests import Allocate, GraphMetadata, Reply
+from halograph.sampling.typed_draws import Budget, TypedDraws
 from halograph.splits import keys, links, negatives
 from halograph.splits.heuristics import heuristic_scores
 from halograph.splits.nodes import Split, labelled_nodes, split_of
@@ -30,6 +30,7 @@ T = TypeVar("T")
 EDGE_ARRAYS = ("edge_weight", "edge_attr", "edge_type")
 _MOST_SPLITS = 16  # That are kept.
 _EDGE_BYTES = 40  # Held for each drawn edge, beside those arrays.
+_TYPED_EDGE_BYTES = 96
 _MOST_EDGES = 2**31 - 2**21  # A batch numbers its nodes in 32 bits.
 
 
@@ -44,35 +45,42 @@ class Sampler:
         self._lock, self._has_sampled = RLock(), False
         self._both_ways: Sampler | None = None
         self.edge_split = self._per_split(self._split_edges)
-        self._node_split = self._cached(lambda seed: split_of(store, seed))
+        self._node_split = self._cached(lambda seed_and_set: split_of(store, *seed_and_set))
+        self._ids = self._cached(store.ids)
+        self._labelled = self._cached(lambda number: labelled_nodes(store, number))
+        self.typed = None if store.sets.is_plain else TypedDraws(store)
         self._degrees = self._per_split(lambda s: Degrees(store, self._weight, self._codes(s)))
         self._negatives = self._per_split(lambda s: negatives.Negatives(store, self._codes(s)))
         self._is_directed = self._per_split(lambda s: links.is_directed(store, self._codes(s)))
 
     @cached_property
     def metadata(self) -> GraphMetadata:
-        store, x = self.store, self.store.nodes("x")
+        store, sets = self.store, self.store.sets
+        dtypes = [each.dtype for each in sets.nodes if each.num_features]
         return GraphMetadata(
             fingerprint=store.fingerprint,
             num_nodes=store.num_nodes,
             num_edges=store.num_edges,
-            num_features=0 if x is None else x.shape[1],
-            dtype="float32" if x is None else x.dtype.name,
+            num_features=max(each.num_features for each in sets.nodes),
+            dtype=np.result_type(*dtypes or [sets.nodes[0].dtype]).name,
             labels=store.labels,
             weighted=store.edges("edge_weight") is not None,
             relations=store.num_types,
-            edge_bytes=_EDGE_BYTES
+            edge_bytes=(_EDGE_BYTES if sets.is_plain else _TYPED_EDGE_BYTES)
             + sum(a[:1].nbytes for a in map(store.edges, EDGE_ARRAYS) if a is not None),
             most_bytes=self._most_bytes,
             has_split=store.nodes("split") is not None,
             has_edge_split=store.edges("edge_split") is not None,
-            direction=direction_of(store),
+            direction=direction_of(store) if sets.is_plain else "mutual",
+            sets=sets,
+            origin={} if sets.is_plain else store.origin,
         )
 
     def of_messages(self, both_ways: bool) -> "Sampler":
         """The sampler whose store has the edges that messages pass along."""
         if not both_ways:
             return self
+        self.store.require_plain("Passing messages both ways")
         with self._lock:
             if self._both_ways is None:
                 with written(self.store) as folder:
@@ -84,6 +92,8 @@ class Sampler:
         self._both_ways = _BothWaysSampler(edges, self)
 
     def ask(self, request: requests.Request, allocate: Allocate = np.empty) -> Reply:
+        if not isinstance(request, requests.Neighbourhood | requests.NodeRange | requests.Names):
+            self.store.require_plain("Predicting links")
         match request:
             case requests.Neighbourhood():
                 return self.of_messages(request.both_ways)._neighbourhood(request, allocate)
@@ -109,43 +119,46 @@ class Sampler:
                 return heuristic_scores(self.store, codes, pairs, directed)
 
     def _neighbourhood(self, request: requests.Neighbourhood, allocate: Allocate) -> Reply:
+        request.check(self.metadata)
         store, nodes = self.store, self._positions(request.seeds)
-        weight = self._draw_weights if request.weighted else self._weight[:0]
         self._stop_reading_ahead()
+        if self.typed is not None:
+            return self.typed.neighbourhood(request, nodes, Budget(self._afford_sample, allocate))
+        weight = self._draw_weights if request.weighted else self._weight[:0]
         pairs = np.unique(np.sort(self._positions(request.barred), axis=0), axis=1)
         barred = np.unique(
             links.edges_between(store.indptr, store.source, np.ascontiguousarray(pairs))
         )
         filters = (weight, self._codes(request.split), barred)
         of_edges = {k: array for k in EDGE_ARRAYS if (array := store.edges(k)) is not None}
-        edge_bytes = self.metadata.edge_bytes
 
         num_nodes, hops, total = [len(nodes)], [], 0
         for hop, wanted in enumerate(request.num_neighbors):
+            assert not isinstance(wanted, list)
             starts, stops = store.indptr[nodes], store.indptr[nodes + 1]
             fanout = store.num_edges if wanted < 0 else min(wanted, store.num_edges)
             most = int(np.minimum(stops - starts, fanout).sum())
             total += most + len(nodes)
-            self._afford(total * edge_bytes if total < _MOST_EDGES else math.inf)
+            self._afford_sample(total)
             edges, key = allocate((most,), np.dtype(np.int64)), key_of(request.key, hop)
             chances = np.ones(most * request.weighted)
             bounds = draw_edges(
                 starts, stops, store.n_id[nodes], fanout, key, *filters, edges, chances
             )
             edges = edges[: bounds[-1]]
-            sources = _take(store.source, edges, allocate)
+            sources = taken(store.source, edges, allocate)
             store.check_positions("source", sources)
             places, nodes = number_sources(nodes, sources, store.num_nodes)
             num_nodes.append(len(nodes))
             hops.append((edges, places, np.diff(bounds).astype(np.int32), chances[: len(edges)]))
 
         edges, places, counts, chances = (
-            _join(parts, allocate) for parts in zip(*hops, strict=True)
+            joined(parts, allocate) for parts in zip(*hops, strict=True)
         )
         wanted_arrays = ("y",) if request.in_place else ("x", "y") if request.features else ()
         of_nodes = {k: array for k in wanted_arrays if (array := store.nodes(k)) is not None}
         node_bytes = sum(array[:1].nbytes for array in of_nodes.values())
-        self._afford(total * edge_bytes + len(nodes) * node_bytes)
+        self._afford_sample(total, len(nodes) * node_bytes)
         return {
             "num_nodes": np.array(num_nodes),
             "n_id": store.n_id.take(nodes),
@@ -154,9 +167,9 @@ class Sampler:
             "counts": counts,
             "source": places,
             **({"chances": chances} if request.weighted else {}),
-            "e_id": _take(store.e_id, edges, allocate),
-            **{name: _take(array, nodes, allocate) for name, array in of_nodes.items()},
-            **{name: _take(array, edges, allocate) for name, array in of_edges.items()},
+            "e_id": taken(store.e_id, edges, allocate),
+            **{name: taken(array, nodes, allocate) for name, array in of_nodes.items()},
+            **{name: taken(array, edges, allocate) for name, array in of_edges.items()},
         }
 
     def _stop_reading_ahead(self) -> None:
@@ -167,15 +180,18 @@ class Sampler:
         self._has_sampled = True
 
     def _node_range(self, request: requests.NodeRange) -> Reply:
-        store, y = self.store, self.store.nodes("y")
-        nodes = store.position[self._range(request)]
-        self._afford(len(nodes) * (18 + (0 if y is None else y[:1].nbytes)))
+        store, number, own = self.store, request.node_set, self._range(request)
+        nodes, y = store.position[store.sets.node_ptr[number] :][own], store.of_nodes(number, "y")
+        of_time = {k: array for k in ("time", "key") if (array := store.nodes(k)) is not None}
+        self._afford(len(nodes) * (18 + 8 * len(of_time) + (0 if y is None else y[:1].nbytes)))
+        rows = store.rows(nodes)
         return {
             "position": nodes,
             "in_degree": store.indptr[nodes + 1] - store.indptr[nodes],
-            "labelled": self._labelled[nodes],
-            "split": self._node_split(request.split_seed)[nodes],
-            **({} if y is None else {"y": y[nodes]}),
+            "labelled": self._labelled(number)[rows],
+            "split": self._node_split((request.split_seed, number))[rows],
+            **({} if y is None else {"y": y[rows]}),
+            **{name: array[nodes] for name, array in of_time.items()},
         }
 
     def _edge_range(self, request: requests.EdgeRange) -> Reply:
@@ -190,11 +206,12 @@ class Sampler:
         }
 
     def _names(self, request: requests.Names) -> Reply:
-        store, ids = self.store, self._ids[self._range(request)]
+        store, own = self.store, self._range(request)
+        ids = self._ids(request.node_set)[own]
         self._afford(ids.nbytes)
         names = {
             "ids": ids,
-            "label_values": store.label_values(),
+            "label_values": store.label_values(request.node_set),
             "type_values": store.type_values(),
         }
         return {name: values for name, values in names.items() if values is not None}
@@ -228,9 +245,17 @@ class Sampler:
         return self.store.position[ids]
 
     def _range(self, request: requests.NodeRange | requests.Names) -> slice:
-        if not 0 <= request.first <= request.stop <= self.store.num_nodes:
+        sets = self.store.sets.nodes
+        if not 0 <= request.node_set < len(sets):
+            raise HalographError(f"There is no set of nodes number {request.node_set}.")
+        if not 0 <= request.first <= request.stop <= sets[request.node_set].count:
             raise HalographError(f"There are no nodes {request.first} to {request.stop}.")
         return slice(request.first, request.stop)
+
+    def _afford_sample(self, edges: int, more_bytes: int = 0) -> None:
+        """`edges` also counts each hop's targets."""
+        size = edges * self.metadata.edge_bytes + more_bytes
+        self._afford(size if edges < _MOST_EDGES else math.inf)
 
     def _afford(self, size: float) -> None:
         if size >= self._most_bytes:
@@ -267,15 +292,7 @@ class Sampler:
 
     @cached_property
     def _keys(self) -> np.ndarray:
-        return keys.id_keys(self._ids)
-
-    @cached_property
-    def _ids(self) -> pa.Array:
-        return self.store.ids()
-
-    @cached_property
-    def _labelled(self) -> np.ndarray:
-        return labelled_nodes(self.store)
+        return keys.id_keys(self._ids(0))
 
     @cached_property
     def _weight(self) -> np.ndarray:
@@ -307,11 +324,3 @@ class _BothWaysSampler(Sampler):
 
 def _within(indices: np.ndarray, count: int) -> bool:
     return indices.size == 0 or bool(0 <= indices.min() <= indices.max() < count)
-
-
-def _join(parts: tuple[np.ndarray, ...], allocate: Allocate) -> np.ndarray:
-    return np.concatenate(parts, out=allocate((sum(map(len, parts)),), parts[0].dtype))
-
-
-def _take(array: np.ndarray, rows: np.ndarray, allocate: Allocate) -> np.ndarray:
-    return gather(array, rows, allocate((len(rows), *array.shape[1:]), array.dtype))

@@ -14,8 +14,9 @@ from halograph.sampling import requests
 from halograph.sampling.requests import Allocate, GraphMetadata, Reply, Request
 from halograph.splits.nodes import Split
 from halograph.store.labels import Labels
+from halograph.store.sets import Sets
 
-VERSION = 3
+VERSION = 4
 MOST_REQUEST_BYTES = 2**26
 
 # A request travels under its class's name, so renaming one needs a new VERSION.
@@ -56,23 +57,36 @@ def read_request(data: bytes, fingerprint: str) -> Request:
 
 
 def _read_field(name: str, kind: Any, value: Any) -> Any:
-    if kind is np.ndarray or kind == list[int]:
+    if kind == requests.Fanouts:
+        _check_length(name, value, 1, requests.MOST_HOPS)
+        for hop in value:
+            row = hop if type(hop) is list else [hop]
+            if not _are_integers(row) or not all(-1 <= n < 2**62 for n in row):
+                raise TypeError(f"{name} must be integers from -1 up")
+        return value
+    if kind is np.ndarray or (value is not None and np.ndarray in get_args(kind)):
         rows = value if name in _PAIRS else [value]
-        valid = len(rows) == 1 + (name in _PAIRS)
-        if not (valid and all(type(row) is list and set(map(type, row)) <= {int} for row in rows)):
+        if not (len(rows) == 1 + (name in _PAIRS) and all(map(_are_integers, rows))):
             raise TypeError(f"{name} must be integers")
-        least, most = (0, requests.MOST_NODES) if kind is np.ndarray else (1, requests.MOST_HOPS)
-        if not least <= len(rows[0]) <= most:
-            raise HalographError(
-                f"A request may have {least} to {most:,} {name}, not {len(rows[0]):,}."
-            )
-        return np.array(value, np.int64) if kind is np.ndarray else value
+        _check_length(name, rows[0], 0, requests.MOST_NODES)
+        return np.array(value, np.int64)
     if value is not None and Split in (kind, *get_args(kind)):
         seed, moved = value
         return Split(_read_field(name, int, seed), base64.b64decode(moved, validate=True))
     if type(value) not in (get_args(kind) or [kind]) or not 0 <= (value or 0) < 2**63:
         raise TypeError(f"{name} is of the wrong type or size")
     return value
+
+
+def _are_integers(row: object) -> bool:
+    return type(row) is list and set(map(type, row)) <= {int}
+
+
+def _check_length(name: str, row: object, least: int, most: int) -> None:
+    if type(row) is not list:
+        raise TypeError(f"{name} must be a list")
+    if not least <= len(row) <= most:
+        raise HalographError(f"A request may have {least} to {most:,} {name}, not {len(row):,}.")
 
 
 def write_reply(reply: Reply) -> pa.Table:
@@ -109,4 +123,5 @@ def read_metadata(data: bytes) -> GraphMetadata:
     given = json.loads(data)
     if given.pop("version") != VERSION:
         raise HalographError("It runs another release of Halograph. Install the same on both.")
-    return GraphMetadata(**given | {"labels": given["labels"] and Labels(**given["labels"])})
+    labels, sets = given["labels"] and Labels(**given["labels"]), Sets.from_json(given["sets"])
+    return GraphMetadata(**given | {"labels": labels, "sets": sets})

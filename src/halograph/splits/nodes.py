@@ -36,45 +36,46 @@ class Split:
         return items, codes
 
 
-def labelled_nodes(store: Store) -> np.ndarray:
-    """[all nodes], in store order. Without labels, any node may be split."""
-    y = store.nodes("y")
+def labelled_nodes(store: Store, number: int = 0) -> np.ndarray:
+    """[a set's nodes], in store order. Without labels, any node may be split."""
+    y = store.of_nodes(number, "y")
     if y is None:
-        return np.ones(store.num_nodes, bool)
+        return np.ones(store.sets.nodes[number].count, bool)
     known = ~np.isnan(y) if y.dtype.kind == "f" else y >= 0
     return known if known.ndim == 1 else np.asarray(known.all(axis=1))
 
 
-def split_of(store: Store, seed: int) -> np.ndarray:
-    """[all nodes], in store order: the store's split, or else one drawn from `seed`.
+def split_of(store: Store, seed: int, number: int = 0) -> np.ndarray:
+    """[a set's nodes], in store order: the store's split, or else one drawn from `seed`.
 
     Each class is ranked by a hash of the ids and cut by itself, so the order of the rows plays no
     part, and a class of three nodes or more is in every part.
     """
-    if (given := store.nodes("split")) is not None:
+    if (given := store.of_nodes(number, "split")) is not None:
         return given
-    nodes = np.flatnonzero(labelled_nodes(store))
-    ids = store.ids()
-    hashes = keys.mixed(key_of(seed, "node split"), keys.id_numbers(ids)[store.n_id[nodes]])
+    nodes = np.flatnonzero(labelled_nodes(store, number))
+    ids, own = store.ids(number), store.sets.nodes[number]
+    index = store.n_id[(own.first <= store.n_id) & (store.n_id < own.first + own.count)] - own.first
+    hashes = keys.mixed(key_of(seed, "node split"), keys.id_numbers(ids)[index[nodes]])
     nodes = nodes[np.argsort(hashes)]
     # Classes are numbered as they first appear now, since their own numbers may follow the rows.
-    classes = pa.array(_classes(store, nodes)).dictionary_encode().indices.to_numpy()
+    classes = pa.array(_classes(store, number, nodes)).dictionary_encode().indices.to_numpy()
     counts = np.bincount(classes)
     # Rounding the running sum keeps the totals right with many small classes.
     share = np.diff(np.rint(_HELD_OUT * np.cumsum(counts)).astype(np.int64), prepend=0)
     test = np.minimum(share.clip(1), counts - 1)
     valid = np.minimum(test, counts - 1 - test)
     sizes = np.stack([counts - valid - test, valid, test], 1)
-    split = np.full(store.num_nodes, -1, np.int8)
+    split = np.full(own.count, -1, np.int8)
     codes = np.tile(np.arange(len(SPLITS), dtype=np.int8), len(counts))
     split[nodes[np.argsort(classes, kind="stable")]] = codes.repeat(sizes.ravel())
     return split
 
 
-def _classes(store: Store, nodes: np.ndarray) -> np.ndarray:
+def _classes(store: Store, number: int, nodes: np.ndarray) -> np.ndarray:
     """[nodes]: what each is stratified by. Of several labels, that is its rarest."""
-    y = store.nodes("y")
-    if y is None or store.labels is None or store.labels.kind == "regression":
+    y, labels = store.of_nodes(number, "y"), store.sets.nodes[number].labels
+    if y is None or labels is None or labels.kind == "regression":
         return np.zeros(len(nodes), np.int8)
     if y.ndim == 1:
         return np.asarray(y[nodes])

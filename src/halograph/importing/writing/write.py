@@ -168,9 +168,10 @@ def _save_edges(
     """By target, by set, by time, by source, and then as given."""
     count, nodes, given = len(contents.source), contents.num_nodes, contents.edges
     indptr = indptr_of((position[target] for (target,) in pieces(contents.target)), nodes)
-    node_keys = np.empty(nodes if "key" in contents.nodes else 0, np.int64)
-    if len(node_keys):
-        node_keys[position] = contents.nodes["key"]
+    tie_rank = np.empty(nodes if "key" in contents.nodes else 0, position.dtype)
+    if len(tie_rank):
+        by_time = np.lexsort((contents.nodes["key"], contents.nodes["time"]))
+        tie_rank[position[by_time]] = np.arange(nodes)
 
     def placed() -> Iterator[Columns]:
         arrays = (contents.source, contents.target, *given.values())
@@ -183,8 +184,8 @@ def _save_edges(
         runs_of_sets = target.astype(np.int64) * len(contents.sets.edges) + columns["edge_type"]
         if contents.sets.time_kind is None:
             return order_of(runs_of_sets, columns["source"])
-        # Later rows change the sources' positions, but not their keys.
-        return np.lexsort((node_keys[columns["source"]], columns["time"], runs_of_sets))
+        # Later rows change the sources' positions, but not the order of their times and keys.
+        return np.lexsort((tie_rank[columns["source"]], columns["time"], runs_of_sets))
 
     blank = np.zeros((), position.dtype), np.zeros((), index_dtype(count))
     like = {"source": np.broadcast_to(blank[0], count), "e_id": np.broadcast_to(blank[1], count)}

@@ -39,23 +39,30 @@ def below(bits: Any, count: int) -> int:
 
 @kernel
 def shuffled(first: int, stop: int, count: int, key: int) -> np.ndarray:
-    """Items `first` to `stop` of a permutation of `count` things, which is never held whole.
+    """Items `first` to `stop` of a permutation of `count` things, which is never held whole."""
+    half, out = half_bits(count), np.empty(stop - first, np.int64)
+    for at in range(first, stop):
+        out[at - first] = permuted(at, count, half, key)
+    return out
 
-    A Feistel network permutes the next power of four, and is applied until it lands in range.
-    """
+
+@njit(inline="always")
+def half_bits(count: int) -> int:
     half = 2
     while 1 << 2 * half < count:
         half += 1
-    mask, out = (1 << half) - 1, np.empty(stop - first, np.int64)
-    for at in range(first, stop):
-        item = at
-        while True:
-            left, right = item >> half, item & mask
-            for turn in range(ROUNDS):
-                noise = int(np.int64(mix(key, right * ROUNDS + turn) & np.uint64(mask)))
-                left, right = right, left ^ noise
-            item = left << half | right
-            if item < count:
-                break
-        out[at - first] = item
-    return out
+    return half
+
+
+@njit(inline="always")
+def permuted(item: int, count: int, half: int, key: Any) -> int:
+    """A Feistel network permutes 4 ** `half` things, and is applied until it lands in range."""
+    mask, moved = (1 << half) - 1, item
+    while True:
+        left, right = moved >> half, moved & mask
+        for turn in range(ROUNDS):
+            noise = int(np.int64(mix(key, right * ROUNDS + turn) & np.uint64(mask)))
+            left, right = right, left ^ noise
+        moved = left << half | right
+        if moved < count:
+            return moved
