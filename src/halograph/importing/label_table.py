@@ -145,7 +145,7 @@ def _id_column(table: Table, nodes: AskedSet, taken: list[str]) -> str:
         return free[0]
     own = plain_name(nodes.name)
     usual = [{own + "id", own.removesuffix("s") + "id", own, own.removesuffix("s")}, names.ID]
-    for wanted in [{plain_name(nodes.id_column)}] * (nodes.id_column is not None) + usual:
+    for wanted in usual if nodes.id_column is None else [{plain_name(nodes.id_column)}, *usual]:
         if found := [name for name in free if plain_name(name) in wanted]:
             return found[0]
     raise HalographError(

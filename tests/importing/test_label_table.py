@@ -1,0 +1,99 @@
+"""Tables of labels, and of ids to predict for."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+from halograph.base.errors import HalographError
+from halograph.importing.label_table import AskedSet, read_ids, read_label_table
+from halograph.importing.options import ImportOptions
+
+
+def day(text):
+    return pd.Timestamp(text).value // 1000
+
+
+JOINED = np.array([day("2020-01-01"), day("2020-01-01"), day("2021-01-01")])
+USERS = AskedSet("users", pa.array([30, 10, 20]), "uid", "date", JOINED)
+STEPS = replace(USERS, time_kind="integer", times=None)
+PLAIN = AskedSet("node", pa.array(["ann", "007", "7"], pa.large_string()))
+
+
+@pytest.fixture
+def file(tmp_path):
+    def file(text, **options):
+        (tmp_path / "asked.csv").write_text(text)
+        return ImportOptions(nodes=tmp_path / "asked.csv", **options)
+
+    return file
+
+
+def test_a_node_is_asked_about_at_many_times(file):
+    text = "snapshot,UID,churn,split\n2020-05-01,10,no,train\n2021-05-01,10,yes,train\n"
+    text += "2022-05-01,20,maybe,test\n2022-05-01,30,,\n"
+    table = read_label_table(file(text), USERS)
+    assert (table.label, table.nodes.tolist()) == ("churn", [1, 1, 2, 0])
+    assert table.times.tolist() == [day(f"{year}-05-01") for year in (2020, 2021, 2022, 2022)]
+    assert table.split.tolist() == [0, 0, 2, -1]
+    assert table.labels()[0].y.tolist() == [1, 2, 0, -1]
+    labels, _ = table.labels(day("2022-01-01"))
+    assert (labels.values.to_pylist(), labels.y.tolist()) == (["no", "yes"], [0, 1, 2, -1])
+
+
+def test_a_plain_graph_takes_a_label_table(file):
+    table = read_label_table(
+        file("id,day,y\n7,2020-01-31,1.5\n007,2020-01-31,2\n", label="y"), PLAIN
+    )
+    assert (table.nodes.tolist(), table.times) == ([2, 1], None)
+    assert table.labels()[0].y.tolist() == [1.5, 2]
+    assert "'day' is not read" in table.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "nodes", "message"),
+    [
+        ("uid,y\n10,a\n11,b\n", USERS, "line 3, column 'uid': '11' is not among the set 'users'"),
+        ("uid,y\n10,a\n20,a\n10,b\n", USERS, "line 4: the id 10 is also at .*line 2, with no time"),
+        ("uid,t,y\n10,1,a\n10,2,a\n10,1,b\n", STEPS, "line 4.*line 2, for the same time"),
+        ("uid,a,b,y\n10,2020-05-01,2020-06-01,a\n", USERS, "several columns of times: 'a', 'b'"),
+        (
+            "uid,at,y\n20,2020-05-01,a\n",
+            USERS,
+            "20 is asked about at 2020-05-01, but .* 2021-01-01",
+        ),
+        ("uid,at,y\n10,2020-05-01,a\n20,,a\n", USERS, "line 3, column 'at': the time is missing"),
+        ("uid,time,y\n10,17,a\n", USERS, "holds numbers, but the graph's times are dates"),
+        ("uid,tick,y\n10,17,a\n", STEPS, "which of 'tick' has the times"),
+        ("who,y\n10,a\n", USERS, "needs a column 'uid'"),
+        ("uid,y\n", USERS, "has no rows"),
+    ],
+)
+def test_a_bad_label_table_is_refused(file, text, nodes, message):
+    with pytest.raises(HalographError, match=message):
+        read_label_table(file(text, label="y"), nodes)
+
+
+@pytest.mark.parametrize(
+    ("text", "nodes", "found", "times"),
+    [
+        ("20\n10\n20\n", USERS, [2, 1, 2], None),
+        ("customer\n20.0\n", USERS, [2], None),
+        ("ann\n007\n", PLAIN, [0, 1], None),
+        ("name,user_id,step\nx,30,5\n", STEPS, [0], [5]),
+    ],
+)
+def test_ids_may_be_a_list_or_a_table(file, text, nodes, found, times):
+    asked = read_ids(file(text), nodes)
+    assert asked.nodes.tolist() == found
+    assert times == (None if asked.times is None else asked.times.tolist())
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("uid\n", "has no ids"), ("11\n10\n", "'11' is not")]
+)
+def test_bad_ids_are_refused(file, text, message):
+    with pytest.raises(HalographError, match=message):
+        read_ids(file(text), USERS)
