@@ -17,8 +17,8 @@ def import_(
     edges: Annotated[
         Path,
         typer.Argument(
-            help="A graph's file or folder, a folder of parts, or a quoted pattern.",
-            metavar="EDGES",
+            help="A schema, a graph's file or folder, a folder of parts, or a quoted pattern.",
+            metavar="SCHEMA|EDGES",
         ),
     ],
     out: Annotated[Path, typer.Option(help="The store's folder.", metavar="STORE")],
@@ -26,6 +26,10 @@ def import_(
     memory: Annotated[
         str | None,
         typer.Option(help="A budget, as in 4G. By default most that is free.", metavar="SIZE"),
+    ] = None,
+    valid_from: Annotated[
+        str | None,
+        typer.Option(help="Fit the encodings on the rows before this time.", metavar="TIME"),
     ] = None,
     **given: Any,
 ) -> None:
@@ -36,5 +40,7 @@ def import_(
     options = from_flags(ImportOptions, given)
     budget = None if memory is None else read_bytes(memory, "--memory")
     with tidy_exit(), import_progress():
-        graph = import_files(edges, out, options, overwrite=overwrite, memory=budget)
+        graph = import_files(
+            edges, out, options, overwrite=overwrite, memory=budget, valid_from=valid_from
+        )
     print(describe(summarize(graph._store)))

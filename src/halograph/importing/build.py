@@ -39,6 +39,7 @@ def build(
     overwrite: bool = False,
     undirected: bool = False,
     memory: str | int | None = None,
+    valid_from: object = None,
     **reading: Any,
 ) -> Graph:
     """Write a store at `path` and open it. Arrays may be lists, NumPy arrays or tensors.
@@ -48,7 +49,7 @@ def build(
         edge_index: [2, E] node indices, source to target, kept as given. Or a PyG `Data`, which
             supplies the arguments that are left out; its masks or indices become the split. Or a
             square scipy matrix. Or a pandas or Arrow table of edges, or a path, as `halograph
-            import` takes them.
+            import` takes them, such as that of a schema.
         num_nodes: By default the length of a node array, or else the largest index plus one.
         ids: [N] distinct integers or strings, by which results are keyed.
         x: [N, F] features.
@@ -63,6 +64,7 @@ def build(
         overwrite: Whether to replace a store at `path`. Nothing else is ever replaced.
         undirected: Whether to give each joined pair one edge each way.
         memory: A budget such as "4G". By default most of what is free.
+        valid_from: With times, the encodings are fitted on the rows before this one.
         reading: For a table or a path, the options of `halograph import`, such as `nodes` and
             `label`. `split`, `edge_split` and `edge_type` then name columns.
 
@@ -86,8 +88,12 @@ def build(
     if _is_table(edge_index):
         options = _options(given | reading | {"undirected": undirected})
         edges = _as_source(edge_index)
-        return _noted(import_files(edges, Path(path), options, overwrite=overwrite, memory=budget))
-    if reading:
+        time = None if valid_from is None else str(valid_from)
+        graph = import_files(
+            edges, Path(path), options, overwrite=overwrite, memory=budget, valid_from=time
+        )
+        return _noted(graph)
+    if reading := reading | ({} if valid_from is None else {"valid_from": valid_from}):
         raise TypeError(
             f"build() takes no {min(reading)!r} with arrays, only with a table of edges"
         )

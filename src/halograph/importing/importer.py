@@ -2,13 +2,11 @@
 
 import os
 import re
-import shutil
-import tempfile
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import pyarrow as pa
 
@@ -19,49 +17,85 @@ from halograph.importing.arrays.checks import check_contents
 from halograph.importing.arrays.ogb import raw_folder, read_ogb
 from halograph.importing.columns.encodings import from_json
 from halograph.importing.contents import Contents
-from halograph.importing.numbering import Numbering
+from halograph.importing.numbering import Numbering, as_timed
 from halograph.importing.options import ImportOptions
 from halograph.importing.readers import remote
 from halograph.importing.readers.formats import NUMPY, format_of
+from halograph.importing.readers.remote import rereadable
+from halograph.importing.schema.model import Schema
+from halograph.importing.schema.parsing import read_schema, schema_file
+from halograph.importing.schema.reading import read_sets
 from halograph.importing.scratch import Scratch
 from halograph.importing.tables.dtypes import Where
 from halograph.importing.tables.table import Source
+from halograph.importing.tables.times import fitted_before
 from halograph.importing.writing.folder import check_destination
 from halograph.importing.writing.undirected import make_undirected
 from halograph.importing.writing.write import write_store
 from halograph.store.format import is_store
 from halograph.store.graph import Graph
 
-AnySource = TypeVar("AnySource", bound=Source | None)
 READING_VERSION = 4  # It grows when the same files and options may give another store.
 
 
 def import_files(
-    edges: Source,
+    edges: Source | Schema,
     out: Path,
     options: ImportOptions,
     *,
     overwrite: bool,
     memory: int | None = None,
     encodings: list[dict[str, Any]] | None = None,
+    valid_from: str | None = None,
 ) -> Graph:
-    """Write the store `out` from a path or a table. `encodings` are an earlier store's."""
+    """Write the store `out` from a path, a table or a schema.
+
+    `encodings` are an earlier plain store's. Others are fitted on the rows before `valid_from`.
+    """
     if isinstance(edges, Path) and is_store(edges):
         raise HalographError(f"{edges} is a store already. Import the files that it was made from.")
+    if isinstance(edges, Path) and (path := schema_file(edges)):
+        edges = read_schema(path)
+    if isinstance(edges, Schema):
+        return _import_schema(edges, out, options, overwrite, memory, valid_from)
 
     def read(scratch: Scratch) -> tuple[Contents, Where]:
         source, nodes = rereadable(edges, scratch.folder), None
         if isinstance(source, Path) and holds_arrays(source):
+            fitted_before(valid_from, None)
             return _read_arrays(source, options, scratch)
         if isinstance(source, Path) and options.nodes is None:
             source, nodes = pair_in(source)
         own = replace(options, nodes=nodes or rereadable(options.nodes, scratch.folder))
         replayed = None if encodings is None else from_json(encodings)
-        numbering = Numbering(source, own, scratch, replayed)
+        numbering = Numbering(source, own, scratch, replayed, valid_from)
         return numbering.contents(), numbering.where
 
     origin: dict[str, Any] = {"edges": edges.resolve().name} if isinstance(edges, Path) else {}
     origin |= {"undirected": options.undirected, "reading_version": READING_VERSION}
+    return create(out, read, origin, overwrite, memory)
+
+
+def _import_schema(
+    schema: Schema,
+    out: Path,
+    options: ImportOptions,
+    overwrite: bool,
+    memory: int | None,
+    valid_from: str | None,
+) -> Graph:
+    if flags := options.given_except():
+        raise HalographError(
+            f"{flags[0]} says how to read one table, but {schema.path} is a schema. Give it there "
+            f"as `{flags[0][2:].replace('-', '_')}`, in the section of its table."
+        )
+    if valid_from is not None:
+        schema = replace(schema, valid_from=valid_from)
+
+    def read(scratch: Scratch) -> tuple[Contents, Where]:
+        return read_sets(schema, scratch), lambda edge: f"edge {edge}"
+
+    origin = {"edges": schema.path.name, "reading_version": READING_VERSION}
     return create(out, read, origin, overwrite, memory)
 
 
@@ -103,6 +137,8 @@ def _write(
     scratch.reserve(contents.num_nodes, 0 if ids is None else ids.nbytes, wide_labels)
     if contents.origin.get("undirected"):
         contents = make_undirected(contents, where, scratch)
+    if contents.sets is None and "time_kind" in contents.origin:
+        contents = as_timed(contents, scratch)
     del where
     pa.default_memory_pool().release_unused()  # The partitioner cannot reuse what Arrow keeps.
     with atomic.explaining(out, 3 * contents.num_bytes):
@@ -140,17 +176,3 @@ def pair_in(path: Path) -> tuple[Path, Path | None]:
     )
     is_pair = (len(entries), len(edges), len(nodes)) == (2, 1, 1)
     return (edges[0], nodes[0]) if is_pair else (path, None)
-
-
-def rereadable(source: AnySource, folder: Path) -> AnySource | Path:
-    """For a pipe, or an address such as s3://bucket/key, a copy in `folder`."""
-    if isinstance(source, Path) and remote.is_address(source):
-        return remote.fetch(source, folder)
-    if not isinstance(source, Path) or not (source.is_fifo() or source.is_char_device()):
-        return source
-    if source.is_char_device():
-        raise HalographError(f"{source} is a device. Give a file, or a pipe.")
-    copy = Path(tempfile.mkdtemp(dir=folder), source.name)
-    with source.open("rb") as pipe, copy.open("wb") as file:
-        shutil.copyfileobj(pipe, file)
-    return copy

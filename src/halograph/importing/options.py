@@ -1,6 +1,6 @@
 """What the user says about their files."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, get_args
@@ -101,6 +101,17 @@ class ImportOptions:
                     f"--column calls {name!r} both {kinds[name]} and {kind}. Keep one."
                 )
         return kinds
+
+    @property
+    def feature_names(self) -> list[str]:
+        return [name.strip() for name in (self.features or "").split(",") if name.strip()]
+
+    def without_time(self) -> tuple["ImportOptions", str | None]:
+        """These without the kind that `column` gives the column of times, and that kind."""
+        kinds, time = self.kinds, (self.time or "").lower()
+        others = [f"{name}={kind}" for name, kind in kinds.items() if name.lower() != time]
+        told = next((kind for name, kind in kinds.items() if name.lower() == time), None)
+        return (replace(self, column=others or None), told) if time and told else (self, None)
 
     @property
     def nodes_name(self) -> str:

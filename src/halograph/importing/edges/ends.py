@@ -1,6 +1,7 @@
 """The ids at the ends of edges, and the rows that lack one."""
 
 import re
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -26,10 +27,11 @@ class Rows(NamedTuple):
     totals: int
 
 
-def sort_rows(table: Table, source: str, target: str) -> Rows:
+def sort_rows(table: Table, source: str, target: str, *, apart: bool = False) -> Rows:
+    """With `apart`, the ends are ids of two sets, and say nothing about each other."""
     totals = int(len(table.data) > 0 and _ends_in_total(table, source, target))
     table = table.take(np.s_[: len(table.data) - totals])
-    gaps = [_gaps(table, source, target), _gaps(table, target, source)]
+    gaps = [_gaps(table, name, *([] if apart else [source, target])) for name in (source, target)]
     if (gaps[0] == gaps[1]).all():
         return Rows(table, [table.take(np.s_[:0])] * 2, totals)
     alone = []
@@ -61,8 +63,8 @@ def _ends_in_total(table: Table, source: str, target: str) -> bool:
     return any(says(name, _TOTAL_OF_NUMBERS) and is_among_numbers(name) for name in names)
 
 
-def _gaps(table: Table, name: str, other: str) -> np.ndarray:
-    """bool [rows]. `NA` and `null` are ids, unless all others at both ends are numbers."""
+def _gaps(table: Table, name: str, *ends: str) -> np.ndarray:
+    """bool [rows]. `NA` and `null` are ids, unless all others here and in `ends` are numbers."""
     if name in table.added and table.added[name].null_count:
         raise HalographError(
             f"{table.path} has no column {name!r}, as the other parts do. A folder must hold parts "
@@ -72,8 +74,8 @@ def _gaps(table: Table, name: str, other: str) -> np.ndarray:
     if not is_text(column):
         return column.is_null(nan_is_null=True).to_numpy()
     if table.from_text and holds_any(column, b"Nn#"):
-        ends = [table.data[end][:rows] for rows in (_GLANCE, None) for end in (name, other)]
-        if all(matches(ids, f"{_PLAIN_NUMBER}|{_GAP}").all() for ids in ends):
+        parts = [table.data[end][:rows] for rows in (_GLANCE, None) for end in {name, *ends}]
+        if all(matches(ids, f"{_PLAIN_NUMBER}|{_GAP}").all() for ids in parts):
             return matches(column, _GAP)
     return pc.binary_length(column).fill_null(0).to_numpy() == 0
 
@@ -87,6 +89,13 @@ def read_ends(table: Table, *names: str) -> list[Column]:
     for name, ids, other in zip(names, whole, reversed(whole), strict=True):
         check_spelling(ids, other, table.where(name))
     return ends if any(map(is_text, whole)) else whole
+
+
+def read_keys(table: Table, name: str) -> tuple[np.ndarray, Column]:
+    """The rows that have a foreign key in this column, and those keys."""
+    table = replace(table, data=table.data.select([name]), added={})
+    is_filled = ~_gaps(table, name)
+    return np.flatnonzero(is_filled), read_ends(table.take(is_filled), name)[0]
 
 
 def _read_end(table: Table, name: str) -> Column:

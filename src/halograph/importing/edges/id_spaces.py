@@ -192,6 +192,7 @@ class NodeKinds(NamedTuple):
 
     prefixes: tuple[str, str] = ("", "")
     listed: int | None = None  # The end that the node table has, if it has only one.
+    are_sets: bool = False  # Whether they are two sets of a schema, which need no prefixes.
 
 
 def find_kinds(ends: Ends, *, is_declared: bool) -> NodeKinds:

@@ -81,8 +81,13 @@ def read_edges(
     found: Findings,
     is_node: IsNode,
     listed: Nodes | None = None,
+    two_sets: bool = False,
+    features: Sequence[str] = (),
 ) -> Iterator[Edges]:
-    """Read a table or its parts. `is_node` helps to tell a header from an edge."""
+    """Read a table or its parts. `is_node` helps to tell a header from an edge.
+
+    A schema says whether the ends are of `two_sets`, and which columns are the edges' `features`.
+    """
     tables = read_edge_rows(path, options, is_node)
     if (start := next(tables, None)) is None:
         return
@@ -95,10 +100,14 @@ def read_edges(
     has_marks = any(map(roles.may_mark_links, first.names))
     if roles.may_mark_links(options.edge_exists or "") and not has_marks:
         of_first = replace(options, edge_exists="")  # Often only the held-out files have it.
-    _choose_roles(first, part is None, of_first, comments, found)
+    features = [first.require(name, "--features") for name in features]
+    _choose_roles(first, part is None, of_first, comments, features, found)
     seen = set(first.names)
-    _choose_id_spaces(path, first, options, is_node, listed, comments, found)
-    if unused := [name for name in first.names if name not in found.roles.values()]:
+    if two_sets:
+        found.kinds = NodeKinds(are_sets=True)
+    else:
+        _choose_id_spaces(path, first, options, is_node, listed, comments, found)
+    if unused := [name for name in first.names if name not in (*found.roles.values(), *features)]:
         hint = "" if "weight" in found.columns else " Choose weights with --weight."
         found.note(f"Edge columns left out: {list_names(unused)}.{hint}")
     count = 0
@@ -129,13 +138,18 @@ def read_edges(
 
 
 def _choose_roles(
-    first: Table, may_have_split: bool, options: ImportOptions, comments: _Comments, found: Findings
+    first: Table,
+    may_have_split: bool,
+    options: ImportOptions,
+    comments: _Comments,
+    features: list[str],
+    found: Findings,
 ) -> None:
-    columns = found.columns = roles.choose_columns(first, options, comments.weighted)
+    columns = found.columns = roles.choose_columns(first, options, comments.weighted, features)
     if may_have_split:
         found.split = find_split(first, "--edge-split", options.edge_split, columns.values())
     taken = [name for role, name in found.roles.items() if role != "weight"]
-    spare = [name for name in first.names if name not in taken]
+    spare = [name for name in first.names if name not in taken + features]
     if name := roles.find_exists(first, spare, options.edge_exists):
         columns["edge_exists"] = name
     if options.directed or options.undirected or not len(first.data):
@@ -196,7 +210,7 @@ def edges_of(
 ) -> Edges:
     """Those of a table with these roles. `part` is the one that its file is named for, if any."""
     names = columns["source"], columns["target"]
-    table, alone, totals = sort_rows(table, *names)
+    table, alone, totals = sort_rows(table, *names, apart=found.kinds.are_sets)
     found.left_out["total"] += totals
     found.left_out["alone"] += sum(len(rows.data) for rows in alone)
     unlinked: list[list[Column]] = [
@@ -237,7 +251,7 @@ def _linked(
         split = found.split.read(table) if count else np.empty(0, np.int8)
     elif part is not None:
         split = np.full(len(table.data), part, np.int8)
-    return Edges(source, target, table.place, weight, types, split)
+    return Edges(source, target, table.place, weight, types, split, rows=table)
 
 
 def _with_reverses(table: Table, name: str, found: Findings) -> Table:
@@ -258,7 +272,10 @@ def _ids(
     table: Table, columns: dict[str, str], found: Findings, ends: Sequence[int] = (0, 1)
 ) -> list[Column]:
     """Of these ends, as the store has them."""
-    written = read_ends(table, *(columns[("source", "target")[end]] for end in ends))
+    names = [columns[("source", "target")[end]] for end in ends]
+    if found.kinds.are_sets:
+        return [read_ends(table, name)[0] for name in names]
+    written = read_ends(table, *names)
     if "graph_id" in columns:
         (graphs,) = read_ends(table, columns["graph_id"])
         written = [within(graphs, ids) for ids in written]

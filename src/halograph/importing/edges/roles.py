@@ -1,7 +1,7 @@
 """The role of each column of an edge table: by an option, by its name, or by its values."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -105,7 +105,9 @@ _TRIPLE_RULES: list[Rule[_Spare]] = [
 ]
 
 
-def choose_columns(table: Table, options: ImportOptions, is_weighted: bool) -> dict[str, str]:
+def choose_columns(
+    table: Table, options: ImportOptions, is_weighted: bool, features: Sequence[str]
+) -> dict[str, str]:
     """The column of each role, by the first rows. `is_weighted` is what the comments say."""
     source = find_column(table, names.SOURCE, "--source", options.source)
     target = find_column(table, names.TARGET, "--target", options.target)
@@ -115,14 +117,20 @@ def choose_columns(table: Table, options: ImportOptions, is_weighted: bool) -> d
     edge_type = find_column(table, (), "--edge-type", options.edge_type)
     exists = find_column(table, (), "--edge-exists", options.edge_exists)
     graph = table.find(names.GRAPH, "--graph-id", options.graph_id)
+    time = find_column(table, (), "--time", options.time)
+    if options.weight is None and weight in (time, *features):
+        weight = None
     if source is None or target is None:
-        taken = [name for name in (source, target, weight, edge_type, exists) if name]
+        given = (source, target, weight, edge_type, exists, time, *features)
+        taken = [name for name in given if name]
         source, target = _choose_ends(table, options, source, target, taken)
     if source == target:
         raise HalographError(f"--source and --target are both the column {source!r}.")
     for flag, name, others in (
         ("--edge-type", edge_type, [options.weight]),
         ("--edge-exists", exists, []),
+        ("--time", time, []),
+        *(("--features", name, [time]) for name in features),
         ("--graph-id", options.graph_id and graph, []),
     ):
         if name and name in (source, target, *others):
@@ -133,6 +141,7 @@ def choose_columns(table: Table, options: ImportOptions, is_weighted: bool) -> d
         "weight": None if weight == edge_type else weight,
         "edge_type": edge_type,
         "edge_exists": exists,
+        "time": time,
         "graph_id": None if graph in (source, target) else graph,
         "direction": next((name for name in table.names if _gives_direction(table, name)), None),
     }

@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from halograph.importing.readers.lines import Lines, read_lines
 from halograph.importing.tables.dtypes import Column, Where
+from halograph.importing.tables.table import Table
 
 NO_IDS = pa.array([], pa.int64())
 
@@ -38,6 +39,7 @@ class Edges(NamedTuple):
     split: np.ndarray | None = None  # int8 [e]
     unlinked: Sequence[Column] = (NO_IDS, NO_IDS)  # Ids of each end that may be in no edge.
     notes: Sequence[str] = ()
+    rows: Table | None = None  # One for each edge, if they came from a table.
 
     @property
     def ends(self) -> tuple[Column, Column]:

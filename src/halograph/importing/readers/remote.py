@@ -3,10 +3,13 @@
 An address travels as a path, which has one slash less: `s3:/bucket/key`.
 """
 
+import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import TypeVar
 
 import pyarrow as pa
 from pyarrow import fs
@@ -15,7 +18,9 @@ from halograph.base import progress
 from halograph.base.errors import HalographError
 from halograph.importing.readers import table_formats
 from halograph.importing.readers.parts import fixed_part
+from halograph.importing.tables.table import Source
 
+AnySource = TypeVar("AnySource", bound=Source | None)
 _STORES = {  # Google's client would go on trying for a quarter of an hour.
     "s3:": "s3://{}",
     "s3a:": "s3://{}",
@@ -53,6 +58,20 @@ def fetch(address: Path, folder: Path) -> Path:
             "credentials, and the free space beside the output."
         ) from None
     return folder / scheme / wanted
+
+
+def rereadable(source: AnySource, folder: Path) -> AnySource | Path:
+    """For a pipe, or an address such as s3://bucket/key, a copy in `folder`."""
+    if isinstance(source, Path) and is_address(source):
+        return fetch(source, folder)
+    if not isinstance(source, Path) or not (source.is_fifo() or source.is_char_device()):
+        return source
+    if source.is_char_device():
+        raise HalographError(f"{source} is a device. Give a file, or a pipe.")
+    copy = Path(tempfile.mkdtemp(dir=folder), source.name)
+    with source.open("rb") as pipe, copy.open("wb") as file:
+        shutil.copyfileobj(pipe, file)
+    return copy
 
 
 @contextmanager

@@ -27,7 +27,7 @@ from halograph.importing.tables.names import list_names, nearest
 FILE_NAME = "schema.toml"
 MOST_BYTES = 4 << 20
 _TYPES = {each.name: each.type for each in fields(ImportOptions)}
-_MAY_BE_NONE = ("features", "split", "weight", "edge_exists")  # `false` is "" for these.
+_MAY_BE_NONE = ("time", "features", "split", "weight", "edge_exists")  # `false` is "" for these.
 
 Given = dict[str, Any]
 

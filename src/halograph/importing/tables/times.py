@@ -36,12 +36,19 @@ _ZONES |= {"EST": -5, "EDT": -4, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7, "JS
 
 @dataclass(frozen=True)
 class TimeColumn:
-    """How to read one. A date without a zone is in UTC."""
+    """How to read one. A date without a zone is in UTC. Without an `order`, each must show it."""
 
     name: str
     kind: TimeKind
-    order: Order = "dmy"
+    order: Order | None = None
     decimal: str | None = None
+
+    @property
+    def told(self) -> str:
+        """Its kind, as --column would give it."""
+        if self.kind != "date":
+            return "number"
+        return f"date:{self.order}" if self.order else "date"
 
     def read(self, table: Table) -> np.ndarray:
         """int64 [rows]"""
@@ -54,6 +61,11 @@ class TimeColumn:
             raise HalographError(
                 f"{where(row)}: the time is missing. Fill it in, or remove the row."
             )
+        if self.kind == "date" and self.order is None and _fits_both(column[row : row + 1])[0]:
+            raise HalographError(
+                f"{dtypes.quote_first(bad, column, where)} may start with the day or with the "
+                f"month. Add --column '{self.name}=date:dmy' or --column '{self.name}=date:mdy'."
+            )
         raise HalographError(
             f"{dtypes.quote_first(bad, column, where)} is not a time like the others. "
             f"Write {_EXAMPLES[self.kind]}."
@@ -62,7 +74,7 @@ class TimeColumn:
     def _ticks(self, table: Table) -> np.ndarray:
         """With `ALWAYS` for what is no time."""
         if self.kind == "date":
-            return _microseconds(table.data[self.name], self.order)
+            return _dates(table.data[self.name], self.order)
         return _numbers(table.plain_numbers(self.name, self.decimal), self.kind)
 
 
@@ -79,10 +91,11 @@ def find_time_column(
         raise HalographError(f"{name!r} holds the times, so --column cannot call it {told}.")
     order = next((each for each in ORDERS if told == f"date:{each}"), None)
     are_dates = None if told is None else told != "number"
-    doubt, found = None, kind
+    found = kind
     for table in tables:
         name = table.require(name, "--time")
         if not len(filled := _filled(table.data[name])):
+            TimeColumn(name, "date").read(table)  # It refuses the first gap.
             continue
         if are_dates is None:
             are_dates = _are_dates(filled, kind)
@@ -98,40 +111,41 @@ def find_time_column(
                 break
             continue
         found = "date"
-        if order or not is_text(filled):
+        if order or not is_text(filled) or not (unclear := matches(filled, _TWO_ORDERS)).any():
             break
-        unclear = filled.filter(matches(filled, _TWO_ORDERS))
-        dmy, mdy = (_microseconds(unclear, each) for each in ORDERS)
-        if (lead := np.count_nonzero(mdy == ALWAYS) - np.count_nonzero(dmy == ALWAYS)) != 0:
-            order, doubt = ("dmy" if lead > 0 else "mdy"), None
+        dmy, mdy = (np.sum(_microseconds(filled.filter(unclear), o) != ALWAYS) for o in ORDERS)
+        if dmy != mdy:
+            order = "dmy" if dmy > mdy else "mdy"
             break
-        if doubt is None and (differ := dmy != mdy).any():
-            row = pc.index(table.data[name], unclear[int(differ.argmax())]).as_py()
-            doubt = f"{table.where(name)(row)}: {table.data[name][row].as_py()!r}"
-    if doubt:
-        raise HalographError(
-            f"{doubt} may start with the day or with the month. Add --column '{name}=date:dmy' "
-            f"or --column '{name}=date:mdy'."
-        )
-    return TimeColumn(name, found or "date", order or "dmy", decimal)
+    return TimeColumn(name, found or "date", order, decimal)
 
 
 def parse_time(text: str, kind: TimeKind, flag: str) -> int:
     """The value of the option `flag`, for a graph with times of this kind."""
     column = pa.chunked_array([[text.strip()]], pa.large_string())
-    if kind != "date":
-        times = {int(_numbers(column, kind)[0])}
-    else:
+    if kind == "date":
         column = pc.replace_substring_regex(column, r"^(\d{4})$", r"\1-01-01")
-        orders = ORDERS if matches(column, _TWO_ORDERS)[0] else ORDERS[:1]
-        times = {int(_microseconds(column, order)[0]) for order in orders}
-    if len(times := times - {ALWAYS}) != 1:
-        why = "may start with the day or with the month" if times else "is not one"
+    (time,) = _dates(column, None) if kind == "date" else _numbers(column, kind)
+    if time == ALWAYS:
+        is_open = kind == "date" and _fits_both(column)[0]
+        why = "may start with the day or with the month" if is_open else "is not one"
         raise HalographError(
             f"The graph's times are {KIND_NAMES[kind]}, and {flag} {text!r} {why}. "
             f"Write {_EXAMPLES[kind]}."
         )
-    return times.pop()
+    return int(time)
+
+
+def fitted_before(valid_from: str | None, kind: TimeKind | None) -> int:
+    """The end of the period that encodings are fitted on."""
+    if valid_from is None:
+        return FOREVER
+    if kind is None:
+        raise HalographError(
+            "--valid-from needs a graph with times. Name their column with --time, or in a schema "
+            "with `time`."
+        )
+    return parse_time(valid_from, kind, "--valid-from")
 
 
 def times_to_arrow(times: np.ndarray, kind: TimeKind) -> pa.Array:
@@ -178,6 +192,19 @@ def _numbers(column: Column, kind: TimeKind) -> np.ndarray:
             column = pc.utf8_ltrim(column, "+")
         times[long] = column.filter(long).cast(pa.int64(), safe=False).to_numpy()
     return times
+
+
+def _dates(column: Column, order: Order | None) -> np.ndarray:
+    times = _microseconds(column, order or "dmy")
+    if order is None and is_text(column) and (unclear := matches(column, _TWO_ORDERS)).any():
+        dmy, mdy = times[unclear], _microseconds(column.filter(unclear), "mdy")
+        is_clear = (dmy == mdy) | (np.minimum(dmy, mdy) == ALWAYS)
+        times[unclear] = np.where(is_clear, np.maximum(dmy, mdy), ALWAYS)
+    return times
+
+
+def _fits_both(column: Column) -> np.ndarray:
+    return np.minimum(*(_microseconds(column, order) for order in ORDERS)) != ALWAYS
 
 
 def _microseconds(column: Column, order: Order) -> np.ndarray:

@@ -44,14 +44,15 @@ def _find_repeats(contents: Contents, where: Where, scratch: Scratch) -> np.ndar
     repeats = np.zeros(len(contents.source) // 8 + 1, np.uint8)
     for _, (low, high, edges, *others) in runs(scratch, pairs(), indptr, size, "Pairing edges"):
         arrays, pair = dict(zip(given, others, strict=True)), low * nodes + high
-        types = arrays.get("edge_type")  # A pair may be joined once by each.
+        # A pair may be joined once by each type, and at each time.
+        apart = [arrays[name] for name in ("edge_type", "time") if name in arrays]
         # A pair that is held out either way is held out, so that edge is the one to keep.
         split = arrays.pop("edge_split", None)
-        keys = [key for key in (None if split is None else -split, types) if key is not None]
+        keys = apart if split is None else [-split, *apart]
         order = np.lexsort((*keys, pair)) if keys else order_of(low, high)
         repeated = np.diff(pair[order], prepend=-1) == 0
-        if types is not None:
-            repeated &= np.diff(types[order], prepend=-1) == 0
+        for key in apart:
+            repeated &= np.diff(key[order], prepend=-1) == 0
         earlier, later = order[np.flatnonzero(repeated) - 1], order[repeated]
         for name, values in arrays.items():
             differs = (values[earlier] != values[later]).any(axis=tuple(range(1, values.ndim)))

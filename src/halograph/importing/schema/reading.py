@@ -1,0 +1,363 @@
+"""Reading the tables of a schema: the ids, then the times, the edges, and at last the features."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from halograph.base.errors import HalographError
+from halograph.importing.columns.encodings import Encoding, Gaps, from_json
+from halograph.importing.columns.period import Period
+from halograph.importing.contents import Contents, EdgeRows, NodeRows
+from halograph.importing.edges.numbered import Arrays, EdgeFile, NodeIds, Reader
+from halograph.importing.nodes import rows as node_tables
+from halograph.importing.nodes.feature_columns import encode
+from halograph.importing.nodes.sets import SetTable, fit_set, read_set
+from halograph.importing.options import ImportOptions
+from halograph.importing.readers.parts import find_parts
+from halograph.importing.readers.remote import rereadable
+from halograph.importing.schema.edge_features import fit_edge_features
+from halograph.importing.schema.ids import id_column, with_ends
+from halograph.importing.schema.keys import Key, inherit_times, read_key_columns
+from halograph.importing.schema.model import EdgeSection, NodeSection, Schema, within
+from halograph.importing.schema.recording import record
+from halograph.importing.scratch import Scratch
+from halograph.importing.tables.names import list_names, nearest
+from halograph.importing.tables.table import Table
+from halograph.importing.tables.times import (
+    KIND_NAMES,
+    TimeColumn,
+    find_time_column,
+    fitted_before,
+)
+from halograph.importing.union import unite
+from halograph.importing.writing.undirected import make_undirected
+from halograph.store.sets import ALWAYS, TimeKind
+
+
+@dataclass
+class _Nodes:
+    section: NodeSection
+    options: ImportOptions  # With its file, and its columns' exact names.
+    key_columns: dict[str, str] = field(default_factory=dict)
+    has_id: bool = True
+    table: SetTable | None = None
+    time: TimeColumn | None = None
+    keys: list[Key] = field(default_factory=list)
+
+
+@dataclass
+class _Edges:
+    section: EdgeSection
+    options: ImportOptions
+    file: EdgeFile
+    time: TimeColumn | None = None
+    arrays: Arrays = field(default_factory=dict)
+    encodings: list[Encoding] = field(default_factory=list)
+
+
+def read_sets(schema: Schema, scratch: Scratch) -> Contents:
+    return _Reading(schema, scratch).contents()
+
+
+class _Reading:
+    def __init__(self, schema: Schema, scratch: Scratch) -> None:
+        self._schema, self._scratch, self._like = schema, scratch, schema.like
+        self._ids = {section.name: NodeIds() for section in schema.nodes}
+        self._notes: list[str] = []
+        # A misspelt name shows before any long table is read.
+        self._nodes = [self._open_nodes(section) for section in schema.nodes]
+        self._edges = [self._open_edges(section) for section in schema.edges]
+
+    def contents(self) -> Contents:
+        for nodes in self._nodes:
+            self._read_ids(nodes)
+        kind = self._find_times()
+        like = self._like or {}
+        before = fitted_before(self._schema.valid_from, kind)
+        period = Period(kind=kind, before=like.get("fitted_before", before))
+        for nodes in self._nodes:
+            self._read_keys(nodes)
+        for number, edges in enumerate(self._edges):
+            self._read_edges(edges, period, self._like and like["edge_sets"][number])
+
+        ids = {
+            name: each.finish(self._ends(name), self._scratch) for name, each in self._ids.items()
+        }
+        keys = [self._key_rows(nodes, key) for nodes in self._nodes for key in nodes.keys]
+        edge_rows = [*keys, *map(self._edge_rows, self._edges)]
+        times = self._times({name: len(each) for name, each in ids.items()}, keys)
+        node_rows, origins = [], {}
+        for nodes in self._nodes:
+            name = nodes.section.name
+            rows = NodeRows(name=name, count=len(ids[name]), values={"ids": ids[name]})
+            rows, origins[name] = self._fit(nodes, replace(rows, time=times.get(name)), period)
+            node_rows.append(rows)
+        contents = unite(node_rows, edge_rows, kind, self._scratch)
+        origin = {
+            "schema": record(self._schema, [*map(_chosen, [*self._nodes, *self._edges])]),
+            "sets": origins,
+            "edge_sets": [_edge_origin(edges) for edges in self._edges],
+            "notes": self._notes,
+        }
+        origin |= {"time_kind": kind, "fitted_before": period.before} if kind else {}
+        return replace(contents, origin=origin)
+
+    @contextmanager
+    def _within(self, section: NodeSection | EdgeSection) -> Iterator[None]:
+        with within(self._schema.path, section.title):
+            yield
+
+    def _note(self, section: NodeSection | EdgeSection, *notes: str) -> None:
+        self._notes += [f"{section.title} {note}" for note in notes]
+
+    def _check_room(self) -> None:
+        maps = [each.map for each in self._ids.values()]
+        self._scratch.reserve(sum(map(len, maps)), sum(each.id_bytes for each in maps))
+
+    def _local(self, file: Path) -> Path:
+        path = rereadable(file, self._scratch.folder)
+        try:
+            find_parts(path)
+        except HalographError as error:
+            beside = [] if path.exists() else [each.name for each in path.parent.glob("*")]
+            raise HalographError(f"{error}{nearest(path.name, beside)}") from None
+        return path
+
+    def _open_nodes(self, section: NodeSection) -> _Nodes:
+        if section.file is None:
+            return _Nodes(section, section.options)
+        with self._within(section):
+            options = replace(section.options, nodes=self._local(section.file))
+            header = node_tables.NodeRows(options).header()
+            name = id_column(section, header, self._schema)
+            time = header.require(options.time, "--time") if options.time else options.time
+            keys = {header.require(column, "`keys`"): to for column, to in section.keys.items()}
+            if time and time in (name, *keys):
+                raise HalographError(f"--time {time!r} is a column with another role.")
+            return _Nodes(section, replace(options, id=name, time=time), keys, name is not None)
+
+    def _open_edges(self, section: EdgeSection) -> _Edges:
+        with self._within(section):
+            section = replace(section, file=self._local(section.file))
+            id_columns = {n.section.name: n.options.id for n in self._nodes if n.options.id}
+            options = with_ends(section, id_columns)
+            ends = self._ids[section.source_set], self._ids[section.target_set]
+            options = replace(options, bipartite=False, graph_id="", edge_split="")
+            options = replace(options, directed=options.directed or ends[0] is not ends[1])
+            file = EdgeFile(section.file, options, ends, self._check_room, options.feature_names)
+            return _Edges(section, options, file)
+
+    def _read_ids(self, nodes: _Nodes) -> None:
+        if nodes.section.file is None:
+            return
+        ids, options = self._ids[nodes.section.name], nodes.options
+        with self._within(nodes.section):
+            nodes.table = read_set(
+                options,
+                ids.map,
+                self._scratch,
+                time=options.time or None,
+                keys=nodes.key_columns,
+                has_id=nodes.has_id,
+            )
+            self._check_room()
+        ids.listed = nodes.table.ids
+        what = f"column {options.id!r}" if nodes.has_id else "the row numbers"
+        ids.place = f"{what} of {options.nodes} (the set {nodes.section.name!r})"
+
+    def _find_times(self) -> TimeKind | None:
+        """Whole numbers beside decimals are decimals too."""
+        kind = (self._like or {}).get("time_kind")
+        dated: list[_Nodes | _Edges] = [e for e in (*self._nodes, *self._edges) if e.options.time]
+        for each in dated:
+            with self._within(each.section):
+                if isinstance(each, _Edges):
+                    each.time = each.file.find_time(kind)
+                elif each.table and len(each.table.ids):
+                    name, decimal = str(each.options.time), each.options.decimal
+                    told = each.options.without_time()[1]
+                    each.time = find_time_column(
+                        each.table.rows, name, told=told, decimal=decimal, kind=kind
+                    )
+        found = {each.time.kind: (each.section, each.time.name) for each in dated if each.time}
+        if "date" in found and len(found) > 1:
+            said = [f"{s.title} has {KIND_NAMES[k]} in {name!r}" for k, (s, name) in found.items()]
+            raise HalographError(
+                f"{self._schema.path}: {said[0]}, but {said[1]}. Write all times one way."
+            )
+        kind = "decimal" if "decimal" in found else next(iter(found), kind)
+        for each in dated:
+            each.time = (
+                TimeColumn(str(each.options.time), "date") if each.time is None else each.time
+            )
+            each.time = replace(each.time, kind=kind or "date")
+        return (kind or "date") if dated else None
+
+    def _read_keys(self, nodes: _Nodes) -> None:
+        if nodes.table is None:
+            return
+        with self._within(nodes.section):
+            nodes.keys = read_key_columns(
+                nodes.table.rows,
+                nodes.key_columns,
+                self._ids,
+                nodes.options.unknown_nodes,
+                self._check_room,
+                self._scratch,
+            )
+            for key in nodes.keys:
+                self._check_some_match(f"key in {key.column!r}", key.arrays, key.dropped, key.to)
+                if key.dropped:
+                    self._note(
+                        nodes.section,
+                        f"Keys in {key.column!r} that match nothing, and give no edge: "
+                        f"{key.dropped:,}.",
+                    )
+
+    def _check_some_match(self, what: str, arrays: Arrays, dropped: int, *sets: str) -> None:
+        """A newer export is read with columns that did match."""
+        if dropped and not len(arrays["source"]) and self._like is None:
+            raise HalographError(
+                f"no {what} matches the ids of {list_names([*dict.fromkeys(sets)])}. Check the "
+                "column, the set and its --id."
+            )
+
+    def _read_edges(self, edges: _Edges, period: Period, like: dict[str, Any] | None) -> None:
+        section, file, time = edges.section, edges.file, edges.time
+        options = edges.options.without_time()[0]
+        with self._within(section):
+            if like is not None:
+                edges.encodings = from_json(like["encodings"])
+            elif options.features:
+                edges.encodings = fit_edge_features(file, options, time, period, self._scratch)
+            elif options.column:
+                raise HalographError("--column needs --features. Name their columns there.")
+
+            def features(table: Table) -> np.ndarray:
+                own = replace(period, times=time.read(table)) if time else period
+                return np.concatenate([*encode([table], edges.encodings, options, Gaps(), own)])
+
+            readers: dict[str, Reader] = {"time": time.read} if time else {}
+            width = sum(each.width for each in edges.encodings)
+            arrays = file.arrays(
+                readers | ({"edge_attr": features} if width else {}), self._scratch
+            )
+            ends = section.source_set, section.target_set
+            self._check_some_match(f"edge of {section.file}", arrays, file.dropped, *ends)
+            if time:
+                arrays.setdefault("time", np.empty(0, np.int64))
+            if width:
+                arrays.setdefault("edge_attr", np.empty((0, width), np.float32))
+            if _is_undirected(edges):
+                source, target = arrays.pop("source"), arrays.pop("target")
+                given = Contents(len(self._ids[ends[0]].map), source, target, {}, arrays, {}, None)
+                both = make_undirected(given, file.where, self._scratch)
+                arrays = {"source": both.source, "target": both.target, **both.edges}
+            edges.arrays = arrays
+        self._note(section, *file.found.notes)
+
+    def _ends(self, name: str) -> list[tuple[Arrays, str]]:
+        """The arrays that name nodes of this set which edges may have added."""
+        ends = [(key.arrays, "target") for n in self._nodes for key in n.keys if key.to == name]
+        for edges in self._edges:
+            sets = {"source": edges.section.source_set, "target": edges.section.target_set}
+            ends += [(edges.arrays, end) for end, own in sets.items() if own == name]
+        return ends
+
+    def _key_rows(self, nodes: _Nodes, key: Key) -> EdgeRows:
+        return EdgeRows(
+            name=key.column,
+            source_set=nodes.section.name,
+            target_set=key.to,
+            source=key.arrays["source"],
+            target=key.arrays["target"],
+            reverse=nodes.section.reverse,
+            is_key=True,
+        )
+
+    def _edge_rows(self, edges: _Edges) -> EdgeRows:
+        section, arrays = edges.section, dict(edges.arrays)
+        return EdgeRows(
+            name=section.name,
+            source_set=section.source_set,
+            target_set=section.target_set,
+            source=arrays.pop("source"),
+            target=arrays.pop("target"),
+            time=arrays.pop("time", None),
+            arrays=arrays,
+            reverse=section.reverse and not _is_undirected(edges),
+        )
+
+    def _times(self, counts: dict[str, int], keys: list[EdgeRows]) -> dict[str, np.ndarray]:
+        """[a set's nodes] each. A node that only edges name has none."""
+        times = {}
+        for nodes in self._nodes:
+            if nodes.table and (column := nodes.time):
+                with self._within(nodes.section):
+                    parts = [column.read(table) for table in nodes.table.rows]
+                added = np.full(counts[nodes.section.name] - len(nodes.table.ids), ALWAYS)
+                times[nodes.section.name] = np.concatenate([*parts, added])
+        heirs = {n.section.name: n.section for n in self._nodes if n.options.time is None}
+        inherited = inherit_times(times, counts, [k for k in keys if k.source_set in heirs])
+        for name in inherited:
+            self._note(
+                heirs[name],
+                "It has no times, so each row got the latest of those that its keys name. "
+                "If its rows always existed, add time = false.",
+            )
+        return times | inherited
+
+    def _fit(
+        self, nodes: _Nodes, rows: NodeRows, period: Period
+    ) -> tuple[NodeRows, dict[str, Any]]:
+        if (table := nodes.table) is None:
+            return rows, {}
+        like = self._like and self._like["sets"][rows.name]
+        period = replace(period, times=rows.time)
+        with self._within(nodes.section):
+            fitted = fit_set(
+                table.kept, table.ids, table.origin, period, self._scratch, like, total=rows.count
+            )
+        arrays, added = dict(fitted.arrays), rows.count - len(table.ids)
+        if table.split is not None:
+            arrays["split"] = np.append(table.split, np.full(added, -1, np.int8))
+        if added:
+            self._note(
+                nodes.section, f"Nodes added from edges, with zeros for features: {added:,}."
+            )
+        if not nodes.has_id and rows.time is not None:  # Later rows shift a row's number.
+            rows = replace(rows, keys=np.argsort(np.argsort(rows.time, kind="stable")))
+        values = rows.values | fitted.values
+        return replace(rows, arrays=arrays, values=values, labels=fitted.labels), fitted.origin
+
+
+def _is_undirected(edges: _Edges) -> bool:
+    return edges.options.undirected or edges.file.found.undirected
+
+
+def _chosen(each: _Nodes | _Edges) -> dict[str, Any]:
+    """What reading settled of a section, as its TOML would say it."""
+    chosen: dict[str, Any] = {}
+    if isinstance(each, _Edges):
+        columns = each.file.found.columns
+        chosen |= {role: columns[role] for role in ("source", "target", "time") if role in columns}
+        chosen |= {role: columns.get(role, "") for role in ("weight", "edge_exists") if columns}
+    elif each.table:
+        chosen |= {"id": each.options.id if each.has_id else False, "keys": each.key_columns}
+        chosen |= {"time": each.options.time} if each.options.time else {}
+    if each.time and each.time.order:
+        chosen["column"] = each.options.kinds | {each.time.name: each.time.told}
+    return chosen
+
+
+def _edge_origin(edges: _Edges) -> dict[str, Any]:
+    section = edges.section
+    return {
+        "type": [section.source_set, section.name, section.target_set],
+        "edge_columns": edges.file.found.roles,
+        "encodings": [each.to_json() for each in edges.encodings],
+    }
