@@ -1,13 +1,14 @@
 """`halograph info`."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 _SHOWN = 8
+_Row = tuple[str, str | None]  # A heading, and its text.
 
 
 def info(
@@ -25,7 +26,7 @@ def info(
     opened.verify()  # Damage would give wrong counts.
     summary = summarize(opened)
     print(
-        json.dumps(summary, indent=2, default=str)
+        json.dumps(_with_written_times(summary), indent=2, default=str)
         if as_json
         else describe(summary) + _degrees(summary)
     )
@@ -33,28 +34,114 @@ def info(
 
 def describe(summary: dict[str, Any]) -> str:
     """A store's summary, for people."""
-    origin, split = summary["origin"], summary["split"] or summary["edge_split"]
-    unit = "" if summary["split"] else " edges"
-    columns = origin.get("edge_columns", {}) | origin.get("node_columns", {})
-    edges = "{edges:,} ({self_loops:,} self-loops, {duplicate_edges:,} duplicates)"
+    from halograph.importing.schema.model import notes_of
+
+    origin, summary = summary["origin"], _with_written_times(summary)
     rows = [
         ("Store", "{path} ({bytes:,} bytes, {blocks:,} blocks)".format_map(summary)),
         ("Cut by", origin.get("partitioner")),
-        ("Nodes", "{nodes:,} ({isolated_nodes:,} isolated)".format_map(summary)),
-        ("Edges", edges.format_map(summary) + (", weighted" if summary["weighted"] else "")),
-        ("Direction", "directed" if summary["directed"] else "each edge has its reverse"),
-        ("Types", summary["edge_types"] and "{edge_types:,} of edges".format_map(summary)),
-        ("Features", f"{summary['features']:,}"),
-        *(("", line) for line in _describe_encodings(origin.get("encodings", []))),
-        ("Labels", _describe_labels(summary)),
-        (
-            "Split",
-            ", ".join(f"{n:,} {name}{unit}" for name, n in split.items()) if split else "none",
-        ),
-        ("Columns", ", ".join(f"{role} = {name!r}" for role, name in columns.items())),
-        *(("Note", note) for note in origin.get("notes", [])),
+        *(_of_sets(summary) if "node_sets" in summary else _of_plain(summary)),
+        *(("Note", note) for note in notes_of(origin)),
     ]
     return "\n".join(f"{name:<10}{text}" for name, text in rows if text)
+
+
+def _of_plain(summary: dict[str, Any]) -> Iterator[_Row]:
+    origin = summary["origin"]
+    if "schema" in origin:
+        (of_nodes,) = origin["sets"].values()
+        origin = (
+            of_nodes
+            | next(iter(origin["edge_sets"]), {})
+            | {"encodings": of_nodes.get("encodings", [])}
+        )
+    edges = "{edges:,} ({self_loops:,} self-loops, {duplicate_edges:,} duplicates)"
+    yield "Nodes", "{nodes:,} ({isolated_nodes:,} isolated)".format_map(summary)
+    yield "Edges", edges.format_map(summary) + (", weighted" if summary["weighted"] else "")
+    yield "Direction", "directed" if summary["directed"] else "each edge has its reverse"
+    yield "Types", summary["edge_types"] and "{edge_types:,} of edges".format_map(summary)
+    yield "Features", f"{summary['features']:,}"
+    yield from (("", line) for line in _describe_encodings(origin.get("encodings", [])))
+    yield "Labels", _describe_labels(summary)
+    split = _describe_split(summary["split"]) or _describe_split(summary["edge_split"], " edges")
+    yield "Split", split or "none"
+    yield "Columns", _roles(origin.get("edge_columns", {}) | origin.get("node_columns", {}))
+
+
+def _of_sets(summary: dict[str, Any]) -> Iterator[_Row]:
+    origin, node_sets, edge_sets = summary["origin"], summary["node_sets"], summary["edge_sets"]
+    yield "Nodes", f"{summary['nodes']:,} in {len(node_sets):,} set(s)"
+    for each in node_sets:
+        read = origin["sets"][each["name"]] if "schema" in origin else origin
+        details = [
+            *_describe_encodings(read.get("encodings", [])),
+            each["label_kind"] and f"labels: {_describe_labels(each)}",
+            each["split"] and f"split: {_describe_split(each['split'])}",
+            _roles(read.get("node_columns", {})),
+        ]
+        yield from _of_set(f"{each['name']}: {each['nodes']:,}", each, details)
+    yield "Edges", f"{summary['edges']:,} in {len(edge_sets):,} set(s)"
+    by_type = {tuple(each["type"]): each for each in origin.get("edge_sets", [])}
+    reverses = {(e["to"], e["reverse_of"], e["from"]) for e in edge_sets if e["reverse_of"]}
+    for each in (each for each in edge_sets if not each["reverse_of"]):
+        edge_type = each["from"], each["name"], each["to"]
+        read = (
+            by_type.get(edge_type, {})
+            if "schema" in origin
+            else {"edge_columns": origin.get("edge_columns", {})}
+        )
+        title = "{from} > {name} > {to}: {edges:,}".format_map(each)
+        title += " and their reverses" * (edge_type in reverses) + ", weighted" * each["weighted"]
+        details = [
+            *_describe_encodings(read.get("encodings", [])),
+            _roles(read.get("edge_columns", {})),
+        ]
+        yield from _of_set(title, each, details)
+    if summary["time_kind"]:
+        kind = {"date": "dates, in UTC", "integer": "whole numbers", "decimal": "decimal numbers"}
+        before = summary["fitted_before"]
+        fitted = (
+            f"the rows before {before}" if before else "all rows, until a run sets its own time"
+        )
+        yield (
+            "Times",
+            kind[summary["time_kind"]]
+            + f"; encodings are fitted on {fitted}" * ("schema" in origin),
+        )
+
+
+def _of_set(title: str, of_set: dict[str, Any], details: list[str | None]) -> Iterator[_Row]:
+    title += ", {features:,} feature(s)".format_map(of_set) if of_set["features"] else ""
+    yield "", title + (", from {} to {}".format(*of_set["times"]) if of_set["times"] else "")
+    yield from (("", f"  {line}") for line in details if line)
+
+
+def _with_written_times(summary: dict[str, Any]) -> dict[str, Any]:
+    """As --valid-from takes them."""
+    from halograph.importing.tables.times import format_time
+    from halograph.store.sets import FOREVER
+
+    if (kind := summary.get("time_kind")) is None:
+        return summary
+
+    def written(of_set: dict[str, Any]) -> dict[str, Any]:
+        return of_set | {
+            "times": of_set["times"] and [format_time(t, kind) for t in of_set["times"]]
+        }
+
+    before = summary["origin"].get("fitted_before", FOREVER)
+    sets = {name: [*map(written, summary[name])] for name in ("node_sets", "edge_sets")}
+    return (
+        summary | sets | {"fitted_before": None if before == FOREVER else format_time(before, kind)}
+    )
+
+
+def _roles(columns: dict[str, str]) -> str:
+    return ", ".join(f"{role} = {name!r}" for role, name in columns.items())
+
+
+def _describe_split(split: dict[str, int] | None, unit: str = "") -> str:
+    return ", ".join(f"{count:,} {name}{unit}" for name, count in (split or {}).items())
 
 
 def _describe_encodings(records: list[dict[str, Any]]) -> list[str]:

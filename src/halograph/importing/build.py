@@ -18,6 +18,7 @@ from halograph.importing.arrays.pyg_data import unpack_data
 from halograph.importing.contents import Contents
 from halograph.importing.importer import create, import_files
 from halograph.importing.options import ImportOptions, as_flags
+from halograph.importing.schema.model import notes_of
 from halograph.importing.scratch import Scratch
 from halograph.importing.tables.dtypes import Where
 from halograph.store.graph import Graph
@@ -121,7 +122,7 @@ def build(
 
 
 def _noted(graph: Graph) -> Graph:
-    for note in graph._store.origin.get("notes", []):
+    for note in notes_of(graph._store.origin):
         print(f"Note: {note}")
     return graph
 

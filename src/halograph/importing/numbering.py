@@ -22,7 +22,7 @@ _NODE_OPTIONS = ("label", "label_kind", "unlabelled", "features", "column", "spl
 
 
 class Numbering:
-    """Of a graph with one set of nodes and one of edges. Given `encodings`, those are the features."""
+    """Of one set of nodes and one of edges. Given `encodings`, those are the features."""
 
     def __init__(
         self,

@@ -1,47 +1,94 @@
 """What a store holds, in counts."""
 
+import math
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from halograph.store.format import SPLITS, Store
+from halograph.store.sets import ALWAYS
 
 _CHUNK_EDGES = 1 << 21
 
 
 def summarize(store: Store) -> dict[str, Any]:
-    """The values of `halograph info --json`."""
-    x, y, split = (store.nodes(name) for name in ("x", "y", "split"))
-    values = store.label_values()
-    labelled, width = 0, store.labels.width if store.labels else 0
-    class_sizes = None
-    if y is not None and store.labels and store.labels.kind == "class":
-        class_sizes = np.bincount(y[y >= 0], minlength=width).tolist()
-    if y is not None:
-        known = ~np.isnan(y) if y.dtype.kind == "f" else y >= 0
-        labelled = int(known.reshape(len(y), -1).any(axis=1).sum())
+    """The values of `halograph info --json`. Times are as the store has them."""
+    sizes = {"path": str(store.path), "nodes": store.num_nodes, "edges": store.num_edges}
+    own = _of_plain(store) if store.sets.is_plain else _of_sets(store)
     return {
-        "path": str(store.path),
-        "nodes": store.num_nodes,
-        "edges": store.num_edges,
-        **_count_oddities(store),
+        **sizes,
+        **own,
         "in_degree": _degrees(np.diff(store.indptr)),
-        "weighted": store.edges("edge_weight") is not None,
-        "edge_types": store.num_types,
-        "features": 0 if x is None else x.shape[1],
-        "class_sizes": class_sizes,
-        "label_kind": store.labels.kind if store.labels else None,
-        "classes": width,
-        "label_values": None if values is None else values.to_pylist(),
-        "labelled": labelled,
-        "split": _count_split(split),
-        "edge_split": _count_split(store.edges("edge_split")),
         "blocks": len(store.block_ptr) - 1,
         "bytes": store.num_bytes,
         "fingerprint": store.fingerprint,
         "origin": store.origin,
     }
+
+
+def _of_plain(store: Store) -> dict[str, Any]:
+    return {
+        **_count_oddities(store),
+        "weighted": store.edges("edge_weight") is not None,
+        "edge_types": store.num_types,
+        **_of_rows(store, 0),
+        "edge_split": _count_split(store.edges("edge_split")),
+    }
+
+
+def _of_sets(store: Store) -> dict[str, Any]:
+    sets, node_times, node_sets, edge_sets = store.sets, store.nodes("time"), [], []
+    for number, nodes in enumerate(sets.nodes):
+        own = store.position[nodes.first : nodes.first + nodes.count]
+        times = None if node_times is None else _span(store, node_times[own])
+        named = {"name": nodes.name, "nodes": nodes.count}
+        node_sets.append(named | _of_rows(store, number) | {"times": times})
+    for number, (source, name, target) in enumerate(sets.edge_types):
+        edges, features = sets.edges[number], store.of_edges(number, "edge_attr")
+        original = None if edges.reverse_of is None else sets.edges[edges.reverse_of].name
+        edge_sets.append(
+            {"name": name, "from": source, "to": target, "edges": edges.count}
+            | {"reverse_of": original, "is_key": edges.is_key}
+            | {"weighted": store.of_edges(number, "edge_weight") is not None}
+            | {"features": 0 if features is None else math.prod(features.shape[1:])}
+            | {"times": _span(store, store.of_edges(number, "time"))}
+        )
+    return {"time_kind": sets.time_kind, "node_sets": node_sets, "edge_sets": edge_sets}
+
+
+def _of_rows(store: Store, number: int) -> dict[str, Any]:
+    """Of one set of nodes."""
+    nodes, y = store.sets.nodes[number], store.of_nodes(number, "y")
+    labels, values = nodes.labels, store.label_values(number)
+    labelled, class_sizes = 0, None
+    if y is not None and labels and labels.kind == "class":
+        class_sizes = np.bincount(y[y >= 0], minlength=labels.width)[: labels.width].tolist()
+    if y is not None:
+        known = ~np.isnan(y) if y.dtype.kind == "f" else y >= 0
+        labelled = int(known.any(axis=tuple(range(1, y.ndim))).sum())
+    return {
+        "features": nodes.num_features,
+        "class_sizes": class_sizes,
+        "label_kind": labels.kind if labels else None,
+        "classes": labels.width if labels else 0,
+        "label_values": None if values is None else values.to_pylist(),
+        "labelled": labelled,
+        "split": _count_split(store.of_nodes(number, "split")),
+    }
+
+
+def _span(store: Store, times: np.ndarray | None) -> list[int] | None:
+    """The first and the last, if there are any."""
+    if times is None:
+        return None
+    ends: list[int] = []
+    for start in range(0, len(times), _CHUNK_EDGES):
+        part = times[start : start + _CHUNK_EDGES]
+        if len(part := part[part != ALWAYS]):
+            ends += [int(part.min()), int(part.max())]
+        store.drop_pages()
+    return [min(ends), max(ends)] if ends else None
 
 
 def is_directed(store: Store) -> bool:

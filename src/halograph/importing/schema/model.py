@@ -75,6 +75,15 @@ def within(path: Path, section: str) -> Iterator[None]:
         raise
 
 
+def notes_of(origin: dict[str, Any]) -> list[str]:
+    """Those of any store. A node set keeps its own, since refitting it replaces them."""
+    if "schema" not in origin:
+        return list(origin.get("notes", []))
+    of_sets = origin["sets"].items()
+    notes = [f"{title('nodes', name)} {n}" for name, own in of_sets for n in own.get("notes", [])]
+    return [*map(in_schema_terms, notes + origin["notes"])]
+
+
 def in_schema_terms(message: str) -> str:
     """The readers advise flags, such as --split '', which a schema spells split = ""."""
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from halograph.base.errors import HalographError
 from halograph.cluster.launch import launch
 from halograph.importing.options import ImportOptions
-from halograph.importing.readers.remote import rereadable
 from halograph.importing.readers.parts import find_parts
+from halograph.importing.readers.remote import rereadable
 from halograph.runs import staging
 from halograph.runs.settings import PredictSettings, RunSettings
 from halograph.runs.snapshot import Snapshot
