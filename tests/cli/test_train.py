@@ -147,7 +147,7 @@ def test_overwrite_keeps_the_old_run_until_the_new_one_is_done(train, folder):
         (["--demo", "--num-neighbors", "5;5"], "--num-neighbors must be a number for each"),
         (["--demo", "--num-neighbors", "5,5", "--layers", 3], "each of the 3 --layers"),
         (["--demo", "--batch-size", 9], "--batch-size needs --num-neighbors"),
-        (["--sampler", "127.0.0.1:1"], "--sampler needs --num-neighbors"),
+        ([*FILES, "--sampler", "127.0.0.1:1"], "--sampler needs --num-neighbors"),
         ([*FILES, "--num-neighbors", 5, "--draw-by-weight"], "this graph has none"),
         (["wide", "--hidden", 2**31 - 1], "ran out of memory"),
     ],

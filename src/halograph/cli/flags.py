@@ -15,12 +15,22 @@ from halograph.base.options import flag
 
 T = TypeVar("T")
 
-_HEADINGS = ["Arguments", "Options", "Model", "Training", "Mini-batches", "Triples", "Walks"]
+_HEADINGS = [
+    "Arguments",
+    "Options",
+    "Labels",
+    "Model",
+    "Training",
+    "Mini-batches",
+    "Triples",
+    "Walks",
+]
 _HEADINGS += ["Hardware", "Failures", "Reading files"]
 _PARTS = (
     "For a table in several parts, give their folder, or a quoted pattern such as 'part-*.csv'."
 )
-_FOR_SEVERAL = {"nodes": _PARTS, "links": _PARTS, "features": "List the columns with commas."}
+_FOR_SEVERAL = dict.fromkeys(["nodes", "links", "labels"], _PARTS)
+_FOR_SEVERAL["features"] = "List the columns with commas."
 
 
 def flags_of(

@@ -27,7 +27,9 @@ Overwrite = Annotated[
 ]
 
 
-def graph_input(graph: Path, options: ImportOptions, **usual: Any) -> "GraphInput":
+def graph_input(
+    graph: Path, options: ImportOptions, valid_from: str | None = None, **usual: Any
+) -> "GraphInput":
     """A store, or the function that imports one. `usual` are further options for that."""
     from halograph.importing.importer import import_files
     from halograph.store.format import is_store
@@ -36,7 +38,8 @@ def graph_input(graph: Path, options: ImportOptions, **usual: Any) -> "GraphInpu
     def make(path: Path) -> None:
         print(f"Importing {graph}", flush=True)
         with import_progress():
-            imported = import_files(graph, path, replace(options, **usual), overwrite=False)
+            own = replace(options, **usual)
+            imported = import_files(graph, path, own, overwrite=False, valid_from=valid_from)
         # The first line is the store's path, which changes when the run is done.
         print(describe(summarize(imported._store)).partition("\n")[2], end="\n\n", flush=True)
 
@@ -87,6 +90,7 @@ def run(
     out: Path | None,
     overwrite: bool,
     *inputs: Path | None,
+    reading: ImportOptions | None = None,
 ) -> None:
     from halograph.report.page import write_report
     from halograph.report.scores import last_lines
@@ -103,6 +107,7 @@ def run(
             out,
             overwrite=overwrite,
             inputs=[*filter(None, inputs)],
+            reading=reading,
             finish=write_report,
         )
     if summary is not None:

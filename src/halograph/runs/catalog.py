@@ -15,9 +15,10 @@ class TaskSpec:
     batch_size: int | None = None  # If it also takes batches on the whole graph, a step an epoch.
 
 
+_OF_LABELS = ("metric", "class_weight", "on", "labels", "valid_from", "test_from")
 # The choices of `halograph train --task`.
 TASKS = {
-    "node": TaskSpec("node:NodeTask", "nodes", ("metric", "class_weight")),
+    "node": TaskSpec("node:NodeTask", "nodes", _OF_LABELS),
     # Any penalty would flatten the dot products that score links.
     "link": TaskSpec("link:LinkTask", "edges", ("negatives",), weight_decay=0.0, batch_size=2**18),
 }

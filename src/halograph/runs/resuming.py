@@ -21,25 +21,35 @@ _LEAST_GAP = 20  # By default, in the times that the last one took.
 _FREE = {"workers", "threads", "device", "storage", "memory", "balance", "placement", "timeout"}
 _FREE |= {"epochs", "patience", "eval_every", "warm_start", "sampler", "sampler_timeout"}
 _FREE |= {"resume", "checkpoints", "checkpoint_seconds", "trace", "tensorboard", "npy"}
-_FREE |= {"cuda_graphs"}
+_FREE |= {"cuda_graphs", "labels"}
 
 
 class Checkpoints:
     """Collective, as are its methods. Only worker 0 is given the run's `folder`.
+
+    `labels` is a checksum of any that the graph's fingerprint does not cover, with their split.
+    They are `timed` or not.
 
     Attributes:
         latest: The one to go on from, if any.
         settings: Those for this graph. Options keep the meaning that they had in `latest`.
     """
 
-    def __init__(self, folder: Path | None, settings: RunSettings, graph: GraphMetadata) -> None:
-        self.folder, self.graph = folder, run_folder.identify(graph)
+    def __init__(
+        self,
+        folder: Path | None,
+        settings: RunSettings,
+        graph: GraphMetadata,
+        labels: int | None = None,
+        timed: bool = False,
+    ) -> None:
+        self.folder, self.graph, self._labels = folder, run_folder.identify(graph), labels
         self.enabled = settings.checkpoints and group.all_reduce_any(folder is not None)
         self._damaged: set[Path] = set()
         self.latest = self._open_latest() if settings.resume else None
         if self.latest is not None:
             settings = settings.resumed(self.latest.values["identity"]["settings"])
-        self.settings = settings.for_graph(graph)
+        self.settings = settings.for_graph(graph, timed)
         if self.latest is not None:
             self._take_up(self.latest)
         self._schedule(0)
@@ -65,7 +75,8 @@ class Checkpoints:
         path = (self.folder or Path()) / run_folder.CHECKPOINTS / f"{number:06}"
         try:
             group.on_first_worker(self._sync_log)
-            save(path, identity={"graph": self.graph, "settings": self._fixed_settings}, **objects)
+            identity = {"graph": self.graph, "settings": self._fixed_settings}
+            save(path, identity=identity | {"labels": self._labels}, **objects)
         except group.SharedFailure as error:
             if is_last_chance:
                 raise HalographError(str(error)) from None
@@ -109,6 +120,11 @@ class Checkpoints:
 
     def _take_up(self, checkpoint: Checkpoint) -> None:
         ours, theirs = self._fixed_settings, checkpoint.values["identity"]
+        if self._labels != theirs.get("labels"):  # Which may also have changed the encodings.
+            raise HalographError(
+                "Cannot resume: the labels, their nodes, their times or their split are not the "
+                "run's. Give the run's own tables and options, or start a new run."
+            )
         run_folder.check_same_graph(self.graph, theirs["graph"])
         # An option that is newer than the checkpoint has nothing to differ from.
         differences = [

@@ -1,7 +1,7 @@
 """Everything that a user can choose about a training run."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -34,6 +34,12 @@ CHECKPOINT_SECONDS = 60
 _HEADS = 4
 _DEEPER = " and ".join(f"{m.layers} for {name}" for name, m in MODELS.items() if m.layers != 2)
 _BATCH_SIZE = 1024
+# The defaults for a plain graph, and what changes with several sets, and then with timed labels.
+_PLAIN: dict[str, Any] = {"model": "gcn", "hidden": 64, "norm": "none", "residual": False}
+_PLAIN |= {"dropout": 0.5, "lr": 0.01, "epochs": 200, "patience": 100}
+_TYPED: dict[str, Any] = {"model": "sage", "norm": "layer", "weight_decay": 5e-3}
+_TIMED = _TYPED | {"dropout": 0.2, "lr": 0.005, "weight_decay": 0.0, "epochs": 20, "patience": 5}
+_TIMED |= {"num_neighbors": "10", "temporal_strategy": "last", "batch_size": 512}
 _FANOUT = r" *(-1|[0-9]{1,10}) *"
 _RANGE = r"([0-9]{1,10})(?:-([0-9]{1,10}))?"
 _FANOUTS = Rule(
@@ -46,6 +52,15 @@ _SEED = Rule("from 0 to 2**63 - 1", lambda seed: 0 <= seed < 2**63)
 _general, _model = partial(option, "Options"), partial(option, "Model")
 _training, _batches = partial(option, "Training"), partial(option, "Mini-batches")
 _hardware, _failures = partial(option, "Hardware"), partial(option, "Failures")
+_labels = partial(option, "Labels", None)
+
+
+def _by_graph(heading: str, name: str, text: str, rule: Rule | None = None) -> Any:
+    """An option whose default depends on the graph. Its help ends with the defaults."""
+    plain, typed = _PLAIN[name], (_PLAIN | _TYPED)[name]
+    timed = _TIMED.get(name, typed)
+    text += f" By default {plain}" + f"; {typed} on a typed graph" * (typed != plain)
+    return option(heading, None, text + f"; {timed} with times" * (timed != typed) + ".", rule)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,13 +70,16 @@ class RunSettings:
     resume: bool = _general(False, "Go on from the last checkpoint at --out, if there is one.")
     tensorboard: bool = _general(False, "Also log to RUN/tensorboard.")
 
-    model: str = _model("gcn", "The kind of layer.", one_of(MODELS))
+    model: str = _by_graph("Model", "model", "The kind of layer.", one_of(MODELS))
 
-    lr: float = _training(0.01, "Adam's learning rate.", POSITIVE)
-    epochs: int = _training(200, "The most epochs to run.", COUNT)
+    lr: float = _by_graph("Training", "lr", "Adam's learning rate.", POSITIVE)
+    epochs: int = _by_graph("Training", "epochs", "The most epochs to run.", COUNT)
     eval_every: int = _training(1, "Epochs between validations.", COUNT)
-    patience: int = _training(
-        100, "Stop after this many epochs without a better validation. 0: never.", NOT_NEGATIVE
+    patience: int = _by_graph(
+        "Training",
+        "patience",
+        "Stop after this many epochs without a better validation. 0: never.",
+        NOT_NEGATIVE,
     )
     seed: int = _training(0, "For first weights and all draws.", _SEED)
     split_seed: int | None = _training(
@@ -131,11 +149,11 @@ class RunSettings:
         if self.spec.scores == "nodes" and not has_labels:
             raise HalographError(
                 "The graph has no labels to learn. Import it with --nodes FILE --label COLUMN "
-                "(y= in halograph.build), or use --task link."
+                "(y= in halograph.build), give --labels FILE, or use --task link."
             )
 
-    def for_graph(self, graph: "GraphMetadata") -> Self:
-        """With the defaults that depend on the graph."""
+    def for_graph(self, graph: "GraphMetadata", timed: bool = False) -> Self:
+        """With the defaults that depend on the graph, and on whether its labels have times."""
         return self
 
     def resumed(self, begun: dict[str, Any]) -> Self:
@@ -154,8 +172,20 @@ class Settings(RunSettings):
 
     task: str = _general("node", "What to predict.", one_of(TASKS))
 
+    on: str | None = _labels(
+        "The set of nodes to predict for, if there is a choice.", metavar="SET"
+    )
+    labels: str | None = _labels(
+        "A table of ids, labels, and perhaps times and a split. --label names its column.",
+        metavar="FILE",
+    )
+    # Its flag is the reading option of this name.
+    label: str | None = _labels("The column of --labels to predict.")
+    valid_from: str | None = _labels("Labels from this time on validate.", metavar="TIME")
+    test_from: str | None = _labels("Labels from this time on are the test.", metavar="TIME")
+
     layers: int = _model(None, f"Graph layers. By default 2; {_DEEPER}.", COUNT)
-    hidden: int = _model(64, "The width between layers.", COUNT)
+    hidden: int = _by_graph("Model", "hidden", "The width between layers.", COUNT)
     embed_dim: int | None = _model(
         None,
         f"Learn a vector for each node, beside any features. Without them, {EMBED_DIM}.",
@@ -171,16 +201,17 @@ class Settings(RunSettings):
         "Also pass messages against the edges. By default so if none has a reverse; for links, "
         "only if no source is also a target.",
     )
-    norm: str = _model("none", "After each hidden layer.", one_of(NORMS))
-    residual: bool = _model(False, "Add each layer to its input.")
-    dropout: float = _model(0.5, "Dropout between layers.", FRACTION)
+    norm: str = _by_graph("Model", "norm", "After each hidden layer.", one_of(NORMS))
+    residual: bool = _by_graph("Model", "residual", "Add each layer to its input.")
+    dropout: float = _by_graph("Model", "dropout", "Dropout between layers.", FRACTION)
     input_dropout: float = _model(0.0, "Dropout on the features.", FRACTION)
     attention_dropout: float = _model(0.0, "Dropout on attention weights.", FRACTION)
 
     metric: str | None = _training(
         None,
-        "By default accuracy; with rare classes, average_precision for two and macro_f1 for more.",
-        one_of(["accuracy", "roc_auc", "average_precision", "macro_f1"]),
+        "By default accuracy, micro_f1 or r2; with rare classes, average_precision for two and "
+        "macro_f1 for more. On a typed graph, roc_auc for two classes and mae for quantities.",
+        one_of(["accuracy", "roc_auc", "average_precision", "macro_f1", "micro_f1", "r2", "mae"]),
     )
     class_weight: str | None = _training(
         None,
@@ -188,15 +219,29 @@ class Settings(RunSettings):
         one_of(["balanced", "none"]),
     )
     weight_decay: float = _training(
-        None, f"Adam's L2 penalty. By default {TaskSpec.weight_decay}; 0 for links.", WEIGHT
+        None,
+        f"Adam's L2 penalty. By default {TaskSpec.weight_decay}; {_TYPED['weight_decay']} on a "
+        f"typed graph; {_TIMED['weight_decay']:g} with times; 0 for links.",
+        WEIGHT,
     )
     negatives: int = _training(1, "For each edge of --task link.", COUNT)
 
     num_neighbors: str | None = _batches(
-        None, "Train on batches, with so many neighbours per layer. -1: all.", _FANOUTS
+        None,
+        "Train on batches, with so many neighbours per layer and edge set. -1: all. With times, "
+        f"by default {_TIMED['num_neighbors']}.",
+        _FANOUTS,
     )
     batch_size: int = _batches(
-        None, f"Nodes or edges, on all workers together. By default {_BATCH_SIZE}.", COUNT
+        None,
+        f"Nodes or edges, on all workers together. By default {_BATCH_SIZE}; "
+        f"{_TIMED['batch_size']} with times.",
+        COUNT,
+    )
+    temporal_strategy: str | None = _batches(
+        None,
+        "Take the latest neighbours, which is the default, or draw from all of a seed's past.",
+        one_of(["last", "uniform"]),
     )
     draw_by_weight: bool = _batches(False, "Draw neighbours by edge weight.")
     sampler: list[str] | None = _batches(  # noqa: RUF009
@@ -222,6 +267,9 @@ class Settings(RunSettings):
     )
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "_given", asdict(self))
+        for name, default in _PLAIN.items():
+            self._fill(name, default)
         super().__post_init__()
         self._fill("weight_decay", self.spec.weight_decay)
         self._check_sampling()
@@ -238,8 +286,49 @@ class Settings(RunSettings):
         given = [int(n) for n in self.num_neighbors.split(",")] if self.num_neighbors else []
         return given * (self.layers or 1) if len(given) == 1 else given
 
-    def for_graph(self, graph: "GraphMetadata") -> Self:
-        self.require_labels(graph.labels is not None)
+    def changed(self, **changes: Any) -> Self:
+        """Unlike after `replace`, an option that the user left out stays open."""
+        return type(self)(**vars(self)["_given"] | changes)
+
+    def for_graph(self, graph: "GraphMetadata", timed: bool = False) -> Self:
+        settled = self._for_plain(graph) if graph.sets.is_plain else self._for_typed(timed)
+        settled.check_batches(timed)
+        return settled
+
+    def check_batches(self, timed: bool) -> None:
+        """Labels with times always train on batches, so this waits until that is known."""
+        is_sampled = self.num_neighbors is not None
+        with_batches = " or ".join(task for task, spec in TASKS.items() if spec.batch_size)
+        has_batches = is_sampled or self.spec.batch_size
+        self._refuse_unmet(
+            ("sampler", "--num-neighbors", is_sampled),
+            ("draw_by_weight", "--num-neighbors", is_sampled),
+            ("batch_size", f"--num-neighbors or --task {with_batches}", has_batches),
+            ("placement", "training on the whole graph", not is_sampled),
+            ("temporal_strategy", "labels with times", timed),
+        )
+
+    def _refuse_unmet(self, *conditions: tuple[str, str, object]) -> None:
+        """Each is an option, what it needs, and whether that is so."""
+        for name, needs, is_met in conditions:
+            if not is_met and getattr(self, name) not in (getattr(Settings, name), []):
+                raise HalographError(f"{flag(name)} needs {needs}.")
+
+    def _for_typed(self, timed: bool) -> Self:
+        plain = "a plain graph, with one set of nodes, one of edges and no times"
+        if self.spec.scores != "nodes":
+            raise HalographError(f"--task {self.task} needs {plain}.")
+        self._refuse_unmet(
+            ("warm_start", plain, False),
+            ("draw_by_weight", plain, False),
+            ("both_ways", f"{plain}. A schema adds the reverse edges itself", not self.both_ways),
+        )
+        given, defaults = vars(self)["_given"], _TIMED if timed else _TYPED
+        left_out = {name: value for name, value in defaults.items() if given[name] is None}
+        return self.changed(**left_out, both_ways=False)
+
+    def _for_plain(self, graph: "GraphMetadata") -> Self:
+        self.require_labels(graph.labels is not None or self.labels is not None)
         embed_dim = self.embed_dim or (None if graph.num_features else EMBED_DIM)
         if not embed_dim and (self.warm_start or self.storage not in ("auto", "host")):
             raise HalographError(
@@ -248,22 +337,15 @@ class Settings(RunSettings):
         # Both ways blur where a link leads, so links take that only if sources would get nothing.
         directions = ("across", "one way") if self.spec.scores == "nodes" else ("across",)
         both_ways = graph.direction in directions if self.both_ways is None else self.both_ways
-        return replace(self, embed_dim=embed_dim, both_ways=both_ways)
+        return self.changed(embed_dim=embed_dim, both_ways=both_ways)
 
     def _check_sampling(self) -> None:
         is_sampled = self.num_neighbors is not None
         batch_size = _BATCH_SIZE if is_sampled else self.spec.batch_size
         of_tasks = (name for spec in TASKS.values() for name in spec.options)
-        with_batches = " or ".join(task for task, spec in TASKS.items() if spec.batch_size)
-        for name, needs, is_met in (
-            ("sampler", "--num-neighbors", is_sampled),
-            ("draw_by_weight", "--num-neighbors", is_sampled),
-            ("batch_size", f"--num-neighbors or --task {with_batches}", batch_size),
-            ("placement", "training on the whole graph", not is_sampled),
-            *((name, _tasks_with(name), name in self.spec.options) for name in of_tasks),
-        ):
-            if not is_met and getattr(self, name) not in (getattr(Settings, name), []):
-                raise HalographError(f"{flag(name)} needs {needs}.")
+        self._refuse_unmet(
+            *((name, _tasks_with(name), name in self.spec.options) for name in of_tasks)
+        )
         self._fill("batch_size", batch_size)
         if self.num_neighbors is None:
             return
@@ -305,7 +387,7 @@ class Settings(RunSettings):
                     f"Cannot resume: the run began without {flag(name)}. Leave it out, or give "
                     "another --out."
                 )
-        return replace(self, **kept)
+        return self.changed(**kept)
 
     def traces(self, epoch: int) -> bool:
         return any(first <= epoch <= last for first, last in self._traced())

@@ -88,7 +88,7 @@ class Loader(ABC):
 
     @classmethod
     def _under(
-        cls, split: Split | None, both_ways: bool, need: Need | None = None, **arguments: Any
+        cls, split: Split | None, both_ways: bool, need: Need | None = None, /, **arguments: Any
     ) -> Self:
         """A loader for a run's split of the edges, its direction of messages and its model."""
         loader = object.__new__(cls)

@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 from torch import Tensor
 
 from halograph.cluster import group
@@ -23,11 +22,14 @@ from halograph.sampling.requests import Links, Names
 from halograph.sampling.resident import homes_of
 from halograph.sampling.sources import open_source
 from halograph.sharded.parquet import write_rows, write_tables
-from halograph.tasks import inference, recipe
+from halograph.tasks import asking, inference, recipe
 from halograph.tasks.jobs import Prediction, Training
 from halograph.tasks.modes import Mode, Sampled, Streamed, compute_dtype, ids_of, whole_graph
+from halograph.tasks.per_seed import PerSeed
 from halograph.tasks.progress import describe_resources
+from halograph.tasks.questions import Questions
 from halograph.tasks.scores import Scores
+from halograph.tasks.splits import bytes_of_first_worker
 from halograph.tasks.task import Task
 
 _VECTOR_STD = 0.1
@@ -43,9 +45,15 @@ class GnnTask(Task):
     def __init__(self, job: Training) -> None:
         assert isinstance(job.settings, Settings)
         self.source = open_source(job.graph, job.settings.sampler, job.settings.sampler_timeout)
-        super().__init__(job, self.source)
+        self.questions = questions = self._share_questions(job, job.settings)
+        if questions is not None:
+            job = replace(job, settings=asking.as_answered(job.settings, self.source, questions))
+        super().__init__(job, self.source, questions)
+        if questions is not None and questions.is_timed:
+            self.mode: Mode = PerSeed(self.source, self.settings, questions.seeds, questions.order)
+            return
         if self.settings.fanouts:
-            self.mode: Mode = Sampled(job.graph, self.source, self.settings, self.split)
+            self.mode = Sampled(job.graph, self.source, self.settings, self.split)
             return
         placement = None
         if self.settings.placement and group.rank() == 0:  # Only one machine needs that run.
@@ -53,6 +61,16 @@ class GnnTask(Task):
             placement = earlier.placement(self.source.metadata.fingerprint, group.num_workers())
         self.mode = whole_graph(self.source, self.settings, self.split, placement)
         self.shard = self.mode.shard
+
+    def _share_questions(self, job: Training, settings: Settings) -> Questions | None:
+        """Collective. Only worker 0 needs the label table."""
+        own = group.on_first_worker(
+            lambda: job.questions or asking.ask(self.source, settings, job.reading)
+        )
+        shared = bytes_of_first_worker(own.to_bytes() if own and group.num_workers() > 1 else b"")
+        if questions := own or (Questions.from_bytes(shared) if shared else None):
+            asking.check_fitted_in_time(self.source.metadata, questions)
+        return questions
 
     def make_model(self, outputs: int) -> None:
         metadata, settings = self.source.metadata, self.settings
@@ -71,6 +89,7 @@ class GnnTask(Task):
         lines = [
             f"Graph: {self.describe_graph()}",
             self.split.describe(self.sizes, unit),
+            *self.describe_labels(),
             f"Model: {settings.model}, layers {settings.layers}, hidden {settings.hidden}; "
             + describe_resources(),
         ]
@@ -79,10 +98,12 @@ class GnnTask(Task):
         elif self.source.metadata.direction != "mutual":
             lines.append("Messages: from source to target. To pass them back too, add --both-ways.")
         lines += self.describe_edges()
-        if settings.embed_dim:
+        if settings.embed_dim and self.source.metadata.sets.is_plain:
             lines.append(f"Vectors: {settings.embed_dim} learnt numbers for each node")
         if settings.fanouts:
-            lines.append(f"Batches: {settings.batch_size:,} {unit}, neighbours {settings.fanouts}")
+            latest = ", the latest" * (settings.temporal_strategy == "last")
+            neighbours = f"neighbours {settings.fanouts}{latest}"
+            lines.append(f"Batches: {settings.batch_size:,} {unit}, {neighbours}")
         if isinstance(self.mode, Streamed):
             lines.append(
                 "Budget: the graph may not fit, so its features, edges and activations lie in "
@@ -98,7 +119,12 @@ class GnnTask(Task):
 
     def describe_graph(self) -> str:
         sizes = "{0.num_nodes:,} nodes, {0.num_edges:,} edges, {0.num_features:,} features"
-        return sizes.format(self.source.metadata)
+        if not (sets := self.source.metadata.sets).is_plain:
+            sizes = "{0.num_nodes:,} nodes in {1:,} sets, {0.num_edges:,} edges in {2:,}"
+        return sizes.format(self.source.metadata, len(sets.nodes), len(sets.edges))
+
+    def describe_labels(self) -> list[str]:
+        return []
 
     def describe_edges(self) -> list[str]:
         if self.split.edges is None:
@@ -127,7 +153,7 @@ class GnnTask(Task):
     def homes(self) -> dict[str, Choice]:
         vectors = vectors_of(self.model)
         homes = {} if vectors is None else {"vectors": vectors._choice}
-        if not isinstance(self.mode, Sampled):
+        if not isinstance(self.mode, Sampled | PerSeed):
             return homes
         return homes_of(self.source, self.split.edges, bool(self.settings.both_ways)) | homes
 
@@ -147,22 +173,24 @@ class GnnTask(Task):
         ids = ids_of(self.source)
         if (vectors := vectors_of(self.model)) is not None:
             write_tables(folder / run_folder.VECTORS, vectors._as_tables(ids), writer_in(folder))
-        self.write_outputs(self._out, ids, folder)
+        self.write_outputs(self._out, folder)
 
-    def write_outputs(self, out: Tensor, ids: pa.Array, folder: Path) -> None:
+    def write_outputs(self, out: Tensor, folder: Path) -> None:
         path, columns = folder / run_folder.EMBEDDINGS, {"embedding": out}
-        write_rows(path, self.mode.nodes, ids, columns, writer_of=writer_in(folder))
+        write_rows(path, self.mode.nodes, ids_of(self.source), columns, writer_of=writer_in(folder))
 
     def placement(self) -> np.ndarray | None:
-        return None if isinstance(self.mode, Sampled) else self.mode.placement
+        return None if isinstance(self.mode, Sampled | PerSeed) else self.mode.placement
 
     def summarize(self, summary: Summary) -> Summary:
         on_gpu, kernels = group.device().type != "cpu", current_runtime().kernel_choices
         types = self.source.ask(Names(0, 0)).get("type_values")
+        sets = self.source.metadata.sets
         return replace(
             summary,
             model=self._recipe | {"both_ways": self.settings.both_ways},
             edge_types=None if types is None else types.to_pylist(),
+            sets=None if sets.is_plain else sets.to_json(),
             moves=0 if self.shard is None else self.shard.version,
             kernels=group.all_gather_json(kernels.summary()) if on_gpu else None,
         )

@@ -1,7 +1,7 @@
 """What a command asks of its workers. It is made before they start, and needs no torch."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from halograph.cluster.job import outside_place
@@ -9,8 +9,9 @@ from halograph.importing.options import ImportOptions
 from halograph.runs.settings import RunSettings
 from halograph.runs.snapshot import Snapshot
 from halograph.store.graph import Graph
+from halograph.tasks.questions import Questions
 
-_PER_MACHINE = {"threads", "device", "memory", "cuda_graphs", "sampler", "workers"}
+_PER_MACHINE = {"threads", "device", "memory", "cuda_graphs", "sampler", "workers", "labels"}
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,10 @@ class Training:
     graph: Graph | None  # None with samplers alone, and where only rank 0 has imported it.
     settings: RunSettings
     folder: Path | None  # Only worker 0 uses it. Without one, nothing is written or printed.
+    # Only worker 0 uses these too. It reads the labels itself if it is given no questions.
+    reading: ImportOptions = field(default_factory=ImportOptions)  # Of a label table.
+    questions: Questions | None = None
+    is_refitted: bool = False  # Whether its graph is made for this run, and is for all workers.
 
     @property
     def common(self) -> tuple[str, object, str]:

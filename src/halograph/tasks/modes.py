@@ -1,6 +1,7 @@
 """The ways to train: on the whole graph, at once or streamed, or on sampled batches.
 
-In each, a worker holds the labels and the results of its own `nodes`.
+Labels with times have a fourth, in per_seed.py. In each, a worker holds the labels and the
+results of its own `nodes`.
 """
 
 import warnings
@@ -27,9 +28,10 @@ from halograph.partition.selection import Selection
 from halograph.runs.settings import Settings
 from halograph.runtime import buffers
 from halograph.sampling import requests
-from halograph.sampling.loaders import LinkNeighborLoader, NeighborLoader
+from halograph.sampling.loaders import LinkNeighborLoader
 from halograph.sampling.requests import Source
 from halograph.sampling.sampler import Sampler
+from halograph.sampling.seed_loader import SeedLoader
 from halograph.sampling.sources import prepare_both_ways
 from halograph.sharded.balancer import Balancer
 from halograph.sharded.exchange import Exchange
@@ -38,11 +40,13 @@ from halograph.sharded.shard import LocalShard, labels_of
 from halograph.sharded.tensor_cache import TensorCache
 from halograph.store.format import Store
 from halograph.store.graph import Graph
+from halograph.store.sets import NodeSet
 from halograph.tasks.chunks import KeptChunks, Neighbours, Runs
 from halograph.tasks.footprint import Footprint, need_of_batches, need_of_shard, need_of_weights
+from halograph.tasks.per_seed import PerSeed
 from halograph.tasks.splits import RunSplit
 
-Loader = TypeVar("Loader", bound=NeighborLoader | LinkNeighborLoader)
+Loader = TypeVar("Loader", bound=SeedLoader | LinkNeighborLoader)
 
 CHUNK_BYTES = 2**28  # Of the rows that a chunk of exact inference may read, if the host draws it.
 _MOST_ROOM = 2**33  # For a chunk on a card. A larger one would gain nothing.
@@ -72,6 +76,9 @@ class FullGraph:
         """`y`, `split`, or a split's mask. They are new tensors after a move."""
         return self.shard[name]
 
+    def __setitem__(self, name: str, rows: Tensor) -> None:
+        self.shard[name] = rows.to(group.device())
+
     def outputs(self, model: NodeModel, mask: Tensor | None = None) -> Tensor:
         """Collective: [nodes, outputs], or only the rows in `mask`."""
         return forward.on_shard(model, self.shard, mask)
@@ -94,6 +101,9 @@ class _InHostMemory:
 
     def __getitem__(self, name: str) -> Tensor:
         return self._rows[name]
+
+    def __setitem__(self, name: str, rows: Tensor) -> None:
+        self._rows[name] = rows
 
     def rows(self, z: Tensor, n_id: np.ndarray) -> Tensor:
         """Collective and differentiable: any nodes' rows of z [nodes, width]."""
@@ -130,7 +140,8 @@ class Streamed(_InHostMemory):
         neighbours = Neighbours(
             source, split.edges, bool(settings.both_ways), runs, n_id, np.arange(len(own)), degrees
         )
-        super().__init__(settings, split, neighbours, labels_of(store, own, split.nodes))
+        labels = labels_of(store, own, split.nodes) if store.sets.is_plain else {}
+        super().__init__(settings, split, neighbours, labels)
         # Dropout numbers added loops behind all edges, and a shard counts the reversed ones too.
         self._metadata = replace(source.metadata, num_edges=store.num_edges)
         self._features, self._chunks = None, TensorCache(alone=True)
@@ -187,11 +198,15 @@ class Sampled(_InHostMemory):
         total, workers = source.metadata.num_nodes, group.num_workers()
         self._runs = Runs(np.arange(workers + 1) * total // workers)
         first, stop = self._runs.own.start, self._runs.own.stop
+        sets = source.metadata.sets
         parts = [
-            source.ask(requests.NodeRange(*p, split.nodes.seed, self._both_ways))
-            for p in requests.pieces(self._runs.own)
+            source.ask(requests.NodeRange(*piece, split.nodes.seed, self._both_ways, number))
+            for number, each in enumerate(sets.nodes)
+            for piece in requests.pieces(_within(self._runs.own, each))
         ]
-        own = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        # A typed store's labels are the task's to give, since only one set has them.
+        names = parts[0] if sets.is_plain else ("position", "in_degree", "split", "labelled")
+        own = {name: np.concatenate([part[name] for part in parts]) for name in names}
         moved, codes = split.nodes.moves(total)
         is_own = (first <= moved) & (moved < stop)
         own["split"][moved[is_own] - first] = codes[is_own]
@@ -205,21 +220,25 @@ class Sampled(_InHostMemory):
     def loader(self, kind: type[Loader], **options: Any) -> Loader:
         """Collective: of the training nodes or edges."""
         settings = self._settings
-        if issubclass(kind, NeighborLoader):
+        need = need_of_batches(settings, self.source.metadata)
+        if issubclass(kind, SeedLoader):
             own = self._runs.own.start + torch.nonzero(self["train_mask"]).flatten().numpy()
             to_all = Exchange.sending([len(own)] * group.num_workers())
-            options["input_nodes"] = to_all.of_array(np.tile(own, group.num_workers()))
+            seeds = to_all.of_array(np.tile(own, group.num_workers()))
+            options["seeds" if kind is SeedLoader else "input_nodes"] = seeds
+        if kind is SeedLoader:
+            options |= {"source": self.source, "need": need}
+        else:
+            remote = {"samplers": settings.sampler, "timeout": settings.sampler_timeout}
+            options |= {"graph": self._graph, **remote}
         loader = kind._under(
             self.split.edges,
             self._both_ways,
-            need_of_batches(settings, self.source.metadata),
-            graph=self._graph,
+            need,
             num_neighbors=settings.fanouts,
             batch_size=settings.batch_size,
             shuffle=True,
             weighted=settings.draw_by_weight,
-            samplers=settings.sampler,
-            timeout=settings.sampler_timeout,
             storage="host" if settings.storage == "host" else "auto",
             **options,
         )
@@ -257,7 +276,7 @@ class Sampled(_InHostMemory):
         return int(room / (8 * width + metadata.edge_bytes)) + 1
 
 
-Mode = FullGraph | Streamed | Sampled
+Mode = FullGraph | Streamed | Sampled | PerSeed
 
 
 def whole_graph(
@@ -277,8 +296,20 @@ def compute_dtype(source: Source) -> torch.dtype:
 
 
 def ids_of(source: Source) -> pa.Array:
-    whole = slice(0, source.metadata.num_nodes)
-    return pa.concat_arrays([source.ask(requests.Names(*p))["ids"] for p in requests.pieces(whole)])
+    return requests.ids_of_set(source, 0)
+
+
+def of_set(nodes: Rows, node_set: NodeSet) -> tuple[Tensor, Rows]:
+    """Which of the union's own `nodes` are of this set, and their rows within it."""
+    index = nodes.index - node_set.first
+    mask = (index >= 0) & (index < node_set.count)
+    return mask, Rows(index[mask], node_set.count, "node")
+
+
+def _within(run: slice, node_set: NodeSet) -> slice:
+    """The part of a run of the union's nodes that is of this set, by their indices in it."""
+    ends = np.array([run.start, run.stop]) - node_set.first
+    return slice(*ends.clip(0, node_set.count).tolist())
 
 
 def _messages(

@@ -1,8 +1,10 @@
 """Predicting the labels of nodes."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
@@ -10,6 +12,7 @@ from torch.optim import Optimizer
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group, machine
+from halograph.importing.tables.times import times_to_arrow
 from halograph.models.forward import on_sample, on_shard, reads_in_place, select
 from halograph.models.node_model import NodeModel
 from halograph.runs import run_folder
@@ -18,17 +21,21 @@ from halograph.runs.summary import LabelSummary, Summary
 from halograph.runtime.host_memory import free_host_bytes
 from halograph.sampling.hop import Sample
 from halograph.sampling.loaders import InPlaceLoader, NeighborLoader
-from halograph.sampling.requests import Names
+from halograph.sampling.requests import Names, ids_of_set
+from halograph.sampling.seed_loader import SeedLoader
 from halograph.sharded.parquet import write_rows
 from halograph.sharded.shard import LocalShard
 from halograph.store.format import SPLITS
 from halograph.store.labels import Labels
+from halograph.tasks import asking
 from halograph.tasks.batch_steps import on_batches
 from halograph.tasks.gnn import GnnTask
 from halograph.tasks.inference import Inference
 from halograph.tasks.jobs import Prediction, Training
-from halograph.tasks.modes import FullGraph, Mode, Streamed, compute_dtype
+from halograph.tasks.modes import FullGraph, Mode, Streamed, compute_dtype, of_set
 from halograph.tasks.objectives import Objective, choose_objective, of_run
+from halograph.tasks.per_seed import PerSeed
+from halograph.tasks.questions import Questions
 from halograph.tasks.scores import Scores
 from halograph.tasks.trainer import Trainer, adam
 
@@ -39,7 +46,13 @@ _OUTPUTS = {"class": "classes", "multilabel": "labels", "regression": "regressio
 class NodeTask(GnnTask):
     def __init__(self, job: Training) -> None:
         super().__init__(job)
-        mode, settings = self.mode, self.settings
+        mode, settings, questions = self.mode, self.settings, self.questions
+        if questions is None:
+            labels = self.source.metadata.labels
+            values = self.source.ask(Names(0, 0)).get("label_values")
+        else:
+            labels, values = questions.labels, questions.values
+            self._hand_out(questions)
         counts = group.all_reduce(torch.stack([mode[mask].sum() for mask in _MASKS.values()]))
         self.sizes = dict(zip(SPLITS, counts.tolist(), strict=True))
         if not self.sizes["train"]:
@@ -47,14 +60,13 @@ class NodeTask(GnnTask):
                 "No labelled node is in the train split. Mark some as 'train' in the split column, "
                 "or leave that column out to have a split drawn."
             )
-        labels = self.source.metadata.labels
-        values = self.source.ask(Names(0, 0)).get("label_values")
         assert labels is not None
         train_y = mode["y"][mode["train_mask"]]
         _check_room(mode, labels, settings)
-        self._objective = choose_objective(
-            labels, values, train_y, settings.metric, settings.class_weight
-        )
+        metric = settings.metric
+        if not self.source.metadata.sets.is_plain:
+            metric = metric or _typed_metric(labels)
+        self._objective = choose_objective(labels, values, train_y, metric, settings.class_weight)
         self.metric, self.output_scale = self._objective.metric, self._objective.output_scale()
         self._labels: LabelSummary = {"kind": labels.kind, "width": labels.width}
         self._labels |= self._objective.describe()
@@ -62,6 +74,23 @@ class NodeTask(GnnTask):
         if self._labels.get("at_least_one"):  # That rule came with this option.
             self.is_outdated = self.checkpoints.predates("both_ways")
         self.make_model(labels.width)
+
+    def _hand_out(self, questions: Questions) -> None:
+        """Give the mode's rows their labels and their split, in place of any of the store's."""
+        rows = self.mode.nodes.index.cpu().numpy()
+        if not questions.is_timed:  # They are then nodes of the union.
+            rows = rows - questions.seeds.nodes[0]
+        is_asked = (rows >= 0) & (rows < len(questions.y))
+        rows = np.where(is_asked, rows, 0)
+        own = {"y": questions.y[rows], "split": np.where(is_asked, questions.split[rows], -1)}
+        for code, name in enumerate(_MASKS.values()):
+            own[name] = questions.mask(code)[rows] & is_asked
+        for name, array in own.items():
+            self.mode[name] = torch.from_numpy(array)
+
+    def describe_labels(self) -> list[str]:
+        sets = self.source.metadata.sets
+        return [] if self.questions is None else asking.describe(self.questions, sets)
 
     def describe_graph(self) -> str:
         outputs = f"{self._labels['width']:,} {_OUTPUTS[self._labels['kind']]}"
@@ -72,10 +101,18 @@ class NodeTask(GnnTask):
             return training_step(self.model, self.mode.shard, self._objective, self.settings)
         if isinstance(self.mode, Streamed):
             return streamed_step(self.model, self.mode, self._objective, self.settings)
-        kind = InPlaceLoader if reads_in_place(self.model, self.source) else NeighborLoader
-        optimizers = adam(self.model, self.settings)  # Tables take their room on a card first.
-        loader = self.mode.loader(kind)
-        return sampled_epoch(self.model, loader, self._objective, self.settings, optimizers)
+        optimizers, y = adam(self.model, self.settings), None  # Tables take a card's room first.
+        if self.questions is not None:
+            rows = self.questions.training_rows()
+            y = group.to_device(self.questions.y[rows])
+        if isinstance(self.mode, PerSeed):
+            loader = self.mode.loader(rows, shuffle=True)
+        elif self.questions is not None:
+            loader = self.mode.loader(SeedLoader)
+        else:
+            in_place = reads_in_place(self.model, self.source)
+            loader = self.mode.loader(InPlaceLoader if in_place else NeighborLoader)
+        return sampled_epoch(self.model, loader, self._objective, self.settings, optimizers, y)
 
     def validate(self) -> Scores:
         mask = self.mode["val_mask"]
@@ -85,19 +122,49 @@ class NodeTask(GnnTask):
         mask = self.mode[_MASKS[split]]
         return self._objective.scores(out[mask], self.mode["y"][mask])
 
-    def write_outputs(self, out: Tensor, ids: pa.Array, folder: Path) -> None:
-        def encode(out: Tensor, split: Tensor) -> dict[str, pa.Array]:
-            codes = pa.array(split.numpy(), mask=split.numpy() < 0)
-            return {**self._objective.columns(out), "split": pa.array(SPLITS).take(codes)}
+    def write_outputs(self, out: Tensor, folder: Path) -> None:
+        sets, questions = self.source.metadata.sets, self.questions
 
+        def encode(out: Tensor, split: Tensor, time: Tensor | None = None) -> dict[str, pa.Array]:
+            codes = pa.array(split.numpy(), mask=split.numpy() < 0)
+            columns = {**self._objective.columns(out), "split": pa.array(SPLITS).take(codes)}
+            if time is None or sets.time_kind is None:
+                return columns
+            return {"time": times_to_arrow(time.numpy(), sets.time_kind), **columns}
+
+        number = 0 if questions is None else questions.node_set
+        rows, ids = self.mode.nodes, ids_of_set(self.source, number)
         columns = {"out": out, "split": self.mode["split"]}
-        write_rows(folder / run_folder.PREDICTIONS, self.mode.nodes, ids, columns, encode)
+        if questions is not None and questions.seeds.times is not None:
+            ids = ids.take(questions.seeds.nodes - sets.nodes[number].first)
+            columns["time"] = torch.from_numpy(questions.seeds.times)[rows.index]
+        elif len(sets.nodes) > 1:
+            mask, rows = of_set(rows, sets.nodes[number])
+            columns = {name: column[mask] for name, column in columns.items()}
+        write_rows(folder / run_folder.PREDICTIONS, rows, ids, columns, encode)
 
     def baselines(self) -> dict[str, float]:
-        return self._objective.baselines(self.mode["y"][self.mode["test_mask"]])
+        mask, questions = self.mode["test_mask"], self.questions
+        y = self.mode["y"][mask]
+        baselines = self._objective.baselines(y)
+        if questions is None or not questions.is_timed:
+            return baselines
+        last = questions.last_training_rows(self.mode.nodes.index[mask].numpy())
+        if group.all_reduce_any(bool((last >= 0).any())):
+            earlier = questions.y[np.where(last >= 0, last, questions.training_rows()[0])]
+            out = self._objective.repeating(*map(torch.from_numpy, (earlier, last >= 0)))
+            if (score := self._objective.scores(out, y).metric) is not None:
+                baselines["last_label"] = score
+        return baselines
 
     def summarize(self, summary: Summary) -> Summary:
-        return replace(super().summarize(summary), labels=self._labels)
+        labels, questions = self._labels.copy(), self.questions
+        if questions is not None:
+            labels |= {"on": self.settings.on, "timed": questions.is_timed}
+        if questions is not None and (kind := self.source.metadata.sets.time_kind):
+            labels |= {"strict": questions.seeds.strict, "time_kind": kind}
+            labels |= {"valid_from": questions.valid_from, "test_from": questions.test_from}
+        return replace(super().summarize(summary), labels=labels)
 
     @staticmethod
     def predict(job: Prediction) -> int:
@@ -105,6 +172,13 @@ class NodeTask(GnnTask):
             return Inference(job, hidden=True).write()
         assert job.run.summary.labels is not None
         return Inference(job).write(of_run(job.run.summary.labels).columns)
+
+
+def _typed_metric(labels: Labels) -> str | None:
+    """Those that are usual for tables. None leaves the choice to the labels."""
+    if labels.kind == "class" and labels.width == 2:
+        return "roc_auc"
+    return "mae" if labels.kind == "regression" else None
 
 
 def _check_room(mode: Mode, labels: Labels, settings: Settings) -> None:
@@ -154,12 +228,16 @@ def streamed_step(
 
 def sampled_epoch(
     model: NodeModel,
-    loader: NeighborLoader,
+    loader: SeedLoader,
     objective: Objective,
     settings: Settings,
     optimizers: list[Optimizer] | None = None,
+    y: Tensor | None = None,
 ) -> Trainer:
-    def losses(sample: Sample, _: object) -> Tensor:
-        return objective.losses(on_sample(model, sample), sample.seed_labels())
+    """`y` [the loader's seeds] are their labels, if those are not the store's."""
+
+    def losses(sample: Sample, given: Mapping[str, Tensor]) -> Tensor:
+        labels = sample.seed_labels() if y is None else y[given["input_id"]]
+        return objective.losses(on_sample(model, sample), labels)
 
     return on_batches(model, loader, settings, optimizers or adam(model, settings), losses)

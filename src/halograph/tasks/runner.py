@@ -25,7 +25,8 @@ def run_task(job: Training | Prediction) -> Summary | int:
 
             kind = pkgutil.resolve_name(f"halograph.tasks.{job.settings.spec.path}")
         group.require_same(*job.common)
-        with machine.reading(job.graph) as graph:
+        is_shared = isinstance(job, Training) and group.broadcast_json(job.is_refitted)
+        with machine.reading(None if is_shared and group.rank() else job.graph) as graph:
             job = replace(job, graph=graph)
             if isinstance(job, Training):
                 return fit(kind(job))

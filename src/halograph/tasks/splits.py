@@ -25,8 +25,10 @@ from halograph.sampling import requests
 from halograph.sampling.requests import Source
 from halograph.sampling.sampler import Sampler
 from halograph.splits import triples
-from halograph.splits.nodes import Split
+from halograph.splits.keys import id_keys
+from halograph.splits.nodes import Split, is_labelled
 from halograph.store.format import Store
+from halograph.tasks.questions import Questions
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class RunSplit:
 
     nodes: Split = Split()  # noqa: RUF009 (it is frozen)
     edges: Split | None = None  # None: no edge is held out.
-    origin: str = "given"  # Or "drawn", or "inherited".
+    origin: str = "given"  # Or "drawn", "inherited", or "time".
     is_migrated: bool = False  # The run began before splits were stored, and goes on as it began.
 
     def describe(self, sizes: dict[str, int], unit: str) -> str:
@@ -43,6 +45,7 @@ class RunSplit:
         ends = {
             "drawn": f", drawn from seed {self.nodes.seed}",
             "inherited": ", as the earlier run's",
+            "time": ", by time",
         }
         text = f"Split: {counts}{ends.get(self.origin, '')}"
         if self.origin == "inherited" and not (sizes["valid"] or sizes["test"]):
@@ -53,25 +56,37 @@ class RunSplit:
         return text
 
     def summary(self) -> SplitSummary:
-        seed = None if self.origin == "given" else self.nodes.seed
+        seed = None if self.origin in ("given", "time") else self.nodes.seed
         return {"origin": self.origin, "seed": seed, "holds_out_edges": self.edges is not None}
 
 
-def for_training(source: Source, checkpoints: Checkpoints) -> tuple[RunSplit, WarmStart | None]:
-    """Collective: the split, and the vectors to start from, which are safe to use with it."""
+def for_training(
+    source: Source, checkpoints: Checkpoints, questions: Questions | None = None
+) -> tuple[RunSplit, WarmStart | None]:
+    """Collective: the split, and the vectors to start from, which are safe to use with it.
+
+    `questions` bring their own split of the nodes, which is only checked and recorded.
+    """
     settings, folder = checkpoints.settings, checkpoints.folder
     scores, resumes = settings.spec.scores, checkpoints.latest is not None
     start = WarmStart(settings.warm_start) if settings.warm_start and not resumes else None
 
     def begin() -> RunSplit:
         earlier = start.split_record(source, scores) if start else None
-        split = _settle(source, settings, earlier, resumes=False)
+        if questions is None:
+            split = _settle(source, settings, earlier, resumes=False)
+        else:
+            split = _of_questions(source, settings, questions)
+            if earlier is not None:
+                _check_untrained([_asked(source, questions)], earlier, settings)
         if folder is not None:
-            _record(source, settings, split, earlier).write(folder / run_folder.SPLIT)
+            _record(source, settings, split, earlier, questions).write(folder / run_folder.SPLIT)
         return split
 
     def go_on() -> RunSplit:
         assert folder is not None
+        if questions is not None:
+            return _of_questions(source, settings, questions)
         if checkpoints.predates("split_seed"):  # That release stored no split.
             split_migration.redrawn(source, scores, settings.seed).write(folder / run_folder.SPLIT)
         return _settle(source, settings, SplitRecord.read(folder / run_folder.SPLIT), resumes=True)
@@ -151,6 +166,18 @@ def _settle(
     return RunSplit(nodes, edges, origin, is_migrated)
 
 
+def _of_questions(source: Source, settings: RunSettings, questions: Questions) -> RunSplit:
+    plain = Split(settings.split_seed or 0)
+    return RunSplit(plain, plain if source.metadata.has_edge_split else None, questions.origin)
+
+
+def _asked(source: Source, questions: Questions) -> Items:
+    first = source.metadata.sets.nodes[questions.node_set].first
+    of_set = id_keys(requests.ids_of_set(source, questions.node_set))
+    codes = np.where(is_labelled(questions.y), questions.split, -1)
+    return Items(0, of_set[questions.seeds.nodes - first], codes)
+
+
 def _scored(
     source: Source, scores: SplitUnit | None, split: RunSplit, earlier: SplitRecord | None
 ) -> Iterator[Items]:
@@ -206,11 +233,18 @@ def _check_untrained(pieces: Iterable[Items], earlier: SplitRecord, settings: Ru
 
 
 def _record(
-    source: Source, settings: RunSettings, split: RunSplit, earlier: SplitRecord | None
+    source: Source,
+    settings: RunSettings,
+    split: RunSplit,
+    earlier: SplitRecord | None,
+    questions: Questions | None,
 ) -> SplitRecord:
     metadata, pieces = source.metadata, list[Iterable[Items]]()
-    scores, with_edges = settings.spec.scores, records_edges(settings)
-    if scores == "nodes":
+    scores, is_plain = settings.spec.scores, metadata.sets.is_plain
+    with_edges = records_edges(settings) and is_plain
+    if questions is not None:
+        pieces.append([_asked(source, questions)])
+    elif scores == "nodes":
         nodes, parts = split.nodes.moves(metadata.num_nodes)
         for items in split_items.nodes(source, split.nodes.seed):
             own = slice(*np.searchsorted(nodes, [items.first, items.first + len(items.keys)]))
@@ -223,8 +257,9 @@ def _record(
     elif with_edges:
         pieces.append(split_items.pairs(source, split.edges))
     most = metadata.num_nodes + metadata.num_edges * (with_edges + (scores == "triples"))
+    most += 0 if questions is None else len(questions.y)
     entries = entries_of(chain(*pieces), most, earlier)
-    omits_edges = earlier is not None and earlier.omits_edges
+    omits_edges = not is_plain or (earlier is not None and earlier.omits_edges)
     return SplitRecord(entries, split.nodes.seed, scores == "triples", False, omits_edges)
 
 
@@ -233,15 +268,20 @@ def _store_of(source: Source) -> Store:
     return source.store
 
 
+def bytes_of_first_worker(own: bytes) -> bytes:
+    """Collective."""
+    size = group.broadcast_json(len(own))
+    data = bytearray(size if group.rank() else own)
+    if size:
+        group.broadcast(torch.frombuffer(data, dtype=torch.uint8))
+    return bytes(data)
+
+
 def _from_first_worker(settle: Callable[[], RunSplit]) -> RunSplit:
     def shared(split: Split | None) -> Split | None:
-        if not (head := group.broadcast_json(split and (split.seed, len(split.moved)))):
+        if not (head := group.broadcast_json(split and [split.seed])):
             return None
-        seed, size = head
-        moved = bytearray(split.moved if split else size)
-        if size:
-            group.broadcast(torch.frombuffer(moved, dtype=torch.uint8))
-        return Split(seed, bytes(moved))
+        return Split(*head, bytes_of_first_worker(split.moved if split else b""))
 
     own = group.on_first_worker(settle)
     nodes, edges = shared(own.nodes if own else None), shared(own.edges if own else None)

@@ -18,6 +18,7 @@ from halograph.sampling.requests import Source
 from halograph.sharded.shard import LocalShard
 from halograph.tasks import splits
 from halograph.tasks.jobs import Prediction, Training
+from halograph.tasks.questions import Questions
 from halograph.tasks.scores import Scores
 from halograph.tasks.trainer import Trainer
 
@@ -40,11 +41,13 @@ class Task(ABC):
     shard: LocalShard | None = None  # If there is one to rebalance.
     is_outdated = False  # Whether it goes on from a release that validated in another way.
 
-    def __init__(self, job: Training, source: Source) -> None:
+    def __init__(self, job: Training, source: Source, questions: Questions | None = None) -> None:
         self.folder = job.folder if group.rank() == 0 else None
-        self.checkpoints = Checkpoints(self.folder, job.settings, source.metadata)
+        labels = None if questions is None else group.broadcast_json(questions.checksum)
+        timed = questions is not None and questions.is_timed
+        self.checkpoints = Checkpoints(self.folder, job.settings, source.metadata, labels, timed)
         self.settings = self.checkpoints.settings
-        self.split, self.warm_start = splits.for_training(source, self.checkpoints)
+        self.split, self.warm_start = splits.for_training(source, self.checkpoints, questions)
         self.unit = "nodes" if self.settings.spec.scores == "nodes" else "edges"
 
     @abstractmethod

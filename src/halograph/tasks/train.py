@@ -16,12 +16,16 @@ from halograph.base.errors import HalographError, StepTooLarge
 from halograph.cluster import stopping
 from halograph.cluster.job import outside_place
 from halograph.cluster.launch import launch
+from halograph.importing.importer import rereadable
+from halograph.importing.options import ImportOptions
+from halograph.importing.refitting import needs_refit, refit
 from halograph.runs import run_folder
 from halograph.runs.settings import RunSettings, Settings
 from halograph.runs.staging import finish_replacement, staged
 from halograph.runs.summary import Summary
+from halograph.sampling.sampler import Sampler
 from halograph.store.graph import Graph
-from halograph.tasks import batch_room
+from halograph.tasks import asking, batch_room
 from halograph.tasks.jobs import Training, is_main_process
 from halograph.tasks.runner import run_task
 
@@ -37,16 +41,18 @@ def train(
     *,
     overwrite: bool = False,
     inputs: Sequence[Path] = (),
+    reading: ImportOptions | None = None,
     finish: Callable[[Path, Summary], object] = lambda *_: None,
 ) -> Summary | None:
     """Train, write the run folder `out`, and return its summary; None but in the main process.
 
     `inputs` are the user's files, which replacing an earlier run must never delete. `finish` adds
-    a report to the folder, which the run can do without.
+    a report to the folder, which the run can do without. `reading` says how to read a label table.
     """
     if not is_main_process():
         with stopping.deferred():
-            return _launch(Graph(source) if isinstance(source, Path) else None, settings, None)
+            graph = Graph(source) if isinstance(source, Path) else None
+            return _launch(Training(graph, settings, None))
     if overwrite and settings.resume and finish_replacement(out, inputs):
         overwrite, done = False, atomic.resolved(out)
         if not run_folder.checkpoints_of(done) and outside_place() is None:
@@ -54,23 +60,25 @@ def train(
     with (
         ExitStack() as until_in_place,
         staged(out, overwrite=overwrite, resume=settings.resume, inputs=inputs) as folder,
+        ExitStack() as scratch,
     ):
         run = run_folder.extended(folder) or folder
         earlier = Summary.read(run)
         _check_goes_further(settings.epochs, earlier)
         if callable(source):
-            graph: Graph | None = _import(source, folder)
+            graph = _import(source, folder)
         else:
             graph = None if source is None else Graph(source)
+        job = Training(graph, settings, folder, reading or ImportOptions())
         if graph is not None:
-            settings.require_labels(graph.num_classes > 0)
+            job = _with_questions(job, graph, scratch)
         until_in_place.enter_context(stopping.deferred())
-        summary = _launch(graph, settings, folder)
+        summary = _launch(job)
         _check_goes_further(summary.epochs, earlier)
-        if graph is not None:
+        if graph is not None and job.graph is not None:
             is_inside = graph.path in (each / run_folder.STORE for each in (folder, run))
             store = run_folder.STORE if is_inside else str(graph.path)
-            summary = replace(summary, store=store, reading=graph._store.origin)
+            summary = replace(summary, store=store, reading=job.graph._store.origin)
         summary.write(folder)
         try:
             finish(folder, summary)
@@ -111,15 +119,46 @@ def _import(make: Callable[[Path], object], folder: Path) -> Graph:
     return old
 
 
-def _launch(graph: Graph | None, settings: RunSettings, folder: Path | None) -> Summary:
+def _with_questions(job: Training, graph: Graph, scratch: ExitStack) -> Training:
+    """Read the labels before any worker starts, and fit the graph's encodings to their period."""
+    settings, store, reading = job.settings, graph._store, job.reading
+    if not isinstance(settings, Settings):
+        store.require_plain("`halograph embed`")
+        return job
+    if store.sets.is_plain and settings.labels is None:
+        settings.require_labels(graph.num_classes > 0)
+        return job
+    assert job.folder is not None
+    atomic.remove(own := atomic.workspace_of(job.folder / run_folder.STORE))
+    own.mkdir()
+    scratch.callback(atomic.remove, own)
+    if settings.labels is not None:
+        reading = replace(reading, nodes=rereadable(Path(settings.labels), own))
+    store.verify()
+    source = Sampler(store)
+    questions = asking.ask(source, settings, reading)
+    timed = questions is not None and questions.is_timed
+    settings.for_graph(source.metadata, timed)  # It refuses what does not suit them.
+    if questions and timed and not settings.sampler and needs_refit(store, questions.fitted_before):
+        graph = refit(store, own / "refitted", questions.fitted_before)
+        job = replace(job, graph=graph, is_refitted=True)
+        if settings.labels is None:  # A set's own classes are fitted too.
+            questions = asking.ask(Sampler(graph._store), settings, reading)
+    return replace(job, questions=questions)
+
+
+def _launch(job: Training) -> Summary:
+    settings = job.settings
+    if job.graph is not None and job.questions is not None:
+        settings = settings.for_graph(Sampler(job.graph._store).metadata, job.questions.is_timed)
     # torch's idle threads would spin on the cores that a loader needs.
-    if isinstance(settings, Settings) and settings.fanouts:
+    if isinstance(settings, Settings) and (settings.fanouts or settings.sampler):
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    job, start = Training(graph, settings, folder), partial(launch, **settings.launching)
+    start = partial(launch, **settings.launching)
     try:
         return start(run_task, job)
     except StepTooLarge:
         if isinstance(settings, Settings) and not settings.fanouts:
             raise
     # Outside the handler, whose traceback holds the failed step's memory.
-    raise HalographError(batch_room.advice(job, start))
+    raise HalographError(batch_room.advice(replace(job, settings=settings), start))

@@ -1,0 +1,106 @@
+"""The mode for labels with times. A node has no single output there, so each row has its own."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from halograph.cluster import group
+from halograph.models.forward import on_sample
+from halograph.models.node_model import NodeModel
+from halograph.runs.settings import Settings
+from halograph.sampling.requests import Source
+from halograph.sampling.seed_loader import SeedLoader
+from halograph.sharded.exchange import Exchange
+from halograph.sharded.rows import Rows
+from halograph.tasks.footprint import need_of_batches
+from halograph.tasks.questions import Seeds
+
+
+class PerSeed:
+    """Workers take the rows of `seeds` in turn, as `order` [n] lists them, and hold their labels
+    and results in host memory. `nodes` are the numbers of a worker's rows."""
+
+    shard = None
+
+    def __init__(
+        self, source: Source, settings: Settings, seeds: Seeds, order: np.ndarray | None = None
+    ) -> None:
+        self.source, self._settings, self._seeds = source, settings, seeds
+        self._order = np.arange(len(seeds.nodes)) if order is None else order
+        own = self._order[group.rank() :: group.num_workers()]
+        self.nodes = Rows(torch.from_numpy(own.copy()), len(self._order), "seed")
+        self._rows: dict[str, Tensor] = {}
+        self._fixed: dict[Tensor | None, tuple[np.ndarray, SeedLoader]] = {}  # By mask.
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._rows[name]
+
+    def __setitem__(self, name: str, rows: Tensor) -> None:
+        self._rows[name] = rows
+
+    def loader(self, rows: np.ndarray, **options: Any) -> SeedLoader:
+        """Collective: of these rows of the seeds."""
+        settings, seeds = self._settings, self._seeds
+        return SeedLoader(
+            self.source,
+            seeds.nodes[rows],
+            num_neighbors=settings.fanouts,
+            batch_size=settings.batch_size,
+            times=None if seeds.times is None else seeds.times[rows],
+            strict=seeds.strict,
+            latest=settings.temporal_strategy == "last",
+            storage="host" if settings.storage == "host" else "auto",
+            need=need_of_batches(settings, self.source.metadata),
+            **options,
+        )
+
+    @torch.no_grad()
+    def outputs(self, model: NodeModel, mask: Tensor | None = None) -> Tensor:
+        """Collective, with the same draws each time: [nodes, outputs], or the rows in `mask`."""
+        if mask not in self._fixed:
+            places = np.arange(len(self._order))
+            if mask is not None:
+                places = places[self.nodes.gather(mask).numpy()[self._order]]
+            self._fixed[mask] = places, self.loader(self._order[places], fixed=True)
+        places, loader = self._fixed[mask]
+        weight = next(model.parameters())
+        outs = [torch.empty((0, model.architecture.out_channels), dtype=weight.dtype)]
+        numbers = [torch.empty(0, dtype=torch.int64)]
+        take = partial(next, loader._batches(0, 0))
+        with _in_float64(model) if mask is None else nullcontext():
+            for _ in range(len(loader)):
+                sample, given = group.on_all_workers(take)  # If a sampler fails one, all can save.
+                outs.append(on_sample(model, sample).cpu())
+                numbers.append(given["input_id"].cpu())
+        # A model that scales its outputs gives float64, which they need.
+        dtype = weight.dtype if model.architecture.output_scale is None else torch.float64
+        out = torch.cat([each.to(dtype) for each in outs])
+        return _to_holders(out, torch.from_numpy(places)[torch.cat(numbers)])
+
+
+def _to_holders(out: Tensor, places: Tensor) -> Tensor:
+    """Collective: the rows [n, outputs] at these places [n] of the order, each with its holder."""
+    holders, by_holder = (places % group.num_workers()).sort(stable=True)
+    exchange = Exchange.sending(holders.bincount(minlength=group.num_workers()).tolist())
+    return exchange(out[by_holder])[exchange(places[by_holder]).argsort()]
+
+
+@contextmanager
+def _in_float64(model: NodeModel) -> Iterator[None]:
+    """A dense product rounds a row by the shape of its batch. With digits to spare, a seed's
+    float32 output does not depend on which others are asked about."""
+    dtype = next(model.parameters()).dtype
+    tensors = [each for each in (*model.parameters(), *model.buffers()) if each.dtype == dtype]
+    originals = [each.data for each in tensors]
+    for each in tensors:
+        each.data = each.data.double()
+    try:
+        yield
+    finally:
+        for each, original in zip(tensors, originals, strict=True):
+            each.data = original

@@ -1,0 +1,85 @@
+"""What a run on nodes is asked: about which nodes, at what times, with which labels and split.
+
+They come from a label table, or from a set of a typed store. A plain store's own labels need none
+of this, and stay in its files.
+"""
+
+import io
+import json
+import zlib
+from dataclasses import asdict, dataclass, field
+
+import numpy as np
+import pyarrow as pa
+
+from halograph.splits.nodes import is_labelled
+from halograph.store.labels import Labels
+from halograph.store.sets import FOREVER
+
+
+@dataclass(frozen=True)
+class Seeds:
+    nodes: np.ndarray  # [n]: indices in the union.
+    times: np.ndarray | None = None  # [n]. Without them, a seed sees every row.
+    strict: bool = False  # Whether they are events, which see only what is strictly earlier.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Questions:
+    """Arrays have a row for each seed. Without times, those are the set's nodes, in its order."""
+
+    node_set: int
+    seeds: Seeds
+    order: np.ndarray  # The rows by time, and then by the node's key, which no other row changes.
+    y: np.ndarray
+    split: np.ndarray  # An index into SPLITS, or -1.
+    origin: str  # Of the split: "given", "drawn" or "time".
+    labels: Labels
+    values: pa.Array | None = None  # Each class as the user wrote it.
+    label: str | None = None  # The column, if they are from a label table.
+    valid_from: int | None = None  # None without times, or if that part is empty.
+    test_from: int | None = None
+    fitted_before: int = FOREVER  # Only rows before this time may shape encodings and classes.
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def is_timed(self) -> bool:
+        return self.seeds.times is not None
+
+    @property
+    def checksum(self) -> int:
+        total = zlib.crc32(repr(self.values and self.values.to_pylist()).encode())
+        for array in (self.seeds.nodes, self.seeds.times, self.y, self.split):
+            total = total if array is None else zlib.crc32(np.ascontiguousarray(array).data, total)
+        return total
+
+    def mask(self, code: int) -> np.ndarray:
+        """[n]: the labelled rows of a split."""
+        return np.asarray((self.split == code) & is_labelled(self.y))
+
+    def training_rows(self) -> np.ndarray:
+        """In `order`."""
+        return np.asarray(self.order[self.mask(0)[self.order]])
+
+    def last_training_rows(self, rows: np.ndarray) -> np.ndarray:
+        """For each of `rows`, its node's latest training row, or -1."""
+        latest_first = self.training_rows()[::-1]
+        nodes, places = np.unique(self.seeds.nodes[latest_first], return_index=True)
+        wanted = self.seeds.nodes[rows]
+        found = np.searchsorted(nodes, wanted).clip(max=len(nodes) - 1)
+        return np.where(nodes[found] == wanted, latest_first[places[found]], -1)
+
+    def to_bytes(self) -> bytes:
+        """For the other workers, which write nothing and so need no `values`."""
+        own = vars(self) | vars(self.seeds) | {"labels": asdict(self.labels)}
+        del own["seeds"], own["values"]
+        arrays = {name: own.pop(name) for name in [*own] if isinstance(own[name], np.ndarray)}
+        np.savez(file := io.BytesIO(), rest=json.dumps(own), **arrays)
+        return file.getvalue()
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Questions":
+        own = dict(np.load(io.BytesIO(data)))
+        own |= json.loads(str(own.pop("rest")))
+        seeds = Seeds(own.pop("nodes"), own.pop("times"), own.pop("strict"))
+        return cls(seeds=seeds, labels=Labels(**own.pop("labels")), **own)
