@@ -49,12 +49,7 @@ def describe(summary: dict[str, Any]) -> str:
 def _of_plain(summary: dict[str, Any]) -> Iterator[_Row]:
     origin = summary["origin"]
     if "schema" in origin:
-        (of_nodes,) = origin["sets"].values()
-        origin = (
-            of_nodes
-            | next(iter(origin["edge_sets"]), {})
-            | {"encodings": of_nodes.get("encodings", [])}
-        )
+        origin = origin["edge_sets"][0] | {"encodings": []} | origin["sets"]["node"]
     edges = "{edges:,} ({self_loops:,} self-loops, {duplicate_edges:,} duplicates)"
     yield "Nodes", "{nodes:,} ({isolated_nodes:,} isolated)".format_map(summary)
     yield "Edges", edges.format_map(summary) + (", weighted" if summary["weighted"] else "")
@@ -69,10 +64,12 @@ def _of_plain(summary: dict[str, Any]) -> Iterator[_Row]:
 
 
 def _of_sets(summary: dict[str, Any]) -> Iterator[_Row]:
+    from halograph.importing.tables.times import KIND_NAMES
+
     origin, node_sets, edge_sets = summary["origin"], summary["node_sets"], summary["edge_sets"]
     yield "Nodes", f"{summary['nodes']:,} in {len(node_sets):,} set(s)"
     for each in node_sets:
-        read = origin["sets"][each["name"]] if "schema" in origin else origin
+        read = origin.get("sets", {}).get(each["name"], {})
         details = [
             *_describe_encodings(read.get("encodings", [])),
             each["label_kind"] and f"labels: {_describe_labels(each)}",
@@ -85,11 +82,7 @@ def _of_sets(summary: dict[str, Any]) -> Iterator[_Row]:
     reverses = {(e["to"], e["reverse_of"], e["from"]) for e in edge_sets if e["reverse_of"]}
     for each in (each for each in edge_sets if not each["reverse_of"]):
         edge_type = each["from"], each["name"], each["to"]
-        read = (
-            by_type.get(edge_type, {})
-            if "schema" in origin
-            else {"edge_columns": origin.get("edge_columns", {})}
-        )
+        read = by_type.get(edge_type, {}) if "schema" in origin else origin
         title = "{from} > {name} > {to}: {edges:,}".format_map(each)
         title += " and their reverses" * (edge_type in reverses) + ", weighted" * each["weighted"]
         details = [
@@ -97,17 +90,11 @@ def _of_sets(summary: dict[str, Any]) -> Iterator[_Row]:
             _roles(read.get("edge_columns", {})),
         ]
         yield from _of_set(title, each, details)
-    if summary["time_kind"]:
-        kind = {"date": "dates, in UTC", "integer": "whole numbers", "decimal": "decimal numbers"}
-        before = summary["fitted_before"]
-        fitted = (
-            f"the rows before {before}" if before else "all rows, until a run sets its own time"
-        )
-        yield (
-            "Times",
-            kind[summary["time_kind"]]
-            + f"; encodings are fitted on {fitted}" * ("schema" in origin),
-        )
+    if kind := summary["time_kind"]:
+        said = KIND_NAMES[kind] + (", in UTC" if kind == "date" else "")
+        if before := summary["fitted_before"]:
+            said += f"; encodings are fitted on the rows before {before}"
+        yield "Times", said
 
 
 def _of_set(title: str, of_set: dict[str, Any], details: list[str | None]) -> Iterator[_Row]:

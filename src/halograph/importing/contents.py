@@ -13,6 +13,8 @@ import pyarrow as pa
 from halograph.store.labels import Labels
 from halograph.store.sets import Sets
 
+NODE = "node"  # The name of a graph's only set of nodes, where no schema gives one.
+
 
 @dataclass(frozen=True, kw_only=True)
 class NodeRows:

@@ -2,8 +2,10 @@
 
 import os
 import re
+import shlex
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,6 @@ from halograph.base.errors import HalographError
 from halograph.importing.arrays import numpy_files
 from halograph.importing.arrays.checks import check_contents
 from halograph.importing.arrays.ogb import raw_folder, read_ogb
-from halograph.importing.columns.encodings import from_json
 from halograph.importing.contents import Contents
 from halograph.importing.numbering import Numbering, as_timed
 from halograph.importing.options import ImportOptions
@@ -23,7 +24,7 @@ from halograph.importing.readers import remote
 from halograph.importing.readers.formats import NUMPY, format_of
 from halograph.importing.readers.remote import rereadable
 from halograph.importing.schema.model import Schema
-from halograph.importing.schema.parsing import read_schema, schema_file
+from halograph.importing.schema.parsing import FILE_NAME, read_schema, schema_file
 from halograph.importing.schema.reading import read_sets
 from halograph.importing.scratch import Scratch
 from halograph.importing.tables.dtypes import Where
@@ -46,11 +47,13 @@ def import_files(
     overwrite: bool,
     memory: int | None = None,
     encodings: list[dict[str, Any]] | None = None,
+    like: dict[str, Any] | None = None,
     valid_from: str | None = None,
 ) -> Graph:
     """Write the store `out` from a path, a table or a schema.
 
-    `encodings` are an earlier plain store's. Others are fitted on the rows before `valid_from`.
+    `encodings` are an earlier plain store's, and `like` is the `origin` of an earlier one with
+    times. Without those, encodings are fitted on the rows before `valid_from`.
     """
     if isinstance(edges, Path) and is_store(edges):
         raise HalographError(f"{edges} is a store already. Import the files that it was made from.")
@@ -67,9 +70,10 @@ def import_files(
         if isinstance(source, Path) and options.nodes is None:
             source, nodes = pair_in(source)
         own = replace(options, nodes=nodes or rereadable(options.nodes, scratch.folder))
-        replayed = None if encodings is None else from_json(encodings)
-        numbering = Numbering(source, own, scratch, replayed, valid_from)
-        return numbering.contents(), numbering.where
+        earlier = (like or {}) if encodings is None else {"encodings": encodings}
+        with _suggesting_schema(source):
+            numbering = Numbering(source, own, scratch, earlier, valid_from)
+            return numbering.contents(), numbering.where
 
     origin: dict[str, Any] = {"edges": edges.resolve().name} if isinstance(edges, Path) else {}
     origin |= {"undirected": options.undirected, "reading_version": READING_VERSION}
@@ -97,6 +101,22 @@ def _import_schema(
 
     origin = {"edges": schema.path.name, "reading_version": READING_VERSION}
     return create(out, read, origin, overwrite, memory)
+
+
+@contextmanager
+def _suggesting_schema(source: Source) -> Iterator[None]:
+    """A folder that fails as the parts of one table may hold several. Parts are named alike."""
+    try:
+        yield
+    except HalographError as error:
+        if isinstance(source, Path) and source.is_dir():
+            stems = {re.split(r"[\d.=-]", entry.name)[0] for entry in source.glob("[!._]*")}
+            if len(stems) > 1:
+                draft = shlex.join(
+                    ["halograph", "schema", str(source), "--out", str(source / FILE_NAME)]
+                )
+                error.args = (f"{error} If these are several tables, draft a schema: {draft}",)
+        raise
 
 
 def create(
@@ -132,9 +152,13 @@ def _write(
     """No scratch file is mapped once this returns. NFS cannot remove a folder with one that is."""
     contents, where = read(scratch)
     contents = replace(contents, origin=origin | contents.origin)
-    ids, y = contents.values.get("ids"), contents.nodes.get("y")
+    values = [contents.values, *(rows.values for rows in contents.node_sets)]
+    id_bytes, y = (
+        sum(each["ids"].nbytes for each in values if "ids" in each),
+        contents.nodes.get("y"),
+    )
     wide_labels = y.nbytes if y is not None and y.ndim > 1 else 0
-    scratch.reserve(contents.num_nodes, 0 if ids is None else ids.nbytes, wide_labels)
+    scratch.reserve(contents.num_nodes, id_bytes, wide_labels)
     if contents.origin.get("undirected"):
         contents = make_undirected(contents, where, scratch)
     if contents.sets is None and "time_kind" in contents.origin:

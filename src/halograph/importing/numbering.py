@@ -7,10 +7,15 @@ from typing import Any
 import numpy as np
 
 from halograph.base.errors import HalographError
-from halograph.importing.columns.encodings import Encoding
-from halograph.importing.contents import Contents, EdgeRows, NodeRows
+from halograph.importing.columns.encodings import from_json
+from halograph.importing.columns.period import Period
+from halograph.importing.contents import NODE, Contents, EdgeRows, NodeRows
+from halograph.importing.edges.id_spaces import Listed
 from halograph.importing.edges.numbered import EdgeFile, NodeIds
+from halograph.importing.nodes import rows as node_tables
+from halograph.importing.nodes.id_column import choose_id
 from halograph.importing.nodes.reading import Nodes, read_nodes
+from halograph.importing.nodes.sets import SetTable, fit_set, read_set
 from halograph.importing.options import ImportOptions
 from halograph.importing.scratch import Scratch, pieces
 from halograph.importing.tables.table import Source
@@ -22,15 +27,18 @@ _NODE_OPTIONS = ("label", "label_kind", "unlabelled", "features", "column", "spl
 
 
 class Numbering:
-    """Of one set of nodes and one of edges. Given `encodings`, those are the features."""
+    """Of one set of nodes and one of edges.
+
+    `like` is an earlier store's `origin`, whose encodings and period are then used.
+    """
 
     def __init__(
         self,
         edges: Source,
         options: ImportOptions,
         scratch: Scratch,
-        encodings: list[Encoding] | None,
-        valid_from: str | None = None,
+        like: dict[str, Any],
+        valid_from: str | None,
     ) -> None:
         of_nodes = options.without_time()[0]
         if options.nodes is None and (
@@ -44,22 +52,32 @@ class Numbering:
                 f"--time takes one kind of edge, and so no {flags[0]}. Give each kind a table and "
                 "a section in a schema."
             )
-        self._options, self._scratch, self._ids, self._nodes = options, scratch, NodeIds(), None
+        self._options, self._scratch, self._like, self._ids = options, scratch, like, NodeIds()
         self._edges = EdgeFile(edges, options, (self._ids, self._ids), self._check_room)
         self._found, self.where = self._edges.found, self._edges.where
-        if options.nodes is not None:
-            self._nodes = self._edges.nodes = read_nodes(
-                of_nodes, self._ids.map, self._check_room, encodings, self._edges.first_ids
-            )
+        self._nodes = self._edges.nodes = None if options.nodes is None else self._read(of_nodes)
+        if self._nodes is not None:
             self._ids.listed = self._nodes.ids
             self._ids.place = f"column {self._nodes.columns['id']!r} of {options.nodes_name}"
-        self._time = self._edges.find_time() if options.time else None
-        self._before = fitted_before(valid_from, self._time and self._time.kind)
+        self._time = self._edges.find_time(like.get("time_kind")) if options.time else None
+        kind = self._time.kind if self._time else None
+        self._period = Period(
+            None, kind, like.get("fitted_before", fitted_before(valid_from, kind))
+        )
+
+    def _read(self, options: ImportOptions) -> Listed:
+        """With times, the columns are kept, to be fitted on any period."""
+        id_map, edge_ids = self._ids.map, self._edges.first_ids
+        if options.time:
+            roles = choose_id(node_tables.NodeRows(options).header(), options, edge_ids)
+            return read_set(replace(options, id=roles["id"]), id_map, self._scratch)
+        encodings = from_json(self._like["encodings"]) if "encodings" in self._like else None
+        return read_nodes(options, id_map, self._check_room, encodings, edge_ids)
 
     def contents(self) -> Contents:
         """With times, they are an array of the edges, and `as_timed` is yet to be applied."""
         time = self._time
-        arrays = self._edges.arrays({"time": time.read} if time else {}, self._scratch)
+        arrays = self._edges.arrays(self._scratch, time)
         if not len(self._ids.map) or (self._options.time and time is None):
             raise HalographError(f"{self._edges.name} has no edges.")
         ids = self._ids.finish([(arrays, "source"), (arrays, "target")], self._scratch)
@@ -74,16 +92,20 @@ class Numbering:
         }
         origin |= {"undirected": True} if self._found.undirected else {}
         if time:
-            origin |= {"time_kind": time.kind, "fitted_before": self._before}
+            origin |= {"time_kind": time.kind, "fitted_before": self._period.before}
+            origin["sets"] = {NODE: {}}
             origin["options"]["column"] = [f"{time.name}={time.told}"]
         source, target = arrays.pop("source"), arrays.pop("target")
         contents = Contents(len(ids), source, target, {}, arrays, values, None, origin)
+        if isinstance(self._nodes, SetTable):
+            return self._with_set(contents, self._nodes)
         return self._with_nodes(contents, self._nodes) if self._nodes else contents
 
     def _remembered(self) -> dict[str, Any]:
         """The options that a newer graph's files need too, and that no column's name records."""
         options, columns, kinds = self._options, self._found.columns, self._found.kinds
-        commas = self._found.decimal_commas or (self._nodes and self._nodes.decimal_commas)
+        commas = self._found.decimal_commas
+        commas |= isinstance(self._nodes, Nodes) and self._nodes.decimal_commas
         return {
             "header": options.header,
             "encoding": options.encoding,
@@ -103,9 +125,23 @@ class Numbering:
     def _check_room(self, other_bytes: int = 0) -> None:
         self._scratch.reserve(len(self._ids.map), self._ids.map.id_bytes, other_bytes)
 
+    def _with_set(self, contents: Contents, table: SetTable) -> Contents:
+        rows = NodeRows(name=NODE, count=contents.num_nodes, values=contents.values)
+        like = self._like.get("sets", {}).get(NODE)
+        rows, own = with_table(rows, table, self._period, like, self._scratch)
+        notes = contents.origin["notes"] + describe_added(own["added_nodes"])
+        origin = contents.origin | {
+            "sets": {NODE: own},
+            "node_columns": table.columns,
+            "notes": notes,
+        }
+        return replace(
+            contents, nodes=rows.arrays, values=rows.values, labels=rows.labels, origin=origin
+        )
+
     def _with_nodes(self, contents: Contents, nodes: Nodes) -> Contents:
         added, notes = contents.num_nodes - len(nodes.ids), contents.origin["notes"] + nodes.notes
-        notes += [f"Nodes added from the edges, with zeros for features: {added:,}."] * bool(added)
+        notes += describe_added(added)
 
         def padded(array: np.ndarray, value: float) -> np.ndarray:
             return np.concatenate([array, np.full((added, *array.shape[1:]), value, array.dtype)])
@@ -134,10 +170,26 @@ class Numbering:
         return replace(contents, nodes=arrays, values=values, labels=labels, origin=origin)
 
 
+def with_table(
+    rows: NodeRows, table: SetTable, period: Period, like: dict[str, Any] | None, scratch: Scratch
+) -> tuple[NodeRows, dict[str, Any]]:
+    """`rows` with the features, labels and split in their table, and their set's `origin`."""
+    period = replace(period, times=rows.time)
+    fitted = fit_set(table.kept, table.ids, table.origin, period, scratch, like, total=rows.count)
+    arrays, values = dict(fitted.arrays), rows.values | fitted.values
+    if table.split is not None:
+        arrays["split"] = np.append(table.split, np.full(rows.count - len(table.ids), -1, np.int8))
+    return replace(rows, arrays=arrays, values=values, labels=fitted.labels), fitted.origin
+
+
+def describe_added(count: int) -> list[str]:
+    return [f"Nodes added from the edges, with zeros for features: {count:,}."] * bool(count)
+
+
 def as_timed(contents: Contents, scratch: Scratch) -> Contents:
     """A graph whose edges have the array "time", as a set of nodes and a set of edges."""
     nodes = NodeRows(
-        name="node",
+        name=NODE,
         count=contents.num_nodes,
         arrays=contents.nodes,
         values=contents.values,
@@ -146,14 +198,12 @@ def as_timed(contents: Contents, scratch: Scratch) -> Contents:
     arrays = dict(contents.edges)
     edges = EdgeRows(
         name="edge",
-        source_set="node",
-        target_set="node",
+        source_set=NODE,
+        target_set=NODE,
         source=contents.source,
         target=contents.target,
         time=arrays.pop("time"),
         arrays=arrays,
     )
-    origin = contents.origin
-    of_nodes = {"node": {"node_columns": origin.get("node_columns", {})}}
-    united = unite([nodes], [edges], origin["time_kind"], scratch)
-    return replace(united, origin=origin | {"sets": of_nodes})
+    united = unite([nodes], [edges], contents.origin["time_kind"], scratch)
+    return replace(united, origin=contents.origin)

@@ -74,8 +74,14 @@ def test_later_rows_change_no_bit_of_the_earlier(fit, monkeypatch, seed):
         places[places < 300] = np.arange(300)
     alone, mixed = fit(early, label="kind"), fit(both.iloc[places], label="kind")
     assert encoded(alone) == {
-        **{"amount": "numbers", "price": "numbers", "shop": "categories", "tags": "tags"},
-        **{"note": "text", "vector": "numbers", "joined": "lags", "at": "cycles"},
+        "amount": "numbers",
+        "price": "numbers",
+        "shop": "categories",
+        "tags": "tags",
+        "note": "text",
+        "vector": "numbers",
+        "joined": "lags",
+        "at": "cycles",
     }
     assert mixed.origin["encodings"] == alone.origin["encodings"]
     assert (mixed.labels, mixed.values["label_values"].to_pylist()) == (alone.labels, [*"bdf"])

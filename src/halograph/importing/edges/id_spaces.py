@@ -17,6 +17,7 @@ from halograph.base.errors import HalographError
 from halograph.importing.columns.rules import AMBIGUOUS, Rule, decide
 from halograph.importing.edges.roles import find_column
 from halograph.importing.nodes.reading import Nodes
+from halograph.importing.nodes.sets import SetTable
 from halograph.importing.options import ImportOptions
 from halograph.importing.tables.dtypes import Column, is_text
 from halograph.importing.tables.id_map import IdMap
@@ -24,6 +25,7 @@ from halograph.importing.tables.ids import are_among, prefixed, within
 from halograph.importing.tables.names import id_space, name_words
 from halograph.importing.tables.table import Table
 
+Listed = Nodes | SetTable  # A node table, with its `ids` and its `columns`.
 SIDES = ("left", "right")  # The kinds of node, where no name tells them.
 
 
@@ -90,7 +92,7 @@ class Ends:
     table: Table
     columns: tuple[str, str]
     batches: Callable[[], Iterator[list[Column]]]
-    listed: Nodes | None
+    listed: Listed | None
     options: ImportOptions
 
     @cached_property

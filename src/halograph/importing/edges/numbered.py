@@ -12,11 +12,11 @@ import pyarrow.compute as pc
 from halograph.base.errors import HalographError
 from halograph.base.indices import index_dtype
 from halograph.importing.columns.splits import TRAIN
+from halograph.importing.edges.id_spaces import Listed
 from halograph.importing.edges.reading import Findings, read_edges
 from halograph.importing.edges.rows import read_edge_rows
 from halograph.importing.edges.triples import read_triples
 from halograph.importing.nodes.id_column import EdgeIds
-from halograph.importing.nodes.reading import Nodes
 from halograph.importing.options import ImportOptions
 from halograph.importing.readers.formats import format_of
 from halograph.importing.readers.protocol import Edges, File
@@ -41,7 +41,6 @@ _NEAR_IDS = 50_000  # Those among which a misspelt one is looked for.
 
 _Kept = np.ndarray | slice  # Of a batch's rows.
 Arrays = dict[str, np.ndarray]
-Reader = Callable[[Table], np.ndarray]  # It gives a value for each row.
 
 
 class NodeIds:
@@ -90,14 +89,19 @@ class EdgeFile:
     ) -> None:
         self.name = edges if isinstance(edges, Path) else "The table"
         self.found = Findings()
-        self.nodes: Nodes | None = None  # A plain graph's, which show if it has two kinds of node.
+        self.nodes: Listed | None = None  # Without a schema, they show if there are two kinds.
         self.type_values: pa.Array | None = None
         self.dropped = 0
         self._edges, self._options, self._ends = edges, options, ends
         self._check_room, self._features = check_room, features
 
-    def arrays(self, readers: dict[str, Reader], scratch: Scratch) -> Arrays:
-        """[edges] each: source, target, what the roles of other columns give, and `readers` do."""
+    def arrays(
+        self,
+        scratch: Scratch,
+        time: TimeColumn | None = None,
+        on_rows: Callable[[Table], None] | None = None,
+    ) -> Arrays:
+        """[edges] each: source, target and what other roles give. `on_rows` sees their rows."""
         index, types = index_dtype(scratch.most_nodes), IdMap()
         writers = {name: ArrayWriter(scratch) for name in ("source", "target")}
         for edges, ends, kept in self._numbered(self.found):
@@ -110,13 +114,17 @@ class EdgeFile:
                 "edge_split": edges.split,
                 "edge_type": None if edges.types is None else types.numbers(edges.types, add=True),
             }
-            if edges.rows is not None and len(edges.source):
-                columns |= {name: read(edges.rows) for name, read in readers.items()}
+            if edges.rows is not None and len(ends[0][kept]):
+                columns["time"] = time.read(edges.rows) if time else None
+                if on_rows:
+                    on_rows(edges.rows.take(kept))
             for name, column in columns.items():
                 if column is not None:
                     writers[name] = writers.get(name) or ArrayWriter(scratch)
                     writers[name].add(column[kept])
         arrays = {name: writer.finish(np.empty(0, index)) for name, writer in writers.items()}
+        if time and "time" not in arrays:
+            arrays["time"] = np.empty(0, np.int64)
         if self.found.split and "edge_split" in arrays:
             trains = any(TRAIN in part for (part,) in pieces(arrays["edge_split"]))
             self.found.split.check(trains, self.name)
@@ -133,11 +141,6 @@ class EdgeFile:
                 return edges.where(int(rows[edge]))
             edge -= len(rows)
         raise HalographError("The edges changed while they were read. Import them again.")
-
-    def linked_rows(self) -> Iterator[Table]:
-        """The rows that give edges."""
-        batches = self._read(Findings(), self._options)
-        return (edges.rows for edges in batches if edges.rows is not None and len(edges.source))
 
     def find_time(self, kind: TimeKind | None = None) -> TimeColumn | None:
         """How to read the column `time` of the options. None if there are no edges to show it."""

@@ -11,9 +11,8 @@ from halograph.base.errors import HalographError
 from halograph.importing.columns.splits import SplitColumns, find_split
 from halograph.importing.edges import roles
 from halograph.importing.edges.ends import read_ends, sort_rows
-from halograph.importing.edges.id_spaces import Ends, NodeKinds, find_kinds, start_again
+from halograph.importing.edges.id_spaces import Ends, Listed, NodeKinds, find_kinds, start_again
 from halograph.importing.edges.rows import IsNode, read_edge_rows
-from halograph.importing.nodes.reading import Nodes
 from halograph.importing.options import ImportOptions
 from halograph.importing.readers.protocol import Edges
 from halograph.importing.tables.dtypes import Column, to_numbers
@@ -80,7 +79,7 @@ def read_edges(
     options: ImportOptions,
     found: Findings,
     is_node: IsNode,
-    listed: Nodes | None = None,
+    listed: Listed | None = None,
     two_sets: bool = False,
     features: Sequence[str] = (),
 ) -> Iterator[Edges]:
@@ -167,7 +166,7 @@ def _choose_id_spaces(
     first: Table,
     options: ImportOptions,
     is_node: IsNode,
-    listed: Nodes | None,
+    listed: Listed | None,
     comments: _Comments,
     found: Findings,
 ) -> None:

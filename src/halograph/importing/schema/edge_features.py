@@ -1,60 +1,56 @@
-"""The features of edges, which are encoded as a node table's columns are."""
+"""The features of edges, which are fitted and encoded as a node table's columns are."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from halograph.base.errors import HalographError
-from halograph.importing.columns.encodings import Encoding
 from halograph.importing.columns.period import Period
-from halograph.importing.columns.sample import Samples, surveyor
-from halograph.importing.edges.numbered import EdgeFile
-from halograph.importing.nodes.feature_columns import candidates, choose_encodings
+from halograph.importing.nodes.feature_columns import candidates
+from halograph.importing.nodes.kept import Keeper
+from halograph.importing.nodes.sets import fit_set
 from halograph.importing.options import ImportOptions
-from halograph.importing.scratch import ArrayWriter, Scratch
+from halograph.importing.scratch import Scratch
 from halograph.importing.tables.table import Table
-from halograph.importing.tables.times import TimeColumn
+
+_EDGE_BYTES = 48  # To choose the rows that are sampled.
 
 
-def fit_edge_features(
-    edges: EdgeFile,
-    options: ImportOptions,
-    time: TimeColumn | None,
-    period: Period,
-    scratch: Scratch,
-) -> list[Encoding]:
-    """On the rows before the end of `period`."""
+class EdgeFeatures:
+    """`like` is an earlier store's record of these edges, whose encodings are replayed."""
 
-    def early() -> Iterator[Table]:
-        for table in edges.linked_rows():
-            table = table if time is None else table.take(time.read(table) < period.before)
-            yield from [table] * bool(len(table.data))
+    def __init__(
+        self, options: ImportOptions, like: dict[str, Any] | None, scratch: Scratch
+    ) -> None:
+        self._options, self._like, self._scratch = options, like, scratch
+        self._keeper: Keeper | None = None
+        self._kinds: dict[str, str | None] = {}
+        self._count = 0
 
-    def place(row: int) -> str:
-        for table in early():
-            if row < len(table.data):
-                break
-            row -= len(table.data)
-        return table.place(row)
+    def add(self, table: Table) -> None:
+        """A row for each edge."""
+        if self._keeper is None:
+            self._kinds = candidates(table, self._options, {})
+            self._keeper = Keeper(table, self._kinds, self._scratch)
+        self._keeper.add(table)
+        self._count += len(table.data)
 
-    if (first := next(early(), None)) is None:
-        if next(edges.linked_rows(), None) is None:
-            return []
-        raise HalographError(
-            f"{edges.name} has no edge before --valid-from to fit its features on. Choose a later "
-            "time, or leave out --features."
+    def fit(self, period: Period) -> tuple[np.ndarray | None, dict[str, Any]]:
+        """float32 [edges, features] if there are any, and what a store's `origin` says of them."""
+        if self._keeper is None:
+            like = self._like or {}
+            width = sum(like.get("feature_columns", {}).values())
+            return np.empty((0, width), np.float32) if width else None, like
+        self._scratch.require(_EDGE_BYTES * self._count, "Fitting the features of these edges")
+        options = {name: getattr(self._options, name) for name in ("features", "scale", "decimal")}
+        table = {"rows": self._count, "kinds": self._kinds, "options": options, "notes": []}
+        fitted = fit_set(
+            self._keeper.finish(),
+            pa.nulls(self._count),
+            {"node_columns": {}, "table": table},
+            period,
+            self._scratch,
+            self._like,
         )
-    kinds = candidates(first, options, {})
-    samples, times = Samples(first, kinds), ArrayWriter(scratch)
-    for table in early():
-        samples.add(table, np.zeros(len(table.data), bool))
-        if time is not None:
-            times.add(time.read(table))
-    period = period if time is None else replace(period, times=times.finish())
-    no_ids = pa.array([], pa.large_string())
-    survey_of = surveyor(
-        samples.finish(), place, no_ids, None, first.has_types, options.decimal, period
-    )
-    return choose_encodings(kinds, survey_of, replace(options, nodes=edges.name))[0]
+        said = {name: fitted.origin[name] for name in ("feature_columns", "encodings", "notes")}
+        return fitted.arrays.get("x"), said

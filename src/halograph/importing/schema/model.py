@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from halograph.base.errors import HalographError
+from halograph.importing.contents import NODE
 from halograph.importing.options import ImportOptions
 
 # The reading options that a section may have. Those of every file may also stand at the top.
@@ -78,10 +79,19 @@ def within(path: Path, section: str) -> Iterator[None]:
 def notes_of(origin: dict[str, Any]) -> list[str]:
     """Those of any store. A node set keeps its own, since refitting it replaces them."""
     if "schema" not in origin:
-        return list(origin.get("notes", []))
-    of_sets = origin["sets"].items()
-    notes = [f"{title('nodes', name)} {n}" for name, own in of_sets for n in own.get("notes", [])]
+        of_nodes = origin.get("sets", {}).get(NODE, {})
+        return [*origin.get("notes", []), *of_nodes.get("notes", [])]
+    notes = [
+        f"{title('nodes', name)} {note}"
+        for name in origin["schema"]["nodes"]
+        for note in origin_of_set(origin, name).get("notes", [])
+    ]
     return [*map(in_schema_terms, notes + origin["notes"])]
+
+
+def origin_of_set(origin: dict[str, Any], name: str) -> dict[str, Any]:
+    """By its name in the schema. A plain store names its one set otherwise."""
+    return dict(origin["sets"][name if name in origin["sets"] else NODE])
 
 
 def in_schema_terms(message: str) -> str:

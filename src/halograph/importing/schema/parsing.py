@@ -158,8 +158,8 @@ def _edge_section(name: str, given: Given, folder: Path, sets: list[str]) -> Edg
             "`undirected` is for edges within one set. Leave it out: these carry messages both "
             "ways already."
         )
-    if not options.features and options.given("scale"):
-        raise HalographError("`scale` needs `features`. Name their columns, or leave it out.")
+    if not options.features and (flags := options.without_time()[0].given("scale", "column")):
+        raise HalographError(f"{flags[0]} needs --features. Name their columns, or leave it out.")
     return EdgeSection(
         name=name,
         file=_file(given, folder),

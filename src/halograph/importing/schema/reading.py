@@ -9,24 +9,22 @@ from typing import Any
 import numpy as np
 
 from halograph.base.errors import HalographError
-from halograph.importing.columns.encodings import Encoding, Gaps, from_json
 from halograph.importing.columns.period import Period
-from halograph.importing.contents import Contents, EdgeRows, NodeRows
-from halograph.importing.edges.numbered import Arrays, EdgeFile, NodeIds, Reader
+from halograph.importing.contents import NODE, Contents, EdgeRows, NodeRows
+from halograph.importing.edges.numbered import Arrays, EdgeFile, NodeIds
 from halograph.importing.nodes import rows as node_tables
-from halograph.importing.nodes.feature_columns import encode
-from halograph.importing.nodes.sets import SetTable, fit_set, read_set
+from halograph.importing.nodes.sets import SetTable, read_set
+from halograph.importing.numbering import describe_added, with_table
 from halograph.importing.options import ImportOptions
 from halograph.importing.readers.parts import find_parts
 from halograph.importing.readers.remote import rereadable
-from halograph.importing.schema.edge_features import fit_edge_features
+from halograph.importing.schema.edge_features import EdgeFeatures
 from halograph.importing.schema.ids import id_column, with_ends
 from halograph.importing.schema.keys import Key, inherit_times, read_key_columns
-from halograph.importing.schema.model import EdgeSection, NodeSection, Schema, within
+from halograph.importing.schema.model import EdgeSection, NodeSection, Schema, origin_of_set, within
 from halograph.importing.schema.recording import record
-from halograph.importing.scratch import Scratch
+from halograph.importing.scratch import Scratch, pieces
 from halograph.importing.tables.names import list_names, nearest
-from halograph.importing.tables.table import Table
 from halograph.importing.tables.times import (
     KIND_NAMES,
     TimeColumn,
@@ -56,7 +54,7 @@ class _Edges:
     file: EdgeFile
     time: TimeColumn | None = None
     arrays: Arrays = field(default_factory=dict)
-    encodings: list[Encoding] = field(default_factory=list)
+    origin: dict[str, Any] = field(default_factory=dict)  # Of its features.
 
 
 def read_sets(schema: Schema, scratch: Scratch) -> Contents:
@@ -67,6 +65,7 @@ class _Reading:
     def __init__(self, schema: Schema, scratch: Scratch) -> None:
         self._schema, self._scratch, self._like = schema, scratch, schema.like
         self._ids = {section.name: NodeIds() for section in schema.nodes}
+        self._times: dict[str, np.ndarray] = {}  # Of the dated sets' rows.
         self._notes: list[str] = []
         # A misspelt name shows before any long table is read.
         self._nodes = [self._open_nodes(section) for section in schema.nodes]
@@ -76,30 +75,22 @@ class _Reading:
         for nodes in self._nodes:
             self._read_ids(nodes)
         kind = self._find_times()
-        like = self._like or {}
         before = fitted_before(self._schema.valid_from, kind)
-        period = Period(kind=kind, before=like.get("fitted_before", before))
+        period = Period(kind=kind, before=(self._like or {}).get("fitted_before", before))
         for nodes in self._nodes:
             self._read_keys(nodes)
+        self._read_times()
         for number, edges in enumerate(self._edges):
-            self._read_edges(edges, period, self._like and like["edge_sets"][number])
-
-        ids = {
-            name: each.finish(self._ends(name), self._scratch) for name, each in self._ids.items()
-        }
-        keys = [self._key_rows(nodes, key) for nodes in self._nodes for key in nodes.keys]
-        edge_rows = [*keys, *map(self._edge_rows, self._edges)]
-        times = self._times({name: len(each) for name, each in ids.items()}, keys)
+            self._read_edges(edges, period, self._like and self._like["edge_sets"][number])
         node_rows, origins = [], {}
         for nodes in self._nodes:
-            name = nodes.section.name
-            rows = NodeRows(name=name, count=len(ids[name]), values={"ids": ids[name]})
-            rows, origins[name] = self._fit(nodes, replace(rows, time=times.get(name)), period)
+            rows, origins[nodes.section.name] = self._node_rows(nodes, period)
             node_rows.append(rows)
+        edge_rows = [*self._key_rows(), *map(_edge_rows, self._edges)]
         contents = unite(node_rows, edge_rows, kind, self._scratch)
         origin = {
             "schema": record(self._schema, [*map(_chosen, [*self._nodes, *self._edges])]),
-            "sets": origins,
+            "sets": origins if contents.sets else {NODE: origins.popitem()[1]},
             "edge_sets": [_edge_origin(edges) for edges in self._edges],
             "notes": self._notes,
         }
@@ -191,10 +182,8 @@ class _Reading:
             )
         kind = "decimal" if "decimal" in found else next(iter(found), kind)
         for each in dated:
-            each.time = (
-                TimeColumn(str(each.options.time), "date") if each.time is None else each.time
-            )
-            each.time = replace(each.time, kind=kind or "date")
+            column = each.time or TimeColumn(str(each.options.time), "date")  # Its table is empty.
+            each.time = replace(column, kind=kind or "date")
         return (kind or "date") if dated else None
 
     def _read_keys(self, nodes: _Nodes) -> None:
@@ -226,39 +215,57 @@ class _Reading:
                 "column, the set and its --id."
             )
 
-    def _read_edges(self, edges: _Edges, period: Period, like: dict[str, Any] | None) -> None:
-        section, file, time = edges.section, edges.file, edges.time
-        options = edges.options.without_time()[0]
-        with self._within(section):
-            if like is not None:
-                edges.encodings = from_json(like["encodings"])
-            elif options.features:
-                edges.encodings = fit_edge_features(file, options, time, period, self._scratch)
-            elif options.column:
-                raise HalographError("--column needs --features. Name their columns there.")
-
-            def features(table: Table) -> np.ndarray:
-                own = replace(period, times=time.read(table)) if time else period
-                return np.concatenate([*encode([table], edges.encodings, options, Gaps(), own)])
-
-            readers: dict[str, Reader] = {"time": time.read} if time else {}
-            width = sum(each.width for each in edges.encodings)
-            arrays = file.arrays(
-                readers | ({"edge_attr": features} if width else {}), self._scratch
+    def _read_times(self) -> None:
+        for nodes in self._nodes:
+            if nodes.table and (column := nodes.time):
+                with self._within(nodes.section):
+                    parts = [column.read(table) for table in nodes.table.rows]
+                self._times[nodes.section.name] = np.concatenate([np.empty(0, np.int64), *parts])
+        heirs = {n.section.name: n.section for n in self._nodes if n.options.time is None}
+        inherited = inherit_times(
+            {name: self._times_of(name) for name in self._times},
+            {name: len(ids.map) for name, ids in self._ids.items()},
+            [key for key in self._key_rows() if key.source_set in heirs],
+        )
+        self._times |= inherited
+        for name in inherited:
+            self._note(
+                heirs[name],
+                "It has no times, so each row got the latest of those that its keys name. "
+                "If its rows always existed, add time = false.",
             )
-            ends = section.source_set, section.target_set
+
+    def _times_of(self, name: str) -> np.ndarray:
+        """[the set's nodes so far]. One that only edges name has none."""
+        times = self._times.get(name, np.empty(0, np.int64))
+        return np.append(times, np.full(len(self._ids[name].map) - len(times), ALWAYS))
+
+    def _read_edges(self, edges: _Edges, period: Period, like: dict[str, Any] | None) -> None:
+        section, file, options = edges.section, edges.file, edges.options.without_time()[0]
+        ends = section.source_set, section.target_set
+        features = EdgeFeatures(options, like, self._scratch) if options.features else None
+        with self._within(section):
+            arrays = file.arrays(self._scratch, edges.time, features.add if features else None)
             self._check_some_match(f"edge of {section.file}", arrays, file.dropped, *ends)
-            if time:
-                arrays.setdefault("time", np.empty(0, np.int64))
-            if width:
-                arrays.setdefault("edge_attr", np.empty((0, width), np.float32))
+            if features:
+                own = self._edge_times(arrays, *ends) if period.kind else None
+                x, edges.origin = features.fit(replace(period, times=own))
+                arrays |= {} if x is None else {"edge_attr": x}
             if _is_undirected(edges):
                 source, target = arrays.pop("source"), arrays.pop("target")
                 given = Contents(len(self._ids[ends[0]].map), source, target, {}, arrays, {}, None)
                 both = make_undirected(given, file.where, self._scratch)
                 arrays = {"source": both.source, "target": both.target, **both.edges}
             edges.arrays = arrays
-        self._note(section, *file.found.notes)
+        said = [note.replace("Node columns", "Features") for note in edges.origin.get("notes", [])]
+        self._note(section, *file.found.notes, *said)
+
+    def _edge_times(self, arrays: Arrays, source_set: str, target_set: str) -> np.ndarray:
+        """[edges]: an edge exists once both its ends do."""
+        sources, targets = self._times_of(source_set), self._times_of(target_set)
+        own = arrays.get("time", np.broadcast_to(ALWAYS, len(arrays["source"])))
+        parts = pieces(arrays["source"], arrays["target"], own)
+        return self._scratch.keep(np.max([sources[s], targets[t], at], 0) for s, t, at in parts)
 
     def _ends(self, name: str) -> list[tuple[Arrays, str]]:
         """The arrays that name nodes of this set which edges may have added."""
@@ -268,71 +275,50 @@ class _Reading:
             ends += [(edges.arrays, end) for end, own in sets.items() if own == name]
         return ends
 
-    def _key_rows(self, nodes: _Nodes, key: Key) -> EdgeRows:
-        return EdgeRows(
-            name=key.column,
-            source_set=nodes.section.name,
-            target_set=key.to,
-            source=key.arrays["source"],
-            target=key.arrays["target"],
-            reverse=nodes.section.reverse,
-            is_key=True,
-        )
-
-    def _edge_rows(self, edges: _Edges) -> EdgeRows:
-        section, arrays = edges.section, dict(edges.arrays)
-        return EdgeRows(
-            name=section.name,
-            source_set=section.source_set,
-            target_set=section.target_set,
-            source=arrays.pop("source"),
-            target=arrays.pop("target"),
-            time=arrays.pop("time", None),
-            arrays=arrays,
-            reverse=section.reverse and not _is_undirected(edges),
-        )
-
-    def _times(self, counts: dict[str, int], keys: list[EdgeRows]) -> dict[str, np.ndarray]:
-        """[a set's nodes] each. A node that only edges name has none."""
-        times = {}
-        for nodes in self._nodes:
-            if nodes.table and (column := nodes.time):
-                with self._within(nodes.section):
-                    parts = [column.read(table) for table in nodes.table.rows]
-                added = np.full(counts[nodes.section.name] - len(nodes.table.ids), ALWAYS)
-                times[nodes.section.name] = np.concatenate([*parts, added])
-        heirs = {n.section.name: n.section for n in self._nodes if n.options.time is None}
-        inherited = inherit_times(times, counts, [k for k in keys if k.source_set in heirs])
-        for name in inherited:
-            self._note(
-                heirs[name],
-                "It has no times, so each row got the latest of those that its keys name. "
-                "If its rows always existed, add time = false.",
+    def _key_rows(self) -> list[EdgeRows]:
+        return [
+            EdgeRows(
+                name=key.column,
+                source_set=nodes.section.name,
+                target_set=key.to,
+                source=key.arrays["source"],
+                target=key.arrays["target"],
+                reverse=nodes.section.reverse,
+                is_key=True,
             )
-        return times | inherited
+            for nodes in self._nodes
+            for key in nodes.keys
+        ]
 
-    def _fit(
-        self, nodes: _Nodes, rows: NodeRows, period: Period
-    ) -> tuple[NodeRows, dict[str, Any]]:
-        if (table := nodes.table) is None:
+    def _node_rows(self, nodes: _Nodes, period: Period) -> tuple[NodeRows, dict[str, Any]]:
+        """Once no edge can add a node."""
+        name = nodes.section.name
+        ids = self._ids[name].finish(self._ends(name), self._scratch)
+        times = self._times_of(name) if name in self._times else None
+        rows = NodeRows(name=name, count=len(ids), values={"ids": ids}, time=times)
+        if nodes.table is None:
             return rows, {}
-        like = self._like and self._like["sets"][rows.name]
-        period = replace(period, times=rows.time)
+        if not nodes.has_id and times is not None:  # Later rows shift a row's number.
+            rows = replace(rows, keys=np.argsort(np.argsort(times, kind="stable")))
+        like = self._like and origin_of_set(self._like, name)
         with self._within(nodes.section):
-            fitted = fit_set(
-                table.kept, table.ids, table.origin, period, self._scratch, like, total=rows.count
-            )
-        arrays, added = dict(fitted.arrays), rows.count - len(table.ids)
-        if table.split is not None:
-            arrays["split"] = np.append(table.split, np.full(added, -1, np.int8))
-        if added:
-            self._note(
-                nodes.section, f"Nodes added from edges, with zeros for features: {added:,}."
-            )
-        if not nodes.has_id and rows.time is not None:  # Later rows shift a row's number.
-            rows = replace(rows, keys=np.argsort(np.argsort(rows.time, kind="stable")))
-        values = rows.values | fitted.values
-        return replace(rows, arrays=arrays, values=values, labels=fitted.labels), fitted.origin
+            rows, origin = with_table(rows, nodes.table, period, like, self._scratch)
+        self._note(nodes.section, *describe_added(origin["added_nodes"]))
+        return rows, origin
+
+
+def _edge_rows(edges: _Edges) -> EdgeRows:
+    section, arrays = edges.section, dict(edges.arrays)
+    return EdgeRows(
+        name=section.name,
+        source_set=section.source_set,
+        target_set=section.target_set,
+        source=arrays.pop("source"),
+        target=arrays.pop("target"),
+        time=arrays.pop("time", None),
+        arrays=arrays,
+        reverse=section.reverse and not _is_undirected(edges),
+    )
 
 
 def _is_undirected(edges: _Edges) -> bool:
@@ -356,8 +342,5 @@ def _chosen(each: _Nodes | _Edges) -> dict[str, Any]:
 
 def _edge_origin(edges: _Edges) -> dict[str, Any]:
     section = edges.section
-    return {
-        "type": [section.source_set, section.name, section.target_set],
-        "edge_columns": edges.file.found.roles,
-        "encodings": [each.to_json() for each in edges.encodings],
-    }
+    edge_type = [section.source_set, section.name, section.target_set]
+    return edges.origin | {"type": edge_type, "edge_columns": edges.file.found.roles}

@@ -9,7 +9,13 @@ from typing import Any
 from halograph.base.errors import HalographError
 from halograph.importing.readers import remote
 from halograph.importing.readers.parts import fixed_part
-from halograph.importing.schema.model import OF_FILES, EdgeSection, NodeSection, Schema
+from halograph.importing.schema.model import (
+    OF_FILES,
+    EdgeSection,
+    NodeSection,
+    Schema,
+    origin_of_set,
+)
 from halograph.importing.schema.parsing import (
     FILE_NAME,
     Given,
@@ -59,7 +65,7 @@ def as_recorded(origin: dict[str, Any], source: Path) -> Schema:
             document["edges"].setdefault(section.name, []).append(given)
             continue
         if "file" in given:  # The features are the run's, and the label is none of them.
-            encodings = origin["sets"][section.name].get("encodings", [])
+            encodings = origin_of_set(origin, section.name).get("encodings", [])
             used = [each["column"] for each in encodings]
             kinds = section.options.kinds
             given["column"] = {n: kinds[n] for n in kinds if n in (*used, section.options.time)}
