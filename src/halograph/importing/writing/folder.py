@@ -5,9 +5,9 @@ from pathlib import Path
 
 from halograph.base.atomic import foreign_entries
 from halograph.base.errors import HalographError
-from halograph.store.format import MANIFEST, is_store
+from halograph.store.format import MANIFEST, UNION, is_store
 
-OWN_FILE = re.compile(rf"{re.escape(MANIFEST)}|(nodes|edges)\.\d+\.\w+\.(npy|arrow)")
+OWN_FILE = re.compile(rf"{re.escape(MANIFEST)}|(nodes|edges)\.(\d+|{UNION})\.\w+\.(npy|arrow)")
 
 
 def check_destination(path: Path, overwrite: bool) -> None:
