@@ -81,6 +81,21 @@ class DeviceCsr(Csr):
     def transposed_entries(self) -> Tensor:
         return self._by_column[1]
 
+    @cached_property
+    def with_loops(self) -> tuple["DeviceCsr", Tensor]:
+        """With one diagonal entry at the end of each row, in place of those that it has. Also each
+        entry's place in a list of these entries and then the new ones."""
+        count, rows = self.shape[0], self.entry_rows().to(self.columns.dtype)
+        numbers = torch.arange(count + 1, dtype=rows.dtype, device=self.device)
+        rows = rows.masked_fill(self.columns == rows, count)  # As padding.
+        rows, order = torch.cat([rows, numbers[:-1]]).sort(stable=True)
+        indptr, columns = torch.searchsorted(rows, numbers), torch.cat([self.columns, numbers[:-1]])
+        longest = None if self._longest_row is None else self._longest_row + 1
+        looped = DeviceCsr(
+            indptr, columns[order], self.shape[1], str(self.series), longest_row=longest
+        )
+        return looped, order
+
     def entry_rows(self) -> Tensor:
         """[entries]: the row of each entry, and one past the last for padding."""
         return torch.searchsorted(self.indptr[1:], self._entries(), right=True)

@@ -22,7 +22,7 @@ from halograph.sharded.root_weight import product_with_root_weight, sums_and_tar
 SUMS = ("add", "sum", "mean")
 EXTREMES = ("max", "min")
 _LEAST_SPARSE_WIDTH = 256
-_ENTRY_COST = 10  # Of a sparse product, in entries of a dense one, on a CPU.
+ENTRY_COST = 10  # Of a sparse product, in entries of a dense one, on a CPU.
 
 
 class NeighbourSum:
@@ -102,13 +102,11 @@ def gcn_sum(
 ) -> NeighbourSum:
     """The sum under PyG's `gcn_norm`, with the whole graph's degrees."""
     dtype = sum_dtype(x.dtype)
-    # PyG gives an added loop its weight of two only when there are edge weights.
-    fill = (2.0 if improved and edge_weight is not None else 1.0) if self_loops else None
     return NeighbourSum(
         edges,
-        ("gcn", fill, dtype),
+        ("gcn", _loop_weight(edge_weight, improved, self_loops), dtype),
         edge_weight,
-        lambda: _gcn_terms(edges.adjacency, edge_weight, fill, dtype),
+        lambda: gcn_terms(edges.adjacency, edge_weight, improved, self_loops, dtype),
     )
 
 
@@ -127,20 +125,28 @@ def extreme(edges: ShardEdges, aggr: str, x: Tensor, edge_weight: Tensor | None)
 def as_sparse(adjacency: Adjacency, x: Tensor) -> Product | None:
     """Collective: the product with a shard's constant features x, if they are mostly zeros, as
     bags of words are, so that it and a sum over the edges cost less than one dense product."""
-    is_plain = x.is_cpu and compute_dtype(x) == x.dtype and x.itemsize >= 4
-    if isinstance(adjacency, Hop) or x.size(1) < _LEAST_SPARSE_WIDTH or not is_plain:
+    if isinstance(adjacency, Hop) or not may_be_sparse(x):
         return None
 
     def make() -> Product | None:
         own = [int(x.count_nonzero()) + adjacency.num_edges, x.numel()]
         entries, dense = group.all_gather(own).sum(1)
-        if _ENTRY_COST * entries > dense:
-            return None
-        matrix = scipy.sparse.csr_array(x.numpy())
-        csr = Csr(matrix.indptr, matrix.indices, x.size(1), x.device)
-        return Product(LocalPlan(csr), Terms(torch.from_numpy(matrix.data)))
+        return None if ENTRY_COST * entries > dense else sparse_product(x)
 
     return adjacency.cache.get("sparse features", [x], make)
+
+
+def may_be_sparse(x: Tensor) -> bool:
+    """Whether a sparse product could beat a dense one, by all but the numbers in x."""
+    is_plain = x.is_cpu and compute_dtype(x) == x.dtype and x.itemsize >= 4
+    return is_plain and x.size(1) >= _LEAST_SPARSE_WIDTH
+
+
+def sparse_product(x: Tensor) -> Product:
+    """right -> x @ right"""
+    matrix = scipy.sparse.csr_array(x.numpy())
+    csr = Csr(matrix.indptr, matrix.indices, x.size(1), x.device)
+    return Product(LocalPlan(csr), Terms(torch.from_numpy(matrix.data)))
 
 
 def _maximum(adjacency: Adjacency, x: Tensor, edge_weight: Tensor | None) -> Tensor:
@@ -155,9 +161,19 @@ def _maximum(adjacency: Adjacency, x: Tensor, edge_weight: Tensor | None) -> Ten
     return maximum_in_parts(parts, x, values)
 
 
-def _gcn_terms(
-    adjacency: Adjacency, edge_weight: Tensor | None, fill: float | None, dtype: torch.dtype
+def _loop_weight(edge_weight: Tensor | None, improved: bool, self_loops: bool) -> float | None:
+    """PyG gives an added loop its weight of two only when there are edge weights."""
+    return (2.0 if improved and edge_weight is not None else 1.0) if self_loops else None
+
+
+def gcn_terms(
+    adjacency: Adjacency,
+    edge_weight: Tensor | None,
+    improved: bool,
+    self_loops: bool,
+    dtype: torch.dtype,
 ) -> Terms:
+    fill = _loop_weight(edge_weight, improved, self_loops)
     if isinstance(adjacency, Hop):
         return adjacency.gcn_terms(edge_weight, fill, dtype)
     values = None if edge_weight is None else edge_weight.to(dtype)

@@ -143,17 +143,6 @@ class Hop(Adjacency):
     def halo(self) -> NoHalo:
         return NoHalo(self._csr(self._indptr, self._drawn.source, self._drawn.fanout))
 
-    @cached_property
-    def with_loops(self) -> tuple[Csr, Tensor]:
-        """On a card: the edges, with one loop at the end of each row in place of their own loops.
-        Also each entry's place in a list of the edges and then the new loops."""
-        source, fanout, count = self._drawn.source, self._drawn.fanout, len(self.nodes)
-        nodes = torch.arange(count + 1, dtype=source.dtype, device=source.device)
-        target = self._target.to(source.dtype).masked_fill(self._is_loop, count)  # As padding.
-        target, order = torch.cat([target, nodes[:-1]]).sort(stable=True)
-        columns, longest = torch.cat([source, nodes[:-1]]), None if fanout is None else fanout + 1
-        return self._csr(torch.searchsorted(target, nodes), columns[order], longest), order
-
     def product(self, terms: Terms, targets: Tensor | None = None) -> Product:
         return Product(LocalPlan(self.halo.csr), terms)
 

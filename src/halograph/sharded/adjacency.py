@@ -53,6 +53,11 @@ class Adjacency(ABC):
         )
 
     @property
+    def loop_keys(self) -> Tensor:
+        """[nodes]: what dropout knows each one's new self-loop by."""
+        return self.nodes.keys + self.edges.total
+
+    @property
     @abstractmethod
     def edges(self) -> Rows: ...
 
@@ -80,9 +85,9 @@ class Adjacency(ABC):
     def product(self, terms: Terms, targets: Tensor | None = None) -> Product:
         """The product with these edges. Given a mask of `targets`, only those rows are right."""
 
-    @abstractmethod
     def plans_by_type(self, edge_type: Tensor, types: int) -> list[tuple[DevicePlan, Tensor]]:
         """For each type, the plan over its local edges, and the nodes' whole degrees under it."""
+        raise NotImplementedError("One relation's edges have no types.")
 
     def cut_edges(self, edge_type: Tensor, scales: list[Tensor]) -> CutEdges | None:
         """Collective: the edges that those leave out, if any worker may have some. Each type has

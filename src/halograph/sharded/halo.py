@@ -36,15 +36,19 @@ class Halo:
         return HaloExchange.asking(self._halo_nodes, self._counts, self._own_nodes)
 
     @property
+    def nodes(self) -> np.ndarray:
+        """[own + halo]: the position of each column."""
+        return np.concatenate([self._own_nodes, self._halo_nodes])
+
+    @property
     def pattern(self) -> Pattern:
         return Pattern(self.csr.indptr.cpu().numpy(), self.csr.columns.cpu().numpy())
 
     def parts(self, own: Pattern, partial_cost: float | None) -> EdgeParts:
         """Collective: the parts of edges whose sources are numbered as those of `csr` are."""
-        nodes = np.concatenate([self._own_nodes, self._halo_nodes])
         workers = [group.rank(), *range(group.num_workers())]
         owners = np.repeat(workers, [len(self._own_nodes), *self._counts])
-        return EdgeParts(own, nodes, owners, partial_cost)
+        return EdgeParts(own, self.nodes, owners, partial_cost)
 
     def extend(self, x: Tensor) -> Tensor:
         """Collective and differentiable: [own, ...] to [own + halo, ...]."""

@@ -13,6 +13,7 @@ from torch_geometric.utils import add_self_loops, remove_self_loops
 
 from halograph.kernels.cpu.dense import suits
 from halograph.kernels.csr import Csr
+from halograph.kernels.device_csr import DeviceCsr
 from halograph.kernels.ops.attention import (
     WIDEST_HEAD,
     Operands,
@@ -25,13 +26,13 @@ from halograph.kernels.ops.dense import project_each
 from halograph.kernels.ops.take import take
 from halograph.nn.layers.linear import apply_linear, weight_of
 from halograph.partition.plan import Pattern
-from halograph.sampling.hop import Hop
 from halograph.sharded.adjacency import Adjacency
 from halograph.sharded.attention import attention_in_parts, partial_cost
 from halograph.sharded.edge_index import ShardEdges
 from halograph.spread.keys import next_key
 
 T = TypeVar("T")
+Ends = Tensor | tuple[Tensor, Tensor]  # The rows of all nodes, or of the sources and the targets.
 
 _LEAST_SCORES = 16  # The narrowest weight that `cpu.dense` multiplies.
 
@@ -53,48 +54,55 @@ def dot_fits(conv: TransformerConv, inputs: Mapping[str, object]) -> bool:
 
 
 def gat(
-    conv: GATConv, x: Tensor, edge_index: ShardEdges, edge_attr: Tensor | None = None, **_: object
+    conv: GATConv, x: Ends, edge_index: ShardEdges, edge_attr: Tensor | None = None, **_: object
 ) -> Tensor:
-    _fill_in_residual(conv, x)
-    weight = weight_of(conv.lin_src if conv.lin is None else conv.lin, x)
-    target_weight = weight_of(conv.lin_dst, x) if conv.lin is None else weight
+    source, target = (x, x) if isinstance(x, Tensor) else x
+    _fill_in_residual(conv, target)
+    weight = weight_of(conv.lin_src if conv.lin is None else conv.lin, source)
+    target_weight = weight_of(conv.lin_dst, target) if conv.lin is None else weight
     # A score is linear in x, so it needs no pass over the projected rows.
-    scoring = torch.cat([_fold(conv.att_dst, target_weight), _fold(conv.att_src, weight)])
-    if suits(x, len(weight)):  # Too narrow a weight would send both products to torch.
+    folded = [_fold(conv.att_dst, target_weight), _fold(conv.att_src, weight)]
+    scoring = torch.cat(folded) if source is target else folded[1]
+    if suits(source, len(weight)):  # Too narrow a weight would send both products to torch.
         scoring = F.pad(scoring, (0, 0, 0, max(0, _LEAST_SCORES - len(scoring))))
-    value, scores = project_each(x, [weight, scoring])
-    query, key, _unused = scores.split([conv.heads, conv.heads, len(scoring) - 2 * conv.heads], 1)
+    value, scores = project_each(source, [weight, scoring])
+    if source is target:
+        query, key, _rest = scores.split([conv.heads, conv.heads, len(scoring) - 2 * conv.heads], 1)
+    else:
+        query, key = F.linear(target, folded[0]), scores[:, : conv.heads]
     attended, bias = _Attended(conv, edge_index), None
     if edge_attr is not None and conv.lin_edge is not None:
         edge_attr = attended.features(edge_attr)
         bias = edge_attr @ _fold(conv.att_edge, weight_of(conv.lin_edge, edge_attr)).t()
-    ones = x.new_ones(1, conv.heads)
+    ones = source.new_ones(1, conv.heads)
     operands = Operands(edge_index.adjacency.targets_of(query), key, value, ones, bias)
-    return attended.add_residual(attended(operands, None, conv.bias), x)
+    return attended.add_residual(attended(operands, None, conv.bias), target)
 
 
 def gatv2(
-    conv: GATv2Conv, x: Tensor, edge_index: ShardEdges, edge_attr: Tensor | None = None, **_: object
+    conv: GATv2Conv, x: Ends, edge_index: ShardEdges, edge_attr: Tensor | None = None, **_: object
 ) -> Tensor:
-    _fill_in_residual(conv, x)
-    left = apply_linear(conv.lin_l, x)
-    targets_of = edge_index.adjacency.targets_of
-    right = targets_of(left) if conv.share_weights else apply_linear(conv.lin_r, targets_of(x))
+    source, target = (x, x) if isinstance(x, Tensor) else x
+    _fill_in_residual(conv, target)
+    left = apply_linear(conv.lin_l, source)
+    targets_of, is_shared = edge_index.adjacency.targets_of, conv.share_weights and source is target
+    right = targets_of(left) if is_shared else apply_linear(conv.lin_r, targets_of(target))
     attended = _Attended(conv, edge_index)
     out = attended(Operands(right, left, left, conv.att.flatten(1)), edge_attr, conv.bias)
-    return attended.add_residual(out, x)
+    return attended.add_residual(out, target)
 
 
 def transformer(
     conv: TransformerConv,
-    x: Tensor,
+    x: Ends,
     edge_index: ShardEdges,
     edge_attr: Tensor | None = None,
     **_: object,
 ) -> Tensor:
-    target = edge_index.adjacency.targets_of(x)
+    source, target = (x, x) if isinstance(x, Tensor) else x
+    target = edge_index.adjacency.targets_of(target)
     query = apply_linear(conv.lin_query, target) / math.sqrt(conv.out_channels)
-    key, value = (apply_linear(lin, x) for lin in (conv.lin_key, conv.lin_value))
+    key, value = (apply_linear(lin, source) for lin in (conv.lin_key, conv.lin_value))
     out = _Attended(conv, edge_index)(Operands(query, key, value), edge_attr, None)
     if not conv.root_weight:
         return out
@@ -114,8 +122,8 @@ class _Attended:
         self._loops: bool = getattr(conv, "add_self_loops", False)
         # A hop lasts for one step, so a card adds the loops itself.
         self._csr = self._order = None
-        if self._loops and isinstance(self._adjacency, Hop) and not edges.is_cpu:
-            self._csr, self._order = self._adjacency.with_loops
+        if self._loops and isinstance(csr := self._adjacency.halo.csr, DeviceCsr):
+            self._csr, self._order = csr.with_loops
 
     def __call__(self, operands: Operands, edge_attr: Tensor | None, bias: Tensor | None) -> Tensor:
         """[nodes, heads x channels], or the heads' mean, plus `bias`."""
@@ -199,9 +207,9 @@ class _Attended:
     def _ids(self) -> Tensor:
         """[entries]: what dropout knows each by."""
         adjacency = self._adjacency
-        ids = adjacency.edges.index
+        ids = adjacency.edges.keys
         if self._loops:
-            loop_ids = adjacency.nodes.index + adjacency.edges.total
+            loop_ids = adjacency.loop_keys
             if self._order is not None:
                 return torch.cat([ids, loop_ids])[self._order]
             is_other = torch.ones_like(ids, dtype=torch.bool)

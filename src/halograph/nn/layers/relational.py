@@ -11,7 +11,7 @@ from halograph.kernels.csr import sum_dtype
 from halograph.kernels.ops.dense import project_each, project_sum
 from halograph.kernels.ops.product import Terms
 from halograph.sharded.adjacency import Adjacency
-from halograph.sharded.async_exchange import AsyncExchange
+from halograph.sharded.async_exchange import AsyncExchange, Parcel
 from halograph.sharded.cut_edges import CutEdges
 from halograph.sharded.edge_index import ShardEdges
 from halograph.sharded.product import Product
@@ -53,10 +53,10 @@ def rgcn(conv: RGCNConv, x: Tensor, edge_index: ShardEdges, edge_type: Tensor) -
         if cut is None or len(held) > _HELD_BACK:
             out = with_relation(out, *held.popleft())
     if cut is not None and sent is not None:
-        transfer = AsyncExchange(cut.exchange, sent)
+        transfer = AsyncExchange({"cut": Parcel(cut.exchange, sent)})
         while held:
             out = with_relation(out, *held.popleft())
-        out = cut.remote(transfer.wait(), add_to=out)
+        out = cut.remote(transfer.wait()["cut"], add_to=out)
     assert out is not None
     return out
 

@@ -86,20 +86,23 @@ def _parameters(kind: Any) -> tuple[list[str], set[str]]:
 def serves(layer: Layer, conv: MessagePassing, inputs: Inputs) -> bool:
     """A kernel makes no messages and reads its projections' weights directly, so it cannot serve
     hooks on either."""
-    if conv.node_dim not in (-2, 0) or conv.flow != "source_to_target" or conv.explain:
-        return False
     if conv.aggr not in layer.aggrs or (layer.fits and not layer.fits(conv, inputs)):
-        return False
-    if any(_message_hooks(conv)) or not _STEPS.isdisjoint(vars(conv)):
         return False
     parts = [
         part for name, part in conv._modules.items() if part is not None and name != layer.then
     ]
+    return is_as_made(conv, parts) and not any(map(is_altered, parts))
+
+
+def is_as_made(conv: MessagePassing, parts: list[nn.Module]) -> bool:
+    """Whether it passes its messages in the usual way, and it and these have their own weights."""
+    if conv.node_dim not in (-2, 0) or conv.flow != "source_to_target" or conv.explain:
+        return False
+    if any(_message_hooks(conv)) or not _STEPS.isdisjoint(vars(conv)):
+        return False
     # Only parameters get their gradients averaged, and `functional_call` may swap them out.
     weights = (weight for part in (conv, *parts) for weight in part._parameters.values())
-    return all(w is None or isinstance(w, nn.Parameter) for w in weights) and not any(
-        map(_is_altered, parts)
-    )
+    return all(w is None or isinstance(w, nn.Parameter) for w in weights)
 
 
 def has_rows(layer: Layer, inputs: Inputs, nodes: int, edges: int, device: torch.device) -> bool:
@@ -124,12 +127,15 @@ def _is_dense(x: object, rows: int, least_dims: int, most_dims: int, device: tor
     return x.size(0) == rows and x.layout == torch.strided and x.device == device
 
 
-def _is_altered(part: nn.Module) -> bool:
+def is_altered(part: nn.Module) -> bool:
     """Whether a layer's Linear or aggregation may do other than PyG's own does."""
+    return is_hooked(part) or not type(part).forward.__module__.startswith("torch_geometric")
+
+
+def is_hooked(part: nn.Module) -> bool:
+    """Whether a parallelized module may do other than its class does."""
     hooked = part._forward_hooks or (part._forward_pre_hooks and not hasattr(part, "_hook"))
-    replaced = getattr(part.forward, "own", part.forward) is not None
-    is_pygs = type(part).forward.__module__.startswith("torch_geometric")
-    return bool(hooked) or replaced or not is_pygs
+    return bool(hooked) or getattr(part.forward, "own", part.forward) is not None
 
 
 def local_inputs(inputs: Inputs, nodes: Layout, edges: Layout) -> Inputs:
