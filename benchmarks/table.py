@@ -86,6 +86,15 @@ def scored(cases: dict[str, str], dataset: str) -> list[Case]:
     return [Case(f"{name}-{dataset}", {"flags": cases[name]}, dataset=dataset) for name in cases]
 
 
+def as_typed(case: Case, **rest: object) -> Row:
+    contenders = [
+        on_worker("script", "typed.Script"),
+        peer("pyg-edge-index", "typed.ToHetero", forms=()),
+        peer("pyg-csr", "typed.ToHeteroCsr", forms=()),
+    ]
+    return Row(contenders, [case], short=True, **rest)
+
+
 CITATIONS = "{data}/edges.csv --nodes {data}/nodes.parquet --label label --split-seed {seed}"
 ON_CITATIONS = command("halograph", f"{TRAIN_SEED} {CITATIONS}", "commands.Train")
 PLANETOID = {
@@ -106,6 +115,8 @@ TOLOKERS = (
 MOVIES = f"{TRAIN_SEED} --nodes {{data}}/nodes_movie.parquet --label labels {{data}}/edges_movie"
 IMDB_EDGES = ("director", "actor", "keyword")
 NO_TEXT = "--column movie_title=skip --column plot_keywords=skip"
+FROM_SCHEMA = f"{TRAIN_SEED} {{schema}}"
+ASKED = "--labels {{data}}/task_driver-{}.parquet --label {}"
 FOUR_EPOCHS = f"{TRAIN_SHAPE} --epochs 4 --eval-every 4"
 FIRST_EPOCH = f"{TRAIN_SHAPE} --dropout {{dropout}} --epochs 1"
 DGL_IMPORT = SCRIPTS + ".dgl_import {parquet} {out}"
@@ -183,6 +194,8 @@ ROWS = {
     "script-two": as_script(TWO_WORKERS, **ON_MEDIUM),
     "script-cora": as_script({"workers": 1}, **ON_CORA),
     "script-cora-two": as_script(TWO_WORKERS, **ON_CORA),
+    "typed": as_typed(SAGE, graphs=("small",)),
+    "typed-dblp": as_typed(replace(SAGE, dataset="dblp")),
     "help": Row([command("halograph", "halograph --help")], rounds=5, warmup=1),
     "start": Row(
         [
@@ -230,6 +243,18 @@ ROWS = {
         [
             Case("with-text", {"text": True}, dataset="imdb"),
             Case("without-text", {"text": False, "flags": NO_TEXT}, dataset="imdb"),
+        ],
+    ),
+    "tables": unwarmed(
+        [
+            command("halograph", FROM_SCHEMA, "typed.FromSchema"),
+            command("no-edges", f"{FROM_SCHEMA} --model mlp", "typed.FromSchema"),
+        ],
+        [
+            Case("dblp", dataset="dblp"),
+            Case("imdb", dataset="imdb"),
+            Case("dnf", {"flags": ASKED.format("dnf", "did_not_finish")}, dataset="rel-f1"),
+            Case("position", {"flags": ASKED.format("position", "position")}, dataset="rel-f1"),
         ],
     ),
     "wide": Row(

@@ -19,6 +19,7 @@ from halograph.cli.plan import plan
 from halograph.cli.predict import predict
 from halograph.cli.report import report
 from halograph.cli.sampler import sampler
+from halograph.cli.schema import schema
 from halograph.cli.train import train
 from halograph.cluster.stopping import Stopped
 
@@ -30,7 +31,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (import_, info, plan, train, embed, predict, report, sampler):
+for command in (schema, import_, info, plan, train, embed, predict, report, sampler):
     # Without `short_help`, the list of commands cuts each summary off at the end of its line.
     app.command(command.__name__.rstrip("_"), cls=Command, short_help=command.__doc__)(command)
 # What follows the script is the script's.

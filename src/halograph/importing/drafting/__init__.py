@@ -1,0 +1,1 @@
+"""Drafting a schema from a folder of tables."""

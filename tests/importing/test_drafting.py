@@ -1,0 +1,128 @@
+import os
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+
+def shop():
+    rng = np.random.default_rng(0)
+    days = pd.Timestamp("2023-01-01") + pd.to_timedelta(rng.integers(0, 700, 300), "D")
+    customers = {
+        "id": range(1, 51),
+        "born": pd.date_range("1970-01-01", periods=50, freq="200D"),
+        "signed_up": pd.date_range("2022-01-01", periods=50),
+        "last_seen": pd.date_range("2021-01-01", periods=50),
+        "referred_by": [None, *rng.integers(1, 20, 49)],
+        "order_count": rng.integers(1, 9, 50),
+    }
+    orders = {
+        "OrderID": range(1, 301),
+        "customer_id": rng.integers(1, 51, 300),
+        "status_id": rng.integers(1, 4, 300),
+        "shipped": days + pd.Timedelta(days=2),
+        "placed": days,
+    }
+    skus = [f"A-{n}" for n in range(30)]
+    return {
+        "customers": pd.DataFrame(customers),
+        "orders": pd.DataFrame(orders),
+        "categories": pd.DataFrame({"category_id": range(5), "name": list("vwxyz")}),
+        "products": pd.DataFrame({"sku": skus, "category": rng.integers(0, 5, 30)}),
+        "lines": pd.DataFrame(
+            {"order_id": rng.integers(1, 301, 500), "item": rng.choice(skus, 500), "count": 2}
+        ),
+        "follows": pd.DataFrame(
+            rng.integers(1, 51, (80, 2)), columns=["from_customer", "to_customer"]
+        ),
+        "visits": pd.DataFrame({"customer_id": [1, 2, 2, 99], "page_id": [7, 7, 8, 8]}),
+        "churn_labels": pd.DataFrame({"customer_id": range(1, 51), "churned": [0, 1] * 25}),
+    }
+
+
+SAVERS = {
+    "csv": lambda frame, path: frame.to_csv(f"{path}.csv", index=False),
+    "excel": lambda frame, path: frame.to_csv(
+        f"{path}.csv", sep=";", encoding="utf-8-sig", date_format="%d.%m.%Y", decimal=","
+    ),
+    "parquet": lambda frame, path: frame.to_parquet(f"{path}.parquet"),
+}
+
+
+def drafted(halograph, folder):
+    text = halograph("schema", folder).out
+    doubts = " ".join(line for line in text.splitlines() if line.startswith("#"))
+    return tomllib.loads(text), doubts
+
+
+@pytest.mark.parametrize("saver", SAVERS)
+def test_a_draft_finds_ids_keys_and_times(halograph, tmp_path, saver):
+    for name, frame in shop().items():
+        SAVERS[saver](frame, tmp_path / name)
+    (tmp_path / "README.txt").write_text("Our export.")
+    schema, doubts = drafted(halograph, tmp_path)
+    roles = {
+        name: tuple(section.get(role) for role in ("id", "time", "keys"))
+        for name, section in schema["nodes"].items()
+    }
+    assert roles == {
+        "categories": ("category_id", None, None),
+        "customers": ("id", "signed_up", {"referred_by": "customers"}),
+        "lines": (False, None, {"order_id": "orders", "item": "products"}),
+        "orders": ("OrderID", "placed", {"customer_id": "customers"}),
+        "products": ("sku", None, {"category": "categories"}),
+        "page": (None, None, None),
+    }
+    ends = {name: (edges["from"], edges["to"]) for name, edges in schema["edges"].items()}
+    assert ends == {"follows": ("customers", "customers"), "visits": ("customers", "page")}
+    assert schema["edges"]["visits"]["unknown_nodes"] == "drop"
+    for said in (
+        "'status_id'",
+        "than 'shipped'",
+        "33.3%",
+        "--on customers --label churned",
+        "'sku'",
+    ):
+        assert said in doubts
+
+
+def test_numbered_files_are_one_table_and_names_stay_text(halograph, tmp_path):
+    orders = shop()["orders"].rename(columns={"placed": 'pla"ced\\\n[x]'}).drop(columns="shipped")
+    orders[:100].to_parquet(tmp_path / "my.orders_2023.parquet")
+    orders[100:].to_parquet(tmp_path / "my.orders_2024.parquet")
+    (tmp_path / "broken.parquet").write_text("PAR1")
+    assert (
+        "3 lines to check" in halograph("schema", tmp_path, "--out", tmp_path / "schema.toml").out
+    )
+    text = (tmp_path / "schema.toml").read_text()
+    (section,) = tomllib.loads(text)["nodes"].values()
+    assert section == {"file": "my.orders_*.parquet", "id": "OrderID", "time": 'pla"ced\\\n[x]'}
+    assert "broken.parquet" in text
+    again = halograph("schema", tmp_path, "--out", tmp_path / "schema.toml", fails=True)
+    assert "may hold your edits" in again
+
+
+def test_a_folder_without_tables_is_refused(halograph, tmp_path):
+    assert "has no tables" in halograph("schema", tmp_path, fails=True)
+    assert "does not exist" in halograph("schema", tmp_path / "no", fails=True)
+
+
+@pytest.mark.skipif("HALOGRAPH_TEST_DATA" not in os.environ, reason="needs HALOGRAPH_TEST_DATA")
+def test_the_draft_of_rel_f1_has_its_keys_and_times(halograph):
+    schema, _ = drafted(halograph, Path(os.environ["HALOGRAPH_TEST_DATA"], "rel-f1"))
+    race, driver = {"raceId": "races"}, {"driverId": "drivers"}
+    team = {"constructorId": "constructors"}
+    assert {name: section.get("keys") for name, section in schema["nodes"].items()} == {
+        **dict.fromkeys(["circuits", "constructors", "drivers"]),
+        "races": {"circuitId": "circuits"},
+        "results": race | driver | team,
+        "qualifying": race | driver | team,
+        "standings": race | driver,
+        "constructor_results": race | team,
+        "constructor_standings": race | team,
+    }
+    for section in schema["nodes"].values():
+        assert section["id"] == pd.read_parquet(section["file"]).columns[0]
+        assert section.get("time") == ("date" if "keys" in section else None)
