@@ -156,7 +156,7 @@ def test_a_resident_has_the_features_and_the_edges_that_carry_messages(
     store = source.store
     every = source.ask(Neighbourhood(store.n_id, [-1], 0, split=split, both_ways=both_ways))
     assert np.array_equal(resident.indptr.diff().cpu(), every["counts"])
-    assert np.array_equal(resident.degrees.cpu(), every["degrees"], equal_nan=True)
+    assert np.array_equal(resident.tables["degrees"].cpu(), every["degrees"], equal_nan=True)
     arrays = resident.of_nodes | resident.of_edges | {"source": resident.source}
     assert len(arrays) == 7 - both_ways  # A reverse has no `edge_attr`.
     for name, array in arrays.items():

@@ -21,7 +21,7 @@ from halograph.kernels.ops import shuffle
 from halograph.runtime import capture
 from halograph.sampling import batch, requests
 from halograph.sampling.hop import Sample
-from halograph.sampling.on_device import DeviceSampler, ResidentSample
+from halograph.sampling.on_device import DeviceSampler
 from halograph.sampling.own_batch import own_batch
 from halograph.sampling.prefetch import prefetched
 from halograph.sampling.requests import Fanouts, Neighbourhood, Source
@@ -162,7 +162,8 @@ class Loader(ABC):
         resident = resident_of(self._source, self._split, self._both_ways, self._ahead, self._need)
         if resident is None:
             return None
-        return DeviceSampler(resident, self._source.metadata, self._num_neighbors)
+        draws = (self._num_neighbors, self._strict, self._latest)
+        return DeviceSampler(resident, self._source.metadata, *draws)
 
     def _draw_with(self, sampler: DeviceSampler) -> None:
         """Once all that it reads is on its way to the card."""
@@ -187,7 +188,7 @@ class Loader(ABC):
         )
 
     @abstractmethod
-    def _draw(self, step: Step, *, padded: bool) -> tuple[ResidentSample, dict[str, Tensor]]:
+    def _draw(self, step: Step, *, padded: bool) -> Batch:
         """This worker's part of the batch, and what else belongs in its `Data`."""
 
     def _draw_aside(self, epoch: int, step: int) -> Batch:
@@ -204,19 +205,17 @@ class Loader(ABC):
 
 def read_hops(num_neighbors: object, sets: Sets | None = None) -> Fanouts:
     """With the `sets` of a typed graph, it also takes numbers for each set of edges."""
-    if sets is not None and not sets.is_plain and isinstance(num_neighbors, Mapping):
+    is_typed = sets is not None and not sets.is_plain
+    if sets is not None and is_typed and isinstance(num_neighbors, Mapping):
         return _read_by_type(num_neighbors, sets.edge_types)
     hops = list(num_neighbors) if isinstance(num_neighbors, Sequence) else []
-    if sets is not None and hops and all(isinstance(hop, list) for hop in hops):
-        is_valid = all(is_count(n, -1) for hop in hops for n in hop)
-        if is_valid and len(hops) <= requests.MOST_HOPS:
-            return [[*map(int, hop)] for hop in hops]
-    if not (0 < len(hops) <= requests.MOST_HOPS and all(is_count(n, -1) for n in hops)):
+    numbers = [n for hop in hops for n in (hop if is_typed and isinstance(hop, list) else [hop])]
+    if not (0 < len(hops) <= requests.MOST_HOPS and all(is_count(n, -1) for n in numbers)):
         raise HalographError(
             f"num_neighbors takes a number for each of 1 to {requests.MOST_HOPS} layers, as in "
             f"[15, 10], with -1 for all neighbours. It got {num_neighbors!r}."
         )
-    return [*map(int, hops)]
+    return [[*map(int, hop)] if isinstance(hop, list) else int(hop) for hop in hops]
 
 
 def _read_by_type(given: Mapping[Any, object], types: list[EdgeType]) -> Fanouts:

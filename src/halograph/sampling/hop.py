@@ -75,6 +75,11 @@ class Sample:
             raise KeyError(name)
         return array
 
+    def tensors(self) -> list[Tensor]:
+        """All that it has made so far."""
+        of_hops = (tensor for hop in self.hops for tensor in (hop.indptr, hop.source))
+        return [*self._arrays.values(), *of_hops, self.edges.index]
+
     def forget(self, *names: str) -> None:
         for name in names:
             self._arrays.pop(name, None)

@@ -8,6 +8,7 @@ import numpy as np
 
 from halograph.homes import tiers
 from halograph.sampling.requests import Neighbourhood, Source
+from halograph.store.format import Store
 
 Ahead = Callable[[], Iterable[Neighbourhood]]
 
@@ -24,6 +25,11 @@ class Hotness:
     def of_nodes(self) -> np.ndarray:
         """[nodes], by position."""
         return self._counts[0] + self._tie_breaks
+
+    def of_set(self, store: Store, number: int) -> np.ndarray:
+        """[one set's nodes], in store order."""
+        own = store.sets.nodes[number]
+        return self.of_nodes()[(own.first <= store.n_id) & (store.n_id < own.first + own.count)]
 
     def of_pages(self) -> np.ndarray:
         """[pages of edges]. A node's draws are spread evenly over its edges."""

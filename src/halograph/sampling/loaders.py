@@ -14,7 +14,6 @@ from halograph.kernels.draws.hashing import key_of
 from halograph.sampling import batch, requests
 from halograph.sampling.device_links import device_links
 from halograph.sampling.epochs import Batch, Loader, Step, is_count
-from halograph.sampling.on_device import ResidentSample
 from halograph.sampling.pyg_loaders import DataLinkNeighborLoader, DataNeighborLoader
 from halograph.sampling.seed_loader import SeedLoader, checksum
 from halograph.sampling.sources import open_source
@@ -180,7 +179,7 @@ class LinkNeighborLoader(Loader):
             if self._on_card is not None:
                 self._draw_with(sampler)
 
-    def _draw(self, step: Step, *, padded: bool) -> tuple[ResidentSample, dict[str, Tensor]]:
+    def _draw(self, step: Step, *, padded: bool) -> Batch:
         assert self._sampler is not None
         assert self._on_card is not None
         numbers, own = self._chosen(step, slice(0, step.size)), own_share(step.size)

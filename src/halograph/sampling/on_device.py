@@ -1,7 +1,7 @@
 """Drawing a batch on the device: the very edges, in the very order, that a `Sampler` gives.
 
 The host does not know how many nodes and edges a hop has, so each array is made as long as it
-could be, with `_PADDING` behind the real items. Nodes are positions in the store.
+could be, with `PADDING` behind the real items. Nodes are positions in the store.
 """
 
 from dataclasses import dataclass
@@ -12,11 +12,12 @@ from torch import Tensor
 
 from halograph.kernels.ops.gather import Tiered, gather
 from halograph.kernels.ops.uniform import draw_uniformly
+from halograph.sampling.device_numbering import PADDING, keep_loops, look_up, number
 from halograph.sampling.hop import Drawn, Sample
 from halograph.sampling.requests import Fanouts, GraphMetadata
 from halograph.sampling.resident import Resident
+from halograph.sampling.typed_on_device import TypedDeviceDraws
 
-_PADDING = -1  # For which `gather` gives zeros.
 _MOST_PADDED = 2**23  # A hop that may have more edges reads their number back.
 
 
@@ -33,12 +34,12 @@ class ResidentSample(Sample):
         is_padded: bool,
     ) -> None:
         self._resident, self._edges, self.is_padded = sampler.resident, edges, is_padded
-        arrays = {"position": nodes, "n_id": _look_up(self._resident.n_id, nodes)}
+        arrays = {"position": nodes, "n_id": look_up(self._resident.n_id, nodes)}
         super().__init__(num_nodes, hops, arrays, sampler.metadata)
 
     def array(self, name: str) -> Tensor | None:
         resident, arrays = self._resident, self._arrays
-        of_nodes = resident.of_nodes | {"degrees": Tiered(resident.degrees)}
+        of_nodes = resident.of_nodes | {"degrees": Tiered(resident.tables["degrees"])}
         if name not in arrays and name in of_nodes:
             arrays[name] = gather(of_nodes[name], arrays["position"])
         elif name not in arrays and name in resident.of_edges:
@@ -49,33 +50,39 @@ class ResidentSample(Sample):
         return gather(self._resident.of_nodes["y"], self._arrays["position"][: self.num_nodes[0]])
 
     def tensors(self) -> list[Tensor]:
-        """All that it has made so far."""
-        of_hops = (tensor for hop in self.hops for tensor in (hop.indptr, hop.source))
-        return [*self._arrays.values(), *self._edges, *of_hops, self.edges.index]
+        return [*super().tensors(), *self._edges]
 
 
-@dataclass(frozen=True)
+@dataclass
 class DeviceSampler:
     resident: Resident
     metadata: GraphMetadata
     num_neighbors: Fanouts
+    strict: bool = False  # These are as in a `Neighbourhood`.
+    latest: bool = False
+
+    def __post_init__(self) -> None:
+        given = (self.resident, self.metadata, self.num_neighbors, self.strict, self.latest)
+        self._typed = None if self.metadata.sets.is_plain else TypedDeviceDraws(*given)
 
     def sample(
         self,
         seeds: Tensor,
         keys: Tensor | None = None,
         *,
+        times: Tensor | None = None,
         count: Tensor | None = None,
         barred: Tensor | None = None,
         repeats: bool = False,
         in_place: bool = False,
         padded: bool = False,
-    ) -> ResidentSample:
+    ) -> Sample:
         """It reads its sizes back once, and once more for each hop without a useful bound.
 
         Args:
             seeds: [n] node indices.
             keys: [hops], unless every hop takes all neighbours.
+            times: [n], on a typed graph. That takes none of the options below but `repeats`.
             count: [], if only so many seeds are real, and the others are -1.
             barred: [2, runs]: the first and the stop of ascending runs of edges to leave out.
             repeats: Whether a seed may occur twice.
@@ -83,7 +90,9 @@ class DeviceSampler:
             padded: If every hop has a bound, keep the padding, and read nothing back.
         """
         resident = self.resident
-        nodes = _look_up(resident.position, seeds)
+        if self._typed is not None:
+            return self._typed.sample(seeds, keys, times, repeats)
+        nodes = look_up(resident.position, seeds)
         counts = [seeds.new_full((), len(seeds)) if count is None else count]
         num_nodes, hops, edges = [len(nodes)], list[Drawn](), list[Tensor]()
         for hop, wanted in enumerate(self.num_neighbors):
@@ -97,10 +106,10 @@ class DeviceSampler:
             if in_place and hop == len(self.num_neighbors) - 1:
                 counts.append(counts[-1])
             else:
-                sources.masked_fill_(drawn < 0, _PADDING)
+                sources.masked_fill_(drawn < 0, PADDING)
                 most = min(len(nodes) + len(sources), len(seeds) + resident.num_nodes)
-                places, reached, total = _number(nodes, counts[-1], sources, most)
-                sources = _keep_loops(places, sources, nodes, indptr) if repeats else places
+                places, reached, total = number(nodes, counts[-1], sources, most)
+                sources = keep_loops(places, sources, nodes, indptr) if repeats else places
                 nodes = reached
                 counts.append(total)
             num_nodes.append(len(nodes))
@@ -161,33 +170,3 @@ class _Gaps:
 
     def opened(self, edges: Tensor) -> Tensor:
         return edges + self._before[torch.searchsorted(self._seams, edges, right=True)]
-
-
-def _look_up(table: Tensor, index: Tensor) -> Tensor:
-    """table[index], in which padding stays padding."""
-    return table[index].masked_fill_(index < 0, _PADDING)
-
-
-def _number(
-    known: Tensor, count: Tensor, sources: Tensor, most: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    """As `draws.draw.number_sources`, for `count` [] real nodes among the `known`: each source's
-    place (0 for padding), the nodes [most], and how many of those are real.
-
-    Unlike a table of all nodes, sorting takes no more time or memory in a larger graph.
-    """
-    ordered, order = torch.cat([known.to(sources.dtype), sources]).sort(stable=True)
-    is_first = ordered != F.pad(ordered, (1, 0), value=_PADDING)[:-1]
-    is_new = is_first & (order >= len(known))
-    numbers = torch.where(is_new, is_new.cumsum(0) + (count - 1), order)
-    places = numbers[torch.searchsorted(ordered, sources)].masked_fill_(sources < 0, 0)
-    nodes = F.pad(known, (0, most + 1 - len(known)), value=_PADDING)
-    nodes.scatter_(0, numbers.masked_fill_(~is_new, most), ordered.long())  # The last is dropped.
-    return places.int() if most < 2**31 else places, nodes[:most], count + is_new.sum()
-
-
-def _keep_loops(places: Tensor, sources: Tensor, targets: Tensor, indptr: Tensor) -> Tensor:
-    """Each copy of a repeated seed is the source of its own loops, and not the first copy."""
-    entries = torch.arange(len(sources), device=sources.device)
-    rows = torch.searchsorted(indptr[1:-1], entries, right=True)
-    return torch.where((sources >= 0) & (sources == targets[rows]), rows.to(places.dtype), places)

@@ -1,7 +1,8 @@
 """A store's edges and features where a card's kernels can read them, for sampling on the card."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -18,10 +19,14 @@ from halograph.kernels.ops.gather import Tiered
 from halograph.sampling.hotness import HOTNESS_BYTES, Ahead, Hotness
 from halograph.sampling.requests import Source
 from halograph.sampling.sampler import Sampler
+from halograph.sampling.slots import OF_NODE_SETS
+from halograph.sampling.typed_draws import arrays_of_edges, arrays_of_nodes
 from halograph.splits.nodes import Split
 from halograph.store.format import Store
 
 _IN_FILES = {"edges": Choice(Home.FILES), "features": Choice(Home.FILES)}
+
+_ToSettle = tuple[dict[str, Pieces], Callable[[], np.ndarray] | None]  # Arrays, and their heat.
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,11 +37,14 @@ class Resident:
     indptr: Tensor  # [nodes + 1]
     n_id: Tensor  # [nodes]
     position: Tensor  # [nodes], by id.
-    degrees: Tensor  # [nodes, columns], as in `degrees`.
+    # A plain graph's `degrees`. A typed one's `row` and any `time` and `key`, and its `loops`.
+    tables: dict[str, Tensor]
     source: Tiered  # [edges]
     of_edges: dict[str, Tiered]  # `e_id`, and the other edge arrays that the store has.
-    of_nodes: dict[str, Tiered]  # `x` and `y`, likewise.
+    of_nodes: dict[str, Tiered]  # `x` and `y`, likewise, or each set's.
+    of_edge_sets: dict[str, Tiered]  # In the user's order.
     max_degree: int
+    longest_runs: list[int]  # As in `TypedDraws`.
     homes: dict[str, Choice]
 
     @property
@@ -90,7 +98,7 @@ def resident_of(
     `ahead()` gives a few batches, which tell the hottest rows if not all fit the card. It leaves
     room for the model's `need`, if that is known.
     """
-    if group.device().type == "cpu" or not source.metadata.sets.is_plain:
+    if group.device().type == "cpu":
         return None
     if group.all_reduce_any(not isinstance(source, Sampler)) or not isinstance(source, Sampler):
         return None
@@ -130,32 +138,37 @@ def _move_in(
 ) -> Resident | None:
     of_messages, sibling = sampler.of_messages(both_ways), _sibling(sampler.store)
     store, device = of_messages.store, group.device()
-    degrees = _degrees(of_messages, split)
+    tables = _tables(of_messages, split)
     ids = [] if sibling else [Pieces.of(store.n_id), Pieces.of(store.position)]
-    names = () if sibling else ("x", "y")
-    of_nodes = {name: Pieces.of(a) for name in names if (a := store.nodes(name)) is not None}
+    node_sets = {} if sibling else _node_sets(store)
+    of_nodes = [array for arrays in node_sets.values() for array in arrays.values()]
     room = room._replace(
-        card=room.card - store.indptr.nbytes - sum(array.nbytes for array in (degrees, *ids)),
+        card=room.card
+        - store.indptr.nbytes
+        - sum(array.nbytes for array in (*tables.values(), *ids)),
         host=room.host - store.num_nodes * HOTNESS_BYTES,
     )
     # Before any pass over a graph that is plainly too large.
-    largest = max([store.e_id.nbytes, *(array.nbytes for array in of_nodes.values())])
+    largest = max([store.e_id.nbytes, *(array.nbytes for array in of_nodes)])
     if room.card < 0 or largest > max(room.card, room.for_one_copy().host):
         return None
 
     edges = group.on_all_workers(lambda: Messages.of(of_messages, split))
     heat, bits = Hotness(sampler, edges.indptr, ahead), tiers.PAGE_BITS
     # Features may claim half of the card from the edges. What few models read comes last.
-    spare = min(room.card // 2, sum(array.nbytes for array in of_nodes.values()))
+    spare = min(room.card // 2, sum(array.nbytes for array in of_nodes))
     drawn, others = (
-        edges.arrays("source", "edge_weight", "edge_type"),
+        edges.arrays("source", "edge_weight", "edge_type", "time"),
         edges.arrays("e_id", "edge_attr"),
     )
     if not (first := settle(drawn, room, bits, heat.of_pages, spare=spare)):
         return None
-    if not (rows := settle(of_nodes, first.room, 0, heat.of_nodes)):
+    of_sets = [(arrays, partial(heat.of_set, store, n)) for n, arrays in node_sets.items()]
+    if not (rows := _settle_each(of_sets, first.room, 0)):
         return None
     if not (last := settle(others, rows.room, bits, heat.of_pages)):
+        return None
+    if not (of_edge_sets := _settle_edge_sets(store, last.room)):
         return None
 
     of_edges = first.arrays | last.arrays
@@ -165,16 +178,67 @@ def _move_in(
         indptr=Pieces.of(edges.indptr).to(device),
         n_id=n_id,
         position=position,
-        degrees=degrees.to(device),
+        tables={name: table.to(device) for name, table in tables.items()},
         source=of_edges.pop("source"),
         of_edges=of_edges,
         of_nodes=sibling.of_nodes if sibling else rows.arrays,
+        of_edge_sets=of_edge_sets.arrays,
         max_degree=int(np.diff(edges.indptr).max(initial=0)),
+        longest_runs=[] if sampler.typed is None else sampler.typed.longest_runs,
         homes={
-            "edges": _together(first, last),
+            "edges": _together(first, last, of_edge_sets),
             "features": sibling.homes["features"] if sibling else rows.choice,
         },
     )
+
+
+def _node_sets(store: Store) -> dict[int, dict[str, Pieces]]:
+    """Each set's arrays, by its number."""
+    if store.sets.is_plain:
+        return {
+            0: {name: Pieces.of(a) for name in OF_NODE_SETS if (a := store.nodes(name)) is not None}
+        }
+    numbers = range(len(store.sets.nodes))
+    return {number: _in_pieces(arrays_of_nodes(store, number)) for number in numbers}
+
+
+def _in_pieces(arrays: dict[str, np.ndarray]) -> dict[str, Pieces]:
+    return {name: Pieces.of(array) for name, array in arrays.items()}
+
+
+def _settle_each(sets: Sequence[_ToSettle], room: Room, page_bits: int) -> Settled | None:
+    """Collective. The smaller sets come first, since each of their rows tends to be read more."""
+    parts = []
+    for arrays, heat in sorted(sets, key=lambda each: sum(a.nbytes for a in each[0].values())):
+        if not (part := settle(arrays, room, page_bits, heat)):
+            return None
+        parts.append(part)
+        room = part.room
+    settled = {name: array for part in parts for name, array in part.arrays.items()}
+    return Settled(settled, parts[0].choice if len(parts) == 1 else _together(*parts), room)
+
+
+def _settle_edge_sets(store: Store, room: Room) -> Settled | None:
+    """Collective. A reverse shares the arrays of its original."""
+    sets = [] if store.sets.is_plain else store.sets.edges
+    arrays = [arrays_of_edges(store, number) for number in range(len(sets))]
+    given = [
+        (_in_pieces(arrays[n]), None) for n, each in enumerate(sets) if each.reverse_of is None
+    ]
+    if settled := _settle_each(given, room, tiers.PAGE_BITS):
+        for own, edges in zip(arrays, sets, strict=True):
+            if edges.reverse_of is not None:
+                shared = (settled.arrays[name] for name in arrays[edges.reverse_of])
+                settled.arrays.update(zip(own, shared, strict=True))
+    return settled
+
+
+def _tables(sampler: Sampler, split: Split | None) -> dict[str, Pieces]:
+    if sampler.typed is None:
+        return {"degrees": _degrees(sampler, split)}
+    store, names = sampler.store, ("row", "time", "key")
+    of_nodes = {name: array for name in names if (array := store.nodes(name)) is not None}
+    return _in_pieces(of_nodes | {"loops": sampler.typed.loops})
 
 
 def _degrees(sampler: Sampler, split: Split | None) -> Pieces:
@@ -191,7 +255,7 @@ def _degrees(sampler: Sampler, split: Split | None) -> Pieces:
 def _together(*parts: Settled) -> Choice:
     """One home for all their arrays, with the share of their bytes that the card has."""
     if all(part.choice.home is Home.CARD for part in parts):
-        return parts[0].choice
+        return parts[0].choice if parts else Choice(Home.CARD, 1.0)
     arrays = [array for part in parts for array in part.arrays.values()]
     size = sum(array.shape.numel() * array.dtype.itemsize for array in arrays)
     return Choice(Home.CACHED, sum(array.card.nbytes for array in arrays) / size)

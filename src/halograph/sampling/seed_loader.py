@@ -4,14 +4,12 @@ import zlib
 from collections.abc import Callable
 
 import numpy as np
-from torch import Tensor
 
 from halograph.cluster import group
 from halograph.homes.choice import Need
 from halograph.kernels.draws.hashing import key_of
 from halograph.sampling import batch, requests
 from halograph.sampling.epochs import Batch, Loader, NumNeighbors, Step
-from halograph.sampling.on_device import ResidentSample
 from halograph.sampling.requests import Neighbourhood, Source
 from halograph.sharded.lookup import own_share
 
@@ -47,6 +45,7 @@ class SeedLoader(Loader):
         need: Need | None = None,
     ) -> None:
         super().__init__(source, num_neighbors, batch_size, shuffle, weighted, storage)
+        self._in_place = self._in_place and source.metadata.sets.is_plain
         self._seeds, self._times, self._need = seeds, times, need
         self._strict, self._latest, self._fixed = bool(strict), bool(latest), fixed
         self._count = source.metadata.num_nodes if seeds is None else len(seeds)
@@ -84,13 +83,14 @@ class SeedLoader(Loader):
         given = batch.uploaded({"input_id": self._own_rows(numbers)}) if self._numbers_seeds else {}
         return lambda: (assemble(), given)
 
-    def _draw(self, step: Step, *, padded: bool) -> tuple[ResidentSample, dict[str, Tensor]]:
+    def _draw(self, step: Step, *, padded: bool) -> Batch:
         assert self._sampler is not None
-        own, (seeds, _, order) = self._chosen(step, own_share(step.size)), self._on_card
+        own, (seeds, times, order) = self._chosen(step, own_share(step.size)), self._on_card
         own = own if order is None else order[own]
         sample = self._sampler.sample(
             own if seeds is None else seeds[own],
             step.numbers[3:],
+            times=None if times is None else times[own],
             repeats=self._repeats,
             in_place=self._in_place and self._sampler.resident.of_nodes["x"].host is None,
             padded=padded,

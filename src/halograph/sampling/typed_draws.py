@@ -91,6 +91,18 @@ class TypedDraws:
             return np.empty(0, np.int64)
         return runs.find_loops(self._store.indptr, self._store.source)
 
+    @cached_property
+    def longest_runs(self) -> list[int]:
+        """For each edge set, the most edges that it has into one node."""
+        store, step = self._store, max(1, 2**20 // self._slots.edge_sets.shape[1])
+        longest = np.zeros(len(store.sets.edges) + 1, np.int64)  # The last is for unused slots.
+        for first in range(0, store.num_nodes, step):
+            nodes = self._describe(
+                np.arange(first, min(first + step, store.num_nodes)), None, False
+            )
+            np.maximum.at(longest, self._slots.edge_sets[nodes["node_type"]], nodes["set_degrees"])
+        return [*map(int, longest[:-1])]
+
     def _describe(self, codes: np.ndarray, times: np.ndarray | None, strict: bool) -> Arrays:
         """These nodes' part of the reply, with their `position` and their runs' `starts`."""
         store, position = self._store, codes % self._store.num_nodes
@@ -144,8 +156,7 @@ class TypedDraws:
         return np.stack([counts.sum(1) - loops, loops], 1).astype(np.float32)
 
     def _ages(self, seed_time: np.ndarray, time: np.ndarray) -> np.ndarray:
-        # Without a sign, the difference of any two times fits.
-        steps = (seed_time - time).view(np.uint64)
+        steps = seed_time - time
         steps[(time == ALWAYS) | (seed_time == FOREVER) | (time > seed_time)] = 0
         return (steps * AGE_PER_STEP[self._store.sets.time_kind or "integer"]).astype(np.float32)
 
@@ -156,24 +167,19 @@ class TypedDraws:
         store = self._store
         rows = _by_set(store.rows(position), node_type, len(store.sets.nodes))
         return {
-            f"{name}.{number}": (array, own)
-            for number, own in enumerate(rows)
-            for name in OF_NODE_SETS
-            if (array := store.of_nodes(number, name)) is not None
+            name: (array, rows[number])
+            for number in range(len(store.sets.nodes))
+            for name, array in arrays_of_nodes(store, number).items()
         }
 
     def _of_edge_sets(self, edges: Arrays) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        store, sets = self._store, self._store.sets.edges
-        arrays = [
-            (name, number, array)
-            for number in range(len(sets))
-            for name, stored in OF_EDGE_SETS.items()
-            if (array := store.of_edges(number, stored)) is not None
-        ]
-        e_id = _by_set(edges["e_id"], edges["edge_type"], len(sets)) if arrays else []
+        sets = self._store.sets.edges
+        arrays = [arrays_of_edges(self._store, number) for number in range(len(sets))]
+        e_id = _by_set(edges["e_id"], edges["edge_type"], len(sets)) if any(arrays) else []
         return {  # No kernel checks the rows.
-            f"{name}.{number}": (array, (e_id[number] - sets[number].first).clip(0, len(array) - 1))
-            for name, number, array in arrays
+            name: (array, (e_id[number] - sets[number].first).clip(0, len(array) - 1))
+            for number, own in enumerate(arrays)
+            for name, array in own.items()
         }
 
     def _nodes(self, name: str) -> np.ndarray:
@@ -185,6 +191,18 @@ class TypedDraws:
         array = self._store.edges(name)
         assert array is not None
         return array
+
+
+def arrays_of_nodes(store: Store, number: int) -> Arrays:
+    """One set's, by their names in a reply."""
+    arrays = {f"{name}.{number}": store.of_nodes(number, name) for name in OF_NODE_SETS}
+    return {name: array for name, array in arrays.items() if array is not None}
+
+
+def arrays_of_edges(store: Store, number: int) -> Arrays:
+    """Likewise."""
+    arrays = {f"{name}.{number}": store.of_edges(number, own) for name, own in OF_EDGE_SETS.items()}
+    return {name: array for name, array in arrays.items() if array is not None}
 
 
 def _tally(parts: list[np.ndarray], count: int) -> np.ndarray:

@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from halograph.kernels.draws.hashing import key_of, mix
+from halograph.kernels.draws.hashing import key_of, mix, mix_each
 from halograph.kernels.jit import kernel
 
 _PAIR, _TRIPLE = key_of("pair"), key_of("triple")
@@ -34,14 +34,7 @@ def triple_keys(ends: np.ndarray, relations: np.ndarray) -> np.ndarray:
 
 def mixed(keys: np.ndarray | int, numbers: np.ndarray) -> np.ndarray:
     """[n]: a hash of each of `numbers` [n] with its key."""
-    return _mix_each(np.full(len(numbers), keys, np.int64), np.array(numbers, np.int64))
-
-
-@kernel
-def _mix_each(keys: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-    for at in range(len(keys)):
-        keys[at] = mix(keys[at], numbers[at])
-    return keys
+    return mix_each(np.full(len(numbers), keys, np.int64), np.array(numbers, np.int64))
 
 
 @kernel

@@ -25,6 +25,14 @@ def mix(key: Any, counter: Any) -> Any:
     return h ^ h >> np.uint64(31)
 
 
+@kernel
+def mix_each(keys: np.ndarray, counters: np.ndarray) -> np.ndarray:
+    """In place of the `keys`."""
+    for at in range(len(keys)):
+        keys[at] = mix(keys[at], counters[at])
+    return keys
+
+
 @njit(inline="always")
 def fraction(bits: Any) -> float:
     """Strictly between 0 and 1."""

@@ -38,7 +38,15 @@ def shuffle(items: tl.tensor, live: tl.tensor, count: tl.tensor, key: tl.tensor)
     half = one + 1
     while (one << 2 * half) < count:
         half += 1
-    mask, item, pending = (one << half) - 1, items.to(tl.int64), live
+    return permuted(items, live, count, half, key)
+
+
+@triton.jit
+def permuted(
+    items: tl.tensor, live: tl.tensor, count: tl.tensor, half: tl.tensor, key: tl.tensor
+) -> tl.tensor:
+    """As `shuffle`, where each item may have its own count, with its `half_bits`."""
+    mask, item, pending = (tl.full((), 1, tl.int64) << half) - 1, items.to(tl.int64), live
     while tl.max(pending.to(tl.int32)) > 0:
         left, right = item >> half, item & mask
         for turn in tl.static_range(_ROUNDS):
