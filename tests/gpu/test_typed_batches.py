@@ -7,7 +7,9 @@ import pytest
 import torch
 from gpu.batches import on_cpu
 from sampling import shop
+from torch_geometric.data import HeteroData
 
+import halograph as hg
 from halograph.homes import choice
 from halograph.homes.choice import Home, Room
 from halograph.sampling import batch, typed_on_device
@@ -46,9 +48,9 @@ def contents(sample, given):
     return {name: array.cpu() for name, array in found.items()}, sizes
 
 
-def loader_in(home, path, **options):
+def loader_in(home, path, seeds=SEEDS, **options):
     with mock.patch.object(choice, "free_room", return_value=ROOMS[home]):
-        return SeedLoader(Sampler(Store(path)), SEEDS, **{"batch_size": 10} | options)
+        return SeedLoader(Sampler(Store(path)), seeds, **{"batch_size": 10} | options)
 
 
 def assert_as_on_the_cpu(home, path, **options):
@@ -89,3 +91,14 @@ def test_a_sample_reads_back_once_and_once_more_for_a_hop_without_a_useful_bound
     monkeypatch.setattr(typed_on_device, "_MOST_PADDED", 0)
     assert read_backs() == 3
     assert_as_on_the_cpu(Home.CARD, path, **OPTIONS["strict"])
+
+
+@pytest.mark.parametrize("edge_sets", [0, 1])
+def test_a_graph_without_edges_gives_its_seeds(tmp_path, edge_sets):
+    data = HeteroData(
+        user={"x": torch.eye(3), "time": torch.arange(3)}, none={"x": torch.eye(0, 2)}
+    )
+    if edge_sets:
+        data["none", "to", "user"].edge_index = torch.empty(2, 0, dtype=torch.int64)
+    path, seeds = hg.build(tmp_path / "store", data).path, np.arange(3)
+    assert_as_on_the_cpu(Home.CARD, path, seeds=seeds, times=seeds, num_neighbors=[2])

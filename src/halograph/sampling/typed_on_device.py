@@ -78,7 +78,7 @@ class TypedDeviceDraws:
         for hop, (fanouts, most, _) in enumerate(self._hops):
             drawn = nodes["set_degrees"].minimum(fanouts[nodes["node_type"]])
             edges, targets = self._draw(nodes, drawn, len(codes) * most, keys[hop : hop + 1])
-            of_edges.append(_tally(nodes["sets"].clamp(min=0), drawn, len(sets.edges)))
+            of_edges.append(_tally(nodes["sets"] + 1, drawn, 1 + len(sets.edges))[1:])
             sources = gather(resident.source, edges["edge"]) + (codes - nodes["position"])[targets]
             sources.masked_fill_(edges["edge"] < 0, PADDING)
             size = len(codes) + len(sources)
