@@ -102,6 +102,8 @@ VARIANTS = {
     "appnp": {"layers": 3, "norm": "pair"},
     "gcn2": {"layers": 3, "norm": "graph"},
     "rgcn": {"weight": ""},
+    "hgt": {"weight": "", "heads": 2},
+    "mlp": {"residual": True},
     "gcn": {"residual": True, "norm": "layer"},
     "sage": {"norm": "batch"},
 }

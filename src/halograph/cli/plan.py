@@ -20,7 +20,7 @@ from halograph.runtime.host_memory import free_host_bytes
 
 _MOST_WORKERS = 2**15 - 1  # A placement holds 16 bits a node.
 _LISTED, _WORST = 16, 3
-_SETTINGS = ["task", "precision", "seed", "split_seed", "threads"]
+_SETTINGS = ["task", "on", "precision", "seed", "split_seed", "threads"]
 _SETTINGS += [field.name for field in fields(Settings) if field.metadata["heading"] == "Model"]
 
 
@@ -102,6 +102,11 @@ def _describe(result: dict[str, Any], whose: str) -> str:
     ]
     if result["both_ways"]:
         lines.append("  Messages pass both ways, so the edges' reverses are counted too.")
+    if result["on"] is not None:
+        lines.append(
+            "  Rows are counted over all sets as one graph. A typed layer sends those of the sets "
+            "that it reads, so the bytes are predicted too."
+        )
     if TASKS[result["task"]].scores == "edges":
         lines.append("  Held-out edges are counted too, though they carry no messages.")
     if measured < result["threads"]:

@@ -1,26 +1,30 @@
-"""The architectures of `halograph train --model`."""
+"""The architectures of `halograph train --model` on a plain graph."""
+
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 import torch_geometric.nn as pyg
-from torch import Tensor
+from torch import Tensor, nn
 
 from halograph.kernels.ops.attention import WIDEST_HEAD
 from halograph.kernels.ops.dropout import elu_dropout_
-from halograph.models.architecture import Architecture, Edges, linear
+from halograph.models.architecture import Edges, linear
+from halograph.models.numbered_hgt import make_hgt, of_one_set, run_hgt
+from halograph.models.plain import PlainArchitecture
 from halograph.nn.layers.linear import WeightedMeanConv
 
 _TELEPORT = 0.1  # The share of x_0 that APPNP and GCN2 mix into each layer.
 
 
-class GCN(Architecture):
+class GCN(PlainArchitecture):
     pyg_class = "GCN"
 
     def make_conv(self, number: int, inputs: int, outputs: int) -> pyg.GCNConv:
         return pyg.GCNConv(inputs, outputs)
 
 
-class GraphSAGE(Architecture):
+class GraphSAGE(PlainArchitecture):
     only_sums = True
 
     @property
@@ -31,7 +35,7 @@ class GraphSAGE(Architecture):
         return (WeightedMeanConv if self.weighted else pyg.SAGEConv)(inputs, outputs)
 
 
-class GIN(Architecture):
+class GIN(PlainArchitecture):
     only_sums = True
 
     def make_conv(self, number: int, inputs: int, outputs: int) -> pyg.GINConv:
@@ -39,14 +43,14 @@ class GIN(Architecture):
         return pyg.GINConv(pyg.MLP(widths, norm=None, act_kwargs={"inplace": True}))
 
 
-class RGCN(Architecture):
-    only_sums = True
+class RGCN(PlainArchitecture):
+    only_sums, takes_padding = True, False
 
     def make_conv(self, number: int, inputs: int, outputs: int) -> pyg.RGCNConv:
         return pyg.RGCNConv(inputs, outputs, self.num_relations)
 
 
-class GAT(Architecture):
+class GAT(PlainArchitecture):
     conv_class = pyg.GATConv
     activation = staticmethod(F.elu_)
     activation_with_dropout = staticmethod(elu_dropout_)
@@ -63,14 +67,37 @@ class GATv2(GAT):
     conv_class = pyg.GATv2Conv
 
 
-class GCN2(Architecture):
+class HGT(PlainArchitecture):
+    has_one_width = True  # Only then does a layer pass a node's own row on.
+    takes_padding = False
+
+    def make_conv(self, number: int, inputs: int, outputs: int) -> pyg.HGTConv:
+        return make_hgt({0: (0, 0)}, self.hidden_channels, self.heads)
+
+    def convolve(self, number: int, rows: Sequence[Tensor], edges: Edges) -> Tensor:
+        return run_hgt(self.convs[number], rows, of_one_set(edges))[0]
+
+
+class MLP(PlainArchitecture):
+    """It reads no edges, and so shows what they are worth to the others."""
+
+    takes_padding = True
+
+    def make_conv(self, number: int, inputs: int, outputs: int) -> nn.Linear:
+        return nn.Linear(inputs, outputs)
+
+    def convolve(self, number: int, rows: Sequence[Tensor], edges: Edges) -> Tensor:
+        return linear(self.convs[number], edges.targets_of(rows[0]), edges)
+
+
+class GCN2(PlainArchitecture):
     reads_x_0 = True
 
     def make_conv(self, number: int, inputs: int, outputs: int) -> pyg.GCN2Conv:
         return pyg.GCN2Conv(self.hidden_channels, alpha=_TELEPORT, theta=0.5, layer=number + 1)
 
 
-class APPNP(Architecture):
+class APPNP(PlainArchitecture):
     """It predicts first, and then spreads the predictions."""
 
     reads_x_0, num_norms, has_embeddings = True, 1, False
@@ -79,7 +106,8 @@ class APPNP(Architecture):
         return pyg.APPNP(K=1, alpha=0.0)
 
     def encode(self, x: Tensor, edges: Edges) -> Tensor:
-        x = self.normalize(0, linear(self.first, self.drop_inputs(x, edges), edges), edges)
+        x = linear(self.first, self.drop_inputs(x, edges.sources), edges)
+        x = self.normalize(0, x, edges)
         return linear(self.last, self.activate(x, edges.sources), edges)
 
     def layer(self, number: int, x: Tensor, x_0: Tensor, edges: Edges) -> Tensor:

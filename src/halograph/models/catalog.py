@@ -13,6 +13,8 @@ class BuiltInModel:
     attends: bool = False
     takes_residual: bool = True
     layers: int = 2  # By default.
+    typed: str | None = None  # Its architecture for a typed graph, if it has one.
+    reads_edges: bool = True
 
     @property
     def takes_weights(self) -> bool:
@@ -32,13 +34,17 @@ class TripleScore:
 
 MODELS = {
     "gcn": BuiltInModel("built_in:GCN", "edge_weight"),
-    "sage": BuiltInModel("built_in:GraphSAGE", has_weighted_layer=True),
-    "gat": BuiltInModel("built_in:GAT", attends=True),
+    "sage": BuiltInModel(
+        "built_in:GraphSAGE", has_weighted_layer=True, typed="built_in_typed:GraphSAGE"
+    ),
+    "gat": BuiltInModel("built_in:GAT", attends=True, typed="built_in_typed:GAT"),
     "gatv2": BuiltInModel("built_in:GATv2", attends=True),
     "gin": BuiltInModel("built_in:GIN"),
     "appnp": BuiltInModel("built_in:APPNP", "edge_weight", takes_residual=False, layers=10),
     "gcn2": BuiltInModel("built_in:GCN2", "edge_weight", layers=8),
-    "rgcn": BuiltInModel("built_in:RGCN", "edge_type"),
+    "rgcn": BuiltInModel("built_in:RGCN", "edge_type", typed="built_in_typed:RGCN"),
+    "hgt": BuiltInModel("built_in:HGT", attends=True, typed="built_in_typed:HGT"),
+    "mlp": BuiltInModel("built_in:MLP", typed="built_in_typed:MLP", reads_edges=False),
 }
 TRIPLE_SCORES = {
     "transe": TripleScore("queries:transe", by_distance=True),

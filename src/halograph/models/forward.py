@@ -1,6 +1,6 @@
 """A parallelized `NodeModel` on a shard or on a batch, computing only the rows that are read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
@@ -9,13 +9,16 @@ from torch import Tensor
 from halograph.cluster import group
 from halograph.cluster.worker import current_worker
 from halograph.kernels.ops.take import take
-from halograph.models.architecture import Edges, Step
+from halograph.models.architecture import Edges, Nodes, Step, at_once
 from halograph.models.node_model import NodeModel, vectors_of
+from halograph.models.typed import TypedArchitecture
+from halograph.models.vectors import vectors_by_set
 from halograph.nn.wrapped import WrappedMethod
 from halograph.sampling.hop import Hop, Sample, StoreHop
 from halograph.sampling.requests import Source
 from halograph.sampling.sampler import Sampler
 from halograph.sharded.edge_index import ShardEdges
+from halograph.sharded.relations import Relations
 from halograph.sharded.shard import LocalShard
 
 
@@ -27,11 +30,45 @@ def inputs_of(model: NodeModel, x: Tensor | None, n_id: Tensor, *, padded: bool 
     return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
 
+def inputs_by_set(
+    model: NodeModel,
+    relations: Relations,
+    features: Mapping[int, Tensor],
+    age: Tensor | None = None,
+) -> Nodes:
+    """Collective: a typed model's, from the `features` of each set that has some, and the `age`
+    [the union's inputs]."""
+    architecture, weight = model.architecture, next(model.parameters())
+    assert isinstance(architecture, TypedArchitecture)
+    architecture.check(relations.sets)
+    xs = vectors_by_set(model, relations)
+    for n in set(architecture.reach[0]) - xs.keys():
+        x = features.get(n)
+        xs[n] = weight.new_empty((len(relations.inputs[n]), 0)) if x is None else x.to(weight.dtype)
+    return architecture.inputs(xs, None if age is None else relations.split(age))
+
+
+def sample_inputs(model: NodeModel, sample: Sample, edges: Edges, x: Tensor | None) -> Nodes:
+    """Collective: the first layer's, which runs on `edges`. A plain sample's features are x."""
+    if (relations := edges.relations) is None:
+        return inputs_of(model, x, sample.nodes.index, padded=sample.is_padded)
+    numbers = [n for n, each in enumerate(relations.sets.nodes) if each.num_features]
+    features = {n: sample[f"x.{n}"] for n in numbers}
+    return inputs_by_set(model, relations, features, sample.array("age"))
+
+
 def on_shard(model: NodeModel, shard: LocalShard, mask: Tensor | None = None) -> Tensor:
-    """[nodes, outputs], or only the rows in `mask` [nodes], for less work."""
-    name, edges = model.edge_input, ShardEdges(shard.adjacency, targets=mask)
-    x = inputs_of(model, shard.x, shard.n_id)
-    out = in_pass(model, partial(model, x, edges, name and getattr(shard, name)))
+    """[nodes, outputs], or only the rows in `mask` [nodes], for less work. A typed model's rows
+    mean something only in the set that it is `on`."""
+    if isinstance(model.architecture, TypedArchitecture):
+        edges = Edges(shard.edge_index, relations=shard.relations)
+        xs = inputs_by_set(model, shard.relations, shard.features)
+        run = partial(model.architecture.run, xs, at_once(edges))
+    else:
+        name, edge_index = model.edge_input, ShardEdges(shard.adjacency, targets=mask)
+        x = inputs_of(model, shard.x, shard.n_id)
+        run = partial(model, x, edge_index, name and getattr(shard, name))
+    out = in_pass(model, run)
     return out if mask is None else select(shard, out, mask)
 
 
@@ -45,7 +82,7 @@ def calibrate(model: NodeModel, shard: LocalShard, learnt: int, on_train_mask: b
     """Collective, before the model has its `learnt` numbers for each node: zeros stand for them."""
 
     def forward(model: NodeModel, probe: LocalShard) -> Tensor:
-        if not learnt:
+        if not learnt or isinstance(model.architecture, TypedArchitecture):
             return on_shard(model, probe, probe.train_mask if on_train_mask else None)
         weight, name = next(model.parameters()), model.edge_input
         x = weight.new_zeros((probe.num_nodes, learnt), requires_grad=True)
@@ -63,9 +100,9 @@ def reads_in_place(model: NodeModel, source: Source) -> bool:
     return (
         isinstance(source, Sampler)
         and f"torch.{source.metadata.dtype}" == str(weight.dtype)
-        and architecture.only_sums
+        and architecture.reads_in_place
         and vectors_of(model) is None
-        and not (architecture.first or architecture.input_dropout or counts_maps)
+        and not counts_maps
     )
 
 
@@ -73,15 +110,12 @@ def on_sample(model: NodeModel, sample: Sample) -> Tensor:
     """[seeds, outputs]"""
     last = len(model.architecture.convs) - 1
     outer = None if sample.features is None else StoreHop(sample, sample.features)
+    first = edges_of(model, outer or sample.trimmed(last))
 
-    def by_hops(number: int, step: Step, x: Tensor, x_0: Tensor) -> tuple[Tensor, Tensor]:
-        hop = outer if outer and number == 0 else sample.trimmed(last - number)
-        return step(x, x_0, edges_of(model, hop))
+    def by_hops(number: int, step: Step[Nodes], x: Nodes, x_0: Nodes) -> tuple[Nodes, Nodes]:
+        return step(x, x_0, edges_of(model, sample.trimmed(last - number)) if number else first)
 
-    if outer:
-        x = outer.x
-    else:
-        x = inputs_of(model, sample.array("x"), sample.nodes.index, padded=sample.is_padded)
+    x = outer.x if outer else sample_inputs(model, sample, first, sample.array("x"))
     return in_pass(model, partial(model.architecture.run, x, by_hops), fits=sample.is_padded)
 
 
@@ -92,5 +126,8 @@ def in_pass(model: NodeModel, run: Callable[[], Tensor], *, fits: bool = False) 
 
 
 def edges_of(model: NodeModel, hop: Hop) -> Edges:
+    if isinstance(model.architecture, TypedArchitecture):
+        relations = Relations.of(hop, hop.sample.metadata.sets, hop.of_edges("edge_type"))
+        return Edges(ShardEdges(hop), relations=relations)
     extra = [hop.sample[model.edge_input][hop.range]] if model.edge_input else []
     return Edges(ShardEdges(hop), extra)

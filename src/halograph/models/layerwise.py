@@ -20,7 +20,7 @@ from halograph.kernels.csr import sum_dtype
 from halograph.kernels.first_order import first_order
 from halograph.models import moments
 from halograph.models.architecture import Norm, Step
-from halograph.models.forward import edges_of, in_pass, inputs_of
+from halograph.models.forward import edges_of, in_pass, sample_inputs
 from halograph.models.node_model import NodeModel, vectors_of
 from halograph.sampling.hop import Sample
 from halograph.sharded.lookup import LookUp
@@ -65,7 +65,9 @@ class _AllLayers(torch.autograd.Function):
     ) -> Tensor:
         ctx.run, ctx.leaves, ctx.layers = run, leaves, []
 
-        def in_chunks(number: int, step: Step, x: Tensor, x_0: Tensor) -> tuple[Tensor, Tensor]:
+        def in_chunks(
+            number: int, step: Step[Any], x: Tensor, x_0: Tensor
+        ) -> tuple[Tensor, Tensor]:
             layer = _Layer(run, number, step, x if number else run.features, x_0, mask)
             if has_backward:
                 ctx.layers.append(layer)
@@ -118,7 +120,7 @@ class _Layer:
         self,
         run: Layerwise,
         number: int,
-        step: Step,
+        step: Step[Any],
         x: Tensor | None,
         x_0: Tensor,
         mask: Tensor | None,
@@ -234,15 +236,15 @@ class _Layer:
         return found
 
     def _stepped(self, loaded: _Loaded, norm: Norm | None) -> tuple[Tensor, Tensor]:
-        model, sample, x = self._run.model, loaded.chunk.sample, loaded.x
-        if self._number == 0:
-            x = inputs_of(model, x, sample.nodes.index)
+        model, sample = self._run.model, loaded.chunk.sample
+        edges = edges_of(model, sample.trimmed(0))
+        x = loaded.x if self._number else sample_inputs(model, sample, edges, loaded.x)
         assert x is not None
         # Each chunk draws the same keys, so a node or an edge has one mask in all of them.
         self._draws.count = self._drawn_before
-        x_0, edges = x if loaded.x_0 is None else loaded.x_0, edges_of(model, sample.trimmed(0))
         with model.architecture.normalizing_by(norm):
-            return self._step(x, x_0, edges)
+            x, x_0 = self._step(x, x if loaded.x_0 is None else loaded.x_0, edges)
+        return model.architecture.as_matrix(x, edges), x_0
 
     def _autocast(self) -> torch.autocast:
         return self._run.model.architecture.autocast(group.device())

@@ -1,6 +1,7 @@
 """The built-in models' norms, on plain local rows and with the statistics of all workers."""
 
 import warnings
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +20,12 @@ _SAMPLED = (
     "This model normalises over a batch's nodes. Those depend on which seeds share a worker, so "
     "its results will depend on the number of workers. A layer norm over each node's row does not."
 )
+
+
+def make_norm(name: str, width: int) -> nn.Module:
+    batch = partial(BatchNorm, allow_single_element=True)  # A last batch may have one seed.
+    kinds = {"batch": batch, "layer": nn.LayerNorm, "graph": GraphNorm}
+    return PairNorm() if name == "pair" else kinds.get(name, nn.Identity)(width)
 
 
 def on_local_rows(norm: nn.Module, x: Tensor, adjacency: Adjacency) -> Tensor:

@@ -24,6 +24,9 @@ class Probe(NamedTuple):
     """The graph of a pair of workers. The first half of its nodes are the even worker's."""
 
     graph: Pattern
+    # For a typed graph:
+    set_sizes: np.ndarray | None = None  # [node sets]: each worker's nodes are of these, in turn.
+    edge_type: np.ndarray | None = None  # [edges]
 
     @property
     def nodes(self) -> int:
@@ -32,11 +35,15 @@ class Probe(NamedTuple):
 
     def of_worker(self, rank: int, num_workers: int) -> Pattern:
         """[all nodes, all nodes], with this worker's edges. One without a partner reads none."""
-        half = 1 if rank == num_workers - 1 else rank % 2
+        half = _half(rank, num_workers)
         indptr = self.graph.indptr[half * self.nodes : (half + 1) * self.nodes + 1]
-        sources = self.graph.columns[indptr[0] : indptr[-1]] + (rank - half) * self.nodes
+        sources = self.graph.columns[self.edges_of(rank, num_workers)] + (rank - half) * self.nodes
         before, after = rank * self.nodes, (num_workers - rank - 1) * self.nodes
         return Pattern(np.pad(indptr - indptr[0], (before, after), "edge"), sources)
+
+    def edges_of(self, rank: int, num_workers: int) -> slice:
+        first = _half(rank, num_workers) * self.nodes
+        return slice(self.graph.indptr[first], self.graph.indptr[first + self.nodes])
 
     def counts(self, num_workers: int) -> np.ndarray:
         """[workers, KINDS]"""
@@ -75,6 +82,10 @@ def probes_up_to(
     yield probe(nodes, nodes + each, each)  # A row for each edge.
     yield probe(nodes, nodes + source % few, target)  # Few rows serve many edges.
     yield probe(nodes, nodes + source, target % few)  # Few partial sums could.
+
+
+def _half(rank: int, num_workers: int) -> int:
+    return 1 if rank == num_workers - 1 else rank % 2
 
 
 def _sample(

@@ -17,7 +17,7 @@ from halograph.sampling.sampler import EDGE_ARRAYS, Sampler
 from halograph.sampling.slots import OF_EDGE_SETS, OF_NODE_SETS, Slots
 
 _SIZES = ("num_nodes", "num_edges")
-_SET_SIZES = ("nodes_of_sets", "edges_of_sets")
+SET_SIZES = ("nodes_of_sets", "edges_of_sets")
 
 
 def arrays_of(sample: Sample, *, features: bool) -> dict[str, Tensor]:
@@ -40,7 +40,7 @@ def of_reply(
     num_nodes, num_edges = ([*map(int, arrays.pop(name))] for name in _SIZES)
     counts = arrays.pop("counts").split(num_nodes[:-1])
     sources, fanouts = arrays.pop("source").split(num_edges), fanouts or [-1] * len(num_edges)
-    slots, of_sets = Slots(metadata.sets), [arrays.pop(k) for k in _SET_SIZES if k in arrays]
+    slots, of_sets = Slots(metadata.sets), [arrays.pop(k) for k in SET_SIZES if k in arrays]
     hops = [
         Drawn(F.pad(own.cumsum(0), (1, 0)), source, slots.most_edges(fanout))
         for own, source, fanout in zip(counts, sources, fanouts, strict=True)
@@ -68,7 +68,7 @@ def fetch(source: Source, request: Neighbourhood, device: torch.device) -> Calla
     counts = np.split(reply["counts"], np.cumsum(reply["num_nodes"][:-2]))
     _keep_loops(reply, counts)
     sizes = {"num_nodes": reply.pop("num_nodes"), "num_edges": [own.sum() for own in counts]}
-    sizes |= {name: reply.pop(name) for name in _SET_SIZES if name in reply}
+    sizes |= {name: reply.pop(name) for name in SET_SIZES if name in reply}
     arrays = uploaded(reply)
 
     def assemble() -> Sample:

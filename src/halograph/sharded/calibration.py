@@ -10,6 +10,7 @@ from halograph.cluster import group
 from halograph.partition.plan import Pattern
 from halograph.partition.probes import Probe, make_probes
 from halograph.sharded.shard_adjacency import ShardAdjacency
+from halograph.sharded.typed_probes import union_of, with_sets
 from halograph.store.format import Store
 
 LEAST_EDGES = 100_000  # A worker. With fewer, a step is mostly its fixed costs.
@@ -26,7 +27,8 @@ def measure(
     `step_on` gives a step on a probe's edges, and `seconds_since` is the clock.
     """
     workers, counts, seconds = group.num_workers(), [], []
-    for probe in make_probes(Pattern(store.indptr, store.source), store.block_ptr, workers):
+    for plain in make_probes(Pattern(store.indptr, store.source), store.block_ptr, workers):
+        probe = with_sets(plain, store.sets)
         adjacency = adjacency_of(probe, store)
         seconds.append(typical_seconds(step_on(adjacency), seconds_since))
         adjacency.retire()
@@ -67,14 +69,20 @@ class _ProbeStore:
     """What a `ShardAdjacency` reads of a store. It has only this worker's edges."""
 
     def __init__(self, probe: Probe, real: Store) -> None:
-        self._real = real
-        self.indptr, self.source = probe.of_worker(group.rank(), group.num_workers())
+        self._real, place = real, (group.rank(), group.num_workers())
+        self.indptr, self.source = probe.of_worker(*place)
         self.num_nodes, self.num_edges = len(self.indptr) - 1, len(self.source)
-        self.n_id = self.position = np.arange(self.num_nodes)
+        self.sets, self.n_id = union_of(probe, real.sets, group.num_workers())
+        self.position = np.argsort(self.n_id)
         self.e_id = np.arange(self.num_edges)
+        self._edge_type = None
+        if probe.edge_type is not None:
+            self._edge_type = probe.edge_type[probe.edges_of(*place)]
 
     def edges(self, name: str) -> np.ndarray | None:
         """Any of the real edges' rows."""
+        if name == "edge_type" and self._edge_type is not None:
+            return self._edge_type
         array = self._real.edges(name)
         if array is None:
             return None

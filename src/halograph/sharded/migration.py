@@ -93,6 +93,13 @@ def move_nodes(old: ShardAdjacency, new: ShardAdjacency, tensors: Named) -> Name
     return _move_all(Move(new.owner[old.own.rows], old.owner[new.own.rows]), tensors)
 
 
+def move_sets(old: ShardAdjacency, new: ShardAdjacency, tensors: dict[int, Tensor]) -> None:
+    """In place, for tensors with a row for each own node of the set of that number."""
+    for number in sorted(tensors):
+        leaving, coming = (a.own.rows[a.store.is_of_set(number, a.own.rows)] for a in (old, new))
+        tensors[number] = Move(new.owner[leaving], old.owner[coming])(tensors[number])
+
+
 def move_edges(old: ShardAdjacency, new: ShardAdjacency, tensors: Named) -> Named:
     if not tensors:
         return {}

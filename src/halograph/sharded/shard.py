@@ -22,6 +22,7 @@ from halograph.sharded.balancer import Balancer
 from halograph.sharded.edge_index import ShardEdges
 from halograph.sharded.lookup import look_up
 from halograph.sharded.parquet import write_rows
+from halograph.sharded.relations import Relations
 from halograph.sharded.rows import Indices, flat_indices
 from halograph.sharded.shard_adjacency import ShardAdjacency
 from halograph.splits.links import link_codes
@@ -89,7 +90,7 @@ class LocalShard:
         loads_nodes: bool = True,
     ) -> None:
         """A run gives its own `split` of the nodes, and hides the edges whose `held_out`
-        [all edges], in store order, is positive."""
+        [all edges], in store order, is positive. Of a typed graph it loads no labels."""
         self.store, self.held_out = store, held_out
         for mapping in store.maps:
             current_runtime().budget.watch_pages(mapping)
@@ -104,16 +105,17 @@ class LocalShard:
         self._edge_index = ShardEdges(self.adjacency)
         self.node_rows: dict[str, Tensor] = {}
         self.edge_rows: dict[str, Tensor | None] = {}
+        self.features: dict[int, Tensor] = {}  # A typed graph's x, by the number of the set.
         if loads_nodes:
             self._load_nodes(split or Split(group.seed()))
         current_worker().gradients.watch_optimizers()
         weakref.finalize(self, current_runtime().pool.release)
 
     @classmethod
-    def of_rows(cls, node_rows: dict[str, Tensor]) -> "LocalShard":
+    def of_rows(cls, node_rows: dict[str, Tensor], features: dict[int, Tensor]) -> "LocalShard":
         """Without a graph, so only good for making a `probe`."""
         shard = cls.__new__(cls)
-        shard.node_rows, shard.edge_rows = node_rows, {}
+        shard.node_rows, shard.edge_rows, shard.features = node_rows, {}, features
         return shard
 
     @property
@@ -140,6 +142,13 @@ class LocalShard:
     def edge_index(self) -> Tensor:
         """[2, edges]: pass it, as it is, to the layers of a parallelized model."""
         return self._edge_index
+
+    @property
+    def relations(self) -> Relations:
+        """A typed graph's edges, by set."""
+        relations = Relations.of(self.adjacency, self.store.sets, self.edge_type)
+        relations.features.update(self.features)
+        return relations
 
     @property
     def version(self) -> int:
@@ -248,7 +257,7 @@ class LocalShard:
 
     def probe(self, adjacency: ShardAdjacency) -> "LocalShard":
         """A shard like this one, on other edges."""
-        probe = copy.copy(self)
+        probe, workers = copy.copy(self), group.num_workers()
         probe.store, probe.adjacency = adjacency.store, adjacency
         probe._edge_index, probe.node_rows = ShardEdges(adjacency), {}
         with torch._C.DisableTorchFunctionSubclass():  # An `hg.Shard` keeps tagged rows here.
@@ -257,7 +266,12 @@ class LocalShard:
             probe.edge_rows = {
                 name: None if rows is None else calibration.stand_in(rows, probe.num_edges)
                 for name, rows in self.edge_rows.items()
+                if name != "edge_type" or probe.store.sets.is_plain  # A typed probe has its own.
             }
+        probe.features = {
+            number: calibration.stand_in(x, probe.store.sets.nodes[number].count // workers)
+            for number, x in self.features.items()
+        }
         return probe
 
     @torch.inference_mode(False)
@@ -274,6 +288,7 @@ class LocalShard:
         with torch._C.DisableTorchFunctionSubclass():
             self.node_rows = migration.move_nodes(old, new, self.node_rows)
             self.edge_rows = dict(migration.move_edges(old, new, edge_rows))
+        migration.move_sets(old, new, self.features)
         self.adjacency, self._edge_index = new, ShardEdges(new)
         new.features = self.x
         self._version += 1
@@ -285,20 +300,41 @@ class LocalShard:
         store, own = self.store, self.adjacency.own.rows
         if (x := store.nodes("x")) is not None:
             self["x"] = read_rows(store, x, own).to(group.device())
-        for name, rows in labels_of(store, own, chosen).items():
+        # Half precision and integers are for storage.
+        is_wide = any(each.dtype == "float64" for each in store.sets.nodes)
+        for number in range(0 if store.sets.is_plain else len(store.sets.nodes)):
+            if (x := store.of_nodes(number, "x")) is not None:
+                rows = read_rows(store, x, store.rows(own[store.is_of_set(number, own)]))
+                dtype = torch.float64 if is_wide else torch.float32
+                self.features[number] = rows.to(group.device()).to(dtype)
+        for name, rows in (labels_of(store, own, chosen) if store.sets.is_plain else {}).items():
             self[name] = rows.to(group.device())
         buffers.release()  # On a GPU, the host's copies are idle now.
         store.drop_pages()
 
 
-def labels_of(store: Store, own: np.ndarray, chosen: Split) -> dict[str, Tensor]:
-    """Any `y`, `split` and the splits' masks of the nodes at these positions, in host memory."""
-    rows = {} if (y := store.nodes("y")) is None else {"y": read_rows(store, y, own)}
-    labelled = read_rows(store, labelled_nodes(store), own)
-    split = split_of(store, chosen.seed).copy()
-    nodes, parts = chosen.moves(store.num_nodes)
-    split[store.position[nodes]] = parts
-    rows["split"] = codes = read_rows(store, split, own)
+def labels_of(store: Store, own: np.ndarray, chosen: Split, on: int = 0) -> dict[str, Tensor]:
+    """Any `y`, `split` and the splits' masks of the nodes at these positions, in host memory.
+
+    Nodes outside the set `on` are in no split.
+    """
+    is_asked = store.is_of_set(on, own)
+    own = store.rows(own[is_asked])
+
+    def read(array: np.ndarray, elsewhere: int) -> Tensor:
+        found = read_rows(store, array, own)
+        if len(own) == len(is_asked):
+            return found
+        rows = found.new_full((len(is_asked), *found.shape[1:]), elsewhere)
+        rows.numpy()[is_asked] = found.numpy()
+        return rows
+
+    rows = {} if (y := store.of_nodes(on, "y")) is None else {"y": read(y, 0)}
+    labelled = read(labelled_nodes(store, on), False)
+    split = split_of(store, chosen.seed, on).copy()
+    moved, parts = chosen.moves(store.num_nodes)
+    split[store.rows(store.position[moved])] = parts
+    rows["split"] = codes = read(split, -1)
     return rows | {name: (codes == code) & labelled for code, name in enumerate(LocalShard.MASKS)}
 
 

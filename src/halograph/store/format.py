@@ -106,6 +106,10 @@ class Store:
         """Where these nodes are in their sets' arrays."""
         return positions if self.sets.is_plain else self._nodes["row"][positions]
 
+    def is_of_set(self, number: int, positions: np.ndarray) -> np.ndarray:
+        index, nodes = self.n_id[positions], self.sets.nodes[number]
+        return (nodes.first <= index) & (index < nodes.first + nodes.count)
+
     def of_edges(self, number: int, name: str) -> np.ndarray | None:
         """An array of one edge set of a typed graph, in the user's order, or None."""
         original = self.sets.edges[number].reverse_of

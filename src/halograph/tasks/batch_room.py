@@ -48,7 +48,7 @@ def advice(job: Training, launch: Callable[..., Any]) -> str:
         settings = replace(given, batch_size=size, resume=False, warm_start=None)
         gc.collect()  # One worker is this process, which may still hold the failed step.
         with suppress(StepTooLarge):
-            needed, free = launch(_measure, Training(job.graph, settings, None))
+            needed, free = launch(_measure, replace(job, settings=settings, folder=None))
             # Twice the batch needs at most twice the memory.
             fitting = min(max(size, int(size * _STEP_SHARE * free / max(needed, 1))), most)
             return (

@@ -49,7 +49,7 @@ def _obstacle_to_padding(model: NodeModel, loader: Loader, settings: Settings) -
         return "the host prepares its batches"
     if architecture.norm not in ("none", "layer"):
         return "its norm would count a batch's padding"
-    if model.edge_input == "edge_type" or not all(map(architecture.has_kernel, architecture.convs)):
+    if not architecture.takes_padding:
         return "its layers read sizes back"
     first = loader._step(0, 0)
     padded, exact = (loader._draw(first, padded=each)[0] for each in (True, False))

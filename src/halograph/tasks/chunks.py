@@ -18,6 +18,7 @@ from halograph.sampling.on_device import DeviceSampler
 from halograph.sampling.prefetch import prefetched
 from halograph.sampling.requests import GraphMetadata, Source
 from halograph.sampling.resident import Resident, resident_of
+from halograph.sampling.sampler import Sampler
 from halograph.sharded.lookup import LookUp
 from halograph.splits.nodes import Split
 from halograph.store.format import Store
@@ -111,7 +112,7 @@ class Neighbours:
 
 class _Kept(NamedTuple):
     own: Tensor
-    sizes: dict[str, list[int]]
+    sizes: requests.Reply
     arrays: dict[str, Tensor]
     inputs: LookUp
 
@@ -144,15 +145,21 @@ class KeptChunks:
             for own, sizes, arrays in parts
         ]
 
-    def __iter__(self) -> Iterator[Chunk]:
-        for own, sizes, arrays, inputs in self._kept:
+    def of_layer(self, number: int) -> Iterator[Chunk]:
+        """A typed graph's features come with the first layer's, straight from the store."""
+        source = self._neighbours.source
+        for own, sizes, kept, inputs in self._kept:
+            arrays = kept
+            if number == 0 and not self._metadata.sets.is_plain:
+                assert isinstance(source, Sampler)
+                arrays = kept | _features_by_set(source.store, kept["n_id"].numpy())
             reply = {name: _uploaded(array) for name, array in arrays.items()} | sizes
             sample = batch.of_reply(reply, self._metadata)
             yield Chunk(_uploaded(own), sample, inputs.moved(_uploaded))
 
     def _fitting(
         self, own: np.ndarray
-    ) -> Iterator[tuple[Tensor, dict[str, list[int]], dict[str, Tensor]]]:
+    ) -> Iterator[tuple[Tensor, requests.Reply, dict[str, Tensor]]]:
         """Only drawing tells how many neighbours they share, so too large a chunk is cut again."""
         reply = self._neighbours.source.ask(self._neighbours.request(own, features=False))
         (targets, inputs), edges = reply.pop("num_nodes").tolist(), len(reply["source"])
@@ -163,9 +170,20 @@ class KeptChunks:
                 yield from self._fitting(part)
             return
         reply.pop("edge_attr", None)  # No built-in model reads it.
-        arrays = {name: _pinned(torch.from_numpy(array)) for name, array in reply.items()}
         sizes = {"num_nodes": [targets, inputs], "num_edges": [edges]}
+        sizes |= {name: reply.pop(name) for name in batch.SET_SIZES if name in reply}
+        arrays = {name: _pinned(torch.from_numpy(array)) for name, array in reply.items()}
         yield _pinned(torch.from_numpy(own)), sizes, arrays
+
+
+def _features_by_set(store: Store, n_id: np.ndarray) -> dict[str, Tensor]:
+    """As a sampler's reply has them."""
+    positions, found = store.position[n_id], {}
+    for number in range(len(store.sets.nodes)):
+        if (x := store.of_nodes(number, "x")) is not None:
+            rows = store.rows(positions[store.is_of_set(number, positions)])
+            found[f"x.{number}"] = torch.from_numpy(x.take(rows, 0))
+    return found
 
 
 def _pinned(tensor: Tensor) -> Tensor:

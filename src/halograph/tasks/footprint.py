@@ -1,5 +1,6 @@
 """What a built-in model's layer takes of a card's memory. The counts err on the high side."""
 
+from collections import Counter
 from typing import NamedTuple
 
 from torch import nn
@@ -8,9 +9,11 @@ from halograph.cluster import group
 from halograph.homes.choice import Need
 from halograph.kernels import csr
 from halograph.kernels.ops.attention import WIDEST_HEAD
+from halograph.models.ages import AGE_SCALES
 from halograph.models.catalog import MODELS
 from halograph.runs.settings import Settings
 from halograph.sampling.requests import GraphMetadata
+from halograph.store.sets import Sets
 
 # An edge's numbers in a matrix, in its transpose and in the sort that makes that, and its weights.
 _EDGE_BYTES = 128
@@ -32,7 +35,7 @@ class Footprint(NamedTuple):
 
     @classmethod
     def of(cls, settings: Settings, metadata: GraphMetadata, outputs: int) -> "Footprint":
-        size, kind = 8 if metadata.dtype == "float64" else 4, MODELS[settings.model]
+        size, kind = _number_bytes(metadata), MODELS[settings.model]
         hidden, edge = size * max(settings.hidden, outputs), _EDGE_BYTES
         if kind.attends:
             is_general = max(settings.hidden // settings.heads, outputs) > WIDEST_HEAD
@@ -42,6 +45,11 @@ class Footprint(NamedTuple):
         feature = size * (metadata.num_features + (settings.embed_dim or 0))
         # Attention projects the rows first, and several workers send and receive them.
         copies = 6 + 2 * kind.attends + 2 * (group.num_workers() > 1)
+        if not metadata.sets.is_plain:  # Each relation of a set has its own sums, or projections.
+            feature = size * max(metadata.num_features, settings.embed_dim or settings.hidden)
+            feature += size * AGE_SCALES * (metadata.sets.time_kind is not None)
+            relations, edge = _most_relations(metadata.sets), edge + _EDGE_BYTES
+            copies += -(-4 * kind.attends * relations * hidden // max(feature, hidden))
         is_cast = settings.precision == "bf16" or metadata.dtype not in ("float32", "float64")
         gathered = 6 if settings.embed_dim else 1 + is_cast
         return cls(
@@ -77,6 +85,9 @@ def need_of_shard(settings: Settings, metadata: GraphMetadata) -> int:
     workers = group.num_workers()
     feature, hidden, edge, relations, *_ = _of_run(settings, metadata)
     nodes = -(-metadata.num_nodes // workers)
+    if len(sets := metadata.sets.nodes) > 1:  # Few nodes may have the widest features.
+        numbers = sum(each.count * each.num_features for each in sets)
+        feature = hidden + numbers * _number_bytes(metadata) // metadata.num_nodes
     edges = metadata.num_edges * (1 + bool(settings.both_ways)) // workers
     halo = min(metadata.num_nodes - nodes, edges)
     need = nodes * (3 * feature + 8 * hidden + _NODE_BYTES + relations * _RELATION_BYTES)
@@ -95,15 +106,27 @@ def need_of_batches(settings: Settings, metadata: GraphMetadata) -> Need:
     targets = -(-settings.batch_size // workers)
     if settings.spec.scores == "edges":
         targets *= 2 * (1 + settings.negatives)
+    times = 1 if metadata.sets.time_kind is None else targets  # A node comes once for each.
     for fanout in settings.fanouts:
-        edges = all_edges if fanout < 0 else min(targets * fanout, all_edges)
-        inputs = min(targets + edges, metadata.num_nodes)
+        most = all_edges if fanout < 0 else targets * fanout * _most_relations(metadata.sets)
+        edges = min(most, times * all_edges)
+        inputs = min(targets + edges, times * metadata.num_nodes)
         hops.append((targets, inputs, edges))
         targets = inputs
     return Need(footprint.of_batch(hops), 3 * footprint.hidden * metadata.num_nodes // workers)
 
 
+def _number_bytes(metadata: GraphMetadata) -> int:
+    return 8 if metadata.dtype == "float64" else 4
+
+
+def _most_relations(sets: Sets) -> int:
+    """Into one node set, or out of one."""
+    ends = Counter(end for each in sets.edges for end in enumerate((each.source, each.target)))
+    return max(ends.values(), default=1)
+
+
 def _of_run(settings: Settings, metadata: GraphMetadata) -> Footprint:
-    labels = metadata.labels
-    outputs = labels.width if labels is not None and settings.spec.scores == "nodes" else 0
+    widths = [each.labels.width for each in metadata.sets.nodes if each.labels]
+    outputs = max(widths, default=0) if settings.spec.scores == "nodes" else 0
     return Footprint.of(settings, metadata, outputs)

@@ -8,10 +8,10 @@ import numpy as np
 from torch import Tensor
 
 from halograph.cluster import group
-from halograph.embedding.table import ShardedEmbedding
 from halograph.homes.choice import Choice
 from halograph.models.forward import calibrate
-from halograph.models.node_model import NodeModel, attach_vectors, vectors_of
+from halograph.models.node_model import NodeModel, vectors_of
+from halograph.models.vectors import add_vectors, vector_ids
 from halograph.runs import run_folder
 from halograph.runs.export import write_weights, writer_in
 from halograph.runs.settings import Settings
@@ -31,8 +31,6 @@ from halograph.tasks.questions import Questions
 from halograph.tasks.scores import Scores
 from halograph.tasks.splits import bytes_of_first_worker
 from halograph.tasks.task import Task
-
-_VECTOR_STD = 0.1
 
 
 class GnnTask(Task):
@@ -74,10 +72,8 @@ class GnnTask(Task):
 
     def make_model(self, outputs: int) -> None:
         metadata, settings = self.source.metadata, self.settings
-        inputs = metadata.num_features + (settings.embed_dim or 0)
-        self._arguments = recipe.model_arguments(
-            settings, inputs, outputs, metadata.relations, weighted=metadata.weighted
-        )
+        on, timed = (asked.node_set, asked.is_timed) if (asked := self.questions) else (0, False)
+        self._arguments = recipe.arguments_for(settings, metadata, outputs, on=on, timed=timed)
         self.model = recipe.make_model(self._arguments, settings, compute_dtype(self.source))
 
     @abstractmethod
@@ -100,6 +96,7 @@ class GnnTask(Task):
         lines += self.describe_edges()
         if settings.embed_dim and self.source.metadata.sets.is_plain:
             lines.append(f"Vectors: {settings.embed_dim} learnt numbers for each node")
+        lines += recipe.describe_inputs(self.model)
         if settings.fanouts:
             latest = ", the latest" * (settings.temporal_strategy == "last")
             neighbours = f"neighbours {settings.fanouts}{latest}"
@@ -140,15 +137,16 @@ class GnnTask(Task):
         if self.shard is not None and settings.rebalances and not is_placed:
             on_train_mask = settings.spec.scores == "nodes"
             calibrate(self.model, self.shard, settings.embed_dim or 0, on_train_mask)
-        if settings.embed_dim:
-            size = (self.source.metadata.num_nodes, settings.embed_dim)
-            dtype, storage = compute_dtype(self.source), settings.storage
-            if storage == "auto" and isinstance(self.mode, Streamed):
-                storage = "host"  # Every row gets a gradient, for which the card has no room.
-            table = ShardedEmbedding(*size, storage=storage, std=_VECTOR_STD, dtype=dtype)
-            attach_vectors(self.model, table)
-            if self.warm_start is not None:
-                self.warm_start.fill(table, ids_of(self.source))
+        sets, dtype, storage = (
+            self.source.metadata.sets,
+            compute_dtype(self.source),
+            settings.storage,
+        )
+        if storage == "auto" and isinstance(self.mode, Streamed):
+            storage = "host"  # Every row gets a gradient, for which the card has no room.
+        table = add_vectors(self.model, sets, settings.embed_dim, dtype=dtype, storage=storage)
+        if table is not None and self.warm_start is not None:
+            self.warm_start.fill(table, vector_ids(self.model, self.source))
 
     def homes(self) -> dict[str, Choice]:
         vectors = vectors_of(self.model)
@@ -170,8 +168,8 @@ class GnnTask(Task):
     def write(self, folder: Path) -> None:
         # The model comes first, in case the disk has no room for the rest.
         group.on_first_worker(lambda: write_weights(folder / run_folder.WEIGHTS, self._weights))
-        ids = ids_of(self.source)
         if (vectors := vectors_of(self.model)) is not None:
+            ids = vector_ids(self.model, self.source)
             write_tables(folder / run_folder.VECTORS, vectors._as_tables(ids), writer_in(folder))
         self.write_outputs(self._out, folder)
 

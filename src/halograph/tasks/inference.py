@@ -10,8 +10,8 @@ from torch import Tensor
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group
-from halograph.embedding.table import ShardedEmbedding
-from halograph.models.node_model import NodeModel, attach_vectors
+from halograph.models.node_model import NodeModel
+from halograph.models.vectors import add_vectors, vector_ids
 from halograph.nn.parallelize import parallelize
 from halograph.runs import run_folder
 from halograph.runs.export import Provenance, writer_for
@@ -84,11 +84,11 @@ class Inference:
         if hidden:
             model.architecture.drop_last_layer()
         model = parallelize(model).eval()
-        if width := self._settings.embed_dim:
-            table = ShardedEmbedding(len(self.ids), width, std=0, dtype=dtype)
-            attach_vectors(model, table)
+        table = add_vectors(model, self._store.sets, self._settings.embed_dim, dtype=dtype, std=0)
+        if table is not None:
+            ids = vector_ids(model, self.mode.source)
             with run.file(run_folder.VECTORS) as path:
-                new = len(self.ids) - table._read(path, self.ids)
+                new = len(ids) - table._read(path, ids)
             if new and group.rank() == 0:
                 print(f"Note: {new:,} new nodes have zeros as learnt vectors.")
         return model

@@ -155,8 +155,9 @@ class Streamed(_InHostMemory):
         """Collective and differentiable: [nodes, outputs], or only the rows in `mask`."""
         rows, total = self._on_host, self.nodes.total
 
-        def chunks(_: int, mask: Tensor | None) -> Iterator[Chunk]:
-            return iter(self._chunks.get("chunks", [mask], lambda: self._cut(model, mask)))
+        def chunks(layer: int, mask: Tensor | None) -> Iterator[Chunk]:
+            kept = self._chunks.get("chunks", [mask], lambda: self._cut(model, mask))
+            return kept.of_layer(layer)
 
         return Layerwise(model, chunks, rows, rows, total, self._features).outputs(mask)
 

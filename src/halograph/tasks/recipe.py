@@ -10,12 +10,37 @@ from torch import Tensor
 from halograph.base.errors import HalographError
 from halograph.models.catalog import MODELS
 from halograph.models.node_model import NodeModel
+from halograph.models.typed import TypedArchitecture
 from halograph.nn.parallelize import parallelize
 from halograph.runs.settings import Settings
 from halograph.runs.summary import Summary
+from halograph.sampling.requests import GraphMetadata
 
 _MOST_RELATIONS = 1024  # Each has a weight matrix and an exchange in every layer.
 _FOLDING_ERROR = 1e-5  # In standard deviations of a target.
+
+
+def arguments_for(
+    settings: Settings, graph: GraphMetadata, outputs: int, *, on: int = 0, timed: bool = False
+) -> dict[str, Any]:
+    """Those of `NodeModel`. On a typed graph it predicts for the set `on`, at times if `timed`."""
+    if graph.sets.is_plain:
+        inputs = graph.num_features + (settings.embed_dim or 0)
+        return model_arguments(settings, inputs, outputs, graph.relations, weighted=graph.weighted)
+    nodes = graph.sets.nodes
+    # A dated row is mostly new when it is asked about, and so would have learnt nothing.
+    learnt = [each.name for each in nodes if not (each.num_features or each.is_dated)]
+    widths = {each.name: each.num_features for each in nodes}
+    widths |= dict.fromkeys(learnt, settings.embed_dim or settings.hidden)
+    return _common_arguments(settings, widths, outputs) | {
+        "edge_types": [*map(list, graph.sets.edge_types)],
+        "on": nodes[on].name,
+        "dated": [each.name for each in nodes if each.is_dated and timed],
+        "learnt": learnt,
+        # How many events there were matters, and a table's columns need more than a linear map.
+        "aggr": "sum" if timed and settings.model == "sage" else "mean",
+        "dense_layers": 2 if timed else 1,
+    }
 
 
 def model_arguments(
@@ -26,17 +51,8 @@ def model_arguments(
     *,
     weighted: bool = False,
 ) -> dict[str, Any]:
-    """Those of `NodeModel`. The graph's edges are of so many `relations`, and `weighted` or not."""
-    arguments: dict[str, Any] = {
-        "kind": settings.model,
-        "in_channels": features,
-        "hidden_channels": settings.hidden,
-        "out_channels": outputs,
-        "num_layers": settings.layers,
-    }
-    same = ["dropout", "input_dropout", "norm", "residual"]
-    if MODELS[settings.model].attends:
-        same += ["heads", "attention_dropout"]
+    """For a plain graph, whose edges are of so many `relations`, and `weighted` or not."""
+    arguments = _common_arguments(settings, features, outputs)
     if MODELS[settings.model].edge_input == "edge_type":
         if relations is None or relations > _MOST_RELATIONS:
             raise HalographError(
@@ -45,7 +61,7 @@ def model_arguments(
                 "(edge_type= in halograph.build)."
             )
         arguments["num_relations"] = relations
-    if weighted and settings.weight is None:
+    if weighted and settings.weight is None and MODELS[settings.model].reads_edges:
         if MODELS[settings.model].takes_weights:
             arguments["weighted"] = True
         elif not settings.draw_by_weight:
@@ -54,7 +70,40 @@ def model_arguments(
                 f"The graph's edges have weights, which --model {settings.model} cannot use. "
                 f"Choose one of {able}, or train without them: --weight ''."
             )
-    return arguments | {name: getattr(settings, name) for name in same}
+    return arguments
+
+
+def _common_arguments(
+    settings: Settings, inputs: int | dict[str, int], outputs: int
+) -> dict[str, Any]:
+    same = ["dropout", "input_dropout", "norm", "residual"]
+    if MODELS[settings.model].attends:
+        same += ["heads", "attention_dropout"]
+    return {
+        "kind": settings.model,
+        "in_channels": inputs,
+        "hidden_channels": settings.hidden,
+        "out_channels": outputs,
+        "num_layers": settings.layers,
+    } | {name: getattr(settings, name) for name in same}
+
+
+def describe_inputs(model: NodeModel) -> list[str]:
+    """What a typed model reads beside features, and what it cannot reach."""
+    architecture, lines = model.architecture, []
+    if not isinstance(architecture, TypedArchitecture):
+        return []
+    names = architecture.node_types
+    if learnt := [names[n] for n in architecture.learnt_sets]:
+        width = architecture.in_channels[learnt[0]]
+        lines.append(f"Vectors: {width} learnt numbers for each node of {', '.join(learnt)}")
+    unread = [name for n, name in enumerate(names) if n not in architecture.reach[0]]
+    if unread and architecture.reads_edges:
+        lines.append(
+            f"Note: {architecture.num_layers} layers do not lead from {', '.join(unread)} to "
+            f"{architecture.on}, so the model does not read them."
+        )
+    return lines
 
 
 def make_model(arguments: dict[str, Any], settings: Settings, dtype: torch.dtype) -> NodeModel:

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from halograph.cluster import collector, group
 from halograph.cluster.worker import current_worker
-from halograph.embedding.table import ShardedEmbedding
 from halograph.models.forward import on_shard
 from halograph.models.node_model import NodeModel, attach_vectors
 from halograph.models.scoring import pair_scores
+from halograph.models.vectors import add_vectors
 from halograph.partition.probes import Probe
 from halograph.runs.settings import Settings
 from halograph.runtime import buffers, host_memory
@@ -47,29 +47,31 @@ def measure_probes(
     graph: Graph,
     settings: Settings,
     arguments: dict[str, Any],
+    on: int,
     probes: list[Probe],
     splits: list[np.ndarray],
 ) -> Measurements:
-    """Collective. `arguments` are the model's, and `splits` have a code for each probe's nodes."""
+    """Collective. `arguments` are the model's, which predicts for the node set `on`. `splits` have
+    a code for each probe's nodes."""
     store, dtype = graph._store, compute_dtype(Sampler(graph._store))
-    rows = {}
-    if (x := store.nodes("x")) is not None:
-        sample = np.linspace(0, len(x), _SAMPLE_ROWS, endpoint=False).astype(int)
-        rows["x"] = torch.from_numpy(x[sample]).to(dtype)
-    if (y := store.nodes("y")) is not None:
+    features = {}
+    for number in range(len(store.sets.nodes)):
+        if (x := store.of_nodes(number, "x")) is not None:
+            sample = np.linspace(0, len(x), _SAMPLE_ROWS * bool(len(x)), endpoint=False)
+            features[number] = torch.from_numpy(x[sample.astype(int)]).to(dtype)
+    rows = {"x": features.pop(0)} if store.sets.is_plain and features else {}
+    if (y := store.of_nodes(on, "y")) is not None:
         rows["y"] = torch.from_numpy(np.zeros((1, *y.shape[1:]), y.dtype))
     store.drop_pages()
-    model, like = make_model(arguments, settings, dtype), LocalShard.of_rows(rows)
+    model, like = make_model(arguments, settings, dtype), LocalShard.of_rows(rows, features)
     gradient_bytes = sum(weight.nbytes for weight in model.parameters())
 
     def run(probe: Probe, split: np.ndarray) -> tuple[float, int, int, float]:
         shard = like.probe(calibration.adjacency_of(probe, store))
         own = torch.from_numpy(split.reshape(2, -1)[group.rank()])
         shard.train_mask, shard.val_mask = own == 0, own == 1
-        if settings.embed_dim:
-            size = (group.num_workers() * probe.nodes, settings.embed_dim)
-            attach_vectors(model, ShardedEmbedding(*size, dtype=dtype))
-        step = _step(model, shard, graph, settings)
+        add_vectors(model, shard.store.sets, settings.embed_dim, dtype=dtype)
+        step = _step(model, shard, graph, settings, on)
         step()
         with torch.no_grad(), group.lockstep():  # Validation has plans of its own.
             mask = shard.val_mask if settings.spec.scores == "nodes" else None
@@ -101,10 +103,13 @@ def measure_probes(
     return Measurements(seconds, sent, transfers, held, max(process, 0), gradient_bytes)
 
 
-def _step(model: NodeModel, shard: LocalShard, graph: Graph, settings: Settings) -> Trainer:
+def _step(
+    model: NodeModel, shard: LocalShard, graph: Graph, settings: Settings, on: int
+) -> Trainer:
     if settings.spec.scores == "nodes":
-        assert graph._store.labels is not None
-        objective = choose_objective(graph._store.labels, None, shard.y)
+        labels = graph._store.sets.nodes[on].labels
+        assert labels is not None
+        objective = choose_objective(labels, None, shard.y)
         return training_step(model, shard, objective, settings)
     # The probe's nodes get their share of an epoch's pairs.
     pairs = min(settings.batch_size, graph.num_edges) * (1 + settings.negatives)

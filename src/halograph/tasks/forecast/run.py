@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from halograph.base.errors import HalographError
 from halograph.cluster import cores
 from halograph.cluster.launch import launch
+from halograph.importing.options import ImportOptions
 from halograph.partition.costs import Costs
 from halograph.partition.fitting import calibrated
 from halograph.partition.placement import Placer
@@ -18,13 +20,15 @@ from halograph.partition.work import NODE
 from halograph.runs.settings import Settings
 from halograph.sampling.sampler import Sampler
 from halograph.sharded import calibration
+from halograph.sharded.typed_probes import with_sets
 from halograph.splits.nodes import labelled_nodes, split_of
 from halograph.store.format import Store
 from halograph.store.graph import Graph
+from halograph.tasks import asking
 from halograph.tasks.forecast import predictions
 from halograph.tasks.forecast.measuring import measure_probes
 from halograph.tasks.forecast.predictions import Workload
-from halograph.tasks.recipe import model_arguments
+from halograph.tasks.recipe import arguments_for
 
 # A probe is a worker's share of the graph, or just enough of that to overflow the caches.
 _PROBE_NUMBERS = 2**24  # In its features and in all its layers' results.
@@ -37,22 +41,25 @@ def forecast(graph: Graph, settings: Settings, link: float) -> dict[str, Any]:
     """What `halograph train` would take on CPU workers joined by `link` bits a second."""
     source, workers = Sampler(graph._store), settings.workers or 1
     metadata, settings = source.metadata, settings.for_graph(source.metadata)
-    inputs = metadata.num_features + (settings.embed_dim or 0)
-    outputs = graph.num_classes if settings.spec.scores == "nodes" else settings.hidden
-    arguments = model_arguments(
-        settings, inputs, outputs, metadata.relations, weighted=metadata.weighted
-    )
+    on = _asked_set(source, settings)
+    nodes, is_on_nodes = metadata.sets.nodes[on], settings.spec.scores == "nodes"
+    outputs = nodes.labels.width if nodes.labels and is_on_nodes else settings.hidden
+    arguments = arguments_for(settings, metadata, outputs, on=on)
     store = source.of_messages(bool(settings.both_ways)).store
     store.check_positions("source", store.source)
     edges, split = Pattern(store.indptr, store.source), np.zeros(store.num_nodes, np.int8)
-    if settings.spec.scores == "nodes":  # Any node may end a link.
-        split = np.where(labelled_nodes(store), split_of(store, settings.split_seed or 0), -1)
+    if is_on_nodes:  # Any node may end a link.
+        codes = split_of(store, settings.split_seed or 0, on)
+        is_asked, split[:] = store.is_of_set(on, np.arange(store.num_nodes)), -1
+        split[is_asked] = np.where(labelled_nodes(store, on), codes, -1)
 
     pair, threads = min(workers, 2), settings.threads or cores.share(workers)
     measured_threads = min(threads, max(1, cores.usable_cores() // pair))
+    numbers = sum(each.count * each.num_features for each in metadata.sets.nodes)
+    inputs = numbers // metadata.num_nodes + (settings.embed_dim or 0)
     probes = _probes(store, workers, inputs + settings.hidden * (settings.layers - 1) + outputs)
     splits = [np.random.default_rng(0).choice(split, 2 * probe.nodes) for probe in probes]
-    measure = partial(measure_probes, graph, settings, arguments, probes, splits)
+    measure = partial(measure_probes, graph, settings, arguments, on, probes, splits)
     seen = launch(measure, workers=pair, threads=measured_threads, device="cpu")
     halves = np.array([0, pair - 1], np.int16)
     probed = [
@@ -88,6 +95,7 @@ def forecast(graph: Graph, settings: Settings, link: float) -> dict[str, Any]:
     return {
         "store": str(graph.path),
         **{name: getattr(settings, name) for name in _SHOWN},
+        "on": None if metadata.sets.is_plain else nodes.name,
         "threads": threads,
         "measured_threads": measured_threads,
         "link_bits_per_second": link,
@@ -101,11 +109,22 @@ def forecast(graph: Graph, settings: Settings, link: float) -> dict[str, Any]:
     }
 
 
+def _asked_set(source: Sampler, settings: Settings) -> int:
+    questions = asking.ask(source, settings, ImportOptions())
+    if questions is not None and questions.is_timed:
+        raise HalographError(
+            "`halograph plan` predicts training on the whole graph, but these labels have times, "
+            "and so train on batches. To see what that takes, train with --epochs 1."
+        )
+    return 0 if questions is None else questions.node_set
+
+
 def _probes(store: Store, workers: int, width: int) -> list[Probe]:
     """For a model that has `width` numbers for each node."""
     nodes = max(_LEAST_NODES, min(store.num_nodes // workers, _PROBE_NUMBERS // width))
     edges = max(_LEAST_EDGES, min(store.num_edges // workers, _PROBE_EDGES))
-    return list(probes_up_to(Pattern(store.indptr, store.source), store.block_ptr, nodes, edges))
+    probes = probes_up_to(Pattern(store.indptr, store.source), store.block_ptr, nodes, edges)
+    return [with_sets(probe, store.sets) for probe in probes]
 
 
 def _workload(graph: Pattern, owner: np.ndarray, counts: np.ndarray, split: np.ndarray) -> Workload:
