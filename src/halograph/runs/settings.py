@@ -284,6 +284,8 @@ class Settings(RunSettings):
     def fanouts(self) -> list[int]:
         """The neighbours to draw for each layer. Empty for training on the whole graph."""
         given = [int(n) for n in self.num_neighbors.split(",")] if self.num_neighbors else []
+        if not MODELS[self.model].reads_edges:
+            given = [0] * len(given)
         return given * (self.layers or 1) if len(given) == 1 else given
 
     def changed(self, **changes: Any) -> Self:
