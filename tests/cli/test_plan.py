@@ -7,17 +7,21 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import torch
+from typed import random_hetero
 
 import halograph as hg
 from halograph.cluster import group
 from halograph.runs.settings import Settings
+from halograph.sampling.sampler import Sampler
 from halograph.sharded import calibration
 from halograph.sharded.exchange import Exchange
-from halograph.sharded.shard import LocalShard
+from halograph.sharded.shard import LocalShard, labels_of
+from halograph.splits.nodes import Split
 from halograph.tasks.forecast import predictions
 from halograph.tasks.node import training_step
 from halograph.tasks.objectives import Classes
-from halograph.tasks.recipe import make_model, model_arguments
+from halograph.tasks.recipe import arguments_for, make_model
 
 NODES, FEATURES, CLASSES = 200, 6, 5
 
@@ -46,8 +50,11 @@ def plan(halograph, run, device, monkeypatch):
 
 
 def real_counts(path, settings):
-    shard = LocalShard(hg.open(path)._store)
-    model = make_model(model_arguments(settings, FEATURES, CLASSES, 2), settings, shard.x.dtype)
+    store = hg.open(path)._store
+    shard, metadata = LocalShard(store), Sampler(store).metadata
+    shard.node_rows |= labels_of(store, shard.adjacency.own.rows, Split())
+    arguments = arguments_for(settings, metadata, store.sets.nodes[0].labels.width)
+    model = make_model(arguments, settings, torch.float32)
     step = training_step(model, shard, Classes(None), settings)
     step()
     with mock.patch.object(Exchange, "start", autospec=True, side_effect=Exchange.start) as start:
@@ -92,6 +99,23 @@ def test_the_bytes_of_other_routes_are_near_a_real_run(plan, run, store, model):
     real = run(real_counts, store, Settings(model=model), workers=3)
     sent = sum(worker["epoch_bytes_sent"] for worker in real)
     assert result["epoch_bytes_sent"] == pytest.approx(sent, rel=0.15)
+
+
+def test_a_typed_graphs_bytes_are_near_a_real_run(plan, run, tmp_path):
+    path = hg.build(tmp_path / "store", random_hetero(scale=10, dtype=torch.float32)).path
+    result = json.loads(plan(path, "--workers=3", "--json", "--hidden=8").out)
+    real = run(real_counts, path, Settings(model="sage", hidden=8), workers=3)
+    assert (result["model"], result["on"]) == ("sage", "user")
+    assert [each["edges"] for each in result["per_worker"]] == [each["edges"] for each in real]
+    sent = sum(worker["epoch_bytes_sent"] for worker in real)
+    assert result["epoch_bytes_sent"] == pytest.approx(sent, rel=0.3)
+
+
+def test_labels_with_times_are_refused(plan, tmp_path):
+    data = random_hetero(timed=True)
+    data["order"].y = torch.arange(60) % 2
+    path = hg.build(tmp_path / "store", data).path
+    assert "train on batches" in plan(path, "--workers=1", "--on=order", fails=True)
 
 
 def test_a_graph_that_is_worth_it_is_placed_by_the_probes(plan, store, monkeypatch):

@@ -9,6 +9,7 @@ import standin
 import torch
 from jobs import assert_same_result, result_of
 from reference import assert_equal
+from typed import random_hetero
 
 import halograph as hg
 from halograph.cluster import group
@@ -136,6 +137,23 @@ def test_a_streamed_run_resumes_on_a_shard_and_predicts(halograph, store, tmp_pa
     halograph("predict", ours, "--out", tmp_path / "again.parquet", *budget)
     found = pq.read_table(tmp_path / "again.parquet")["probabilities"].to_pylist()
     np.testing.assert_allclose(found, result_of(theirs)["rows"], atol=1e-4)
+
+
+@pytest.mark.usefixtures("in_a_few_chunks")
+@pytest.mark.parametrize("model", ["sage", *(pytest.param(m, marks=long) for m in ("gat", "hgt"))])
+def test_a_typed_graph_streams_to_the_result_of_a_cpu(run, tmp_path, capfd, monkeypatch, model):
+    monkeypatch.setattr(modes, "_MOST_ROOM", 400_000)
+    graph = hg.build(tmp_path / "store", random_hetero(featureless=["item"], dtype=torch.float32))
+    settings, cpu, card = (
+        Settings(model=model, hidden=8, epochs=2),
+        tmp_path / "cpu",
+        tmp_path / "card",
+    )
+    cpu.mkdir(), card.mkdir()
+    hg.launch(run_task, Training(graph, settings, cpu), device="cpu").write(cpu)
+    run(peak_of_training, graph, settings, card, 2**31, workers=1)
+    assert "stream through the GPU" in capfd.readouterr().out
+    assert_same_result(card, cpu, 1e-4)
 
 
 @pytest.mark.usefixtures("in_a_few_chunks")

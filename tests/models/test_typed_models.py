@@ -1,14 +1,18 @@
 """The built-in models on typed graphs, against the same modules in plain PyG."""
 
 import copy
+import pkgutil
 from unittest import mock
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 import torch_geometric.nn as pyg
 from reference import assert_equal
+from safetensors.torch import load_file
+from summaries import summary_of
 from torch_geometric.data import HeteroData
 from typed import CLASSES, random_hetero
 
@@ -307,6 +311,21 @@ def test_calibration_leaves_the_result_as_it_was(run, graph):
         compare(graph, "sage", of_shard(shard))
 
     run(check)
+
+
+@pytest.mark.parametrize(("kind", "batches"), [("hgt", {}), ("sage", {"num_neighbors": "2"})])
+def test_a_runs_weights_and_vectors_give_its_predictions_in_plain_pyg(
+    run, graph, tmp_path, kind, batches
+):
+    settings = Settings(model=kind, hidden=8, epochs=3, **batches)
+    recipe = run(summary_of, graph, settings, tmp_path)["model"]
+    model = pkgutil.resolve_name(recipe["class"])(**recipe["arguments"]).double().eval()
+    model.load_state_dict(load_file(tmp_path / "model.safetensors"))
+    vectors = np.stack(pq.read_table(tmp_path / "vectors.parquet")["embedding"].to_pylist())
+    assert vectors.any()
+    out = model(DATA.x_dict | {ITEM: torch.from_numpy(vectors)}, DATA.edge_index_dict)
+    found = pq.read_table(tmp_path / "predictions.parquet")["probabilities"].to_pylist()
+    assert_equal(torch.tensor(found, dtype=torch.float64), out.softmax(1))
 
 
 def test_vectors_start_at_zero_and_are_named_by_set_and_id(graph):

@@ -49,6 +49,12 @@ class Edges(NamedTuple):
     def targets(self) -> Rows | None:
         return None if self.local is None else self.local.nodes
 
+    def sources_in(self, node_set: int) -> Rows | None:
+        return None if self.relations is None else self.relations.inputs[node_set]
+
+    def targets_in(self, node_set: int) -> Rows | None:
+        return None if self.relations is None else self.relations.nodes[node_set]
+
     def targets_of(self, x: Tensor) -> Tensor:
         return x if self.local is None else self.local.targets_of(x)
 

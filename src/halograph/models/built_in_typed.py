@@ -65,7 +65,7 @@ class HGT(TypedArchitecture):
         return nn.ModuleDict({"all": make_hgt(ends, self.hidden_channels, self.heads)})
 
     def convolve(self, number: int, xs: Sequence[Tensor | None], edges: Edges) -> dict[int, Tensor]:
-        return run_hgt(self.convs[number]["all"], xs, edges)
+        return run_hgt(self.convs[number].get_submodule("all"), xs, edges)
 
 
 class MLP(TypedArchitecture):

@@ -24,8 +24,6 @@ from halograph.nn.layers.typed import convolve, project_set
 from halograph.sharded.rows import Rows
 from halograph.store.sets import Sets
 
-Ends = Mapping[int, tuple[int, int]]  # For some edge sets: the node sets of sources and targets.
-
 
 @dataclass(kw_only=True)
 class TypedArchitecture(Architecture[Nodes]):
@@ -46,8 +44,9 @@ class TypedArchitecture(Architecture[Nodes]):
         number_of = self.node_types.index
         self.target = number_of(self.on)
         ends = {r: (number_of(s), number_of(t)) for r, (s, _, t) in enumerate(self.edge_types)}
-        # Layer n reads the sets `reach[n]`, and gives `reach[n + 1]` by the edge sets `ends[n]`.
-        self.reach, self.ends = [[self.target]], list[Ends]()
+        # Layer n reads the sets `reach[n]`, and gives `reach[n + 1]` by the edge sets in `ends[n]`,
+        # which has the node sets of each one's sources and targets.
+        self.reach, self.ends = [[self.target]], list[dict[int, tuple[int, int]]]()
         for _ in range(self.num_layers):
             used = {r: e for r, e in ends.items() if e[1] in self.reach[0] and self.reads_edges}
             self.ends.insert(0, used)
@@ -73,7 +72,7 @@ class TypedArchitecture(Architecture[Nodes]):
 
     def convolve(self, number: int, xs: Sequence[Tensor | None], edges: Edges) -> dict[int, Tensor]:
         """For each set that a relation leads into, the sum over those relations."""
-        convs = {int(r): conv for r, conv in self.convs[number].items()}
+        convs = _numbered(self.convs[number])
         if edges.relations is not None:
             return convolve(edges.relations, convs, xs)
         sums = dict[int, Tensor]()
@@ -103,52 +102,47 @@ class TypedArchitecture(Architecture[Nodes]):
         return inputs
 
     def encode(self, x: Nodes, edges: Edges) -> Nodes:
-        encoded, relations = list(x), edges.relations
-        for name, (first, *others) in self.encoders.items():
-            n, rows = int(name), relations and relations.inputs[int(name)]
-            features = encoded[n]
+        encoded: list[Tensor | None] = [None] * len(x)
+        for n, encoder in _numbered(self.encoders).items():
+            (first, *others), features, rows = encoder.children(), x[n], edges.sources_in(n)
+            assert isinstance(first, nn.Linear)
             assert features is not None
             features = self.drop_inputs(features, rows)
-            if relations is None:
+            if edges.relations is None:
                 out = first(features)
             else:
-                out = project_set(relations, n, features, first.weight, first.bias)
+                out = project_set(edges.relations, n, features, first.weight, first.bias)
             for lin in others:
                 out = linear(lin, self.activate(out, rows), edges)
             encoded[n] = self.activate(out, rows)
         return encoded
 
     def layer(self, number: int, x: Nodes, x_0: Nodes, edges: Edges) -> Nodes:
-        relations = edges.relations
         if isinstance(x, Tensor):
-            assert relations is not None
-            x = relations.split(x, self.reach[number])
-        sums, roots = (
-            self.convolve(number, x, edges) if self.ends[number] else {},
-            self.roots[number],
-        )
+            assert edges.relations is not None
+            x = edges.relations.split(x, self.reach[number])
+        sums = self.convolve(number, x, edges) if self.ends[number] else {}
+        roots = _numbered(self.roots[number])
         results: list[Tensor | None] = [None] * len(x)
-        for name, norm in self.norms[number].items():
-            n, rows = int(name), relations and relations.nodes[int(name)]
-            own, out = _targets(x[n], rows), sums.get(n)
-            if name in roots:
-                root = linear(roots[name], own, edges)
+        for n, norm in _numbered(self.norms[number]).items():
+            rows, out = edges.targets_in(n), sums.pop(n, None)
+            if n in roots:
+                root = linear(roots[n], _targets(x[n], rows), edges)
                 out = root if out is None else root + out
             out = self.activate(norm(out), rows)
-            results[n] = out + own if self.residual else out
+            results[n] = out + _targets(x[n], rows) if self.residual else out
         return results
 
     def decode(self, x: Nodes, edges: Edges) -> Tensor:
         """On local edges it has a row for each target, which is zero outside the set `on`."""
-        out, relations = x[self.target], edges.relations
+        out = x[self.target]
         assert out is not None
         for depth, lin in enumerate(self.last):
-            if depth:
-                out = self.activate(out, relations and relations.nodes[self.target])
+            out = self.activate(out, edges.targets_in(self.target)) if depth else out
             out = linear(lin, out, edges)
-        if relations is None:
+        if edges.relations is None:
             return out
-        return relations.join([out if n == self.target else None for n in range(len(x))])
+        return edges.relations.join([out if n == self.target else None for n in range(len(x))])
 
     def as_matrix(self, x: Nodes, edges: Edges) -> Tensor:
         assert edges.relations is not None
@@ -198,6 +192,10 @@ class TypedArchitecture(Architecture[Nodes]):
 
 def _linear_layers(widths: Sequence[int]) -> nn.ModuleList:
     return nn.ModuleList(nn.Linear(*sizes) for sizes in pairwise(widths))
+
+
+def _numbered(modules: nn.Module) -> dict[int, nn.Module]:
+    return {int(name): module for name, module in modules.named_children()}
 
 
 def _targets(x: Tensor | None, rows: Rows | None) -> Tensor:
