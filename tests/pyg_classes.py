@@ -6,13 +6,14 @@ import torch
 import torch_geometric.nn as pyg
 from torch import nn
 from torch_geometric.data import Data
+from typed import EDGES as RELATIONS
+from typed import WIDTHS, random_hetero
 
 NODES, EDGES, WIDTH = 24, 96, 4
 
 EXCUSES = {
     "needs a compiled add-on": "CuGraphGATConv CuGraphRGCNConv CuGraphSAGEConv DynamicEdgeConv "
     "FusedGATConv GravNetConv Node2Vec PANConv SplineConv XConv",
-    "is for heterogeneous graphs": "HANConv HeteroConv HeteroJumpingKnowledge HGTConv MetaPath2Vec",
     "finds a molecule's edges by a compiled add-on": "DimeNet DimeNetPlusPlus GNNFF ViSNet",
     "takes batches of events in time, and no graph": "RENet TGNMemory",
     "is a base class with no forward of its own": "MessagePassing",
@@ -76,6 +77,16 @@ class NodeModel(nn.Linear):
         return super().forward(x + means + u[batch])
 
 
+def metapath_options():
+    path = [("user", "rates", "item"), ("item", "rev_rates", "user")]
+    edges = random_hetero().edge_index_dict
+    return {"edge_index_dict": edges, "metapath": path, "walk_length": 4, "context_size": 2}
+
+
+def walks(model, data):
+    return model.loss(*model._sample(list(range(8)))), model("user", data["user"].y)
+
+
 # What a constructor gets for an argument that has no default.
 SIZES = {
     **dict.fromkeys(["in_channels", "hidden_channels", "out_channels", "channels"], WIDTH),
@@ -103,7 +114,7 @@ def case(inputs="x edge_index", options=dict, **constants):
         return kind(**{name: SIZES[name] for name in needed} | given)
 
     def call(module, data):
-        return module(*(data[name] for name in inputs.split()))
+        return module(*(getattr(data, name) for name in inputs.split()))
 
     return make, call if isinstance(inputs, str) else inputs
 
@@ -287,4 +298,22 @@ CASES = {
     **alike("HeteroBatchNorm HeteroLayerNorm", "x node_type"),
     "InstanceNorm": case(alone_and_in_graphs, affine=True, track_running_stats=True),
     "MessageNorm": case("x x_0", learn_scale=True),
+}
+
+# These run on `typed.random_hetero`.
+METADATA, TYPED = (list(WIDTHS), list(RELATIONS)), "x_dict edge_index_dict"
+TYPED_CASES = {
+    **alike("HANConv HGTConv", TYPED, in_channels=WIDTHS, metadata=METADATA, heads=2),
+    "HeteroConv": case(
+        TYPED,
+        lambda: {"convs": {k: pyg.SAGEConv((WIDTHS[k[0]], WIDTHS[k[2]]), 4) for k in RELATIONS}},
+    ),
+    "HeteroJumpingKnowledge": case(
+        lambda m, d: m({name: [x[:, :2], x[:, 1:3]] for name, x in d.x_dict.items()}),
+        types=list(WIDTHS),
+        mode="lstm",
+        channels=2,
+        num_layers=2,
+    ),
+    "MetaPath2Vec": case(walks, metapath_options),
 }

@@ -5,9 +5,10 @@ import traceback
 
 import pytest
 import torch
-from pyg_classes import CASES, EXCUSES, graph, listed
+from pyg_classes import CASES, EXCUSES, TYPED_CASES, graph, listed
 from spreading import plain
 from torch.utils._pytree import tree_leaves
+from typed import random_hetero
 
 import halograph as hg
 
@@ -31,7 +32,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 
 def test_each_class_is_run_or_excused():
     excused = " ".join(EXCUSES.values()).split()
-    assert sorted([*CASES, *excused]) == sorted(listed())
+    assert sorted([*CASES, *TYPED_CASES, *excused]) == sorted(listed())
     assert len(CASES) >= 100
     assert len(GATHERING) <= 0.15 * len(CASES)
 
@@ -39,23 +40,25 @@ def test_each_class_is_run_or_excused():
 @pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.in_ci), 3])
 def test_each_class_equals_plain_pyg(run, workers):
     def job():
-        differences, gathering = compare_all(CASES)
+        differences, gathering = compare_all(CASES, graph)
+        assert compare_all(TYPED_CASES, random_hetero) == ({}, set())
         assert not differences, "\n".join(f"{name}: {text}" for name, text in differences.items())
         assert gathering == set(GATHERING)
 
     run(job, workers=workers, seconds=240)
 
 
-def compare_all(names):
+def compare_all(cases, make_graph):
     dtype = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)  # Some classes make tensors of their own.
     try:
-        whole = graph()
+        whole = make_graph()
         data, differences, gathering = hg.distribute(whole), {}, set()
-        assert data.x.rows.count > 0
-        gathers = data.x.rows.gathers
-        for name in names:
-            (make, call), before = CASES[name], gathers.count
+        rows = data.node_stores[0].x.rows
+        assert rows.count > 0
+        gathers = rows.gathers
+        for name, (make, call) in cases.items():
+            before = gathers.count
             torch.manual_seed(0)
             module = make(listed()[name])
             twin = hg.parallelize(copy.deepcopy(module))
@@ -72,9 +75,11 @@ def compare_all(names):
 
 
 def results(call, module, data):
-    data = copy.copy(data)
-    inputs = {name: x.detach().requires_grad_() for name, x in data if x.is_floating_point()}
-    data.update(inputs)
+    data, inputs = copy.copy(data), {}
+    for part in data.stores:
+        floats = {k: x.detach().requires_grad_() for k, x in part.items() if x.is_floating_point()}
+        part.update(floats)
+        inputs |= {(part._key, name): x for name, x in floats.items()}
     torch.manual_seed(1)
     outputs = [plain(out) for out in tree_leaves(call(module, data)) if out is not None]
     kept = [out.detach().clone() for out in outputs]  # A reversible layer frees its output.

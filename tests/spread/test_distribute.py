@@ -6,7 +6,7 @@ import torch
 import torch_geometric.transforms as T
 from spreading import plain
 from torch_geometric import EdgeIndex
-from torch_geometric.data import Batch, Data, HeteroData
+from torch_geometric.data import Batch, Data
 from torch_geometric.nn import GCNConv, SAGEConv
 from torch_geometric.utils import to_torch_csr_tensor
 
@@ -139,7 +139,7 @@ def test_bad_input_is_refused(run, monkeypatch):
             hg.distribute(Data(torch.ones(3, 1), torch.tensor([[0], [9]])))
 
     run(job)
-    for given, message in [(HeteroData(), "to_homogeneous"), ([], "one graph"), ("no", "exist")]:
+    for given, message in [([], "one graph"), ("no", "exist")]:
         with pytest.raises(hg.HalographError, match=message):
             hg.distribute(given)
     for name, value in {"RANK": "0", "WORLD_SIZE": "2", "MASTER_PORT": "1"}.items():

@@ -80,8 +80,8 @@ def test_a_script_gives_the_same_while_its_nodes_move(run):
         got = script(data, hg.parallelize(model), after_forward)
         torch.testing.assert_close({k: plain(v).cpu() for k, v in got.items()}, expected)
         assert graph._steps == 7
-        assert {value.rows for _, value in data.items()} == {graph.nodes, graph.edges}
-        assert got["computed"].rows is graph.nodes is not got["view"].rows
+        assert {value.rows for _, value in data.items()} == {*graph.nodes, *graph.edges}
+        assert got["computed"].rows is graph.nodes[0] is not got["view"].rows
         assert data.edge_index.adjacency.features is data.x.local
         assert not {"plan", "halo"} & vars(first).keys()
 
@@ -100,7 +100,7 @@ def test_a_stores_rows_follow_with_their_changes(run, tmp_path):
         assert move(graph, 0)
         gc.collect()
         assert old() is None
-        assert distributed.x.rows is graph.nodes
+        assert distributed.x.rows is graph.nodes[0]
         assert "local" not in vars(distributed.edge_weight)
         torch.testing.assert_close(plain(distributed.x), 2 * data.x)
         torch.testing.assert_close(plain(distributed.edge_weight), data.edge_weight)

@@ -13,7 +13,7 @@ from torch_geometric.utils import k_hop_subgraph
 from halograph.cli.writes import shared_writes
 
 FOLDER = Path(__file__).parents[2] / "examples/scripts"
-SCRIPTS = sorted(path.stem for path in FOLDER.glob("*.py") if path.stem != "citations")
+SCRIPTS = sorted({path.stem for path in FOLDER.glob("*.py")} - {"citations", "shopping"})
 ADDED = ["import halograph as hg", "data = hg.distribute(data)", "model = hg.parallelize(model)"]
 LOADER = "from halograph import NeighborLoader"
 # The flags that switch off what Halograph draws otherwise than torch and PyG do.

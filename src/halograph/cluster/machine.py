@@ -5,7 +5,7 @@ import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
@@ -15,6 +15,9 @@ from halograph.importing.writing.both_ways import BothWays, written
 from halograph.runtime.host_memory import free_host_bytes, resident_bytes
 from halograph.store.format import Store
 from halograph.store.graph import Graph, reopen
+
+if TYPE_CHECKING:
+    from torch_geometric.data import HeteroData
 
 
 class Sharing(NamedTuple):
@@ -63,9 +66,9 @@ def both_ways(store: Store | None) -> BothWays | None:
         return group.on_all_workers(lambda: read(store, folder) if store else None)
 
 
-def structure_of(edge_index: torch.Tensor, num_nodes: int) -> Store:
+def structure_of(edges: "torch.Tensor | HeteroData", num_nodes: int | None = None) -> Store:
     """Collective: a store of these edges alone, which one worker of each machine cuts and writes.
-    Its files are gone, but mapped."""
+    Its files are gone, but mapped. A `HeteroData` should have only its edges, counts and times."""
     hosts = group.all_gather_json(socket.gethostname())
     writer = hosts.index(hosts[group.rank()])
     # The cut depends on it, and must be the same on all machines.
@@ -75,7 +78,7 @@ def structure_of(edge_index: torch.Tensor, num_nodes: int) -> Store:
         def write() -> Graph:
             from halograph.importing.build import build  # The readers take long to load.
 
-            return build(own / "store", edge_index, num_nodes=num_nodes, memory=memory)
+            return build(own / "store", edges, num_nodes=num_nodes, memory=memory)
 
         written = group.on_all_workers(lambda: write() if writer == group.rank() else None)
         path = Path(group.all_gather_json(str(own / "store"))[writer])

@@ -15,3 +15,14 @@ class Arguments(NamedTuple):
     @property
     def values(self) -> list[object]:
         return [*self.args, *self.kwargs.values()]
+
+    @property
+    def items(self) -> list[object]:
+        """The `values`, with each pair or dictionary among them unpacked."""
+        found: list[object] = []
+        for value in self.values:
+            if isinstance(value, dict):
+                found += value.values()
+            else:
+                found += value if isinstance(value, tuple) else [value]
+        return found

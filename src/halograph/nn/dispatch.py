@@ -11,7 +11,7 @@ from torch import Tensor
 from torch_geometric.nn import MessagePassing
 
 from halograph.cluster import group
-from halograph.nn import on_batch
+from halograph.nn import on_batch, typed
 from halograph.nn.arguments import Arguments, Method
 from halograph.nn.cached import FirstCall
 from halograph.nn.layers import table
@@ -23,13 +23,18 @@ from halograph.sharded.edge_index import ShardEdges
 from halograph.spread.edges import SpreadEdges
 from halograph.spread.moving import note_layer_inputs
 from halograph.spread.other_edges import adjacency_of
+from halograph.spread.set_edges import SetEdges
 from halograph.spread.tensor import Spread, spread_in
 
 
 def run_layer(conv: MessagePassing, own: Method, call: Arguments, is_replaced: bool) -> Any:
     """`own` is the layer's forward, which the user may have replaced."""
-    note_layer_inputs(call.values)
-    of_batch = [given for given in call.values if isinstance(given, BatchEdges)]
+    items = call.items
+    note_layer_inputs(items)
+    is_typed = not is_replaced and any(isinstance(given, SetEdges) for given in items)
+    if is_typed and (out := typed.by_kernel(conv, call)) is not None:
+        return out
+    of_batch = [given for given in items if isinstance(given, BatchEdges)]
     layer = None if is_replaced else table.LAYERS.get(type(conv))
     if layer is not None and (inputs := table.bind(type(conv), call)) is not None:
         if isinstance(inputs["edge_index"], ShardEdges):

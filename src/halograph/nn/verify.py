@@ -7,9 +7,10 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
-from torch_geometric.data import Data
-from torch_geometric.nn import MessagePassing
+from torch_geometric.data import Data, HeteroData
+from torch_geometric.nn import HeteroConv, HGTConv, MessagePassing
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group
@@ -26,7 +27,7 @@ def verify(
     make_model: Callable[[], nn.Module],
     *,
     in_channels: int | None = None,
-    data: Data | None = None,
+    data: Data | HeteroData | None = None,
     workers: int = 3,
 ) -> None:
     """Raise an error that names the first place where the model differs on several workers.
@@ -39,7 +40,8 @@ def verify(
         make_model: Returns the model, not yet parallelized.
         in_channels: The width of x, by default that of the model's first layer.
         data: A small graph in place of the random one. Each argument of the model's `forward`
-            gets the attribute of its name; a lone argument gets the whole graph.
+            gets the attribute of its name; a lone argument gets the whole graph. Of a `HeteroData`,
+            `x` or `x_dict` gets every set's `x`.
             The random one has `x` [101, in_channels] and `edge_index` [2, 503], with
             `edge_weight`, `edge_type` and `edge_attr`.
 
@@ -58,6 +60,10 @@ def verify(
 
 def _random_graph(model: nn.Module, in_channels: int | None) -> Data:
     """Directed, with duplicates, self-loops and an isolated node."""
+    if any(isinstance(module, GraphModule | HeteroConv | HGTConv) for module in model.modules()):
+        raise HalographError(
+            "hg.verify cannot guess a typed model's graph. Pass a small one, as data=HeteroData()."
+        )
 
     def first(*names: str) -> int | None:
         sizes = (getattr(module, name, None) for module in model.modules() for name in names)
@@ -76,7 +82,7 @@ def _random_graph(model: nn.Module, in_channels: int | None) -> Data:
     return data
 
 
-def _compare(make_model: Callable[[], nn.Module], data: Data) -> None:
+def _compare(make_model: Callable[[], nn.Module], data: Data | HeteroData) -> None:
     data = data.clone().apply(lambda t: t.double() if t.is_floating_point() else t)
     spread, data = distribute(data), data.to(group.device())
     plain = make_model().to(group.device(), torch.float64).eval()
@@ -92,22 +98,29 @@ def _compare(make_model: Callable[[], nn.Module], data: Data) -> None:
         _require(fits and all(map(_same, got, expected)), place)
 
 
-def _call(model: nn.Module, data: Data) -> object:
+def _call(model: nn.Module, data: Data | HeteroData) -> object:
     parameters = list(inspect.signature(model.forward).parameters.values())
-    if len(parameters) == 1 and parameters[0].name not in data:
-        if parameters[0].kind is inspect.Parameter.VAR_POSITIONAL:
-            return model(data.x, data.edge_index)
-        return model(data)
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    if missing := [p.name for p in named if p.default is p.empty and p.name not in data]:
+    given = {p.name: value for p in named if (value := _attribute(data, p.name)) is not None}
+    if parameters and parameters[0].kind is inspect.Parameter.VAR_POSITIONAL:
+        return model(_attribute(data, "x"), _attribute(data, "edge_index"))
+    if len(parameters) == 1 and not given:
+        return model(data)
+    if missing := [p.name for p in named if p.default is p.empty and p.name not in given]:
         raise HalographError(
-            f"hg.verify has no `{missing[0]}` to give the model. Pass data=Data(...), a small "
-            "graph with an attribute for each argument of its forward."
+            f"hg.verify has no `{missing[0]}` to give the model. Pass data=..., a small Data or "
+            "HeteroData with an attribute for each argument of its forward."
         )
-    return model(**{p.name: data[p.name] for p in named if p.name in data})
+    return model(**given)
 
 
-def _record(model: nn.Module, data: Data) -> list[tuple[str, list[Tensor | None]]]:
+def _attribute(data: Data | HeteroData, name: str) -> object:
+    if isinstance(data, HeteroData):
+        return data.collect(name.removesuffix("_dict"), allow_empty=True) or None
+    return data.to_dict().get(name)
+
+
+def _record(model: nn.Module, data: Data | HeteroData) -> list[tuple[str, list[Tensor | None]]]:
     """What came out of each module, in order, and then each parameter's gradient."""
     events = list[tuple[str, list[Tensor | None]]]()
 
@@ -129,7 +142,8 @@ def _record(model: nn.Module, data: Data) -> list[tuple[str, list[Tensor | None]
 def _outside_layers(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
     """A graph layer counts as one module: its kernel calls few of its parts."""
     yield name, module
-    for part, child in () if isinstance(module, MessagePassing) else module.named_children():
+    is_layer = isinstance(module, MessagePassing | HeteroConv)
+    for part, child in () if is_layer else module.named_children():
         yield from _outside_layers(child, f"{name}.{part}" if name else part)
 
 

@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.fx import GraphModule
 from torch.nn.parameter import is_lazy
-from torch_geometric.nn import MessagePassing
+from torch_geometric.nn import HeteroConv, MessagePassing
 
 from halograph.cluster import group
 from halograph.cluster.worker import current_worker
@@ -18,6 +19,8 @@ from halograph.nn.arguments import Arguments, Method
 from halograph.nn.dispatch import run_layer
 from halograph.nn.norms import NORMS, run_norm
 from halograph.nn.recompute import saving_to_host
+from halograph.nn.traced import grouped_forward, keep_wrapper_in_copies
+from halograph.nn.typed import run_hetero_conv
 from halograph.runtime.context import current_runtime
 from halograph.spread.faces import on_whole_rows
 from halograph.spread.keys import Draws, DropoutState, current_draws
@@ -37,6 +40,11 @@ class WrappedMethod:
         self._is_norm = method == "forward" and isinstance(module, NORMS)
         self._is_sync_norm = self.own is None and type(module) is nn.SyncBatchNorm
         self._was_lazy = method == "forward" and any(map(is_lazy, module.parameters(False)))
+        is_its_own = method == "forward" and self.own is None
+        self._is_hetero_conv = is_its_own and type(module).forward is HeteroConv.forward
+        self._is_traced = is_its_own and isinstance(module, GraphModule)
+        if isinstance(module, GraphModule):
+            keep_wrapper_in_copies(module)
 
     @property
     def __wrapped__(self) -> Method:
@@ -72,6 +80,10 @@ class WrappedMethod:
             take_from_worker_0([*module.parameters(False), *module.buffers(False)])
         if self._is_norm:
             return run_norm(module, self._normalize, Arguments(args, kwargs))
+        if self._is_traced:
+            return grouped_forward(module)(*args, **kwargs)
+        if self._is_hetero_conv:
+            return run_hetero_conv(module, self.__wrapped__, Arguments(args, kwargs))
         if not self._is_layer:
             return self.__wrapped__(*args, **kwargs)
         return run_layer(module, self.__wrapped__, Arguments(args, kwargs), self.own is not None)

@@ -3,7 +3,8 @@
 import copy
 import os
 import zlib
-from typing import Any, TypeGuard
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,32 +14,39 @@ from torch_geometric import EdgeIndex, Index
 from torch_geometric.data import Data, HeteroData
 
 from halograph.base.errors import HalographError
-from halograph.cluster import group, job, machine
+from halograph.cluster import group, job
 from halograph.cluster.worker import current_worker
 from halograph.runtime import buffers
 from halograph.sharded.shard import LocalShard, labels_of
 from halograph.splits.nodes import Split
-from halograph.spread.edges import SpreadEdges
 from halograph.spread.gathers import Gathers
 from halograph.spread.layout import Layout
 from halograph.spread.moving import MovingGraph
 from halograph.spread.operands import local_rows
+from halograph.spread.placed import PlacedUnion
 from halograph.spread.sparse import SpreadMatrix
-from halograph.spread.stored import Stored
+from halograph.spread.stored import Stored, array_of
+from halograph.spread.structure import graph_of, is_matrix, store_of
 from halograph.spread.tensor import Spread
 from halograph.store.format import Store
 from halograph.store.graph import Graph
 
+_OF_NODES = ("x", "y", "time")
+_OF_EDGES = ("edge_attr", "edge_weight", "edge_type", "time")
 
-def distribute(data: Data | Graph | str | os.PathLike[str], *, strict: bool = False) -> Data:
-    """Collective: a PyG `Data` whose node and edge tensors are spread over the workers.
+
+def distribute(
+    data: Data | HeteroData | Graph | str | os.PathLike[str], *, strict: bool = False
+) -> Data | HeteroData:
+    """Collective: a PyG `Data` or `HeteroData` whose tensors are spread over the workers.
 
     They have the whole graph's shape and your order, and each worker holds only its own rows, on
     its device. So the rest of a script stays as it is. Start it with `halograph launch`.
 
     Args:
-        data: A `Data` that is the same on all workers, and is left unchanged. Or a store or its
-            path, of which each worker reads only its part.
+        data: A `Data` or `HeteroData` that is the same on all workers, and is left unchanged. Or
+            a store or its path, of which each worker reads only its part. A typed store gives a
+            `HeteroData`.
         strict: Whether an operation that must gather a whole tensor on every worker is an error.
 
     >>> from torch_geometric.data import Data
@@ -49,13 +57,9 @@ def distribute(data: Data | Graph | str | os.PathLike[str], *, strict: bool = Fa
     _refuse_separate_copies()
     if isinstance(data, str | os.PathLike):
         data = Graph(data)
-    if isinstance(data, HeteroData):
+    if not isinstance(data, Data | HeteroData | Graph):
         raise HalographError(
-            "hg.distribute does not take a HeteroData yet. Pass data.to_homogeneous()."
-        )
-    if not isinstance(data, Data | Graph):
-        raise HalographError(
-            "hg.distribute takes a PyG Data, a Graph or a store's path, not "
+            "hg.distribute takes a PyG Data or HeteroData, a Graph or a store's path, not "
             f"{type(data).__name__}. Of a data set, pass one graph, as in dataset[0]."
         )
     torch.compiler.set_stance("force_eager")  # The compiler would trace into rules and collectives.
@@ -75,74 +79,79 @@ def _refuse_separate_copies() -> None:
         )
 
 
-def _of_store(store: Store, gathers: Gathers) -> Data:
-    graph = MovingGraph(store, gathers)
-    edges = graph.edge_index()
-    tensors: dict[str, Any] = {"x": None, "edge_index": edges}
-    for name in ("x", "edge_attr", "y", "edge_weight", "edge_type"):
-        is_of_edges = name.startswith("edge_")
-        if (store.edges if is_of_edges else store.nodes)(name) is not None:
-            rows = edges.rows if is_of_edges else edges.rows.nodes
-            tensors[name] = Stored(name, graph.adjacency, rows)
-    if store.nodes("y") is not None or store.nodes("split") is not None:
-        labels = labels_of(store, graph.adjacency.own.rows, Split(group.seed()))
-        for name in LocalShard.MASKS:
-            tensors[name] = Spread(labels[name].to(group.device()), edges.rows.nodes)
+def _of_store(store: Store, gathers: Gathers) -> Data | HeteroData:
+    graph, sets = MovingGraph(store, gathers), store.sets
+    nodes = [_node_set(graph.union, number) for number in range(len(sets.nodes))]
+    edges = [_edge_set(graph.union, number) for number in range(len(sets.edges))]
     store.drop_pages()
-    data = Data(**tensors, num_nodes=store.num_nodes if tensors["x"] is None else None)
+    if sets.is_plain:
+        return _adopted(Data(**edges[0], **nodes[0]), graph)
+    data = HeteroData()
+    for key, attributes in zip([*sets.node_types, *sets.edge_types], nodes + edges, strict=True):
+        data[key].update(attributes)
     return _adopted(data, graph)
 
 
-def _of_data(data: Data, gathers: Gathers) -> Data:
-    num_nodes = int(data.num_nodes or 0)
+def _node_set(union: PlacedUnion, number: int) -> dict[str, object]:
+    store, rows, described = union.store, union.nodes[number], union.sets.nodes[number]
+    found = _stored(union, _OF_NODES, number, rows)
+    # A split that is drawn at random would train on the future.
+    if described.has_split or ("y" in found and union.sets.time_kind is None):
+        labels = labels_of(store, union.adjacency.own.rows, Split(group.seed()), number)
+        for name in LocalShard.MASKS:
+            own = labels[name][union.node_places(number)].clone()  # A view could not move.
+            found[name] = Spread(own.to(group.device()), rows)
+    return found if "x" in found else found | {"num_nodes": rows.total}
+
+
+def _edge_set(union: PlacedUnion, number: int) -> dict[str, object]:
+    found = _stored(union, _OF_EDGES, number, union.edges[number])
+    return {"edge_index": union.edge_index(number)} | found
+
+
+def _stored(
+    union: PlacedUnion, names: Sequence[str], number: int, rows: Layout
+) -> dict[str, object]:
+    names = [name for name in names if array_of(union.store, name, number, rows) is not None]
+    return {name: Stored(name, number, union, rows) for name in names}
+
+
+def _of_data(data: Data | HeteroData, gathers: Gathers) -> Data | HeteroData:
+    content = {
+        name if part._key is None else f"{name} of {part._key}": _digest(value)
+        for part in data.stores
+        for name, value in part.items()
+    }
     advice = "Load the same on all, and seed whatever draws random numbers, as the launch does."
-    content = {name: _digest(value) for name, value in data.items()} | {"nodes": num_nodes}
     group.require_same("graphs", content, advice)
-    given = data.edge_index
-    if isinstance(given, SpreadEdges) and given.is_unchanged and _is_whole_graph(given, num_nodes):
-        graph, edges = given.rows.nodes.current.graph, given
-        assert isinstance(graph, MovingGraph)
+    if (graph := graph_of(data)) is not None:
         graph.gathers.strict |= gathers.strict
+        issued = [part.edge_index for part in data.edge_stores]
     else:
-        graph = MovingGraph(machine.structure_of(_edges_in(data), num_nodes), gathers)
-        edges = graph.edge_index()
-    result, placed = copy.copy(data), {id(given): edges} if given is not None else {}
-    for name, value in data.items():
-        if id(value) not in placed:  # One tensor may have two names.
-            placed[id(value)] = _placed(name, value, data.__cat_dim__(name, value), edges.rows)
-        result[name] = placed[id(value)]
+        graph = MovingGraph(store_of(data), gathers)
+        issued = [graph.union.edge_index(number) for number in range(len(graph.edges))]
+    # A `Data` has one part for both its nodes and its edges. Sets that only edges name come last.
+    nodes = dict(zip(map(id, data.node_stores), graph.nodes, strict=False))
+    edges = dict(zip(map(id, data.edge_stores), issued, strict=False))
+    result = copy.copy(data)
+    for part, new in zip(data.stores, result.stores, strict=True):
+        own = edges.get(id(part))
+        layouts = nodes.get(id(part)), None if own is None else own.rows.current
+        placed = {id(part.edge_index): own} if own is not None and "edge_index" in part else {}
+        for name, value in part.items():
+            if id(value) not in placed:  # One tensor may have two names.
+                axis = data.__cat_dim__(name, value, part)
+                placed[id(value)] = _placed(name, value, axis, *layouts)
+            new[name] = placed[id(value)]
     return _adopted(result, graph)
 
 
-def _is_whole_graph(edges: SpreadEdges, num_nodes: int) -> bool:
-    return edges.rows.nodes.current.graph is not None and edges.rows.nodes.total == num_nodes
-
-
-def _edges_in(data: Data) -> Tensor:
-    """[2, edges], which say where the nodes should be."""
-    if isinstance(edges := data.edge_index, Spread):
-        return edges.whole("distribute", asked=True)
-    if edges is not None:
-        return edges.as_tensor() if isinstance(edges, EdgeIndex) else edges
-    for name in ("adj_t", "adj"):
-        if _is_matrix(matrix := getattr(data, name, None)):
-            ends = matrix.to_sparse_coo()._indices()
-            return ends.flip(0) if name == "adj_t" else ends
-    return torch.empty((2, 0), dtype=torch.int64)
-
-
-def _is_matrix(value: object) -> TypeGuard[Tensor]:
-    if not isinstance(value, Tensor) or value.layout not in (torch.sparse_coo, torch.sparse_csr):
-        return False
-    return value.dim() == value.sparse_dim() == 2 and not value.requires_grad
-
-
-def _placed(name: str, value: Any, axis: Any, edges: Layout) -> Any:
-    """An attribute, spread if it has a row for each node or edge along `axis`."""
+def _placed(name: str, value: Any, axis: Any, nodes: Layout | None, edges: Layout | None) -> Any:
+    """An attribute, spread if it has a row for each of these nodes or edges along `axis`."""
     if not isinstance(value, Tensor):
         has_tensors = any(isinstance(leaf, Tensor) for leaf in tree_leaves(value))
         return tree_map_only(Tensor, _on_device, value) if has_tensors else value
-    if "adj" in name and _is_matrix(value) and value._nnz() == edges.total:
+    if edges and "adj" in name and is_matrix(value) and value._nnz() == edges.total:
         entries = value.to_sparse_coo()
         pairs, numbers = _spread(entries._indices(), edges, 1), _spread(entries._values(), edges, 0)
         is_coalesced = value.is_sparse_csr or value.is_coalesced()
@@ -154,9 +163,9 @@ def _placed(name: str, value: Any, axis: Any, edges: Layout) -> Any:
         return _on_device(value)
     axis %= value.dim()
     # Where nodes and edges tie, either is right, and the name tells which is quicker.
-    for rows in (edges, edges.nodes) if "edge" in name else (edges.nodes, edges):
-        if value.size(axis) == rows.total:
-            return _spread(value, rows.current, axis)
+    for rows in (edges, nodes) if "edge" in name else (nodes, edges):
+        if rows is not None and value.size(axis) == rows.total:
+            return _spread(value, rows, axis)
     return _on_device(value)
 
 
@@ -176,12 +185,13 @@ def _on_device(tensor: Tensor) -> Tensor:
     return tensor if tensor.requires_grad else tensor.to(group.device())
 
 
-def _adopted(data: Data, graph: MovingGraph) -> Data:
-    for _, value in data.items():
-        if isinstance(value, Spread):
-            graph.note(value)
-    if type(data.x) is Spread and data.x.rows is graph.nodes:
-        graph.adjacency.features = data.x.local
+def _adopted(data: Data | HeteroData, graph: MovingGraph) -> Data | HeteroData:
+    for part in data.stores:
+        for value in part.values():
+            if isinstance(value, Spread):
+                graph.note(value)
+        if type(x := part.get("x")) is Spread and x.rows in graph.nodes:
+            graph.union.set_features(graph.nodes.index(x.rows), x.local)
     buffers.release()
     return data
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from halograph.cluster import group
 from halograph.sharded.adjacency import Adjacency
+from halograph.sharded.rows import Rows
 from halograph.sharded.shard_adjacency import ShardAdjacency
 from halograph.spread.gathers import Gathers
 from halograph.spread.layout import Layout
@@ -45,7 +46,7 @@ class SpreadEdges(Spread):
 
 def edges_of(adjacency: ShardAdjacency, gathers: Gathers) -> SpreadEdges:
     """Its `rows` are the layout of the edges, and their `nodes` that of the nodes."""
-    nodes, total = _PlacedNodes(adjacency, gathers), adjacency.store.num_edges
+    nodes, total = PlacedNodes(adjacency, adjacency.nodes, gathers), adjacency.store.num_edges
     rows = Layout(adjacency.num_edges, total, lambda: adjacency.edges.index, nodes=nodes)
     if adjacency.held_out is not None:
         rows = _without_gaps(rows, adjacency, adjacency.held_out)
@@ -64,13 +65,15 @@ def _without_gaps(edges: Layout, adjacency: ShardAdjacency, held_out: np.ndarray
     return Layout(edges.count, total, index, nodes=edges.nodes)
 
 
-class _PlacedNodes(Layout):
+class PlacedNodes(Layout):
     """Their owners are known from the placement, with no collective."""
 
-    def __init__(self, adjacency: ShardAdjacency, gathers: Gathers) -> None:
-        own = adjacency.nodes
+    def __init__(
+        self, adjacency: ShardAdjacency, own: Rows, gathers: Gathers, first: int = 0
+    ) -> None:
+        """They are the set whose indices in the union start at `first`."""
         super().__init__(len(own), own.total, lambda: own.index, gathers=gathers)
-        self._adjacency = adjacency
+        self._adjacency, self._first = adjacency, first
 
     @property
     def features(self) -> Tensor | None:
@@ -79,6 +82,5 @@ class _PlacedNodes(Layout):
     @cached_property
     @torch.inference_mode(False)
     def owners(self) -> Tensor:
-        owners = np.empty(self.total, np.int32)
-        owners[self._adjacency.store.n_id] = self._adjacency.owner
-        return group.to_device(owners)
+        positions = self._adjacency.store.position[self._first : self._first + self.total]
+        return group.to_device(self._adjacency.owner[positions].astype(np.int32))

@@ -1,7 +1,7 @@
 """Which rows of a tensor each worker holds."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Protocol
 
@@ -39,6 +39,7 @@ class Layout:
     of_shard = False  # Whether they are the nodes or edges of an `hg.Shard`, or a matrix's rows.
     has_copies = False  # Whether several workers may each hold a row for one node or edge.
     num_single = 0  # So many first own rows have no copies even then, as a batch's seeds.
+    node_sets: Sequence["Layout"] = ()  # Of a set of nodes in a typed graph: all its sets.
     was_read = False  # Whether this worker has taken own rows of these nodes out of torch.
 
     def __init__(
@@ -128,8 +129,14 @@ class Layout:
         return kept[total]
 
     def for_total(self, total: int) -> "Layout":
-        """A layout for so many new rows: that of the nodes, if they are as many."""
-        return self.nodes.current if total == self.nodes.total else self.even(total)
+        """A layout for so many new rows: that of a set of nodes, if they are as many."""
+        return self.nodes_of_total(total) or self.even(total)
+
+    def nodes_of_total(self, total: int) -> "Layout | None":
+        """These rows' own nodes, or else another set of their graph, if it has so many."""
+        if total == self.nodes.total:
+            return self.nodes.current
+        return next((rows.current for rows in self.nodes.node_sets if rows.total == total), None)
 
     def joined(self, other: "Layout") -> "Layout":
         """The layout of what is computed from rows of these two, which have the same total."""

@@ -25,23 +25,24 @@ from halograph.cluster.worker import current_worker
 from halograph.runtime import buffers
 from halograph.sharded.shard import LocalShard
 from halograph.sharded.shard_adjacency import ShardAdjacency
-from halograph.spread.edges import SpreadEdges, edges_of
+from halograph.spread.edges import SpreadEdges
 from halograph.spread.gathers import Gathers
 from halograph.spread.layout import Layout
 from halograph.spread.operands import local_rows
+from halograph.spread.placed import PlacedEdges, PlacedUnion
 from halograph.spread.stored import Stored
 from halograph.spread.tensor import Spread
 from halograph.store.format import Store
 
 ASKING_SECONDS = 0.1  # The balancer takes about a millisecond, so quicker steps are taken together.
 _TIMED_STEP = 3  # Those before it compile kernels and build plans.
+_Edges = SpreadEdges | PlacedEdges
 
 
 class MovingGraph:
     """The placement of one distributed graph, and the tensors on it. Collective to make."""
 
-    nodes: Layout
-    edges: Layout
+    union: PlacedUnion
 
     def __init__(self, store: Store, gathers: Gathers) -> None:
         self.shard, self.gathers = LocalShard(store, loads_nodes=False), gathers
@@ -49,16 +50,22 @@ class MovingGraph:
         self._numbers, self._count, self._agreed = WeakIdKeyDictionary(), 0, 0
         self._steps, self._steps_per_ask, self._step_ended = 0, 1, 0.0
         self._moved_at: int | None = None
-        self._is_trained = self._has_input = False  # Since the last step.
-        self._input: weakref.ref[Spread] | None = None
+        self._is_trained = False  # Since the last step.
+        self._first_inputs: dict[int, weakref.ref[Spread]] = {}  # By node set.
+        self._have_input: set[Layout] = set()  # In this step.
         self._lay_out()
 
     @property
     def adjacency(self) -> ShardAdjacency:
         return self.shard.adjacency
 
-    def edge_index(self) -> SpreadEdges:
-        return SpreadEdges(self.adjacency, self.edges)  # type: ignore[return-value]
+    @property
+    def nodes(self) -> list[Layout]:
+        return self.union.nodes
+
+    @property
+    def edges(self) -> list[Layout]:
+        return self.union.edges
 
     def note(self, tensor: Tensor) -> None:
         """This one should follow the nodes."""
@@ -68,33 +75,33 @@ class MovingGraph:
     def note_training(self, x: Spread) -> None:
         """A layer has been given `x`. The constant that two steps start from is the features."""
         if not self._is_trained:
-            self._is_trained, self._has_input = True, False
+            self._is_trained, self._have_input = True, set()
             current_worker().after_next_step(self._end_step)
-        if not self._has_input and x.rows is self.nodes and x.dtype.is_floating_point:
-            if self._input is not None and self._input() is x and not x.local.requires_grad:
-                self.adjacency.features = x.local
-            self._input, self._has_input = weakref.ref(x), True
+        if x.rows not in self._have_input and x.rows in self.nodes and x.dtype.is_floating_point:
+            number = self.nodes.index(x.rows)
+            earlier = self._first_inputs.get(number)
+            if earlier is not None and earlier() is x and not x.local.requires_grad:
+                self.union.set_features(number, x.local)
+            self._first_inputs[number] = weakref.ref(x)
+            self._have_input.add(x.rows)
 
     @torch.inference_mode(False)
     def move_to(self, owner: np.ndarray, started: float) -> bool:
         """Collective: `owner` [nodes] is in store order. Says whether any nodes moved."""
-        edge_indices = [x for x in self._numbers if isinstance(x, SpreadEdges)]
-        # Layers would go on using the old placement.
-        if group.all_reduce_any(any(_has_aliases(x) for x in edge_indices if x.rows is self.edges)):
-            return False
-        old, features = (self.nodes, self.edges), self.adjacency.features
-        is_features = [x for x in self._numbers if vars(x).get("local", ()) is features]
-        del features
+        edge_indices = [x for x in self._numbers if isinstance(x, _Edges) and x.rows in self.edges]
+        if group.all_reduce_any(any(map(_has_aliases, edge_indices))):
+            return False  # Layers would go on using the old placement.
+        old = self.union
+        features = [x for x in self._numbers if vars(x).get("local", ()) is x.rows.features]
         if not self.shard.move_to(owner, started):
             return False
         self._lay_out()
-        for rows, successor in zip(old, (self.nodes, self.edges), strict=True):
-            rows.retire(successor)
+        old.retire(self.union)
         self._moved_at = self._steps
         self.follow()
-        for x in is_features:
-            if x.rows is self.nodes and "local" in vars(x):
-                self.adjacency.features = x.local
+        for x in features:
+            if x.rows in self.nodes and "local" in vars(x):
+                self.union.set_features(self.nodes.index(x.rows), x.local)
         return True
 
     @torch.inference_mode(False)
@@ -123,21 +130,25 @@ class MovingGraph:
     def _bring(self, x: Spread, is_unchanged: bool) -> None:
         """One that `is_unchanged` is read from the store again."""
         rows = x.rows.current
-        if isinstance(x, SpreadEdges | Stored) and is_unchanged:
+        if is_unchanged:
             vars(x).pop("local", None)
-            x.adjacency, x.rows = self.adjacency, rows
-        elif not isinstance(x, SpreadEdges):
+            x.rows = rows
+        elif isinstance(x, _Edges):
+            return
+        else:
             local = local_rows(x, rows, x.axis).contiguous().detach()
             # Caches tell by it whether the tensor has changed.
             torch._C._autograd._unsafe_set_version_counter((local,), (x.local._version,))
             x.local, x.rows = local, rows
-        if isinstance(x, Stored):
+        if isinstance(x, SpreadEdges):
             x.adjacency = self.adjacency
+        elif isinstance(x, PlacedEdges | Stored):
+            x.union = self.union
 
     def _lay_out(self) -> None:
-        self.edges = edges_of(self.adjacency, self.gathers).rows
-        self.nodes = self.edges.nodes
-        self.nodes.graph = self.edges.graph = self
+        self.union = PlacedUnion(self.adjacency, self.gathers)
+        for rows in (*self.nodes, *self.edges):
+            rows.graph = self
 
     def _end_step(self) -> None:
         self._is_trained, self._steps, now = False, self._steps + 1, time.perf_counter()
@@ -169,11 +180,11 @@ def note_layer_inputs(inputs: Iterable[object]) -> None:
 
 
 def _is_unchanged(x: Spread) -> bool:
-    return isinstance(x, SpreadEdges | Stored) and x.is_unchanged
+    return isinstance(x, _Edges | Stored) and x.is_unchanged
 
 
 def _can_follow(x: Spread) -> bool:
-    if type(x) not in (Spread, SpreadEdges, Stored):
+    if type(x) not in (Spread, SpreadEdges, PlacedEdges, Stored):
         return False
     is_trained = "local" in vars(x) and (x.local.requires_grad or x.local.grad is not None)
     return not (is_trained or _has_aliases(x))

@@ -102,6 +102,11 @@ class Shard:
                 f"Shard takes a Graph, not {type(graph).__name__}. Get one from hg.open(path) or "
                 "hg.build(path, data)."
             )
+        if not graph._store.sets.is_plain:
+            raise HalographError(
+                f"hg.Shard takes a graph with one kind of node, one kind of edge and no times, but "
+                f"{graph.path} is a typed graph. Use hg.distribute, which gives a HeteroData."
+            )
         self._show(LocalShard(graph._store, placement))
         current_worker().gradients.note_local_rows()
         current_worker().latest_shard = weakref.ref(self)

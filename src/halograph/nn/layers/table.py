@@ -111,17 +111,17 @@ def has_rows(layer: Layer, inputs: Inputs, nodes: int, edges: int, device: torch
         given = [inputs[name]] if name in inputs else []
         if layer.takes_pairs and given and isinstance(given[0], tuple) and len(given[0]) == 2:
             given = [given[0][0]] if given[0][1] is None else [*given[0]]
-        if not all(_is_dense(x, nodes, 2, 2, device) and x.is_floating_point() for x in given):
+        if not all(is_dense(x, nodes, 2, 2, device) and x.is_floating_point() for x in given):
             return False
     if inputs.get("size") not in (None, (nodes, nodes), [nodes, nodes]):
         return False
     return all(
-        inputs.get(name) is None or _is_dense(inputs[name], edges, 1, most_dims, device)
+        inputs.get(name) is None or is_dense(inputs[name], edges, 1, most_dims, device)
         for name, most_dims in EDGE_INPUTS.items()
     )
 
 
-def _is_dense(x: object, rows: int, least_dims: int, most_dims: int, device: torch.device) -> bool:
+def is_dense(x: object, rows: int, least_dims: int, most_dims: int, device: torch.device) -> bool:
     if not isinstance(x, Tensor) or not least_dims <= x.dim() <= most_dims:
         return False
     return x.size(0) == rows and x.layout == torch.strided and x.device == device

@@ -152,7 +152,7 @@ def _scatter(
     spread = Spread(result, rows, dim)
     if isinstance(target, Spread):
         return target if in_place else spread
-    if not in_place and rows is held.nodes.current:
+    if not in_place and rows is held.nodes_of_total(rows.total):
         return spread
     # One number for each node, as a degree is, is no more than every worker keeps anyway.
     is_small = rows.total < held.nodes.total or math.prod(target.shape) == rows.total
