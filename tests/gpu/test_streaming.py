@@ -164,7 +164,7 @@ def test_the_host_waits_once_for_each_layer_and_direction(store, machine):
         before = machine.counts.copy()
         step()
     counts = machine.counts - before
-    assert len(list(task.mode._chunks.get("chunks", [None], None))) > 2
+    assert len(list(task.mode._chunks.get("chunks", [None], None).of_layer(0))) > 2
     assert (counts["waits"], counts["read_backs"], counts["pageable_copies"]) == (4, 0, 0)
 
 

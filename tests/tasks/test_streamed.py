@@ -73,7 +73,7 @@ def test_chunks_give_a_shards_losses_gradients_and_outputs(run, graph, case, wor
             mock.patch.object(modes, "_MOST_ROOM", 30_000),
         ):
             found, mode = trained(graph, settings, modes.Streamed)
-        assert len(list(mode._chunks.get("chunks", [None], None))) > 1
+        assert len(list(mode._chunks.get("chunks", [None], None).of_layer(0))) > 1
         assert_equal(found, expected, 1e-6)
 
     run(check, workers=workers)
