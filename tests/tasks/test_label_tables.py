@@ -32,7 +32,7 @@ def test_a_typed_store_gives_one_result_on_any_workers(train, options):
     assert rows["id"].tolist() == [*range(SIZES["user"])]
     test = (rows["split"] == "test").to_numpy()
     assert test.tolist() == users.test_mask.tolist()
-    accuracy = metrics.accuracy_score(users.y[test], rows["prediction"][test])
+    accuracy = metrics.accuracy_score(users.y.numpy()[test], rows["prediction"][test])
     assert summary()["test"] == pytest.approx(accuracy)
     assert summary()["settings"]["model"] == "sage"
     train("store", *SMALL, *options, "--workers", 3, out="on-three")
@@ -42,14 +42,17 @@ def test_a_typed_store_gives_one_result_on_any_workers(train, options):
 def test_labels_without_times_see_everything_and_say_so(train):
     hg.build("store", random_hetero(timed=True))
     tags = [["a"], ["a", "b"], ["c"]] * 7
-    pd.DataFrame({"id": range(21), "tags": tags}).to_parquet("labels.parquet")
+    split = ["train"] * 15 + ["test"] * 6
+    pd.DataFrame({"id": range(21), "tags": tags, "split": split}).to_parquet("labels.parquet")
     options = ["store", "--labels", "labels.parquet", *SMALL]
     assert "Say which with --on" in train(*options, fails=True)
     options += ["--on", "item"]
     assert "need labels with times" in train(*options, "--valid-from", 3, fails=True)
     assert "each prediction sees every row" in train(*options)
     assert summary()["metric"] == "micro_f1"
-    assert predictions()["split"].notna().tolist() == [True] * 21 + [False] * (SIZES["item"] - 21)
+    found = predictions()["split"].fillna("none").tolist()
+    assert sorted(found[:15]) == ["train"] * 12 + ["valid"] * 3
+    assert found[15:] == ["test"] * 6 + ["none"] * (SIZES["item"] - 21)
 
 
 @pytest.mark.parametrize("options", [[], BATCHES], ids=["whole graph", "batches"])

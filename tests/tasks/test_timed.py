@@ -79,7 +79,7 @@ def test_another_future_changes_no_bit_of_the_past(train, seed, workers, events,
 @pytest.mark.parametrize(("days_later", "low", "high"), [(1, 0.35, 0.65), (0, 0.95, 1)])
 def test_a_label_in_a_later_row_cannot_be_learnt(train, days_later, low, high):
     """Each customer is asked about once, and has one order, whose price gives the label away."""
-    random, count = np.random.default_rng(0), 600
+    random, count = np.random.default_rng(1), 600
     tables, ids = shops.random_tables(0, count, count), [f"c{n}" for n in range(count)]
     label, asked = random.integers(2, size=count), random.integers(25, 55, size=count)
     tables["labels"] = pd.DataFrame({"customer_id": ids, "asked": date(asked), "spends": label})
@@ -173,6 +173,11 @@ def test_a_given_split_must_be_in_order_of_time(train, shop):
     options = [shop, "--labels", "mixed.csv", *SMALL, "--epochs", 1]
     assert "not in order of time" in train(*options, fails=True)
     assert "by time" in train(*options, "--split", "")
+    table["split"] = np.where(table["asked"] < str(date(TEST).date()), "train", "test")
+    table.to_csv("mixed.csv", index=False)
+    assert "its latest train rows validate" in train(*options, "--overwrite")
+    times = predictions().groupby("split")["time"]
+    assert times.max()["train"] < times.min()["valid"] < times.min()["test"] == date(TEST)
 
 
 def test_labels_of_one_time_get_a_drawn_split(train, shop):

@@ -107,16 +107,22 @@ def describe(questions: Questions, sets: Sets) -> list[str]:
 
 
 def check_fitted_in_time(metadata: GraphMetadata, questions: Questions) -> None:
-    """Refuse a store whose encodings have seen rows of the validation's time, or later ones."""
-    kind, before = metadata.sets.time_kind, questions.fitted_before
-    # A store from arrays has fitted nothing.
-    if kind is not None and metadata.origin.get("fitted_before", ALWAYS) > before:
-        time = format_time(before, kind)
-        raise HalographError(
-            f"The store's columns were encoded with rows from {time} on, when validation begins, "
-            f"so scores would be too high. Import the schema with --valid-from '{time}' and give "
-            "the samplers that store, or train without --sampler."
-        )
+    """Refuse a store that was encoded for another period, and that samplers serve as it is."""
+    kind, before, labels = metadata.sets.time_kind, questions.fitted_before, questions.labels
+    if kind is None:
+        return
+    if metadata.origin.get("fitted_before", ALWAYS) > before:  # One from arrays fits nothing.
+        problem = "columns were encoded with rows that validate or test, which would raise scores"
+    elif labels.kind == "class" and (questions.y[questions.mask(0)] >= labels.width).any():
+        problem = "classes are those of an earlier period, and some training rows have others"
+    else:
+        return
+    time = None if before == FOREVER else format_time(before, kind)
+    option = f"with --valid-from '{time}'" if time else "without `valid_from`"
+    raise HalographError(
+        f"The store's {problem}. Import the schema {option} and give the samplers that store, or "
+        "train without --sampler."
+    )
 
 
 def _check_untimed(settings: Settings) -> None:
@@ -171,11 +177,16 @@ def _untimed(table: _Table, number: int, ids: pa.Array, settings: Settings) -> Q
     gap = np.nan if found.y.dtype.kind == "f" else -1
     y = np.full((len(ids), *found.y.shape[1:]), gap, found.y.dtype)
     y[table.nodes] = found.y
+    numbers, seed = keys.id_numbers(ids), settings.split_seed or 0
     if table.split is None:
-        split = drawn_split(keys.id_numbers(ids), y, found.kind, settings.split_seed or 0)
+        split = drawn_split(numbers, y, found.kind, seed)
     else:
         split = np.full(len(ids), -1, np.int8)
         split[table.nodes] = table.split
+    if table.split is not None and _lacks_validation(split):
+        rows = np.flatnonzero(split == 0)
+        split[rows[drawn_split(numbers[rows], y[rows], found.kind, seed) == 1]] = 1
+        notes = [*notes, "the split has no valid part, so a fifth of its train part validates."]
     return Questions(
         node_set=number,
         seeds=Seeds(np.arange(len(ids))),
@@ -190,6 +201,11 @@ def _untimed(table: _Table, number: int, ids: pa.Array, settings: Settings) -> Q
     )
 
 
+def _lacks_validation(split: np.ndarray) -> bool:
+    """A split without a test asks to train on every label."""
+    return bool((split == 2).any() and not (split == 1).any())
+
+
 def _timed(
     table: _Table, number: int, ids: pa.Array, own: Reply, kind: TimeKind, settings: Settings
 ) -> Questions:
@@ -198,10 +214,15 @@ def _timed(
     valid_from, test_from = _given_times(settings, kind)
     if table.split is not None and valid_from is None and test_from is None:
         origin, split = "given", table.split
+        if _lacks_validation(split):
+            start, _ = by_time.boundaries(times[split == 0], None, FOREVER)
+            split = np.where((split == 0) & (times >= start), 1, split)
+            if start != FOREVER:
+                notes.append("the split has no valid part, so its latest train rows validate.")
         valid_from, test_from, before = _times_of_split(times, split, kind)
     else:
         if table.split is not None:
-            notes.append("The split is by --valid-from and --test-from, and not the labels' own.")
+            notes.append("the split is by --valid-from and --test-from, and not the labels' own.")
         if valid_from is None or test_from is None:
             found, _ = table.labels(FOREVER)
             known = times[is_labelled(found.y)]
