@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import shops
 import torch
 from jobs import RUNS, assert_same_result, result_of
 from summaries import summary_of
@@ -90,6 +91,16 @@ def test_regression(on_cards, on_cpu, tmp_path, options):
     on_cards("predict", tmp_path / "card", "--out", tmp_path / "again.parquet")
     for ours in (tmp_path / "card/predictions.parquet", tmp_path / "again.parquet"):
         assert_same_table(ours, tmp_path / "cpu/predictions.parquet", "prediction")
+
+
+def test_labels_with_times(on_cards, on_cpu, tmp_path):
+    schema = shops.write(shops.random_tables(0, customers=12, rows=40), tmp_path / "tables")
+    command = ["train", schema, "--labels", schema.parent / "labels.csv", "--num-neighbors", 2]
+    command += ["--hidden", 4, "--layers", 1, "--epochs", 2]
+    on_cpu(*command, "--out", tmp_path / "cpu")
+    on_cards(*command, "--out", tmp_path / "card")
+    tables = (tmp_path / run / "predictions.parquet" for run in ("card", "cpu"))
+    assert_same_table(*tables, "probabilities")
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("tf32", 0.01), ("bf16", 0.05)])
