@@ -228,7 +228,8 @@ def test_info_describes_sets_and_times(shop, capsys):
     text = describe(summarize(shop))
     assert re.search(rf"order: 60, \d+ feature\(s\), from {first} to {last}\n", text)
     assert "customer > rates > item: 50 and their reverses, 1 feature(s), from 2024" in text
-    assert "[nodes.line] It has no times" in text
+    assert "[nodes.line] It has no times, so each row got the latest" in text
+    assert "[nodes.customer] It has no times, so every seed sees all its links" in text
     capsys.readouterr()
     info(shop.path, as_json=True)
     said = json.loads(capsys.readouterr().out)
@@ -329,6 +330,8 @@ def test_one_set_of_each_is_a_plain_store(small, tmp_path):
         (TWO + 'label_kind = "x"', {}, "`label_kind` must be one of class"),
         (TWO + "[nodes.c]", {}, "[nodes.c]: it has no file, and no key or edge names it"),
         (TWO + LINKS.replace('to = "a"', ""), {}, "[edges.e]: it has no `to`"),
+        (TWO + 'features = ["a_id"]', {}, "'a_id' holds keys, which are no features"),
+        (TWO + "column = 1.5", {}, "`column` must give kinds"),
         ("", {}, "has no nodes"),
         ("valid_from = 3\n" + TWO, {}, "--valid-from needs a graph with times"),
         ("valid_from = 2024-01-01\n" + TWO + 'time = "at"', {}, "times are whole numbers"),

@@ -16,10 +16,11 @@ from halograph.importing.options import ImportOptions
 OF_FILES = ("encoding", "decimal", "unknown_nodes")
 _OF_TABLES = (*OF_FILES, "header", "time", "features", "column", "scale")
 OF_NODES = ("id", "label", "label_kind", "unlabelled", "split", *_OF_TABLES)
-OF_EDGES = ("source", "target", "weight", "edge_exists", "adjacency", "undirected", *_OF_TABLES)
-OF_EDGES += ("directed",)
+_OF_LINKS = ("source", "target", "weight", "edge_exists", "adjacency", "undirected", "directed")
+OF_EDGES = (*_OF_LINKS, *_OF_TABLES)
 
 _FLAG = re.compile(r"(?<![\w'-])--(no-)?([a-z][a-z-]*)(?: '([^']*)'| (drop)\b)?")
+_NOT_IN_SCHEMAS = re.compile(r", or (add|if) [^.]*--(triples|graph-id)")  # Advice.
 _SWITCHES = ("header", "undirected", "directed", "scale", "adjacency")
 
 
@@ -109,7 +110,7 @@ def in_schema_terms(message: str) -> str:
             return f"column = {{ {_bare(column)} = {_quoted(kind)} }}"
         return f"{name} = {_quoted(value)}"
 
-    return _FLAG.sub(spelt, message)
+    return _FLAG.sub(spelt, _NOT_IN_SCHEMAS.sub("", message))
 
 
 def _bare(key: str) -> str:

@@ -210,9 +210,11 @@ def _options(given: Given, names: Collection[str]) -> ImportOptions:
     for name, value in own.items():
         if value is False and name in _MAY_BE_NONE:
             own[name] = ""
-        elif type(value) in (int, float) and isinstance("", _TYPES[name]):  # type: ignore[arg-type]
+        elif type(value) in (int, float) and _TYPES[name] == str | None:
             own[name] = str(value)  # A column's number, or the label that means none.
     own = as_flags(own)
-    for name in own:
-        _value(own, name, list if name == "column" else _TYPES[name])
+    if not isinstance(own.get("column", []), list):
+        raise HalographError('`column` must give kinds, as in column = { zip = "category" }.')
+    for name in sorted(own.keys() - {"column"}):
+        _value(own, name, _TYPES[name])
     return ImportOptions(**own)

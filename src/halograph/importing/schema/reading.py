@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from halograph.base.errors import HalographError
+from halograph.importing.columns.feature_rules import SKIP
 from halograph.importing.columns.period import Period
 from halograph.importing.contents import NODE, Contents, EdgeRows, NodeRows
 from halograph.importing.edges.numbered import Arrays, EdgeFile, NodeIds
@@ -70,6 +71,7 @@ class _Reading:
         # A misspelt name shows before any long table is read.
         self._nodes = [self._open_nodes(section) for section in schema.nodes]
         self._edges = [self._open_edges(section) for section in schema.edges]
+        self._all: list[_Nodes | _Edges] = [*self._nodes, *self._edges]
 
     def contents(self) -> Contents:
         for nodes in self._nodes:
@@ -87,9 +89,11 @@ class _Reading:
             rows, origins[nodes.section.name] = self._node_rows(nodes, period)
             node_rows.append(rows)
         edge_rows = [*self._key_rows(), *map(_edge_rows, self._edges)]
+        if kind:
+            self._note_undated()
         contents = unite(node_rows, edge_rows, kind, self._scratch)
-        origin = {
-            "schema": record(self._schema, [*map(_chosen, [*self._nodes, *self._edges])]),
+        origin: dict[str, Any] = {
+            "schema": record(self._schema, [*map(_chosen, self._all)]),
             "sets": origins if contents.sets else {NODE: origins.popitem()[1]},
             "edge_sets": [_edge_origin(edges) for edges in self._edges],
             "notes": self._notes,
@@ -129,6 +133,12 @@ class _Reading:
             keys = {header.require(column, "`keys`"): to for column, to in section.keys.items()}
             if time and time in (name, *keys):
                 raise HalographError(f"--time {time!r} is a column with another role.")
+            asked = [*options.feature_names, *(n for n, k in options.kinds.items() if k != SKIP)]
+            if clash := [each for each in asked if header.require(each, "a feature") in keys]:
+                raise HalographError(
+                    f"{clash[0]!r} holds keys, which are no features. Take it out of --features "
+                    "and --column."
+                )
             return _Nodes(section, replace(options, id=name, time=time), keys, name is not None)
 
     def _open_edges(self, section: EdgeSection) -> _Edges:
@@ -156,6 +166,8 @@ class _Reading:
                 has_id=nodes.has_id,
             )
             self._check_room()
+        if not len(ids.map):
+            self._note(nodes.section, "Its table has no rows.")
         ids.listed = nodes.table.ids
         what = f"column {options.id!r}" if nodes.has_id else "the row numbers"
         ids.place = f"{what} of {options.nodes} (the set {nodes.section.name!r})"
@@ -163,7 +175,7 @@ class _Reading:
     def _find_times(self) -> TimeKind | None:
         """Whole numbers beside decimals are decimals too."""
         kind = (self._like or {}).get("time_kind")
-        dated: list[_Nodes | _Edges] = [e for e in (*self._nodes, *self._edges) if e.options.time]
+        dated = [each for each in self._all if each.options.time]
         for each in dated:
             with self._within(each.section):
                 if isinstance(each, _Edges):
@@ -258,7 +270,22 @@ class _Reading:
                 arrays = {"source": both.source, "target": both.target, **both.edges}
             edges.arrays = arrays
         said = [note.replace("Node columns", "Features") for note in edges.origin.get("notes", [])]
+        said += [] if len(arrays["source"]) else ["It has no edges."]
         self._note(section, *file.found.notes, *said)
+
+    def _note_undated(self) -> None:
+        """Of links that may have come about at some time, which a seed would see before it."""
+        for each in self._all:
+            if isinstance(each, _Edges):
+                sets = [each.section.source_set, each.section.target_set]
+            else:
+                sets = [each.section.name] if each.keys else []
+            if sets and each.options.time is None and not self._times.keys() & sets:
+                self._note(
+                    each.section,
+                    "It has no times, so every seed sees all its links. Name their column with "
+                    "--time, or if they always existed, add time = false.",
+                )
 
     def _edge_times(self, arrays: Arrays, source_set: str, target_set: str) -> np.ndarray:
         """[edges]: an edge exists once both its ends do."""

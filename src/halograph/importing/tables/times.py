@@ -87,6 +87,7 @@ def find_time_column(
     kind: TimeKind | None = None,
 ) -> TimeColumn:
     """`told` is its kind by --column, and `kind` that of a store's times. It reads what it must."""
+    told = None if told == "skip" else told  # That is said of its hours and days as features.
     if told not in (None, "number", "date", "date:dmy", "date:mdy"):
         raise HalographError(f"{name!r} holds the times, so --column cannot call it {told}.")
     order = next((each for each in ORDERS if told == f"date:{each}"), None)
