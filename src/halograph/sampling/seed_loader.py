@@ -58,7 +58,9 @@ class SeedLoader(Loader):
             self._order = np.lexsort((_keys_of(source, seeds), times))
         if sampler := self._device_sampler():
             arrays = (seeds, times, self._order)
-            self._on_card = [None if array is None else group.to_device(array) for array in arrays]
+            self._on_card = [
+                None if a is None else group.to_device(np.array(a, np.int64)) for a in arrays
+            ]
             self._repeats = seeds is not None and len(np.unique(seeds)) < len(seeds)
             self._draw_with(sampler)
 
