@@ -14,7 +14,7 @@ from halograph.runtime import buffers
 from halograph.sampling.hop import Drawn, Sample, SetSizes
 from halograph.sampling.requests import Fanouts, GraphMetadata, Neighbourhood, Reply, Source
 from halograph.sampling.sampler import EDGE_ARRAYS, Sampler
-from halograph.sampling.slots import OF_EDGE_SETS, OF_NODE_SETS, Slots
+from halograph.sampling.slots import OF_EDGE_SETS, OF_NODE_SETS, most_edges
 
 _SIZES = ("num_nodes", "num_edges")
 SET_SIZES = ("nodes_of_sets", "edges_of_sets")
@@ -40,9 +40,9 @@ def of_reply(
     num_nodes, num_edges = ([*map(int, arrays.pop(name))] for name in _SIZES)
     counts = arrays.pop("counts").split(num_nodes[:-1])
     sources, fanouts = arrays.pop("source").split(num_edges), fanouts or [-1] * len(num_edges)
-    slots, of_sets = Slots(metadata.sets), [arrays.pop(k) for k in SET_SIZES if k in arrays]
+    of_sets = [arrays.pop(k) for k in SET_SIZES if k in arrays]
     hops = [
-        Drawn(F.pad(own.cumsum(0), (1, 0)), source, slots.most_edges(fanout))
+        Drawn(F.pad(own.cumsum(0), (1, 0)), source, most_edges(metadata.sets, fanout))
         for own, source, fanout in zip(counts, sources, fanouts, strict=True)
     ]
     if x is not None:

@@ -41,10 +41,14 @@ class Slots:
         of_sets = np.broadcast_to(np.array(values, np.int64), self._count)
         return np.append(of_sets, 0)[self.edge_sets]
 
-    def most_edges(self, fanouts: int | list[int]) -> int | None:
-        """That a hop draws into one node, unless it takes all of some set."""
-        table = self.table(fanouts)
-        return None if (table < 0).any() else max(map(sum, table.tolist()))
+
+def most_edges(sets: Sets, fanouts: int | list[int]) -> int | None:
+    """That a hop draws into one node, unless it takes all of some set."""
+    of_sets = fanouts if isinstance(fanouts, list) else [fanouts] * len(sets.edges)
+    into = [0] * len(sets.nodes)
+    for edges, fanout in zip(sets.edges, of_sets, strict=True):
+        into[edges.target] += fanout
+    return None if min(of_sets, default=0) < 0 else max(into)
 
 
 def _own_ties(edges: EdgeSet, sets: Sets) -> int:

@@ -12,7 +12,7 @@ from halograph.sampling.device_numbering import PADDING, keep_loops, look_up, nu
 from halograph.sampling.hop import Drawn, Sample, SetSizes
 from halograph.sampling.requests import Fanouts, GraphMetadata
 from halograph.sampling.resident import Resident
-from halograph.sampling.slots import AGE_PER_STEP, KEY_BITS, Slots
+from halograph.sampling.slots import AGE_PER_STEP, KEY_BITS, Slots, most_edges
 from halograph.store.sets import ALWAYS, FOREVER
 
 _MOST_PADDED = 2**22  # A hop whose sources may have more slots reads its number of edges back.
@@ -61,7 +61,7 @@ class TypedDeviceDraws:
             fanouts, longest = slots.table(wanted), slots.table(resident.longest_runs)
             longest[fanouts >= 0] = longest.clip(max=fanouts)[fanouts >= 0]
             most = int(longest.sum(1).max())
-            self._hops.append((group.to_device(longest), most, slots.most_edges(wanted)))
+            self._hops.append((group.to_device(longest), most, most_edges(metadata.sets, wanted)))
 
     def sample(
         self, seeds: Tensor, keys: Tensor | None, times: Tensor | None, repeats: bool
