@@ -236,11 +236,10 @@ def test_features_come_from_a_store_until_they_change(run, tmp_path):
     ("options", "message"),
     [
         ({"replace": True}, "cannot honour replace"),
-        ({"disjoint": True}, "cannot honour disjoint"),
         ({"subgraph_type": "induced"}, "cannot honour subgraph_type"),
         ({"directed": False}, "cannot honour directed"),
-        ({"input_time": torch.zeros(60)}, "cannot honour input_time"),
-        ({"time_attr": "time"}, "cannot honour time_attr"),
+        ({"input_time": torch.zeros(60)}, "input_time needs a graph with times"),
+        ({"time_attr": "time"}, "is no attribute"),
         ({"weight_attr": "x"}, "one number for each"),
         ({"input_nodes": [60]}, "from 0 to 59"),
         ({"input_nodes": [True, False]}, "a boolean for each node"),

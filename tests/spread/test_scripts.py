@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from past import batches_of_the_past
 from torch_geometric.utils import k_hop_subgraph
 
 from halograph.cli.writes import shared_writes
@@ -19,6 +20,7 @@ LOADER = "from halograph import NeighborLoader"
 # The flags that switch off what Halograph draws otherwise than torch and PyG do.
 NO_DRAWS = {
     "batches": ["--neighbors=-1"],
+    "churn": ["--neighbors=-1"],
     "class_weights": ["--dropout=0"],
     "early_stopping": ["--dropout=0"],
     "index_split": ["--dropout=0"],
@@ -43,7 +45,7 @@ class AllNeighbours:
 def printed(source, flags, folder):
     """In float64, so that rounding does not reach the digits shown."""
     script = types.ModuleType("script")  # PyG looks a layer's module up by its name.
-    script.NeighborLoader = AllNeighbours
+    script.NeighborLoader = batches_of_the_past if "input_time" in source else AllNeighbours
     with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
         patch.syspath_prepend(FOLDER)
         patch.setattr(sys, "argv", ["script.py", *flags])

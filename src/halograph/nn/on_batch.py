@@ -186,7 +186,7 @@ def on_merged(
         axis = x.axis if isinstance(x, Spread) else 0
         rows = _rows_of(x, batch)
         if rows is batch.edges:
-            return merged.spread_edges(local_rows(x, rows, axis), axis)
+            return merged.all_edges.spread(local_rows(x, rows, axis), axis)
         if rows is batch.nodes:
             return merged.nodes.spread(local_rows(x, rows, axis), axis)
         if isinstance(x, Spread):

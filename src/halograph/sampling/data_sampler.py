@@ -1,56 +1,76 @@
-"""Drawing batches of a PyG `Data`, whose tensors may be spread."""
+"""Drawing batches of a PyG `Data` or `HeteroData`, whose tensors may be spread."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch_geometric.data import Data
+from torch_geometric.data import Data, HeteroData
+from torch_geometric.data.storage import BaseStorage
 
 from halograph.base.errors import HalographError
-from halograph.cluster import group, machine
+from halograph.cluster import group
 from halograph.kernels.draws.hashing import key_of
 from halograph.sampling import batch
+from halograph.sampling.data_store import Times, named_sets, store_with
+from halograph.sampling.epochs import read_hops
 from halograph.sampling.hop import Sample
 from halograph.sampling.merged import Merged
 from halograph.sampling.merged_nodes import MergedNodes
 from halograph.sampling.on_device import DeviceSampler
 from halograph.sampling.prefetch import prefetched
-from halograph.sampling.requests import Fanouts, Neighbourhood
+from halograph.sampling.requests import Neighbourhood
 from halograph.sampling.resident import resident_of
+from halograph.sampling.slots import OF_NODE_SETS
 from halograph.sampling.sources import sampler_of
-from halograph.sharded.shard_adjacency import ShardAdjacency
+from halograph.sampling.typed_inputs import on_host, takes_latest
+from halograph.sampling.whole_batch import Filled, fill, forget_features, stored_rows
 from halograph.splits.nodes import Split
-from halograph.spread.edges import SpreadEdges
 from halograph.spread.gathers import Gathers
 from halograph.spread.stored import Stored, stored_name
 from halograph.spread.tensor import Spread
-from halograph.store.format import Store
+
+_ISSUED = ("edge_index", "num_sampled_nodes", "num_sampled_edges")
 
 
 class Seeds(NamedTuple):
     """This worker's part of a batch that is yet to be drawn."""
 
-    nodes: Tensor  # [own seeds], on the host.
+    nodes: Tensor  # [own seeds], on the host: indices in their set.
     first: int | None  # The first one's place in the batch. None: all seeds are sorted by id.
-    attributes: Callable[[MergedNodes], dict[str, Any]]  # Those that the loader adds to the batch.
+    attributes: Callable[[MergedNodes], dict[str, Any]]  # Those that the loader adds to that set.
+    node_set: int = 0
+    times: np.ndarray | None = None  # [own seeds]
 
 
 class DataSampler:
-    """Collective. As PyG's, it keeps the edges that `data` has now, and reads the rest anew."""
+    """Collective. As PyG's, it keeps the edges and `times` that the data has now, and reads the
+    rest anew. `given` are the loader's arguments."""
 
-    def __init__(self, data: Data, num_neighbors: Fanouts, weight_attr: str | None) -> None:
-        self.num_neighbors, self._weighted = num_neighbors, weight_attr is not None
-        store, num_edges = _store_of(data), data.edge_index.size(1)
-        self._store, self._split = store, None if num_edges == store.num_edges else Split()
-        self._sampler = sampler_of(store)
-        found = [value for value in data.to_dict().values() if isinstance(value, Spread)]
+    def __init__(self, given: dict[str, Any], times: Times) -> None:
+        data, weight_attr, hops = given["data"], given.get("weight_attr"), given["num_neighbors"]
+        self._weighted, self._strict = weight_attr is not None, bool(times)
+        self._strict &= given.get("input_time") is None
+        self._latest = takes_latest(given.get("temporal_strategy", "uniform"), is_timed=bool(times))
+        self._disjoint = bool(times or given.get("disjoint"))
+        if self._weighted and (times or isinstance(data, HeteroData)):
+            raise HalographError(
+                "hg.NeighborLoader cannot honour weight_attr with times, or on a HeteroData."
+            )
+        self._store = store = store_with(data, times)
+        self.sets, self._sampler = named_sets(data, store), sampler_of(store)
+        if store.sets.is_plain and isinstance(hops, Mapping) and [*hops] == self.sets.edge_types:
+            (hops,) = hops.values()
+        self.num_neighbors = read_hops(hops, store.sets)
+        num_edges = sum(part.edge_index.size(1) for part in data.edge_stores)
+        self._split = None if num_edges == store.num_edges else Split()
+        found = [value for value in _values(data) if isinstance(value, Spread)]
         self._gathers = found[0].rows.gathers if found else Gathers()
 
-        weight = _weights(data, weight_attr)
+        weight = _weights(data.edge_stores[0], weight_attr) if store.sets.is_plain else None
         if weight is not None and stored_name(weight, store) != "edge_weight":
             e_id = self._numbered(torch.tensor(store.e_id, dtype=torch.int64))
             # The last weight stands in for those of any held-out edges behind it.
@@ -62,15 +82,24 @@ class DataSampler:
         resident = None if self._weighted else resident_of(*where)
         self._on_card = None
         if resident is not None:
-            self._on_card = DeviceSampler(resident, self._sampler.metadata, num_neighbors)
+            draws = (self.num_neighbors, self._strict, self._latest)
+            self._on_card = DeviceSampler(resident, self._sampler.metadata, *draws)
 
-    def batches(self, data: Data, steps: Iterable[Seeds], key: int) -> Iterator[Data]:
+    def batches(
+        self, data: Data | HeteroData, steps: Iterable[Seeds], key: int
+    ) -> Iterator[Data | HeteroData]:
         """Collective, as `steps` may be."""
 
         def request(step: int, seeds: Seeds) -> tuple[Seeds, Neighbourhood]:
-            features = any(self._name_in_store(value) in ("x", "y") for _, value in data.items())
-            draw = (self.num_neighbors, key_of(key, step), self._weighted, self._split)
-            return seeds, Neighbourhood(seeds.nodes.numpy(), *draw, features=features)
+            names = filter(None, map(self._name_in_store, _values(data)))
+            return seeds, Neighbourhood(
+                seeds.nodes.numpy() + self.sets.nodes[seeds.node_set].first,
+                *(self.num_neighbors, key_of(key, step), self._weighted, self._split),
+                features=any(name.partition(".")[0] in OF_NODE_SETS for name in names),
+                times=seeds.times,
+                strict=self._strict,
+                latest=self._latest,
+            )
 
         def load(asked: tuple[Seeds, Neighbourhood]) -> tuple[Seeds, Callable[[], Sample]]:
             return asked[0], batch.fetch(self._sampler, asked[1], device)
@@ -84,43 +113,44 @@ class DataSampler:
     def _draw_on_card(self, request: Neighbourhood) -> Sample:
         assert self._on_card is not None
         keys = np.array([key_of(request.key, hop) for hop in range(len(self.num_neighbors))])
-        return self._on_card.sample(*map(group.to_device, (request.seeds, keys)), repeats=True)
+        times = None if request.times is None else group.to_device(request.times)
+        seeds = group.to_device(request.seeds)
+        return self._on_card.sample(seeds, group.to_device(keys), times=times, repeats=True)
 
-    def _batch(self, data: Data, seeds: Seeds, sample: Sample) -> Data:
-        merged, result = Merged(sample, seeds.first, self._gathers), copy.copy(data)
-        nodes, in_store = merged.nodes, self._rows_in_store(data, sample)
-        n_id = nodes.spread(sample.nodes.index)
-        e_id = merged.spread_edges(self._numbered(sample.edges.index))
-        result.n_id, result.e_id = n_id, e_id  # Unless the data has its own.
-        for name, value in data.items():
-            if name == "num_nodes":
-                result.num_nodes = len(n_id)
-            elif name == "edge_index":
-                result.edge_index = merged.edge_index()
-            elif (of_nodes := data.is_node_attr(name)) or data.is_edge_attr(name):
-                if name in in_store:
-                    result[name] = (nodes.spread if of_nodes else merged.spread_edges)(
-                        in_store[name]
-                    )
-                else:
-                    axis = data.__cat_dim__(name, value)
-                    result[name] = _rows(value, axis, n_id if of_nodes else e_id)
-        sample.forget("x", "y", "edge_attr")  # A script may keep only the batch's edge_index.
-        result.num_sampled_nodes = nodes.num_sampled_nodes
-        result.num_sampled_edges = nodes.num_sampled_edges
-        for name, value in seeds.attributes(nodes).items():
-            result[name] = value
+    def _batch(self, data: Data | HeteroData, seeds: Seeds, sample: Sample) -> Data | HeteroData:
+        merged = Merged(sample, seeds.first, self._gathers, disjoint=self._disjoint)
+        result, in_store = copy.copy(data), self._in_store(data, sample)
+        nodes, edges = fill(result, merged)
+        if self._split is not None:
+            (store, part, e_id) = edges[0]
+            store.e_id = e_id.like(self._numbered(e_id.local))
+            edges = [Filled(store, part, store.e_id)]
+        # The data's own `n_id`, `e_id` or `age` take the place of the batch's.
+        issued = (*_ISSUED, "batch") if self._disjoint else _ISSUED
+        for stores, filled in ((data.node_stores, nodes), (data.edge_stores, edges)):
+            for given, (store, part, ids) in zip(stores, filled, strict=False):
+                has_rows = given.is_node_attr if filled is nodes else given.is_edge_attr
+                for name, value in given.items():
+                    if name == "num_nodes" and filled is nodes:
+                        store.num_nodes = len(ids)
+                    elif name in issued or not has_rows(name):
+                        continue
+                    elif id(value) in in_store:
+                        store[name] = stored_rows(sample, in_store[id(value)], part)
+                    else:
+                        store[name] = _rows(value, data.__cat_dim__(name, value, given), ids)
+        forget_features(sample)
+        nodes[seeds.node_set].store.update(seeds.attributes(merged.nodes))
         return result
 
-    def _rows_in_store(self, data: Data, sample: Sample) -> dict[str, Tensor]:
-        """Collective: the sample's rows of those attributes that no worker has changed."""
-        names = {name: self._name_in_store(v) for name, v in data.items() if isinstance(v, Stored)}
-        rows = {name: sample.array(stored) if stored else None for name, stored in names.items()}
-        if not rows:
+    def _in_store(self, data: Data | HeteroData, sample: Sample) -> dict[int, str]:
+        """Collective: the sample's names for those attributes that no worker has changed, by id."""
+        names = {id(v): self._name_in_store(v) for v in _values(data) if isinstance(v, Stored)}
+        if not names:
             return {}
-        lacking = group.all_gather([each is None for each in rows.values()])
-        found = zip(rows.items(), lacking, strict=True)
-        return {name: own for (name, own), lacks in found if not lacks.any() and own is not None}
+        lacking = group.all_gather([not n or sample.array(n) is None for n in names.values()])
+        found = zip(names.items(), lacking, strict=True)
+        return {key: name for (key, name), lacks in found if name and not lacks.any()}
 
     def _name_in_store(self, value: object) -> str | None:
         name = stored_name(value, self._store)
@@ -139,29 +169,19 @@ class DataSampler:
         return torch.from_numpy(np.sort(self._store.e_id[codes > 0])).long()
 
 
-def on_host(value: Tensor) -> Tensor:
-    """Collective: all of a plain or a spread tensor."""
-    return (value.whole("a loader", asked=True) if isinstance(value, Spread) else value).cpu()
+def _values(data: Data | HeteroData) -> list[Any]:
+    return [value for part in data.stores for value in part.values()]
 
 
-def _store_of(data: Data) -> Store:
-    edges = data.edge_index
-    is_issued = isinstance(edges, SpreadEdges) and edges.is_unchanged
-    adjacency = edges.adjacency if is_issued else None
-    if isinstance(adjacency, ShardAdjacency) and adjacency.store.num_nodes == data.num_nodes:
-        return adjacency.store
-    return machine.structure_of(on_host(edges), data.num_nodes)
-
-
-def _weights(data: Data, weight_attr: str | None) -> Tensor | None:
+def _weights(edges: BaseStorage, weight_attr: str | None) -> Tensor | None:
     """Those to draw by, or else any that GCN's normalisation may need."""
-    weight = data.to_dict().get(weight_attr or "edge_weight")
-    if isinstance(weight, Tensor) and weight.shape == (data.edge_index.size(1),):
+    weight, count = edges.get(weight_attr or "edge_weight"), edges.edge_index.size(1)
+    if isinstance(weight, Tensor) and weight.shape == (count,):
         return weight
     if weight_attr is not None:
         raise HalographError(
             f"weight_attr={weight_attr!r} must name an attribute of the data with one number for "
-            f"each of its {data.edge_index.size(1):,} edges."
+            f"each of its {count:,} edges."
         )
     return None
 
@@ -171,4 +191,6 @@ def _rows(value: Any, axis: int, ids: Spread) -> Any:
         return value.index_select(axis, ids)
     if isinstance(value, np.ndarray):
         return value.take(on_host(ids).numpy(), axis)
-    return [value[each] for each in ids.tolist()]
+    if isinstance(value, list | tuple):
+        return [value[each] for each in ids.tolist()]
+    return value[on_host(ids)]  # Such as a frame of columns.

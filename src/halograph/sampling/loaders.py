@@ -1,22 +1,37 @@
 """`NeighborLoader` and `LinkNeighborLoader`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+from torch_geometric.data import Data, HeteroData
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group
 from halograph.kernels.draws.hashing import key_of
 from halograph.sampling import batch, requests
 from halograph.sampling.device_links import device_links
-from halograph.sampling.epochs import Batch, Loader, Step, is_count
+from halograph.sampling.epochs import Batch, Loader, NumNeighbors, Step, is_count
+from halograph.sampling.hop import Sample
 from halograph.sampling.pyg_loaders import DataLinkNeighborLoader, DataNeighborLoader
 from halograph.sampling.seed_loader import SeedLoader, checksum
 from halograph.sampling.sources import open_source
+from halograph.sampling.typed_inputs import (
+    SeedTimes,
+    needs_times,
+    read_node_set,
+    read_times,
+    shown_times,
+    takes_latest,
+    typed_links,
+    undated_seeds,
+)
+from halograph.sampling.whole_batch import typed_batch
+from halograph.sharded.exchange import Exchange
 from halograph.sharded.lookup import own_share
 from halograph.splits.negatives import TARGET
 from halograph.splits.nodes import Split
@@ -38,15 +53,22 @@ class NeighborLoader(SeedLoader):
     nodes are this worker's share of the seeds, which may be none. An edge that the store's
     `edge_split` holds out carries no message.
 
-    Given a PyG `Data` in place of a `Graph`, such as the one from `hg.distribute`, it takes the
-    arguments of PyG's loader instead. A batch then has the shapes of all workers' together.
+    A typed graph's batches are `HeteroData`s, with the shapes of all workers' together. So are
+    those of a PyG `Data` or `HeteroData` in place of the `Graph`, such as the one from
+    `hg.distribute`, with which it takes the arguments of PyG's loader instead.
 
     Args:
         graph: May be None if there are `samplers`.
-        num_neighbors: For each layer, from the seeds outwards. -1 takes all.
+        num_neighbors: For each layer, from the seeds outwards. -1 takes all. On a typed graph
+            they count for each edge type, and may be a dict with a list for each.
         batch_size: The seeds of all workers together.
         input_nodes: "train", "valid", "test", node indices, or a mask [nodes] of booleans or of
-            0 and 1. By default all nodes.
+            0 and 1. By default all nodes. On a typed graph, a set's name, or that and one of these.
+        input_time: For each seed or for all, the time up to which it sees the graph. By default
+            each sees what came before its own time.
+        time_attr: None lets the seeds see everything, on a graph with times too.
+        temporal_strategy: "last" takes the latest neighbours, and "uniform" any.
+        transform: A function that changes each batch.
         shuffle: Whether each epoch takes the seeds in a new order.
         weighted: Whether to draw neighbours by edge weight.
         samplers: The addresses of `halograph sampler`s to ask.
@@ -61,15 +83,18 @@ class NeighborLoader(SeedLoader):
     """
 
     _of_data = DataNeighborLoader
-    _numbers_seeds = False
 
     def __init__(
         self,
         graph: Graph | None = None,
+        num_neighbors: NumNeighbors = (),
         *,
-        num_neighbors: Sequence[int],
         batch_size: int,
-        input_nodes: Nodes | None = None,
+        input_nodes: Nodes | tuple[str, Nodes | None] | None = None,
+        input_time: ArrayLike | Tensor | None = None,
+        time_attr: str | None = "time",
+        temporal_strategy: str = "uniform",
+        transform: Callable[[Any], Any] | None = None,
         shuffle: bool = False,
         weighted: bool = False,
         samplers: Sequence[str] | None = None,
@@ -77,26 +102,67 @@ class NeighborLoader(SeedLoader):
         storage: str = "auto",
     ) -> None:
         self._source = open_source(graph, samplers, timeout)
+        sets, given = self._source.metadata.sets, input_nodes
+        self._node_set, self._transform, self._input_id = 0, transform, None
+        if not sets.is_plain and not (len(sets.nodes) == 1 and _is_split(given)):
+            self._node_set, given = read_node_set(given, sets)
+        nodes = sets.nodes[self._node_set]
+        seeds = None if given is None else self._read_seeds(given)
+        self._numbers_seeds = not sets.is_plain
+        if not sets.is_plain:
+            seeds = np.arange(nodes.count) if seeds is None else seeds
+        self._seed_times = times = self._read_times(seeds, input_time, time_attr)
         super().__init__(
             self._source,
-            None if input_nodes is None else self._read_seeds(input_nodes),
+            None if seeds is None else seeds + nodes.first,
             num_neighbors=num_neighbors,
             batch_size=batch_size,
+            times=times and times.ticks,
+            strict=times is not None and input_time is None,
+            latest=takes_latest(temporal_strategy, is_timed=times is not None),
             shuffle=shuffle,
             weighted=weighted,
             storage=storage,
             need=self._need,
         )
 
-    def _read_seeds(self, given: Nodes) -> np.ndarray:
-        count = self._source.metadata.num_nodes
-        if isinstance(given, str) and given in SPLITS:
+    def __iter__(self) -> Iterator[Data | HeteroData]:
+        batches = super().__iter__()
+        return batches if self._transform is None else map(self._transform, batches)
+
+    def _issue(self, sample: Sample, given: dict[str, Tensor]) -> Data | HeteroData:
+        """Collective on a typed graph."""
+        if self._source.metadata.sets.is_plain:
+            return super()._issue(sample, given)
+        own = given["input_id"]
+        to_all = Exchange.sending([len(own)] * group.num_workers())
+        rows = to_all(own.repeat(group.num_workers())).cpu().numpy().copy()
+        result = typed_batch(sample, own_share(len(rows)).start)
+        seeds = result.node_stores[self._node_set]
+        seeds.input_id = torch.from_numpy(rows if self._input_id is None else self._input_id[rows])
+        seeds.batch_size = len(rows)
+        if self._seed_times is not None:
+            seeds.seed_time = self._seed_times.shown[rows].to(self._device)
+        return result
+
+    def _read_seeds(self, given: Any) -> np.ndarray:
+        """Their indices in their set. As in PyG, those that a mask chose are also `input_id`."""
+        sets = self._source.metadata.sets
+        count = sets.nodes[self._node_set].count
+        if _is_split(given):
+            if sets.time_kind is not None and not sets.nodes[self._node_set].has_split:
+                raise HalographError(
+                    f"These nodes have no split {given!r}, and one drawn at random would train on "
+                    "the future. Pass their indices, chosen by time."
+                )
             found = [np.empty(0, np.int64)]
             for part in requests.pieces(slice(0, count)):
-                reply = self._source.ask(requests.NodeRange(*part, group.seed()))
+                asked = requests.NodeRange(*part, group.seed(), node_set=self._node_set)
+                reply = self._source.ask(asked)
                 chosen = reply["labelled"] & (reply["split"] == SPLITS.index(given))
                 found.append(part[0] + np.flatnonzero(chosen))
-            return np.concatenate(found)
+            self._input_id = np.concatenate(found)
+            return self._input_id
         if isinstance(given, OwnRows):
             raise HalographError(
                 "input_nodes got a shard's rows, which are not in your order. Pass 'train', "
@@ -104,8 +170,31 @@ class NeighborLoader(SeedLoader):
             )
         seeds = _as_array(given)
         if _is_mask(seeds, count):
-            return np.flatnonzero(seeds)
+            self._input_id = np.flatnonzero(seeds)
+            return self._input_id
         return _nodes(given, "input_nodes", count).reshape(-1)
+
+    def _read_times(
+        self, seeds: np.ndarray | None, given: Any, time_attr: str | None
+    ) -> SeedTimes | None:
+        """Those given, or else the seeds' own. None lets them see everything."""
+        sets = self._source.metadata.sets
+        if time_attr not in ("time", None):
+            raise HalographError(
+                f"A store has one time for each row, so it cannot go by time_attr={time_attr!r}. "
+                "Leave it out."
+            )
+        if sets.time_kind is None or time_attr is None:
+            if given is not None:
+                raise needs_times("input_time")
+            return None
+        assert seeds is not None
+        if given is not None:
+            return read_times(given, sets.time_kind, len(seeds))
+        if not sets.nodes[self._node_set].is_dated:
+            raise undated_seeds(sets.node_types[self._node_set])
+        own = requests.rows_of_set(self._source, self._node_set)["time"][seeds]
+        return SeedTimes(own, shown_times(torch.from_numpy(own), sets.time_kind))
 
 
 class InPlaceLoader(NeighborLoader):
@@ -157,6 +246,8 @@ class LinkNeighborLoader(Loader):
         if not is_count(negatives, 0):
             raise HalographError(f"negatives must be at least 0, not {negatives!r}.")
         source = open_source(graph, samplers, timeout)
+        if not source.metadata.sets.is_plain:
+            raise typed_links()
         super().__init__(source, num_neighbors, batch_size, shuffle, weighted, storage)
         self._negatives, self._pairs = int(negatives), None
         if isinstance(edges, str) and edges in SPLITS:
@@ -217,6 +308,10 @@ def _labels(index: Tensor, own: slice) -> dict[str, Tensor]:
     """For the pairs `index` [2, n]: the `own` edges, and then their negatives."""
     is_edge = torch.arange(index.size(1), device=index.device) < own.stop - own.start
     return {"edge_label_index": index, "edge_label": is_edge.float()}
+
+
+def _is_split(given: object) -> bool:
+    return isinstance(given, str) and given in SPLITS
 
 
 def _is_mask(seeds: np.ndarray, nodes: int) -> bool:

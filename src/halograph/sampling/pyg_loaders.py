@@ -1,4 +1,4 @@
-"""The loaders as they are with a PyG `Data`: they take PyG's arguments, and give whole batches.
+"""The loaders as they are with a `Data` or `HeteroData`: PyG's arguments, and whole batches.
 
 They are subclasses of PyG's, as `BasicGNN.inference` demands, and leave the order of an epoch to
 torch's `DataLoader`.
@@ -13,42 +13,52 @@ import torch
 import torch_geometric.loader as pyg
 from torch import Tensor
 from torch.utils.data import DataLoader
-from torch_geometric.data import Data
+from torch_geometric.data import Data, HeteroData
 from torch_geometric.sampler import NegativeSampling
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group
 from halograph.kernels.draws.hashing import key_of
-from halograph.sampling.data_sampler import DataSampler, Seeds, on_host
-from halograph.sampling.epochs import is_count, read_hops
+from halograph.sampling.data_sampler import DataSampler, Seeds
+from halograph.sampling.data_store import Times, times_in, whole_times
+from halograph.sampling.epochs import is_count
 from halograph.sampling.merged_nodes import MergedNodes
-from halograph.sampling.pyg_options import OF_ORDER, read_options
+from halograph.sampling.pyg_options import OF_ORDER, OF_TIME, read_options
+from halograph.sampling.typed_inputs import (
+    SeedTimes,
+    needs_times,
+    on_host,
+    read_node_set,
+    read_times,
+    typed_links,
+    undated_seeds,
+)
 from halograph.sharded.lookup import own_share
 from halograph.spread.layout import Layout
 from halograph.spread.tensor import Spread
+from halograph.store.sets import Sets
 
 
 class _OfData(DataLoader[int]):
-    def _prepare(self, given: dict[str, Any], count: int) -> DataSampler:
+    def _prepare(self, given: dict[str, Any], count: int, sampler: DataSampler) -> DataSampler:
         """Collective: for epochs of so many seeds or pairs."""
         if not is_count(size := given.get("batch_size", 1), 1):
             raise HalographError(f"batch_size must be at least 1, not {size!r}.")
-        hops = read_hops(given["num_neighbors"])
-        group.require_same("options for a loader", [count, hops, int(size)])
+        group.require_same("options for a loader", [count, sampler.num_neighbors, int(size)])
         order = {name: given[name] for name in OF_ORDER if name in given}
         DataLoader.__init__(self, range(count), **order)  # type: ignore[arg-type]
         self.data, self.transform = given["data"], given.get("transform")
         self._input_id: Tensor | None = given.get("input_id")
-        self._data_sampler = DataSampler(self.data, hops, given.get("weight_attr"))
-        return self._data_sampler
+        self._data_sampler = sampler
+        return sampler
 
-    def __iter__(self) -> Iterator[Data]:  # type: ignore[override]
+    def __iter__(self) -> Iterator[Data | HeteroData]:  # type: ignore[override]
         """Collective, as each step is."""
         assert self.batch_sampler is not None
         key = self._next_key()
         return self._batches([torch.as_tensor(each) for each in self.batch_sampler], key)
 
-    def __call__(self, index: Tensor | Sequence[int]) -> Data:
+    def __call__(self, index: Tensor | Sequence[int]) -> Data | HeteroData:
         """Collective: the batch of the seeds or pairs with these numbers."""
         (batch,) = self._batches([on_host(torch.as_tensor(index))], self._next_key())
         return batch
@@ -56,7 +66,7 @@ class _OfData(DataLoader[int]):
     def _next_key(self) -> int:
         return int(torch.empty((), dtype=torch.int64).random_(generator=self.generator))
 
-    def _batches(self, order: list[Tensor], key: int) -> Iterator[Data]:
+    def _batches(self, order: list[Tensor], key: int) -> Iterator[Data | HeteroData]:
         advice = "Seed torch alike on all, and leave out any DistributedSampler."
         group.require_same("orders of batches", [key, _checksum(order)], advice)
         steps = (self._seeds(each, key_of(key, "step", step)) for step, each in enumerate(order))
@@ -72,23 +82,47 @@ class _OfData(DataLoader[int]):
 
 class DataNeighborLoader(_OfData, pyg.NeighborLoader):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        given = read_options(pyg.NeighborLoader, ("input_nodes", "input_id"), args, kwargs)
-        count, nodes = given["data"].num_nodes, given.get("input_nodes")
-        self._nodes = None
+        own = ("input_nodes", "input_id", "disjoint", *OF_TIME)
+        given = read_options(pyg.NeighborLoader, own, args, kwargs)
+        times = times_in(given["data"], given)
+        if given.get("input_time") is not None and not times:
+            raise needs_times("input_time")
+        sampler = DataSampler(given, times)
+        self._node_set, nodes = read_node_set(given.get("input_nodes"), sampler.sets)
+        count, self._nodes = sampler.sets.nodes[self._node_set].count, None
         if nodes is not None:
             nodes = _as_tensor(nodes, "input_nodes")
             if nodes.dtype == torch.bool and nodes.shape in ((count,), (count, 1)):
                 nodes = on_host(nodes).flatten().nonzero().flatten()
                 given.setdefault("input_id", nodes)
             self._nodes = _checked(on_host(nodes), "input_nodes", count).flatten()
-            group.require_same("input_nodes", _checksum([self._nodes]))
-        self.node_sampler = self._prepare(given, count if nodes is None else nodes.numel())
+            group.require_same("input_nodes", [self._node_set, _checksum([self._nodes])])
+            count = len(self._nodes)
+        self._times = self._read_times(given, times, sampler.sets, count) if times else None
+        self.node_sampler = self._prepare(given, count, sampler)
+
+    def _read_times(self, given: dict[str, Any], times: Times, sets: Sets, count: int) -> SeedTimes:
+        """Collective: those given, or else the seeds' own."""
+        assert sets.time_kind is not None
+        if (asked := given.get("input_time")) is not None:
+            found = read_times(asked, sets.time_kind, count)
+        elif (name := sets.node_types[self._node_set]) in times:
+            own = whole_times(times[name])
+            own = own if self._nodes is None else own[self._nodes.numpy()]
+            found = read_times(own, sets.time_kind, count)
+        else:
+            raise undated_seeds(name if isinstance(given["data"], HeteroData) else None)
+        group.require_same("input_time", zlib.crc32(found.ticks.data))
+        return found
 
     def _seeds(self, numbers: Tensor, key: int) -> Seeds:
-        own, nodes = own_share(len(numbers)), self._nodes
+        own, nodes, times = own_share(len(numbers)), self._nodes, None
         added = {"input_id": self._input_ids(numbers), "batch_size": len(numbers)}
+        if self._times is not None:
+            added["seed_time"] = self._times.shown[numbers].to(group.device())
+            times = self._times.ticks[numbers[own].numpy()]
         seeds = numbers[own] if nodes is None else nodes[numbers[own]]
-        return Seeds(seeds, own.start, lambda _: added)
+        return Seeds(seeds, own.start, lambda _: added, self._node_set, times)
 
 
 class DataLinkNeighborLoader(_OfData, pyg.LinkNeighborLoader):
@@ -98,6 +132,8 @@ class DataLinkNeighborLoader(_OfData, pyg.LinkNeighborLoader):
         own = ("edge_label_index", "edge_label", "neg_sampling", "neg_sampling_ratio", "input_id")
         given = read_options(pyg.LinkNeighborLoader, own, args, kwargs)
         data, pairs, labels = given["data"], given.get("edge_label_index"), given.get("edge_label")
+        if isinstance(data, HeteroData):
+            raise typed_links()
         self.edge_label_index, self._num_nodes = pairs, data.num_nodes
         self._pairs = data.edge_index if pairs is None else _as_tensor(pairs, "edge_label_index")
         if self._pairs.dim() != 2 or len(self._pairs) != 2:
@@ -117,7 +153,7 @@ class DataLinkNeighborLoader(_OfData, pyg.LinkNeighborLoader):
             labels = labels + 1 if count and labels.min() == 0 else labels  # 0 is for negatives.
         self._labels = labels
         self._chances = [self._read_chances(name) for name in ("src_weight", "dst_weight")]
-        self.link_sampler = self._prepare(given, count)
+        self.link_sampler = self._prepare(given, count, DataSampler(given, {}))
 
     def _read_chances(self, name: str) -> Tensor | None:
         weight = getattr(self.neg_sampling, name, None)

@@ -120,6 +120,11 @@ def _times(given: np.ndarray | None, count: int, kind: TimeKind | None) -> np.nd
         return None
     if given.shape != (count,):
         raise HalographError(f"time must have the shape [{count}], not {list(given.shape)}.")
+    return ticks_of(given, kind)
+
+
+def ticks_of(given: np.ndarray, kind: TimeKind | None) -> np.ndarray:
+    """int64 [times], as a store of this kind counts them."""
     if kind == "date":
         is_bad, times = np.isnat(given), given.astype("datetime64[us]")
     else:

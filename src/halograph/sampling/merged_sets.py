@@ -1,0 +1,153 @@
+"""A merged batch of a typed graph, seen set by set.
+
+Its union has the nodes by distance and then by set, so a node's place in its set is its place in
+the union, shifted. A set's edges are in the order of their targets.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor, nn
+
+from halograph.cluster import group
+from halograph.sampling.merged import IssuedEdges, Merged, Part, set_of
+from halograph.sampling.reach import runs
+from halograph.sharded.exchange import Exchange
+from halograph.sharded.relations import Relations
+from halograph.spread.layout import Layout
+from halograph.spread.set_edges import Route, SetEdges
+
+
+class MergedSetEdges(IssuedEdges, SetEdges):
+    pass
+
+
+class MergedSets:
+    """Collective. A `Union`, so typed layers run on it by their kernels."""
+
+    is_sampled = True
+
+    @torch.inference_mode(False)
+    def __init__(self, merged: Merged) -> None:
+        sample, nodes, edges = merged.sample, merged.all_nodes, merged.all_edges
+        self._merged, self.sets = merged, sample.metadata.sets
+        sets, levels = self.sets, len(nodes.by_hop)
+        self._node_type = set_of(sample.nodes.index[nodes.places], [s.count for s in sets.nodes])
+        self._edge_type = set_of(sample.edges.index[edges.places], [s.count for s in sets.edges])
+        distance = set_of(nodes.rows.index, nodes.by_hop)
+        width = len(sets.nodes) + len(sets.edges)
+        cells = [distance * width + self._node_type]
+        cells += [distance[merged.target] * width + len(sets.nodes) + self._edge_type]
+        sizes = group.all_reduce(torch.cat(cells).bincount(minlength=levels * width)).cpu()
+        of_nodes, of_edges = sizes.view(levels, width).tensor_split([len(sets.nodes)], 1)
+
+        # [levels * sets]: from a place in the union to that in the set.
+        self._sizes = of_nodes.flatten().tolist()
+        self._shift = (of_nodes.cumsum(0).flatten() - of_nodes.flatten().cumsum(0)).to(cells[0])
+        index = self._in_set(nodes.rows.index)
+        self._own_nodes = _by_set(self._node_type, len(sets.nodes))
+        self.node_parts = list[Part]()
+        for own, by_hop in zip(self._own_nodes, of_nodes.T.tolist(), strict=True):
+            rows = Layout(
+                len(own), sum(by_hop), partial(index.take, own), gathers=nodes.rows.gathers
+            )
+            self.node_parts.append(nodes.some(own, rows, by_hop))
+        self.nodes = [part.rows for part in self.node_parts]
+        for rows in self.nodes:
+            rows.node_sets = self.nodes
+
+        self._own_edges = _by_set(self._edge_type, len(sets.edges))
+        self.edge_parts = list[Part]()
+        for links, own, by_hop in zip(
+            sets.edges, self._own_edges, of_edges[:-1].T.tolist(), strict=True
+        ):
+            targets = self.nodes[links.target]
+            places = partial(
+                _edge_places, targets, self._own_nodes[links.target], merged.target[own]
+            )
+            rows = Layout(len(own), sum(by_hop), places, nodes=targets)
+            self.edge_parts.append(edges.some(own, rows, by_hop))
+
+    @torch.inference_mode(False)
+    def edge_indices(self) -> list[MergedSetEdges]:
+        """For each edge set."""
+        ends, found = self._in_set(self._merged.ends()), []
+        for number, (own, part) in enumerate(zip(self._own_edges, self.edge_parts, strict=True)):
+            edges = MergedSetEdges(ends[:, own], part.rows, 1)
+            edges.union, edges.number = self, number
+            found.append(edges)
+        return found
+
+    def route(self, layer: nn.Module, x: Sequence[Tensor | None]) -> Route:
+        merged, edges = self._merged, [part.rows for part in self.edge_parts]
+        relations = Relations.of(merged.hop, self.sets, self._edge_type)
+        extend = self._halos.appended if merged.has_halo else None
+        return Route(relations, self.nodes, self.nodes, edges, extend=extend)
+
+    def _in_set(self, places: Tensor) -> Tensor:
+        return places + self._shift[set_of(places, self._sizes)]
+
+    @cached_property
+    @torch.inference_mode(False)
+    def _halos(self) -> "_Halos":
+        merged, counts = self._merged, [nodes.count for nodes in self.sets.nodes]
+        halo_type = set_of(merged.sample.nodes.index[merged.halo], counts)
+        return _Halos(merged, self._own_nodes, self._node_type, halo_type)
+
+
+class _Halos:
+    """Collective: the union's way to the halo, cut by set. Sets differ in width, so their rows
+    travel as flat runs of numbers, by worker and then by set."""
+
+    def __init__(
+        self, merged: Merged, own: list[Tensor], own_type: Tensor, halo_type: Tensor
+    ) -> None:
+        served, exchange, places = merged.to_halo
+        assert exchange is not None
+        assert places is not None
+        arrived_type = torch.empty_like(halo_type).index_copy_(0, places, halo_type)
+        by_set = partial(_by_set, count=len(own))
+        self._served = [
+            *map(torch.searchsorted, own, (served[k] for k in by_set(own_type[served])))
+        ]
+        self._places = [
+            *map(torch.searchsorted, by_set(arrived_type), (places[k] for k in by_set(halo_type)))
+        ]
+        self._sent, self._arrived = (  # [workers, sets]
+            torch.stack([run.bincount(minlength=len(own)) for run in types.split([*counts])]).cpu()
+            for types, counts in (
+                (own_type[served], exchange.send_counts),
+                (arrived_type, exchange.receive_counts),
+            )
+        )
+
+    def appended(self, xs: list[Tensor | None]) -> list[Tensor | None]:
+        """Collective and differentiable, in one exchange: each set's own rows, then its halo's."""
+        given = {number: x for number, x in enumerate(xs) if x is not None}
+        widths = torch.tensor([x.shape[1:].numel() for x in given.values()])
+        sent, arrived = (rows[:, [*given]] * widths for rows in (self._sent, self._arrived))
+        by_set = [
+            x.index_select(0, self._served[number]).flatten().split(sizes)
+            for (number, x), sizes in zip(given.items(), sent.T.tolist(), strict=True)
+        ]
+        flat = torch.cat([run for to_worker in zip(*by_set, strict=True) for run in to_worker])
+        exchange = Exchange(sent.sum(1).tolist(), arrived.sum(1).tolist())
+        pieces, extended = exchange(flat).split(arrived.flatten().tolist()), list(xs)
+        for nth, (number, x) in enumerate(given.items()):
+            places = self._places[number]
+            halo = torch.cat(pieces[nth :: len(given)]).to(x.dtype).view(len(places), *x.shape[1:])
+            extended[number] = torch.cat([x, halo.index_select(0, places)])
+        return extended
+
+
+def _by_set(types: Tensor, count: int) -> list[Tensor]:
+    """The places of each set's rows, ascending."""
+    return list(types.argsort(stable=True).split(types.bincount(minlength=count).tolist()))
+
+
+def _edge_places(targets: Layout, own: Tensor, target: Tensor) -> Tensor:
+    """Collective: within their set, for edges by their `target` among the `own` of `targets`."""
+    degrees = torch.searchsorted(own, target).bincount(minlength=targets.count)
+    starts = targets.rows.gather(degrees).cumsum(0)[targets.index] - degrees
+    return runs(starts, degrees)[0]
