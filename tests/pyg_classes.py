@@ -79,7 +79,7 @@ class NodeModel(nn.Linear):
 
 def metapath_options():
     path = [("user", "rates", "item"), ("item", "rev_rates", "user")]
-    edges = random_hetero().edge_index_dict
+    edges = {key: random_hetero()[key].edge_index for key in path}
     return {"edge_index_dict": edges, "metapath": path, "walk_length": 4, "context_size": 2}
 
 

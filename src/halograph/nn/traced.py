@@ -36,7 +36,8 @@ def keep_wrapper_in_copies(module: GraphModule) -> None:
 
 
 def _deep_copy(module: GraphModule, memo: dict[int, Any]) -> GraphModule:
-    twin = super(type(module), module).__deepcopy__(memo)  # type: ignore[misc]
+    base: Any = super(type(module), module)
+    twin = base.__deepcopy__(memo)
     if "forward" in vars(module):
         twin.forward = copy.deepcopy(module.forward, memo)
         keep_wrapper_in_copies(twin)
@@ -44,7 +45,8 @@ def _deep_copy(module: GraphModule, memo: dict[int, Any]) -> GraphModule:
 
 
 def _reduced(module: GraphModule) -> Any:
-    rebuild, (body, *rest) = super(type(module), module).__reduce__()  # type: ignore[misc]
+    base: Any = super(type(module), module)
+    rebuild, (body, *rest) = base.__reduce__()
     body.pop("forward", None)
     return rebuild, (body, *rest)
 

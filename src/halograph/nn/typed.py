@@ -71,7 +71,7 @@ def run_together(
 
 def run_hetero_conv(layer: HeteroConv, own: Method, call: Arguments) -> Any:
     """Collective: what its `own` forward gives."""
-    given = call.values
+    given: list[Any] = call.values
     if not (
         all(isinstance(each, dict) for each in given)
         and all(name.endswith("_dict") for name in call.kwargs)
