@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch_geometric.nn as pyg
 from torch import nn
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 from typed import random_hetero
 
 import halograph as hg
@@ -237,15 +238,19 @@ def on_shards(*args, data=graph, **options):
 GROUPS = {"sage": ["sage"], "sums": SUMS, "attention": ATTENTION, "all": [*CONVS]}
 
 
+def in_ci(*values):
+    return [pytest.param(value, marks=pytest.mark.in_ci) for value in values]
+
+
 @pytest.mark.parametrize("workers", [1, 2, 3])
-@pytest.mark.parametrize("kinds", GROUPS)
+@pytest.mark.parametrize("kinds", ["all", *in_ci("sage", "attention")])
 def test_outputs_and_gradients(run, kinds, workers):
     run(on_shards, partial(Net, kinds=GROUPS[kinds]), workers=workers)
 
 
 @pytest.mark.in_ci
-@pytest.mark.parametrize("kind", CONVS)
-def test_each_kind_on_every_relation(run, kind):
+@pytest.mark.parametrize("kind", ["gin", "gcn", "gcn weighted", "gcn raw", "gine", "edge", "cg"])
+def test_kinds_that_suit_only_some_relations(run, kind):
     run(on_shards, partial(Net, kinds=[kind]))
 
 
@@ -254,8 +259,8 @@ def test_hgt(run, workers):
     run(on_shards, HGT, workers=workers)
 
 
-@pytest.mark.parametrize("workers", [1, 3])
-@pytest.mark.parametrize("make", ["sums", "attention", "hgt"])
+@pytest.mark.parametrize("workers", [*in_ci(1), 3])
+@pytest.mark.parametrize("make", ["sums", *in_ci("attention"), "hgt"])
 def test_what_the_loss_does_not_read_gets_no_gradient(run, make, workers):
     make = HGT if make == "hgt" else partial(Net, kinds=GROUPS[make], summed=False)
     run(lambda: on_shards(make, read=["shop"]), workers=workers)
@@ -269,19 +274,56 @@ def with_words():
     return data
 
 
-@pytest.mark.parametrize("workers", [1, 3])
-@pytest.mark.parametrize("make", ["sage", "sums", "hgt"])
+@pytest.mark.parametrize("workers", [*in_ci(1), 3])
+@pytest.mark.parametrize("make", ["sums", *in_ci("sage", "hgt")])
 def test_constant_and_sparse_features(run, make, workers):
     make = HGT if make == "hgt" else partial(Net, kinds=GROUPS[make])
     run(lambda: on_shards(make, data=with_words, constant=True), workers=workers)
 
 
-@pytest.mark.parametrize("kind", ["sage", "gin", "sage max", "gcn raw", *ATTENTION, "le", "hgt"])
+@pytest.mark.parametrize("kind", ["sage", "hgt", *in_ci("gin", "sage max", "le", *ATTENTION)])
 def test_on_a_hop_with_copies_and_padding(kind):
     data = graph()
     union = Union(data)
     make = partial(HGT, layers=1) if kind == "hgt" else partial(Net, kinds=[kind], layers=1)
     compare(data, make, union.relations(*union.hop()))
+
+
+def model_on_shard(make, dtype):
+    data = graph()
+    torch.manual_seed(0)
+    relations, model = Union(data).shard(), make(data).to(hg.device(), dtype)
+    xs = [x.to(hg.device(), dtype) for x in data.x_dict.values()]
+    xs = [x[relations.inputs[n].index].requires_grad_() for n, x in enumerate(xs)]
+    of_edges = {
+        name: [each[name].to(hg.device(), dtype) for each in data.edge_stores]
+        for name in ("edge_weight", "edge_attr")
+    }
+    return model, (xs, relations, of_edges)
+
+
+@pytest.mark.in_ci
+@pytest.mark.parametrize("make", [partial(Net, kinds=SUMS + ATTENTION), HGT])
+def test_inference_checkpoints_and_autocast(run, make):
+    def check():
+        model, inputs = model_on_shard(make, torch.float32)
+
+        def results(forward):
+            out = torch.cat(forward(*inputs)).float()
+            return out, torch.autograd.grad(out.sum(), inputs[0][0])[0]
+
+        with torch.inference_mode():  # What it builds must then serve training.
+            inferred = torch.cat(model(*inputs))
+        expected = results(model)
+        torch.testing.assert_close(inferred, expected[0])
+        with set_checkpoint_early_stop(False):
+            again = results(partial(checkpoint, model, use_reentrant=False))
+        torch.testing.assert_close(again, expected)
+        rounded = results(torch.autocast(hg.device().type, torch.bfloat16)(model.forward))
+        for ours, exact in zip(rounded, expected, strict=True):
+            assert (ours - exact).norm() < 0.1 * exact.norm()
+
+    run(check)
 
 
 def test_split_and_join():
@@ -303,14 +345,7 @@ def test_split_and_join():
 @pytest.mark.parametrize("make", [partial(Net, kinds=[*CONVS], layers=1), partial(HGT, layers=1)])
 def test_one_exchange_each_way(run, make):
     def count():
-        data = graph()
-        relations, model = Union(data).shard(), make(data).double().to(hg.device())
-        xs = [x.to(hg.device()) for x in data.x_dict.values()]
-        xs = [x[relations.inputs[n].index].requires_grad_() for n, x in enumerate(xs)]
-        of_edges = {
-            name: [each[name].to(hg.device()) for each in data.edge_stores]
-            for name in ("edge_weight", "edge_attr")
-        }
+        model, (xs, relations, of_edges) = model_on_shard(make, torch.float64)
         model(xs, relations, of_edges)  # It makes the plans.
         with mock.patch.object(group, "all_to_all", wraps=group.all_to_all) as exchange:
             outs = model(xs, relations, of_edges)
@@ -321,6 +356,7 @@ def test_one_exchange_each_way(run, make):
     run(count)
 
 
+@pytest.mark.in_ci
 def test_attention_dropout_is_the_same_on_any_workers_and_on_a_hop(run):
     def rows(on_hop=False, dropout=0.5):
         data = graph()

@@ -76,9 +76,9 @@ def hgt(
     transfer = AsyncExchange(halos.parcels)
 
     # PyG joins all sets into one matrix, and so gives each of these a gradient, if only zero.
-    priors = {n: conv.p_rel["__".join(edge_names[n])] for n in edge_sets}
+    priors = [conv.p_rel["__".join(edge_names[number])] for number in edge_sets]
     read = [each for n, lin in lins.items() for each in (rows[n], lin.weight, lin.bias)]
-    zero = _Zero.apply(conv.k_rel.weight, conv.v_rel.weight, *priors.values(), *read)
+    zero = _Zero.apply(conv.k_rel.weight, conv.v_rel.weight, *priors, *read)
     own = {n: _first(rows[n], relations.nodes.counts[n]) for n in targets}
     queries = {}
     for number, x in own.items():
@@ -89,11 +89,12 @@ def hgt(
 
     arrived = transfer.wait()
     messages: dict[int, list[tuple[Relation, Tensor, Tensor]]] = {n: [] for n in targets}
+    blocks = _blocks(conv, [edge_names[number] for number in edge_sets])
     for source, numbers in by_source.items():
         narrowed = relations.narrowed(numbers, halos.extended("x", source, arrived))
-        for number, (relation, x) in zip(numbers, narrowed, strict=True):
-            blocks = _blocks(conv, edge_names[number], priors[number])
-            key, value = _keys_and_values(x, blocks, maps.get(source))
+        of_relations = torch.stack([blocks[edge_names[number]] for number in numbers])
+        found = _keys_and_values([x for _, x in narrowed], of_relations, maps.get(source))
+        for (relation, _), key, value in zip(narrowed, found[::2], found[1::2], strict=True):
             messages[relation.edge_set.target].append((relation, key, value))
 
     results = {}
@@ -111,25 +112,34 @@ def _first(x: Tensor, count: int) -> Tensor:
     return x if len(x) == count else x[:count]
 
 
-def _blocks(conv: HGTConv, name: EdgeType, prior: Tensor) -> Tensor:
-    """[2, heads, outputs, inputs]: a relation's maps of each head's key and value. The key's has
-    the score's scale."""
-    own = slice(conv.edge_types_map[name], None, len(conv.edge_types))
-    scale = prior.view(-1, 1, 1) / math.sqrt(conv.out_channels // conv.heads)
-    return torch.stack([conv.k_rel.weight[own] * scale, conv.v_rel.weight[own]]).mT
+def _blocks(conv: HGTConv, names: list[EdgeType]) -> dict[EdgeType, Tensor]:
+    """[2, heads, outputs, inputs] for each relation: its maps of each head's key and value. The
+    key's has the score's scale."""
+    if not names:
+        return {}
+    both = torch.stack([conv.k_rel.weight, conv.v_rel.weight]).unflatten(1, (conv.heads, -1))
+    by_relation = both.mT.unbind(2)
+    priors = torch.stack([conv.p_rel["__".join(name)] for name in names])
+    scales = torch.cat([priors / math.sqrt(both.size(-1)), torch.ones_like(priors)], 1)
+    blocks = torch.stack([by_relation[conv.edge_types_map[name]] for name in names])
+    return dict(zip(names, (blocks * scales[..., None, None]).unbind(), strict=True))
 
 
-def _keys_and_values(x: Tensor, blocks: Tensor, maps: Tensor | None) -> list[Tensor]:
-    """`maps` [2, width, inputs + 1] give x its set's key and value, with the bias last. Without
-    them, x is those two side by side."""
+def _keys_and_values(xs: list[Tensor], blocks: Tensor, maps: Tensor | None) -> list[Tensor]:
+    """In turn, for some relations from one set, each with its rows x and its `blocks`.
+
+    `maps` [2, width, inputs + 1] give a row its set's key and value, with the bias last. Without
+    them, a row is those two side by side.
+    """
     if maps is None:
-        halves = zip(x.chunk(2, 1), blocks, strict=True)
-        return [
-            project_sum([half.contiguous()], [torch.block_diag(*own)], None) for half, own in halves
-        ]
-    with torch.autocast(x.device.type, enabled=False):
-        folded = (blocks @ maps.unflatten(1, (blocks.size(1), -1))).flatten(1, 2)
-    return [project_sum([x], [each[:, :-1]], each[:, -1]) for each in folded]
+        halves = [half.contiguous() for x in xs for half in x.chunk(2, 1)]
+        weights = [torch.block_diag(*heads) for heads in blocks.flatten(0, 1)]
+        return [project_sum([x], [w], None) for x, w in zip(halves, weights, strict=True)]
+    with torch.autocast(blocks.device.type, enabled=False):
+        folded = (blocks @ maps.unflatten(1, (blocks.size(2), -1))).flatten(2, 3).flatten(0, 1)
+    weight, bias = folded.split([folded.size(2) - 1, 1], 2)
+    each = zip((x for x in xs for _ in range(2)), weight, bias.flatten(1), strict=True)
+    return [project_sum([x], [w], b) for x, w, b in each]
 
 
 def _attended(
