@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch_geometric.nn import HGTConv
 
@@ -16,17 +16,17 @@ from halograph.kernels.ops.attention import WIDEST_HEAD, Operands, Options, atte
 from halograph.kernels.ops.dense import project_sum
 from halograph.nn.layers import table
 from halograph.nn.layers.linear import apply_linear
-from halograph.nn.layers.typed import Halos
 from halograph.nn.layers.typed_sums import project_set
 from halograph.sharded.async_exchange import AsyncExchange
 from halograph.sharded.relation import Entries, Relation
 from halograph.sharded.relations import Relations
+from halograph.sharded.set_halos import SetHalos
 from halograph.store.sets import EdgeType
 
 Names = tuple[Sequence[str], Sequence[EdgeType]]  # As PyG's metadata, by the numbers of the sets.
 
 
-def hgt_serves(conv: nn.Module) -> bool:
+def hgt_serves(conv: HGTConv) -> bool:
     if type(conv) is not HGTConv or conv.out_channels // conv.heads > WIDEST_HEAD:
         return False
     parts = [conv.kqv_lin, conv.out_lin, conv.k_rel, conv.v_rel, conv.aggr_module]
@@ -64,7 +64,7 @@ def hgt(
             by_source.setdefault(sets.edges[number].source, []).append(number)
 
     # A source's key and value are linear in its rows, which travel as they are if they are narrow.
-    width, halos, maps = conv.out_channels, Halos(relations), {}
+    width, halos, maps = conv.out_channels, SetHalos(relations), {}
     for source in by_source:
         x, lin = rows[source], lins[source]
         weight, bias = (each.unflatten(0, (3, width))[::2] for each in (lin.weight, lin.bias))

@@ -14,20 +14,21 @@ from torch import Tensor, nn
 from torch_geometric.nn import MessagePassing, aggr
 
 from halograph.kernels.csr import sum_dtype
-from halograph.kernels.ops.dense import compute_dtype, project_sum
+from halograph.kernels.ops.dense import compute_dtype
 from halograph.kernels.ops.product import Terms
 from halograph.nn.arguments import Arguments
 from halograph.nn.layers import table
-from halograph.nn.layers.linear import weight_of
+from halograph.nn.layers.linear import apply_linear, weight_of
 from halograph.nn.layers.typed_sums import Sum, Sums, Total, project_set
 from halograph.nn.neighbours import SUMS, gcn_terms
-from halograph.sharded.async_exchange import AsyncExchange, Parcel
+from halograph.sharded.async_exchange import AsyncExchange
 from halograph.sharded.edge_index import ShardEdges
 from halograph.sharded.relation import Relation
 from halograph.sharded.relations import Relations
+from halograph.sharded.set_halos import SetHalos
 from halograph.store.sets import Sets
 
-__all__ = ["Halos", "convolve", "project_set", "serves", "sources_of"]
+__all__ = ["convolve", "project_set", "serves", "sources_of"]
 
 Then = Callable[[nn.Module, Tensor, int], Tensor]  # Runs a module on local rows of a node set.
 EdgeInputs = Mapping[str, Tensor]
@@ -50,7 +51,7 @@ def serves(
     conv: nn.Module, *, within_set: bool, on_hop: bool, edge_inputs: EdgeInputs | None = None
 ) -> bool:
     """Whether `convolve` gives what this conv would, on a relation of that kind."""
-    kind, given = type(conv), dict(edge_inputs or {})
+    kind, given = type(conv), dict[str, object](edge_inputs or {})
     if kind not in _BY_KERNEL + _BY_OWN_CODE:
         return False
     assert isinstance(conv, MessagePassing)
@@ -89,53 +90,24 @@ def convolve(
     rows = {number: x for number, x in enumerate(xs) if x is not None}
     inputs = {number: (edge_inputs or {}).get(number, {}) for number in convs}
     edge_sets = relations.sets.edges
-    totals: dict[int, Total] = {}  # By the first of their relations.
-    shared: dict[int, Total] = {}  # By target set.
-    others: dict[int, list[int]] = {}  # By source set.
-    for number, conv in convs.items():
-        source, target = edge_sets[number].source, edge_sets[number].target
-        if not _only_sums(conv, inputs[number], rows[source]):
-            others.setdefault(source, []).append(number)
-            continue
-        stands_alone = not summed or isinstance(conv, pyg.GINConv) or _normalizes(conv)
-        if stands_alone or target not in shared:
-            totals[number] = Total(target)
-        total = totals[number] if stands_alone else shared.setdefault(target, totals.get(number))
-        _add_conv(total, number, conv, rows[source], rows.get(target))
+    summing = {
+        number: conv
+        for number, conv in convs.items()
+        if _only_sums(conv, inputs[number], rows[edge_sets[number].source])
+    }
+    totals = _totals(relations, summing, rows, summed)
+    sums = Sums(relations, [*totals.values()], rows)
+    others = _OnHalos(relations, {n: convs[n] for n in convs if n not in summing}, rows, inputs)
 
-    sums, halos = Sums(relations, [*totals.values()], rows), Halos(relations)
-    for source, numbers in others.items():
-        halos.ask("x", source, rows[source])
-        for number in numbers:
-            if isinstance(conv := convs[number], pyg.GCNConv) and conv.normalize:
-                terms = _gcn_terms(conv, relations[number], rows[source], **inputs[number])
-                halos.ask(number, source, terms.column_scale[:, None])
-                inputs[number] = {"terms": terms}
-    transfer = AsyncExchange(sums.parcels | halos.parcels)
+    transfer = AsyncExchange(sums.parcels | others.halos.parcels)
     results = {number: sums.local(total) for number, total in totals.items()}
     arrived = transfer.wait()
-
-    def targets_of(number: int) -> Tensor | None:
-        target = edge_sets[number].target
-        return sums.targets(target) if target in rows else None
-
     for number, total in totals.items():
-        out = sums.complete(total, results[number], arrived)
-        results[number] = _after_sum(convs[number], out, partial(targets_of, number))
-    for source, numbers in others.items():
-        x = halos.extended("x", source, arrived)
-        narrow = [number for number in numbers if not _needs_own_rows(convs[number])]
-        given = dict(zip(narrow, relations.narrowed(narrow, x), strict=True))
-        for number in numbers:
-            conv, (relation, sources) = convs[number], given.get(number, (relations[number], x))
-            if "terms" in inputs[number]:
-                scale = halos.extended(number, source, arrived).flatten()
-                terms = inputs[number]["terms"]._replace(column_scale=scale)
-                projected = project_sum([sources], [weight_of(conv.lin, sources)], None)
-                results[number] = relation.product(terms)(projected, bias=conv.bias)
-            else:
-                pair = sources, targets_of(number)
-                results[number] = _on_relation(conv, relation, pair, inputs[number])
+        conv, out = convs[number], sums.complete(total, results[number], arrived)
+        if isinstance(conv, pyg.GINConv) and total.target in rows:
+            out = out.addcmul(1 + conv.eps, sums.targets(total.target))
+        results[number] = F.normalize(out, p=2.0, dim=-1) if _normalizes(conv) else out
+    results |= others.results(arrived, sums.targets)
 
     by_target: dict[int, list[Tensor]] = {}
     for number in [number for number in convs if number in results]:
@@ -146,32 +118,49 @@ def convolve(
     return {number: _added(*outs) for number, outs in by_target.items()}
 
 
-class Halos:
-    """Collective: `ask` for the halos of some matrices, send the `parcels`, and take each matrix
-    `extended`. A matrix is known by any name, and by its node set."""
+class _OnHalos:
+    """Collective: the convs that need their sources' own rows."""
 
-    def __init__(self, relations: Relations) -> None:
-        self._relations = relations
-        self._rows: dict[Hashable, Tensor] = {}
-        self.parcels: dict[Hashable, Parcel] = {}
+    def __init__(
+        self,
+        relations: Relations,
+        convs: Mapping[int, MessagePassing],
+        rows: Mapping[int, Tensor],
+        inputs: Mapping[int, EdgeInputs],
+    ) -> None:
+        self._relations, self._convs, self._rows, self._inputs = relations, convs, rows, inputs
+        self.halos, self._by_source = SetHalos(relations), dict[int, list[int]]()
+        self._terms: dict[int, Terms] = {}  # Of GCN's normalisations.
+        for number, conv in convs.items():
+            source = relations.sets.edges[number].source
+            if source not in self._by_source:
+                self.halos.ask("x", source, rows[source])
+            self._by_source.setdefault(source, []).append(number)
+            if isinstance(conv, pyg.GCNConv) and conv.normalize:
+                terms = _gcn_terms(conv, relations[number], rows[source], **inputs[number])
+                assert terms.column_scale is not None
+                self.halos.ask(number, source, terms.column_scale[:, None])
+                self._terms[number] = terms
 
-    def ask(self, name: Hashable, number: int, x: Tensor) -> None:
-        relations, key = self._relations, ("halo", name, number)
-
-        def at_once() -> Tensor:
-            exchange, rows = relations.for_halos(number, x)
-            return torch.cat([x, exchange(rows)])
-
-        self._rows[key] = x
-        if relations.crosses_workers and relations.is_constant(number, x):
-            self._rows[key] = relations.adjacency.cache.get(("halo", number), [x], at_once)
-        elif relations.crosses_workers:
-            self.parcels[key] = relations.for_halos(number, x)
-
-    def extended(self, name: Hashable, number: int, arrived: Mapping[Hashable, Tensor]) -> Tensor:
-        """[inputs + halo, width]"""
-        key = ("halo", name, number)
-        return torch.cat([self._rows[key], arrived[key]]) if key in arrived else self._rows[key]
+    def results(
+        self, arrived: Mapping[Hashable, Tensor], targets_of: Callable[[int], Tensor]
+    ) -> dict[int, Tensor]:
+        relations, results = self._relations, {}
+        for source, numbers in self._by_source.items():
+            x = self.halos.extended("x", source, arrived)
+            narrow = [number for number in numbers if not _needs_own_rows(self._convs[number])]
+            given = dict(zip(narrow, relations.narrowed(narrow, x), strict=True))
+            for number in numbers:
+                conv, target = self._convs[number], relations.sets.edges[number].target
+                relation, sources = given.get(number, (relations[number], x))
+                if number in self._terms:
+                    scale = self.halos.extended(number, source, arrived).flatten()
+                    product = relation.product(self._terms[number]._replace(column_scale=scale))
+                    results[number] = product(apply_linear(conv.lin, sources), bias=conv.bias)
+                else:
+                    pair = sources, targets_of(target) if target in self._rows else None
+                    results[number] = _on_relation(conv, relation, pair, self._inputs[number])
+        return results
 
 
 def _is_row_by_row(part: nn.Module) -> bool:
@@ -195,6 +184,23 @@ def _only_sums(conv: MessagePassing, inputs: EdgeInputs, x: Tensor) -> bool:
     return inputs.get("edge_weight") is None and compute_dtype(x) != torch.float16
 
 
+def _totals(
+    relations: Relations,
+    convs: Mapping[int, MessagePassing],
+    rows: Mapping[int, Tensor],
+    summed: bool,
+) -> dict[int, Total]:
+    """By the first of their relations. If `summed`, a target set's linear convs share one."""
+    totals, first_into = dict[int, Total](), dict[int, int]()
+    for number, conv in convs.items():
+        source, target = relations.sets.edges[number].source, relations.sets.edges[number].target
+        is_linear = not (isinstance(conv, pyg.GINConv) or _normalizes(conv))
+        first = first_into.setdefault(target, number) if summed and is_linear else number
+        total = totals.setdefault(first, Total(target))
+        _add_conv(total, number, conv, rows[source], rows.get(target))
+    return totals
+
+
 def _add_conv(
     total: Total, number: int, conv: MessagePassing, source: Tensor, target: Tensor | None
 ) -> None:
@@ -211,12 +217,6 @@ def _add_conv(
         total.biases.append(lin.bias)
     if root is not None and target is not None:
         total.roots.append(weight_of(root, target))
-
-
-def _after_sum(conv: MessagePassing, out: Tensor, targets: Callable[[], Tensor | None]) -> Tensor:
-    if isinstance(conv, pyg.GINConv) and (own := targets()) is not None:
-        return out.addcmul(1 + conv.eps, own)
-    return F.normalize(out, p=2.0, dim=-1) if _normalizes(conv) else out
 
 
 def _gcn_terms(

@@ -61,9 +61,9 @@ class Sums:
         self._relations, self._xs = relations, xs
         self.parcels: dict[Hashable, Parcel] = {}
         self._targets: dict[int, Tensor] = {}  # By node set.
-        # By relation: its local sums with their rows if not all, and what has arrived long ago.
+        # By relation: its local sums, and their nodes unless it has one for each.
         self._summed: dict[int, tuple[Tensor, Tensor | None]] = {}
-        self._kept: dict[int, Matrix] = {}
+        self._kept: dict[int, Matrix] = {}  # By relation: what has arrived of constant rows.
         by_source: dict[int, list[Sum]] = {}
         for each in (each for total in totals for each in total.sums):
             by_source.setdefault(relations.sets.edges[each.number].source, []).append(each)
@@ -151,8 +151,8 @@ class Sums:
         for each, rows in zip(sent, asked, strict=True):
             rows = _project(rows, each.weight) if _narrows(each) else rows
             self.parcels["sum", each.number] = Parcel(relations[each.number].stages.exchange, rows)
-        for each, rows, places in zip(first, summed, stack.targets, strict=True):
-            self._summed[each.number] = rows, places
+        for summing, rows, places in zip(first, summed, stack.targets, strict=True):
+            self._summed[summing.number] = rows, places
 
     def _arrived_once(self, sums: list[Sum], x: Tensor) -> dict[int, Matrix]:
         """Collective: what other workers send of a constant x, by relation."""
