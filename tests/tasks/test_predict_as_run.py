@@ -280,3 +280,18 @@ def test_a_run_that_merged_two_kinds_goes_on_doing_so(train, predict):
     del summary["reading"]["options"]["bipartite"]  # As before there was the option.
     Summary.from_json(summary).write(Path("run"))
     assert predict("e.csv --nodes n.csv")["id"] == [*range(NODES)]
+
+
+@pytest.mark.parametrize(
+    ("command", "line", "column"),
+    [
+        ("train", "--nodes n.csv --label label", "probabilities"),
+        ("embed", "--model deepwalk", "embedding"),
+    ],
+)
+def test_ids_choose_the_rows(train, predict, command, line, column):
+    train(f"e.csv {line}", command)
+    write("ids.txt", None, [[41], [3], [41]])
+    every, chosen = predict(), predict("--ids ids.txt")
+    assert chosen["id"] == [41, 3, 41]
+    assert chosen[column] == [every[column][every["id"].index(each)] for each in chosen["id"]]

@@ -33,7 +33,10 @@ def predict(
     out: Annotated[Path, typer.Option(help="A .parquet or .csv file.", metavar="FILE")],
     graph: Annotated[
         Path | None,
-        typer.Argument(help="A newer graph. By default the run's own.", metavar="[STORE|EDGES]"),
+        typer.Argument(
+            help="A newer graph, or the folder of newer tables. By default the run's own.",
+            metavar="[STORE|EDGES|FOLDER]",
+        ),
     ] = None,
     **given: Any,
 ) -> None:
@@ -42,7 +45,7 @@ def predict(
     from halograph.tasks.predict import request
 
     settings, options = from_flags(PredictSettings, given), from_flags(ImportOptions, given)
-    allowed = _OF_LINKS if settings.links else ()
+    allowed = _OF_LINKS if settings.links else ("encoding",) if settings.ids else ()
     if (graph is None or is_store(graph)) and (flags := options.given_except(*allowed)):
         raise HalographError(f"{flags[0]} says how to read a graph's files. Give its edges too.")
     with running.tidy_exit():

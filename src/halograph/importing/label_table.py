@@ -17,6 +17,7 @@ from halograph.importing.columns.survey import Survey
 from halograph.importing.nodes.label_column import LabelColumn
 from halograph.importing.nodes.reading import SplitReader
 from halograph.importing.nodes.rows import NodeRows, RowsWithoutTotals
+from halograph.importing.nodes.sets import set_origin
 from halograph.importing.options import ImportOptions
 from halograph.importing.readers.joining import read_parts
 from halograph.importing.tables import dates, names
@@ -65,7 +66,7 @@ class LabelTable(AskedRows):
 
 def id_column_of(origin: dict[str, Any], name: str) -> str | None:
     """Of the set `name`, from a store's `origin`."""
-    return origin.get("sets", {}).get(name, origin).get("node_columns", {}).get("id")
+    return set_origin(origin, name).get("node_columns", {}).get("id")
 
 
 def label_table_columns(options: ImportOptions) -> list[str]:
@@ -162,7 +163,7 @@ def _time_column(
     free = [name for name in free if name not in skipped]
     found = [name for name in free if _holds_dates(table, name)]
     if nodes.time_kind is None:
-        return None, [f"The graph has no times, so {name!r} is not read." for name in found]
+        return None, [f"The run takes no times, so {name!r} is not read." for name in found]
     if nodes.time_kind != "date" or not found:  # Reading says if they are of the wrong kind.
         found = [name for name in free if _TIME_WORDS.intersection(name_words(name))] or found
     if len(found) > 1:

@@ -7,7 +7,7 @@ from typing import Any
 from halograph.importing.columns.period import Period
 from halograph.importing.contents import NodeRows
 from halograph.importing.nodes.kept import COLUMNS, KeptColumns
-from halograph.importing.nodes.sets import fit_set
+from halograph.importing.nodes.sets import fit_set, set_origin
 from halograph.importing.scratch import Scratch
 from halograph.importing.writing.write import write_with_sets
 from halograph.store.format import Store
@@ -43,8 +43,8 @@ def _differing(store: Store, like: dict[str, Any]) -> dict[int, dict[str, Any] |
     found: dict[int, dict[str, Any] | None] = {}
     for number in _with_columns(store):
         name = store.sets.nodes[number].name
-        ours, theirs = store.origin["sets"][name], like.get("sets", {}).get(name)
-        if theirs is not None and ours["encodings"] != theirs.get("encodings", []):
+        ours, theirs = set_origin(store.origin, name), set_origin(like, name)
+        if ours["encodings"] != theirs.get("encodings", ours["encodings"]):
             found[number] = theirs
     return found
 

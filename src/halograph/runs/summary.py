@@ -13,6 +13,7 @@ from halograph.runs import run_folder
 from halograph.runs.embed_settings import EmbedSettings
 from halograph.runs.run_folder import FORMAT, SUMMARY, VERSION, GraphIdentity
 from halograph.runs.settings import Settings
+from halograph.store.sets import Sets
 
 _HEADER = {"format": FORMAT, "version": VERSION, "halograph": __version__}
 _OF_A_MODEL = ("model", "labels", "edge_types", "sets", "moves", "kernels")
@@ -131,6 +132,21 @@ class Summary:
         given = {name: value for name, value in self.settings.items() if name in known}
         given.setdefault("both_ways", False)
         return Settings(**given)
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether its labels were asked for at times."""
+        return bool(self.labels and self.labels.get("timed"))
+
+    @property
+    def asks_events(self) -> bool:
+        return bool(self.labels and self.labels.get("strict"))
+
+    @property
+    def node_set(self) -> int:
+        """The number of the set that it predicts for."""
+        name = self.labels and self.labels.get("on")
+        return Sets.from_json(self.sets).number_of(name) if self.sets and name else 0
 
     @property
     def holds_out_edges(self) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import safetensors.torch
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from halograph.base.errors import HalographError
 from halograph.cluster import group
+from halograph.importing.tables.times import times_to_arrow
 from halograph.models.node_model import NodeModel
 from halograph.models.vectors import add_vectors, vector_ids
 from halograph.nn.parallelize import parallelize
@@ -19,10 +21,14 @@ from halograph.runs.settings import Settings
 from halograph.runs.snapshot import Snapshot
 from halograph.sampling.sources import open_source
 from halograph.sharded.parquet import as_they_are, write_rows
+from halograph.sharded.rows import Rows
 from halograph.tasks import recipe, splits
-from halograph.tasks.jobs import Prediction
+from halograph.tasks.jobs import Asked, Prediction
 from halograph.tasks.loop import require_finite
 from halograph.tasks.modes import Mode, Sampled, compute_dtype, whole_graph
+from halograph.tasks.per_seed import PerSeed
+from halograph.tasks.questions import Seeds
+from halograph.tasks.splits import bytes_of_first_worker
 
 
 @torch.no_grad()
@@ -36,20 +42,26 @@ def finite_outputs(mode: Mode, model: NodeModel, what: str) -> Tensor:
 class Inference:
     """A finished run's `out` [own nodes, width] on a job's graph, or its last `hidden` rows.
 
-    Collective, as are its methods.
+    With times, its nodes are the rows that are asked about. Collective, as are its methods.
     """
 
     def __init__(self, job: Prediction, *, hidden: bool = False) -> None:
-        graph, settings = job.graph, job.settings
+        graph, settings, summary = job.graph, job.settings, job.run.summary
         assert graph is not None
         assert isinstance(settings, Settings)
         self._job, self._store, self._settings = job, graph._store, settings
-        source, self.ids = open_source(graph, None, settings.sampler_timeout), self._store.ids()
+        source = open_source(graph, None, settings.sampler_timeout)
+        self.ids = self._store.ids(summary.node_set)
+        self._set = self._store.sets.nodes[summary.node_set]
+        self._asked = asked = asked_by_first_worker(job)
         # The embeddings of a run from before splits were stored have always come from all edges.
-        self._all_edges = job.all_edges or not (job.links or job.run.summary.split)
+        self._all_edges = job.all_edges or not (job.links or summary.split)
         split = splits.RunSplit() if self._all_edges else splits.for_prediction(job.run, source)
-        if settings.fanouts:
-            self.mode: Mode = Sampled(graph, source, settings, split)
+        if asked is not None and asked.times is not None:
+            seeds = Seeds(self._set.first + asked.nodes, asked.times, summary.asks_events)
+            self.mode: Mode = PerSeed(source, settings, seeds)
+        elif settings.fanouts:
+            self.mode = Sampled(graph, source, settings, split)
         else:
             self.mode = whole_graph(source, settings, split, None)
         model = self._load_model(job.run, compute_dtype(source), hidden)
@@ -58,11 +70,24 @@ class Inference:
 
     def write(self, columns: Callable[[Tensor], dict[str, pa.Array]] | None = None) -> int:
         """`columns(out)`, or else `out` as embeddings. Returns the number of rows."""
-        job, encode = self._job, columns or (lambda out: as_they_are(embedding=out))
+        job, asked, kind = self._job, self._asked, self._store.sets.time_kind
+
+        def encode(out: Tensor, time: Tensor | None = None) -> dict[str, pa.Array]:
+            found = as_they_are(embedding=out) if columns is None else columns(out)
+            if time is None or kind is None:
+                return found
+            return {"time": times_to_arrow(time.numpy(), kind), **found}
+
+        rows, given = self.mode.nodes, {"out": self.out}
+        if asked is not None and asked.times is not None:
+            given["time"] = torch.from_numpy(asked.times)[rows.index.cpu()]
+        elif asked is not None or not self._store.sets.is_plain:
+            nodes = np.arange(self._set.count) if asked is None else asked.nodes
+            rows, given["out"] = _held(rows, self.out, self._set.first + nodes)
+        ids = self.ids if asked is None else self.ids.take(asked.nodes)
         mark = Provenance.of_run(job.run, omits_edges=self._omits_edges())
-        writer = writer_for(job.out, mark.writer)
-        write_rows(job.out, self.mode.nodes, self.ids, {"out": self.out}, encode, writer)
-        return len(self.ids)
+        write_rows(job.out, rows, ids, given, encode, writer_for(job.out, mark.writer))
+        return len(ids)
 
     def _omits_edges(self) -> bool:
         """Whether edges carry messages that the run's split has not as trained on."""
@@ -104,3 +129,21 @@ class Inference:
                 f"The run never saw the edge type {new[0]!r}. Leave such edges out."
             )
         return [numbers[str(name)] for name in ours]
+
+
+def asked_by_first_worker(job: Prediction) -> Asked | None:
+    """Collective. Under torchrun, only worker 0 has read the ids."""
+    own = job.asked
+    arrays = [] if own is None else [own.nodes] if own.times is None else [own.nodes, own.times]
+    if not (count := group.broadcast_json(len(arrays))):
+        return None
+    shared = bytes_of_first_worker(np.array(arrays, np.int64).tobytes())
+    return Asked(*np.frombuffer(shared, np.int64).reshape(count, -1).copy())
+
+
+def _held(nodes: Rows, out: Tensor, wanted: np.ndarray) -> tuple[Rows, Tensor]:
+    """Those of the `wanted` nodes [n] that this worker has, and their rows of `out`."""
+    place = np.full(nodes.total, -1)
+    place[nodes.index.cpu().numpy()] = np.arange(len(nodes))
+    own = np.flatnonzero(place[wanted] >= 0)
+    return Rows(own, len(wanted), "node"), out[torch.from_numpy(place[wanted[own]]).to(out.device)]

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+import numpy as np
+
 from halograph.cluster.job import outside_place
 from halograph.importing.options import ImportOptions
 from halograph.runs.settings import RunSettings
@@ -42,6 +44,12 @@ class LinkFile:
 
 
 @dataclass(frozen=True)
+class Asked:
+    nodes: np.ndarray  # int64 [n]: indices in the run's set. They may repeat.
+    times: np.ndarray | None = None  # int64 [n], for a run whose labels had times.
+
+
+@dataclass(frozen=True)
 class Prediction:
     graph: Graph | None  # None for a run of `embed`, and where only rank 0 has imported it.
     run: Snapshot
@@ -49,6 +57,7 @@ class Prediction:
     embeddings: bool = False
     links: LinkFile | None = None
     all_edges: bool = False
+    asked: Asked | None = None  # Only worker 0 has it. None is every node, at no time.
 
     @property
     def settings(self) -> RunSettings:

@@ -56,6 +56,11 @@ class FittedSet:
     origin: dict[str, Any]
 
 
+def set_origin(origin: dict[str, Any], name: str = "node") -> dict[str, Any]:
+    """How a set's table was read, from a store's `origin`. That of a plain graph may be its own."""
+    return dict(origin.get("sets", {}).get(name, origin))
+
+
 def read_set(
     options: ImportOptions,
     id_map: IdMap,
@@ -142,7 +147,8 @@ def fit_set(
     if like is not None and not chosen.any():  # The sample then only shows the decimal marks.
         chosen = ~chosen
     rows = np.flatnonzero(chosen)
-    # Later rows move a row's number, but not its place among the early ones.
+    if period.times is not None:  # Later rows move a row's number, but not its place in time.
+        rows = rows[np.argsort(period.times[rows], kind="stable")]
     keys = id_keys(ids.take(rows)) if "id" in roles else mixed(0, np.arange(len(rows)))
     samples, marks = _sampled(kept, names, rows[np.argsort(keys)], found)
     if like is None:
@@ -173,7 +179,7 @@ def fit_set(
             f"in {list_names([*misfits])}."
         )
     origin = origin | feature_columns.describe(encodings, gaps)
-    origin |= {"added_nodes": added, "notes": [*notes, *table["notes"]]}
+    origin |= {"added_nodes": added, "misfits": dict(misfits), "notes": [*notes, *table["notes"]]}
     return FittedSet(arrays, values, found and Labels(found.kind, found.width), origin)
 
 

@@ -95,8 +95,22 @@ class EmbeddingTask(Task):
     def predict(job: Prediction) -> int:
         ids = job.run.ids(run_folder.EMBEDDINGS)
         writer = writer_for(job.out, Provenance.of_run(job.run).writer)
-        write_tables(job.out, load_embeddings(job.run, ids)._as_tables(ids), writer)
-        return len(ids)
+        tables = load_embeddings(job.run, ids)._as_tables(ids)
+        if job.asked is not None:  # Only worker 0 has it, and rows.
+            tables = _only(tables, job.asked.nodes)
+        write_tables(job.out, tables, writer)
+        return len(ids if job.asked is None else job.asked.nodes)
+
+
+def _only(tables: Iterator[pa.Table], rows: np.ndarray) -> Iterator[pa.Table]:
+    """These `rows` of all the tables, in their order. Only worker 0's tables have any."""
+    rising, start, parts = np.sort(rows), 0, []
+    for table in tables:
+        low, high = np.searchsorted(rising, [start, start + len(table)])
+        parts.append(table.take(rising[low:high] - start))
+        start += len(table)
+    joined = pa.concat_tables(parts)
+    yield joined.take(np.searchsorted(rising, rows)) if start else joined
 
 
 def on_card(numbers: list[int]) -> Tensor:

@@ -28,6 +28,8 @@ _MAJORITY, _RARE = 0.4, 4
 class Classes(Objective):
     """`y` is int64 [n]. `counts` [width] are those of the training nodes.
 
+    A held-out row may have the class `width`, which no earlier row had. It is never guessed.
+
     With `weights` [width], the loss and the prediction treat a class as so many times as frequent
     as it is. The probabilities have that taken out again.
     """
@@ -49,6 +51,9 @@ class Classes(Objective):
             return losses
         return losses * self._beside(self._weights, out).to(losses)[y]
 
+    def scored_losses(self, out: Tensor, y: Tensor) -> Tensor:
+        return self.losses(out, y.where(y < out.size(1), out.argmin(1)))
+
     def columns(self, out: Tensor) -> dict[str, pa.Array]:
         chosen = out.argmax(1).numpy()
         probabilities = unweighted(out, self._weights).softmax(1).numpy()
@@ -60,7 +65,8 @@ class Classes(Objective):
 
     def baselines(self, y: Tensor) -> dict[str, float]:
         assert self._counts is not None
-        true, majority = global_counts(y, len(self._counts)), self._counts.argmax()
+        counts = np.append(self._counts, 0)
+        true, majority = global_counts(y, len(counts)), counts.argmax()
         shares, occurs = true / true.sum(), true > 0
         match self.metric:
             case "accuracy":
@@ -68,10 +74,11 @@ class Classes(Objective):
             case "roc_auc":
                 return {"majority": 0.5}
             case "average_precision":
-                share = shares[self._positive] if len(true) == 2 else shares[occurs].mean()
+                known = shares[:-1][occurs[:-1]]
+                share = shares[self._positive] if len(self._counts) == 2 else known.mean()
                 return {"majority": float(share)}
         # In macro-F1, to guess each class as often as it occurs does better than the majority.
-        guessed, classes = self._counts / self._counts.sum(), occurs.sum() + ~occurs[majority]
+        guessed, classes = counts / counts.sum(), occurs.sum() + ~occurs[majority]
         return {
             "majority": float(f1(shares, np.ones_like(shares), shares)[majority] / classes),
             "random": float(f1(guessed * shares, guessed, shares)[occurs].mean()),
@@ -95,7 +102,7 @@ class Classes(Objective):
             right, rows = group.all_reduce(with_count((guess == y).sum(), len(y))).tolist()
             return Measured({"accuracy": right / rows}, rows)
         hits, chosen, true = (
-            global_counts(classes, width) for classes in (y[guess == y], guess, y)
+            global_counts(classes, width + 1) for classes in (y[guess == y], guess, y)
         )
         figures: dict[str, float | None] = {
             "accuracy": float(hits.sum() / true.sum()),
@@ -104,7 +111,8 @@ class Classes(Objective):
         size = effective_size(true)
         if self.metric == "macro_f1":
             return Measured(figures, size)
-        if np.count_nonzero(true) < 2:  # Any order of one class's nodes is as good as any other.
+        # Any order of one class's nodes is as good as any other.
+        if np.count_nonzero(true) < 2 or (width == 2 and not true[self._positive]):
             return Measured(figures | {self.metric: None}, size)
         # The very numbers that are written, so that their ties count as they will for the user.
         chances = unweighted(out, self._weights).softmax(1)
@@ -115,7 +123,7 @@ class Classes(Objective):
         one, other = self._positive, 1 - self._positive
 
         def by_class(scores: Tensor) -> list[np.ndarray]:
-            return [ranking.from_all_workers(scores[y == label]) for label in (one, other)]
+            return [ranking.from_all_workers(scores[rows]) for rows in (y == one, y != one)]
 
         figures["roc_auc"] = ranking.roc_auc(*by_class(out[:, one] - out[:, other]))
         figures["average_precision"] = ranking.average_precision(*by_class(chances[:, one]))

@@ -53,8 +53,12 @@ class Objective(ABC):
         details = {name: value for name, value in figures.items() if value is not None}
         if self.metric != "r2":  # Which summaries have always held in both places.
             details.pop(self.metric, None)
-        loss = global_mean(self.losses(out, y)).item()
+        loss = global_mean(self.scored_losses(out, y)).item()
         return Scores(figures[self.metric], loss, details, size, self.metric)
+
+    def scored_losses(self, out: Tensor, y: Tensor) -> Tensor:
+        """[n], also of labels that no training row can have."""
+        return self.losses(out, y)
 
     def output_scale(self) -> tuple[Tensor, Tensor] | None:
         """The factor and offset [width] that bring `out` to the user's units, if it needs any."""

@@ -4,6 +4,7 @@
 """
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from functools import cache, partial
 from typing import Any
@@ -13,34 +14,54 @@ import pyarrow.compute as pc
 
 from halograph.base.errors import HalographError
 from halograph.importing.columns.encodings import from_json
+from halograph.importing.nodes.sets import set_origin
 from halograph.importing.tables.ids import join_ids
 from halograph.importing.tables.names import list_names
+from halograph.importing.tables.times import KIND_NAMES
 from halograph.models.catalog import MODELS
+from halograph.models.vector_names import vector_names
 from halograph.runs import run_folder
 from halograph.runs.snapshot import Snapshot
 from halograph.runs.summary import Summary
 from halograph.store.format import Store
+from halograph.store.sets import Sets
 from halograph.store.summary import is_directed
 
 _LEAST_SHARE = 0.5  # Of the run's edges per node, and of its known values in a column.
 AGAIN = "Give predict the graph's files, and it reads them as the run did."
 
 
+def check_sets(store: Store, summary: Summary) -> None:
+    """Refuse a graph with other sets than the run's, or with another kind of time."""
+    if summary.sets is None:
+        store.require_plain("A run on a plain graph")
+        return
+    ours, theirs = store.sets, Sets.from_json(summary.sets)
+    for noun, now, then in (
+        ("sets of nodes", ours.node_types, theirs.node_types),
+        ("sets of edges", _edge_names(ours), _edge_names(theirs)),
+        ("times", [KIND_NAMES.get(ours.time_kind)], [KIND_NAMES.get(theirs.time_kind)]),
+        ("dated sets", _dated(ours), _dated(theirs)),
+    ):
+        if now != then:
+            raise HalographError(
+                f"The run's {noun} are {list_names(then) or 'none'}, but this graph's are "
+                f"{list_names(now) or 'none'}. {AGAIN}"
+            )
+
+
 def check_fits(store: Store, summary: Summary) -> None:
     """Refuse a graph whose inputs do not mean what the run's did."""
-    model, settings, x = summary.model, summary.settings, store.nodes("x")
+    if summary.sets is not None:
+        for now, then in zip(store.sets.nodes, Sets.from_json(summary.sets).nodes, strict=True):
+            origins = (set_origin(each, now.name) for each in (store.origin, summary.reading or {}))
+            _check_features(now.num_features, then.num_features, *origins, f" of {now.name!r}")
+        return
+    model, settings = summary.model, summary.settings
     wanted = model["arguments"]["in_channels"] - (settings.get("embed_dim") or 0)
-    if (width := 0 if x is None else x.shape[1]) != wanted:
-        raise HalographError(
-            f"The run takes {wanted:,} features, but this graph has {width:,}. {AGAIN}"
-        )
-    ours, theirs = (
-        origin.get("feature_columns") for origin in (store.origin, summary.reading or {})
-    )
-    if ours and theirs and [*ours] != [*theirs]:
-        raise HalographError(
-            f"The run's features are {list_names([*theirs])}, not {list_names([*ours])}. {AGAIN}"
-        )
+    width = store.sets.nodes[0].num_features
+    origins = (set_origin(each) for each in (store.origin, summary.reading or {}))
+    _check_features(width, wanted, *origins, "")
     reads = MODELS[settings["model"]].edge_input
     if reads and model.get(reads) and store.edges(reads) is None:
         raise HalographError(f"The run's graph has an {reads}, and the other has none. {AGAIN}")
@@ -50,18 +71,32 @@ def check_fits(store: Store, summary: Summary) -> None:
         raise HalographError(f"This graph has an {reads}, and the other has none. {AGAIN}")
 
 
+def _check_features(
+    width: int, wanted: int, origin: dict[str, Any], reading: dict[str, Any], of_set: str
+) -> None:
+    if width != wanted:
+        raise HalographError(
+            f"The run takes {wanted:,} features{of_set}, but this graph has {width:,}. {AGAIN}"
+        )
+    ours, theirs = (each.get("feature_columns") for each in (origin, reading))
+    if ours and theirs and [*ours] != [*theirs]:
+        raise HalographError(
+            f"The run's features{of_set} are {list_names([*theirs])}, not {list_names([*ours])}. "
+            f"{AGAIN}"
+        )
+
+
 def find_drift(store: Store, run: Snapshot, own: Store | None) -> Iterator[str]:
     """What makes predictions on `store` meaningless. `own` is the run's store, if that is here."""
+    if run.summary.sets is not None:
+        yield from _drift_of_sets(store, run, Sets.from_json(run.summary.sets))
+        return
     summary, before, reading = run.summary, run.summary.graph, run.summary.reading or {}
     has_ids = run_folder.PREDICTIONS if run.has(run_folder.PREDICTIONS) else run_folder.EMBEDDINGS
     run_ids = cache(partial(run.ids, has_ids))
-    yield from _emptied_columns(store, before["nodes"], reading)
-    changed = [e.column for e in from_json(reading.get("encodings", [])) if e != e.as_given()]
-    if changed and "encodings" not in store.origin:
-        yield (
-            f"The run scaled the columns {list_names(changed)}, and this graph's features came as "
-            f"an array, which may not be scaled so. {AGAIN}"
-        )
+    yield from _drift_of_columns(
+        set_origin(store.origin), store.num_nodes, set_origin(reading), before["nodes"]
+    )
     now, then = store.num_edges / store.num_nodes, before["edges"] / before["nodes"]
     may_be_directed = not store.origin.get("undirected")
     was_undirected = reading.get("undirected") or (may_be_directed and own and not is_directed(own))
@@ -100,18 +135,86 @@ def describe_gaps(store: Store) -> list[str]:
     """The values that the model must do without."""
     kinds = {"missing": "Missing values", "unseen": "Categories that the run never saw"}
     return [
-        f"{words}: {sum(counts.values()):,}, in {list_names([*counts])}."
+        f"{_prefix(store, name)}{words}: {sum(counts.values()):,}, in {list_names([*counts])}."
+        for name in store.sets.node_types
         for kind, words in kinds.items()
-        if (counts := store.origin.get(kind))
+        if (counts := set_origin(store.origin, name).get(kind))
     ]
 
 
-def _emptied_columns(store: Store, run_nodes: int, reading: dict[str, Any]) -> Iterator[str]:
+def _drift_of_sets(store: Store, run: Snapshot, earlier: Sets) -> Iterator[str]:
+    sets, reading = store.sets, run.summary.reading or {}
+    learnt = run.summary.model["arguments"].get("learnt", ())
+    run_vectors = cache(partial(run.ids, run_folder.VECTORS))
+    for number, (now, then) in enumerate(zip(sets.nodes, earlier.nodes, strict=True)):
+        ours, theirs = set_origin(store.origin, now.name), set_origin(reading, now.name)
+        found = [*_drift_of_columns(ours, now.count, theirs, then.count)]
+        if then.count and not now.count:
+            found.append(f"It is empty, and the run's had {then.count:,} nodes. Give its rows.")
+        if (added := added_nodes(ours) - added_nodes(theirs)) > _LEAST_SHARE * now.count:
+            found.append(f"Its table lacks {added:,} more of its nodes than the run's. Add them.")
+        if now.name in learnt and then.count:
+            known = _among(vector_names(now.name, store.ids(number)), run_vectors())
+            if (new := now.count - len(known)) > _LEAST_SHARE * now.count:
+                found.append(
+                    f"The run learnt a vector for each of its nodes, and {new:,} of these "
+                    f"{now.count:,} are new. Check the ids, or train again."
+                )
+        yield from (_prefix(store, now.name) + each for each in found)
+    for name, edges, before in zip(_edge_names(sets), sets.edges, earlier.edges, strict=True):
+        # With only the newest rows, each has its keys, but what those name has lost its past.
+        for end in (edges.source, edges.target) if edges.reverse_of is None else ():
+            nodes, run_nodes = sets.nodes[end], earlier.nodes[end]
+            mean, run_mean = edges.count / (nodes.count or 1), before.count / (run_nodes.count or 1)
+            if nodes.count and mean < _LEAST_SHARE * run_mean:
+                yield (
+                    f"This graph has {edges.count:,} edges {name}, or {mean:.3g} for each of "
+                    f"{nodes.name!r}, and the run's had {before.count:,}, or {run_mean:.3g}. Give "
+                    "all rows, and not only the newest."
+                )
+                break
+
+
+def _prefix(store: Store, name: str) -> str:
+    return f"Set {name!r}: " if len(store.sets.nodes) > 1 else ""
+
+
+def _edge_names(sets: Sets) -> list[str]:
+    return [f"({', '.join(edge_type)})" for edge_type in sets.edge_types]
+
+
+def _dated(sets: Sets) -> list[str]:
+    edges = [name for name, e in zip(_edge_names(sets), sets.edges, strict=True) if e.is_dated]
+    return [each.name for each in sets.nodes if each.is_dated] + edges
+
+
+def _drift_of_columns(
+    origin: dict[str, Any], nodes: int, reading: dict[str, Any], run_nodes: int
+) -> Iterator[str]:
+    rows, run_rows = nodes - added_nodes(origin), run_nodes - added_nodes(reading)
+    if rows and run_rows:
+        yield from _emptied_columns(origin, rows, reading, run_rows)
+    misfits = Counter(origin.get("misfits")) - Counter(reading.get("misfits"))
+    if spoilt := [name for name in misfits if misfits[name] > _LEAST_SHARE * (rows - run_rows)]:
+        yield (
+            f"In {misfits[spoilt[0]]:,} more rows than the run's, the column {spoilt[0]!r} has a "
+            "value of another kind. Write the new values as the earlier ones."
+        )
+    changed = [e.column for e in from_json(reading.get("encodings", [])) if e != e.as_given()]
+    if changed and "encodings" not in origin:
+        yield (
+            f"The run scaled the columns {list_names(changed)}, and this graph's features came as "
+            f"an array, which may not be scaled so. {AGAIN}"
+        )
+
+
+def _emptied_columns(
+    origin: dict[str, Any], rows: int, reading: dict[str, Any], run_rows: int
+) -> Iterator[str]:
     """All in one sentence, since a table may have thousands."""
-    rows, run_rows = store.num_nodes - added_nodes(store.origin), run_nodes - added_nodes(reading)
-    ours, theirs = missing_values(store.origin) or {}, missing_values(reading)
-    unseen, said = store.origin.get("unseen", {}), []
-    for encoding in from_json(store.origin.get("encodings", [])):
+    ours, theirs = missing_values(origin) or {}, missing_values(reading)
+    unseen, said = origin.get("unseen", {}), []
+    for encoding in from_json(origin.get("encodings", [])):
         name, width = encoding.column, encoding.cell_size
         empty, new = ours.get(name, 0), unseen.get(name, 0)
         share = 1 - (empty + new) / (rows * width)

@@ -11,6 +11,10 @@ from typing import Any, NoReturn
 from halograph.base.errors import HalographError
 from halograph.importing.importer import holds_arrays, import_files, pair_in
 from halograph.importing.options import ImportOptions
+from halograph.importing.refitting import needs_refit, refit
+from halograph.importing.schema.model import notes_of
+from halograph.importing.schema.parsing import schema_file
+from halograph.importing.schema.recording import as_recorded
 from halograph.runs.snapshot import Snapshot
 from halograph.runs.summary import Summary
 from halograph.store.format import is_store
@@ -21,14 +25,28 @@ _EDGE_ROLES = ("source", "target", "weight", "edge_type", "graph_id")
 _UNRECORDED = {"edge_exists": "", "graph_id": "", "bipartite": False}
 
 
-def own_graph(run: Snapshot) -> Graph | None:
-    """The very graph that the run was trained on, if its store is still here."""
-    for path in _places(run):
+def own_graph(run: Snapshot, scratch: Path | None) -> Graph | None:
+    """The very graph that the run was trained on, if its store is still here.
+
+    If the run refitted the store, that is done again in `scratch`.
+    """
+    wanted = run.summary.graph["fingerprint"]
+    before = (run.summary.reading or {}).get("fitted_before")
+    for number, path in enumerate(dict.fromkeys(map(Path.resolve, _places(run)))):
         try:
             graph = Graph(path) if is_store(path) else None
         except (HalographError, OSError):
             continue
-        if graph and graph._store.fingerprint == run.summary.graph["fingerprint"]:
+        is_other = graph is not None and graph._store.fingerprint != wanted
+        if (
+            graph
+            and is_other
+            and scratch
+            and before is not None
+            and needs_refit(graph._store, before)
+        ):
+            graph = refit(graph._store, scratch / f"refitted-{number}", before)
+        if graph and graph._store.fingerprint == wanted:
             return graph
     return None
 
@@ -44,14 +62,28 @@ def refuse_absent(run: Snapshot) -> NoReturn:
 
 def import_as_run(edges: Path, scratch: Path, options: ImportOptions, summary: Summary) -> Graph:
     """A store in `scratch`, read by the run's own choices where the user makes none."""
-    reading = summary.reading or {}
-    options = replace(options, undirected=options.undirected or reading.get("undirected", False))
-    if not holds_arrays(edges):
-        edges, nodes = (edges, options.nodes) if options.nodes else pair_in(edges)
-        options = _for_tables(replace(options, nodes=nodes), summary, reading)
-    encodings = None if options.features is not None else reading.get("encodings")
-    graph = import_files(edges, scratch / "store", options, overwrite=False, encodings=encodings)
-    for note in graph._store.origin.get("notes", []):
+    reading, out = summary.reading or {}, scratch / "store"
+    if "schema" in reading:
+        graph = import_files(as_recorded(reading, edges), out, options, overwrite=False)
+    elif summary.sets is not None and "edge_columns" not in reading:
+        raise HalographError(
+            f"The run's graph was built from arrays, so {edges} cannot be read as it was. Build a "
+            "store of the newer graph in the same way, and give that."
+        )
+    elif schema_file(edges):
+        raise HalographError(
+            f"The run's graph came from no schema. In place of {edges}, give edges."
+        )
+    else:
+        undirected = options.undirected or reading.get("undirected", False)
+        options = replace(options, undirected=undirected)
+        if not holds_arrays(edges):
+            edges, nodes = (edges, options.nodes) if options.nodes else pair_in(edges)
+            options = _for_tables(replace(options, nodes=nodes), summary, reading)
+        encodings = None if options.features is not None else reading.get("encodings")
+        like = None if summary.sets is None else reading
+        graph = import_files(edges, out, options, overwrite=False, encodings=encodings, like=like)
+    for note in notes_of(graph._store.origin):
         print(f"Note: {note}")
     return graph
 
@@ -77,10 +109,12 @@ def _for_tables(options: ImportOptions, summary: Summary, reading: dict[str, Any
     chosen |= {name: earlier.get(name, meaning) for name, meaning in _UNRECORDED.items()}
     if columns is not None and ("source" in columns or not summary.model.get("edge_weight")):
         chosen["weight"] = ""
+    if "time" in (columns or {}) and options.time is None:
+        options = replace(options, time=reading["edge_columns"]["time"], column=earlier["column"])
     if options.nodes is not None:
         chosen |= {"id": reading.get("node_columns", {}).get("id"), "split": ""}
         chosen |= {name: earlier.get(name) for name in ("unknown_nodes", "nodes_of")}
-        if "encodings" not in reading:  # The run knows numbers as they were given.
+        if not {"encodings", "sets"} & reading.keys():  # The run knows numbers as they were given.
             chosen["scale"] = False
             if "feature_columns" in reading:
                 chosen["features"] = ",".join(reading["feature_columns"])

@@ -1,5 +1,7 @@
 """A store that was imported by itself has its own means and categories. This gives it the run's.
 
+It is for plain stores from one node table, which keep no columns for `importing/refitting.py`.
+
 `reading` is the `origin` of the run's store, which the summary keeps.
 """
 
@@ -12,6 +14,7 @@ import numpy as np
 
 from halograph.base.errors import HalographError
 from halograph.importing.columns.encodings import Encoding, Gaps, Numbers, Text, from_json
+from halograph.importing.nodes.sets import set_origin
 from halograph.importing.scratch import pieces
 from halograph.importing.tables.names import list_names
 from halograph.importing.writing.write import write_with_features
@@ -23,6 +26,7 @@ from halograph.tasks.predict.drift import AGAIN, added_nodes, missing_values
 def wanted_encodings(store: Store, reading: dict[str, Any]) -> list[Encoding] | None:
     """Those that the run needs, if the store has others."""
     ours = from_json(store.origin.get("encodings", []))
+    reading = set_origin(reading)
     wanted = from_json(reading.get("encodings", []))
     if "encodings" not in reading:  # The run had arrays, so it knows numbers as they were given.
         wanted = [each.as_given() for each in ours]

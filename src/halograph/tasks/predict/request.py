@@ -9,6 +9,8 @@ from halograph.cluster.launch import launch
 from halograph.importing.options import ImportOptions
 from halograph.importing.readers.parts import find_parts
 from halograph.importing.readers.remote import rereadable
+from halograph.importing.refitting import needs_replay, replay
+from halograph.importing.schema.parsing import read_schema, schema_file
 from halograph.runs import staging
 from halograph.runs.settings import PredictSettings, RunSettings
 from halograph.runs.snapshot import Snapshot
@@ -17,6 +19,7 @@ from halograph.store.format import is_store
 from halograph.store.graph import Graph
 from halograph.tasks.jobs import LinkFile, Prediction, is_main_process
 from halograph.tasks.predict import drift, graphs
+from halograph.tasks.predict.asked import find_asked
 from halograph.tasks.predict.recoding import recode, wanted_encodings
 from halograph.tasks.runner import run_task
 
@@ -33,31 +36,58 @@ def predict(
     run, is_main, links = Snapshot(folder), is_main_process(), settings.links
     _check(run.summary, source, out, settings)
     files = None if source is None or is_store(source) else source
-    inputs = _files_of(source, links, options.nodes) if is_main else []
+    inputs = _files_of(source, links, settings.ids, options.nodes) if is_main else []
     output = staging.output(out, overwrite=settings.overwrite, inputs=inputs)
     with output if is_main else nullcontext(out) as staged:
-        own = graphs.own_graph(run) if run.summary.model else None
-        reading = run.summary.reading or {}
-        if run.summary.model and not (source or own):
-            graphs.refuse_absent(run)
-        if files is None:
-            graph = Graph(source) if source else own
-        elif is_main:
-            graph = graphs.import_as_run(files, staged.parent, options, run.summary)
-        else:
-            graph = None
-        if graph is not None and (wanted := wanted_encodings(graph._store, reading)):
-            graph = recode(graph._store, wanted, staged.parent / "recoded") if is_main else None
-        if graph is not None and source is not None and is_main:
-            _compare(graph, run, own, settings.allow_drift)
-        asked = None
+        reading, scratch = run.summary.reading or {}, staged.parent if is_main else None
+        graph = _graph(run, source, options, settings, scratch) if run.summary.model else None
+        scored = asked = None
         if links is not None:
             path = rereadable(links, staged.parent) if is_main else links
             like = graphs.edge_options(options if files else ImportOptions(), reading)
             prefixes = (graph._store.origin if graph else reading).get("id_prefixes", ("", ""))
-            asked = LinkFile(path, ImportOptions() if files else options, like, prefixes)
-        job = Prediction(graph, run, staged, settings.embeddings, asked, settings.all_edges)
+            scored = LinkFile(path, ImportOptions() if files else options, like, prefixes)
+        elif is_main:
+            ids, store = rereadable(settings.ids, staged.parent), graph and graph._store
+            asked = find_asked(store, run, ids, settings.at, options.encoding)
+        job = Prediction(graph, run, staged, settings.embeddings, scored, settings.all_edges, asked)
         return launch(run_task, job, **replace(hardware, seed=job.settings.seed).launching)
+
+
+def _graph(
+    run: Snapshot,
+    source: Path | None,
+    options: ImportOptions,
+    settings: PredictSettings,
+    scratch: Path | None,
+) -> Graph | None:
+    """With the run's encodings. Only the main process has a `scratch` folder to make one in.
+
+    The others may get None, and then take its graph.
+    """
+    summary, reading = run.summary, run.summary.reading or {}
+    if source is None:
+        own = graphs.own_graph(run, scratch)
+        if own is None and (scratch or "fitted_before" not in reading):
+            graphs.refuse_absent(run)
+        return own
+    if is_store(source):
+        graph = Graph(source)
+    elif scratch is not None:
+        graph = graphs.import_as_run(source, scratch, options, summary)
+    else:
+        return None
+    drift.check_sets(store := graph._store, summary)
+    wanted = wanted_encodings(store, reading)
+    if scratch is None:
+        return None if wanted or needs_replay(store, reading) else graph
+    if wanted:
+        graph = recode(store, wanted, scratch / "recoded")
+    elif needs_replay(store, reading):
+        graph = replay(store, scratch / "recoded", reading)
+    own = graphs.own_graph(run, None) if summary.sets is None else None
+    _compare(graph, run, own, settings.allow_drift)
+    return graph
 
 
 def _check(summary: Summary, source: Path | None, out: Path, settings: PredictSettings) -> None:
@@ -69,6 +99,13 @@ def _check(summary: Summary, source: Path | None, out: Path, settings: PredictSe
         raise HalographError(
             "--links needs a run of `embed` or `--task link`, and no --embeddings."
         )
+    if settings.links and settings.ids:
+        raise HalographError("--links and --ids each say what to predict for. Keep one.")
+    if settings.at is not None and not summary.is_timed:
+        raise HalographError(
+            "The run's labels had no times, so its model sees every row. Leave out --at, or "
+            "train on labels with times."
+        )
     if source and not summary.model:
         raise HalographError(
             "A run of `embed` has vectors for its own nodes only, so it takes no graph. For a "
@@ -77,8 +114,12 @@ def _check(summary: Summary, source: Path | None, out: Path, settings: PredictSe
 
 
 def _files_of(*sources: Path | None) -> list[Path]:
-    """These, and the parts of any that are folders or patterns."""
+    """These, the tables of a schema, and the parts of any that are folders or patterns."""
     files = [source for source in sources if source is not None]
+    for schema in filter(None, map(schema_file, files.copy())):
+        with suppress(HalographError):
+            found = read_schema(schema)
+            files += [each.file for each in (*found.nodes, *found.edges) if each.file]
     for source in files.copy():
         with suppress(HalographError):  # Reading it will say what is wrong.
             files += find_parts(source).paths
