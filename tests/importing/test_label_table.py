@@ -1,5 +1,6 @@
 """Tables of labels, and of ids to predict for."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +9,7 @@ import pyarrow as pa
 import pytest
 
 from halograph.base.errors import HalographError
+from halograph.importing.label_copies import refuse_copies
 from halograph.importing.label_table import AskedSet, read_ids, read_label_table
 from halograph.importing.options import ImportOptions
 
@@ -97,3 +99,17 @@ def test_ids_may_be_a_list_or_a_table(file, text, nodes, found, times):
 def test_bad_ids_are_refused(file, text, message):
     with pytest.raises(HalographError, match=message):
         read_ids(file(text), USERS)
+
+
+@pytest.mark.parametrize(
+    "copy", [lambda y: np.where(y, "gone", "here"), lambda y: y * np.arange(1.0, 61), None]
+)
+def test_a_feature_that_copies_the_labels_is_refused(load, file, copy):
+    y = np.random.default_rng(0).integers(2, size=60)
+    nodes = {"id": np.arange(60), "age": np.arange(60) % 7, "state": copy(y) if copy else y[::-1]}
+    store = load("source,target\n0,1\n", nodes, scale=True)._store
+    text = "id,churn\n" + "".join(f"{node},{label}\n" for node, label in enumerate(y))
+    table = read_label_table(file(text), AskedSet("node", store.ids()))
+    message = "'state' gives the label 'churn' away.*--column 'state=skip'"
+    with pytest.raises(HalographError, match=message) if copy else nullcontext():
+        refuse_copies(store, 0, table)

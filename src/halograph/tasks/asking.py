@@ -12,6 +12,7 @@ import pyarrow as pa
 from halograph.base.errors import HalographError
 from halograph.importing import label_table
 from halograph.importing.columns.labels import NodeLabels
+from halograph.importing.label_copies import refuse_copies
 from halograph.importing.options import ImportOptions
 from halograph.importing.tables.names import nearest
 from halograph.importing.tables.times import format_time, parse_time
@@ -67,6 +68,8 @@ def ask(source: Source, settings: Settings, reading: ImportOptions) -> Questions
         column = label_table.id_column_of(origin, nodes.name)
         asked = label_table.AskedSet(nodes.name, ids, column, sets.time_kind, own_times)
         read = label_table.read_label_table(reading, asked)
+        if isinstance(source, Sampler):
+            refuse_copies(source.store, number, read)
         table = _Table(read.nodes, read.times, read.split, read.labels, read.label, read.notes)
     if table.times is None and own_times is not None:  # Labels of a dated table are of events.
         table = table._replace(times=own_times[table.nodes])
