@@ -12,6 +12,7 @@ from halograph.importing.options import ImportOptions
 from halograph.runs.settings import PredictSettings, RunSettings
 
 _OF_LINKS = ("source", "target", "edge_type", "header")
+_OF_IDS = ("encoding", "column")
 _OF_THE_RUN = (
     "label",
     "label_kind",
@@ -19,7 +20,6 @@ _OF_THE_RUN = (
     "split",
     "triples",
     "scale",
-    "column",
     "directed",
 )
 _OF_LAUNCH = ("workers", "threads", "device", "memory", "timeout")
@@ -45,7 +45,9 @@ def predict(
     from halograph.tasks.predict import request
 
     settings, options = from_flags(PredictSettings, given), from_flags(ImportOptions, given)
-    allowed = _OF_LINKS if settings.links else ("encoding",) if settings.ids else ()
+    if options.column and not settings.ids:
+        raise HalographError("The run says what each column holds. --column is only for --ids.")
+    allowed = _OF_LINKS if settings.links else _OF_IDS if settings.ids else ()
     if (graph is None or is_store(graph)) and (flags := options.given_except(*allowed)):
         raise HalographError(f"{flags[0]} says how to read a graph's files. Give its edges too.")
     with running.tidy_exit():

@@ -2,13 +2,13 @@
 each node of the model's `learnt` sets, one set after the other."""
 
 import pyarrow as pa
-import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
 from halograph.embedding.table import ShardedEmbedding
 from halograph.models.node_model import NodeModel, attach_vectors, vectors_of
 from halograph.models.typed import TypedArchitecture
+from halograph.models.vector_names import vector_names
 from halograph.sampling.requests import Source, ids_of_set
 from halograph.sharded.relations import Relations
 from halograph.store.sets import Sets
@@ -44,15 +44,13 @@ def add_vectors(
 
 def vector_ids(model: NodeModel, source: Source) -> pa.Array:
     """One for each row of the table. On a typed graph it is the text SET/ID."""
-    architecture, text = model.architecture, pa.large_string()
+    architecture = model.architecture
     if not isinstance(architecture, TypedArchitecture):
         return ids_of_set(source, 0)
-    parts = []
-    for n in architecture.learnt_sets:
-        name = architecture.node_types[n].replace("%", "%25").replace("/", "%2F")
-        ids = ids_of_set(source, n).cast(text)
-        parts.append(pc.binary_join_element_wise(pa.scalar(name, text), ids, pa.scalar("/", text)))
-    return pa.concat_arrays(parts)
+    names = architecture.node_types
+    return pa.concat_arrays(
+        [vector_names(names[n], ids_of_set(source, n)) for n in architecture.learnt_sets]
+    )
 
 
 def vectors_by_set(model: NodeModel, relations: Relations) -> dict[int, Tensor]:

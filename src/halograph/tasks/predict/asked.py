@@ -1,7 +1,5 @@
 """Which nodes to predict for, and at what times."""
 
-from pathlib import Path
-
 import numpy as np
 
 from halograph.base.errors import HalographError
@@ -17,15 +15,18 @@ from halograph.tasks.jobs import Asked
 
 
 def find_asked(
-    store: Store | None, run: Snapshot, ids: Path | None, at: str | None, encoding: str | None
+    store: Store | None, run: Snapshot, reading: ImportOptions, at: str | None
 ) -> Asked | None:
-    """None is every node of the run's set, at no time. A run of `embed` has no `store`."""
-    summary = run.summary
+    """None is every node of the run's set, at no time. A run of `embed` has no `store`.
+
+    `reading.nodes` is the file of ids, if there is one.
+    """
+    summary, ids = run.summary, reading.nodes
     if ids is None and not summary.is_timed:
         return None
     nodes, found, times = _asked_set(store, run), None, None
     if ids is not None:
-        rows = read_ids(ImportOptions(nodes=ids, encoding=encoding), nodes)
+        rows = read_ids(reading, nodes)
         found, times = rows.nodes, rows.times
         for note in rows.notes:
             print(f"Note: {note}")

@@ -39,6 +39,8 @@ def predict(
     inputs = _files_of(source, links, settings.ids, options.nodes) if is_main else []
     output = staging.output(out, overwrite=settings.overwrite, inputs=inputs)
     with output if is_main else nullcontext(out) as staged:
+        of_ids = ImportOptions(encoding=options.encoding, column=options.column)
+        options = replace(options, column=None)
         reading, scratch = run.summary.reading or {}, staged.parent if is_main else None
         graph = _graph(run, source, options, settings, scratch) if run.summary.model else None
         scored = asked = None
@@ -48,8 +50,8 @@ def predict(
             prefixes = (graph._store.origin if graph else reading).get("id_prefixes", ("", ""))
             scored = LinkFile(path, ImportOptions() if files else options, like, prefixes)
         elif is_main:
-            ids, store = rereadable(settings.ids, staged.parent), graph and graph._store
-            asked = find_asked(store, run, ids, settings.at, options.encoding)
+            of_ids = replace(of_ids, nodes=rereadable(settings.ids, staged.parent))
+            asked = find_asked(graph._store if graph else None, run, of_ids, settings.at)
         job = Prediction(graph, run, staged, settings.embeddings, scored, settings.all_edges, asked)
         return launch(run_task, job, **replace(hardware, seed=job.settings.seed).launching)
 
