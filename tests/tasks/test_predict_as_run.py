@@ -286,7 +286,7 @@ def test_a_run_that_merged_two_kinds_goes_on_doing_so(train, predict):
     ("command", "line", "column"),
     [
         ("train", "--nodes n.csv --label label", "probabilities"),
-        ("embed", "--model deepwalk", "embedding"),
+        pytest.param("embed", "--model deepwalk", "embedding", marks=pytest.mark.in_ci),
     ],
 )
 def test_ids_choose_the_rows(train, predict, command, line, column):

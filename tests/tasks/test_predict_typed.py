@@ -208,7 +208,7 @@ def test_a_bad_request_is_refused(predict, line, ids, message):
             ORDERS.assign(amount=ORDERS.amount.where(ORDERS.placed <= OLD_END, "4 kg")),
             "Set 'order': In 100 more rows than the run's, the column 'amount' has a value of",
         ),
-        (ORDERS.assign(item_id=ORDERS.item_id + 50), "Set 'item': The run learnt a vector"),
+        (ORDERS.assign(item_id=ORDERS.item_id + 8), "Set 'item': The run learnt a vector"),
     ],
 )
 def test_each_set_is_checked_for_drift(predict, tmp_path, orders, message):

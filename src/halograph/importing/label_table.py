@@ -5,6 +5,7 @@ They need only the set's ids, which may come from remote samplers.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, NoReturn
 
 import numpy as np
@@ -86,7 +87,9 @@ def read_label_table(options: ImportOptions, nodes: AskedSet) -> LabelTable:
     free = [name for name in first.names if name not in roles.values()]
     time, notes = _time_column(first, free, nodes, options)
     if "label" not in roles:
-        roles["label"] = _left_over(first, [name for name in free if name != time])
+        roles["label"] = _left_over(
+            first, [n for n in free if n != time and plain_name(n) != "split"]
+        )
     if time is None and nodes.time_kind in ("integer", "decimal"):
         _refuse_unnamed_times(first, [name for name in free if name != roles["label"]])
     label = LabelColumn(roles["label"], first, options, by_period=True)
@@ -109,6 +112,10 @@ def read_ids(options: ImportOptions, nodes: AskedSet) -> AskedRows:
     name = first.names[0] if len(first.names) == 1 else _id_column(first, nodes, [])
     free = [each for each in first.names if each != name]
     time, notes = _time_column(first, free, nodes, options)
+    if first.from_text and first.named and plain_name(name) not in chain(*_id_names(nodes)):
+        notes.append(
+            f"The first line of {first.path}, {name!r}, is no id. It was read as a header."
+        )
     return AskedRows(*_locate(rows, name, time, nodes, options), notes)
 
 
@@ -129,8 +136,8 @@ class _IdRows(NodeRows):
     def _is_id(self, table: Table) -> bool:
         if len(table.names) > 1:
             return False
-        word = table.row(0)[0]
-        return word.isdigit() or _numbers(_id_map(self._nodes), table.take(np.s_[:1]), "1")[0] >= 0
+        is_number = table.row(0)[0].isdigit() and not is_text(self._nodes.ids)
+        return is_number or _numbers(_id_map(self._nodes), table.take(np.s_[:1]), "1")[0] >= 0
 
     def _refuse_empty(self) -> NoReturn:
         raise HalographError(f"{self._options.nodes_name} has no ids. Give one on each line.")
@@ -144,15 +151,20 @@ def _id_column(table: Table, nodes: AskedSet, taken: list[str]) -> str:
     free = [name for name in table.names if name not in taken]
     if free and not table.named:
         return free[0]
-    own = plain_name(nodes.name)
-    usual = [{own + "id", own.removesuffix("s") + "id", own, own.removesuffix("s")}, names.ID]
-    for wanted in usual if nodes.id_column is None else [{plain_name(nodes.id_column)}, *usual]:
+    for wanted in _id_names(nodes):
         if found := [name for name in free if plain_name(name) in wanted]:
             return found[0]
     raise HalographError(
         f"{table.path} needs a column {nodes.id_column or 'id'!r} with the nodes' ids. "
         f"Its columns are {list_names(table.names)}."
     )
+
+
+def _id_names(nodes: AskedSet) -> list[set[str]]:
+    """Plain names for a column of their ids, the likeliest first."""
+    stems = {plain_name(nodes.name), plain_name(nodes.name).removesuffix("s")}
+    usual = [stems | {stem + "id" for stem in stems}, names.ID]
+    return usual if nodes.id_column is None else [{plain_name(nodes.id_column)}, *usual]
 
 
 def _time_column(

@@ -150,7 +150,7 @@ class TypedArchitecture(Architecture[Nodes]):
 
     def drop_last_layer(self) -> None:
         del self.last[:]
-        self.output_scale = None
+        self.out_channels, self.output_scale = self.hidden_channels, None
 
     def check(self, sets: Sets) -> None:
         """Refuse a graph that it was not made for."""

@@ -40,6 +40,8 @@ def find_asked(
     assert kind is not None
     if at is None and are_events and nodes.times is not None:
         found = np.flatnonzero(nodes.times != ALWAYS) if found is None else found
+        if not len(found):
+            raise HalographError(f"The set {nodes.name!r} has no events. Give its rows.")
         return Asked(found, nodes.times[found])
     time = _newest(store) if at is None else parse_time(at, kind, "--at")
     exists = np.ones(len(nodes.ids), bool) if nodes.times is None else nodes.times <= time
