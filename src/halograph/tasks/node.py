@@ -97,11 +97,14 @@ class NodeTask(GnnTask):
         return f"{super().describe_graph()}, {outputs}"
 
     def trainer(self) -> Trainer:
+        model, settings, examples = self.model, self.settings, None
+        if not self.source.metadata.sets.is_plain:
+            examples = min(self.sizes["train"], settings.batch_size or self.sizes["train"])
+        optimizers, y = adam(model, settings, examples), None  # Tables take a card's room first.
         if isinstance(self.mode, FullGraph):
-            return training_step(self.model, self.mode.shard, self._objective, self.settings)
+            return training_step(model, self.mode.shard, self._objective, settings, optimizers)
         if isinstance(self.mode, Streamed):
-            return streamed_step(self.model, self.mode, self._objective, self.settings)
-        optimizers, y = adam(self.model, self.settings), None  # Tables take a card's room first.
+            return streamed_step(model, self.mode, self._objective, optimizers)
         if self.questions is not None:
             rows = self.questions.training_rows()
             y = group.to_device(self.questions.y[rows])
@@ -204,7 +207,11 @@ def _check_room(mode: Mode, labels: Labels, settings: Settings) -> None:
 
 
 def training_step(
-    model: NodeModel, shard: LocalShard, objective: Objective, settings: Settings
+    model: NodeModel,
+    shard: LocalShard,
+    objective: Objective,
+    settings: Settings,
+    optimizers: list[Optimizer] | None = None,
 ) -> Trainer:
     """An epoch on the whole graph."""
 
@@ -212,18 +219,18 @@ def training_step(
         mask = shard.train_mask  # Read afresh: rows may move between epochs.
         return objective.losses(on_shard(model, shard, mask), select(shard, shard.y, mask))
 
-    return Trainer(adam(model, settings), lambda *_: [None], losses)
+    return Trainer(optimizers or adam(model, settings), lambda *_: [None], losses)
 
 
 def streamed_step(
-    model: NodeModel, mode: Streamed, objective: Objective, settings: Settings
+    model: NodeModel, mode: Streamed, objective: Objective, optimizers: list[Optimizer]
 ) -> Trainer:
     mask = mode["train_mask"]
 
     def losses(_: None) -> Tensor:
         return objective.losses(mode.outputs(model, mask), mode["y"][mask])
 
-    return Trainer(adam(model, settings), lambda *_: [None], losses, "the graph streams")
+    return Trainer(optimizers, lambda *_: [None], losses, "the graph streams")
 
 
 def sampled_epoch(

@@ -18,6 +18,7 @@ from halograph.sharded import reductions
 from halograph.tasks.replay import Steps
 
 _NO_BATCH = object()
+_SMALL_GRADIENT = 0.01  # About what one example's own loss gives a number of a neighbour's row.
 
 Batch = TypeVar("Batch")
 
@@ -79,9 +80,14 @@ def _step(
     return loss.detach().double()
 
 
-def adam(model: nn.Module, settings: Settings) -> list[Optimizer]:
-    """For the parameters, and for any tables."""
+def adam(model: nn.Module, settings: Settings, examples: int | None = None) -> list[Optimizer]:
+    """For the parameters, and for any tables.
+
+    Adam moves all rows equally fast, so a node that few examples read would soon learn their labels
+    by heart. Given the `examples` of a step, such a row's small gradient moves it more slowly.
+    """
     options = {"lr": settings.lr, "weight_decay": settings.weight_decay, "fused": True}
     tables = tables_in(model).values()
-    sparse = [SparseAdam(tables, lr=settings.lr)] if tables else []
+    eps = 1e-8 if examples is None else _SMALL_GRADIENT / examples
+    sparse = [SparseAdam(tables, lr=settings.lr, eps=eps)] if tables else []
     return [torch.optim.Adam(model.parameters(), **options), *sparse]  # type: ignore[arg-type]
