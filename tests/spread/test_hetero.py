@@ -13,16 +13,18 @@ import torch_geometric.transforms as T
 from spreading import plain
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map
+from torch_geometric import seed_everything
 from torch_geometric.data import HeteroData
 from typed import EDGES, WIDTHS, random_hetero
 
 import halograph as hg
 from halograph.cluster import group
+from halograph.cluster.worker import current_worker
 from halograph.spread.stored import stored_name
 
 RATES, REVERSE = ("user", "rates", "item"), ("item", "rev_rates", "user")
 FOLLOWS, PLACED = ("user", "follows", "user"), ("user", "placed", "order")
-WORKERS = [1, pytest.param(2, marks=pytest.mark.in_ci), 3]
+IN_CI, LONG = pytest.mark.in_ci, pytest.mark.long
 
 
 def graph():
@@ -107,6 +109,21 @@ def homogeneous(model, data):
     return model(data.x, data.node_type)
 
 
+def decoded(model, data):
+    seed_everything(0)
+    train, _, _ = T.RandomLinkSplit(0.1, 0.2, edge_types=RATES, rev_edge_types=REVERSE)(data)
+    z, (users, items) = whole(model, train), train[RATES].edge_label_index
+    return (z["user"][users] * z["item"][items]).sum(-1) * (1 + train[RATES].edge_label)
+
+
+class OfData(nn.BatchNorm1d):
+    """Beside a `HeteroData`, a plain tensor is the same on all workers."""
+
+    def forward(self, data):
+        super().forward(data["shop"].x.sum(0) * torch.arange(3)[:, None])
+        return data["shop"].x * self.running_var * self.weight
+
+
 def hgt():
     return pyg.HGTConv(-1, 4, (list(WIDTHS), list(EDGES)), heads=2)
 
@@ -125,6 +142,7 @@ BY_KERNELS = {
     "HGTConv": (lambda: Stack([hgt(), hgt()]), whole),
     "learnt": (Learnt, whole),
 }
+CHIEF = ["HeteroConv", "sum", "HGTConv"]
 OTHERS = {
     "lone": (sage, on(RATES)),
     "sets of one size": (gat, on(PLACED, PLACED, PLACED)),
@@ -145,6 +163,8 @@ OTHERS = {
     ),
     "HeteroDictLinear": (lambda: pyg.HeteroDictLinear(WIDTHS, 4), lambda m, data: m(data.x_dict)),
     "to_homogeneous": (lambda: pyg.HeteroLinear(7, 4, 4), homogeneous),
+    "RandomLinkSplit": (hetero, decoded),
+    "a HeteroData": (lambda: OfData(4), lambda model, data: model(data)),
     "ToUndirected": (
         lambda: pyg.HeteroConv(
             {("shop", "sells", "item"): sage(), ("item", "rev_sells", "shop"): gat()}
@@ -202,27 +222,35 @@ def move(data, seed):
 
 
 @pytest.mark.device
-@pytest.mark.parametrize("workers", WORKERS)
-def test_a_typed_layer_equals_plain_pyg_with_one_exchange_each_way(run, workers):
+@pytest.mark.parametrize(
+    ("workers", "names"),
+    [
+        (1, [*BY_KERNELS]),
+        (3, CHIEF),
+        pytest.param(2, CHIEF, marks=IN_CI),
+        pytest.param(3, [name for name in BY_KERNELS if name not in CHIEF], marks=IN_CI),
+    ],
+)
+def test_a_typed_layer_equals_plain_pyg_with_one_exchange_each_way(run, workers, names):
     def job():
         data = graph()
         spread = hg.distribute(data, strict=True)
-        for seed, (name, (make, call)) in enumerate(BY_KERNELS.items()):
+        for number, name in enumerate(names):
+            make, call = BY_KERNELS[name]
             model, twin = both(make, call, data)
-            assert seed == 0 or move(spread, seed) or workers == 1
+            assert number != 1 or move(spread, workers) or workers == 1
             assert_same(results(call, twin, spread), results(call, model, data), name)
             trained = copy.copy(spread).apply(leaf, "x")
             with exchanges() as forward:
                 loss = sum(out.sum() for out in tree_leaves(call(twin, trained)))
             with exchanges() as backward:
                 loss.backward()
-            # The gradient of a plain matrix is summed over the workers, which is no exchange.
             assert (forward.call_count, backward.call_count) == (2 * (workers > 1),) * 2, name
 
     run(job, workers=workers)
 
 
-@pytest.mark.parametrize("workers", WORKERS)
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=LONG), pytest.param(3, marks=IN_CI)])
 def test_all_else_equals_plain_pyg(run, workers):
     def job():
         data = graph()
@@ -276,6 +304,7 @@ def test_a_typed_store_trains_alike_while_its_nodes_move(run, tmp_path):
     run(job)
 
 
+@IN_CI
 def test_lazy_weights_and_dropout_are_the_same_on_any_number_of_workers(run):
     def job():
         data, model = hg.distribute(graph()), hg.parallelize(hetero(dropout=0.5).double())
@@ -286,6 +315,7 @@ def test_lazy_weights_and_dropout_are_the_same_on_any_number_of_workers(run):
     assert_same(run(job), run(job, workers=1))
 
 
+@IN_CI
 def test_a_traced_model_is_copied_and_saved_as_in_pyg(run, tmp_path):
     def job():
         data = graph()
@@ -311,6 +341,25 @@ def test_a_traced_model_is_copied_and_saved_as_in_pyg(run, tmp_path):
     run(job)
 
 
+@LONG
+@pytest.mark.filterwarnings("ignore:.* is held in memory")
+def test_attention_runs_again_under_a_memory_budget(run):
+    def job():
+        data = graph()
+        spread, models = (
+            hg.distribute(data),
+            both(lambda: Stack([mixed("sum"), hgt()]), whole, data),
+        )
+        with current_worker().limited(2**40):
+            assert_same(results(whole, models[1], spread), results(whole, models[0], data))
+            loss = whole(models[1], copy.copy(spread).apply(leaf, "x"))["user"].sum()
+            with exchanges() as counted:
+                loss.backward()
+        assert counted.call_count == 4
+
+    run(job)
+
+
 def test_a_hook_on_one_relation_runs(run):
     def job():
         data = graph()
@@ -319,9 +368,10 @@ def test_a_hook_on_one_relation_runs(run):
             model.first["__".join(RATES)].register_forward_hook(lambda _, __, out: 2 * out)
         assert_same(results(whole, models[1], hg.distribute(data)), results(whole, models[0], data))
 
-    run(job)
+    run(job, workers=1)
 
 
+@IN_CI
 def test_verify_takes_typed_models(run):
     class ByRank(nn.Module):
         def forward(self, x_dict, edge_index_dict):

@@ -68,7 +68,9 @@ def without_halograph(source):
 
 
 @pytest.mark.filterwarnings("ignore:Converting a tensor with requires_grad")
-@pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.in_ci] * ("typed" in name)) for name in SCRIPTS]
+)
 def test_a_script_prints_what_it_prints_in_plain_pyg(name, run, tmp_path):
     source, flags = (FOLDER / f"{name}.py").read_text(), NO_DRAWS.get(name, [])
     expected = printed(without_halograph(source), flags, tmp_path)

@@ -1,6 +1,7 @@
 """A layer's calls on the edge sets of a typed graph, run together with one exchange each way."""
 
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -9,9 +10,11 @@ from torch_geometric.nn import HeteroConv, HGTConv, MessagePassing
 from torch_geometric.nn.conv.hetero_conv import group as aggregate
 
 from halograph.cluster import group
+from halograph.cluster.worker import current_worker
 from halograph.nn.arguments import Arguments, Method
 from halograph.nn.layers import table, typed
 from halograph.nn.layers.hgt import hgt, hgt_serves
+from halograph.nn.recompute import recomputed
 from halograph.spread.layout import Layout
 from halograph.spread.moving import note_layer_inputs
 from halograph.spread.operands import local_rows
@@ -187,12 +190,21 @@ def _convolve(relations: list[_Relation], *, summed: bool) -> list[Tensor | None
         each.edges.number: {k: of_edges(each.edges.number, v) for k, v in each.edge_inputs.items()}
         for each in relations
     }
-    results = typed.convolve(route.relations, convs, local, edge_inputs, summed=summed, then=then)
+    run = partial(typed.convolve, route.relations, convs, summed=summed, then=then)
+    results = _within_budget([*convs.values()], run, local, edge_inputs)
     outs = [results.pop(each.target if summed else each.edges.number, None) for each in relations]
     return [
         None if out is None else Spread(out, route.outputs[each.target])
         for each, out in zip(relations, outs, strict=True)
     ]
+
+
+def _within_budget(convs: list[MessagePassing], run: Method, *args: object) -> dict[int, Tensor]:
+    """Under a memory budget, a layer that does more than sum runs again in the backward pass."""
+    layers = (table.LAYERS.get(type(conv)) for conv in convs)
+    if current_worker().memory is None or all(layer and not layer.recomputes for layer in layers):
+        return run(*args)
+    return recomputed(nn.ModuleList(convs), run, Arguments(args, {}))
 
 
 def _routed(
@@ -233,5 +245,6 @@ def _hgt(conv: HGTConv, call: Arguments) -> dict[str, Tensor] | None:
     if not hgt_serves(conv) or (found := _routed(union, conv, x)) is None:
         return None
     route, local = found
-    outs = hgt(conv, route.relations, local, [each.number for each in edges.values()])
+    run = partial(hgt, conv, route.relations, edge_sets=[each.number for each in edges.values()])
+    outs = _within_budget([conv], run, local)
     return {names[n]: Spread(outs[n], route.outputs[n]) for n in x if n in outs}

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch_geometric.data import Data
+from torch_geometric.data import Data, HeteroData
 
 from halograph.cluster import group
 from halograph.cluster.worker import current_worker
@@ -29,7 +29,7 @@ from halograph.spread.own_rows import (
 from halograph.spread.own_rows import whole_face as whole_face
 from halograph.spread.plain_rows import AllSeeds, JoinedBatchNorm, is_plain
 from halograph.spread.shard import Shard
-from halograph.spread.tensor import Spread
+from halograph.spread.tensor import Spread, spread_in
 
 _AS_THEY_ARE = {Tensor, Spread, SpreadEdges, ShardEdges, type(None), bool, int, float, str}
 
@@ -81,7 +81,8 @@ def _may_hold_plain_rows(given: list[Any], call: ModelCall) -> bool:
         return False
     if call.layouts:
         return any(map(is_plain, given))
-    return not any(isinstance(x, Spread) for x in given)
+    typed = [x.to_dict() for x in given if isinstance(x, HeteroData)]
+    return not (any(isinstance(x, Spread) for x in given) or (typed and spread_in(typed)))
 
 
 def _of_latest_shard(tree: Any) -> Any:
