@@ -227,8 +227,8 @@ def move(data, seed):
     [
         (1, [*BY_KERNELS]),
         (3, CHIEF),
-        pytest.param(2, CHIEF, marks=IN_CI),
-        pytest.param(3, [name for name in BY_KERNELS if name not in CHIEF], marks=IN_CI),
+        pytest.param(2, [*BY_KERNELS], marks=IN_CI),
+        pytest.param(3, [name for name in BY_KERNELS if name not in CHIEF], marks=LONG),
     ],
 )
 def test_a_typed_layer_equals_plain_pyg_with_one_exchange_each_way(run, workers, names):
@@ -250,7 +250,7 @@ def test_a_typed_layer_equals_plain_pyg_with_one_exchange_each_way(run, workers,
     run(job, workers=workers)
 
 
-@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=LONG), pytest.param(3, marks=IN_CI)])
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=IN_CI), pytest.param(3, marks=LONG)])
 def test_all_else_equals_plain_pyg(run, workers):
     def job():
         data = graph()
@@ -312,7 +312,7 @@ def test_lazy_weights_and_dropout_are_the_same_on_any_number_of_workers(run):
             whole(model, data)
         return train(model, data)
 
-    assert_same(run(job), run(job, workers=1))
+    assert_same(run(job, workers=2), run(job, workers=1))
 
 
 @IN_CI
@@ -338,7 +338,7 @@ def test_a_traced_model_is_copied_and_saved_as_in_pyg(run, tmp_path):
         assert_same(results(whole, twin, data), expected)
         assert_same(results(whole, copy.deepcopy(hg.unparallelize(twin)), data), expected)
 
-    run(job)
+    run(job, workers=2)
 
 
 @LONG
@@ -384,7 +384,7 @@ def test_verify_takes_typed_models(run):
         with pytest.raises(hg.HalographError, match="data=HeteroData"):
             hg.verify(hetero)
 
-    run(job)
+    run(job, workers=2)
 
 
 def test_bad_typed_graphs_are_refused(run):
