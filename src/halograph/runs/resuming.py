@@ -28,7 +28,7 @@ class Checkpoints:
     """Collective, as are its methods. Only worker 0 is given the run's `folder`.
 
     `labels` is a checksum of any that the graph's fingerprint does not cover, with their split.
-    They are `timed` or not.
+    `timed_labels` is as in `RunSettings.for_graph`.
 
     Attributes:
         latest: The one to go on from, if any.
@@ -41,7 +41,7 @@ class Checkpoints:
         settings: RunSettings,
         graph: GraphMetadata,
         labels: int | None = None,
-        timed: bool = False,
+        timed_labels: int | None = None,
     ) -> None:
         self.folder, self.graph, self._labels = folder, run_folder.identify(graph), labels
         self.enabled = settings.checkpoints and group.all_reduce_any(folder is not None)
@@ -49,7 +49,7 @@ class Checkpoints:
         self.latest = self._open_latest() if settings.resume else None
         if self.latest is not None:
             settings = settings.resumed(self.latest.values["identity"]["settings"])
-        self.settings = settings.for_graph(graph, timed)
+        self.settings = settings.for_graph(graph, timed_labels)
         if self.latest is not None:
             self._take_up(self.latest)
         self._schedule(0)

@@ -38,8 +38,9 @@ _BATCH_SIZE = 1024
 _PLAIN: dict[str, Any] = {"model": "gcn", "hidden": 64, "norm": "none", "residual": False}
 _PLAIN |= {"dropout": 0.5, "lr": 0.01, "epochs": 200, "patience": 100}
 _TYPED: dict[str, Any] = {"model": "sage", "norm": "layer", "weight_decay": 5e-3}
-_TIMED = _TYPED | {"dropout": 0.2, "lr": 0.005, "weight_decay": 0.0, "epochs": 20, "patience": 5}
+_TIMED = _TYPED | {"dropout": 0.2, "lr": 0.005, "weight_decay": 0.0, "epochs": 50, "patience": 8}
 _TIMED |= {"num_neighbors": "10", "temporal_strategy": "last", "batch_size": 512}
+_LEAST_STEPS, _LEAST_BATCH = 20, 32  # For an epoch of few timed labels, whose batches are smaller.
 _FANOUT = r" *(-1|[0-9]{1,10}) *"
 _RANGE = r"([0-9]{1,10})(?:-([0-9]{1,10}))?"
 _FANOUTS = Rule(
@@ -152,8 +153,9 @@ class RunSettings:
                 "(y= in halograph.build), give --labels FILE, or use --task link."
             )
 
-    def for_graph(self, graph: "GraphMetadata", timed: bool = False) -> Self:
-        """With the defaults that depend on the graph, and on whether its labels have times."""
+    def for_graph(self, graph: "GraphMetadata", timed_labels: int | None = None) -> Self:
+        """With the defaults that depend on the graph. If its labels have times, `timed_labels`
+        counts those that train."""
         return self
 
     def resumed(self, begun: dict[str, Any]) -> Self:
@@ -235,7 +237,7 @@ class Settings(RunSettings):
     batch_size: int = _batches(
         None,
         f"Nodes or edges, on all workers together. By default {_BATCH_SIZE}; "
-        f"{_TIMED['batch_size']} with times.",
+        f"with times {_TIMED['batch_size']}, or less for few labels.",
         COUNT,
     )
     temporal_strategy: str | None = _batches(
@@ -292,9 +294,9 @@ class Settings(RunSettings):
         """Unlike after `replace`, an option that the user left out stays open."""
         return type(self)(**vars(self)["_given"] | changes)
 
-    def for_graph(self, graph: "GraphMetadata", timed: bool = False) -> Self:
-        settled = self._for_plain(graph) if graph.sets.is_plain else self._for_typed(timed)
-        settled.check_batches(timed)
+    def for_graph(self, graph: "GraphMetadata", timed_labels: int | None = None) -> Self:
+        settled = self._for_plain(graph) if graph.sets.is_plain else self._for_typed(timed_labels)
+        settled.check_batches(timed=timed_labels is not None)
         return settled
 
     def check_batches(self, timed: bool) -> None:
@@ -316,7 +318,7 @@ class Settings(RunSettings):
             if not is_met and getattr(self, name) not in (getattr(Settings, name), []):
                 raise HalographError(f"{flag(name)} needs {needs}.")
 
-    def _for_typed(self, timed: bool) -> Self:
+    def _for_typed(self, timed_labels: int | None) -> Self:
         plain = "a plain graph, with one set of nodes, one of edges and no times"
         if self.spec.scores != "nodes":
             raise HalographError(f"--task {self.task} needs {plain}.")
@@ -325,7 +327,10 @@ class Settings(RunSettings):
             ("draw_by_weight", plain, False),
             ("both_ways", f"{plain}. A schema adds the reverse edges itself", not self.both_ways),
         )
-        given, defaults = vars(self)["_given"], _TIMED if timed else _TYPED
+        given, defaults = vars(self)["_given"], _TYPED
+        if timed_labels is not None:
+            fitting = max(_LEAST_BATCH, timed_labels // _LEAST_STEPS)
+            defaults = _TIMED | {"batch_size": min(_TIMED["batch_size"], fitting)}
         left_out = {name: value for name, value in defaults.items() if given[name] is None}
         return self.changed(**left_out, both_ways=False)
 

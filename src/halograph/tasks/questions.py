@@ -47,6 +47,11 @@ class Questions:
         return self.seeds.times is not None
 
     @property
+    def timed_labels(self) -> int | None:
+        """The number that train, if they have times."""
+        return int(self.mask(0).sum()) if self.is_timed else None
+
+    @property
     def checksum(self) -> int:
         total = zlib.crc32(repr(self.values and self.values.to_pylist()).encode())
         for array in (self.seeds.nodes, self.seeds.times, self.y, self.split):

@@ -44,7 +44,7 @@ class Task(ABC):
     def __init__(self, job: Training, source: Source, questions: Questions | None = None) -> None:
         self.folder = job.folder if group.rank() == 0 else None
         labels = None if questions is None else group.broadcast_json(questions.checksum)
-        timed = questions is not None and questions.is_timed
+        timed = None if questions is None else questions.timed_labels
         self.checkpoints = Checkpoints(self.folder, job.settings, source.metadata, labels, timed)
         self.settings = self.checkpoints.settings
         self.split, self.warm_start = splits.for_training(source, self.checkpoints, questions)

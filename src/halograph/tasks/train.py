@@ -137,9 +137,10 @@ def _with_questions(job: Training, graph: Graph, scratch: ExitStack) -> Training
     store.verify()
     source = Sampler(store)
     questions = asking.ask(source, settings, reading)
-    timed = questions is not None and questions.is_timed
-    settings.for_graph(source.metadata, timed)  # It refuses what does not suit them.
-    if questions and timed and not settings.sampler and needs_refit(store, questions.fitted_before):
+    settings.for_graph(source.metadata, questions.timed_labels if questions else None)  # Or refuse.
+    if questions is None or not questions.is_timed or settings.sampler:
+        return replace(job, questions=questions)
+    if needs_refit(store, questions.fitted_before):
         graph = refit(store, own / "refitted", questions.fitted_before)
         job = replace(job, graph=graph, is_refitted=True)
         if settings.labels is None:  # A set's own classes are fitted too.
@@ -150,7 +151,8 @@ def _with_questions(job: Training, graph: Graph, scratch: ExitStack) -> Training
 def _launch(job: Training) -> Summary:
     settings = job.settings
     if job.graph is not None and job.questions is not None:
-        settings = settings.for_graph(Sampler(job.graph._store).metadata, job.questions.is_timed)
+        metadata = Sampler(job.graph._store).metadata
+        settings = settings.for_graph(metadata, job.questions.timed_labels)
     # torch's idle threads would spin on the cores that a loader needs.
     if isinstance(settings, Settings) and (settings.fanouts or settings.sampler):
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
