@@ -12,7 +12,7 @@ from typed import SIZES, random_hetero
 import halograph as hg
 
 SMALL = ["--hidden", 8, "--epochs", 3]
-BATCHES = ["--num-neighbors", 3, "--batch-size", 8]
+MODES = [[], pytest.param(["--num-neighbors", 3, "--batch-size", 8], marks=pytest.mark.in_ci)]
 
 
 def summary(run="run"):
@@ -23,7 +23,7 @@ def predictions(run="run"):
     return pd.read_parquet(Path(run, "predictions.parquet"))
 
 
-@pytest.mark.parametrize("options", [[], BATCHES], ids=["whole graph", "batches"])
+@pytest.mark.parametrize("options", MODES, ids=["whole graph", "batches"])
 def test_a_typed_store_gives_one_result_on_any_workers(train, options):
     data = random_hetero(featureless=["item"])
     hg.build("store", data)
@@ -55,7 +55,7 @@ def test_labels_without_times_see_everything_and_say_so(train):
     assert found[15:] == ["test"] * 6 + ["none"] * (SIZES["item"] - 21)
 
 
-@pytest.mark.parametrize("options", [[], BATCHES], ids=["whole graph", "batches"])
+@pytest.mark.parametrize("options", MODES, ids=["whole graph", "batches"])
 def test_a_table_gives_what_the_same_labels_in_a_plain_store_give(train, options):
     random = np.random.default_rng(0)
     edges, x = random.integers(30, size=(2, 90)), random.normal(size=(30, 4))

@@ -56,8 +56,8 @@ def case(*values, in_ci=True):
     [
         case(0, 1, False, [], in_ci=False),
         case(1, 2, True, ["--temporal-strategy", "uniform"], in_ci=False),
-        case(2, 2, False, ["--model", "hgt", "--attention-dropout", 0.2]),
-        case(3, 1, True, ["--model", "gat", "--input-dropout", 0.2]),
+        case(2, 2, False, ["--model", "hgt", "--input-dropout", 0.2]),
+        case(3, 1, True, ["--model", "gat", "--attention-dropout", 0.2]),
     ],
 )
 def test_another_future_changes_no_bit_of_the_past(train, seed, workers, events, options):
@@ -132,6 +132,7 @@ def test_quantities_are_scored_by_their_absolute_error(train, shop):
     assert run["best_epoch"] == 1 + np.argmin(curve)
 
 
+@pytest.mark.in_ci
 def test_a_store_and_its_schema_and_any_workers_give_one_result(train, shop):
     options = [*labels_of(shop), *BY_TIME, *SMALL]
     train(shop, *options)
@@ -142,6 +143,7 @@ def test_a_store_and_its_schema_and_any_workers_give_one_result(train, shop):
     assert np.allclose(*(predictions(run)["probability"] for run in ("run", "on-three")), atol=1e-4)
 
 
+@pytest.mark.in_ci
 def test_resuming_notices_other_labels(train, shop):
     table = pd.read_csv(shop.parent / "labels.csv")
     table.to_csv("moved.csv", index=False)
@@ -166,6 +168,7 @@ def test_samplers_must_have_a_store_of_the_training_period(train, halograph, ser
     assert results_until("run", 99) == results_until("local", 99)
 
 
+@pytest.mark.in_ci
 def test_a_given_split_must_be_in_order_of_time(train, shop):
     table = pd.read_csv(shop.parent / "labels.csv")
     table["split"] = np.resize(["train", "train", "valid", "test"], len(table))
@@ -180,6 +183,7 @@ def test_a_given_split_must_be_in_order_of_time(train, shop):
     assert times.max()["train"] < times.min()["valid"] < times.min()["test"] == date(TEST)
 
 
+@pytest.mark.in_ci
 def test_labels_of_one_time_get_a_drawn_split(train, shop):
     table = pd.read_csv(shop.parent / "labels.csv").drop_duplicates("customer_id")
     table.assign(asked="2024-02-15").to_csv("today.csv", index=False)
