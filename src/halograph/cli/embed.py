@@ -37,4 +37,4 @@ def embed(
         usual = {"undirected": not options.directed}
     else:
         usual = {"triples": not holds_arrays(graph)}
-    running.run(running.graph_input(graph, options, **usual), settings, out, overwrite, graph)
+    running.run(running.graph_input(graph, options, None, **usual), settings, out, overwrite, graph)

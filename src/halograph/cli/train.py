@@ -44,7 +44,8 @@ def train(
     if settings.labels is not None:
         settings = settings.changed(label=options.label)
         reading = from_flags(ImportOptions, {n: given[n] for n in _OF_LABELS + _OF_ALL_FILES})
-        options = replace(options, **dict.fromkeys(_OF_LABELS + _OF_ALL_FILES * (not is_edges)))
+        taken = _OF_LABELS if is_edges else _OF_LABELS + _OF_ALL_FILES
+        options = from_flags(ImportOptions, vars(options) | dict.fromkeys(taken))
     elif options.split == "" and not is_edges:  # For a set's own labels.
         reading, options = ImportOptions(split=""), replace(options, split=None)
     if demo or (is_edges and options.time is None):  # No label will have a time.

@@ -35,8 +35,8 @@ _HEADS = 4
 _DEEPER = " and ".join(f"{m.layers} for {name}" for name, m in MODELS.items() if m.layers != 2)
 _BATCH_SIZE = 1024
 # The defaults for a plain graph, and what changes with several sets, and then with timed labels.
-_PLAIN: dict[str, Any] = {"model": "gcn", "hidden": 64, "norm": "none", "residual": False}
-_PLAIN |= {"dropout": 0.5, "lr": 0.01, "epochs": 200, "patience": 100}
+_PLAIN: dict[str, Any] = {"model": "gcn", "norm": "none", "dropout": 0.5}
+_PLAIN |= {"lr": 0.01, "epochs": 200, "patience": 100}
 _TYPED: dict[str, Any] = {"model": "sage", "norm": "layer", "weight_decay": 5e-3}
 _TIMED = _TYPED | {"dropout": 0.2, "lr": 0.005, "weight_decay": 0.0, "epochs": 50, "patience": 8}
 _TIMED |= {"num_neighbors": "10", "temporal_strategy": "last", "batch_size": 512}
@@ -187,7 +187,7 @@ class Settings(RunSettings):
     test_from: str | None = _labels("Labels from this time on are the test.", metavar="TIME")
 
     layers: int = _model(None, f"Graph layers. By default 2; {_DEEPER}.", COUNT)
-    hidden: int = _by_graph("Model", "hidden", "The width between layers.", COUNT)
+    hidden: int = _model(64, "The width between layers.", COUNT)
     embed_dim: int | None = _model(
         None,
         f"Learn a vector for each node, beside any features. Without them, {EMBED_DIM}.",
@@ -204,7 +204,7 @@ class Settings(RunSettings):
         "only if no source is also a target.",
     )
     norm: str = _by_graph("Model", "norm", "After each hidden layer.", one_of(NORMS))
-    residual: bool = _by_graph("Model", "residual", "Add each layer to its input.")
+    residual: bool = _model(False, "Add each layer to its input.")
     dropout: float = _by_graph("Model", "dropout", "Dropout between layers.", FRACTION)
     input_dropout: float = _model(0.0, "Dropout on the features.", FRACTION)
     attention_dropout: float = _model(0.0, "Dropout on attention weights.", FRACTION)

@@ -27,7 +27,7 @@ from halograph.tasks.batch_steps import on_batches
 from halograph.tasks.gnn import GnnTask
 from halograph.tasks.inference import Inference
 from halograph.tasks.jobs import Prediction, Training
-from halograph.tasks.modes import Sampled
+from halograph.tasks.modes import FullGraph, Sampled, Streamed
 from halograph.tasks.scores import Scores
 from halograph.tasks.task import LinkScorer
 from halograph.tasks.trainer import Trainer, adam
@@ -52,6 +52,7 @@ class _DirectedLoader(LinkNeighborLoader):
 
 class LinkTask(GnnTask):
     metric = "roc_auc"
+    mode: FullGraph | Streamed | Sampled
 
     def __init__(self, job: Training) -> None:
         super().__init__(job)

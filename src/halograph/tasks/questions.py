@@ -8,6 +8,7 @@ import io
 import json
 import zlib
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -76,9 +77,11 @@ class Questions:
 
     def to_bytes(self) -> bytes:
         """For the other workers, which write nothing and so need no `values`."""
-        own = vars(self) | vars(self.seeds) | {"labels": asdict(self.labels)}
+        own: dict[str, Any] = vars(self) | vars(self.seeds) | {"labels": asdict(self.labels)}
         del own["seeds"], own["values"]
-        arrays = {name: own.pop(name) for name in [*own] if isinstance(own[name], np.ndarray)}
+        arrays: dict[str, Any] = {
+            name: own.pop(name) for name in [*own] if isinstance(own[name], np.ndarray)
+        }
         np.savez(file := io.BytesIO(), rest=json.dumps(own), **arrays)
         return file.getvalue()
 

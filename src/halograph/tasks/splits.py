@@ -281,7 +281,7 @@ def _from_first_worker(settle: Callable[[], RunSplit]) -> RunSplit:
     def shared(split: Split | None) -> Split | None:
         if not (head := group.broadcast_json(split and [split.seed])):
             return None
-        return Split(*head, bytes_of_first_worker(split.moved if split else b""))
+        return Split(head[0], bytes_of_first_worker(split.moved if split else b""))
 
     own = group.on_first_worker(settle)
     nodes, edges = shared(own.nodes if own else None), shared(own.edges if own else None)
