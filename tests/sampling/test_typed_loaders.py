@@ -12,6 +12,7 @@ from past import cut
 from reference import assert_equal, awkward_graph
 from spreading import plain
 from torch_geometric.data import HeteroData
+from torch_geometric.utils import trim_to_layer
 from typed import LAST_TIME, random_hetero
 
 import halograph as hg
@@ -100,8 +101,7 @@ def models(dropout=0.0):
 def outcome(model, outs):
     out = torch.cat(outs)
     out.sin().sum().backward()
-    grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in model.parameters()]
-    return [whole(each).detach() for each in (out, *grads)]
+    return [whole(out).detach(), *(whole(p.grad) for p in model.parameters())]
 
 
 def on_batches(model, loader, name="user"):
@@ -117,7 +117,9 @@ def on_graphs(model, graphs, seeds, name="user"):
 
 
 @pytest.mark.device
-@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.in_ci), 3])
+@pytest.mark.parametrize(
+    "workers", [*(pytest.param(n, marks=pytest.mark.in_ci) for n in (1, 2)), 3]
+)
 def test_with_all_neighbours_seeds_get_what_pyg_gives_on_the_whole_graph(run, graphs, workers):
     def check():
         untimed = hg.NeighborLoader(hg.distribute(DATA, strict=True), [-1, -1], **ASKED)
@@ -145,6 +147,7 @@ def test_without_input_time_an_event_sees_only_what_came_before_it(graphs):
         assert_equal(on_batches(model, everything), on_graphs(model, [TIMED], [SEEDS]))
 
 
+@pytest.mark.in_ci
 @pytest.mark.device
 def test_drawn_batches_are_true_parts_and_train_alike_on_any_number_of_workers(run, graphs):
     by_type = {key: [2, 1] for key in DATA.edge_types} | {("user", "follows", "user"): [0, 0]}
@@ -227,7 +230,7 @@ def test_a_layer_makes_one_exchange_each_way_and_on_a_timed_batch_none(run, grap
 
 
 @pytest.mark.device
-@pytest.mark.parametrize("attribute", ["born", "edge_born"])
+@pytest.mark.parametrize("attribute", ["born", pytest.param("edge_born", marks=pytest.mark.in_ci)])
 def test_a_plain_data_may_have_times_on_its_nodes_or_its_edges(run, attribute):
     data = awkward_graph()
     data.born = born = torch.arange(60) * 7 % 20 / 4
@@ -286,6 +289,21 @@ def test_seeds_are_a_name_a_mask_or_a_split_and_other_attributes_come_along(grap
     assert_equal(gathered(batch.clone().to("cpu")).edge_index_dict, gathered(batch).edge_index_dict)
 
 
+def test_trimming_to_each_layer_gives_the_seeds_the_same(run):
+    def check():
+        batch = next(iter(hg.NeighborLoader(DATA, [2, 2], **ASKED)))
+        model = hg.parallelize(models()[1])
+        xs, edges = batch.x_dict, batch.edge_index_dict
+        sizes = batch.num_sampled_nodes_dict, batch.num_sampled_edges_dict
+        for layer, conv in enumerate(model.convs):
+            xs, edges, _ = trim_to_layer(layer, *sizes, xs, edges)
+            xs = {name: x.tanh() for name, x in conv(xs, edges).items()}
+        expected = model(batch.x_dict, batch.edge_index_dict)
+        assert_equal(whole(xs["user"][:6]), whole(expected["user"][:6]))
+
+    run(check, workers=3)
+
+
 def test_a_hetero_data_with_one_set_of_each_keeps_its_names():
     key = ("user", "follows", "user")
     data = DATA.node_type_subgraph(["user"])
@@ -298,6 +316,7 @@ def test_a_sampler_machine_gives_the_batches_of_the_local_store(graphs, serve):
     options = ASKED | {"num_neighbors": [2, 2], "input_time": TIMES, "shuffle": True}
     remote = hg.NeighborLoader(samplers=[serve(graphs[1].path).address], **options)
     local = hg.NeighborLoader(graphs[1], **options)
+    assert (remote.num_features, remote.num_classes) == (5, 3)
     assert_equal(*([gathered(batch).to_dict() for batch in each] for each in (remote, local)))
 
 

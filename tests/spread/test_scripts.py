@@ -25,6 +25,7 @@ NO_DRAWS = {
     "early_stopping": ["--dropout=0"],
     "index_split": ["--dropout=0"],
 }
+MARKS = {"churn": pytest.mark.in_ci}
 
 
 class AllNeighbours:
@@ -69,7 +70,7 @@ def without_halograph(source):
 
 @pytest.mark.filterwarnings("ignore:Converting a tensor with requires_grad")
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.in_ci] * ("typed" in name)) for name in SCRIPTS]
+    "name", [pytest.param(each, marks=MARKS.get(each, ())) for each in SCRIPTS]
 )
 def test_a_script_prints_what_it_prints_in_plain_pyg(name, run, tmp_path):
     source, flags = (FOLDER / f"{name}.py").read_text(), NO_DRAWS.get(name, [])

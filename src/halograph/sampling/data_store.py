@@ -60,7 +60,10 @@ def store_with(data: Data | HeteroData, times: Times) -> Store:
         bare[_OF_DATA[1]].edge_index = on_host(data.edge_index)
     for key, value in times.items():
         bare[key].time = whole_times(value)
-    return machine.structure_of(bare)
+    try:
+        return machine.structure_of(bare)
+    except HalographError as error:
+        raise HalographError(f"{error} To draw without times, pass time_attr=None.") from None
 
 
 def whole_times(value: Any) -> Any:

@@ -52,6 +52,7 @@ class Loader(ABC):
     _split: Split | None = None  # Of the edges. Those that it holds out carry no messages.
     _is_settled = False  # Whether a run has chosen that.
     _both_ways = _strict = _latest = False
+    _node_set = 0  # Of the seeds.
     _gathers = True  # Whether its batches have `x` and `y`.
     _need: Need | None = None  # Of a run's model.
     _of_data: ClassVar[Callable[..., Any]]  # The loader that takes PyG's arguments.
@@ -99,12 +100,12 @@ class Loader(ABC):
 
     @property
     def num_features(self) -> int:
-        """As a `Graph`'s, for a trainer that has none."""
-        return self._source.metadata.num_features
+        """As a `Graph`'s, for a trainer that has none. Of a typed graph, the seeds' set's."""
+        return self._source.metadata.sets.nodes[self._node_set].num_features
 
     @property
     def num_classes(self) -> int:
-        labels = self._source.metadata.labels
+        labels = self._source.metadata.sets.nodes[self._node_set].labels
         return labels.width if labels else 0
 
     def __len__(self) -> int:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from halograph.cluster import group
 from halograph.sampling.merged import IssuedEdges, Merged, Part, set_of
 from halograph.sampling.reach import runs
-from halograph.sharded.exchange import Exchange
+from halograph.sampling.set_halos import SetHalos, by_set
 from halograph.sharded.relations import Relations
 from halograph.spread.layout import Layout
 from halograph.spread.set_edges import Route, SetEdges
@@ -46,7 +46,7 @@ class MergedSets:
         self._sizes = of_nodes.flatten().tolist()
         self._shift = (of_nodes.cumsum(0).flatten() - of_nodes.flatten().cumsum(0)).to(cells[0])
         index = self._in_set(nodes.rows.index)
-        self._own_nodes = _by_set(self._node_type, len(sets.nodes))
+        self._own_nodes = by_set(self._node_type, len(sets.nodes))
         self.node_parts = list[Part]()
         for own, by_hop in zip(self._own_nodes, of_nodes.T.tolist(), strict=True):
             rows = Layout(
@@ -57,7 +57,7 @@ class MergedSets:
         for rows in self.nodes:
             rows.node_sets = self.nodes
 
-        self._own_edges = _by_set(self._edge_type, len(sets.edges))
+        self._own_edges = by_set(self._edge_type, len(sets.edges))
         self.edge_parts = list[Part]()
         for links, own, by_hop in zip(
             sets.edges, self._own_edges, of_edges[:-1].T.tolist(), strict=True
@@ -90,60 +90,10 @@ class MergedSets:
 
     @cached_property
     @torch.inference_mode(False)
-    def _halos(self) -> "_Halos":
+    def _halos(self) -> SetHalos:
         merged, counts = self._merged, [nodes.count for nodes in self.sets.nodes]
         halo_type = set_of(merged.sample.nodes.index[merged.halo], counts)
-        return _Halos(merged, self._own_nodes, self._node_type, halo_type)
-
-
-class _Halos:
-    """Collective: the union's way to the halo, cut by set. Sets differ in width, so their rows
-    travel as flat runs of numbers, by worker and then by set."""
-
-    def __init__(
-        self, merged: Merged, own: list[Tensor], own_type: Tensor, halo_type: Tensor
-    ) -> None:
-        served, exchange, places = merged.to_halo
-        assert exchange is not None
-        assert places is not None
-        arrived_type = torch.empty_like(halo_type).index_copy_(0, places, halo_type)
-        by_set = partial(_by_set, count=len(own))
-        self._served = [
-            *map(torch.searchsorted, own, (served[k] for k in by_set(own_type[served])))
-        ]
-        self._places = [
-            *map(torch.searchsorted, by_set(arrived_type), (places[k] for k in by_set(halo_type)))
-        ]
-        self._sent, self._arrived = (  # [workers, sets]
-            torch.stack([run.bincount(minlength=len(own)) for run in types.split([*counts])]).cpu()
-            for types, counts in (
-                (own_type[served], exchange.send_counts),
-                (arrived_type, exchange.receive_counts),
-            )
-        )
-
-    def appended(self, xs: list[Tensor | None]) -> list[Tensor | None]:
-        """Collective and differentiable, in one exchange: each set's own rows, then its halo's."""
-        given = {number: x for number, x in enumerate(xs) if x is not None}
-        widths = torch.tensor([x.shape[1:].numel() for x in given.values()])
-        sent, arrived = (rows[:, [*given]] * widths for rows in (self._sent, self._arrived))
-        by_set = [
-            x.index_select(0, self._served[number]).flatten().split(sizes)
-            for (number, x), sizes in zip(given.items(), sent.T.tolist(), strict=True)
-        ]
-        flat = torch.cat([run for to_worker in zip(*by_set, strict=True) for run in to_worker])
-        exchange = Exchange(sent.sum(1).tolist(), arrived.sum(1).tolist())
-        pieces, extended = exchange(flat).split(arrived.flatten().tolist()), list(xs)
-        for nth, (number, x) in enumerate(given.items()):
-            places = self._places[number]
-            halo = torch.cat(pieces[nth :: len(given)]).to(x.dtype).view(len(places), *x.shape[1:])
-            extended[number] = torch.cat([x, halo.index_select(0, places)])
-        return extended
-
-
-def _by_set(types: Tensor, count: int) -> list[Tensor]:
-    """The places of each set's rows, ascending."""
-    return list(types.argsort(stable=True).split(types.bincount(minlength=count).tolist()))
+        return SetHalos(merged.to_halo, self._node_type, halo_type, len(counts))
 
 
 def _edge_places(targets: Layout, own: Tensor, target: Tensor) -> Tensor:
