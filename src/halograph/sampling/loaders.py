@@ -83,6 +83,7 @@ class NeighborLoader(SeedLoader):
     """
 
     _of_data = DataNeighborLoader
+    _input_id: np.ndarray | None = None  # Of each seed, if it is not its place.
 
     def __init__(
         self,
@@ -103,7 +104,7 @@ class NeighborLoader(SeedLoader):
     ) -> None:
         self._source = open_source(graph, samplers, timeout)
         sets, given = self._source.metadata.sets, input_nodes
-        self._node_set, self._transform, self._input_id = 0, transform, None
+        self._transform = transform
         if not sets.is_plain and not (len(sets.nodes) == 1 and _is_split(given)):
             self._node_set, given = read_node_set(given, sets)
         nodes = sets.nodes[self._node_set]

@@ -61,13 +61,19 @@ class Merged:
         )
         degrees, starts = reach.degrees[nodes.kept], reach.degrees.cumsum(0) - reach.degrees
         self._indptr = F.pad(degrees.cumsum(0), (1, 0))
-        kept, self.target = runs(starts[nodes.kept], degrees)
-        self.source, first_edge = reach.source[kept], nodes.first_edge
-        total = sum(nodes.num_sampled_edges)
-        rows = Layout(len(kept), total, lambda: runs(first_edge, degrees)[0], nodes=nodes.rows)
+        if len(degrees) == len(starts):
+            self.source, edges = reach.source, reach.edges
+            self.target = torch.repeat_interleave(degrees)
+        else:
+            kept, self.target = runs(starts[nodes.kept], degrees)
+            self.source, edges = (
+                each.index_select(0, kept) for each in (reach.source, reach.edges)
+            )
+        total, first_edge = sum(nodes.num_sampled_edges), nodes.first_edge
+        rows = Layout(len(edges), total, lambda: runs(first_edge, degrees)[0], nodes=nodes.rows)
         seed = None if reach.seed is None else nodes.places[reach.seed]
         self.all_nodes = Part(nodes.rows, reach.nodes[nodes.kept], nodes.num_sampled_nodes, seed)
-        self.all_edges = Part(rows, reach.edges[kept], nodes.num_sampled_edges)
+        self.all_edges = Part(rows, edges, nodes.num_sampled_edges)
 
     @torch.inference_mode(False)
     def ends(self) -> Tensor:

@@ -64,7 +64,7 @@ def runs(starts: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
     """[sum of lengths] each: the numbers in these runs, and which run each is in."""
     run = torch.repeat_interleave(lengths)
     shift = starts - (lengths.cumsum(0) - lengths)
-    return torch.arange(len(run), device=run.device) + shift[run], run
+    return torch.arange(len(run), device=run.device) + shift.index_select(0, run), run
 
 
 def _by_appearance(codes: Tensor) -> tuple[Tensor, Tensor]:
