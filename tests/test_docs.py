@@ -1,10 +1,14 @@
 """The manual's examples run, its links lead somewhere, and its reference is complete."""
 
+import json
 import re
 import runpy
 import sys
+import tomllib
+from pathlib import Path
 
 import manual
+import pandas as pd
 import pytest
 from manual import ROOT, examples, prose, sections
 
@@ -18,6 +22,23 @@ MARKDOWN = [*PAGES, ROOT / "benchmarks/README.md", ROOT / "examples/README.md"]
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     manual.run_examples(page.name, examples(page))
+
+
+def test_the_page_on_tables_leads_to_predictions(halograph, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(ROOT / "examples/shop/make_tables.py"))
+    page = (ROOT / "docs/tables.md").read_text()
+    for line in re.findall(r"(?m)^halograph (.*)", page):
+        halograph(*line.split())
+    shown = re.search(r"(?ms)^```toml\n(.*?)^```", page)[1]
+    assert tomllib.loads(shown) == tomllib.loads(Path("shop/schema.toml").read_text())
+    with_edges, without = (
+        json.loads(Path(n, "summary.json").read_text()) for n in ("run", "no-edges")
+    )
+    assert with_edges["test"] > without["test"] + 0.05
+    assert sorted(pd.read_csv("churn.csv")["id"]) == sorted(
+        pd.read_csv("shop/customers.csv")["customer_id"]
+    )
 
 
 def test_the_commands_shown_parse():
