@@ -25,7 +25,7 @@ NO_DRAWS = {
     "early_stopping": ["--dropout=0"],
     "index_split": ["--dropout=0"],
 }
-MARKS = {"churn": pytest.mark.in_ci}
+MARKS = dict.fromkeys(["churn", "typed_links", "typed_nodes"], pytest.mark.in_ci)
 
 
 class AllNeighbours:
