@@ -145,7 +145,7 @@ class Summary:
     @property
     def node_set(self) -> int:
         """The number of the set that it predicts for."""
-        name = self.labels and self.labels.get("on")
+        name = self.labels.get("on") if self.labels else None
         return Sets.from_json(self.sets).number_of(name) if self.sets and name else 0
 
     @property

@@ -54,7 +54,7 @@ class NodeLabels:
     def labelled(self) -> np.ndarray:
         """bool [N]"""
         y = self.y.reshape(len(self.y), -1)
-        return ~(np.isnan(y) if self.kind == "regression" else y < 0).any(1)
+        return np.asarray(~(np.isnan(y) if self.kind == "regression" else y < 0).any(1))
 
     def padded(self, rows: int) -> np.ndarray:
         """`y`, and so many more rows without a label."""

@@ -134,8 +134,7 @@ def fit_set(
     table = origin["table"]
     count, kinds = table["rows"], table["kinds"]
     ids, period, added = ids[:count], period.take(np.s_[:count]), (total or count) - count
-    name = next(kept.tables(())).path
-    options = ImportOptions(nodes=Path(name), **table["options"])
+    options = ImportOptions(nodes=next(kept.tables(())).path, **table["options"])
     roles, notes = origin["node_columns"], list[str]()
     found = None
     if "label" in roles and like is None and count:
@@ -155,10 +154,10 @@ def fit_set(
         given_ids = ids if "id" in roles else pa.nulls(count)
         encodings, left_out = _choose(samples, kept, given_ids, found, origin, options, period)
         notes = describe_left_out(left_out) + notes
-    for sample in samples:
-        for each in filter(feature_columns.is_number, encodings):
-            if each.column in sample.names and each.column in sample.tables[0].names:
-                sample.tables[0].plain_numbers(each.column, options.decimal)
+    numbers = [each.column for each in encodings if feature_columns.is_number(each)]
+    for sample in samples:  # This settles their marks, where no survey has.
+        for name in (name for name in numbers if name in sample.names):
+            sample.tables[0].plain_numbers(name, options.decimal)
 
     arrays, values, gaps = {}, {COLUMNS: kept.batches}, Gaps()
     if width := sum(each.width for each in encodings):
@@ -180,7 +179,7 @@ def fit_set(
         )
     origin = origin | feature_columns.describe(encodings, gaps)
     origin |= {"added_nodes": added, "misfits": dict(misfits), "notes": [*notes, *table["notes"]]}
-    return FittedSet(arrays, values, found and Labels(found.kind, found.width), origin)
+    return FittedSet(arrays, values, Labels(found.kind, found.width) if found else None, origin)
 
 
 def _read_labels(

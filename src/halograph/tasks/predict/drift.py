@@ -40,7 +40,7 @@ def check_sets(store: Store, summary: Summary) -> None:
     for noun, now, then in (
         ("sets of nodes", ours.node_types, theirs.node_types),
         ("sets of edges", _edge_names(ours), _edge_names(theirs)),
-        ("times", [KIND_NAMES.get(ours.time_kind)], [KIND_NAMES.get(theirs.time_kind)]),
+        ("times", _time_names(ours), _time_names(theirs)),
         ("dated sets", _dated(ours), _dated(theirs)),
     ):
         if now != then:
@@ -52,16 +52,13 @@ def check_sets(store: Store, summary: Summary) -> None:
 
 def check_fits(store: Store, summary: Summary) -> None:
     """Refuse a graph whose inputs do not mean what the run's did."""
+    model, settings, reading = summary.model, summary.settings, summary.reading or {}
     if summary.sets is not None:
-        for now, then in zip(store.sets.nodes, Sets.from_json(summary.sets).nodes, strict=True):
-            origins = (set_origin(each, now.name) for each in (store.origin, summary.reading or {}))
-            _check_features(now.num_features, then.num_features, *origins, f" of {now.name!r}")
+        for number, then in enumerate(Sets.from_json(summary.sets).nodes):
+            _check_features(store, number, then.num_features, reading)
         return
-    model, settings = summary.model, summary.settings
     wanted = model["arguments"]["in_channels"] - (settings.get("embed_dim") or 0)
-    width = store.sets.nodes[0].num_features
-    origins = (set_origin(each) for each in (store.origin, summary.reading or {}))
-    _check_features(width, wanted, *origins, "")
+    _check_features(store, 0, wanted, reading)
     reads = MODELS[settings["model"]].edge_input
     if reads and model.get(reads) and store.edges(reads) is None:
         raise HalographError(f"The run's graph has an {reads}, and the other has none. {AGAIN}")
@@ -71,18 +68,18 @@ def check_fits(store: Store, summary: Summary) -> None:
         raise HalographError(f"This graph has an {reads}, and the other has none. {AGAIN}")
 
 
-def _check_features(
-    width: int, wanted: int, origin: dict[str, Any], reading: dict[str, Any], of_set: str
-) -> None:
+def _check_features(store: Store, number: int, wanted: int, reading: dict[str, Any]) -> None:
+    name, width = store.sets.nodes[number].name, store.sets.nodes[number].num_features
     if width != wanted:
         raise HalographError(
-            f"The run takes {wanted:,} features{of_set}, but this graph has {width:,}. {AGAIN}"
+            f"{_prefix(store, name)}The run takes {wanted:,} features, but this graph has "
+            f"{width:,}. {AGAIN}"
         )
-    ours, theirs = (each.get("feature_columns") for each in (origin, reading))
+    ours, theirs = (set_origin(o, name).get("feature_columns") for o in (store.origin, reading))
     if ours and theirs and [*ours] != [*theirs]:
         raise HalographError(
-            f"The run's features{of_set} are {list_names([*theirs])}, not {list_names([*ours])}. "
-            f"{AGAIN}"
+            f"{_prefix(store, name)}The run's features are {list_names([*theirs])}, not "
+            f"{list_names([*ours])}. {AGAIN}"
         )
 
 
@@ -183,6 +180,10 @@ def _edge_names(sets: Sets) -> list[str]:
     return [f"({', '.join(edge_type)})" for edge_type in sets.edge_types]
 
 
+def _time_names(sets: Sets) -> list[str]:
+    return [] if sets.time_kind is None else [KIND_NAMES[sets.time_kind]]
+
+
 def _dated(sets: Sets) -> list[str]:
     edges = [name for name, e in zip(_edge_names(sets), sets.edges, strict=True) if e.is_dated]
     return [each.name for each in sets.nodes if each.is_dated] + edges
@@ -194,7 +195,7 @@ def _drift_of_columns(
     rows, run_rows = nodes - added_nodes(origin), run_nodes - added_nodes(reading)
     if rows and run_rows:
         yield from _emptied_columns(origin, rows, reading, run_rows)
-    misfits = Counter(origin.get("misfits")) - Counter(reading.get("misfits"))
+    misfits: Counter[str] = Counter(origin.get("misfits")) - Counter(reading.get("misfits"))
     if spoilt := [name for name in misfits if misfits[name] > _LEAST_SHARE * (rows - run_rows)]:
         yield (
             f"In {misfits[spoilt[0]]:,} more rows than the run's, the column {spoilt[0]!r} has a "

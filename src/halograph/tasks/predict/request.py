@@ -121,7 +121,8 @@ def _files_of(*sources: Path | None) -> list[Path]:
     for schema in filter(None, map(schema_file, files.copy())):
         with suppress(HalographError):
             found = read_schema(schema)
-            files += [each.file for each in (*found.nodes, *found.edges) if each.file]
+            files += [each.file for each in found.nodes if each.file]
+            files += [each.file for each in found.edges]
     for source in files.copy():
         with suppress(HalographError):  # Reading it will say what is wrong.
             files += find_parts(source).paths
