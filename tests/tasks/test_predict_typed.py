@@ -61,6 +61,7 @@ CHURN = pd.DataFrame(
 RUNS = {
     "churn": "--labels churn.csv --valid-from 2023-06-01 --test-from 2023-08-01",
     "late": "--on order --valid-from 2023-07-01 --test-from 2023-09-01 --metric macro_f1",
+    "spend": "--labels spend.csv --model hgt",
     "plan": "--on customer",
 }
 
@@ -83,6 +84,7 @@ def trained(tmp_path_factory):
         for name in ("old", "new"):
             Path(name, "schema.toml").write_text(SCHEMA)
         CHURN.to_csv("churn.csv", index=False)
+        CHURN.assign(churned=RNG.normal(50, 9, len(CHURN))).to_csv("spend.csv", index=False)
         lines = ["import old --out store", "import new --out newer"]
         for run, options in RUNS.items():
             lines.append(f"train store {options} --epochs 2 --hidden 8 --workers 1 --out {run}")
@@ -131,10 +133,12 @@ def test_refitting_gives_the_store_of_an_import(trained, halograph, tmp_path, va
     hg.open(tmp_path / "re")._store.verify()
 
 
-@pytest.mark.parametrize("source", ["", "store", "new", "new/schema.toml", "newer"])
-def test_a_row_of_the_run_gets_its_prediction_again(predict, source):
-    expected = own("churn").sample(25, random_state=0)
-    assert_same(predict(f"churn {source}", expected[["id", "time"]]), expected)
+@pytest.mark.parametrize(
+    "line", ["churn", "churn store", "churn new/schema.toml", "churn newer", "spend new"]
+)
+def test_a_row_of_the_run_gets_its_prediction_again(predict, line):
+    expected = own(line.split()[0]).sample(25, random_state=0)
+    assert_same(predict(line, expected[["id", "time"]]), expected)
 
 
 def test_a_time_is_the_newest_or_the_one_given(predict):

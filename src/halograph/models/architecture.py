@@ -133,7 +133,9 @@ class Architecture(ABC, Generic[X]):
             for number in range(len(self.convs)):
                 x, x_0 = schedule(number, partial(self._step, number), x, x_0)
         assert isinstance(x, Tensor)
-        out = x.to(dtype)
+        return self.in_users_units(x.to(dtype))
+
+    def in_users_units(self, out: Tensor) -> Tensor:
         if self.output_scale is None:
             return out
         out = out.double()  # Fewer bits would lose a small spread around a large offset.

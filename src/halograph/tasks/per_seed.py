@@ -77,9 +77,8 @@ class PerSeed:
                 sample, given = group.on_all_workers(take)  # If a sampler fails one, all can save.
                 outs.append(on_sample(model, sample).cpu())
                 numbers.append(given["input_id"].cpu())
-        # A model that scales its outputs gives float64, which they need.
-        dtype = weight.dtype if model.architecture.output_scale is None else torch.float64
-        out = torch.cat([each.to(dtype) for each in outs])
+        out = torch.cat([each.to(weight.dtype) for each in outs])
+        out = model.architecture.in_users_units(out)
         return _to_holders(out, torch.from_numpy(places)[torch.cat(numbers)])
 
 
@@ -93,7 +92,8 @@ def _to_holders(out: Tensor, places: Tensor) -> Tensor:
 @contextmanager
 def _in_float64(model: NodeModel) -> Iterator[None]:
     """A dense product rounds a row by the shape of its batch. With digits to spare, a seed's
-    float32 output does not depend on which others are asked about."""
+    float32 output does not depend on which others are asked about. So it is scaled only then."""
+    scale, model.architecture.output_scale = model.architecture.output_scale, None
     dtype = next(model.parameters()).dtype
     tensors = [each for each in (*model.parameters(), *model.buffers()) if each.dtype == dtype]
     originals = [each.data for each in tensors]
@@ -102,5 +102,6 @@ def _in_float64(model: NodeModel) -> Iterator[None]:
     try:
         yield
     finally:
+        model.architecture.output_scale = scale
         for each, original in zip(tensors, originals, strict=True):
             each.data = original
