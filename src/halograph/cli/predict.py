@@ -21,6 +21,7 @@ _OF_THE_RUN = (
     "triples",
     "scale",
     "directed",
+    "time",
 )
 _OF_LAUNCH = ("workers", "threads", "device", "memory", "timeout")
 
