@@ -101,6 +101,7 @@ def test_the_bytes_of_other_routes_are_near_a_real_run(plan, run, store, model):
     assert result["epoch_bytes_sent"] == pytest.approx(sent, rel=0.15)
 
 
+@pytest.mark.in_ci
 def test_a_typed_graphs_bytes_are_near_a_real_run(plan, run, tmp_path):
     path = hg.build(tmp_path / "store", random_hetero(scale=10, dtype=torch.float32)).path
     result = json.loads(plan(path, "--workers=3", "--json", "--hidden=8").out)

@@ -113,7 +113,7 @@ def sample_of(graph, seeds, hops, **options):
 
 
 @pytest.mark.device
-@pytest.mark.parametrize("workers", [1, 2, 3])
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.in_ci), 3])
 def test_each_model_equals_plain_pyg_on_a_shard_before_and_after_a_move(run, graph, workers):
     def check():
         shard = LocalShard(graph._store)
@@ -136,7 +136,7 @@ def test_each_model_equals_plain_pyg_on_a_shard_before_and_after_a_move(run, gra
 
 
 @pytest.mark.device
-@pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.parametrize("workers", [1, pytest.param(3, marks=pytest.mark.in_ci)])
 def test_each_model_equals_plain_pyg_on_a_batch_of_all_neighbours(run, graph, workers):
     def own_rows(model):
         seeds = np.array_split(np.arange(USERS)[::-1], [13, USERS][: workers - 1])[hg.rank()].copy()
@@ -145,7 +145,7 @@ def test_each_model_equals_plain_pyg_on_a_batch_of_all_neighbours(run, graph, wo
     run(lambda: [compare(graph, kind, own_rows) for kind in KINDS], workers=workers)
 
 
-@pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.parametrize("workers", [1, pytest.param(3, marks=pytest.mark.in_ci)])
 def test_each_model_equals_plain_pyg_a_chunk_at_a_time(run, graph, workers):
     def check():
         source, runs = (
@@ -197,7 +197,7 @@ def test_leaving_out_what_cannot_reach_the_output_changes_nothing(graph):
 
 def test_a_layer_makes_one_exchange_each_way(run, graph):
     def check():
-        shard = LocalShard(graph._store, np.arange(graph.num_nodes) % 2)
+        shard = LocalShard(graph._store, np.arange(graph.num_nodes) % 3)
         for kind in KINDS:
             model = hg.parallelize(plain_model(graph, kind, layers=3))
             for _ in range(2):  # The first pass makes the plans.
@@ -206,7 +206,7 @@ def test_a_layer_makes_one_exchange_each_way(run, graph):
             transfers = sum(span.kind == "transfer" for span in spans)
             assert transfers == 2 * 3 * MODELS[kind].reads_edges
 
-    run(check, workers=2)
+    run(check)
 
 
 @pytest.mark.device
@@ -298,6 +298,7 @@ def test_a_probes_edges_join_the_sets_of_their_relations(graph):
         assert (probe.nodes, len(relations)) == (plain.nodes, len(plain.graph.columns))
 
 
+@pytest.mark.in_ci
 def test_calibration_leaves_the_result_as_it_was(run, graph):
     def check():
         shard = LocalShard(graph._store)
@@ -314,6 +315,7 @@ def test_calibration_leaves_the_result_as_it_was(run, graph):
 
 
 @pytest.mark.parametrize(("kind", "batches"), [("hgt", {}), ("sage", {"num_neighbors": "2"})])
+@pytest.mark.in_ci
 def test_a_runs_weights_and_vectors_give_its_predictions_in_plain_pyg(
     run, graph, tmp_path, kind, batches
 ):
