@@ -135,7 +135,7 @@ def test_overwrite_keeps_the_old_run_until_the_new_one_is_done(train, folder):
         (["--demo", "--storage", "device"], "Add --embed-dim"),
         (["bare", "--undirected"], "--undirected says how to read files, but bare is a store"),
         (["--demo", "--label", "kind"], "--label says how to read files"),
-        (["--demo", "--model", "[gat]"], "gcn2, rgcn, not '[gat]'"),
+        (["--demo", "--model", "[gat]"], "hgt, mlp, not '[gat]'"),
         (["--demo", "--dropout", "1"], "--dropout must be"),
         (["--demo", "--lr", "nan"], "--lr must be"),
         (["--demo", "--eval-every", "0"], "--eval-every must be"),
