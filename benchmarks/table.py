@@ -116,7 +116,7 @@ MOVIES = f"{TRAIN_SEED} --nodes {{data}}/nodes_movie.parquet --label labels {{da
 IMDB_EDGES = ("director", "actor", "keyword")
 NO_TEXT = "--column movie_title=skip --column plot_keywords=skip"
 FROM_SCHEMA = f"{TRAIN_SEED} {{schema}}"
-ASKED = "--labels {{data}}/task_driver-{}.parquet --label {}"
+ASKED = {name: f"--labels {{data}}/task_driver-{name}.parquet" for name in ("dnf", "position")}
 FOUR_EPOCHS = f"{TRAIN_SHAPE} --epochs 4 --eval-every 4"
 FIRST_EPOCH = f"{TRAIN_SHAPE} --dropout {{dropout}} --epochs 1"
 DGL_IMPORT = SCRIPTS + ".dgl_import {parquet} {out}"
@@ -253,8 +253,11 @@ ROWS = {
         [
             Case("dblp", dataset="dblp"),
             Case("imdb", dataset="imdb"),
-            Case("dnf", {"flags": ASKED.format("dnf", "did_not_finish")}, dataset="rel-f1"),
-            Case("position", {"flags": ASKED.format("position", "position")}, dataset="rel-f1"),
+            *(
+                Case(name + suffix, {"flags": flags, "until": until}, dataset="rel-f1")
+                for suffix, until in (("-to-2010", "2010-01-01"), ("", None))
+                for name, flags in ASKED.items()
+            ),
         ],
     ),
     "wide": Row(

@@ -67,9 +67,9 @@ class ToHetero(Epoch):
         loops = {"add_self_loops": False} if model == "gat" else {}
         plain = PygModel(model, [((-1, -1), out) for _, out in sizes], **rest, **loops)
         self.model, self.data = to_hetero(plain, data.metadata()).to(device), data.to(device)
-        with torch.no_grad():  # Gives the layers their sizes.
-            self.model(data.x_dict, data.edge_index_dict)
         self.edges = self.connect()
+        with torch.no_grad():  # Gives the layers their sizes.
+            self.model(self.data.x_dict, self.edges)
 
     def connect(self) -> dict:
         return self.data.sort(sort_by_row=False).edge_index_dict
@@ -94,11 +94,21 @@ class Script(ToHetero):
 
 
 class FromSchema(Train):
-    """The schema is the draft of the case's folder, unedited."""
+    """The schema is the draft of the case's folder, unedited. With `until`, the tables lose their
+    rows of a later `date`, as RelBench hides those from all test predictions."""
 
     def load(self) -> None:
-        schema = self.fields["schema"] = Path(self.out).with_name("schema.toml")
-        draft = ["halograph", "schema", self.fields["data"], "--out", schema]
+        folder = Path(self.fields["data"])
+        if until := self.fields.get("until"):
+            (earlier := self.out.with_name("tables")).mkdir()
+            for path in folder.glob("*.parquet"):
+                table = pd.read_parquet(path)
+                if "date" in table and not path.name.startswith("task_"):
+                    table = table[table["date"] <= until]
+                table.to_parquet(earlier / path.name, index=False)
+            folder = earlier
+        schema = self.fields["schema"] = self.out.with_name("schema.toml")
+        draft = ["halograph", "schema", folder, "--out", schema]
         subprocess.run([sys.executable, "-m", *draft], check=True, capture_output=True)
 
     def figures(self) -> dict[str, float]:
