@@ -28,6 +28,7 @@ from halograph.tasks.gnn import GnnTask
 from halograph.tasks.inference import Inference
 from halograph.tasks.jobs import Prediction, Training
 from halograph.tasks.modes import FullGraph, Sampled, Streamed
+from halograph.tasks.per_seed import PerSeed
 from halograph.tasks.scores import Scores
 from halograph.tasks.task import LinkScorer
 from halograph.tasks.trainer import Trainer, adam
@@ -157,6 +158,7 @@ class LinkTask(GnnTask):
         found, directed = Inference(job), bool(job.run.summary.extra.get("directed"))
 
         def score(ends: np.ndarray, _: np.ndarray) -> dict[str, Tensor]:
+            assert not isinstance(found.mode, PerSeed)
             scores = pair_scores(*found.mode.rows(found.out, ends), directed=directed)
             return {"score": scores, "probability": scores.sigmoid()}
 
