@@ -18,7 +18,7 @@ from halograph.nn.recompute import recomputed
 from halograph.spread.layout import Layout
 from halograph.spread.moving import note_layer_inputs
 from halograph.spread.operands import local_rows
-from halograph.spread.set_edges import Route, SetEdges, Union
+from halograph.spread.set_edges import SetEdges, Union
 from halograph.spread.tensor import Spread
 from halograph.store.sets import EdgeType
 
@@ -43,8 +43,7 @@ def by_kernel(conv: MessagePassing, call: Arguments) -> Any:
     if type(conv) is HGTConv:
         return _hgt(conv, call)
     relation = _relation_of(conv, call)
-    outs = relation and _convolve([relation], summed=False)
-    return outs[0] if outs else None
+    return None if relation is None else _convolve([relation], summed=False)[0]
 
 
 def run_together(
@@ -64,8 +63,8 @@ def run_together(
         served = {}
     pairs = {(sums[place], relation.target) for place, relation in served.items()}
     summed = len(pairs) == len(dict(pairs)) == len({target for _, target in pairs})
-    outs = _convolve([*served.values()], summed=summed) if served else None
-    found = dict(zip(served, outs, strict=True)) if outs else {}
+    outs = _convolve([*served.values()], summed=summed) if served else []
+    found = dict(zip(served, outs, strict=True))
     return [
         found[place] if place in found else conv(*args, **kwargs)
         for place, (conv, args, kwargs) in enumerate(calls)
@@ -170,31 +169,24 @@ def _goes_with(relation: _Relation, others: list[_Relation]) -> bool:
     )
 
 
-def _convolve(relations: list[_Relation], *, summed: bool) -> list[Tensor | None] | None:
-    """A result for each, or if `summed` for the first into each set."""
-    x = {number: rows for relation in relations for number, rows in relation.x.items()}
-    if (found := _routed(relations[0].edges.union, relations[0].conv, x)) is None:
-        return None
-    route, local = found
-    note_layer_inputs(rows for each in relations for rows in each.edge_inputs.values())
-
-    def of_edges(number: int, rows: Tensor) -> Tensor:
-        own = local_rows(rows, route.edges[number])
-        return own if route.own_edges is None else own[route.own_edges[number]]
+def _convolve(relations: list[_Relation], *, summed: bool) -> list[Tensor | None]:
+    """Collective: a result for each, or if `summed` for the first into each set."""
+    union = relations[0].edges.union
+    x = _inputs(union, {number: rows for each in relations for number, rows in each.x.items()})
+    convs, edge_inputs = {}, {}
+    for conv, edges, _, given in relations:
+        note_layer_inputs(given.values())
+        convs[edges.number], rows = conv, union.edges[edges.number]
+        edge_inputs[edges.number] = {name: local_rows(each, rows) for name, each in given.items()}
 
     def then(module: nn.Module, rows: Tensor, target: int) -> Tensor:
-        return local_rows(module(Spread(rows, route.outputs[target])), route.outputs[target])
+        return local_rows(module(Spread(rows, union.nodes[target])), union.nodes[target])
 
-    convs = {each.edges.number: each.conv for each in relations}
-    edge_inputs = {
-        each.edges.number: {k: of_edges(each.edges.number, v) for k, v in each.edge_inputs.items()}
-        for each in relations
-    }
-    run = partial(typed.convolve, route.relations, convs, summed=summed, then=then)
-    results = _within_budget([*convs.values()], run, local, edge_inputs)
+    run = partial(typed.convolve, union.relations, convs, summed=summed, then=then)
+    results = _within_budget([*convs.values()], run, x, edge_inputs)
     outs = [results.pop(each.target if summed else each.edges.number, None) for each in relations]
     return [
-        None if out is None else Spread(out, route.outputs[each.target])
+        None if out is None else Spread(out, union.nodes[each.target])
         for each, out in zip(relations, outs, strict=True)
     ]
 
@@ -207,19 +199,11 @@ def _within_budget(convs: list[MessagePassing], run: Method, *args: object) -> d
     return recomputed(nn.ModuleList(convs), run, Arguments(args, {}))
 
 
-def _routed(
-    union: Union, layer: nn.Module, x: dict[int, Tensor]
-) -> tuple[Route, list[Tensor | None]] | None:
-    """Collective: and the local rows of `x`, by node set."""
+def _inputs(union: Union, x: dict[int, Tensor]) -> list[Tensor | None]:
+    """Collective: what the kernels take of each node set's x."""
     note_layer_inputs(x.values())
-    whole = [x.get(number) for number in range(len(union.nodes))]
-    if (route := union.route(layer, whole)) is None:
-        return None
-    local = [
-        None if rows is None else local_rows(rows, layout)
-        for rows, layout in zip(whole, route.inputs, strict=True)
-    ]
-    return route, route.extend(local) if route.extend else local
+    own = [local_rows(x[n], rows) if n in x else None for n, rows in enumerate(union.nodes)]
+    return union.inputs_from(own)
 
 
 def _hgt(conv: HGTConv, call: Arguments) -> dict[str, Tensor] | None:
@@ -242,9 +226,8 @@ def _hgt(conv: HGTConv, call: Arguments) -> dict[str, Tensor] | None:
     x = {names.index(name): rows for name, rows in given.items()}
     if not all(_is_matrix(rows, union.nodes[number]) for number, rows in x.items()):
         return None
-    if not hgt_serves(conv) or (found := _routed(union, conv, x)) is None:
+    if not hgt_serves(conv):
         return None
-    route, local = found
-    run = partial(hgt, conv, route.relations, edge_sets=[each.number for each in edges.values()])
-    outs = _within_budget([conv], run, local)
-    return {names[n]: Spread(outs[n], route.outputs[n]) for n in x if n in outs}
+    run = partial(hgt, conv, union.relations, edge_sets=[each.number for each in edges.values()])
+    outs = _within_budget([conv], run, _inputs(union, x))
+    return {names[n]: Spread(outs[n], union.nodes[n]) for n in x if n in outs}

@@ -4,11 +4,10 @@ Its union has the nodes by distance and then by set, so a node's place in its se
 the union, shifted. A set's edges are in the order of their targets.
 """
 
-from collections.abc import Sequence
 from functools import cached_property, partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from halograph.cluster import group
 from halograph.sampling.merged import IssuedEdges, Merged, Part, set_of
@@ -16,7 +15,7 @@ from halograph.sampling.reach import runs
 from halograph.sampling.set_halos import SetHalos, by_set
 from halograph.sharded.relations import Relations
 from halograph.spread.layout import Layout
-from halograph.spread.set_edges import Route, SetEdges
+from halograph.spread.set_edges import SetEdges
 
 
 class MergedSetEdges(IssuedEdges, SetEdges):
@@ -68,6 +67,7 @@ class MergedSets:
             )
             rows = Layout(len(own), sum(by_hop), places, nodes=targets)
             self.edge_parts.append(edges.some(own, rows, by_hop))
+        self.edges = [part.rows for part in self.edge_parts]
 
     @torch.inference_mode(False)
     def edge_indices(self) -> list[MergedSetEdges]:
@@ -79,11 +79,12 @@ class MergedSets:
             found.append(edges)
         return found
 
-    def route(self, layer: nn.Module, x: Sequence[Tensor | None]) -> Route:
-        merged, edges = self._merged, [part.rows for part in self.edge_parts]
-        relations = Relations.of(merged.hop, self.sets, self._edge_type)
-        extend = self._halos.appended if merged.has_halo else None
-        return Route(relations, self.nodes, self.nodes, edges, extend=extend)
+    @property
+    def relations(self) -> Relations:
+        return Relations.of(self._merged.hop, self.sets, self._edge_type)
+
+    def inputs_from(self, own: list[Tensor | None]) -> list[Tensor | None]:
+        return self._halos.appended(own) if self._merged.has_halo else own
 
     def _in_set(self, places: Tensor) -> Tensor:
         return places + self._shift[set_of(places, self._sizes)]

@@ -1,12 +1,11 @@
 """A store's sets of nodes and edges under one placement. A plain graph has one of each."""
 
-from collections.abc import Sequence
 from functools import cached_property, partial
 from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from halograph.cluster import group
 from halograph.sharded.relations import Relations
@@ -15,7 +14,7 @@ from halograph.sharded.shard_adjacency import ShardAdjacency
 from halograph.spread.edges import PlacedNodes, SpreadEdges, edges_of
 from halograph.spread.gathers import Gathers
 from halograph.spread.layout import Layout
-from halograph.spread.set_edges import Route, SetEdges
+from halograph.spread.set_edges import SetEdges
 
 
 class PlacedUnion:
@@ -78,8 +77,8 @@ class PlacedUnion:
         else:
             self.features[number] = x
 
-    def route(self, layer: nn.Module, x: Sequence[Tensor | None]) -> Route:
-        return Route(self.relations, self.nodes, self.nodes, self.edges)
+    def inputs_from(self, own: list[Tensor | None]) -> list[Tensor | None]:
+        return own  # The kernels fetch the halos.
 
     def _edge_type(self) -> np.ndarray:
         edge_type = self.store.edges("edge_type")
