@@ -76,6 +76,21 @@ def test_another_future_changes_no_bit_of_the_past(train, seed, workers, events,
     assert summary("first-run")["test"] != summary("second-run")["test"]
 
 
+def test_the_validation_period_changes_no_bit_of_training(train):
+    """With one epoch, validation has no weights to choose from. The labels are quantities."""
+    tables, results = shops.random_tables(4), []
+    other = shops.with_another_future(tables, VALID - 1, 4)
+    options = [*BY_TIME, "--hidden", 8, "--epochs", 1, "--label-kind", "regression"]
+    for name, own in (("first", tables), ("second", other)):
+        schema = shops.write(own, Path(name))
+        train(schema, *labels_of(schema), *options, out=f"{name}-run")
+        rows = predictions(f"{name}-run").query("split == 'train'").to_numpy().tolist()
+        results.append((rows, Path(f"{name}-run/model.safetensors").read_bytes()))
+    assert len(results[0][0]) > 50
+    assert results[0] == results[1]
+    assert summary("first-run")["valid"] != summary("second-run")["valid"]
+
+
 @pytest.mark.parametrize(("days_later", "low", "high"), [(1, 0.35, 0.65), (0, 0.95, 1)])
 def test_a_label_in_a_later_row_cannot_be_learnt(train, days_later, low, high):
     """Each customer is asked about once, and has one order, whose price gives the label away."""
