@@ -2,6 +2,7 @@
 
 import gc
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -70,6 +71,8 @@ def test_if_no_size_fits_it_names_none():
 
     def launch(_, job):
         tried.append(job.settings.batch_size)
+        typed = SimpleNamespace(sets=SimpleNamespace(is_plain=False))
+        assert job.settings.for_graph(typed).model == "sage"  # Left out, as with samplers alone.
         raise batch_room.StepTooLarge
 
     job = Training(None, Settings(num_neighbors="2", batch_size=10**9), None)

@@ -146,6 +146,10 @@ class RunSettings:
     def traces(self, epoch: int) -> bool:
         return False
 
+    def changed(self, **changes: Any) -> Self:
+        """Unlike after `replace`, an option that the user left out stays open."""
+        return type(self)(**vars(self).get("_given", asdict(self)) | changes)
+
     def require_labels(self, has_labels: bool) -> None:
         if self.spec.scores == "nodes" and not has_labels:
             raise HalographError(
@@ -289,10 +293,6 @@ class Settings(RunSettings):
         if not MODELS[self.model].reads_edges:
             given = [0] * len(given)
         return given * (self.layers or 1) if len(given) == 1 else given
-
-    def changed(self, **changes: Any) -> Self:
-        """Unlike after `replace`, an option that the user left out stays open."""
-        return type(self)(**vars(self)["_given"] | changes)
 
     def for_graph(self, graph: "GraphMetadata", timed_labels: int | None = None) -> Self:
         settled = self._for_plain(graph) if graph.sets.is_plain else self._for_typed(timed_labels)

@@ -45,7 +45,7 @@ def advice(job: Training, launch: Callable[..., Any]) -> str:
     size = asked
     while size > 1:
         most, size = size // 2, min(max(1, size // _SHRINK), _LARGEST_TRIAL)
-        settings = replace(given, batch_size=size, resume=False, warm_start=None)
+        settings = given.changed(batch_size=size, resume=False, warm_start=None)
         gc.collect()  # One worker is this process, which may still hold the failed step.
         with suppress(StepTooLarge):
             needed, free = launch(_measure, replace(job, settings=settings, folder=None))
