@@ -117,7 +117,7 @@ class GnnTask(Task):
     def describe_graph(self) -> str:
         sizes = "{0.num_nodes:,} nodes, {0.num_edges:,} edges, {0.num_features:,} features"
         if not (sets := self.source.metadata.sets).is_plain:
-            sizes = "{0.num_nodes:,} nodes in {1:,} sets, {0.num_edges:,} edges in {2:,}"
+            sizes = "{0.num_nodes:,} nodes in {1:,} sets, {0.num_edges:,} edges in {2:,} sets"
         return sizes.format(self.source.metadata, len(sets.nodes), len(sets.edges))
 
     def describe_labels(self) -> list[str]:
