@@ -10,6 +10,8 @@ import halograph as hg
 
 # Defaults that now choose by themselves. Results stay, up to rounding.
 NEW_DEFAULTS = {'hg.ShardedEmbedding(storage="host")': 'hg.ShardedEmbedding(storage="auto")'}
+# Keywords that may now also be given by their place.
+NEW_PLACES = {"hg.NeighborLoader(num_neighbors)": "hg.NeighborLoader(num_neighbors) at 1"}
 
 pytestmark = pytest.mark.parametrize(
     "release", sorted(manual.RELEASES.iterdir()), ids=lambda release: release.name
@@ -18,7 +20,7 @@ pytestmark = pytest.mark.parametrize(
 
 def test_its_names_arguments_and_flags_remain(release):
     lines = (release / "interface.txt").read_text().splitlines()
-    promised = {NEW_DEFAULTS.get(line, line) for line in lines}
+    promised = {(NEW_DEFAULTS | NEW_PLACES).get(line, line) for line in lines}
     assert sorted(promised - {each.line for each in manual.offers(inherited=True)}) == []
 
 
