@@ -4,6 +4,7 @@ Its union has the nodes by distance and then by set, so a node's place in its se
 the union, shifted. A set's edges are in the order of their targets.
 """
 
+from collections.abc import Sequence
 from functools import cached_property, partial
 
 import torch
@@ -12,7 +13,8 @@ from torch import Tensor
 from halograph.cluster import group
 from halograph.sampling.merged import IssuedEdges, Merged, Part, set_of
 from halograph.sampling.reach import runs
-from halograph.sampling.set_halos import SetHalos, by_set
+from halograph.sharded.async_exchange import AsyncExchange, Parcel
+from halograph.sharded.exchange import Exchange
 from halograph.sharded.relations import Relations
 from halograph.spread.layout import Layout
 from halograph.spread.set_edges import SetEdges
@@ -45,7 +47,7 @@ class MergedSets:
         self._sizes = of_nodes.flatten().tolist()
         self._shift = (of_nodes.cumsum(0).flatten() - of_nodes.flatten().cumsum(0)).to(cells[0])
         index = self._in_set(nodes.rows.index)
-        self._own_nodes = by_set(self._node_type, len(sets.nodes))
+        self._own_nodes = _by_set(self._node_type, len(sets.nodes))
         self.node_parts = list[Part]()
         for own, by_hop in zip(self._own_nodes, of_nodes.T.tolist(), strict=True):
             rows = Layout(
@@ -56,7 +58,7 @@ class MergedSets:
         for rows in self.nodes:
             rows.node_sets = self.nodes
 
-        self._own_edges = by_set(self._edge_type, len(sets.edges))
+        self._own_edges = _by_set(self._edge_type, len(sets.edges))
         self.edge_parts = list[Part]()
         for links, own, by_hop in zip(
             sets.edges, self._own_edges, of_edges[:-1].T.tolist(), strict=True
@@ -84,17 +86,53 @@ class MergedSets:
         return Relations.of(self._merged.hop, self.sets, self._edge_type)
 
     def inputs_from(self, own: list[Tensor | None]) -> list[Tensor | None]:
-        return self._halos.appended(own) if self._merged.has_halo else own
+        if not self._merged.has_halo:
+            return own
+        served, exchanges, places = self._to_halos
+        given = {n: x.index_select(0, served[n]) for n, x in enumerate(own) if x is not None}
+        arrived = AsyncExchange({n: Parcel(exchanges[n], x) for n, x in given.items()}).wait()
+        return [
+            None if x is None else torch.cat([x, arrived[n].index_select(0, places[n])])
+            for n, x in enumerate(own)
+        ]
 
     def _in_set(self, places: Tensor) -> Tensor:
         return places + self._shift[set_of(places, self._sizes)]
 
     @cached_property
     @torch.inference_mode(False)
-    def _halos(self) -> SetHalos:
+    def _to_halos(self) -> tuple[list[Tensor], list[Exchange], list[Tensor]]:
+        """Collective: the parts of the union's `LookUp` of its halo, cut by set."""
         merged, counts = self._merged, [nodes.count for nodes in self.sets.nodes]
+        (served, exchange, places), count = merged.to_halo, len(counts)
+        assert exchange is not None
+        assert places is not None
         halo_type = set_of(merged.sample.nodes.index[merged.halo], counts)
-        return SetHalos(merged.to_halo, self._node_type, halo_type, len(counts))
+        sent_type = self._node_type[served]
+        arrived_type = torch.empty_like(halo_type).index_copy_(0, places, halo_type)
+        sent = _by_worker(sent_type, exchange.send_counts, count)
+        arrived = _by_worker(arrived_type, exchange.receive_counts, count)
+        return (
+            _within_sets(served, sent_type, self._own_nodes),
+            list(map(Exchange, sent, arrived)),
+            _within_sets(places, halo_type, _by_set(arrived_type, count)),
+        )
+
+
+def _by_set(types: Tensor, count: int) -> list[Tensor]:
+    """The places of each set's rows, ascending."""
+    return list(types.argsort(stable=True).split(types.bincount(minlength=count).tolist()))
+
+
+def _by_worker(types: Tensor, sizes: Sequence[int], count: int) -> list[list[int]]:
+    """[sets, workers]: how many rows of each set are in each worker's run."""
+    return torch.stack([run.bincount(minlength=count) for run in types.split([*sizes])], 1).tolist()
+
+
+def _within_sets(places: Tensor, types: Tensor, of_sets: list[Tensor]) -> list[Tensor]:
+    """`places` of these `types`, among rows of all sets, as places among each set's rows."""
+    pairs = zip(of_sets, _by_set(types, len(of_sets)), strict=True)
+    return [torch.searchsorted(rows, places[chosen]) for rows, chosen in pairs]
 
 
 def _edge_places(targets: Layout, own: Tensor, target: Tensor) -> Tensor:
