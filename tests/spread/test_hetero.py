@@ -278,7 +278,7 @@ def train(model, data, after_forward=lambda step: None):
 def test_a_typed_store_trains_alike_while_its_nodes_move(run, tmp_path):
     data = graph()
     data["order"].time = torch.arange(40)
-    data[RATES].time = torch.arange(150) % 7
+    data[RATES].time = data[REVERSE].time = torch.arange(150) % 7
     hg.build(tmp_path / "store", data)
 
     def job():
@@ -358,6 +358,23 @@ def test_attention_runs_again_under_a_memory_budget(run):
         assert counted.call_count == 4
 
     run(job)
+
+
+@pytest.mark.filterwarnings("ignore:std.*degrees of freedom")
+def test_strict_allows_sets_of_one_node_or_none_and_of_a_layers_width(run):
+    def job():
+        data, conv = graph(), pyg.SAGEConv(2, 3).double()
+        data["shop"].x = data["shop"].x[:, :2]
+        data["one"].x, data["none"].x = data["shop"].x[:1], data["shop"].x[:0]
+        data["shop", "in", "one"].edge_index = torch.tensor([[0, 1], [0, 0]])
+
+        def outputs(data):
+            out = conv((data["shop"].x, data["one"].x), data["shop", "one"].edge_index.clone())
+            return plain(out), plain(pyg.LayerNorm(2).double()(data["none"].x))
+
+        assert_same(outputs(hg.distribute(data, strict=True)), outputs(data))
+
+    run(job, workers=1)
 
 
 def test_a_hook_on_one_relation_runs(run):

@@ -24,7 +24,7 @@ class Gathers:
         """`size` bytes are about to be gathered. The user `asked` for them, as by `.numpy()`, or
         else the operation has no rule."""
         self.count += not asked
-        if self.strict and (size > LARGE or not asked):
+        if self.strict and size > (LARGE if asked else 0):  # A batch may have no node of a set.
             raise HalographError(
                 f"{_describe(operation, size)}, which strict=True forbids. Select the rows that "
                 "you need first, or leave strict out."

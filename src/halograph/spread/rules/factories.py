@@ -48,7 +48,8 @@ def _new(
 def _place_in(shape: list[int], x: Spread) -> tuple[Layout, int] | None:
     """Any answer gives the right numbers. A good one saves communication later."""
     for axis in sorted(range(len(shape)), key=lambda axis: axis != x.axis):
-        for rows in (x.rows.nodes, x.rows, *x.rows.nodes.node_sets):
+        sets = x.rows.nodes.node_sets if axis == x.axis else ()  # A width may be a set's size.
+        for rows in (x.rows.nodes, x.rows, *sets):
             if shape[axis] == rows.total > 1:  # A single row is usually there to be broadcast.
                 return rows.current if rows is rows.nodes else rows, axis
     return None

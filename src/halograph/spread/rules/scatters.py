@@ -155,7 +155,7 @@ def _scatter(
     if not in_place and rows is held.nodes_of_total(rows.total):
         return spread
     # One number for each node, as a degree is, is no more than every worker keeps anyway.
-    is_small = rows.total < held.nodes.total or math.prod(target.shape) == rows.total
+    is_small = rows.total < max(held.nodes.total, 2) or math.prod(target.shape) == rows.total
     whole = spread.whole(func.__name__, asked=is_small)
     return target.copy_(whole) if in_place else whole
 
