@@ -197,6 +197,25 @@ def test_a_timed_batch_has_each_seeds_own_latest_past(graphs):
             assert_equal(ratings.time[ratings.edge_index[1] == seed].sort().values, latest)
 
 
+def test_undated_reverses_of_dated_edges_show_no_future(tmp_path):
+    data = TIMED.clone()
+    del data["rev_rates"].time
+    load = partial(hg.NeighborLoader, num_neighbors=[-1], input_time=TIMES, **ASKED)
+    expected = gathered(next(iter(load(TIMED)))).e_id_dict
+    for graph in (data, hg.build(tmp_path / "store", data)):
+        assert_equal(gathered(next(iter(load(graph)))).e_id_dict, expected)
+
+
+def test_attention_on_a_relation_that_a_batch_lacks_leaves_the_gradients_of_pyg():
+    batch = next(iter(hg.NeighborLoader(DATA, [1], **ASKED)))
+    model, found = pyg.GATConv((5, 7), 2, add_self_loops=False, edge_dim=2).double(), []
+    for conv, b in ((hg.parallelize(copy.deepcopy(model)), batch), (model, gathered(batch))):
+        out = conv((b["user"].x, b["item"].x), b["rates"].edge_index, b["rates"].edge_attr)
+        found.append(outcome(conv, [out]))
+    assert model.att_edge.grad is None
+    assert_equal(*found)
+
+
 def test_changing_the_future_changes_no_bit_of_training():
     def outcome_on(data):
         options = ASKED | {"input_time": TIMES.clamp(max=12), "shuffle": True}

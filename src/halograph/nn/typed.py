@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
-from torch_geometric.nn import HeteroConv, HGTConv, MessagePassing
+from torch_geometric.nn import GATConv, HeteroConv, HGTConv, MessagePassing
 from torch_geometric.nn.conv.hetero_conv import group as aggregate
 
 from halograph.cluster import group
@@ -178,6 +178,8 @@ def _convolve(relations: list[_Relation], *, summed: bool) -> list[Tensor | None
         note_layer_inputs(given.values())
         convs[edges.number], rows = conv, union.edges[edges.number]
         edge_inputs[edges.number] = {name: local_rows(each, rows) for name, each in given.items()}
+        if type(conv) is GATConv and not (rows.total or (conv.add_self_loops and rows.nodes.total)):
+            edge_inputs[edges.number] = {}  # Without edges, PyG gives their weights no gradient.
 
     def then(module: nn.Module, rows: Tensor, target: int) -> Tensor:
         return local_rows(module(Spread(rows, union.nodes[target])), union.nodes[target])

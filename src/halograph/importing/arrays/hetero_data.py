@@ -37,6 +37,7 @@ def read_hetero_data(data: Any, scratch: Scratch) -> Contents:
             if "edge_index" not in left[key]:
                 raise HalographError("It has no edge_index. Set it, to [2, 0] if it has no edges.")
             ends[key] = check_pairs(left[key].pop("edge_index"))
+    given |= _times_of_reverses(given, ends)
 
     names = dict.fromkeys([*data.node_types, *(name for key in ends for name in key[::2])])
     nodes, edges = {}, []
@@ -73,6 +74,20 @@ def _about(key: object) -> Iterator[None]:
         yield
     except HalographError as error:
         raise HalographError(f"In data[{key!r}]: {error}") from None
+
+
+def _times_of_reverses(
+    times: dict[Any, np.ndarray], ends: dict[tuple[str, str, str], np.ndarray]
+) -> dict[Any, np.ndarray]:
+    """Undated edges that are dated ones turned round take their times, or they would show them."""
+    return {
+        key: times[dated]
+        for key in ends.keys() - times.keys()
+        for dated in ends
+        if dated in times
+        and key[::2] == dated[::-2]
+        and all(map(np.array_equal, ends[key], ends[dated][::-1]))
+    }
 
 
 def _highest(name: str, ends: dict[tuple[str, str, str], np.ndarray]) -> int:
