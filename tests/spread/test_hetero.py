@@ -366,7 +366,7 @@ def test_strict_allows_sets_of_one_node_or_none_and_of_a_layers_width(run):
         data, conv = graph(), pyg.SAGEConv(2, 3).double()
         data["shop"].x = data["shop"].x[:, :2]
         data["one"].x, data["none"].x = data["shop"].x[:1], data["shop"].x[:0]
-        data["shop", "in", "one"].edge_index = torch.tensor([[0, 1], [0, 0]])
+        data["shop", "in", "one"].edge_index = torch.tensor([[0, 1, 1], [0, 0, 0]])
 
         def outputs(data):
             out = conv((data["shop"].x, data["one"].x), data["shop", "one"].edge_index.clone())
