@@ -6,6 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import halograph as hg
+
 
 def shop():
     rng = np.random.default_rng(0)
@@ -94,7 +96,7 @@ def test_numbered_files_are_one_table_and_names_stay_text(halograph, tmp_path):
     orders[100:].to_parquet(tmp_path / "my.orders_2024.parquet")
     (tmp_path / "broken.parquet").write_text("PAR1")
     assert (
-        "3 lines to check" in halograph("schema", tmp_path, "--out", tmp_path / "schema.toml").out
+        "4 lines to check" in halograph("schema", tmp_path, "--out", tmp_path / "schema.toml").out
     )
     text = (tmp_path / "schema.toml").read_text()
     (section,) = tomllib.loads(text)["nodes"].values()
@@ -126,3 +128,69 @@ def test_the_draft_of_rel_f1_has_its_keys_and_times(halograph):
     for section in schema["nodes"].values():
         assert section["id"] == pd.read_parquet(section["file"]).columns[0]
         assert section.get("time") == ("date" if "keys" in section else None)
+
+
+def saved(folder, **tables):
+    for name, columns in tables.items():
+        pd.DataFrame(columns).to_csv(folder / f"{name}.csv", index=False)
+    return folder
+
+
+def imported(halograph, folder):
+    halograph("schema", folder, "--out", folder / "schema.toml")
+    halograph("import", folder, "--out", folder / "store")
+    return hg.open(folder / "store")._store
+
+
+def test_a_bank_s_draft_has_its_parties_and_keeps_labels_out(halograph, tmp_path):
+    rng, txn = np.random.default_rng(0), np.arange(1, 301)
+    payer, payee, branch = rng.integers(1, 41, (3, 300))
+    days, fraud = pd.date_range("2023-01-01", periods=300), rng.integers(2, size=300)
+    saved(
+        tmp_path,
+        accounts={"id": range(1, 41), "age": 30},
+        transactions={"txn_id": txn, "payer": payer, "payee": payee, "via": branch, "at": days}
+        | {"is_fraud": fraud},
+        chargebacks={"txn_id": txn[:50], "filed": days[:50]},
+        flags={"txn_id": txn, "is_fraud": fraud},
+        train={"account_id": range(1, 41), "y": fraud[:40]},
+        tickets={"account_id": payer, "opened": [None, *days[1:]], "level": 1},
+        logins={"account_id": payer, "updated_at": days},
+        sheet={"day": range(45_000, 45_010)},
+    )
+    schema, doubts = drafted(halograph, tmp_path)
+    roles = {
+        name: tuple(section.get(role) for role in ("id", "time", "keys", "label"))
+        for name, section in schema["nodes"].items()
+    }
+    assert roles == {
+        "accounts": ("id", None, None, None),
+        "transactions": ("txn_id", "at", {"payer": "accounts", "payee": "accounts"}, "is_fraud"),
+        "chargebacks": (False, "filed", {"txn_id": "transactions"}, None),
+        "tickets": (False, "opened", {"account_id": "accounts"}, None),
+        "logins": (False, "updated_at", {"account_id": "accounts"}, None),
+        "sheet": (False, None, None, None),
+    }
+    for said in ("if 'via' names", "gaps in 'opened'", "--label y", "day numbers", "no key joins"):
+        assert said in doubts
+
+
+def test_unix_times_and_date_keys_import_as_dates(halograph, tmp_path):
+    seconds = 1_700_000_000 + np.arange(4)
+    saved(
+        tmp_path,
+        users={"id": [1, 2], "joined": "2020-01-31"},
+        clicks={"user_id": 1, "ts": seconds * 1000},
+        reviews={"user_id": 2, "unixReviewTime": seconds},
+        sales={"user_id": 2, "date_key": [20240131, 20240131]},
+    )
+    dates = [pd.Timestamp(day).value // 10**9 for day in ("2020-01-31", "2024-01-31")]
+    times = imported(halograph, tmp_path).nodes("time")
+    assert sorted(times / 10**6) == sorted([*seconds, *dates] * 2)
+
+
+def test_keys_never_name_the_row_numbers_of_a_table_whose_ids_repeat(halograph, tmp_path):
+    ids = {"customer_id": [2, 1, 1], "size": [3, 4, 5]}
+    schema, doubts = drafted(halograph, saved(tmp_path, customer=ids, order=ids))
+    assert schema["nodes"]["order"]["keys"] == {"customer_id": "customer_ids"}
+    assert "its values repeat" in doubts

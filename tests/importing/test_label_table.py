@@ -9,6 +9,7 @@ import pyarrow as pa
 import pytest
 
 from halograph.base.errors import HalographError
+from halograph.importing.importer import import_files
 from halograph.importing.label_copies import refuse_copies
 from halograph.importing.label_table import AskedSet, read_ids, read_label_table
 from halograph.importing.options import ImportOptions
@@ -113,3 +114,30 @@ def test_a_feature_that_copies_the_labels_is_refused(load, file, copy):
     message = "'state' gives the label 'churn' away.*--column 'state=skip'"
     with pytest.raises(HalographError, match=message) if copy else nullcontext():
         refuse_copies(store, 0, table)
+
+
+@pytest.mark.parametrize("days_later", [0, 1])
+def test_labels_that_the_graph_shows_in_time_are_refused(tmp_path, file, days_later):
+    rows = pd.DataFrame({"id": np.tile(np.arange(40), 2), "at": pd.date_range("2024", periods=80)})
+    rows["churn"] = np.random.default_rng(0).integers(2, size=80)
+    options = file(rows.to_csv(index=False))
+    rows["at"] += pd.Timedelta(days=days_later)
+    rows.to_csv(tmp_path / "history.csv", index=False)
+    (tmp_path / "schema.toml").write_text(
+        '[nodes.user]\n[nodes.history]\nfile = "history.csv"\nid = false\ntime = "at"\n'
+        'keys = { id = "user" }'
+    )
+    store = import_files(tmp_path, tmp_path / "store", ImportOptions(), overwrite=False)._store
+    table = read_label_table(options, AskedSet("user", store.ids(0), None, "date"))
+    message = r"'churn' of \[nodes.history\].*column = \{ churn = \"skip\" \}"
+    with nullcontext() if days_later else pytest.raises(HalographError, match=message):
+        refuse_copies(store, 0, table)
+
+
+def test_unix_times_ask_about_a_graph_with_dates(file):
+    table = read_label_table(file("uid,timestamp,y\n10,1700000000,a\n"), USERS)
+    assert table.times.tolist() == [day("2023-11-14 22:13:20")]
+
+
+def test_one_id_may_stand_under_a_header_of_two_words(file):
+    assert read_ids(file("User ID\n20\n"), USERS).nodes.tolist() == [2]

@@ -140,7 +140,10 @@ class _IdRows(NodeRows):
         return is_number or _numbers(_id_map(self._nodes), table.take(np.s_[:1]), "1")[0] >= 0
 
     def _refuse_empty(self) -> NoReturn:
-        raise HalographError(f"{self._options.nodes_name} has no ids. Give one on each line.")
+        known = list_names(self._nodes.ids[:3].to_pylist())
+        raise HalographError(
+            f"{self._options.nodes_name} has no ids like {known}. Give one on each line."
+        )
 
 
 def _with_header(options: ImportOptions) -> ImportOptions:

@@ -9,14 +9,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from halograph.importing.drafting.keys import Key, find_id, find_keys
+from halograph.importing.drafting.keys import Key, find_ids, find_keys, singular
 from halograph.importing.drafting.tables import Sampled, tables_in
-from halograph.importing.drafting.times import Time, find_time, holds_dates
+from halograph.importing.drafting.times import Time, find_time
 from halograph.importing.tables.names import ROW_NUMBER, WEIGHT, name_words, plain_name
 
 DOUBT = "# CHECK:"
 _LABELS = {"label", "labels", "target"}
-_LABEL_TABLES = {"label", "labels", "task", "target", "targets"}
+_OUTCOMES = {"fraud", "fraudulent", "churn", "churned", "defaulted", "converted"}
+_LABEL_TABLES = {"label", "labels", "task", "target", "targets", "submission"}
+_PARTS = {"train", "training", "val", "valid", "validation", "test"}
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class _Findings:
     id_doubt: str
     keys: dict[str, Key]
     time: Time
+    is_named: bool  # By a key of another table.
 
     @property
     def targets(self) -> dict[str, str]:
@@ -41,11 +44,25 @@ class _Findings:
     @property
     def holds_labels(self) -> bool:
         """As nodes, its rows would show the answers to the model."""
-        if len(self.targets) != 1:
+        if len(self.targets) > 1 or self.is_named:
             return False
-        is_named = bool(_LABEL_TABLES.intersection(name_words(self.table.name)))
-        has_roles = bool({"split", *_LABELS}.intersection(map(plain_name, self.others)))
-        return is_named or (self.id is None and has_roles and len(self.others) <= 2)
+        # But task_comments may be about a table of tasks.
+        of_targets = {singular(word) for name in self.targets.values() for word in name_words(name)}
+        words = {word for word in name_words(self.table.name) if singular(word) not in of_targets}
+        is_narrow = len(self.others) <= 2
+        if words & _LABEL_TABLES:
+            return bool(self.targets) or (is_narrow and self.label is not None)
+        has_split = words <= _PARTS or "split" in map(plain_name, self.others)
+        has_roles = has_split or self.others == [self.label]
+        return bool(self.targets and self.id is None and is_narrow and words and has_roles)
+
+    @property
+    def label(self) -> str | None:
+        """As a feature, it would give the answer away."""
+        surveys = [self.table.columns[n] for n in self.others if n in self.table.columns]
+        named = [s for s in surveys if s.plain_name in _LABELS and (s.is_numeric or s.repeats)]
+        named += [s for s in surveys if _OUTCOMES & {*s.name_words[-1:]} and s.distinct == 2]
+        return next((s.name for s in named if s.distinct > 1), None)
 
     @property
     def holds_edges(self) -> bool:
@@ -57,13 +74,24 @@ class _Findings:
 def draft(folder: Path, beside: Path | None, encoding: str | None = None) -> str:
     """Its paths are relative to the folder `beside`, or else absolute."""
     tables, problems = tables_in(folder, encoding)
-    ids = {table: find_id(table, tables) for table in tables}
+    ids = find_ids(tables)
     keys = find_keys({table: column for table, (column, _) in ids.items()})
-    times = {table: find_time(table, by_numbers=False) for table in tables}
+    targets = {t: {key.target for key in keys[t].values()} - {None, t.name} for t in tables}
+    are_named = {name for each in targets.values() for name in each}
+
+    def time_of(table: Sampled, by_numbers: bool) -> Time:
+        is_leaf = bool(targets[table]) and table.name not in are_named
+        return find_time(table, ids[table][0], is_leaf=is_leaf, by_numbers=by_numbers)
+
+    times = {table: time_of(table, False) for table in tables}
     if not any(time.column for time in times.values()):
-        by_numbers = {table: find_time(table, by_numbers=True) for table in tables}
-        times = {t: by_numbers[t] if by_numbers[t].column else times[t] for t in tables}
-    found = [_Findings(t, _file(t.path, beside), *ids[t], keys[t], times[t]) for t in tables]
+        times |= {table: time for table in tables if (time := time_of(table, True)).column}
+    for table in tables:
+        keys[table].pop(times[table].column or "", None)
+    found = [
+        _Findings(t, _file(t.path, beside), *ids[t], keys[t], times[t], t.name in are_named)
+        for t in tables
+    ]
 
     graph = [each for each in found if not each.holds_labels]
     dated = {each.table.name for each in graph if each.time.column}
@@ -92,8 +120,11 @@ def _node_section(found: _Findings, dated: set[str]) -> Iterator[str]:
         yield f"keys = {{ {', '.join(pairs)} }}"
     if any(key.has_strays for key in found.keys.values()):
         yield 'unknown_nodes = "drop"'
-    if labels := [name for name in found.others if plain_name(name) in _LABELS]:
-        yield f"label = {_quoted(labels[0])}"
+    if not (found.targets or found.is_named):
+        yield from _doubts("no key joins it to another table")
+    if found.label is not None:
+        yield from _doubts(f"by its name {found.label!r} is a label, and so no feature")
+        yield f"label = {_quoted(found.label)}"
 
 
 def _edge_section(found: _Findings, dated: set[str]) -> Iterator[str]:
@@ -112,6 +143,8 @@ def _time_lines(found: _Findings, dated: set[str]) -> Iterator[str]:
     yield from _doubts(found.time.doubt)
     if found.time.column is not None:
         yield f"time = {_quoted(found.time.column)}"
+        if found.time.is_unix:
+            yield f'column = {{ {_key(found.time.column)} = "date" }}'
     elif parents := [name for name in found.targets.values() if name in dated]:
         yield from _doubts(
             f"it has no time, so a row counts as known once its row of {parents[0]!r} is"
@@ -121,13 +154,13 @@ def _time_lines(found: _Findings, dated: set[str]) -> Iterator[str]:
 
 
 def _label_comment(found: _Findings) -> Iterator[str]:
-    (target,) = found.targets.values()
-    labels = [name for name in found.others if plain_name(name) != "split"]
-    dates = [n for n in labels if n in found.table.columns and holds_dates(found.table.columns[n])]
-    label = next((name for name in labels if name not in dates), "COLUMN")
-    options = ["--labels", str(found.table.path), "--on", target, "--label", label]
-    yield f"# {found.table.path.name!r} holds labels, so it is no part of the graph. Train with:"
-    yield f"#   {_one_line(shlex.join(options))}"
+    table = found.table
+    yield from _doubts(f"{table.path.name!r} seems to hold labels, so it is no part of the graph")
+    others = [n for n in found.others if plain_name(n) != "split" and n not in table.dates]
+    if label := found.label or next(iter(others), None):
+        target = next(iter(found.targets.values()), "SET")
+        options = ["--labels", str(table.path), "--on", target, "--label", label]
+        yield f"#   Train with: {_one_line(shlex.join(options))}"
 
 
 def _doubts(*doubts: str) -> Iterator[str]:

@@ -1,13 +1,17 @@
 """Which column holds a table's ids, and which columns name another table's rows."""
 
 import re
+from collections import defaultdict
+from collections.abc import Collection
 from enum import IntEnum
+from functools import cache
 from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from halograph.importing.drafting.tables import Sampled
+from halograph.importing.tables.ids import are_among
 from halograph.importing.tables.names import (
     ID,
     ROW_NUMBER,
@@ -21,9 +25,12 @@ from halograph.importing.tables.names import (
 _KEY_WORDS = {"id", "key", "uid", "uuid", "guid", "pk", "fk"}
 _CODE_WORDS = _KEY_WORDS | {"code", "no", "nr", "number", "ref"}
 _OWN_KIND = {"parent", "manager", "supervisor", "reports", "referrer", "referred", "reply"}
-_TRIED = 2000  # Of a column's distinct values.
+_PARTIES = {"payer", "payee", "sender", "receiver", "recipient", "beneficiary", "buyer", "seller"}
+_PARTIES |= {"orig", "dest", "from", "to", "caller", "callee", "follower", "followee"}
+_TRIED = 2000  # Of a column's distinct values, where its name does not point to the table.
 _MOST, _NEARLY_ALL = 0.5, 0.95
 _SPAN = 0.9  # Of a table's largest id, which a column of small integers must reach.
+_MANY = 10  # Integers, which a count seldom shares with a table's ids by chance.
 _FEW = 5  # Values, which any table might hold by chance.
 
 
@@ -68,17 +75,44 @@ def is_named_key(name: str) -> bool:
     return bool(_KEY_WORDS & {*words[:1], *words[-1:]})
 
 
+@cache
 def _stem(name: str) -> str:
     return singular("".join(noun_of(name)))
 
 
-def find_id(table: Sampled, tables: list[Sampled]) -> tuple[str | None, str]:
-    """The column, and any doubt."""
+def find_ids(tables: list[Sampled]) -> dict[Sampled, tuple[str | None, str]]:
+    """Each table's column, and any doubt. Of several with one `txn_id`, only one owns it."""
+
+    def claim(table: Sampled) -> tuple[bool, int, int]:
+        name = found[table][0] or ""
+        return _stem(name) == _stem(table.name), table.rows, len(table.names)
+
+    found = {table: _find_id(table, tables) for table in tables}
+    rivals = defaultdict(list)
+    for table, (name, _) in found.items():
+        if name is not None and plain_name(name) not in ID and noun_of(name):
+            rivals[plain_name(name)].append(table)
+    for each in rivals.values():
+        owner, *others = sorted(each, key=claim, reverse=True)
+        values = [other.ids[found[other][0] or ""][:_TRIED] for other in others]
+        for other, is_held in zip(others, owner.has(found[owner][0] or "", values), strict=True):
+            if is_held.mean() >= _MOST:
+                found[other] = None, ""
+    return found
+
+
+def _find_id(table: Sampled, tables: list[Sampled]) -> tuple[str | None, str]:
     others = [other for other in tables if other is not table]
     unique = [n for n in table.names if table.is_unique(n) and plain_name(n) not in ROW_NUMBER]
-    for name in unique:
-        if plain_name(name) in ID or (is_named_key(name) and _stem(name) == _stem(table.name)):
-            return name, ""
+    named = [
+        name
+        for name in table.names
+        if plain_name(name) in ID or (is_named_key(name) and _stem(name) == _stem(table.name))
+    ]
+    if fitting := [name for name in named if name in unique]:
+        return fitting[0], ""
+    if named:
+        return None, f"{named[0]!r} is named as its id, but its values repeat or have gaps"
     first = next((name for name in table.names if plain_name(name) not in ROW_NUMBER), None)
     if first not in unique or first is None or any(_stem(first) == _stem(o.name) for o in others):
         return None, ""
@@ -92,16 +126,24 @@ def find_id(table: Sampled, tables: list[Sampled]) -> tuple[str | None, str]:
 
 def find_keys(ids: dict[Sampled, str | None]) -> dict[Sampled, dict[str, Key]]:
     """For each table, what each column that looks like a foreign key names."""
-    columns = [(t, name) for t in ids for name in t.ids if name != ids[t]]
+    columns = [(t, name) for t in ids for name in t.ids if name not in (ids[t], *t.dates)]
     matches: dict[tuple[Sampled, str], list[Match]] = {column: [] for column in columns}
+    alone = {column: _naming_alone(*column) for column in columns}
     for target, id_column in ids.items():
         if id_column is None:
             continue
-        naming = {(t, name): _naming(t, name, target, id_column) for t, name in columns}
-        # Any table of small integers holds those of a count, but text matches for a reason.
-        tried = [c for c in columns if naming[c] or _are_words(c[0].ids[c[1]])]
-        found = target.has(id_column, [table.ids[name][:_TRIED] for table, name in tried])
-        for column, is_held in zip(tried, found, strict=True):
+        naming = {
+            (t, name): _naming(name, target.name, id_column, t is target) or alone[t, name]
+            for t, name in columns
+        }
+        tried = {
+            (t, name): t.ids[name][: None if naming[t, name] >= Naming.IN_PART else _TRIED]
+            for t, name in columns
+            if naming[t, name]
+            or _are_words(t.ids[name])
+            or _fills(t.ids[name], target.ids[id_column])
+        }
+        for column, is_held in zip(tried, target.has(id_column, [*tried.values()]), strict=True):
             matches[column].append(Match(target, naming[column], float(is_held.mean())))
     keys: dict[Sampled, dict[str, Key]] = {table: {} for table in ids}
     for (table, name), candidates in matches.items():
@@ -114,20 +156,30 @@ def _are_words(ids: pa.Array) -> bool:
     return not pa.types.is_integer(ids.type) and len(ids) >= _FEW
 
 
-def _naming(table: Sampled, name: str, target: Sampled, id_column: str) -> Naming:
+def _naming(name: str, target: str, id_column: str, is_own: bool) -> Naming:
+    """By the names of a column, of a table and of its ids. `is_own` if that is the column's."""
     has_own_name = plain_name(id_column) not in ID
-    if _stem(name) == _stem(target.name) or (
-        has_own_name and plain_name(name) == plain_name(id_column)
-    ):
+    if _stem(name) == _stem(target) or (has_own_name and plain_name(name) == plain_name(id_column)):
         return Naming.IN_FULL
-    words, nouns = noun_of(name), {_stem(target.name), *[_stem(id_column)] * has_own_name}
-    nouns |= {singular(word) for word in name_words(target.name)[-1:]}  # As in dim_customer.
+    words, nouns = noun_of(name), {_stem(target), *[_stem(id_column)] * has_own_name}
+    nouns |= {singular(word) for word in name_words(target)[-1:]}  # As in dim_customer.
     # `from_account` holds accounts, but `order_count` holds no orders.
     if nouns.intersection(map(singular, words if is_named_key(name) else words[-1:])):
         return Naming.IN_PART
-    if table is target and _OWN_KIND.intersection(words):
-        return Naming.IN_PART
-    return Naming.ANY_KEY if is_named_key(name) or _is_end(table, name) else Naming.NOTHING
+    return Naming.IN_PART if is_own and _OWN_KIND.intersection(words) else Naming.NOTHING
+
+
+def _naming_alone(table: Sampled, name: str) -> Naming:
+    is_key = is_named_key(name) or _is_end(table, name) or _is_party(table, name)
+    return Naming.ANY_KEY if is_key else Naming.NOTHING
+
+
+def _is_party(table: Sampled, name: str) -> bool:
+    """As `payer` is beside `payee`, if some rows of the one are those of the other."""
+    parties = [each for each in table.ids if _PARTIES.intersection(noun_of(each)[-1:])]
+    if name not in parties or len(own := table.ids[name]) < _FEW:
+        return False
+    return any(are_among(own, table.ids[other]).any() for other in parties if other != name)
 
 
 def _is_end(table: Sampled, name: str) -> bool:
@@ -143,6 +195,9 @@ def _decide(
     fitting = [m for m in matches if m.share >= _NEARLY_ALL and m.naming < Naming.IN_PART]
     if not _are_words(values):
         fitting = [m for m in fitting if _spans(values, m.target.ids[ids[m.target] or ""])]
+        # A table of small integers may hold those of a count, but text matches for a reason.
+        if not named and len(fitting) == 1 and not fitting[0].naming:
+            return Key(None, f"if {name!r} names {fitting[0].target.name!r}, add it to `keys`")
     if named or len(fitting) == 1:
         best, *others = sorted(named or fitting, key=lambda m: (-m.naming, -m.share))
         doubts = [] if named else [f"only its values say that {name!r} names these rows"]
@@ -155,16 +210,29 @@ def _decide(
             )
         return Key(best.target.name, "; ".join(doubts), best.share < 1)
     if _is_end(table, name):
-        return Key("node", f"no one table holds the ids in {name!r}")
+        return Key(_new_set("node", ids), f"no one table holds the ids in {name!r}")
     if missed := [m for m in matches if m.naming == Naming.IN_FULL and m.target is not table]:
         found = f"{missed[0].share:.0%} of its values are ids of {missed[0].target.name!r}"
         return Key(None, f"{name!r} is named as a key, but {found}")
+    if _is_party(table, name):
+        return Key(_new_set("party", ids), f"no one table holds the ids in {name!r}")
     if not is_named_key(name):
         return None
     is_shared = sum(plain_name(name) in map(plain_name, other.names) for other in ids) > 1
-    if not fitting and noun_of(name) and (is_shared or ids[table] is None):
-        return Key("_".join(noun_of(name)), f"no table holds the ids in {name!r}")
+    joins_rows = is_shared or (ids[table] is None and len(values) < table.columns[name].filled)
+    if not fitting and noun_of(name) and joins_rows:
+        return Key(_new_set("_".join(noun_of(name)), ids), f"no table holds the ids in {name!r}")
     return Key(None, f"{name!r} is named as a key, but no one table fits it")
+
+
+def _new_set(name: str, tables: Collection[Sampled]) -> str:
+    """A set without a file must not take a table's name."""
+    return _new_set(f"{name}_ids", tables) if any(name == t.name for t in tables) else name
+
+
+def _fills(values: pa.Array, ids: pa.Array) -> bool:
+    """Whether integers without a telling name are about as many as the ids, and as large."""
+    return len(ids) >= len(values) >= _MOST * len(ids) >= _MANY and _spans(values, ids)
 
 
 def _spans(values: pa.Array, ids: pa.Array) -> bool:

@@ -12,9 +12,9 @@ import pyarrow.compute as pc
 
 from halograph.base.errors import HalographError
 from halograph.importing.columns.survey import Survey
-from halograph.importing.nodes.rows import NodeRows
+from halograph.importing.nodes.rows import NodeRows, RowsWithoutTotals
 from halograph.importing.options import ImportOptions
-from halograph.importing.tables import dtypes
+from halograph.importing.tables import dates, dtypes
 from halograph.importing.tables.dtypes import Column
 from halograph.importing.tables.ids import are_among, as_integers, to_ids, without_point_zero
 from halograph.importing.tables.table import Table
@@ -32,7 +32,9 @@ class Sampled:
     """A table's columns that may hold ids or times, as its first rows show them."""
 
     def __init__(self, path: Path, encoding: str | None) -> None:
-        self.path, self._rows = path, NodeRows(ImportOptions(nodes=path, encoding=encoding))
+        options = ImportOptions(nodes=path, encoding=encoding)
+        self.names = NodeRows(options).header().names
+        self.path, self._rows = path, RowsWithoutTotals(options, self.names[0], may_be_empty=True)
         stem = re.sub(r"(\.[A-Za-z]\w{0,7})+$", "", path.name)
         self.name = _ROLE_IN_NAME.sub("", stem).replace("*", "").strip("-_. ") or stem
         parts, count = list[Table](), 0
@@ -40,7 +42,9 @@ class Sampled:
             parts.append(table.take(np.s_[: _ROWS - count]))
             if (count := count + len(table.data)) >= _ROWS:
                 break
-        self.names = parts[0].names
+        if not parts:
+            raise HalographError(f"{path} has no rows.")
+        self.rows = min(count, _ROWS)
         self.columns = {
             name: Survey(
                 name,
@@ -57,8 +61,13 @@ class Sampled:
         found = {name: _as_ids(survey) for name, survey in self.columns.items()}
         return {name: pc.unique(ids) for name, ids in found.items() if ids is not None}
 
+    @cached_property
+    def dates(self) -> list[str]:
+        """The columns of days, and not of times of day or numbers that happen to read as one."""
+        return [name for name, survey in self.columns.items() if _holds_dates(survey)]
+
     def is_unique(self, name: str) -> bool:
-        return name in self.ids and len(self.ids[name]) == self.columns[name].rows
+        return name in self.ids and len(self.ids[name]) == self.rows
 
     def has(self, name: str, wanted: list[pa.Array]) -> list[np.ndarray]:
         """For each array of ids, which of them the whole column holds. It reads the table again."""
@@ -69,6 +78,13 @@ class Sampled:
                     so_far | are_among(ids, own) for so_far, ids in zip(found, wanted, strict=True)
                 ]
         return found
+
+
+def _holds_dates(survey: Survey) -> bool:
+    if not survey.filled or not survey.date_orders:
+        return False
+    seconds = dates.to_seconds(survey.column, survey.date_orders[0])
+    return bool(np.nanmax(np.abs(seconds), initial=0) >= dates.DAY)
 
 
 def _as_ids(survey: Survey) -> Column | None:

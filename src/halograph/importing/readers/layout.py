@@ -113,6 +113,8 @@ def _complete_header(block: Lines, separator: str, width: int) -> Lines:
 def _find_separator(lines: list[str]) -> tuple[str, int]:
     """The separator that gives most of the lines one number of fields, and that number."""
     best, most = (",", 1), 0
+    if len(lines) == 2 and re.fullmatch(r"(?i)[\w ]+ id\n[^\s,;|]+", "\n".join(lines)):
+        return best  # One id under a header such as "Customer ID".
     for separator in SEPARATORS:
         widths = Counter(len(line.split(separator.strip(" ") or None)) for line in lines)
         width, count = widths.most_common(1)[0]

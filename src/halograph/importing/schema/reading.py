@@ -190,7 +190,8 @@ class _Reading:
         if "date" in found and len(found) > 1:
             said = [f"{s.title} has {KIND_NAMES[k]} in {name!r}" for k, (s, name) in found.items()]
             raise HalographError(
-                f"{self._schema.path}: {said[0]}, but {said[1]}. Write all times one way."
+                f"{self._schema.path}: {said[0]}, but {said[1]}. Write all times one way, or if "
+                'the numbers are Unix times, add column = { NAME = "date" }.'
             )
         kind = "decimal" if "decimal" in found else next(iter(found), kind)
         for each in dated:

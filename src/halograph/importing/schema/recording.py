@@ -71,7 +71,8 @@ def as_recorded(origin: dict[str, Any], source: Path) -> Schema:
             given["column"] = {n: kinds[n] for n in kinds if n in (*used, section.options.time)}
             given.pop("features", None)
         document["nodes"][section.name] = given
-    return replace(parse_schema(document, path or source / FILE_NAME), like=origin)
+    schema = parse_schema(document, path or source / FILE_NAME)
+    return replace(schema, path=path or source, like=origin)
 
 
 def _portable(file: Path) -> str:

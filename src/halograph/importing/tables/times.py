@@ -164,6 +164,21 @@ def format_time(time: int, kind: TimeKind) -> str:
     return f"{Decimal(int(time)) / _MILLION:f}" if kind == "decimal" else str(time)
 
 
+def unix_microseconds(numbers: np.ndarray) -> np.ndarray:
+    """float64 [n]. Their size tells seconds from finer units. Outside 1973 to 2096 they are NaN."""
+    found = np.full(len(numbers), np.nan)
+    for per_second in (1, 1e3, 1e6, 1e9):
+        fits = (numbers >= 1e8 * per_second) & (numbers < 4e9 * per_second)
+        found[fits] = numbers[fits] * _MILLION / per_second
+    return found
+
+
+def _unix(column: Column) -> np.ndarray:
+    if not (is_text(column) or dtypes.looks_numeric(column)):
+        return np.full(len(column), ALWAYS)
+    return _rounded(unix_microseconds(dtypes.read_numbers(column)[0]))
+
+
 def _filled(column: Column) -> Column:
     if is_text(column):
         return column.filter(~matches(column, MISSING))
@@ -171,8 +186,10 @@ def _filled(column: Column) -> Column:
 
 
 def _are_dates(filled: Column, kind: TimeKind | None) -> bool:
-    """20240131 is a date, unless the graph's other times are numbers."""
+    """20240131 is a date, unless the graph's times are numbers. So is Unix time, if dates."""
     if not dtypes.looks_numeric(filled[:_GLANCE]):
+        return True
+    if kind == "date" and (_unix(filled[:_GLANCE]) != ALWAYS).all():
         return True
     if kind not in (None, "date") or not (is_text(filled) or pa.types.is_integer(filled.type)):
         return False
@@ -197,6 +214,9 @@ def _numbers(column: Column, kind: TimeKind) -> np.ndarray:
 
 def _dates(column: Column, order: Order | None) -> np.ndarray:
     times = _microseconds(column, order or "dmy")
+    if (unread := times == ALWAYS).any():
+        times = times.copy()
+        times[unread] = _unix(column.filter(unread))
     if order is None and is_text(column) and (unclear := matches(column, _TWO_ORDERS)).any():
         dmy, mdy = times[unclear], _microseconds(column.filter(unclear), "mdy")
         is_clear = (dmy == mdy) | (np.minimum(dmy, mdy) == ALWAYS)
