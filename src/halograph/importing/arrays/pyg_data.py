@@ -72,7 +72,7 @@ def take_split(left: dict[str, Any], num_nodes: int) -> object:
         if match and PARTS[match[1]] not in parts.values():
             parts[name] = PARTS[match[1]]
     if not parts:
-        is_of_nodes = np.shape(left.get("split"))[:1] == (num_nodes,)
+        is_of_nodes = np.shape(left.get("split", 0))[:1] == (num_nodes,)
         return left.pop("split") if is_of_nodes else None
     arrays = {name: as_array(name, left.pop(name)) for name in parts}
     masks = {name: _as_mask(name, array, num_nodes) for name, array in arrays.items()}
