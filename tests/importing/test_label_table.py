@@ -11,7 +11,7 @@ import pytest
 from halograph.base.errors import HalographError
 from halograph.importing.importer import import_files
 from halograph.importing.label_copies import refuse_copies
-from halograph.importing.label_table import AskedSet, read_ids, read_label_table
+from halograph.importing.label_table import AskedSet, read_ids, read_label_table, sets_named_in
 from halograph.importing.options import ImportOptions
 
 
@@ -141,3 +141,8 @@ def test_unix_times_ask_about_a_graph_with_dates(file):
 
 def test_one_id_may_stand_under_a_header_of_two_words(file):
     assert read_ids(file("User ID\n20\n"), USERS).nodes.tolist() == [2]
+
+
+def test_a_label_table_names_a_set_without_a_file(tmp_path):
+    (path := tmp_path / "labels.csv").write_text("Page_ID,spam\n7,1\n")
+    assert sets_named_in(ImportOptions(nodes=path), {"users": "id", "pages": None}) == ["pages"]

@@ -70,8 +70,14 @@ def id_column_of(origin: dict[str, Any], name: str) -> str | None:
     return set_origin(origin, name).get("node_columns", {}).get("id")
 
 
-def label_table_columns(options: ImportOptions) -> list[str]:
-    return NodeRows(_with_header(options)).header().names
+def sets_named_in(options: ImportOptions, id_columns: dict[str, str | None]) -> list[str]:
+    """The sets whose ids a label table may hold: by their id columns, or else by their names."""
+    columns = {plain_name(name) for name in NodeRows(_with_header(options)).header().names}
+    by_ids = [
+        name for name, column in id_columns.items() if column and plain_name(column) in columns
+    ]
+    by_names = [name for name in id_columns if _spellings(name) & columns]
+    return [name for name in by_ids if name in by_names] or by_ids or by_names
 
 
 def read_label_table(options: ImportOptions, nodes: AskedSet) -> LabelTable:
@@ -165,9 +171,14 @@ def _id_column(table: Table, nodes: AskedSet, taken: list[str]) -> str:
 
 def _id_names(nodes: AskedSet) -> list[set[str]]:
     """Plain names for a column of their ids, the likeliest first."""
-    stems = {plain_name(nodes.name), plain_name(nodes.name).removesuffix("s")}
-    usual = [stems | {stem + "id" for stem in stems}, names.ID]
+    usual = [_spellings(nodes.name), names.ID]
     return usual if nodes.id_column is None else [{plain_name(nodes.id_column)}, *usual]
+
+
+def _spellings(name: str) -> set[str]:
+    """Plain names for a column that names the rows of this set."""
+    stems = {plain_name(name), plain_name(name).removesuffix("s")}
+    return stems | {stem + "id" for stem in stems}
 
 
 def _time_column(

@@ -153,9 +153,8 @@ def _choose_set(metadata: GraphMetadata, settings: Settings, reading: ImportOpti
                 "set's `label` in the schema."
             )
     elif len(choices) > 1:
-        columns = label_table.label_table_columns(reading)
-        named = [n for n in names if label_table.id_column_of(metadata.origin, n) in columns]
-        choices = named or names
+        id_columns = {name: label_table.id_column_of(metadata.origin, name) for name in names}
+        choices = label_table.sets_named_in(reading, id_columns) or names
     if len(choices) > 1:
         raise HalographError(
             f"The labels may be those of {', '.join(choices[:-1])} or {choices[-1]}. Say which "
