@@ -19,6 +19,7 @@ MARKDOWN = [*PAGES, ROOT / "benchmarks/README.md", ROOT / "examples/README.md"]
 
 
 @pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)
+@pytest.mark.in_ci
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     manual.run_examples(page.name, examples(page))

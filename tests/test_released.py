@@ -28,6 +28,7 @@ def test_its_commands_parse(release):
     assert manual.parse_commands(release) > 0
 
 
+@pytest.mark.in_ci
 def test_its_examples_run(release, tmp_path, monkeypatch):
     """Those that have changed, and on one worker: test_docs.py runs today's, on several."""
     launch = hg.launch

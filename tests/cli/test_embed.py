@@ -28,6 +28,7 @@ def vectors(path, column="embedding"):
     return dict(zip(table["id"], table[column], strict=True))
 
 
+@pytest.mark.in_ci
 def test_a_folder_of_splits_and_a_warm_start_on_a_changed_graph(halograph):
     printed = halograph("embed", "kg", *QUICK, "--npy", "--storage", "./rows", "--out", "run").out
     assert "3 train, 1 valid, 1 test" in printed
@@ -73,6 +74,7 @@ def test_columns_are_found_or_asked_for(halograph, text, options):
     assert (store.n_id[store.source].tolist(), store.edges("edge_split").tolist()) == ([0], [0])
 
 
+@pytest.mark.in_ci
 def test_walks_take_edges_both_ways(halograph):
     Path("edges.csv").write_text("source,target\na,b\nb,c\n")
     halograph("embed", "edges.csv", "--model", "node2vec", *QUICK, "--out", "run")

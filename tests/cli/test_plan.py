@@ -83,6 +83,7 @@ def real_counts(path, settings):
         {"model": "appnp", "layers": 3},
     ],
 )
+@pytest.mark.in_ci
 def test_counts_equal_a_real_run(plan, run, store, options):
     flags = [f"--{name}={value}" for name, value in options.items()]
     result = json.loads(plan(store, "--workers=3", "--json", *flags).out)
@@ -94,6 +95,7 @@ def test_counts_equal_a_real_run(plan, run, store, options):
 
 
 @pytest.mark.parametrize("model", ["gatv2", "rgcn"])
+@pytest.mark.in_ci
 def test_the_bytes_of_other_routes_are_near_a_real_run(plan, run, store, model):
     result = json.loads(plan(store, "--workers=3", "--json", f"--model={model}").out)
     real = run(real_counts, store, Settings(model=model), workers=3)
@@ -133,6 +135,7 @@ def test_a_graph_that_is_worth_it_is_placed_by_the_probes(plan, store, monkeypat
     assert imbalance() < min(guessed, 1.05)
 
 
+@pytest.mark.in_ci
 def test_memory_is_what_the_model_holds(plan, store):
     """Of 200 nodes, a wide hidden layer and its gradient take 52 MB."""
     with mock.patch.object(predictions, "peak_bytes", wraps=predictions.peak_bytes) as peak:
@@ -202,7 +205,7 @@ def test_no_edges(plan, tmp_path):
         "--link=10GB",
         "--memory=-1G",
         "--memory=",
-        "--model=mlp",
+        "--model=cnn",
         "--layers=0",
         "--threads=0",
     ],

@@ -99,6 +99,7 @@ def test_files_to_predictions_by_id(train, folder):
         assert text in shown
 
 
+@pytest.mark.in_ci
 def test_sampled_links_need_no_labels(train, folder):
     printed = train(
         *FILES[:3], "--task", "link", "--num-neighbors", "2,2", "--epochs", 2, "--out", "run"
@@ -174,6 +175,7 @@ def test_sigterm_leaves_a_checkpoint_and_no_worker(folder):
     assert [path.name for path in folder.glob("run/checkpoint/*")] == ["000001"]
 
 
+@pytest.mark.in_ci
 def test_torchrun_gives_the_one_worker_result(train, folder):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -195,6 +197,7 @@ def test_torchrun_gives_the_one_worker_result(train, folder):
     np.testing.assert_allclose(together, alone, atol=1e-5)
 
 
+@pytest.mark.in_ci
 def test_cora(train, folder, test_data):
     cora = test_data / "cora"
     files = [cora / "edges.csv", "--nodes", cora / "nodes.parquet", "--label", "label"]

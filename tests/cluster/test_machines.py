@@ -101,6 +101,7 @@ def test_workers_without_a_parent_name_the_one_that_is_gone(
             assert re.search(rf"Error: Worker {victim} .*{said}", log), log
 
 
+@pytest.mark.in_ci
 def test_a_frozen_worker_is_named():
     def freeze():
         if hg.rank() == 1:

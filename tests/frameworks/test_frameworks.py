@@ -39,6 +39,7 @@ def test_products_in(framework):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+@pytest.mark.in_ci
 def test_jax_on_two_processes():
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"

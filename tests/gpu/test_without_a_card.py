@@ -69,6 +69,7 @@ def test_running_out_of_device_memory_says_what_to_do(error, detail):
         hg.launch(allocate)
 
 
+@pytest.mark.in_ci
 def test_cuda_without_a_gpu_is_one_line(tmp_path):
     command = [sys.executable, "-m", "halograph", "train", "--demo", "--device", "cuda"]
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}

@@ -38,6 +38,7 @@ def test_each_class_is_run_or_excused():
 
 
 @pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.in_ci), 3])
+@pytest.mark.in_ci
 def test_each_class_equals_plain_pyg(run, workers):
     def job():
         differences, gathering = compare_all(CASES, graph)

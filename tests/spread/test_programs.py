@@ -5,6 +5,7 @@ from programs import differences
 
 
 @pytest.mark.parametrize(("workers", "count"), [(1, 150), (3, 150)])
+@pytest.mark.in_ci
 def test_random_programs(run, workers, count):
     assert run(differences, 1000 * workers, count, workers=workers) == []
 
