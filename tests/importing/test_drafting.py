@@ -194,3 +194,8 @@ def test_keys_never_name_the_row_numbers_of_a_table_whose_ids_repeat(halograph, 
     schema, doubts = drafted(halograph, saved(tmp_path, customer=ids, order=ids))
     assert schema["nodes"]["order"]["keys"] == {"customer_id": "customer_ids"}
     assert "its values repeat" in doubts
+
+
+def test_lists_of_labels_are_a_label(halograph, tmp_path):
+    pd.DataFrame({"id": [1, 2], "labels": [[0, 2], [1]]}).to_parquet(tmp_path / "movies.parquet")
+    assert drafted(halograph, tmp_path)[0]["nodes"]["movies"]["label"] == "labels"

@@ -62,7 +62,8 @@ class _Findings:
         surveys = [self.table.columns[n] for n in self.others if n in self.table.columns]
         named = [s for s in surveys if s.plain_name in _LABELS and (s.is_numeric or s.repeats)]
         named += [s for s in surveys if _OUTCOMES & {*s.name_words[-1:]} and s.distinct == 2]
-        return next((s.name for s in named if s.distinct > 1), None)
+        lists = [n for n in self.others if n not in self.table.columns and plain_name(n) in _LABELS]
+        return next(iter([s.name for s in named if s.distinct > 1] + lists), None)
 
     @property
     def holds_edges(self) -> bool:
