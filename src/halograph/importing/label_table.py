@@ -21,7 +21,7 @@ from halograph.importing.nodes.rows import NodeRows, RowsWithoutTotals
 from halograph.importing.nodes.sets import set_origin
 from halograph.importing.options import ImportOptions
 from halograph.importing.readers.joining import read_parts
-from halograph.importing.tables import dates, names
+from halograph.importing.tables import names
 from halograph.importing.tables.dtypes import is_text
 from halograph.importing.tables.id_map import IdMap
 from halograph.importing.tables.ids import as_integers, to_ids, without_point_zero
@@ -187,7 +187,7 @@ def _time_column(
     """Also notes."""
     skipped = {name for name, kind in options.kinds.items() if kind == "skip"}
     free = [name for name in free if name not in skipped]
-    found = [name for name in free if _holds_dates(table, name)]
+    found = [name for name in free if _survey(table, name).date_readings]
     if nodes.time_kind is None:
         return None, [f"The run takes no times, so {name!r} is not read." for name in found]
     if nodes.time_kind != "date" or not found:  # Reading says if they are of the wrong kind.
@@ -207,12 +207,6 @@ def _refuse_unnamed_times(table: Table, others: list[str]) -> None:
             f"{table.path}: which of {list_names(numeric)} has the times, if any? Name that "
             "column 'time', or remove those that are neither id, label nor split."
         )
-
-
-def _holds_dates(table: Table, name: str) -> bool:
-    survey = _survey(table, name)
-    readings = (dates.read_loosely(survey.column, order) for order in survey.date_orders)
-    return not all(map(dates.are_times_of_day, readings))
 
 
 def _survey(table: Table, name: str) -> Survey:

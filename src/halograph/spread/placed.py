@@ -62,9 +62,7 @@ class PlacedUnion:
         """Where a set's nodes stand among all that this worker owns."""
         if self.sets.is_plain:
             return slice(None)
-        first, stop = self.sets.node_ptr[number : number + 2]
-        index = self.store.n_id[self.adjacency.own.rows]
-        return np.flatnonzero((first <= index) & (index < stop))
+        return np.flatnonzero(self.store.is_of_set(number, self.adjacency.own.rows))
 
     def edge_places(self, number: int) -> np.ndarray:
         """Where a set's edges stand among all that this worker holds."""

@@ -212,6 +212,12 @@ class Survey:
         monthly = [o for o in orders if (days[o].astype("M8[M]") == days[o].astype("M8[D]")).all()]
         return monthly[:1] or orders
 
+    @cached_property
+    def date_readings(self) -> list[np.ndarray]:
+        """Its dates as float64 [n] seconds, in each order that fits. Times of day are none."""
+        found = [dates.read_loosely(self.column, order) for order in self.date_orders]
+        return [seconds for seconds in found if not dates.are_times_of_day(seconds)]
+
     # Its lists.
 
     @cached_property

@@ -3,7 +3,6 @@
 import numpy as np
 
 from halograph.importing.columns.survey import FREQUENT, Survey
-from halograph.importing.tables import dates
 
 _LEAST_ROWS = 20  # Fewer may agree by chance.
 _SLIPS = 0.01  # Of a column's dates, those that may lie after their row's by mistake.
@@ -13,7 +12,7 @@ _DRIFT = 0.95  # The correlation of ranks from which a column is the time by ano
 def lies_after_row(survey: Survey) -> bool:
     """Whether it has dates such as `refunded_at`, which were written after the rest of the row."""
     own = survey.context.period.seconds
-    if own is None or not (readings := _readings(survey)):
+    if own is None or not (readings := survey.date_readings):
         return False
     return all((each > own).sum() > _SLIPS * survey.filled for each in readings)
 
@@ -21,7 +20,7 @@ def lies_after_row(survey: Survey) -> bool:
 def lies_after_period(survey: Survey) -> bool:
     """Whether an undated table has dates such as `last_order`, from the time that is held out."""
     period = survey.context.period
-    if period.times is not None or period.kind != "date" or not (readings := _readings(survey)):
+    if period.times is not None or period.kind != "date" or not (readings := survey.date_readings):
         return False
     return all((each >= period.last_second).any() for each in readings)
 
@@ -50,7 +49,7 @@ def drifts(survey: Survey) -> bool:
     period = survey.context.period
     if period.times is None:
         return False
-    if readings := _readings(survey):
+    if readings := survey.date_readings:
         own = period.seconds
         values = readings[0] if own is None else own - readings[0]
     elif survey.is_numeric:
@@ -66,12 +65,6 @@ def drifts(survey: Survey) -> bool:
     # As a year does, whose few values correlate less.
     is_stepwise = not steps[ties].any() and ((steps >= 0).all() or (steps <= 0).all())
     return bool(is_stepwise or abs(np.corrcoef(values, times)[0, 1]) >= _DRIFT)
-
-
-def _readings(survey: Survey) -> list[np.ndarray]:
-    """Its dates as float64 [n] seconds, in each order that fits. Times of day are none."""
-    found = [dates.read_loosely(survey.column, order) for order in survey.date_orders]
-    return [seconds for seconds in found if not dates.are_times_of_day(seconds)]
 
 
 def _ranks(values: np.ndarray) -> np.ndarray:

@@ -14,7 +14,7 @@ from halograph.base.errors import HalographError
 from halograph.importing.columns.survey import Survey
 from halograph.importing.nodes.rows import NodeRows, RowsWithoutTotals
 from halograph.importing.options import ImportOptions
-from halograph.importing.tables import dates, dtypes
+from halograph.importing.tables import dtypes
 from halograph.importing.tables.dtypes import Column
 from halograph.importing.tables.ids import are_among, as_integers, to_ids, without_point_zero
 from halograph.importing.tables.table import Table
@@ -64,7 +64,9 @@ class Sampled:
     @cached_property
     def dates(self) -> list[str]:
         """The columns of days, and not of times of day or numbers that happen to read as one."""
-        return [name for name, survey in self.columns.items() if _holds_dates(survey)]
+        return [
+            name for name, survey in self.columns.items() if survey.filled and survey.date_readings
+        ]
 
     def is_unique(self, name: str) -> bool:
         return name in self.ids and len(self.ids[name]) == self.rows
@@ -78,13 +80,6 @@ class Sampled:
                     so_far | are_among(ids, own) for so_far, ids in zip(found, wanted, strict=True)
                 ]
         return found
-
-
-def _holds_dates(survey: Survey) -> bool:
-    if not survey.filled or not survey.date_orders:
-        return False
-    seconds = dates.to_seconds(survey.column, survey.date_orders[0])
-    return bool(np.nanmax(np.abs(seconds), initial=0) >= dates.DAY)
 
 
 def _as_ids(survey: Survey) -> Column | None:
